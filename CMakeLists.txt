@@ -1,0 +1,22 @@
+cmake_minimum_required(VERSION 3.25)
+project(preftune VERSION 0.1.0 LANGUAGES C CXX)
+
+option(PREFTUNE_TESTS "Build the tests and the emulated CUDA module" OFF)
+option(PREFTUNE_WERROR "Treat compiler warnings as errors" OFF)
+
+include(tools/cmake/settings.cmake)
+include(tools/cmake/library.cmake)
+
+# A folder may link only to those before it in this list.
+foreach(folder
+    src/base src/tensor src/backend src/cpu cuda src/parallel src/params src/text src/io src/data
+    src/layers src/model src/optim src/generate src/objectives src/train src/app)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()
+
+if(PREFTUNE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

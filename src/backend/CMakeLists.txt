@@ -1,0 +1,1 @@
+preftune_library(backend PUBLIC preftune::tensor PRIVATE ${CMAKE_DL_LIBS})

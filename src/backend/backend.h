@@ -1,0 +1,67 @@
+// The seam between the model and a device: memory, and the operations of operations.h.
+//
+// Work takes effect in the order of the calls, but perhaps after they return. Only download() and synchronize() wait.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "backend/group.h"
+#include "backend/operations.h"
+#include "tensor/tensor.h"
+
+namespace preftune {
+
+struct DeviceInfo {
+  std::string name;      // For people: "NVIDIA H100 (sm_90), 0000:1b:00.0"
+  std::string identity;  // A GPU's UUID. Empty for a CPU.
+  bool host_memory = false;  // The host may read and write this device's tensors.
+  bool fast_bf16 = false;    // It has units that multiply bf16.
+  bool runs_bf16 = false;    // It can compute in bf16, if perhaps slowly.
+  int max_head_size = 0;     // Attention takes every multiple of head_size_step up to this.
+  int head_size_step = 1;
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual const DeviceInfo& info() const = 0;
+
+  // The best rate of matrix products in this type, in FLOP/s: measured on a CPU, and from the data sheet on a GPU.
+  virtual double peak_flops(DType dtype) = 0;
+
+  // Memory from the system, aligned to 256 bytes; null if there is not enough. Slow: layers use a MemoryPool.
+  virtual void* allocate(int64_t bytes) = 0;
+  virtual void release(void* memory, int64_t bytes) noexcept = 0;
+
+  // Copies between tensors of one shape and type. The host side is free again when the call returns.
+  virtual void upload(const Tensor& device, const Tensor& host) = 0;
+  virtual void download(const Tensor& host, const Tensor& device) = 0;
+  virtual void synchronize() = 0;
+
+  // A group over the device's own collective library, which must not outlive the back end. Null if there is none.
+  virtual std::unique_ptr<Group> connect(const Rendezvous& rendezvous) = 0;
+
+  virtual void run(const op::Zero& op) = 0;
+  virtual void run(const op::Copy& op) = 0;
+  virtual void run(const op::Matmul& op) = 0;
+  virtual void run(const op::AddBias& op) = 0;
+  virtual void run(const op::SumRows& op) = 0;
+  virtual void run(const op::GatherRows& op) = 0;
+  virtual void run(const op::ScatterAddRows& op) = 0;
+  virtual void run(const op::NormForward& op) = 0;
+  virtual void run(const op::NormBackward& op) = 0;
+  virtual void run(const op::Rotary& op) = 0;
+  virtual void run(const op::ActivationForward& op) = 0;
+  virtual void run(const op::ActivationBackward& op) = 0;
+  virtual void run(const op::AttentionForward& op) = 0;
+  virtual void run(const op::AttentionBackward& op) = 0;
+  virtual void run(const op::LogitStatistics& op) = 0;
+  virtual void run(const op::LogitGradient& op) = 0;
+  virtual void run(const op::SumSquares& op) = 0;
+  virtual void run(const op::AdamW& op) = 0;
+};
+
+}  // namespace preftune

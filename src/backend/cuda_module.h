@@ -1,0 +1,30 @@
+// Everything that needs CUDA or NCCL is one shared library, loaded on demand. So one build starts on login nodes,
+// CPU nodes and GPU nodes.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+
+#include "backend/backend.h"
+
+namespace preftune {
+
+// The library exports `extern "C" CudaModule* preftune_cuda_module()`.
+class CudaModule {
+ public:
+  virtual ~CudaModule() = default;
+
+  // How many GPUs this process sees. When none, `reason` says why, and what to do.
+  virtual int device_count(std::string& reason) = 0;
+
+  virtual std::unique_ptr<Backend> open(int device) = 0;
+};
+
+// ../lib/preftune/cuda.so, as seen from the running program.
+std::filesystem::path default_cuda_module();
+
+// The library stays loaded until the process ends. Null, with a `reason`, if it is absent or cannot be loaded.
+CudaModule* load_cuda_module(const std::filesystem::path& library, std::string& reason);
+
+}  // namespace preftune

@@ -1,0 +1,218 @@
+// The contract of every operation that a device runs.
+//
+// `T` is the compute type: fp32, bf16 or fp16, one and the same in all of an operation's `T` tensors. Sums run in
+// fp32. An output is overwritten unless its comment says "+=". Any tensor may be a slice of a wider one, with any
+// stride and no alignment beyond its element's, and any extent may be zero. The same inputs give the same bits, run
+// after run, so nothing sums with atomics.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "tensor/tensor.h"
+
+namespace preftune::op {
+
+// to = 0. Any type.
+struct Zero {
+  Tensor to;
+};
+
+// to = from, converted between floating-point types.
+struct Copy {
+  Tensor to;
+  Tensor from;
+};
+
+// out (+)= op(a) op(b), where op transposes on request. With an inner extent of zero the product is zero.
+struct Matmul {
+  Tensor out;  // T or fp32 [m, n]
+  Tensor a;    // T [m, k], or [k, m] if transposed
+  Tensor b;    // T [k, n], or [n, k] if transposed
+  bool transpose_a = false;
+  bool transpose_b = false;
+  bool accumulate = false;
+};
+
+// out[row] += bias
+struct AddBias {
+  Tensor out;   // T or fp32 [rows, n]
+  Tensor bias;  // fp32 [1, n]
+};
+
+// out += the sum of the rows of `in`
+struct SumRows {
+  Tensor out;  // fp32 [1, n]
+  Tensor in;   // T [rows, n]
+};
+
+// out[i] = scale * in[index[i]], or zeros where the index is negative.
+struct GatherRows {
+  Tensor out;    // T or fp32 [count, n]
+  Tensor in;     // T [rows, n]
+  Tensor index;  // int32 [1, count]
+  float scale = 1;
+};
+
+// For each group g: out[targets[g]] += scale * the sum of in[sources[j]], over offsets[g] <= j < offsets[g + 1].
+// No two groups have the same target.
+struct ScatterAddRows {
+  Tensor out;      // T or fp32 [rows, n]
+  Tensor in;       // T or fp32 [count, n]
+  Tensor targets;  // int32 [1, groups]
+  Tensor offsets;  // int32 [1, groups + 1]
+  Tensor sources;  // int32 [1, offsets[groups]]
+  float scale = 1;
+};
+
+// sum = residual + branch, and out = sum / sqrt(mean sum^2 + epsilon) * weight. The residual stream is fp32 in
+// every precision.
+struct NormForward {
+  Tensor out;            // T [tokens, n]
+  Tensor inverse_scale;  // fp32 [1, tokens]: 1 / sqrt(mean sum^2 + epsilon)
+  Tensor sum;            // fp32 [tokens, n]; may be `residual` itself
+  Tensor residual;       // fp32 [tokens, n]
+  Tensor branch;         // T [tokens, n], optional
+  Tensor weight;         // fp32 [1, n]
+  float epsilon = 0;
+};
+
+// Adds the gradient that comes through the norm to the residual stream's.
+struct NormBackward {
+  Tensor residual_gradient;  // fp32 [tokens, n], +=
+  Tensor branch_gradient;    // T [tokens, n], optional: the new residual_gradient, rounded. May be `out_gradient`
+  Tensor weight_gradient;    // fp32 [1, n], +=
+  Tensor out_gradient;       // T [tokens, n]
+  Tensor sum;                // fp32 [tokens, n], from the forward pass
+  Tensor inverse_scale;      // fp32 [1, tokens], from the forward pass
+  Tensor weight;             // fp32 [1, n]
+};
+
+// Rotates the first D values of each head in place: for i < D/2, the pair (a, b) at i and i + D/2 becomes
+// (a cos - b sin, b cos + a sin). The inverse, with -sin, is the backward pass.
+struct Rotary {
+  Tensor heads;      // T [tokens, heads * head_size]
+  Tensor table;      // fp32 [positions, D]: D/2 cosines, then D/2 sines. D is even and at most head_size
+  Tensor positions;  // int32 [1, tokens]
+  int head_size = 0;
+  bool inverse = false;
+};
+
+enum class Activation : uint8_t {
+  kSilu,
+  kGelu,      // x (1 + erf(x / sqrt 2)) / 2
+  kGeluTanh,  // x (1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3))) / 2
+};
+
+// out = activation(gate) * up
+struct ActivationForward {
+  Tensor out;   // T [tokens, n]
+  Tensor gate;  // T [tokens, n]
+  Tensor up;    // T [tokens, n]
+  Activation activation = Activation::kSilu;
+};
+
+// Each gradient may overwrite the input that it belongs to.
+struct ActivationBackward {
+  Tensor gate_gradient;  // T [tokens, n]
+  Tensor up_gradient;    // T [tokens, n]
+  Tensor out_gradient;   // T [tokens, n]
+  Tensor gate;           // T [tokens, n]
+  Tensor up;             // T [tokens, n]
+  Activation activation = Activation::kSilu;
+};
+
+// A run of queries that sees two ranges of keys: all of a prefix (its prompt), and its own keys up to itself. The
+// queries are the last `query_count` of the segment's own tokens; there are earlier ones only with a key-value cache.
+// Logical positions, which a window counts in, run through the prefix and on through the segment's own keys.
+struct Segment {
+  int32_t query_begin = 0;  // Row of q and out.
+  int32_t query_count = 0;  // At least 1.
+  int32_t key_begin = 0;    // Row of k and v.
+  int32_t key_count = 0;
+  int32_t prefix_begin = 0;  // Row of k and v.
+  int32_t prefix_count = 0;
+  // How many segments directly after this one have exactly its keys as their prefix. A segment with followers has no
+  // prefix itself.
+  int32_t followers = 0;
+};
+
+// What the forward and the backward pass of attention share. The segments' queries cover each row of q once.
+struct Attention {
+  Tensor q;                           // T [tokens, heads * head_size]
+  Tensor k;                           // T [keys, kv_heads * head_size]
+  Tensor v;                           // T [keys, kv_heads * head_size]
+  std::span<const Segment> segments;  // In host memory; read before the call returns.
+  Tensor device_segments;             // int32 [1, 7 * segments]: the same, in device memory
+  int head_size = 0;
+  // Query head h uses key-value head (h + head_offset) / group_size. The offset, below group_size, is not zero on a
+  // rank whose first head is not the first of its group.
+  int group_size = 1;
+  int head_offset = 0;
+  float scale = 1;
+  float soft_cap = 0;  // If positive, a scaled score z becomes soft_cap * tanh(z / soft_cap).
+  int window = 0;      // If positive, position i sees position j only when i - j < window.
+};
+
+struct AttentionForward {
+  Tensor out;          // T [tokens, heads * head_size]
+  Tensor log_sum_exp;  // fp32 [heads, tokens], natural logarithms
+  Attention attention;
+};
+
+// Without a cache: each segment's own keys are its queries' rows, and each prefix is the segment that it follows.
+struct AttentionBackward {
+  Tensor q_gradient;    // T, like q
+  Tensor k_gradient;    // T, like k
+  Tensor v_gradient;    // T, like v
+  Tensor scratch;       // fp32 [heads, tokens]
+  Tensor out_gradient;  // T [tokens, heads * head_size]
+  Tensor out;           // T, from the forward pass
+  Tensor log_sum_exp;   // fp32, from the forward pass
+  Attention attention;
+};
+
+// What a softmax needs from this rank's share of the vocabulary. For each row: the largest logit m, the sum of
+// exp(logit - m), and the label's logit, which is 0 where the label is negative (another rank has it). An empty
+// share gives -infinity, 0 and 0.
+struct LogitStatistics {
+  Tensor out;     // fp32 [tokens, 3]
+  Tensor logits;  // fp32 [tokens, share]
+  Tensor labels;  // int32 [1, tokens], as columns of `logits`
+};
+
+// out[t, v] = weights[t] * ([v == labels[t]] - exp(logits[t, v] - log_sum_exp[t]))
+struct LogitGradient {
+  Tensor out;          // T [tokens, share]; in fp32 it may be `logits` itself
+  Tensor logits;       // fp32 [tokens, share]
+  Tensor labels;       // int32 [1, tokens]
+  Tensor log_sum_exp;  // fp32 [1, tokens], over the whole vocabulary
+  Tensor weights;      // fp32 [1, tokens]: the loss's gradient with respect to each log-probability
+};
+
+// out = the sum of in^2, accurate to about 1e-6 however long `in` is.
+struct SumSquares {
+  Tensor out;  // fp32 [1, 1]
+  Tensor in;   // fp32 [rows, n]
+};
+
+// One AdamW update, with g = gradient_scale * gradient. It also sets the gradient to zero for the next step.
+//   m = beta1 m + (1 - beta1) g;   v = beta2 v + (1 - beta2) g^2
+//   w = w (1 - rate * weight_decay) - rate (m / correction1) / (sqrt(v / correction2) + epsilon)
+struct AdamW {
+  Tensor master;         // fp32 [1, n]: w
+  Tensor first_moment;   // fp32 [1, n]: m
+  Tensor second_moment;  // fp32 [1, n]: v
+  Tensor gradient;       // fp32 [1, n]
+  Tensor rounded;        // bf16 or fp16 [1, n], optional: the new w
+  float gradient_scale = 1;
+  float rate = 0;
+  double beta1 = 0;  // Double, so that 1 - beta keeps all its digits.
+  double beta2 = 0;
+  float correction1 = 1;
+  float correction2 = 1;
+  float epsilon = 0;
+  float weight_decay = 0;
+};
+
+}  // namespace preftune::op

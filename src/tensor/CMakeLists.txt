@@ -1,0 +1,1 @@
+preftune_library(tensor PUBLIC preftune::base)

@@ -1,0 +1,16 @@
+# preftune_library(NAME [PUBLIC lib...] [PRIVATE lib...]) makes `preftune::NAME` from the .cpp files of this folder.
+# A name with `::` must exist when it is linked, so a dependency on a later folder fails at configure time.
+function(preftune_library name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "PUBLIC;PRIVATE")
+  foreach(library IN LISTS arg_PUBLIC arg_PRIVATE)
+    if(library MATCHES "^preftune::" AND NOT TARGET ${library})
+      message(FATAL_ERROR "src/${name} may not depend on ${library}, which comes after it")
+    endif()
+  endforeach()
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+  list(FILTER sources EXCLUDE REGEX "_main\\.cpp$")
+  add_library(preftune_${name} STATIC ${sources})
+  add_library(preftune::${name} ALIAS preftune_${name})
+  target_include_directories(preftune_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(preftune_${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
+endfunction()
