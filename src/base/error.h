@@ -1,7 +1,7 @@
 // The errors that end a command. A message says what went wrong, where, and what to do.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <source_location>
 #include <stdexcept>

@@ -1,7 +1,7 @@
 // Messages for people. They go to standard error, so that standard output can hold JSON alone.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstdint>
 #include <string>
