@@ -1,0 +1,41 @@
+// Turns a conversation into the text that a model was trained on, as transformers' `apply_chat_template` does.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <string>
+
+#include "text/tokenizer.h"
+
+namespace preftune {
+
+namespace jinja {
+class Template;
+}
+
+// The const methods may be called from several threads at once.
+class ChatTemplate {
+ public:
+  // `origin` names the source in messages. Throws InputError, with the line, on bad syntax.
+  ChatTemplate(std::string source, std::string origin, const Tokenizer& tokenizer);
+
+  // Looks in chat_template.jinja, tokenizer_config.json and chat_template.json, in that order.
+  static std::optional<ChatTemplate> from_folder(const std::filesystem::path& folder, const Tokenizer& tokenizer);
+
+  const std::string& source() const { return source_; }
+
+  // `variables` is an object of further variables, such as tools. Throws InputError when the template raises or fails.
+  std::string render(const nlohmann::ordered_json& messages, bool add_generation_prompt) const;
+  std::string render(const nlohmann::ordered_json& messages, bool add_generation_prompt,
+                     const nlohmann::ordered_json& variables) const;
+
+ private:
+  std::string source_;
+  std::map<std::string, std::string> special_tokens_;
+  std::shared_ptr<const jinja::Template> parsed_;
+};
+
+}  // namespace preftune
