@@ -1,0 +1,45 @@
+// A checkpoint holds named global tensors in sections, such as "weights" and "first_moment". Each tensor is covered
+// exactly once by boxes that the ranks wrote, so any layout can read it. docs/checkpoints.md defines the format.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "io/checkpoint_state.h"
+#include "io/checkpoint_writer.h"
+#include "tensor/tensor_source.h"
+
+namespace preftune {
+
+struct Manifest;
+
+// Whatever is missing, damaged or from another checkpoint is an InputError that names the file.
+class Checkpoint {
+ public:
+  // Checks the manifest, the model files, and each shard's size and identity. Reads no tensor.
+  explicit Checkpoint(const std::filesystem::path& folder);
+
+  const std::filesystem::path& folder() const { return folder_; }
+  const CheckpointState& state() const { return state_; }
+
+  // In the order of their names. Empty if there is no such section.
+  std::vector<TensorInfo> tensors(const std::string& section) const;
+
+  // The source may outlive this object. It opens only the shards that hold a box, and checks all that it reads.
+  std::unique_ptr<TensorSource> section(const std::string& name) const;
+
+  // Checks every byte of the shards. Ranks can divide the work, each taking one of `parts` parts.
+  void verify(int part = 0, int parts = 1) const;
+
+ private:
+  std::filesystem::path folder_;
+  std::shared_ptr<const Manifest> manifest_;
+  CheckpointState state_;
+};
+
+// The checkpoint-N folders, highest step first. They are not opened, so some may be damaged.
+std::vector<std::filesystem::path> list_checkpoints(const std::filesystem::path& output_dir);
+
+}  // namespace preftune

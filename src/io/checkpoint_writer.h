@@ -1,0 +1,46 @@
+// Saving a checkpoint: the first rank begins it, every rank writes a shard, and the first rank commits it. The caller
+// puts a barrier between these stages. Any thread may do the work.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "io/checkpoint_state.h"
+#include "tensor/tensor_source.h"
+
+namespace preftune {
+
+// The hidden folder, beside `final_folder`, in which the shards are written.
+std::filesystem::path staging_folder(const std::filesystem::path& final_folder);
+
+// Makes the staging folder, empty, and returns it.
+std::filesystem::path begin_checkpoint(const std::filesystem::path& final_folder);
+
+// One rank's file. A failure to write, such as a full disk, throws Error.
+class ShardWriter {
+ public:
+  // `checkpoint_id` is the same on all ranks, and different for every checkpoint.
+  ShardWriter(const std::filesystem::path& staging, int rank, const std::string& checkpoint_id);
+  ShardWriter(const ShardWriter&) = delete;
+  ShardWriter& operator=(const ShardWriter&) = delete;
+  ~ShardWriter();
+
+  // `values` has the box's shape, and is stored in its own type. The box may be empty.
+  void write(const std::string& section, const TensorInfo& tensor, const Box& box, const Tensor& values);
+
+  // Puts the file on the disk, and returns its entry for commit_checkpoint.
+  std::string finish();
+
+ private:
+  struct Shard;
+  std::unique_ptr<Shard> shard_;
+};
+
+// Checks that the shards cover each tensor exactly once, completes the folder, and gives it its final name. A folder
+// that had that name is removed only afterwards.
+void commit_checkpoint(const std::filesystem::path& final_folder, const std::string& checkpoint_id,
+                       const CheckpointState& state, const std::vector<std::string>& shard_entries);
+
+}  // namespace preftune

@@ -1,0 +1,18 @@
+// Models by their Hugging Face names, through the cache that huggingface_hub also uses. A wrong name or a missing
+// permission is an InputError, and a failed download an Error. An empty revision means "main".
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+namespace preftune {
+
+enum class ModelParts { kConfig, kTokenizer /* and the config */, kAll };
+
+// Asks the hub what the revision is now, downloads what the cache lacks, and returns the snapshot's folder.
+std::filesystem::path fetch_model(const std::string& name, const std::string& revision);
+
+// A folder as it is. Else a cached snapshot that holds `parts`, with no use of the network. Else fetches those parts.
+std::filesystem::path resolve_model(const std::string& name_or_path, const std::string& revision, ModelParts parts);
+
+}  // namespace preftune

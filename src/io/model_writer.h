@@ -1,0 +1,62 @@
+// Streams a model into a Hugging Face folder. Nothing appears there, and no earlier model is touched, until finish().
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "io/file.h"
+#include "io/model_files.h"
+#include "tensor/tensor_source.h"
+
+namespace preftune {
+
+class ModelWriter {
+ public:
+  static constexpr int64_t kShardBytes = 5'000'000'000;
+
+  // config.json is written with `dtype` as its type. A tensor larger than `shard_bytes` gets a shard of its own.
+  ModelWriter(const std::filesystem::path& folder, const ModelFiles& files, std::vector<TensorInfo> tensors,
+              DType dtype, int64_t shard_bytes = kShardBytes);
+
+  // The next whole rows of the current tensor, in any floating-point type.
+  void append(const Tensor& rows);
+
+  // Publishes the model, and removes those files of an earlier one that a loader would take for part of it.
+  void finish();
+
+ private:
+  // A hidden folder inside the model's, which goes away with the writer.
+  class Staging {
+   public:
+    explicit Staging(const std::filesystem::path& folder);
+    Staging(const Staging&) = delete;
+    Staging& operator=(const Staging&) = delete;
+    ~Staging();
+
+    const std::filesystem::path& path() const { return path_; }
+
+   private:
+    std::filesystem::path path_;
+    bool made_parent_;
+  };
+
+  std::string shard_name(size_t shard) const;
+  std::string index_text() const;
+  void open_next_shard();
+  void remove_earlier_model() const;
+
+  std::filesystem::path folder_;
+  std::vector<TensorInfo> tensors_;
+  DType dtype_;
+  std::vector<Range> shards_;  // Of `tensors_`.
+  Staging staging_;
+  std::optional<File> file_;
+  size_t shards_opened_ = 0;
+  int64_t offset_ = 0;  // In `file_`.
+  int64_t tensor_ = 0;
+  int64_t row_ = 0;
+};
+
+}  // namespace preftune
