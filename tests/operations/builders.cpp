@@ -1,0 +1,281 @@
+#include "operations/builders.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <map>
+
+#include "base/random.h"
+
+namespace preftune::cases {
+namespace {
+
+constexpr DType kFp32 = DType::kFp32;
+
+Operands::Values normal(float mean, float deviation) {
+  return [=](float draw) { return mean + deviation * draw; };
+}
+
+// Values in `range`. The first is the largest and the second the smallest.
+std::vector<int32_t> random_integers(int64_t count, Range range) {
+  std::vector<int32_t> values(count);
+  for (int64_t i = 0; i < count; ++i) values[i] = range.begin + RandomStream(1).bits(i) % range.size();
+  if (count > 0) values[0] = range.end - 1;
+  if (count > 1) values[1] = range.begin;
+  return values;
+}
+
+Shape as_fp32(Shape shape) { return {kFp32, shape.rows, shape.cols}; }
+
+op::NormForward make_norm(Operands& operands, Shape shape, bool with_branch, bool in_place) {
+  op::NormForward op{.out = operands.output("out", shape),
+                     .inverse_scale = operands.output("inverse_scale", {kFp32, 1, shape.rows}),
+                     .weight = operands.input("weight", {kFp32, 1, shape.cols}, normal(1, 0.5F)),
+                     .epsilon = 0.01F};
+  op.residual = in_place ? operands.updated("residual", as_fp32(shape)) : operands.input("residual", as_fp32(shape));
+  op.sum = in_place ? op.residual : operands.output("sum", as_fp32(shape));
+  if (with_branch) op.branch = operands.input("branch", shape);
+  return op;
+}
+
+std::pair<Tensor, Tensor> gate_and_up(Operands& operands, Shape shape, float deviation, bool fused, Accuracy accuracy) {
+  if (!fused) return {operands.input("gate", shape, normal(0, deviation)), operands.input("up", shape)};
+  const Tensor both =
+      operands.updated("gate_up", {shape.dtype, shape.rows, 2 * shape.cols}, accuracy, normal(0, deviation));
+  return {both.slice_cols({0, shape.cols}), both.slice_cols({shape.cols, 2 * shape.cols})};
+}
+
+// Three tensors for q, k and v, or for their gradients.
+std::array<Tensor, 3> make_triple(DType dtype, const AttentionShape& shape, const std::array<const char*, 4>& names,
+                                  const std::function<Tensor(const char*, Shape)>& make) {
+  int32_t tokens = 0;
+  int32_t keys = 0;
+  for (const op::Segment& segment : shape.segments) {
+    tokens += segment.query_count;
+    keys = std::max({keys, segment.key_begin + segment.key_count, segment.prefix_begin + segment.prefix_count});
+  }
+  const int64_t q = shape.heads * shape.head_size;
+  const int64_t kv = q == 0 ? 0 : ceil_div(shape.heads + shape.head_offset, shape.group_size) * shape.head_size;
+  if (!shape.fused) {
+    return {make(names[0], {dtype, tokens, q}), make(names[1], {dtype, keys, kv}), make(names[2], {dtype, keys, kv})};
+  }
+  const Tensor all = make(names[3], {dtype, tokens, q + 2 * kv});
+  return {all.slice_cols({0, q}), all.slice_cols({q, q + kv}), all.slice_cols({q + kv, q + 2 * kv})};
+}
+
+op::AttentionForward make_attention(Operands& operands, DType dtype, const AttentionShape& shape) {
+  const auto [q, k, v] = make_triple(dtype, shape, {"q", "k", "v", "qkv"},
+                                     [&](const char* name, Shape part) { return operands.input(name, part); });
+  std::vector<int32_t> words(shape.segments.size() * sizeof(op::Segment) / sizeof(int32_t));
+  if (!words.empty()) std::memcpy(words.data(), shape.segments.data(), words.size() * sizeof(int32_t));
+  return {operands.output("out", {dtype, q.rows, q.cols}, Accuracy::kRoundedTerms),
+          operands.output("log_sum_exp", {kFp32, shape.heads, q.rows}),
+          {q, k, v, operands.keep(shape.segments), operands.integers("segments", words), shape.head_size,
+           shape.group_size, shape.head_offset, shape.sharpness / std::sqrt(static_cast<float>(shape.head_size)),
+           shape.soft_cap, shape.window}};
+}
+
+}  // namespace
+
+std::vector<op::Segment> packed_segments(const std::vector<std::vector<int32_t>>& rows) {
+  std::vector<op::Segment> segments;
+  int32_t next = 0;
+  for (const std::vector<int32_t>& lengths : rows) {
+    const int32_t prompt = next;
+    segments.push_back({next, lengths[0], next, lengths[0], 0, 0, static_cast<int32_t>(lengths.size()) - 1});
+    next += lengths[0];
+    for (size_t i = 1; i < lengths.size(); next += lengths[i++]) {
+      segments.push_back({next, lengths[i], next, lengths[i], prompt, lengths[0], 0});
+    }
+  }
+  return segments;
+}
+
+Prepare zero(Shape shape) {
+  return [=](Operands& operands) { return op::Zero{operands.output("to", shape, Accuracy::kExact)}; };
+}
+
+Prepare copy(Shape to, DType from) {
+  // Sizes from far below to far above the range of fp16.
+  const auto values = [](float draw) { return std::sin(1000 * draw) * std::exp(8 * draw); };
+  return [=](Operands& operands) {
+    return op::Copy{operands.output("to", to, Accuracy::kExact),
+                    from == DType::kInt32 ? operands.integers("from", random_integers(to.cols, {-9, 1 << 30}))
+                                          : operands.input("from", {from, to.rows, to.cols}, values)};
+  };
+}
+
+Prepare matmul(DType dtype, Product p) {
+  return [=](Operands& operands) {
+    const Shape out{p.fp32_out ? kFp32 : dtype, p.m, p.n};
+    return op::Matmul{p.accumulate ? operands.updated("out", out) : operands.output("out", out),
+                      operands.input("a", p.transpose_a ? Shape{dtype, p.k, p.m} : Shape{dtype, p.m, p.k}),
+                      operands.input("b", p.transpose_b ? Shape{dtype, p.n, p.k} : Shape{dtype, p.k, p.n}),
+                      p.transpose_a,
+                      p.transpose_b,
+                      p.accumulate};
+  };
+}
+
+Prepare add_bias(Shape out) {
+  return [=](Operands& operands) {
+    return op::AddBias{operands.updated("out", out), operands.input("bias", {kFp32, 1, out.cols})};
+  };
+}
+
+Prepare sum_rows(Shape in) {
+  return [=](Operands& operands) {
+    return op::SumRows{operands.updated("out", {kFp32, 1, in.cols}), operands.input("in", in)};
+  };
+}
+
+Prepare gather_rows(Shape out, DType in, int64_t in_rows, float scale) {
+  return [=](Operands& operands) {
+    return op::GatherRows{operands.output("out", out), operands.input("in", {in, in_rows, out.cols}),
+                          operands.integers("index", random_integers(out.rows, {-2, in_rows})), scale};
+  };
+}
+
+Prepare scatter_add_rows(Shape in, DType out, int64_t out_rows, float scale) {
+  return [=](Operands& operands) {
+    std::map<int32_t, std::vector<int32_t>, std::greater<>> groups;
+    int32_t source = 0;
+    for (const int32_t target : random_integers(in.rows, {-1, out_rows})) {
+      if (target >= 0) groups[target].push_back(source);
+      ++source;
+    }
+    std::vector<int32_t> targets;
+    std::vector<int32_t> offsets{0};
+    std::vector<int32_t> sources;
+    for (const auto& [target, members] : groups) {
+      targets.push_back(target);
+      sources.insert(sources.end(), members.begin(), members.end());
+      offsets.push_back(static_cast<int32_t>(sources.size()));
+    }
+    return op::ScatterAddRows{operands.updated("out", {out, out_rows, in.cols}),
+                              operands.input("in", in),
+                              operands.integers("targets", targets),
+                              operands.integers("offsets", offsets),
+                              operands.integers("sources", sources),
+                              scale};
+  };
+}
+
+Prepare norm_forward(Shape shape, bool with_branch, bool in_place) {
+  return [=](Operands& operands) { return make_norm(operands, shape, with_branch, in_place); };
+}
+
+Prepare norm_backward(Shape shape, bool with_branch, bool in_place) {
+  return [=](Operands& operands) {
+    const op::NormForward forward = make_norm(operands, shape, false, true);
+    operands.backend().run(forward);
+    op::NormBackward op{
+        .residual_gradient = operands.updated("residual_gradient", as_fp32(shape)),
+        .weight_gradient = operands.updated("weight_gradient", {kFp32, 1, shape.cols}),
+        .out_gradient = operands.updated("out_gradient", shape, in_place ? Accuracy::kFp32 : Accuracy::kExact),
+        .sum = forward.sum,
+        .inverse_scale = forward.inverse_scale,
+        .weight = forward.weight};
+    if (with_branch) op.branch_gradient = in_place ? op.out_gradient : operands.output("branch_gradient", shape);
+    return op;
+  };
+}
+
+Prepare rotary(Shape heads, int head_size, int rotated, bool inverse) {
+  constexpr int64_t kPositions = 50;
+  return [=](Operands& operands) {
+    return op::Rotary{
+        operands.updated("heads", heads),
+        operands.input("table", {kFp32, kPositions, rotated}, [](float draw) { return std::sin(3 * draw); }),
+        operands.integers("positions", random_integers(heads.rows, {0, kPositions})), head_size, inverse};
+  };
+}
+
+Prepare activation_forward(Shape shape, op::Activation activation, float deviation, bool fused) {
+  return [=](Operands& operands) {
+    const auto [gate, up] = gate_and_up(operands, shape, deviation, fused, Accuracy::kExact);
+    return op::ActivationForward{operands.output("out", shape), gate, up, activation};
+  };
+}
+
+Prepare activation_backward(Shape shape, op::Activation activation, float deviation, bool fused) {
+  return [=](Operands& operands) {
+    const auto [gate, up] = gate_and_up(operands, shape, deviation, fused, Accuracy::kFp32);
+    return op::ActivationBackward{fused ? gate : operands.output("gate_gradient", shape),
+                                  fused ? up : operands.output("up_gradient", shape),
+                                  operands.input("out_gradient", shape),
+                                  gate,
+                                  up,
+                                  activation};
+  };
+}
+
+Prepare attention_forward(DType dtype, const AttentionShape& shape) {
+  return [=](Operands& operands) { return make_attention(operands, dtype, shape); };
+}
+
+Prepare attention_backward(DType dtype, const AttentionShape& shape) {
+  return [=](Operands& operands) {
+    const op::AttentionForward forward = make_attention(operands, dtype, shape);
+    operands.backend().run(forward);
+    const auto [q, k, v] =
+        make_triple(dtype, shape, {"q_gradient", "k_gradient", "v_gradient", "qkv_gradient"},
+                    [&](const char* name, Shape part) { return operands.output(name, part, Accuracy::kRoundedTerms); });
+    return op::AttentionBackward{q,
+                                 k,
+                                 v,
+                                 operands.output("scratch", {kFp32, shape.heads, q.rows}, Accuracy::kScratch),
+                                 operands.input("out_gradient", {dtype, q.rows, q.cols}),
+                                 forward.out,
+                                 forward.log_sum_exp,
+                                 forward.attention};
+  };
+}
+
+Prepare logit_statistics(int64_t tokens, int64_t share, float mean) {
+  return [=](Operands& operands) {
+    return op::LogitStatistics{operands.output("out", {kFp32, tokens, 3}),
+                               operands.input("logits", {kFp32, tokens, share}, normal(mean, 3)),
+                               operands.integers("labels", random_integers(tokens, {-1, share}))};
+  };
+}
+
+Prepare logit_gradient(Shape out, float mean, bool in_place) {
+  return [=](Operands& operands) {
+    const Tensor logits =
+        operands.updated("logits", as_fp32(out), in_place ? Accuracy::kFp32 : Accuracy::kExact, normal(mean, 3));
+    return op::LogitGradient{in_place ? logits : operands.output("out", out), logits,
+                             operands.integers("labels", random_integers(out.rows, {-1, out.cols})),
+                             operands.input("log_sum_exp", {kFp32, 1, out.rows}, normal(mean + 13, 0.3F)),
+                             operands.input("weights", {kFp32, 1, out.rows})};
+  };
+}
+
+Prepare sum_squares(int64_t rows, int64_t cols) {
+  return [=](Operands& operands) {
+    return op::SumSquares{operands.output("out", {kFp32, 1, 1}), operands.input("in", {kFp32, rows, cols})};
+  };
+}
+
+Prepare adamw(DType rounded, int64_t count, float magnitude) {
+  return [=](Operands& operands) {
+    const Shape shape{kFp32, 1, count};
+    const auto squares = [=](float draw) { return magnitude * magnitude * (0.1F + draw * draw); };
+    return op::AdamW{.master = operands.updated("master", shape),
+                     .first_moment = operands.updated("first_moment", shape, Accuracy::kFp32, normal(0, magnitude)),
+                     .second_moment = operands.updated("second_moment", shape, Accuracy::kFp32, squares),
+                     .gradient = operands.updated("gradient", shape, Accuracy::kExact, normal(0, 4 * magnitude)),
+                     .rounded = rounded == kFp32 ? Tensor{} : operands.output("rounded", {rounded, 1, count}),
+                     .gradient_scale = 0.7F,
+                     .rate = 0.1F,
+                     .beta1 = 0.9,
+                     .beta2 = 0.999,
+                     .correction1 = 0.65F,
+                     .correction2 = 0.3F,
+                     .epsilon = 1e-8F,
+                     .weight_decay = 0.2F};
+  };
+}
+
+}  // namespace preftune::cases

@@ -1,0 +1,57 @@
+// For each operation, a function from sizes to operands. The table of cases and the timings both use these.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "operations/cases.h"
+
+namespace preftune::cases {
+
+struct Product {
+  int64_t m = 0;
+  int64_t n = 0;
+  int64_t k = 0;
+  bool transpose_a = false;
+  bool transpose_b = false;
+  bool accumulate = false;
+  bool fp32_out = false;
+};
+
+struct AttentionShape {
+  std::vector<op::Segment> segments;
+  int head_size = 64;
+  int heads = 2;
+  int group_size = 1;
+  int head_offset = 0;
+  int window = 0;
+  float soft_cap = 0;
+  float sharpness = 1;  // The deviation of a scaled score.
+  bool fused = false;   // q, k and v are columns of one tensor, and so are their gradients.
+};
+
+// Packs rows without a cache. Each is the length of a prompt, and then those of its followers.
+std::vector<op::Segment> packed_segments(const std::vector<std::vector<int32_t>>& rows);
+
+Prepare zero(Shape shape);
+Prepare copy(Shape to, DType from);
+Prepare matmul(DType dtype, Product product);
+Prepare add_bias(Shape out);
+Prepare sum_rows(Shape in);
+Prepare gather_rows(Shape out, DType in, int64_t in_rows, float scale);
+Prepare scatter_add_rows(Shape in, DType out, int64_t out_rows, float scale);
+Prepare norm_forward(Shape shape, bool with_branch, bool in_place);
+Prepare norm_backward(Shape shape, bool with_branch, bool in_place);
+Prepare rotary(Shape heads, int head_size, int rotated, bool inverse);
+// When fused, gate and up are the halves of one tensor, which the backward pass overwrites.
+Prepare activation_forward(Shape shape, op::Activation activation, float deviation, bool fused);
+Prepare activation_backward(Shape shape, op::Activation activation, float deviation, bool fused);
+Prepare attention_forward(DType dtype, const AttentionShape& shape);
+Prepare attention_backward(DType dtype, const AttentionShape& shape);
+Prepare logit_statistics(int64_t tokens, int64_t share, float mean);
+Prepare logit_gradient(Shape out, float mean, bool in_place);
+Prepare sum_squares(int64_t rows, int64_t cols);
+// With fp32 there is no rounded copy. `magnitude` is the size of a gradient.
+Prepare adamw(DType rounded, int64_t count, float magnitude);
+
+}  // namespace preftune::cases

@@ -1,0 +1,45 @@
+// The one table of cases for the operations of every back end:
+//
+//   for (const Case& c : all_cases()) message += compare(run_case(c, backend), run_plain(c));
+#pragma once
+
+#include <functional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "backend/backend.h"
+#include "operations/operands.h"
+#include "operations/result.h"
+
+namespace preftune::cases {
+
+using Operation = std::variant<op::Zero, op::Copy, op::Matmul, op::AddBias, op::SumRows, op::GatherRows,
+                               op::ScatterAddRows, op::NormForward, op::NormBackward, op::Rotary, op::ActivationForward,
+                               op::ActivationBackward, op::AttentionForward, op::AttentionBackward, op::LogitStatistics,
+                               op::LogitGradient, op::SumSquares, op::AdamW>;
+
+// Makes the operands, and returns the operation on them. A backward case runs its forward pass here.
+using Prepare = std::function<Operation(Operands&)>;
+
+struct Case {
+  std::string name;  // "attention_forward/bf16/d64_window"
+  DType dtype = DType::kFp32;
+  Layout layout = Layout::kDense;
+  Prepare prepare;
+  int head_size = 0;  // Of an attention case.
+
+  // Whether the device claims the case's type and head size.
+  bool runs_on(const DeviceInfo& device) const;
+};
+
+// Small and awkward: together they take a few GFLOP.
+const std::vector<Case>& all_cases();
+
+void run(Backend& backend, const Operation& operation);
+Result run_case(const Case& c, Backend& backend);
+
+// The same case through plain loops in double precision.
+Result run_plain(const Case& c);
+
+}  // namespace preftune::cases

@@ -1,0 +1,63 @@
+// The tensors of one case on one back end. Each has an allocation of its own, and lies among guard values.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "backend/backend.h"
+#include "operations/result.h"
+
+namespace preftune::cases {
+
+enum class Layout : uint8_t {
+  kDense,       // Contiguous, from a multiple of 256 bytes.
+  kPadded,      // Each row starts at a multiple of 16 bytes, after a gap.
+  kMisaligned,  // An odd start and an odd stride.
+};
+
+struct Shape {
+  DType dtype = DType::kFp32;
+  int64_t rows = 0;
+  int64_t cols = 0;
+};
+
+class Operands {
+ public:
+  // Turns a draw from the standard normal distribution into an element. The draws depend on the tensor's name alone.
+  using Values = std::function<float(float)>;
+
+  Operands(Backend& backend, Layout layout) : backend_(backend), layout_(layout) {}
+
+  Backend& backend() const { return backend_; }
+
+  Tensor input(const char* name, Shape shape, const Values& values = {});
+  Tensor updated(const char* name, Shape shape, Accuracy accuracy = Accuracy::kFp32, const Values& values = {});
+  // Starts as NaN, so that it shows when an element is read, or is left unwritten.
+  Tensor output(const char* name, Shape shape, Accuracy accuracy = Accuracy::kFp32);
+  Tensor integers(const char* name, std::span<const int32_t> values);
+  std::span<const op::Segment> keep(std::span<const op::Segment> segments);
+
+  Result download() const;
+
+ private:
+  struct Operand {
+    std::string name;
+    Accuracy accuracy;
+    std::shared_ptr<void> memory;
+    Tensor whole;  // The allocation, as one row.
+    Tensor tensor;
+  };
+
+  Tensor add(const char* name, Shape shape, Accuracy accuracy, const std::function<void(const Tensor&)>& fill);
+
+  Backend& backend_;
+  Layout layout_;
+  std::vector<Operand> operands_;
+  std::vector<op::Segment> segments_;
+};
+
+}  // namespace preftune::cases

@@ -1,0 +1,209 @@
+#include "operations/plain.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <new>
+#include <numbers>
+
+#include "base/error.h"
+#include "operations/host_element.h"
+
+namespace preftune::cases {
+namespace {
+
+constexpr std::align_val_t kAlignment{256};
+
+void add(const Tensor& tensor, int64_t row, int64_t col, double value) {
+  set(tensor, row, col, get(tensor, row, col) + value);
+}
+
+int32_t integer(const Tensor& vector, int64_t index) { return vector.row<int32_t>()[index]; }
+
+template <class Body>
+void for_each_element(const Tensor& tensor, const Body& body) {
+  for (int64_t row = 0; row < tensor.rows; ++row) {
+    for (int64_t col = 0; col < tensor.cols; ++col) body(row, col);
+  }
+}
+
+struct Activated {
+  double value;
+  double slope;
+};
+
+Activated activate(op::Activation activation, double x) {
+  if (activation == op::Activation::kSilu) {
+    const double sigmoid = 1 / (1 + std::exp(-x));
+    return {x * sigmoid, sigmoid + x * sigmoid * (1 - sigmoid)};
+  }
+  const double root = std::sqrt(2 / std::numbers::pi);
+  if (activation == op::Activation::kGelu) {
+    const double below = (1 + std::erf(x / std::numbers::sqrt2)) / 2;
+    return {x * below, below + x * root / 2 * std::exp(-x * x / 2)};
+  }
+  const double t = std::tanh(root * (x + 0.044715 * x * x * x));
+  return {x * (1 + t) / 2, (1 + t) / 2 + x * (1 - t * t) / 2 * root * (1 + 3 * 0.044715 * x * x)};
+}
+
+}  // namespace
+
+double PlainBackend::peak_flops(DType) { throw Error("the plain loops are a reference, and have no peak rate"); }
+void* PlainBackend::allocate(int64_t bytes) { return operator new(bytes, kAlignment, std::nothrow); }
+void PlainBackend::release(void* memory, int64_t) noexcept { operator delete(memory, kAlignment); }
+
+void PlainBackend::run(const op::Zero& op) {
+  for_each_element(op.to, [&](int64_t i, int64_t j) { set(op.to, i, j, 0); });
+}
+
+void PlainBackend::run(const op::Copy& op) {
+  for_each_element(op.to, [&](int64_t i, int64_t j) { set(op.to, i, j, get(op.from, i, j)); });
+}
+
+void PlainBackend::run(const op::Matmul& op) {
+  const int64_t inner = op.transpose_a ? op.a.rows : op.a.cols;
+  for_each_element(op.out, [&](int64_t i, int64_t j) {
+    double sum = op.accumulate ? get(op.out, i, j) : 0;
+    for (int64_t k = 0; k < inner; ++k) {
+      sum +=
+          (op.transpose_a ? get(op.a, k, i) : get(op.a, i, k)) * (op.transpose_b ? get(op.b, j, k) : get(op.b, k, j));
+    }
+    set(op.out, i, j, sum);
+  });
+}
+
+void PlainBackend::run(const op::AddBias& op) {
+  for_each_element(op.out, [&](int64_t i, int64_t j) { add(op.out, i, j, get(op.bias, 0, j)); });
+}
+
+void PlainBackend::run(const op::SumRows& op) {
+  for (int64_t j = 0; j < op.in.cols; ++j) {
+    double sum = 0;
+    for (int64_t i = 0; i < op.in.rows; ++i) sum += get(op.in, i, j);
+    add(op.out, 0, j, sum);
+  }
+}
+
+void PlainBackend::run(const op::GatherRows& op) {
+  for_each_element(op.out, [&](int64_t i, int64_t j) {
+    const int32_t source = integer(op.index, i);
+    set(op.out, i, j, source < 0 ? 0 : op.scale * get(op.in, source, j));
+  });
+}
+
+void PlainBackend::run(const op::ScatterAddRows& op) {
+  for (int64_t group = 0; group < op.targets.cols; ++group) {
+    for (int64_t j = 0; j < op.out.cols; ++j) {
+      double sum = 0;
+      for (int32_t i = integer(op.offsets, group); i < integer(op.offsets, group + 1); ++i) {
+        sum += get(op.in, integer(op.sources, i), j);
+      }
+      add(op.out, integer(op.targets, group), j, op.scale * sum);
+    }
+  }
+}
+
+void PlainBackend::run(const op::NormForward& op) {
+  const int64_t n = op.out.cols;
+  for (int64_t i = 0; i < op.out.rows; ++i) {
+    double squares = 0;
+    for (int64_t j = 0; j < n; ++j) {
+      set(op.sum, i, j, get(op.residual, i, j) + (op.branch.empty() ? 0 : get(op.branch, i, j)));
+      squares += get(op.sum, i, j) * get(op.sum, i, j);
+    }
+    const double inverse = 1 / std::sqrt(squares / n + op.epsilon);
+    set(op.inverse_scale, 0, i, inverse);
+    for (int64_t j = 0; j < n; ++j) set(op.out, i, j, get(op.sum, i, j) * inverse * get(op.weight, 0, j));
+  }
+}
+
+void PlainBackend::run(const op::NormBackward& op) {
+  const int64_t n = op.sum.cols;
+  const auto normed = [&](int64_t i, int64_t j) { return get(op.sum, i, j) * get(op.inverse_scale, 0, i); };
+  const auto weighted = [&](int64_t i, int64_t j) { return get(op.out_gradient, i, j) * get(op.weight, 0, j); };
+  for (int64_t j = 0; j < n; ++j) {
+    double sum = 0;
+    for (int64_t i = 0; i < op.sum.rows; ++i) sum += get(op.out_gradient, i, j) * normed(i, j);
+    add(op.weight_gradient, 0, j, sum);
+  }
+  for (int64_t i = 0; i < op.sum.rows; ++i) {
+    double along = 0;
+    for (int64_t j = 0; j < n; ++j) along += weighted(i, j) * normed(i, j) / n;
+    for (int64_t j = 0; j < n; ++j) {
+      add(op.residual_gradient, i, j, get(op.inverse_scale, 0, i) * (weighted(i, j) - normed(i, j) * along));
+      if (!op.branch_gradient.empty()) set(op.branch_gradient, i, j, get(op.residual_gradient, i, j));
+    }
+  }
+}
+
+void PlainBackend::run(const op::Rotary& op) {
+  const int64_t half = op.table.cols / 2;
+  for_each_element(op.heads, [&](int64_t i, int64_t j) {
+    const int64_t pair = j % op.head_size;
+    if (pair >= half) return;
+    const double cos = get(op.table, integer(op.positions, i), pair);
+    const double sin = get(op.table, integer(op.positions, i), half + pair) * (op.inverse ? -1 : 1);
+    const double a = get(op.heads, i, j);
+    const double b = get(op.heads, i, j + half);
+    set(op.heads, i, j, a * cos - b * sin);
+    set(op.heads, i, j + half, b * cos + a * sin);
+  });
+}
+
+void PlainBackend::run(const op::ActivationForward& op) {
+  for_each_element(op.out, [&](int64_t i, int64_t j) {
+    set(op.out, i, j, activate(op.activation, get(op.gate, i, j)).value * get(op.up, i, j));
+  });
+}
+
+void PlainBackend::run(const op::ActivationBackward& op) {
+  for_each_element(op.gate, [&](int64_t i, int64_t j) {
+    const Activated gate = activate(op.activation, get(op.gate, i, j));
+    const double gradient = get(op.out_gradient, i, j);
+    set(op.gate_gradient, i, j, gradient * get(op.up, i, j) * gate.slope);
+    set(op.up_gradient, i, j, gradient * gate.value);
+  });
+}
+
+void PlainBackend::run(const op::LogitStatistics& op) {
+  for (int64_t i = 0; i < op.out.rows; ++i) {
+    double largest = -std::numeric_limits<double>::infinity();
+    for (int64_t j = 0; j < op.logits.cols; ++j) largest = std::max(largest, get(op.logits, i, j));
+    double sum = 0;
+    for (int64_t j = 0; j < op.logits.cols; ++j) sum += std::exp(get(op.logits, i, j) - largest);
+    const int32_t label = integer(op.labels, i);
+    set(op.out, i, 0, largest);
+    set(op.out, i, 1, sum);
+    set(op.out, i, 2, label < 0 ? 0 : get(op.logits, i, label));
+  }
+}
+
+void PlainBackend::run(const op::LogitGradient& op) {
+  for_each_element(op.out, [&](int64_t i, int64_t j) {
+    const double probability = std::exp(get(op.logits, i, j) - get(op.log_sum_exp, 0, i));
+    set(op.out, i, j, get(op.weights, 0, i) * ((j == integer(op.labels, i) ? 1 : 0) - probability));
+  });
+}
+
+void PlainBackend::run(const op::SumSquares& op) {
+  double sum = 0;
+  for_each_element(op.in, [&](int64_t i, int64_t j) { sum += get(op.in, i, j) * get(op.in, i, j); });
+  set(op.out, 0, 0, sum);
+}
+
+void PlainBackend::run(const op::AdamW& op) {
+  for (int64_t j = 0; j < op.master.cols; ++j) {
+    const double g = op.gradient_scale * get(op.gradient, 0, j);
+    const double m = op.beta1 * get(op.first_moment, 0, j) + (1 - op.beta1) * g;
+    const double v = op.beta2 * get(op.second_moment, 0, j) + (1 - op.beta2) * g * g;
+    const double w = get(op.master, 0, j) * (1 - double{op.rate} * op.weight_decay) -
+                     op.rate * (m / op.correction1) / (std::sqrt(v / op.correction2) + op.epsilon);
+    set(op.first_moment, 0, j, m);
+    set(op.second_moment, 0, j, v);
+    set(op.master, 0, j, w);
+    set(op.gradient, 0, j, 0);
+    if (!op.rounded.empty()) set(op.rounded, 0, j, w);
+  }
+}
+
+}  // namespace preftune::cases

@@ -1,0 +1,44 @@
+// The reference for every operation: its contract as a plain loop in double precision, on the host.
+#pragma once
+
+#include <memory>
+
+#include "backend/backend.h"
+
+namespace preftune::cases {
+
+class PlainBackend final : public Backend {
+ public:
+  const DeviceInfo& info() const override { return info_; }
+  double peak_flops(DType dtype) override;
+  void* allocate(int64_t bytes) override;
+  void release(void* memory, int64_t bytes) noexcept override;
+  void upload(const Tensor& device, const Tensor& host) override { convert_on_host(device, host); }
+  void download(const Tensor& host, const Tensor& device) override { convert_on_host(host, device); }
+  void synchronize() override {}
+  std::unique_ptr<Group> connect(const Rendezvous&) override { return nullptr; }
+
+  void run(const op::Zero& op) override;
+  void run(const op::Copy& op) override;
+  void run(const op::Matmul& op) override;
+  void run(const op::AddBias& op) override;
+  void run(const op::SumRows& op) override;
+  void run(const op::GatherRows& op) override;
+  void run(const op::ScatterAddRows& op) override;
+  void run(const op::NormForward& op) override;
+  void run(const op::NormBackward& op) override;
+  void run(const op::Rotary& op) override;
+  void run(const op::ActivationForward& op) override;
+  void run(const op::ActivationBackward& op) override;
+  void run(const op::AttentionForward& op) override;
+  void run(const op::AttentionBackward& op) override;
+  void run(const op::LogitStatistics& op) override;
+  void run(const op::LogitGradient& op) override;
+  void run(const op::SumSquares& op) override;
+  void run(const op::AdamW& op) override;
+
+ private:
+  DeviceInfo info_{.name = "plain loops", .host_memory = true, .runs_bf16 = true, .max_head_size = 1024};
+};
+
+}  // namespace preftune::cases

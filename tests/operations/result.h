@@ -1,0 +1,37 @@
+// What a case leaves in memory, and the one rule by which two such results agree.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "tensor/dtype.h"
+
+namespace preftune::cases {
+
+// How far two correct back ends may differ in a tensor. result.cpp derives the figures.
+enum class Accuracy : uint8_t {
+  kExact,         // Inputs and copies.
+  kFp32,          // Computed in fp32, and rounded once.
+  kRoundedTerms,  // A sum whose terms may be rounded to the tensor's type first, as attention's weights are.
+  kScratch,       // Any content is right.
+};
+
+struct Output {
+  std::string name;
+  DType dtype = DType::kFp32;
+  Accuracy accuracy = Accuracy::kExact;
+  int64_t cols = 0;
+  std::vector<double> values;
+  int64_t damaged_guards = 0;  // Elements around the tensor, and between its rows, that have changed.
+
+  bool operator==(const Output&) const = default;
+};
+
+// Every operand of a case, its inputs included.
+using Result = std::vector<Output>;
+
+// Empty if the results agree. Otherwise a line for each tensor that differs.
+std::string compare(const Result& actual, const Result& expected);
+
+}  // namespace preftune::cases
