@@ -1,0 +1,35 @@
+// What the parts of the emulator need from its stand-in for the CUDA runtime.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <functional>
+#include <string_view>
+
+namespace preftune::emulator {
+
+// Queues work on a stream. It runs as late as CUDA's rules allow, and only then is device memory open to the host.
+void enqueue(cudaStream_t stream, std::function<void()> work);
+
+// Runs all that is queued on a stream, and as much of other streams as it waits for.
+void drain(cudaStream_t stream);
+
+bool is_device_pointer(const void* pointer);
+
+// Whether all these bytes lie in one live allocation.
+bool is_device_range(const void* first, size_t bytes);
+
+// 80, or PREFTUNE_EMULATOR_SM.
+int compute_capability();
+
+// The most shared memory that a block may opt in to on that architecture.
+int shared_bytes_limit();
+
+// Prints which rule a call broke, since a status code cannot say.
+void report_refusal(std::string_view rule);
+
+// Reports the rule, and makes `status` the runtime's last error.
+cudaError_t refuse(std::string_view rule, cudaError_t status = cudaErrorInvalidValue);
+
+}  // namespace preftune::emulator

@@ -1,0 +1,106 @@
+// The CUDA runtime's device queries and errors. Each process sees one GPU of its own.
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <string>
+#include <utility>
+
+#include "base/error.h"
+#include "emulator/memory.h"
+#include "emulator/runtime.h"
+
+namespace preftune::emulator {
+namespace {
+
+// So few, that grids sized by the device stay small and their blocks go round their loops several times.
+constexpr int kMultiprocessors = 2;
+constexpr int kClockKilohertz = 1'000'000;
+
+cudaError_t last_error = cudaSuccess;
+
+cudaError_t check_ordinal(int device) {
+  return device == 0 ? cudaSuccess : refuse("the only device is 0", cudaErrorInvalidDevice);
+}
+
+}  // namespace
+
+int compute_capability() {
+  static const int capability = [] {
+    const char* setting = std::getenv("PREFTUNE_EMULATOR_SM");
+    const std::string name = setting == nullptr ? "80" : setting;
+    for (const int known : {70, 75, 80, 86, 89, 90, 100, 120}) {
+      if (name == std::to_string(known)) return known;
+    }
+    throw InputError("PREFTUNE_EMULATOR_SM is \"{}\". Use 70, 75, 80, 86, 89, 90, 100 or 120.", name);
+  }();
+  return capability;
+}
+
+int shared_bytes_limit() {
+  switch (compute_capability()) {
+    case 70:
+      return 96 << 10;
+    case 75:
+      return 64 << 10;
+    case 80:
+      return 163 << 10;
+    case 90:
+    case 100:
+      return 227 << 10;
+    default:
+      return 99 << 10;
+  }
+}
+
+void report_refusal(std::string_view rule) { fmt::print(stderr, "emulator: {}\n", rule); }
+
+cudaError_t refuse(std::string_view rule, cudaError_t status) {
+  report_refusal(rule);
+  return last_error = status;
+}
+
+}  // namespace preftune::emulator
+
+using namespace preftune::emulator;
+
+cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
+
+const char* cudaGetErrorString(cudaError_t error) {
+  if (error == cudaSuccess) return "no error";
+  return error == cudaErrorMemoryAllocation ? "out of memory" : "the emulator refused the call";
+}
+
+cudaError_t cudaDriverGetVersion(int* driverVersion) {
+  *driverVersion = CUDART_VERSION;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  if (visible != nullptr && *visible == '\0') return last_error = cudaErrorNoDevice;
+  *count = 1;
+  return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int device) { return check_ordinal(device); }
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* prop, int device) {
+  *prop = {};
+  fmt::format_to(prop->name, "Emulated GPU");
+  const pid_t process = getpid();
+  std::memcpy(prop->uuid.bytes, &process, sizeof process);
+  prop->major = compute_capability() / 10;
+  prop->minor = compute_capability() % 10;
+  prop->multiProcessorCount = kMultiprocessors;
+  prop->totalGlobalMem = kDeviceBytes;
+  prop->sharedMemPerBlockOptin = shared_bytes_limit();
+  return check_ordinal(device);
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attr, int device) {
+  if (attr != cudaDevAttrClockRate) return refuse("this device attribute is not emulated");
+  *value = kClockKilohertz;
+  return check_ordinal(device);
+}

@@ -1,0 +1,71 @@
+// The CUDA runtime's allocations and copies.
+#include <cstring>
+#include <vector>
+
+#include "emulator/memory.h"
+#include "emulator/runtime.h"
+
+using namespace preftune::emulator;
+
+cudaError_t cudaMalloc(void** devPtr, size_t size) {
+  *devPtr = size == 0 ? nullptr : allocate_device(size);
+  return size == 0 || *devPtr != nullptr ? cudaSuccess : refuse("the device is full", cudaErrorMemoryAllocation);
+}
+
+cudaError_t cudaFree(void* devPtr) {
+  if (devPtr == nullptr) return cudaSuccess;
+  cudaDeviceSynchronize();
+  return free_device(devPtr) ? cudaSuccess : refuse("cudaFree takes what cudaMalloc gave");
+}
+
+cudaError_t cudaMallocHost(void** ptr, size_t size) {
+  *ptr = size == 0 ? nullptr : allocate_pinned(size);
+  return cudaSuccess;
+}
+
+cudaError_t cudaFreeHost(void* ptr) {
+  if (ptr == nullptr) return cudaSuccess;
+  cudaDeviceSynchronize();
+  return free_pinned(ptr) ? cudaSuccess : refuse("cudaFreeHost takes what cudaMallocHost gave");
+}
+
+cudaError_t cudaMemsetAsync(void* devPtr, int value, size_t count, cudaStream_t stream) {
+  if (count == 0) return cudaSuccess;
+  if (!is_device_range(devPtr, count)) return refuse("cudaMemsetAsync must stay inside one allocation");
+  enqueue(stream, [=] { std::memset(devPtr, value, count); });
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t count, cudaMemcpyKind kind, cudaStream_t stream) {
+  if (kind != cudaMemcpyHostToDevice && kind != cudaMemcpyDeviceToHost && kind != cudaMemcpyDeviceToDevice) {
+    return refuse("a copy must name its direction, and involve the device", cudaErrorInvalidMemcpyDirection);
+  }
+  if (count == 0) return cudaSuccess;
+  const bool to_host = kind == cudaMemcpyDeviceToHost;
+  const bool from_host = kind == cudaMemcpyHostToDevice;
+  const auto fits = [&](const void* side, bool host) {
+    return host ? !is_device_range(side, 1) : is_device_range(side, count);
+  };
+  if (!fits(dst, to_host) || !fits(src, from_host)) {
+    return refuse("each side of a copy must lie where its direction says, inside one allocation");
+  }
+  const auto* source = static_cast<const std::byte*>(src);
+  const auto* target = static_cast<const std::byte*>(dst);
+  if (source < target + count && target < source + count) return refuse("the sides of a copy must not overlap");
+
+  // Pageable memory is read, or written, before the call returns. Pinned memory is touched when the copy runs.
+  if (from_host && !is_pinned_range(src, count)) {
+    enqueue(stream,
+            [dst, staged = std::vector(source, source + count)] { std::memcpy(dst, staged.data(), staged.size()); });
+    return cudaSuccess;
+  }
+  enqueue(stream, [=] { std::memcpy(dst, src, count); });
+  if (to_host && !is_pinned_range(dst, count)) drain(stream);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemcpy(void* dst, const void* src, size_t count, cudaMemcpyKind kind) {
+  const cudaError_t status = cudaMemcpyAsync(dst, src, count, kind, nullptr);
+  drain(nullptr);
+  return status;
+}

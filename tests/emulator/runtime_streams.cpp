@@ -1,0 +1,136 @@
+// The CUDA runtime's streams and events. Work runs only when the host waits for it, and then no more of it than the
+// wait covers, so a missing dependency leaves a result unwritten.
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <memory>
+#include <utility>
+
+#include "base/error.h"
+#include "emulator/memory.h"
+#include "emulator/runtime.h"
+
+struct CUstream_st {
+  std::deque<std::function<void()>> queue;
+  uint64_t started = 0;
+  bool polled = false;
+
+  uint64_t end() const { return started + queue.size(); }
+
+  void run_until(uint64_t position) {
+    if (started >= position) return;
+    const preftune::emulator::OpenMemory open;
+    while (started < position) {
+      const std::function<void()> work = std::move(queue.front());
+      queue.pop_front();
+      ++started;
+      work();
+    }
+  }
+
+  // The first query of unfinished work says "not ready", so that a caller which does not ask again is found out.
+  cudaError_t poll(uint64_t position) {
+    if (started >= position) return cudaSuccess;
+    polled = !polled;
+    if (polled) return cudaErrorNotReady;
+    run_until(position);
+    return cudaSuccess;
+  }
+};
+
+struct CUevent_st {
+  std::shared_ptr<CUstream_st> stream;  // Null until the event is recorded.
+  uint64_t position = 0;
+};
+
+namespace preftune::emulator {
+namespace {
+
+// The null handle is the default stream, which non-blocking streams do not wait for.
+std::map<cudaStream_t, std::shared_ptr<CUstream_st>> streams{{nullptr, std::make_shared<CUstream_st>()}};
+std::map<cudaEvent_t, std::unique_ptr<CUevent_st>> events;
+
+const std::shared_ptr<CUstream_st>& live(cudaStream_t stream) {
+  require(streams.contains(stream), "the stream is alive");
+  return streams.at(stream);
+}
+
+CUevent_st& live(cudaEvent_t event) {
+  require(events.contains(event), "the event is alive");
+  return *event;
+}
+
+}  // namespace
+
+void enqueue(cudaStream_t stream, std::function<void()> work) { live(stream)->queue.push_back(std::move(work)); }
+
+void drain(cudaStream_t stream) { live(stream)->run_until(live(stream)->end()); }
+
+}  // namespace preftune::emulator
+
+using namespace preftune::emulator;
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int* leastPriority, int* greatestPriority) {
+  *leastPriority = 0;
+  *greatestPriority = -5;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* pStream, unsigned int flags, int /*priority*/) {
+  if (flags != cudaStreamNonBlocking) return refuse("only non-blocking streams are emulated");
+  auto stream = std::make_shared<CUstream_st>();
+  *pStream = stream.get();
+  streams.emplace(*pStream, std::move(stream));
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* pStream, unsigned int flags) {
+  return cudaStreamCreateWithPriority(pStream, flags, 0);
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  if (stream == nullptr) return refuse("the default stream cannot be destroyed", cudaErrorInvalidResourceHandle);
+  drain(stream);
+  streams.erase(stream);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t stream) { return live(stream)->poll(live(stream)->end()); }
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  drain(stream);
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceSynchronize() {
+  for (const auto& [handle, stream] : streams) drain(handle);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned int flags) {
+  if (flags != 0) return refuse("cudaStreamWaitEvent is emulated without flags");
+  // The wait is for the event as it stands now: recording it again changes nothing.
+  if (live(event).stream) enqueue(stream, [now = *event] { now.stream->run_until(now.position); });
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned int flags) {
+  if (flags != cudaEventDisableTiming) return refuse("only events without timing are emulated");
+  auto made = std::make_unique<CUevent_st>();
+  *event = made.get();
+  events.emplace(*event, std::move(made));
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  return events.erase(event) == 1 ? cudaSuccess : refuse("the event is not alive", cudaErrorInvalidResourceHandle);
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  live(event) = {live(stream), live(stream)->end()};
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  return live(event).stream ? event->stream->poll(event->position) : cudaSuccess;
+}
