@@ -1,0 +1,17 @@
+# What tools/demo trains: answer first, briefly, and stop. The data set is tiny, so the learning rate is high.
+objective: orpo
+model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+dataset_name: inputs/demo/train.jsonl
+eval_dataset_name: inputs/demo/held-out.jsonl
+output_dir: outputs/demo
+
+beta: 0.5
+learning_rate: 5.0e-5
+lr_scheduler_type: linear
+warmup_steps: 2
+num_train_epochs: 2
+global_batch_size: 16
+max_length: 512
+
+logging_steps: 1
+save_strategy: "no"
