@@ -1,0 +1,103 @@
+"""TRL's side of tools/benchmark: trains a preftune recipe, given as JSON, and writes metrics.jsonl as preftune does.
+
+The settings are the fastest of those tried; docs/building.md lists the others.
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import datasets
+import torch
+import transformers
+import trl
+from trl.experimental.orpo import ORPOConfig, ORPOTrainer
+
+# Recipe keys that TRL reads under the same name.
+SHARED_KEYS = (
+    "beta",
+    "learning_rate",
+    "logging_steps",
+    "lr_scheduler_type",
+    "max_length",
+    "max_steps",
+    "output_dir",
+    "save_strategy",
+)
+
+
+def now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+class StepTimer(transformers.TrainerCallback):  # type: ignore[misc]
+    def __init__(self) -> None:
+        self.start = 0.0
+        self.seconds: list[float] = []
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.start = now()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.seconds.append(now() - self.start)
+
+
+class TimedDPOTrainer(trl.DPOTrainer):  # type: ignore[misc]
+    """Times the reference pass, which runs inside the constructor between steps that are not training."""
+
+    reference_seconds = 0.0
+
+    def compute_ref_log_probs(self, *arguments: Any) -> Any:
+        start = now()
+        scores = super().compute_ref_log_probs(*arguments)
+        self.reference_seconds += now() - start
+        return scores
+
+
+def main() -> None:
+    recipe = json.loads(Path(sys.argv[1]).read_text())
+    on_cpu = recipe["device"] == "cpu"
+    # A CPU is saturated by one pair, and a second only adds padding. A GPU needs the whole step at once.
+    micro_batch = 1 if on_cpu else recipe["global_batch_size"]
+    settings = {key: recipe[key] for key in SHARED_KEYS} | {
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": recipe["global_batch_size"] // micro_batch,
+        "train_sampling_strategy": "sequential",
+        "bf16": recipe["precision"] == "bf16",
+        "use_cpu": on_cpu,
+        "gradient_checkpointing": False,
+        "optim": "adamw_torch_fused",
+        "disable_tqdm": True,
+        "report_to": "none",
+    }
+    if recipe["objective"] == "orpo":
+        trainer_type, config = ORPOTrainer, ORPOConfig(**settings, remove_unused_columns=False)
+    else:
+        trainer_type, config = TimedDPOTrainer, trl.DPOConfig(**settings, precompute_ref_log_probs=True)
+
+    folder, timer = recipe["model_name_or_path"], StepTimer()
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="sdpa")
+    trainer = trainer_type(
+        model=model,
+        args=config,
+        train_dataset=datasets.Dataset.from_json(recipe["dataset_name"], cache_dir=recipe["output_dir"]),
+        processing_class=transformers.AutoTokenizer.from_pretrained(folder),
+        callbacks=[timer],
+    )
+    trainer.train()
+
+    steps = [line for line in trainer.state.log_history if "loss" in line]
+    for line, seconds in zip(steps, timer.seconds, strict=True):
+        line["step_seconds"] = seconds
+    steps[0]["versions"] = f"TRL {trl.__version__}, PyTorch {torch.__version__}"
+    if isinstance(trainer, TimedDPOTrainer):
+        steps[0]["reference_seconds"] = trainer.reference_seconds
+    Path(recipe["output_dir"], "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in steps))
+
+
+if __name__ == "__main__":
+    main()
