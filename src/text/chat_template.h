@@ -7,13 +7,14 @@
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "text/tokenizer.h"
 
 namespace preftune {
 
 namespace jinja {
-class Template;
+struct Statement;
 }
 
 // The const methods may be called from several threads at once.
@@ -34,8 +35,9 @@ class ChatTemplate {
 
  private:
   std::string source_;
+  std::string origin_;
   std::map<std::string, std::string> special_tokens_;
-  std::shared_ptr<const jinja::Template> parsed_;
+  std::shared_ptr<const std::vector<jinja::Statement>> statements_;
 };
 
 }  // namespace preftune

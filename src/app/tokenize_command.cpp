@@ -1,0 +1,75 @@
+#include "app/tokenize_command.h"
+
+#include <iostream>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <string>
+
+#include "base/error.h"
+#include "base/files.h"
+#include "text/chat_template.h"
+#include "text/tokenizer.h"
+
+namespace preftune {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+// Copying a JSON value recurses, and an ordered object copies its members as it grows.
+Json parse_line(const std::string& line) {
+  static constexpr int kMaxDepth = 100;
+  return Json::parse(line, [](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
+    if (depth > kMaxDepth) throw InputError("the line is nested more than {} deep", kMaxDepth);
+    return true;
+  });
+}
+
+Json answer_text(const Json& question, const Tokenizer& tokenizer) {
+  if (!question["text"].is_string() || question.size() > 1) {
+    throw InputError("\"text\" must be a string, and the line's only key");
+  }
+  const std::vector<int32_t> ids = tokenizer.encode(question["text"].get_ref<const std::string&>(), true);
+  return {{"ids", ids}, {"decoded", tokenizer.decode(ids, false)}};
+}
+
+// The line's other keys, such as "tools", are variables for the template.
+Json answer_conversation(Json& question, const Tokenizer& tokenizer, const ChatTemplate& chat_template) {
+  const Json prompt = question.value("add_generation_prompt", Json(false));
+  if (!prompt.is_boolean()) throw InputError("\"add_generation_prompt\" must be true or false");
+  const Json messages = std::move(question["messages"]);
+  question.erase("messages");
+  question.erase("add_generation_prompt");
+  const std::string text = chat_template.render(messages, prompt.get<bool>(), question);
+  return {{"text", text}, {"ids", tokenizer.encode(text, false)}};
+}
+
+Json answer(const std::string& line, const Tokenizer& tokenizer, const std::optional<ChatTemplate>& chat_template) {
+  try {
+    Json question = parse_line(line);
+    if (question.contains("text")) return answer_text(question, tokenizer);
+    if (!question.contains("messages")) throw InputError("expected an object with \"text\" or \"messages\"");
+    if (!chat_template) throw InputError("this tokenizer has no chat template. Give one with --chat_template FILE.");
+    return answer_conversation(question, tokenizer, *chat_template);
+  } catch (const InputError& error) {
+    return {{"error", error.what()}};
+  } catch (const Json::exception& error) {
+    return {{"error", fmt::format("the line is not valid JSON ({})", error.what())}};
+  }
+}
+
+}  // namespace
+
+void run_tokenize(const std::filesystem::path& tokenizer_folder, const std::filesystem::path& chat_template_file) {
+  const Tokenizer tokenizer(tokenizer_folder);
+  const std::optional<ChatTemplate> chat_template =
+      chat_template_file.empty() ? ChatTemplate::from_folder(tokenizer_folder, tokenizer)
+                                 : ChatTemplate(read_file(chat_template_file), chat_template_file.string(), tokenizer);
+  for (std::string line; std::getline(std::cin, line);) {
+    // A parser's message may quote invalid bytes. Each answer is flushed, for a caller that waits for it.
+    std::cout << answer(line, tokenizer, chat_template).dump(-1, ' ', false, Json::error_handler_t::replace) << '\n'
+              << std::flush;
+    if (!std::cout) throw Error("cannot write to standard output");
+  }
+}
+
+}  // namespace preftune

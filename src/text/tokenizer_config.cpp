@@ -1,0 +1,75 @@
+#include "text/tokenizer_config.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/files.h"
+
+namespace preftune {
+namespace {
+
+using Json = nlohmann::json;
+
+// An empty object if there is no such file.
+Json read_object(const std::filesystem::path& path) {
+  if (!std::filesystem::exists(path)) return Json::object();
+  try {
+    Json object = Json::parse(read_file(path));
+    if (!object.is_object()) throw InputError("{}: expected a JSON object, not {}", path.string(), object.type_name());
+    return object;
+  } catch (const Json::exception& error) {
+    throw InputError("{}: not valid JSON ({}). Fetch or copy the file again.", path.string(), error.what());
+  }
+}
+
+const std::string* find_text(const Json& object, const char* key) {
+  return object.contains(key) ? object[key].get_ptr<const std::string*>() : nullptr;
+}
+
+// A token is written as a string, as an object with a "content", or as null for none.
+void assign_roles(const Json& object, std::map<std::string, std::string>& tokens) {
+  if (!object.is_object()) return;
+  for (const auto& [role, token] : object.get_ref<const Json::object_t&>()) {
+    if (!role.ends_with("_token")) continue;
+    const std::string* content = token.is_string() ? token.get_ptr<const std::string*>() : find_text(token, "content");
+    if (content != nullptr) tokens[role] = *content;
+    if (token.is_null()) tokens.erase(role);
+  }
+}
+
+}  // namespace
+
+std::map<std::string, std::string> read_special_tokens(const std::filesystem::path& folder) {
+  Json config = read_object(folder / "tokenizer_config.json");
+  const Json map = read_object(folder / "special_tokens_map.json");
+  // In transformers the older special_tokens_map.json prevails, unless the config lists the added tokens itself.
+  const bool config_prevails = config.contains("added_tokens_decoder");
+  std::map<std::string, std::string> tokens;
+  if (config_prevails) assign_roles(map, tokens);
+  assign_roles(config, tokens);
+  assign_roles(config["extra_special_tokens"], tokens);
+  if (!config_prevails) assign_roles(map, tokens);
+  return tokens;
+}
+
+std::optional<TemplateSource> read_chat_template(const std::filesystem::path& folder) {
+  if (const auto path = folder / "chat_template.jinja"; std::filesystem::exists(path)) {
+    return TemplateSource{read_file(path), path.string()};
+  }
+  for (const char* name : {"tokenizer_config.json", "chat_template.json"}) {
+    Json object = read_object(folder / name);
+    const Json& entry = object["chat_template"];
+    if (entry.is_null()) continue;
+    const std::string* text = entry.is_string() ? entry.get_ptr<const std::string*>() : find_text(entry, "default");
+    for (const Json& named : entry) {
+      const std::string* label = find_text(named, "name");
+      if (label != nullptr && *label == "default") text = find_text(named, "template");
+    }
+    const std::string origin = (folder / name).string() + ", chat_template";
+    if (text == nullptr) throw InputError("{}: expected a template, or a list with one named \"default\"", origin);
+    return TemplateSource{*text, origin};
+  }
+  return std::nullopt;
+}
+
+}  // namespace preftune

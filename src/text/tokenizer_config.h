@@ -1,0 +1,22 @@
+// What the files beside tokenizer.json say: the roles of special tokens, and the chat template.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+
+namespace preftune {
+
+// "bos_token" -> "<s>", and so on. Empty if the folder names none.
+std::map<std::string, std::string> read_special_tokens(const std::filesystem::path& folder);
+
+struct TemplateSource {
+  std::string text;
+  std::string origin;
+};
+
+// Of several named templates, this is the one called "default".
+std::optional<TemplateSource> read_chat_template(const std::filesystem::path& folder);
+
+}  // namespace preftune

@@ -1,0 +1,28 @@
+// Reads tokenizer.json into the parts of a tokenizer, and refuses by name any part that is not supported.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "text/added_tokens.h"
+#include "text/bpe.h"
+#include "text/steps.h"
+
+namespace preftune {
+
+struct TokenizerFile {
+  Bpe model;
+  std::vector<AddedToken> added_tokens;
+  Steps<std::string> normalizers;
+  Steps<Words> pre_tokenizers;
+  Steps<Spellings> decoders;
+  // What the post-processors put around a text.
+  std::vector<int32_t> prefix;
+  std::vector<int32_t> suffix;
+};
+
+TokenizerFile read_tokenizer_file(const std::filesystem::path& path);
+
+}  // namespace preftune

@@ -1,0 +1,144 @@
+#include "text/unicode.h"
+
+#include <utf8proc.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdlib>
+#include <memory>
+
+#include "base/error.h"
+
+namespace preftune {
+namespace {
+
+bool is_continuation(char byte) { return (static_cast<uint8_t>(byte) & 0xC0) == 0x80; }
+
+struct Sequence {
+  size_t length;
+  bool valid;
+};
+
+// The character at the front of `bytes`, or the longest start of one. Follows table 3-7 of the Unicode standard.
+Sequence scan(std::string_view bytes) {
+  const auto lead = static_cast<uint8_t>(bytes[0]);
+  if (lead < 0x80) return {1, true};
+  if (lead < 0xC2 || lead > 0xF4) return {1, false};
+  const size_t length = lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : 4;
+  uint8_t low = lead == 0xE0 ? 0xA0 : lead == 0xF0 ? 0x90 : 0x80;
+  uint8_t high = lead == 0xED ? 0x9F : lead == 0xF4 ? 0x8F : 0xBF;
+  for (size_t i = 1; i < length; ++i, low = 0x80, high = 0xBF) {
+    if (i == bytes.size() || static_cast<uint8_t>(bytes[i]) < low || static_cast<uint8_t>(bytes[i]) > high) {
+      return {i, false};
+    }
+  }
+  return {length, true};
+}
+
+bool in_categories(char32_t character, utf8proc_category_t first, utf8proc_category_t last) {
+  const utf8proc_category_t category = utf8proc_category(static_cast<int32_t>(character));
+  return first <= category && category <= last;
+}
+
+}  // namespace
+
+size_t find_invalid_utf8(std::string_view bytes) {
+  for (size_t at = 0; at < bytes.size();) {
+    const Sequence sequence = scan(bytes.substr(at));
+    if (!sequence.valid) return at;
+    at += sequence.length;
+  }
+  return std::string_view::npos;
+}
+
+std::string repair_utf8(std::string_view bytes) {
+  std::string text;
+  while (!bytes.empty()) {
+    const Sequence sequence = scan(bytes);
+    text += sequence.valid ? bytes.substr(0, sequence.length) : "\uFFFD";
+    bytes.remove_prefix(sequence.length);
+  }
+  return text;
+}
+
+char32_t next_character(std::string_view text, size_t& at) {
+  const auto lead = static_cast<uint8_t>(text[at++]);
+  if (lead < 0x80) return lead;
+  char32_t character = lead & (lead < 0xE0 ? 0x1F : lead < 0xF0 ? 0x0F : 0x07);
+  while (at < text.size() && is_continuation(text[at])) character = character << 6 | (text[at++] & 0x3F);
+  return character;
+}
+
+char32_t previous_character(std::string_view text, size_t& at) {
+  --at;
+  while (at > 0 && is_continuation(text[at])) --at;
+  size_t begin = at;
+  return next_character(text, begin);
+}
+
+void append_character(std::string& text, char32_t character) {
+  utf8proc_uint8_t bytes[4];
+  text.append(bytes, bytes + utf8proc_encode_char(static_cast<int32_t>(character), bytes));
+}
+
+size_t count_characters(std::string_view text) {
+  return text.size() - std::count_if(text.begin(), text.end(), is_continuation);
+}
+
+bool is_whitespace(char32_t character) {
+  return (character >= '\t' && character <= '\r') || character == 0x85 ||
+         in_categories(character, UTF8PROC_CATEGORY_ZS, UTF8PROC_CATEGORY_ZP);
+}
+
+bool is_letter(char32_t character) { return in_categories(character, UTF8PROC_CATEGORY_LU, UTF8PROC_CATEGORY_LO); }
+bool is_digit(char32_t character) { return in_categories(character, UTF8PROC_CATEGORY_ND, UTF8PROC_CATEGORY_ND); }
+bool is_upper(char32_t character) { return in_categories(character, UTF8PROC_CATEGORY_LU, UTF8PROC_CATEGORY_LU); }
+bool is_lower(char32_t character) { return in_categories(character, UTF8PROC_CATEGORY_LL, UTF8PROC_CATEGORY_LL); }
+
+bool is_word_character(char32_t character) {
+  const bool joiner = character == 0x200C || character == 0x200D;
+  return joiner || in_categories(character, UTF8PROC_CATEGORY_LU, UTF8PROC_CATEGORY_NL) ||
+         in_categories(character, UTF8PROC_CATEGORY_PC, UTF8PROC_CATEGORY_PC);
+}
+
+bool is_printable(char32_t character) {
+  return character == ' ' || in_categories(character, UTF8PROC_CATEGORY_LU, UTF8PROC_CATEGORY_SO);
+}
+
+std::string to_lower(std::string_view text) {
+  std::string lower;
+  for (size_t at = 0; at < text.size();) {
+    const char32_t character = next_character(text, at);
+    append_character(lower, utf8proc_tolower(static_cast<int32_t>(character)));
+    if (character == U'İ') lower += "\u0307";  // The only capital whose lower case is two characters.
+  }
+  return lower;
+}
+
+std::string to_upper(std::string_view text) {
+  std::string upper;
+  for (size_t at = 0; at < text.size();) {
+    const char32_t character = next_character(text, at);
+    if (character == U'ß') {
+      upper += "SS";
+    } else {
+      append_character(upper, utf8proc_toupper(static_cast<int32_t>(character)));
+    }
+  }
+  return upper;
+}
+
+std::string to_normal_form(std::string_view text, NormalForm form) {
+  if (std::ranges::all_of(text, [](char byte) { return static_cast<uint8_t>(byte) < 0x80; })) return std::string(text);
+  int options = UTF8PROC_STABLE;
+  options |= form == NormalForm::kNfc || form == NormalForm::kNfkc ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE;
+  if (form == NormalForm::kNfkc || form == NormalForm::kNfkd) options |= UTF8PROC_COMPAT;
+  utf8proc_uint8_t* bytes = nullptr;
+  const utf8proc_ssize_t size = utf8proc_map(reinterpret_cast<const utf8proc_uint8_t*>(text.data()), std::ssize(text),
+                                             &bytes, static_cast<utf8proc_option_t>(options));
+  const std::unique_ptr<void, void (*)(void*)> owner(bytes, std::free);
+  if (size < 0) throw Error("cannot normalize a text: {}", utf8proc_errmsg(size));
+  return {bytes, bytes + size};
+}
+
+}  // namespace preftune
