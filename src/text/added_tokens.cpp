@@ -50,6 +50,7 @@ std::vector<AddedTokenFinder::Segment> AddedTokenFinder::split(std::string_view 
     }
     const size_t begin = std::exchange(at, at + token->content.size());
     if (token->single_word && touches_word(text, begin, at)) continue;
+    if (token->lstrip && at <= done) continue;  // Nothing of it is left.
     std::string_view before = begin > done ? text.substr(done, begin - done) : "";
     if (token->lstrip) before = trim_back(before, is_whitespace);
     if (!before.empty()) segments.push_back({before, kPlainText});
