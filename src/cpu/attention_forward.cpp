@@ -1,0 +1,116 @@
+// Flash attention: a tile of queries walks through its keys with a running maximum and sum, so no matrix of scores
+// exists.
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "cpu/kernels.h"
+#include "cpu/query_tile.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/attention_forward.cpp"
+#include <hwy/foreach_target.h>
+
+#include "cpu/attention-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace preftune::cpu::HWY_NAMESPACE {
+namespace {
+
+struct RunningSoftmax {
+  float largest[kTileQueries];
+  float total[kTileQueries];
+};
+
+// Overwrites the dot products with exp(score - largest), and rescales the sums so far to the new maximum.
+template <bool kPairs>
+void update_softmax(RunningSoftmax& softmax, Tile scores, Tile sums, const op::Attention& attention,
+                    const TileWalk& walk, const KeyTile& keys) {
+  const int64_t rows = round_up(keys.places.count, kProductRows);
+  for (int64_t lane = 0; lane < walk.queries().count; lane += kLanes) {
+    const Scorer scorer(attention, keys, walk.positions() + lane);
+    const Vector before = load(softmax.largest + lane);
+    Vector largest = before;
+    for (int64_t key = 0; key < rows; ++key) {
+      const Vector score = scorer.mask(scorer.score(load(scores[key] + lane)), key);
+      store(scores[key] + lane, score);
+      largest = hn::Max(largest, score);
+    }
+    Vector total = splat(0);
+    for (int64_t key = 0; key < rows; key += 2) {
+      const Vector even = exp(load(scores[key] + lane) - largest);
+      const Vector odd = exp(load(scores[key + 1] + lane) - largest);
+      total = total + (even + odd);
+      store_two_rows<kPairs>(scores, key, lane, even, odd);
+    }
+    const Vector shrink = exp(before - largest);
+    store(softmax.largest + lane, largest);
+    store(softmax.total + lane, hn::MulAdd(load(softmax.total + lane), shrink, total));
+    for (int64_t i = 0; i < attention.head_size; ++i) store(sums[i] + lane, load(sums[i] + lane) * shrink);
+  }
+}
+
+template <bool kPairs>
+void attend_as(const op::AttentionForward& op, const QueryTile& tile, TileMemory memory) {
+  const op::Attention& attention = op.attention;
+  const int64_t size = attention.head_size;
+  const int64_t padded = padded_head_size(attention);
+  const Tile q = memory.take(padded, kTileQueries);
+  const Tile sums = memory.take(padded, kTileQueries);
+  const Tile scores = memory.take(kTileKeys, kTileQueries);
+  // q, k, v and the output pass through one place, which keeps the working set small.
+  const Tile for_sums = memory.take(std::max(kTileKeys, kTileQueries), padded);
+  const Tile for_dots{for_sums.data, words_in<kPairs>(padded)};
+
+  TileWalk walk(attention, tile);
+  const Places& queries = walk.queries();
+  const int64_t lanes = round_up(queries.count, kLanes);
+  gather_for_dots<kPairs>(for_dots, attention.q, queries, lanes, size);
+  transpose(q, for_dots, lanes, for_dots.stride);
+  std::fill_n(sums.data, padded * kTileQueries, 0.0F);
+  RunningSoftmax softmax{};
+  std::ranges::fill(softmax.largest, std::numeric_limits<float>::lowest());
+
+  for (KeyTile keys; walk.next(keys);) {
+    const int64_t rows = round_up(keys.places.count, kProductRows);
+    gather_for_dots<kPairs>(for_dots, attention.k, keys.places, rows, size);
+    multiply<kPairs>(scores, as_is(for_dots), q, rows, lanes, size, false);
+    update_softmax<kPairs>(softmax, scores, sums, attention, walk, keys);
+    gather_for_sums<kPairs>(for_sums, attention.v, keys.places, rows, size);
+    multiply<kPairs>(sums, transposed(for_sums), scores, round_up(size, kProductRows), lanes, rows, true);
+  }
+
+  float scales[kTileQueries];
+  for (int64_t lane = 0; lane < queries.count; ++lane) {
+    scales[lane] = 1 / softmax.total[lane];
+    op.log_sum_exp.row<float>(queries.head[lane])[queries.row[lane]] =
+        softmax.largest[lane] + std::log(softmax.total[lane]);
+  }
+  scatter_columns(op.out, queries, size, sums, scales, for_sums);
+}
+
+void attend(const op::AttentionForward& op, const QueryTile& tile, float* memory) {
+  if (kHasPairs && op.out.dtype == DType::kBf16) return attend_as<kHasPairs>(op, tile, {memory});
+  attend_as<false>(op, tile, {memory});
+}
+
+}  // namespace
+}  // namespace preftune::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace preftune::cpu {
+
+HWY_EXPORT(attend);
+
+void run(Workers& workers, const op::AttentionForward& op) {
+  const std::vector<QueryTile> tiles = query_tiles(op.attention);
+  const int64_t room = (3 * padded_head_size(op.attention) + kTileKeys) * std::max(kTileKeys, kTileQueries);
+  auto* const memory = workers.scratch.take<float>(workers.threads * room);
+  workers.for_tasks(std::ssize(tiles), [&](int64_t task, int thread) {
+    HWY_DYNAMIC_DISPATCH(attend)(op, tiles[task], memory + thread * room);
+  });
+}
+
+}  // namespace preftune::cpu
+#endif

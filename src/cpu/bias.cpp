@@ -1,0 +1,24 @@
+#include <array>
+
+#include "cpu/kernels.h"
+#include "cpu/row.h"
+
+namespace preftune::cpu {
+
+void run(Workers& workers, const op::AddBias& op) {
+  workers.for_blocks(Blocks::of_rows(op.out), [&](const Block& block) {
+    for (int64_t row = block.rows.begin; row < block.rows.end; ++row) add_row(row_of(op.out, row), row_of(op.bias, 0));
+  });
+}
+
+void run(Workers& workers, const op::SumRows& op) {
+  constexpr int64_t kWidth = 256;
+  workers.for_blocks(Blocks::of_columns(op.in, kWidth), [&](const Block& block) {
+    std::array<float, kWidth> values{};
+    const Row sums = row_of(values.data(), block.cols.size());
+    for (int64_t row = 0; row < op.in.rows; ++row) add_row(sums, row_of(op.in, row, block.cols));
+    add_row(row_of(op.out, 0, block.cols), sums);
+  });
+}
+
+}  // namespace preftune::cpu

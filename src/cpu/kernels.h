@@ -1,0 +1,27 @@
+// The operations of backend/operations.h, but for products, which matmul.h has.
+#pragma once
+
+#include "backend/operations.h"
+#include "cpu/workers.h"
+
+namespace preftune::cpu {
+
+void run(Workers& workers, const op::Zero& op);
+void run(Workers& workers, const op::Copy& op);
+void run(Workers& workers, const op::AddBias& op);
+void run(Workers& workers, const op::SumRows& op);
+void run(Workers& workers, const op::GatherRows& op);
+void run(Workers& workers, const op::ScatterAddRows& op);
+void run(Workers& workers, const op::NormForward& op);
+void run(Workers& workers, const op::NormBackward& op);
+void run(Workers& workers, const op::Rotary& op);
+void run(Workers& workers, const op::ActivationForward& op);
+void run(Workers& workers, const op::ActivationBackward& op);
+void run(Workers& workers, const op::AttentionForward& op);
+void run(Workers& workers, const op::AttentionBackward& op);
+void run(Workers& workers, const op::LogitStatistics& op);
+void run(Workers& workers, const op::LogitGradient& op);
+void run(Workers& workers, const op::SumSquares& op);
+void run(Workers& workers, const op::AdamW& op);
+
+}  // namespace preftune::cpu

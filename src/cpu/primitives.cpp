@@ -1,0 +1,121 @@
+#include "cpu/primitives.h"
+
+#include <omp.h>
+
+#include <algorithm>
+#include <oneapi/dnnl/dnnl.hpp>
+#include <string_view>
+#include <unordered_map>
+
+namespace preftune::cpu {
+namespace {
+
+// A micro-batch needs about 20 primitives, and each token count needs its own. Making one takes about a millisecond.
+constexpr size_t kMostProducts = 256;
+
+dnnl::memory::desc describe(const Tensor& tensor, bool transposed) {
+  using enum dnnl::memory::data_type;
+  const auto type = tensor.dtype == DType::kFp32 ? f32 : tensor.dtype == DType::kBf16 ? bf16 : f16;
+  const int64_t stride = tensor.rows == 1 ? tensor.cols : tensor.stride;
+  if (transposed) return {{tensor.cols, tensor.rows}, type, dnnl::memory::dims{1, stride}};
+  return {{tensor.rows, tensor.cols}, type, dnnl::memory::dims{stride, 1}};
+}
+
+// Empty if oneDNN has nothing for a 16-bit product, or only its reference loops.
+dnnl::matmul::primitive_desc plan(const dnnl::engine& engine, const op::Matmul& op) {
+  dnnl::primitive_attr attributes;
+  attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
+  if (op.accumulate) {
+    dnnl::post_ops sum;
+    sum.append_sum();
+    attributes.set_post_ops(sum);
+  }
+  const auto a = describe(op.a, op.transpose_a);
+  const auto b = describe(op.b, op.transpose_b);
+  const auto out = describe(op.out, false);
+  const bool optional = op.a.dtype != DType::kFp32;
+#if DNNL_VERSION_MAJOR >= 3
+  dnnl::matmul::primitive_desc found(engine, a, b, out, attributes, optional);
+#else
+  dnnl::matmul::primitive_desc found(dnnl::matmul::desc(a, b, out), attributes, engine, optional);
+#endif
+  if (optional && found && std::string_view(found.impl_info_str()).starts_with("ref")) return {};
+  return found;
+}
+
+// On older AVX-512 CPUs oneDNN emulates bf16, which is slower than widening. Its sets of instructions are bit masks.
+bool has_bf16_instructions() {
+  const auto wanted = static_cast<unsigned>(dnnl::cpu_isa::avx512_core_bf16);
+  return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & wanted) == wanted;
+}
+
+}  // namespace
+
+struct Primitives::Engine {
+  dnnl::engine engine{dnnl::engine::kind::cpu, 0};
+  dnnl::stream stream{engine};
+};
+
+struct Primitives::Product {
+  dnnl::matmul primitive;
+  std::unordered_map<int, dnnl::memory> arguments;
+  int64_t scratchpad_bytes = 0;
+  int64_t last_call = 0;
+};
+
+Primitives::Primitives(int threads) : threads_(threads), engine_(std::make_unique<Engine>()) {
+  dnnl::set_primitive_cache_capacity(0);  // It would keep alive what products_ drops.
+  const auto can_multiply = [&](DType dtype) {
+    const Tensor square = Tensor::dense(nullptr, dtype, 256, 256);
+    return static_cast<bool>(plan(engine_->engine, {square, square, square}));
+  };
+  bf16_units_ = has_bf16_instructions() && can_multiply(DType::kBf16);
+  fp16_units_ = can_multiply(DType::kFp16);
+}
+
+Primitives::~Primitives() = default;
+
+bool Primitives::has_units_for(DType dtype) const {
+  return dtype == DType::kFp32 || (dtype == DType::kBf16 ? bf16_units_ : fp16_units_);
+}
+
+Primitives::Product& Primitives::find(const op::Matmul& op) {
+  const Key key{op.out.rows,    op.out.cols,    inner_extent(op),      op.out.stride,
+                op.a.stride,    op.b.stride,    size_of(op.out.dtype), static_cast<int64_t>(op.a.dtype),
+                op.transpose_a, op.transpose_b, op.accumulate};
+  if (const auto found = products_.find(key); found != products_.end()) return *found->second;
+
+  auto product = std::make_unique<Product>();
+  if (const auto description = plan(engine_->engine, op)) {
+    product->primitive = dnnl::matmul(description);
+    product->scratchpad_bytes = static_cast<int64_t>(description.scratchpad_desc().get_size());
+    for (const auto& [argument, layout] : {std::pair{DNNL_ARG_SRC, description.src_desc()},
+                                           {DNNL_ARG_WEIGHTS, description.weights_desc()},
+                                           {DNNL_ARG_DST, description.dst_desc()},
+                                           {DNNL_ARG_SCRATCHPAD, description.scratchpad_desc()}}) {
+      product->arguments.emplace(argument, dnnl::memory(layout, engine_->engine, nullptr));
+    }
+  }
+  if (products_.size() == kMostProducts) {
+    products_.erase(std::ranges::min_element(products_, {}, [](const auto& entry) { return entry.second->last_call; }));
+  }
+  return *(products_[key] = std::move(product));
+}
+
+bool Primitives::try_run(const op::Matmul& op) {
+  if (!has_units_for(op.a.dtype)) return false;
+  omp_set_num_threads(threads_);  // The only way to tell oneDNN.
+  Product& product = find(op);
+  product.last_call = ++calls_;
+  if (!product.primitive) return false;
+
+  product.arguments.at(DNNL_ARG_SRC).set_data_handle(op.a.data);
+  product.arguments.at(DNNL_ARG_WEIGHTS).set_data_handle(op.b.data);
+  product.arguments.at(DNNL_ARG_DST).set_data_handle(op.out.data);
+  product.arguments.at(DNNL_ARG_SCRATCHPAD).set_data_handle(scratchpad_.take<std::byte>(product.scratchpad_bytes));
+  product.primitive.execute(engine_->stream, product.arguments);
+  engine_->stream.wait();
+  return true;
+}
+
+}  // namespace preftune::cpu
