@@ -32,11 +32,11 @@ void logit_statistics(const op::LogitStatistics& op, Range rows) {
       Vector maxima = splat(largest);
       for (int64_t i = 0; i < piece.size; i += kLanes) maxima = hn::Max(maxima, load_logits(piece, i));
       const float maximum = hn::GetLane(hn::MaxOfLanes(kFloats, maxima));
-      if (maximum == kLowest) continue;
       if (maximum != largest) total *= std::exp(double{largest} - maximum);
       largest = maximum;
+      const Vector shift = splat(largest == kLowest ? 0 : largest);
       Vector sums = splat(0);
-      for (int64_t i = 0; i < piece.size; i += kLanes) sums = sums + exp(load_logits(piece, i) - splat(largest));
+      for (int64_t i = 0; i < piece.size; i += kLanes) sums = sums + exp(load_logits(piece, i) - shift);
       total += sum_of(sums);
     }
     const int32_t label = op.labels.row<int32_t>()[row];

@@ -5,3 +5,8 @@ add_library(operation_cases STATIC ${sources})
 target_include_directories(operation_cases PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(operation_cases PUBLIC preftune::backend)
 target_compile_options(operation_cases PRIVATE -O1)
+
+add_executable(operation_benchmark operation_benchmark_main.cpp)
+find_package(Boost REQUIRED GLOBAL COMPONENTS program_options)
+target_link_libraries(operation_benchmark PRIVATE operation_cases preftune::cpu Boost::program_options)
+target_compile_options(operation_benchmark PRIVATE -O0)

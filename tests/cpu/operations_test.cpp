@@ -1,0 +1,159 @@
+// The table of cases, against plain loops and against finite differences.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+#include <hwy/targets.h>
+
+#include <cmath>
+#include <numeric>
+#include <set>
+
+#include "base/random.h"
+#include "cpu/cpu_backend.h"
+#include "operations/cases.h"
+#include "operations/host_element.h"
+
+namespace preftune::cases {
+namespace {
+
+using ::testing::HasSubstr;
+
+const Case& case_named(const std::string& name) {
+  return all_cases().at(std::ranges::find(all_cases(), name, &Case::name) - all_cases().begin());
+}
+
+TEST(Operations, MatchPlainLoopsOnEveryVectorTarget) {
+  const int64_t supported = hwy::SupportedTargets();
+  const std::set<int64_t> choices{supported, supported & HWY_AVX3, supported & HWY_AVX2, 0};
+  const auto backend = make_cpu_backend(1);
+  for (const Case& c : all_cases()) {
+    const Result expected = run_plain(c);
+    for (const int64_t targets : choices) {
+      hwy::SetSupportedTargetsForTest(targets | HWY_SCALAR);
+      EXPECT_EQ(compare(run_case(c, *backend), expected), "") << c.name << " on targets " << targets;
+    }
+  }
+  hwy::SetSupportedTargetsForTest(0);
+}
+
+TEST(Operations, RepeatBitForBitAndMostlyIgnoreTheThreadCount) {
+  const auto one = make_cpu_backend(1);
+  const auto three = make_cpu_backend(3);
+  for (const Case& c : all_cases()) {
+    const Result result = run_case(c, *three);
+    if (c.name.starts_with("matmul") || c.name.starts_with("attention_backward")) {
+      EXPECT_EQ(compare(result, run_case(c, *one)), "") << c.name;
+      EXPECT_TRUE(result == run_case(c, *three)) << c.name;
+    } else {
+      EXPECT_TRUE(result == run_case(c, *one)) << c.name;
+    }
+  }
+}
+
+TEST(Cases, HaveDistinctNames) {
+  std::set<std::string> names;
+  for (const Case& c : all_cases()) EXPECT_TRUE(names.insert(c.name).second) << c.name;
+}
+
+// What compare() says when `fault` happens to a case's operation, before it runs.
+template <class Op>
+std::string verdict(const std::string& name, const std::function<void(Op&)>& fault) {
+  Case faulty = case_named(name);
+  faulty.prepare = [&](Operands& operands) {
+    Op op = std::get<Op>(case_named(name).prepare(operands));
+    fault(op);
+    return op;
+  };
+  return compare(run_plain(faulty), run_plain(case_named(name)));
+}
+
+TEST(Cases, NoticePlantedFaults) {
+  using Forward = op::AttentionForward;
+  using Backward = op::AttentionBackward;
+  EXPECT_THAT(verdict<op::AddBias>("add_bias/fp32/9x65_padded", [](auto& op) { ++op.out.cols; }), HasSubstr("outside"));
+  EXPECT_THAT(verdict<op::Zero>("zero/bf16/5x7", [](auto& op) { --op.to.rows; }), HasSubstr("nan"));
+  EXPECT_THAT(verdict<op::AdamW>("adamw/fp32/1024", [](auto& op) { op.weight_decay *= 1.001F; }), HasSubstr("master"));
+  EXPECT_THAT(verdict<Forward>("attention_forward/bf16/d64_window", [](auto& op) { ++op.attention.window; }),
+              HasSubstr("out:"));
+  EXPECT_THAT(verdict<Backward>("attention_backward/bf16/d64", [](auto& op) { op.attention.scale *= 1.01F; }),
+              HasSubstr("q_gradient"));
+}
+
+std::vector<double> values_of(const Tensor& tensor) {
+  std::vector<double> values;
+  for (int64_t i = 0; i < tensor.size(); ++i) values.push_back(get(tensor, i / tensor.cols, i % tensor.cols));
+  return values;
+}
+
+struct Variable {
+  Tensor value;
+  Tensor gradient;
+  bool accumulates = false;
+};
+
+// Checks `backward` against central differences of the loss out . out_gradient, along a random direction.
+void expect_slopes(Backend& backend, const Operation& forward, const Tensor& out, const Operation& backward,
+                   const Tensor& out_gradient, const std::vector<Variable>& variables) {
+  constexpr double kStep = 2e-3;
+  const RandomStream direction(7);
+  std::vector<double> slopes;
+  for (const Variable& variable : variables) {
+    const Tensor& x = variable.value;
+    const std::vector<double> start = values_of(x);
+    const auto loss_at = [&](double step) {
+      for (int64_t i = 0; i < x.size(); ++i) set(x, i / x.cols, i % x.cols, start[i] + step * direction.normal(i));
+      run(backend, forward);
+      const std::vector<double> values = values_of(out);
+      return std::inner_product(values.begin(), values.end(), values_of(out_gradient).begin(), 0.0);
+    };
+    slopes.push_back((loss_at(kStep) - loss_at(-kStep)) / (2 * kStep));
+    loss_at(0);
+    if (variable.accumulates) backend.run(op::Zero{variable.gradient});
+  }
+
+  run(backend, backward);
+  for (size_t v = 0; v < variables.size(); ++v) {
+    double slope = 0;
+    double squares = 0;
+    uint64_t i = 0;
+    for (const double gradient : values_of(variables[v].gradient)) {
+      slope += gradient * direction.normal(i++);
+      squares += gradient * gradient;
+    }
+    // A slope is about as large as the gradient's length. The differences lose 1e-7 / kStep of it to rounding.
+    EXPECT_NEAR(slope, slopes[v], 1e-3 * std::sqrt(squares)) << "variable " << v;
+  }
+}
+
+TEST(Operations, BackwardPassesMatchFiniteDifferences) {
+  const auto backend = make_cpu_backend(1);
+  std::set<size_t> kinds;
+  for (const Case& c : all_cases()) {
+    if (c.name.find("_backward/fp32/") == std::string::npos) continue;
+    if (c.name.ends_with("deviation100")) continue;  // A step is lost in the rounding of such values.
+    SCOPED_TRACE(c.name);
+    Operands operands(*backend, c.layout);
+    const Operation operation = c.prepare(operands);
+    kinds.insert(operation.index());
+    const auto like = [&](const Tensor& tensor) {
+      return operands.output("out", {tensor.dtype, tensor.rows, tensor.cols});
+    };
+
+    if (const auto* op = std::get_if<op::AttentionBackward>(&operation)) {
+      const op::Attention& a = op->attention;
+      expect_slopes(*backend, op::AttentionForward{op->out, op->log_sum_exp, a}, op->out, operation, op->out_gradient,
+                    {{a.q, op->q_gradient}, {a.k, op->k_gradient}, {a.v, op->v_gradient}});
+    } else if (const auto* op = std::get_if<op::ActivationBackward>(&operation)) {
+      const op::ActivationForward forward{like(op->gate), op->gate, op->up, op->activation};
+      expect_slopes(*backend, forward, forward.out, operation, op->out_gradient,
+                    {{op->gate, op->gate_gradient}, {op->up, op->up_gradient}});
+    } else if (const auto* op = std::get_if<op::NormBackward>(&operation)) {
+      const op::NormForward forward{like(op->sum), op->inverse_scale, op->sum, op->sum, {}, op->weight, 1};
+      expect_slopes(*backend, forward, forward.out, operation, op->out_gradient,
+                    {{op->sum, op->residual_gradient, true}, {op->weight, op->weight_gradient, true}});
+    }
+  }
+  EXPECT_EQ(kinds.size(), 3);
+}
+
+}  // namespace
+}  // namespace preftune::cases

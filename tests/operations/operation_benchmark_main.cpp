@@ -1,0 +1,126 @@
+// Times each operation of a training step, on a CPU or a GPU.
+#include <boost/program_options.hpp>
+#include <ctime>
+#include <iostream>
+
+#include "backend/cuda_module.h"
+#include "base/error.h"
+#include "base/timer.h"
+#include "cpu/cpu_backend.h"
+#include "operations/timings.h"
+
+namespace preftune::cases {
+namespace {
+
+namespace po = boost::program_options;
+
+std::unique_ptr<Backend> open_device(const po::variables_map& given) {
+  const auto device = given["device"].as<std::string>();
+  if (device == "cpu") {
+    if (!given["module"].defaulted()) throw InputError("--module is for --device cuda.");
+    if (given["threads"].as<int>() < 1) throw InputError("--threads must be at least 1.");
+    return make_cpu_backend(given["threads"].as<int>());
+  }
+  if (device != "cuda") throw InputError("--device is \"{}\". Use cpu or cuda.", device);
+  if (!given["threads"].defaulted()) throw InputError("--threads is for --device cpu.");
+  std::string reason;
+  CudaModule* module = load_cuda_module(given["module"].as<std::string>(), reason);
+  if (module == nullptr || module->device_count(reason) == 0) throw InputError("{}", reason);
+  return module->open(0);
+}
+
+double cpu_seconds() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC; }
+
+// The best of several rounds. A round is long enough to hide the cost of waiting for a GPU.
+double seconds_per_run(Backend& backend, const Operation& operation, double (*clock)()) {
+  constexpr double kRoundSeconds = 0.002;
+  constexpr double kTotalSeconds = 0.25;
+  const auto time_round = [&](int runs) {
+    const double start = clock();
+    for (int i = 0; i < runs; ++i) run(backend, operation);
+    backend.synchronize();
+    return std::max(clock() - start, 1e-6) / runs;
+  };
+  time_round(1);
+  double best = time_round(1);
+  const Stopwatch total;
+  for (int round = 0; round < 2 || total.seconds() < kTotalSeconds; ++round) {
+    best = std::min(best, time_round(1 + static_cast<int>(kRoundSeconds / best)));
+  }
+  return best;
+}
+
+void benchmark(const po::variables_map& given) {
+  const auto shape = given["shape"].as<std::string>();
+  if (shape != "small" && shape != "large") throw InputError("--shape is \"{}\". Use small or large.", shape);
+  const DType dtype = dtype_named(given["precision"].as<std::string>());
+  const bool cpu_time = given.contains("cpu-time");
+  if (cpu_time && (given["device"].as<std::string>() != "cpu" || given["threads"].as<int>() != 1)) {
+    throw InputError("--cpu-time is for one thread of --device cpu.");
+  }
+  const auto backend = open_device(given);
+  if (dtype == DType::kInt32 || !Case{.dtype = dtype}.runs_on(backend->info())) {
+    throw InputError("{} cannot compute in {}. Use another --precision.", backend->info().name, name_of(dtype));
+  }
+  const auto filter = given["filter"].as<std::string>();
+  std::vector<Timing> timings = timing_cases(shape == "small" ? ModelSize::kSmall : ModelSize::kLarge, dtype);
+  std::erase_if(timings, [&](const Timing& timing) { return timing.c.name.find(filter) == std::string::npos; });
+  if (timings.empty())
+    throw InputError("No case has \"{}\" in its name. Leave the filter out to see them all.", filter);
+
+  const double peak = backend->peak_flops(dtype);
+  std::cout << fmt::format("{}: peak {:.0f} GFLOP/s in {}\n", backend->info().name, peak / 1e9, name_of(dtype))
+            << fmt::format("{:<40}{:>10}{:>10}{:>9}{:>9}\n", "case", "ms", "GFLOP/s", "GB/s", "of peak");
+  for (const Timing& timing : timings) {
+    Operands operands(*backend, timing.c.layout);
+    const double seconds = seconds_per_run(*backend, timing.c.prepare(operands), cpu_time ? cpu_seconds : now_seconds);
+    const double rate = timing.flops / seconds;
+    std::cout << fmt::format("{:<40}{:>10.3f}{:>10}{:>9.1f}{:>9}\n", timing.c.name, seconds * 1e3,
+                             rate > 0 ? fmt::format("{:.0f}", rate / 1e9) : "-", timing.bytes / seconds / 1e9,
+                             rate > 0 ? fmt::format("{:.0f}%", 100 * rate / peak) : "-")
+              << std::flush;
+  }
+}
+
+void run_command(int argc, char** argv) {
+  const auto text = [](const std::string& fallback) { return po::value<std::string>()->default_value(fallback); };
+  po::options_description options("usage: operation_benchmark [OPTIONS] [FILTER]");
+  auto add = options.add_options();
+  add("help", "show this");
+  add("device", text("cpu"), "cpu or cuda");
+  add("precision", text("bf16"), "fp32, bf16 or fp16");
+  add("threads", po::value<int>()->default_value(1), "threads of the CPU");
+  add("cpu-time", "count one thread's CPU time, for a busy machine");
+  add("shape", text("small"), "small (SmolLM2-135M) or large (Llama-3-8B)");
+  // This program lies one folder deeper than preftune.
+  const auto build = default_cuda_module().parent_path() / "../../..";
+  add("module", text((build / "lib/preftune/cuda.so").lexically_normal()), "the CUDA module");
+  add("filter", text(""), "run the cases whose names contain this");
+
+  po::variables_map given;
+  try {
+    po::positional_options_description positional;
+    po::store(po::command_line_parser(argc, argv).options(options).positional(positional.add("filter", 1)).run(),
+              given);
+  } catch (const po::error& error) {
+    throw InputError("{}. See --help.", error.what());
+  }
+  if (given.contains("help")) {
+    std::cout << options;
+  } else {
+    benchmark(given);
+  }
+}
+
+}  // namespace
+}  // namespace preftune::cases
+
+int main(int argc, char** argv) {
+  try {
+    preftune::cases::run_command(argc, argv);
+    return 0;
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+    return dynamic_cast<const preftune::InputError*>(&error) != nullptr ? 2 : 1;
+  }
+}

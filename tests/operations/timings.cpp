@@ -1,0 +1,103 @@
+#include "operations/timings.h"
+
+#include <fmt/format.h>
+
+#include <tuple>
+
+#include "operations/builders.h"
+
+namespace preftune::cases {
+namespace {
+
+struct Model {
+  int64_t hidden;
+  int64_t intermediate;
+  int64_t vocabulary;
+  int64_t head_tokens;  // In one chunk of logits.
+  AttentionShape attention;
+};
+
+Model model_of(ModelSize size) {
+  if (size == ModelSize::kSmall) {
+    return {576,
+            1536,
+            49152,
+            256,
+            {.segments = packed_segments({{150, 420, 331}}), .heads = 9, .group_size = 3, .fused = true}};
+  }
+  return {4096,
+          14336,
+          128256,
+          1024,
+          {.segments = packed_segments({{1024, 1536, 1536}, {500, 2000, 1596}}),
+           .head_size = 128,
+           .heads = 32,
+           .group_size = 4,
+           .fused = true}};
+}
+
+}  // namespace
+
+std::vector<Timing> timing_cases(ModelSize size, DType dtype) {
+  const Model model = model_of(size);
+  const AttentionShape& attention = model.attention;
+  int64_t tokens = 0;
+  double scores = 0;
+  for (const op::Segment& segment : attention.segments) {
+    tokens += segment.query_count;
+    scores += segment.query_count * (segment.prefix_count + (segment.key_count + 1) / 2.0);
+  }
+  const int64_t q = attention.heads * attention.head_size;
+  const int64_t kv = q / attention.group_size;
+  const int64_t t = size_of(dtype);
+
+  std::vector<Timing> timings;
+  const auto add = [&](const char* operation, const std::string& label, Prepare prepare, double flops, int64_t bytes) {
+    const Case c{fmt::format("{}/{}/{}", operation, name_of(dtype), label), dtype, Layout::kDense, std::move(prepare)};
+    timings.push_back({c, flops, static_cast<double>(bytes)});
+  };
+  const auto add_product = [&](const std::string& label, Product p) {
+    add("matmul", label, matmul(dtype, p), 2.0 * p.m * p.n * p.k,
+        (p.m + p.n) * p.k * t + p.m * p.n * (p.fp32_out ? 4 : t) * (p.accumulate ? 2 : 1));
+  };
+
+  for (const auto& [name, rows, out, in] : {std::tuple{"qkv", tokens, q + 2 * kv, model.hidden},
+                                            {"out", tokens, model.hidden, q},
+                                            {"gate_up", tokens, 2 * model.intermediate, model.hidden},
+                                            {"down", tokens, model.hidden, model.intermediate},
+                                            {"head", model.head_tokens, model.vocabulary, model.hidden}}) {
+    add_product(fmt::format("{}_forward", name), {rows, out, in, false, true, false, out == model.vocabulary});
+    add_product(fmt::format("{}_input_gradient", name), {rows, in, out});
+    add_product(fmt::format("{}_weight_gradient", name), {out, in, rows, true, false, true, true});
+  }
+  add("attention_forward", "pairs", attention_forward(dtype, attention), 4 * scores * q, 2 * tokens * (q + kv) * t);
+  add("attention_backward", "pairs", attention_backward(dtype, attention), 10 * scores * q, 4 * tokens * (q + kv) * t);
+
+  const Shape stream{dtype, tokens, model.hidden};
+  const Shape inner{dtype, tokens, model.intermediate};
+  const int64_t in_stream = tokens * model.hidden;
+  const int64_t in_inner = tokens * model.intermediate;
+  const int64_t logits = model.head_tokens * model.vocabulary;
+  const int64_t weights = model.vocabulary * model.hidden;
+  const auto silu = op::Activation::kSilu;
+  add("copy", "from_fp32", copy(stream, DType::kFp32), 0, in_stream * (4 + t));
+  add("add_bias", "stream", add_bias(stream), 0, in_stream * 2 * t);
+  add("sum_rows", "stream", sum_rows(stream), 0, in_stream * t);
+  add("gather_rows", "stream", gather_rows(stream, dtype, tokens, 1), 0, in_stream * 2 * t);
+  add("scatter_add_rows", "stream", scatter_add_rows(stream, DType::kFp32, model.vocabulary, 1), 0,
+      in_stream * (8 + t));
+  add("norm_forward", "stream", norm_forward(stream, true, false), 0, in_stream * (8 + 2 * t));
+  add("norm_backward", "stream", norm_backward(stream, true, false), 0, in_stream * (12 + 2 * t));
+  add("rotary", "qk", rotary({dtype, tokens, q + kv}, attention.head_size, attention.head_size, false), 0,
+      tokens * (q + kv) * 2 * t);
+  add("activation_forward", "silu", activation_forward(inner, silu, 1, true), 0, in_inner * 3 * t);
+  add("activation_backward", "silu", activation_backward(inner, silu, 1, false), 0, in_inner * 5 * t);
+  add("logit_statistics", "chunk", logit_statistics(model.head_tokens, model.vocabulary, 0), 0, logits * 4);
+  add("logit_gradient", "chunk", logit_gradient({dtype, model.head_tokens, model.vocabulary}, 0, false), 0,
+      logits * (4 + t));
+  add("sum_squares", "embedding", sum_squares(1, weights), 0, weights * 4);
+  add("adamw", "embedding", adamw(dtype, weights, 1), 0, weights * (dtype == DType::kFp32 ? 32 : 34));
+  return timings;
+}
+
+}  // namespace preftune::cases

@@ -1,0 +1,24 @@
+// The operations of one training step, at the sizes of a real model.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "operations/cases.h"
+
+namespace preftune::cases {
+
+enum class ModelSize : uint8_t {
+  kSmall,  // SmolLM2-135M, with 901 tokens
+  kLarge,  // Llama-3-8B, with 8192 tokens
+};
+
+struct Timing {
+  Case c;
+  double flops = 0;  // In matrix products, without what a mask hides.
+  double bytes = 0;  // If each operand is read or written once.
+};
+
+std::vector<Timing> timing_cases(ModelSize size, DType dtype);
+
+}  // namespace preftune::cases
