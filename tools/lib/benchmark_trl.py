@@ -1,6 +1,6 @@
 """TRL's side of tools/benchmark: trains a preftune recipe, given as JSON, and writes metrics.jsonl as preftune does.
 
-The settings are the fastest of those tried; docs/building.md lists the others.
+The settings are the fastest of those tried; docs/benchmark.md lists the others.
 """
 
 import json
@@ -47,7 +47,7 @@ class StepTimer(transformers.TrainerCallback):  # type: ignore[misc]
 
 
 class TimedDPOTrainer(trl.DPOTrainer):  # type: ignore[misc]
-    """Times the reference pass, which runs inside the constructor between steps that are not training."""
+    """Times a precomputed reference pass, which runs inside the constructor."""
 
     reference_seconds = 0.0
 
@@ -77,7 +77,9 @@ def main() -> None:
     if recipe["objective"] == "orpo":
         trainer_type, config = ORPOTrainer, ORPOConfig(**settings, remove_unused_columns=False)
     else:
-        trainer_type, config = TimedDPOTrainer, trl.DPOConfig(**settings, precompute_ref_log_probs=True)
+        # Precomputing saves a copy of the model, but TRL does it in fp32 whatever the precision.
+        precompute = recipe["precision"] == "fp32"
+        trainer_type, config = TimedDPOTrainer, trl.DPOConfig(**settings, precompute_ref_log_probs=precompute)
 
     folder, timer = recipe["model_name_or_path"], StepTimer()
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="sdpa")

@@ -114,9 +114,10 @@ cuda_environment() {
 
 test_environment() { python_tools test "python=3.12 pytest pytest-xdist" "pytest pytest-xdist"; }
 
+# TRL 1.10 is the harder baseline: on a CPU it trains faster than 1.20.
 peers_environment() {
   local both="transformers datasets accelerate peft h5py pytest pytest-xdist"
-  python_tools peers "python=3.12 pip pytorch-cpu $both pip:trl" "torch $both trl"
+  python_tools peers "python=3.12 pip pytorch-cpu $both pip:trl==1.10.*" "torch $both trl==1.10.*"
 }
 
 lint_environment() {
