@@ -1,0 +1,22 @@
+// Attention on the GPU. bf16 and fp16 run on tensor cores where the head size is a multiple of 8 and all rows are
+// aligned to 16 bytes. All else runs in plain tiled kernels: fp32, and bf16 on Turing too.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "backend/operations.h"
+
+namespace preftune::cuda {
+
+// A larger head is refused with an InputError.
+inline constexpr int kMaxAttentionHeadSize = 256;
+
+struct AttentionLimits {
+  int compute_capability = 0;  // 10 * major + minor
+  int shared_bytes = 0;        // For one block, after opting in.
+};
+
+void attention_forward(const op::AttentionForward& forward, const AttentionLimits& limits, cudaStream_t stream);
+void attention_backward(const op::AttentionBackward& backward, const AttentionLimits& limits, cudaStream_t stream);
+
+}  // namespace preftune::cuda
