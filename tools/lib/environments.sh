@@ -101,7 +101,8 @@ build_environment() {
   else
     debian_packages g++ cmake ninja-build pkgconf libopenmpi-dev openmpi-bin libhdf5-dev libboost-context-dev \
       libboost-program-options-dev libdnnl-dev libyaml-cpp-dev nlohmann-json3-dev libpcre2-dev libutf8proc-dev \
-      libhwy-dev libgtest-dev libgmock-dev libfmt-dev libcurl4-openssl-dev libssl-dev ca-certificates ccache
+      libhwy-dev libgtest-dev libgmock-dev libfmt-dev libcurl4-openssl-dev libssl-dev ca-certificates ccache \
+      ocl-icd-opencl-dev # oneDNN's CMake file asks for OpenCL.
   fi
 }
 
