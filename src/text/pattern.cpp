@@ -19,11 +19,12 @@ std::string describe_status(int status) {
 
 // PCRE2's own \s also takes U+180E, and its \w depends on the release.
 std::string translate_escape(char letter, bool in_class) {
-  const std::string word = R"(\p{Alphabetic}\p{M}\p{Nd}\p{Pc})";
+  std::string word = R"(\p{Alphabetic}\p{M}\p{Nd}\p{Pc})";
   if (letter == 's') return R"(\p{White_Space})";
   if (letter == 'S') return R"(\P{White_Space})";
-  if (letter == 'w') return in_class ? word : "[" + word + "]";
-  if (letter == 'W' && !in_class) return "[^" + word + "]";
+  if (letter == 'w' && in_class) return word;
+  // Outside a class, Oniguruma also counts the superscripts and fractions of Latin-1.
+  if ((letter == 'w' || letter == 'W') && !in_class) return (letter == 'w' ? "[" : "[^") + word + "²³¹¼½¾]";
   if (letter == 'h') return R"(\p{ASCII_Hex_Digit})";
   if (letter == 'v') return R"(\x0B)";
   return {'\\', letter};

@@ -4,8 +4,7 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <cstdlib>
-#include <memory>
+#include <vector>
 
 #include "base/error.h"
 
@@ -38,6 +37,25 @@ Sequence scan(std::string_view bytes) {
 bool in_categories(char32_t character, utf8proc_category_t first, utf8proc_category_t last) {
   const utf8proc_category_t category = utf8proc_category(static_cast<int32_t>(character));
   return first <= category && category <= last;
+}
+
+// utf8proc_decompose does the same, but takes quadratic time over a long run of combining marks.
+std::vector<int32_t> decompose(std::string_view text, utf8proc_option_t flags) {
+  std::vector<int32_t> characters;
+  for (size_t at = 0; at < text.size();) {
+    int32_t parts[32];
+    const auto character = static_cast<int32_t>(next_character(text, at));
+    const utf8proc_ssize_t count = utf8proc_decompose_char(character, parts, std::ssize(parts), flags, nullptr);
+    require(count >= 0 && count <= std::ssize(parts), "a character decomposes into few");
+    characters.insert(characters.end(), parts, parts + count);
+  }
+  const auto combining_class = [](int32_t character) { return utf8proc_get_property(character)->combining_class; };
+  for (auto end = characters.begin(); end != characters.end();) {
+    const auto marks = std::find_if(end, characters.end(), combining_class);
+    end = std::find_if_not(marks, characters.end(), combining_class);
+    if (end - marks > 1) std::ranges::stable_sort(marks, end, {}, combining_class);
+  }
+  return characters;
 }
 
 }  // namespace
@@ -133,12 +151,13 @@ std::string to_normal_form(std::string_view text, NormalForm form) {
   int options = UTF8PROC_STABLE;
   options |= form == NormalForm::kNfc || form == NormalForm::kNfkc ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE;
   if (form == NormalForm::kNfkc || form == NormalForm::kNfkd) options |= UTF8PROC_COMPAT;
-  utf8proc_uint8_t* bytes = nullptr;
-  const utf8proc_ssize_t size = utf8proc_map(reinterpret_cast<const utf8proc_uint8_t*>(text.data()), std::ssize(text),
-                                             &bytes, static_cast<utf8proc_option_t>(options));
-  const std::unique_ptr<void, void (*)(void*)> owner(bytes, std::free);
-  if (size < 0) throw Error("cannot normalize a text: {}", utf8proc_errmsg(size));
-  return {bytes, bytes + size};
+  const auto flags = static_cast<utf8proc_option_t>(options);
+  std::vector<int32_t> characters = decompose(text, flags);
+  const utf8proc_ssize_t count = utf8proc_normalize_utf32(characters.data(), std::ssize(characters), flags);
+  require(count >= 0, "valid text can be composed");
+  std::string result;
+  for (utf8proc_ssize_t i = 0; i < count; ++i) append_character(result, characters[i]);
+  return result;
 }
 
 }  // namespace preftune

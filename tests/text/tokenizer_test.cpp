@@ -8,6 +8,7 @@
 #include "support/errors.h"
 #include "support/scratch_folder.h"
 #include "text/chat_template.h"
+#include "text/unicode.h"
 
 namespace preftune {
 namespace {
@@ -72,6 +73,18 @@ TEST_F(SmallTokenizer, NormalizersRunInOrder) {
                   " Á \t①  "),
             "▁a|▁|1");
   EXPECT_EQ(spell(R"({"normalizer": {"type": "NFC"}, "model": {"byte_fallback": true}})", "e\u0301"), "<0xC3>|<0xA9>");
+}
+
+TEST(NormalForm, OrdersAndComposesALongRunOfMarks) {
+  std::string mixed;
+  std::string below;
+  std::string above;
+  for (int i = 0; i < 100'000; ++i) {
+    mixed += "\u0301\u0323";
+    below += "\u0323";
+    above += "\u0301";
+  }
+  EXPECT_TRUE(to_normal_form("a" + mixed, NormalForm::kNfc) == "\u1EA1" + below.substr(2) + above);
 }
 
 TEST_F(SmallTokenizer, SplitPlacesDelimitersAsItsBehaviorSays) {

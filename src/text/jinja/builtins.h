@@ -25,6 +25,12 @@ bool apply_test(std::string_view name, const Value& subject, const Arguments& ar
 
 using Method = Value (*)(const Value& self, const Arguments& arguments);
 
+// The subject of a filter or method that takes no arguments.
+inline Value alone(const Value& subject, const Arguments& arguments) {
+  arguments.bind();
+  return subject;
+}
+
 // Null if the value has no such method.
 Method find_method(const Value& self, std::string_view name);
 

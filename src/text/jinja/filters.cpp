@@ -19,12 +19,6 @@ using Given = const Arguments&;
 
 Value generator(List items) { return Value(std::move(items), Value::Kind::kGenerator); }
 
-// The subject of a filter that takes no arguments.
-Self alone(Self subject, Given given) {
-  given.bind();
-  return subject;
-}
-
 Value text_method(std::string_view name, Self subject, Given given) {
   const Value text = to_text(subject);
   return find_method(text, name)(text, given);

@@ -17,12 +17,6 @@ using Given = const Arguments&;
 using Entry = std::pair<std::string_view, Method>;
 constexpr size_t kNotFound = std::string_view::npos;
 
-// The text of a method that takes no arguments.
-const std::string& text_of(Self self, Given given) {
-  given.bind();
-  return self.string();
-}
-
 Value strip_text(Self self, Given given, bool left, bool right) {
   return strip(self.string(), given.bind("chars")[0], left, right);
 }
@@ -118,24 +112,28 @@ bool is_cased(char32_t c) { return is_upper(c) || is_lower(c); }
 bool is_alphanumeric(char32_t c) { return is_letter(c) || is_digit(c); }
 
 constexpr Entry kStringMethods[] = {
-    {"capitalize", [](Self s, Given g) -> Value { return capitalize(text_of(s, g)); }},
+    {"capitalize", [](Self s, Given g) -> Value { return capitalize(alone(s, g).string()); }},
     {"center", [](Self s, Given g) { return pad_text(s, g, '^'); }},
     {"count", count_text},
     {"endswith", [](Self s, Given g) { return has_affix(s, g, false); }},
     {"find", [](Self s, Given g) { return find_text(s, g, false, false); }},
     {"format", [](Self s, Given g) -> Value { return format_braces(s.string(), g); }},
     {"index", [](Self s, Given g) { return find_text(s, g, false, true); }},
-    {"isalnum", [](Self s, Given g) { return consists_of(text_of(s, g), is_alphanumeric); }},
-    {"isalpha", [](Self s, Given g) { return consists_of(text_of(s, g), is_letter); }},
-    {"isdigit", [](Self s, Given g) { return consists_of(text_of(s, g), is_digit); }},
+    {"isalnum", [](Self s, Given g) { return consists_of(alone(s, g).string(), is_alphanumeric); }},
+    {"isalpha", [](Self s, Given g) { return consists_of(alone(s, g).string(), is_letter); }},
+    {"isdigit", [](Self s, Given g) { return consists_of(alone(s, g).string(), is_digit); }},
     {"islower",
-     [](Self s, Given g) -> Value { return has_any(text_of(s, g), is_lower) && !has_any(s.string(), is_upper); }},
-    {"isspace", [](Self s, Given g) { return consists_of(text_of(s, g), is_space); }},
+     [](Self s, Given g) -> Value {
+       return has_any(alone(s, g).string(), is_lower) && !has_any(s.string(), is_upper);
+     }},
+    {"isspace", [](Self s, Given g) { return consists_of(alone(s, g).string(), is_space); }},
     {"isupper",
-     [](Self s, Given g) -> Value { return has_any(text_of(s, g), is_upper) && !has_any(s.string(), is_lower); }},
+     [](Self s, Given g) -> Value {
+       return has_any(alone(s, g).string(), is_upper) && !has_any(s.string(), is_lower);
+     }},
     {"join", join_texts},
     {"ljust", [](Self s, Given g) { return pad_text(s, g, '<'); }},
-    {"lower", [](Self s, Given g) -> Value { return to_lower(text_of(s, g)); }},
+    {"lower", [](Self s, Given g) -> Value { return to_lower(alone(s, g).string()); }},
     {"lstrip", [](Self s, Given g) { return strip_text(s, g, true, false); }},
     {"partition", [](Self s, Given g) { return partition(s, g, false); }},
     {"removeprefix", [](Self s, Given g) { return without_affix(s, g, true); }},
@@ -151,15 +149,10 @@ constexpr Entry kStringMethods[] = {
     {"splitlines", [](Self s, Given g) { return Value(split_lines(s.string(), g.bind("keepends")[0].truthy())); }},
     {"startswith", [](Self s, Given g) { return has_affix(s, g, true); }},
     {"strip", [](Self s, Given g) { return strip_text(s, g, true, true); }},
-    {"title", [](Self s, Given g) -> Value { return capitalize_words(text_of(s, g), is_cased); }},
-    {"upper", [](Self s, Given g) -> Value { return to_upper(text_of(s, g)); }},
+    {"title", [](Self s, Given g) -> Value { return capitalize_words(alone(s, g).string(), is_cased); }},
+    {"upper", [](Self s, Given g) -> Value { return to_upper(alone(s, g).string()); }},
     {"zfill", zero_fill},
 };
-
-Self alone(Self self, Given given) {
-  given.bind();
-  return self;
-}
 
 Value index_of(Self self, Given given) {
   const auto [sought] = given.bind("value");
@@ -169,7 +162,7 @@ Value index_of(Self self, Given given) {
 }
 
 constexpr Entry kListMethods[] = {
-    {"copy", [](Self s, Given g) -> Value { return alone(s, g); }},
+    {"copy", alone},
     {"count", [](Self s, Given g) -> Value { return std::ranges::count(s.items(), g.bind("value")[0]); }},
     {"index", index_of},
 };
@@ -182,12 +175,13 @@ Value get_entry(Self self, Given given) {
 
 Value values_of(Self self, Given given) {
   List values;
-  for (const auto& entry : alone(self, given).entries()) values.push_back(entry.second);
+  given.bind();
+  for (const auto& entry : self.entries()) values.push_back(entry.second);
   return Value(std::move(values));
 }
 
 constexpr Entry kDictMethods[] = {
-    {"copy", [](Self s, Given g) -> Value { return alone(s, g); }},
+    {"copy", alone},
     {"get", get_entry},
     {"items", [](Self s, Given g) { return Value(pairs_of(alone(s, g).entries())); }},
     {"keys", [](Self s, Given g) { return Value(iterate(alone(s, g))); }},

@@ -45,7 +45,8 @@ Value arithmetic(Operator op, const Value& left, const Value& right) {
   if (!left.is_number() || !right.is_number()) refuse_operands(op == kAdd ? "add" : "compute with", left, right);
   const double a = left.number();
   const double b = right.number();
-  if (b == 0 && (op == kDivide || op == kFloorDivide || op == kModulo)) throw InputError("division by zero");
+  const bool divides = op == kDivide || op == kFloorDivide || op == kModulo;
+  if ((divides && b == 0) || (op == kPower && a == 0 && b < 0)) throw InputError("division by zero");
   if (left.is_integer() && right.is_integer() && op != kDivide && (op != kPower || b >= 0)) {
     return integer_arithmetic(op, left.integer(), right.integer());
   }
@@ -75,7 +76,7 @@ Value multiply(const Value& left, const Value& right) {
   if (left.is_integer() && (right.is_string() || right.is_array())) return multiply(right, left);
   if (left.is_string()) return repeat(left.string(), right.integer());
   if (!left.is_array()) return arithmetic(kMultiply, left, right);
-  const int64_t times = left.items().empty() ? 0 : std::max<int64_t>(right.integer(), 0);
+  const int64_t times = right.integer() < 0 || left.items().empty() ? 0 : right.integer();
   spend(times, 2 * left.items().size() * sizeof(Value));
   List items;
   for (int64_t i = 0; i < times; ++i) items.insert(items.end(), left.items().begin(), left.items().end());
