@@ -23,6 +23,10 @@ class InputError : public Error {
   using Error::Error;
 };
 
+inline int exit_status_of(const std::exception& failure) {
+  return dynamic_cast<const InputError*>(&failure) != nullptr ? 2 : 1;
+}
+
 // Checks an invariant of our own code, in every build type.
 inline void require(bool holds, const char* invariant, std::source_location at = std::source_location::current()) {
   if (!holds) throw Error("internal error at {}:{}: expected that {}", at.file_name(), at.line(), invariant);

@@ -1,0 +1,23 @@
+#include "backend/device.h"
+
+namespace preftune {
+
+Buffer Device::zeros(DType dtype, int64_t rows, int64_t cols) {
+  Buffer buffer = empty(dtype, rows, cols);
+  run(op::Zero{buffer});
+  return buffer;
+}
+
+Buffer Device::upload(const Tensor& host) {
+  Buffer buffer = empty(host.dtype, host.rows, host.cols);
+  backend_->upload(buffer, host);
+  return buffer;
+}
+
+std::vector<float> Device::download(const Tensor& values) {
+  std::vector<float> host(values.size());
+  backend_->download(view_of(host).reshaped(values.rows, values.cols), values);
+  return host;
+}
+
+}  // namespace preftune

@@ -1,0 +1,65 @@
+// A back end as the layers use it: with a memory pool, a compute type, and tensors that own their memory.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "backend/backend.h"
+#include "backend/memory_pool.h"
+
+namespace preftune {
+
+// A dense tensor that goes back to its pool when it is destroyed.
+class Buffer : public Tensor {
+ public:
+  Buffer() = default;
+  Buffer(MemoryPool& pool, DType dtype, int64_t rows, int64_t cols)
+      : Tensor(dense(pool.take(rows * cols * size_of(dtype)), dtype, rows, cols)), pool_(&pool) {}
+  Buffer(Buffer&& other) noexcept { swap(other); }
+  Buffer& operator=(Buffer&& other) noexcept {
+    Buffer(std::move(other)).swap(*this);
+    return *this;
+  }
+  ~Buffer() {
+    if (pool_ != nullptr) pool_->give_back(data, bytes());
+  }
+
+ private:
+  void swap(Buffer& other) noexcept {
+    std::swap<Tensor>(*this, other);
+    std::swap(pool_, other.pool_);
+  }
+
+  MemoryPool* pool_ = nullptr;
+};
+
+class Device {
+ public:
+  Device(std::unique_ptr<Backend> backend, DType compute_type)
+      : backend_(std::move(backend)), pool_(*backend_), compute_type_(compute_type) {}
+
+  Backend& backend() { return *backend_; }
+  const MemoryPool& pool() const { return pool_; }
+  DType compute_type() const { return compute_type_; }
+
+  template <class Operation>
+  void run(const Operation& operation) {
+    backend_->run(operation);
+  }
+
+  Buffer empty(DType dtype, int64_t rows, int64_t cols) { return {pool_, dtype, rows, cols}; }
+  Buffer activations(int64_t rows, int64_t cols) { return empty(compute_type_, rows, cols); }
+  Buffer zeros(DType dtype, int64_t rows, int64_t cols);
+
+  Buffer upload(const Tensor& host);
+  std::vector<float> download(const Tensor& values);  // fp32
+
+ private:
+  std::unique_ptr<Backend> backend_;
+  MemoryPool pool_;
+  DType compute_type_;
+};
+
+}  // namespace preftune

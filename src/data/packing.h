@@ -1,0 +1,51 @@
+// Lays rows end to end with no padding. A prompt is stored once, and all its answers attend to it.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "backend/operations.h"
+#include "data/row.h"
+
+namespace preftune {
+
+// What the decoder runs on.
+struct PackedTokens {
+  Tokens ids;
+  std::vector<int32_t> positions;  // Logical: an answer's go on from its prompt's.
+  std::vector<op::Segment> segments;
+
+  // Adds tokens that follow `prefix`, or start a text, and returns their segment.
+  op::Segment append(std::span<const int32_t> tokens, const op::Segment& prefix = {});
+};
+
+// What the head scores: the log-probability of labels[i] after the packed token sources[i]. A prompt's last token is
+// the source of one target for each answer.
+struct Targets {
+  std::vector<int32_t> sources;
+  Tokens labels;
+};
+
+// One value for each scored token of a row: its log-probability, or the loss's gradient with respect to that.
+struct TokenValues {
+  std::span<float> prompt;  // All its tokens but the first, or none.
+  std::vector<std::span<float>> answers;
+};
+
+class PackedBatch {
+ public:
+  PackedBatch(const Batch& rows, bool score_prompts);
+
+  const PackedTokens& tokens() const { return tokens_; }
+  const Targets& targets() const { return targets_; }
+
+  // Row `index`'s part of `values`, which has one value a target.
+  TokenValues values_of(size_t index, std::span<float> values) const;
+
+ private:
+  PackedTokens tokens_;
+  Targets targets_;
+  std::vector<std::vector<Range>> target_ranges_;  // For each row: its prompt's, then each answer's.
+};
+
+}  // namespace preftune

@@ -1,0 +1,1 @@
+preftune_library(generate PUBLIC preftune::model)

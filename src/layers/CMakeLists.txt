@@ -1,0 +1,1 @@
+preftune_library(layers PUBLIC preftune::params preftune::data)

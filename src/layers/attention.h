@@ -1,0 +1,77 @@
+// Grouped-query attention with rotary positions. A tensor group divides the query heads, and each rank holds the
+// key-value heads that its own queries use, so some of those may be on several ranks.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "layers/linear.h"
+#include "layers/row_scatter.h"
+
+namespace preftune {
+
+struct AttentionSpec {
+  int heads = 0;
+  int kv_heads = 0;
+  int head_size = 0;
+  float scale = 0;
+  bool qkv_bias = false;
+  bool out_bias = false;
+  // Module names inside a block.
+  std::string q, k, v, out;
+};
+
+// One rank's heads.
+struct HeadShare {
+  HeadShare(const AttentionSpec& spec, int ranks, int rank);
+
+  Range query;
+  Share key_value;
+  int offset = 0;  // Of the first query head, within its group.
+};
+
+// Where the tokens of one pass stand. It serves all layers.
+struct TokenLayout {
+  std::span<const op::Segment> segments;
+  Buffer device_segments;
+  Buffer positions;
+  Tensor rotary_table;
+};
+
+// One layer's keys and values from earlier passes. The layout's key ranges then count rows of `entries`.
+struct CacheAccess {
+  Tensor entries;              // [slots, Attention::cache_width()]; unused slots hold zeros
+  const RowScatter* to_slots;  // Takes this pass's tokens to their slots.
+};
+
+class Attention {
+ public:
+  struct Record {
+    Buffer qkv;    // [tokens, (heads + 2 kv_heads) * head_size], after the rotation
+    Buffer mixed;  // [tokens, heads * head_size]
+    Buffer log_sum_exp;
+  };
+
+  Attention(const LayerContext& context, const std::string& block, int64_t hidden, const AttentionSpec& spec);
+
+  int64_t cache_width() const { return 2 * key_width_; }
+
+  // `in`, the result and the gradients are [tokens, hidden]. `cache` may be null.
+  Buffer forward(const Tensor& in, const TokenLayout& layout, const CacheAccess* cache, Record& record) const;
+  Buffer backward(Record record, const Tensor& in, const TokenLayout& layout, const Tensor& out_gradient) const;
+
+ private:
+  Tensor keys_and_values(const Tensor& qkv) const { return qkv.slice_cols({query_width_, qkv.cols}); }
+  op::Attention describe(const Tensor& qkv, const Tensor& keys_and_values, const TokenLayout& layout) const;
+  void rotate(const Tensor& qkv, const TokenLayout& layout, bool inverse) const;
+
+  Device& device_;
+  AttentionSpec spec_;
+  HeadShare heads_;
+  int64_t query_width_;
+  int64_t key_width_;
+  OutputSplitLinear qkv_;
+  InputSplitLinear out_;
+};
+
+}  // namespace preftune

@@ -1,0 +1,28 @@
+// Looks tokens up in a table that is divided over a tensor group.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "layers/vocabulary.h"
+
+namespace preftune {
+
+class Embedding {
+ public:
+  // As in PyTorch, the lookup sends no gradient to the row of `padding_token`.
+  Embedding(const LayerContext& context, const VocabularyTable& table, std::optional<int32_t> padding_token)
+      : context_(context), table_(table), padding_token_(padding_token) {}
+
+  const VocabularyTable& table() const { return table_; }
+
+  Buffer forward(std::span<const int32_t> tokens) const;  // fp32 [tokens, hidden]
+  void backward(std::span<const int32_t> tokens, const Tensor& out_gradient) const;
+
+ private:
+  LayerContext context_;
+  VocabularyTable table_;
+  std::optional<int32_t> padding_token_;
+};
+
+}  // namespace preftune

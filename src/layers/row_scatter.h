@@ -1,0 +1,27 @@
+// The reverse of gathering rows by an index. The index is grouped on the host, so that the device can add without
+// atomics, in the same order every time.
+#pragma once
+
+#include <span>
+
+#include "backend/device.h"
+
+namespace preftune {
+
+class RowScatter {
+ public:
+  RowScatter(Device& device, std::span<const int32_t> index);
+
+  // out[index[i]] += in[i], wherever the index is not negative.
+  void add(const Tensor& out, const Tensor& in) const {
+    device_.run(op::ScatterAddRows{out, in, targets_, offsets_, sources_});
+  }
+
+ private:
+  Device& device_;
+  Buffer targets_;
+  Buffer offsets_;
+  Buffer sources_;
+};
+
+}  // namespace preftune

@@ -1,0 +1,58 @@
+#include "model/rotary_table.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+namespace preftune {
+namespace {
+
+constexpr double kTurn = 2 * std::numbers::pi;
+
+// How much of pair i's frequency is slowed by the factor: 0 for none, 1 for all.
+double slowed_share(const RotarySpec& spec, int i, double frequency) {
+  switch (spec.scaling) {
+    case RotarySpec::Scaling::kNone:
+      return 0;
+    case RotarySpec::Scaling::kLinear:
+      return 1;
+    case RotarySpec::Scaling::kLlama3: {
+      const double turns = spec.original_length * frequency / kTurn;
+      const double band = spec.high_frequency_factor - spec.low_frequency_factor;
+      return 1 - std::clamp((turns - spec.low_frequency_factor) / band, 0.0, 1.0);
+    }
+    case RotarySpec::Scaling::kYarn: {
+      const auto pair_with = [&](double turns) {
+        return spec.width * std::log(spec.original_length / (kTurn * turns)) / (2 * std::log(spec.theta));
+      };
+      const double low = std::max(0.0, std::floor(pair_with(spec.beta_fast)));
+      const double high = std::min(spec.width - 1.0, std::ceil(pair_with(spec.beta_slow)));
+      return std::clamp((i - low) / (high == low ? 0.001 : high - low), 0.0, 1.0);
+    }
+  }
+  return 0;
+}
+
+}  // namespace
+
+std::vector<float> rotary_table(const RotarySpec& spec, int64_t positions) {
+  const int pairs = spec.width / 2;
+  std::vector<float> frequencies(pairs);
+  for (int i = 0; i < pairs; ++i) {
+    const double frequency = std::pow(spec.theta, -2.0 * i / spec.width);
+    const double slowed = slowed_share(spec, i, frequency);
+    frequencies[i] = static_cast<float>(frequency * (1 - slowed + slowed / spec.factor));
+  }
+  std::vector<float> table(positions * spec.width);
+  for (int64_t position = 0; position < positions; ++position) {
+    for (int i = 0; i < pairs; ++i) {
+      // The angle is rounded to fp32, as it was when the model was trained.
+      const double angle = static_cast<float>(position) * frequencies[i];
+      table[position * spec.width + i] = static_cast<float>(spec.amplitude * std::cos(angle));
+      table[position * spec.width + pairs + i] = static_cast<float>(spec.amplitude * std::sin(angle));
+    }
+  }
+  return table;
+}
+
+}  // namespace preftune

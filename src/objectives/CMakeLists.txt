@@ -1,0 +1,1 @@
+preftune_library(objectives PUBLIC preftune::data)

@@ -1,0 +1,1 @@
+preftune_library(optim PUBLIC preftune::params)

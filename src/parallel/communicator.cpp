@@ -1,0 +1,149 @@
+#include "parallel/communicator.h"
+
+#include <algorithm>
+#include <chrono>
+#include <exception>
+#include <thread>
+#include <utility>
+
+#include "base/timer.h"
+#include "parallel/mpi_status.h"
+
+namespace preftune {
+namespace {
+
+// MPI counts are `int`, so long transfers go in pieces.
+constexpr size_t kLargestPiece = size_t{1} << 28;
+constexpr double kSecondsOfSpinning = 0.02;
+
+int piece_size(size_t total, size_t done) { return static_cast<int>(std::min(total - done, kLargestPiece)); }
+
+bool all_done(std::vector<MPI_Request>& pending) {
+  int done = 0;
+  check_mpi(MPI_Testall(static_cast<int>(pending.size()), pending.data(), &done, MPI_STATUSES_IGNORE), "MPI_Testall");
+  if (done != 0) pending.clear();
+  return done != 0;
+}
+
+}  // namespace
+
+Communicator::Communicator(MPI_Comm handle, std::string name, Watchdog& watchdog)
+    : handle_(handle), name_(std::move(name)), watchdog_(watchdog) {
+  check_mpi(MPI_Comm_rank(handle_, &rank_), "MPI_Comm_rank");
+  check_mpi(MPI_Comm_size(handle_, &size_), "MPI_Comm_size");
+}
+
+Communicator::~Communicator() {
+  // Freeing is collective, and a rank that is failing may be alone.
+  if (std::uncaught_exceptions() == 0) MPI_Comm_free(&handle_);
+}
+
+Communicator Communicator::split(int colour, std::string name) const {
+  MPI_Comm part = MPI_COMM_NULL;
+  check_mpi(MPI_Comm_split(handle_, colour, rank_, &part), "MPI_Comm_split");
+  return {part, std::move(name), watchdog_};
+}
+
+Communicator Communicator::split_by_node() const {
+  MPI_Comm part = MPI_COMM_NULL;
+  check_mpi(MPI_Comm_split_type(handle_, MPI_COMM_TYPE_SHARED, rank_, MPI_INFO_NULL, &part), "MPI_Comm_split_type");
+  return {part, "this node's ranks", watchdog_};
+}
+
+template <class T>
+void Communicator::start_reduction(std::span<T> values, MPI_Datatype type, MPI_Op op,
+                                   std::vector<MPI_Request>& pending) const {
+  for (size_t done = 0; size_ > 1 && done < values.size(); done += kLargestPiece) {
+    check_mpi(MPI_Iallreduce(MPI_IN_PLACE, &values[done], piece_size(values.size(), done), type, op, handle_,
+                             &pending.emplace_back()),
+              "MPI_Iallreduce");
+  }
+}
+
+template <class T>
+void Communicator::reduce(std::span<T> values, MPI_Datatype type, MPI_Op op) const {
+  std::vector<MPI_Request> pending;
+  start_reduction(values, type, op, pending);
+  wait(pending, "an all-reduce");
+}
+
+void Communicator::sum(std::span<double> values) const { reduce(values, MPI_DOUBLE, MPI_SUM); }
+void Communicator::sum(std::span<float> values) const { reduce(values, MPI_FLOAT, MPI_SUM); }
+void Communicator::overlay(std::span<float> values) const { reduce(values, MPI_UINT32_T, MPI_BOR); }
+
+int64_t Communicator::max(int64_t value) const {
+  reduce(std::span(&value, 1), MPI_INT64_T, MPI_MAX);
+  return value;
+}
+
+void Communicator::start_sum(std::span<float> values, std::vector<MPI_Request>& pending) const {
+  start_reduction(values, MPI_FLOAT, MPI_SUM, pending);
+  all_done(pending);  // MPI moves data only inside its own calls.
+}
+
+void Communicator::broadcast(std::span<std::byte> bytes, int root) const {
+  std::vector<MPI_Request> pending;
+  for (size_t done = 0; done < bytes.size(); done += kLargestPiece) {
+    check_mpi(
+        MPI_Ibcast(&bytes[done], piece_size(bytes.size(), done), MPI_BYTE, root, handle_, &pending.emplace_back()),
+        "MPI_Ibcast");
+  }
+  wait(pending, "a broadcast");
+}
+
+std::string Communicator::broadcast_text(std::string text, int root) const {
+  size_t length = text.size();
+  broadcast(std::as_writable_bytes(std::span(&length, 1)), root);
+  text.resize(length);
+  broadcast(std::as_writable_bytes(std::span(text)), root);
+  return text;
+}
+
+void Communicator::all_gather(std::span<std::byte> all, std::span<const std::byte> mine) const {
+  require(all.size() == mine.size() * size_ && std::in_range<int>(mine.size()), "gathered parts fit their buffer");
+  const auto count = static_cast<int>(mine.size());
+  std::vector<MPI_Request> pending(1);
+  check_mpi(MPI_Iallgather(mine.data(), count, MPI_BYTE, all.data(), count, MPI_BYTE, handle_, pending.data()),
+            "MPI_Iallgather");
+  wait(pending, "an all-gather");
+}
+
+std::vector<std::string> Communicator::all_gather_text(const std::string& mine) const {
+  const size_t length = mine.size();
+  std::vector<size_t> lengths(size_);
+  all_gather(std::as_writable_bytes(std::span(lengths)), std::as_bytes(std::span(&length, 1)));
+  std::string padded = mine;
+  padded.resize(std::ranges::max(lengths));
+  std::string all(padded.size() * size_, '\0');
+  all_gather(std::as_writable_bytes(std::span(all)), std::as_bytes(std::span(padded)));
+  std::vector<std::string> texts(size_);
+  for (int member = 0; member < size_; ++member) texts[member] = all.substr(member * padded.size(), lengths[member]);
+  return texts;
+}
+
+void Communicator::wait_for_all() const {
+  std::vector<MPI_Request> pending(1);
+  check_mpi(MPI_Ibarrier(handle_, pending.data()), "MPI_Ibarrier");
+  wait(pending, "a barrier", /*patiently=*/true);
+}
+
+void Communicator::wait(std::vector<MPI_Request>& pending, std::string_view operation, bool patiently) const {
+  if (all_done(pending)) return;
+  const std::string waiting_in = fmt::format("{} of {}", operation, name_);
+  for (const Stopwatch waited; !all_done(pending);) {
+    const double seconds = waited.seconds();
+    if (patiently) {
+      watchdog_.answer_roll_calls();
+    } else {
+      watchdog_.watch(waiting_in, seconds);
+    }
+    // Sleeping would slow a transfer, which moves only while we poll. A barrier carries no data.
+    if (patiently && seconds > kSecondsOfSpinning) {
+      std::this_thread::sleep_for(std::chrono::microseconds(500));
+    } else {
+      std::this_thread::yield();
+    }
+  }
+}
+
+}  // namespace preftune

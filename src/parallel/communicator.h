@@ -1,0 +1,64 @@
+// Collectives over host memory, for a set of ranks. Every wait is under the watchdog.
+#pragma once
+
+#include <mpi.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "parallel/watchdog.h"
+
+namespace preftune {
+
+class Communicator {
+ public:
+  // Takes over `handle`. `name` is for messages: "the tensor group".
+  Communicator(MPI_Comm handle, std::string name, Watchdog& watchdog);
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+  ~Communicator();
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  Watchdog& watchdog() const { return watchdog_; }
+
+  // The members that give the same colour, or that share this one's memory, in their present order.
+  Communicator split(int colour, std::string name) const;
+  Communicator split_by_node() const;
+
+  void sum(std::span<double> values) const;
+  void sum(std::span<float> values) const;
+  int64_t max(int64_t value) const;
+  // Completes values of which each is set on at most one member and is +0 on the rest. Exact, unlike a sum.
+  void overlay(std::span<float> values) const;
+
+  void broadcast(std::span<std::byte> bytes, int root = 0) const;
+  std::string broadcast_text(std::string text, int root = 0) const;
+  void all_gather(std::span<std::byte> all, std::span<const std::byte> mine) const;
+  std::vector<std::string> all_gather_text(const std::string& mine) const;
+
+  // Waits with no time limit, for members that are reading or writing files.
+  void wait_for_all() const;
+
+  // A sum that goes on in the background until wait().
+  void start_sum(std::span<float> values, std::vector<MPI_Request>& pending) const;
+  void wait(std::vector<MPI_Request>& pending, std::string_view operation, bool patiently = false) const;
+
+ private:
+  template <class T>
+  void start_reduction(std::span<T> values, MPI_Datatype type, MPI_Op op, std::vector<MPI_Request>& pending) const;
+  template <class T>
+  void reduce(std::span<T> values, MPI_Datatype type, MPI_Op op) const;
+
+  MPI_Comm handle_;
+  std::string name_;
+  Watchdog& watchdog_;
+  int rank_ = 0;
+  int size_ = 1;
+};
+
+}  // namespace preftune

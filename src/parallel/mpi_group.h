@@ -1,0 +1,27 @@
+// Collectives over device tensors, carried by MPI. It serves CPUs, and GPUs that several ranks share.
+#pragma once
+
+#include <vector>
+
+#include "backend/device.h"
+#include "backend/group.h"
+#include "parallel/communicator.h"
+
+namespace preftune {
+
+class MpiGroup final : public Group {
+ public:
+  MpiGroup(const Communicator& members, Device& device) : members_(members), device_(device) {}
+
+  void all_reduce(const Tensor& values) override;
+  void all_gather(const Tensor& all, const Tensor& mine) override;
+  void start_all_reduce(const Tensor& values) override;
+  void finish_all() override;
+
+ private:
+  const Communicator& members_;
+  Device& device_;
+  std::vector<MPI_Request> pending_;
+};
+
+}  // namespace preftune

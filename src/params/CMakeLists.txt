@@ -1,0 +1,1 @@
+preftune_library(params PUBLIC preftune::parallel)

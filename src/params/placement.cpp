@@ -1,0 +1,80 @@
+#include "params/placement.h"
+
+namespace preftune {
+namespace {
+
+constexpr int64_t kStagedValues = int64_t{1} << 22;
+
+// The box of these output features.
+Box outputs_box(const TensorInfo& tensor, Range outputs) {
+  return tensor.shape.size() == 1 ? Box{{0, 1}, outputs} : Box{outputs, {0, tensor.cols()}};
+}
+
+}  // namespace
+
+std::vector<TensorInfo> Placement::tensors() const {
+  std::vector<TensorInfo> result;
+  for (const Slice& slice : slices) {
+    if (result.empty() || result.back() != slice.tensor) result.push_back(slice.tensor);
+  }
+  return result;
+}
+
+Placement replicate(const TensorInfo& tensor, int tensor_rank) {
+  const Box whole{{0, tensor.rows()}, {0, tensor.cols()}};
+  return {
+      tensor.rows(), tensor.cols(), {{.tensor = tensor, .global = whole, .local = whole, .owned = tensor_rank == 0}}};
+}
+
+Placement split_outputs(const TensorInfo& tensor, const Share& share) {
+  const Box all = outputs_box(tensor, share.held);
+  Placement placement{all.rows.size(), all.cols.size()};
+  const auto add = [&](Range outputs, bool owned) {
+    placement.slices.push_back({tensor, outputs_box(tensor, outputs),
+                                outputs_box(tensor, outputs.shifted(-share.held.begin)), owned, share.overlapping});
+  };
+  const int64_t first_owned = share.held.begin + share.borrowed;
+  if (share.borrowed > 0) add({share.held.begin, first_owned}, false);
+  add({first_owned, share.held.end}, true);
+  return placement;
+}
+
+Placement split_inputs(const TensorInfo& tensor, Range columns) {
+  const Range rows{0, tensor.rows()};
+  return {rows.size(), columns.size(), {{tensor, {rows, columns}, {rows, {0, columns.size()}}}}};
+}
+
+Placement fuse(const std::vector<Placement>& parts) {
+  const bool vectors = parts.front().is_vector();
+  Placement fused{vectors ? 1 : 0, vectors ? 0 : parts.front().cols};
+  int64_t& outputs = vectors ? fused.cols : fused.rows;
+  for (const Placement& part : parts) {
+    for (Slice slice : part.slices) {
+      Range& local = vectors ? slice.local.cols : slice.local.rows;
+      local = local.shifted(outputs);
+      fused.slices.push_back(std::move(slice));
+    }
+    outputs += vectors ? part.cols : part.rows;
+  }
+  return fused;
+}
+
+Slice restrict_rows(Slice slice, Range global_rows) {
+  Range rows = intersect(slice.global.rows, global_rows);
+  if (rows.empty()) rows = {slice.global.rows.begin, slice.global.rows.begin};
+  slice.local.rows = rows.shifted(slice.local.rows.begin - slice.global.rows.begin);
+  slice.global.rows = rows;
+  return slice;
+}
+
+std::vector<Range> staging_runs(Range rows, int64_t cols) {
+  const int64_t most = std::max<int64_t>(1, kStagedValues / std::max<int64_t>(1, cols));
+  std::vector<Range> runs;
+  do {
+    runs.push_back({rows.begin, std::min(rows.end, rows.begin + most)});
+    rows.begin = runs.back().end;
+  } while (!rows.empty());
+  return runs;
+}
+
+}  // namespace preftune

@@ -1,0 +1,58 @@
+// Which slices of which named global tensors a rank holds. Loading, gradient sums and norms, checkpoints and the
+// export all read this record, and nothing else knows the layout.
+#pragma once
+
+#include <vector>
+
+#include "tensor/tensor_source.h"
+
+namespace preftune {
+
+struct Slice {
+  TensorInfo tensor;
+  Box global;  // Where it lies in `tensor`. May be empty: every rank of a tensor group lists the same tensors.
+  Box local;   // Where it lies in this rank's matrix.
+  // Of the ranks of a tensor group that hold a value, exactly one owns it: it counts in norms, and is saved.
+  bool owned = true;
+  // Several ranks hold parts of this tensor, and each computes only a share of their gradient. Alike on all ranks.
+  bool partial_gradient = false;
+};
+
+struct Placement {
+  int64_t rows = 0;
+  int64_t cols = 0;
+  std::vector<Slice> slices;
+
+  bool is_vector() const { return slices.front().tensor.shape.size() == 1; }
+  std::vector<TensorInfo> tensors() const;  // Each once, in the order of the slices.
+};
+
+// A rank's part of a layer's output features.
+struct Share {
+  Range held;
+  int64_t borrowed = 0;      // How many of the first are owned by an earlier rank.
+  bool overlapping = false;  // Whether any rank of the group borrows.
+};
+
+// Whole on every rank, each of which computes its whole gradient.
+Placement replicate(const TensorInfo& tensor, int tensor_rank);
+
+// Rows of a matrix [out, in], or elements of a bias [out].
+Placement split_outputs(const TensorInfo& tensor, const Share& share);
+
+// Columns of a matrix [out, in].
+Placement split_inputs(const TensorInfo& tensor, Range columns);
+
+// Joins along the outputs, so that one product serves several tensors.
+Placement fuse(const std::vector<Placement>& parts);
+
+inline Tensor view_of(const Tensor& matrix, const Box& box) { return matrix.slice_rows(box.rows).slice_cols(box.cols); }
+
+// The part of a slice that lies in these rows of its global tensor.
+Slice restrict_rows(Slice slice, Range global_rows);
+
+// Cuts rows of `cols` values into runs that are small enough to stage in host memory. There is always one, even for
+// no rows.
+std::vector<Range> staging_runs(Range rows, int64_t cols);
+
+}  // namespace preftune
