@@ -24,9 +24,6 @@ list(FILTER sources EXCLUDE REGEX "/(module|status)\\.cpp$")
 # A misaligned vector access faults on a GPU but not on x86, so it is made to trap.
 set_source_files_properties(${kernels} PROPERTIES
   LANGUAGE CXX COMPILE_OPTIONS "-fsanitize=alignment;-fsanitize-undefined-trap-on-error")
-if(NOT EXISTS ${PROJECT_SOURCE_DIR}/cuda/module.cpp)
-  return()
-endif()
 add_library(emulated_backend STATIC ${kernels} ${sources})
 target_link_libraries(emulated_backend PUBLIC emulator)
 

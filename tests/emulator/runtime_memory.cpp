@@ -1,4 +1,6 @@
 // The CUDA runtime's allocations and copies.
+#include <algorithm>
+#include <cstdint>
 #include <cstring>
 #include <vector>
 
@@ -62,6 +64,19 @@ cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t count, cudaMemcpy
   enqueue(stream, [=] { std::memcpy(dst, src, count); });
   if (to_host && !is_pinned_range(dst, count)) drain(stream);
   return cudaSuccess;
+}
+
+cudaError_t cudaMemcpy2DAsync(void* dst, size_t dpitch, const void* src, size_t spitch, size_t width, size_t height,
+                              cudaMemcpyKind kind, cudaStream_t stream) {
+  if (width > std::min(dpitch, spitch) || std::max(dpitch, spitch) > INT32_MAX) {
+    return refuse("a pitch must cover a row, and be under 2 GiB", cudaErrorInvalidPitchValue);
+  }
+  cudaError_t status = cudaSuccess;
+  for (size_t row = 0; row < height && status == cudaSuccess; ++row) {
+    status = cudaMemcpyAsync(static_cast<std::byte*>(dst) + row * dpitch,
+                             static_cast<const std::byte*>(src) + row * spitch, width, kind, stream);
+  }
+  return status;
 }
 
 cudaError_t cudaMemcpy(void* dst, const void* src, size_t count, cudaMemcpyKind kind) {

@@ -1,0 +1,113 @@
+// Gated activations. Each is x p(x), where p rises from 0 to 1, so its derivative is p + x p'.
+#include <numbers>
+
+#include "cuda/elementwise.cuh"
+#include "cuda/kernels.h"
+
+namespace preftune::cuda {
+namespace {
+
+using op::Activation;
+
+struct Share {
+  float p;
+  float slope;
+};
+
+// 1 / (1 + exp(-z)) and its derivative, by way of exp(-|z|), which neither overflows nor cancels.
+__device__ __forceinline__ Share logistic(float z) {
+  const float small = expf(-fabsf(z));
+  const float upper = __fdividef(1.0F, 1.0F + small);
+  const float lower = small * upper;
+  return {z < 0 ? lower : upper, lower * upper};
+}
+
+template <Activation kActivation>
+__device__ __forceinline__ Share share(float x) {
+  constexpr float kInverseSqrt2 = std::numbers::sqrt2_v<float> / 2;
+  constexpr float kInverseSqrt2Pi = std::numbers::inv_sqrtpi_v<float> * kInverseSqrt2;
+  if constexpr (kActivation == Activation::kSilu) {
+    return logistic(x);
+  } else if constexpr (kActivation == Activation::kGelu) {
+    return {0.5F + 0.5F * erff(x * kInverseSqrt2), kInverseSqrt2Pi * expf(-0.5F * x * x)};
+  } else {
+    // (1 + tanh u) / 2 is the logistic function of 2u.
+    constexpr float kLinear = 4 * kInverseSqrt2Pi;
+    constexpr float kCubic = kLinear * 0.044715F;
+    const Share outer = logistic(x * (kLinear + kCubic * x * x));
+    return {outer.p, outer.slope * (kLinear + 3 * kCubic * x * x)};
+  }
+}
+
+template <class T, Activation kActivation>
+struct ForwardBody {
+  static constexpr int kWidth = kVectorWidth<T>;
+  Matrix<T> out;
+  Matrix<T> gate;
+  Matrix<T> up;
+
+  template <int N>
+  __device__ void apply(int64_t row, int64_t col) const {
+    const Pack<N> x = load<N>(gate.at(row, col));
+    Pack<N> result = load<N>(up.at(row, col));
+#pragma unroll
+    for (int i = 0; i < N; ++i) result[i] *= x[i] * share<kActivation>(x[i]).p;
+    store(out.at(row, col), result);
+  }
+};
+
+template <class T, Activation kActivation>
+struct BackwardBody {
+  static constexpr int kWidth = kVectorWidth<T>;
+  Matrix<T> gate_gradient;
+  Matrix<T> up_gradient;
+  Matrix<T> out_gradient;
+  Matrix<T> gate;
+  Matrix<T> up;
+
+  template <int N>
+  __device__ void apply(int64_t row, int64_t col) const {
+    const Pack<N> incoming = load<N>(out_gradient.at(row, col));
+    const Pack<N> x = load<N>(gate.at(row, col));
+    const Pack<N> factor = load<N>(up.at(row, col));
+    Pack<N> to_gate;
+    Pack<N> to_up;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const Share s = share<kActivation>(x[i]);
+      to_gate[i] = incoming[i] * factor[i] * (s.p + x[i] * s.slope);
+      to_up[i] = incoming[i] * (x[i] * s.p);
+    }
+    store(gate_gradient.at(row, col), to_gate);
+    store(up_gradient.at(row, col), to_up);
+  }
+};
+
+// The body's members are the tensors, in order.
+template <template <class, Activation> class Body, class... Tensors>
+void launch_activation(Activation activation, DType dtype, cudaStream_t stream, const Tensors&... tensors) {
+  const auto start = [&](const auto& body) { launch_elementwise(body, {tensors...}, {}, stream); };
+  with_type(dtype, [&]<class T>() {
+    switch (activation) {
+      case Activation::kSilu:
+        return start(Body<T, Activation::kSilu>{tensors...});
+      case Activation::kGelu:
+        return start(Body<T, Activation::kGelu>{tensors...});
+      case Activation::kGeluTanh:
+        return start(Body<T, Activation::kGeluTanh>{tensors...});
+    }
+  });
+}
+
+}  // namespace
+
+void run(const op::ActivationForward& op, const Context& context) {
+  launch_activation<ForwardBody>(op.activation, op.gate.dtype, context.stream, op.out, op.gate, op.up);
+}
+
+void run(const op::ActivationBackward& op, const Context& context) {
+  launch_activation<BackwardBody>(op.activation, op.gate.dtype, context.stream, op.gate_gradient, op.up_gradient,
+                                  op.out_gradient, op.gate, op.up);
+}
+
+}  // namespace preftune::cuda

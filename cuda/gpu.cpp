@@ -1,0 +1,57 @@
+#include "cuda/gpu.h"
+
+#include <cuda_runtime_api.h>
+
+#include <string>
+#include <string_view>
+
+#include "base/error.h"
+#include "cuda/status.h"
+
+namespace preftune::cuda {
+namespace {
+
+// As nvidia-smi writes it.
+std::string format_uuid(const cudaUUID_t& uuid) {
+  std::string text = "GPU";
+  for (int i = 0; i < 16; ++i) {
+    if (i == 0 || i == 4 || i == 6 || i == 8 || i == 10) text += '-';
+    text += fmt::format("{:02x}", static_cast<unsigned char>(uuid.bytes[i]));
+  }
+  return text;
+}
+
+// For one multiprocessor. GeForce cards sum in fp32 at half the rate of their professional twins.
+int tensor_core_flops_per_cycle(int capability, std::string_view name) {
+  if (capability == 80) return 2048;
+  if (capability == 90) return 4096;
+  if (capability / 10 == 10) return 8192;
+  return name.find("GeForce") == std::string_view::npos ? 1024 : 512;
+}
+
+}  // namespace
+
+Gpu select_gpu(int device) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, device), "cudaGetDeviceProperties");
+  const int capability = 10 * properties.major + properties.minor;
+  const std::string_view model = properties.name;
+  const std::string name = fmt::format("{} (sm_{}), {:04x}:{:02x}:{:02x}.0", model, capability, properties.pciDomainID,
+                                       properties.pciBusID, properties.pciDeviceID);
+  if (capability < 75) throw InputError("The GPU {} is too old. Use one of sm_75 or later, or set device: cpu.", name);
+  check(cudaSetDevice(device), "cudaSetDevice");
+
+  int kilohertz = 0;
+  check(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrClockRate, device), "cudaDeviceGetAttribute");
+  const double cycles = 1e3 * kilohertz * properties.multiProcessorCount;
+  return {.info = {.name = name,
+                   .identity = format_uuid(properties.uuid),
+                   .fast_bf16 = capability >= 80,
+                   .runs_bf16 = capability >= 80,
+                   .max_head_size = kMaxAttentionHeadSize},
+          .limits = {capability, static_cast<int>(properties.sharedMemPerBlockOptin)},
+          .fp32_flops = cycles * (capability <= 80 ? 128 : 256),
+          .tensor_core_flops = cycles * tensor_core_flops_per_cycle(capability, model)};
+}
+
+}  // namespace preftune::cuda

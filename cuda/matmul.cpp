@@ -1,0 +1,185 @@
+// cuBLASLt is column-major, and sees each of our matrices transposed. So it computes out' = op(b)' op(a)': its A is our
+// b, and its B our a.
+#include "cuda/matmul.h"
+
+#include <cublasLt.h>
+
+#include <algorithm>
+#include <compare>
+#include <map>
+#include <optional>
+#include <utility>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "cuda/handles.h"
+
+namespace preftune::cuda {
+namespace {
+
+// Each micro-batch has its own token count, and so some twenty new products, which all layers then share.
+constexpr size_t kMostPlans = 1024;
+// The plain kernel needs about a millisecond for this many multiplications.
+constexpr int64_t kSlowProduct = int64_t{1} << 31;
+
+void check(cublasStatus_t status, const char* what) {
+  if (status == CUBLAS_STATUS_SUCCESS) return;
+  throw Error("cuBLASLt failed in {}: {}. CUBLASLT_LOG_LEVEL=1 prints the reason.", what,
+              cublasLtGetStatusString(status));
+}
+
+// All that an algorithm may depend on in one matrix.
+struct Form {
+  explicit Form(const Tensor& tensor)
+      : dtype(tensor.dtype), rows(tensor.rows), cols(tensor.cols), stride(std::max(tensor.stride, tensor.cols)) {
+    // Telling 32, 64 and 128 bytes from 16 would only make more plans.
+    const auto address = reinterpret_cast<uintptr_t>(tensor.data);
+    if (address % alignment != 0) alignment = 16;
+    while (address % alignment != 0) alignment /= 2;
+  }
+  auto operator<=>(const Form&) const = default;
+
+  DType dtype;
+  int64_t rows;
+  int64_t cols;
+  int64_t stride;
+  uint32_t alignment = 256;
+};
+
+struct Product {
+  Form out;
+  Form a;
+  Form b;
+  bool transpose_a;
+  bool transpose_b;
+
+  auto operator<=>(const Product&) const = default;
+};
+
+using Layout = Owner<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
+using Description = Owner<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy>;
+using Preference = Owner<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy>;
+
+Layout make_layout(const Form& form) {
+  const cudaDataType type = form.dtype == DType::kFp32   ? CUDA_R_32F
+                            : form.dtype == DType::kBf16 ? CUDA_R_16BF
+                                                         : CUDA_R_16F;
+  cublasLtMatrixLayout_t layout = nullptr;
+  check(cublasLtMatrixLayoutCreate(&layout, type, form.cols, form.rows, form.stride), "cublasLtMatrixLayoutCreate");
+  return Layout(layout);
+}
+
+Description make_description(const Product& product) {
+  cublasLtMatmulDesc_t handle = nullptr;
+  check(cublasLtMatmulDescCreate(&handle, CUBLAS_COMPUTE_32F, CUDA_R_32F), "cublasLtMatmulDescCreate");
+  Description description(handle);
+  const auto set = [&](cublasLtMatmulDescAttributes_t attribute, bool transposed) {
+    const int32_t value = transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
+    check(cublasLtMatmulDescSetAttribute(handle, attribute, &value, sizeof value), "cublasLtMatmulDescSetAttribute");
+  };
+  set(CUBLASLT_MATMUL_DESC_TRANSA, product.transpose_b);
+  set(CUBLASLT_MATMUL_DESC_TRANSB, product.transpose_a);
+  return description;
+}
+
+Preference make_preference(const Product& product) {
+  cublasLtMatmulPreference_t handle = nullptr;
+  check(cublasLtMatmulPreferenceCreate(&handle), "cublasLtMatmulPreferenceCreate");
+  Preference preference(handle);
+  const auto set = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
+    check(cublasLtMatmulPreferenceSetAttribute(handle, attribute, &value, sizeof value),
+          "cublasLtMatmulPreferenceSetAttribute");
+  };
+  set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{kScratchBytes});
+  // The other ways to split the inner extent add the parts in the result's type.
+  set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, product.b.alignment);
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, product.a.alignment);
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, product.out.alignment);
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, product.out.alignment);
+  return preference;
+}
+
+// The heuristic's first choice. Timing several would make the result's bits depend on the timing.
+class Plan {
+ public:
+  Plan(cublasLtHandle_t library, const Product& product)
+      : library_(library),
+        description_(make_description(product)),
+        out_(make_layout(product.out)),
+        a_(make_layout(product.a)),
+        b_(make_layout(product.b)) {
+    cublasLtMatmulHeuristicResult_t best{};
+    int found = 0;
+    const cublasStatus_t status =
+        cublasLtMatmulAlgoGetHeuristic(library, description_.get(), b_.get(), a_.get(), out_.get(), out_.get(),
+                                       make_preference(product).get(), 1, &best, &found);
+    if (status == CUBLAS_STATUS_NOT_SUPPORTED) return;
+    check(status, "cublasLtMatmulAlgoGetHeuristic");
+    if (found > 0 && best.state == CUBLAS_STATUS_SUCCESS) algorithm_ = best.algo;
+  }
+
+  // False if cuBLASLt does not support the product.
+  bool try_to_run(const op::Matmul& op, const Context& context) const {
+    if (!algorithm_) return false;
+    const float alpha = 1;
+    const float beta = op.accumulate ? 1 : 0;
+    const cublasStatus_t status = cublasLtMatmul(library_, description_.get(), &alpha, op.b.data, b_.get(), op.a.data,
+                                                 a_.get(), &beta, op.out.data, out_.get(), op.out.data, out_.get(),
+                                                 &*algorithm_, context.scratch, kScratchBytes, context.stream);
+    if (status == CUBLAS_STATUS_NOT_SUPPORTED) return false;
+    check(status, "cublasLtMatmul");
+    return true;
+  }
+
+ private:
+  cublasLtHandle_t library_;
+  Description description_;
+  Layout out_;
+  Layout a_;
+  Layout b_;
+  std::optional<cublasLtMatmulAlgo_t> algorithm_;
+};
+
+}  // namespace
+
+struct Multiplier::State {
+  Owner<cublasLtHandle_t, cublasLtDestroy> library;
+  std::map<Product, Plan> plans;
+  bool warned = false;
+};
+
+Multiplier::Multiplier() : state_(std::make_unique<State>()) {
+  cublasLtHandle_t library = nullptr;
+  check(cublasLtCreate(&library), "cublasLtCreate");
+  state_->library.reset(library);
+}
+
+Multiplier::~Multiplier() = default;
+
+void Multiplier::run(const op::Matmul& op, const Context& context) {
+  if (op.out.empty()) return;
+  const auto [m, k] = op.transpose_a ? std::pair{op.a.cols, op.a.rows} : std::pair{op.a.rows, op.a.cols};
+  const auto [inner, n] = op.transpose_b ? std::pair{op.b.cols, op.b.rows} : std::pair{op.b.rows, op.b.cols};
+  if (k == 0 && inner == 0) {
+    if (!op.accumulate) cuda::run(op::Zero{op.out}, context);
+    return;
+  }
+  require(m == op.out.rows && n == op.out.cols && k == inner, "the extents of a product agree");
+  require(op.a.dtype == op.b.dtype && op.a.dtype != DType::kInt32 &&
+              (op.out.dtype == op.a.dtype || op.out.dtype == DType::kFp32),
+          "a product's factors have one floating-point type, and its result that type or fp32");
+
+  const Product product{Form(op.out), Form(op.a), Form(op.b), op.transpose_a, op.transpose_b};
+  if (state_->plans.size() >= kMostPlans) state_->plans.clear();
+  const Plan& plan = state_->plans.try_emplace(product, state_->library.get(), product).first->second;
+  if (plan.try_to_run(op, context)) return;
+
+  if (m * n * k >= kSlowProduct && !std::exchange(state_->warned, true)) {
+    log_warning("cuBLASLt has no algorithm for a {} x {} x {} product in {}, so a much slower kernel runs it.", m, n, k,
+                name_of(op.a.dtype));
+  }
+  plain_matmul(op, context);
+}
+
+}  // namespace preftune::cuda

@@ -1,0 +1,22 @@
+// Matrix products through cuBLASLt, summed in fp32 and never in TF32.
+#pragma once
+
+#include <memory>
+
+#include "cuda/kernels.h"
+
+namespace preftune::cuda {
+
+class Multiplier {
+ public:
+  Multiplier();
+  ~Multiplier();
+
+  void run(const op::Matmul& op, const Context& context);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace preftune::cuda

@@ -1,0 +1,50 @@
+// The module's entry point, which is the only symbol that it exports.
+#include <cuda_runtime_api.h>
+#include <fmt/format.h>
+
+#include <cstdlib>
+
+#include "backend/cuda_module.h"
+#include "cuda/cuda_backend.h"
+
+namespace preftune::cuda {
+namespace {
+
+std::string why_no_devices(cudaError_t status) {
+  int driver = 0;
+  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) return "this host has no NVIDIA driver";
+  if (status == cudaErrorInsufficientDriver) {
+    return fmt::format(
+        "the NVIDIA driver supports CUDA {}.{}, but this build needs CUDA {}; update the driver, or build again with "
+        "an older toolkit",
+        driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
+  }
+  if (status != cudaSuccess && status != cudaErrorNoDevice) {
+    return fmt::format("CUDA cannot start: {}; see whether nvidia-smi works", cudaGetErrorString(status));
+  }
+  if (const char* visible = std::getenv("CUDA_VISIBLE_DEVICES")) {
+    return fmt::format("CUDA_VISIBLE_DEVICES is \"{}\", which names no GPU of this host", visible);
+  }
+  return "the NVIDIA driver shows no GPU; in Slurm, ask for some with --gpus-per-node";
+}
+
+class Module final : public CudaModule {
+ public:
+  int device_count(std::string& reason) override {
+    int count = 0;
+    const cudaError_t status = cudaGetDeviceCount(&count);
+    if (status == cudaSuccess && count > 0) return count;
+    reason = why_no_devices(status);
+    return 0;
+  }
+
+  std::unique_ptr<Backend> open(int device) override { return make_backend(device); }
+};
+
+}  // namespace
+}  // namespace preftune::cuda
+
+extern "C" preftune::CudaModule* preftune_cuda_module() {
+  static preftune::cuda::Module module;
+  return &module;
+}

@@ -1,0 +1,14 @@
+// Collectives over NCCL.
+#pragma once
+
+#include <memory>
+
+#include "backend/backend.h"
+#include "cuda/streams.h"
+
+namespace preftune::cuda {
+
+// Returns once a sum and a gather over the new group have come out right. `streams` are those of `backend`.
+std::unique_ptr<Group> connect_nccl(Backend& backend, Streams& streams, const Rendezvous& rendezvous);
+
+}  // namespace preftune::cuda

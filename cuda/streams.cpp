@@ -1,0 +1,113 @@
+#include "cuda/streams.h"
+
+#include <algorithm>
+#include <chrono>
+#include <exception>
+#include <thread>
+
+#include "base/error.h"
+#include "base/timer.h"
+#include "cuda/status.h"
+
+namespace preftune::cuda {
+namespace {
+
+// With 8 milestones the host leads by at most 160 operations of a few launches each. The driver queues about 1,000.
+constexpr uint64_t kOperationsPerMilestone = 20;
+// A short wait spins, since the GPU idles from its end until the next launch. A long one leaves the core to others.
+constexpr double kSecondsOfSpinning = 0.005;
+constexpr std::chrono::microseconds kNap{50};
+// While an error unwinds the stack, the other ranks may never join what is queued.
+constexpr double kSecondsOfGrace = 2;
+
+bool finished(cudaError_t status) {
+  if (status == cudaErrorNotReady) return false;
+  check(status, "work on the GPU");
+  return true;
+}
+
+}  // namespace
+
+Streams::Streams() { std::ranges::generate(milestones_, make_event); }
+
+void Streams::add(Communicator& communicator, const Rendezvous& rendezvous) {
+  members_.push_back({&communicator, rendezvous.watch});
+}
+
+void Streams::remove(const Communicator& communicator) noexcept {
+  std::erase_if(members_, [&](const Member& member) { return member.communicator == &communicator; });
+}
+
+void Streams::poll(const std::function<bool()>& done) {
+  if (failed_) throw Error("the GPU's work was given up after an earlier error");
+  try {
+    for (const Stopwatch waited; !done();) {
+      for (const Member& member : members_) member.communicator->ready();
+      if (waited.seconds() < kSecondsOfSpinning) {
+        std::this_thread::yield();
+        continue;
+      }
+      if (!members_.empty()) members_.back().watch(members_.back().communicator->activity(), waited.seconds());
+      std::this_thread::sleep_for(kNap);
+    }
+  } catch (...) {
+    abort_all();
+    throw;
+  }
+}
+
+void Streams::call(Communicator& communicator, const std::function<void()>& start) {
+  const auto member = std::ranges::find(members_, &communicator, &Member::communicator);
+  require(member != members_.end(), "the communicator is watched");
+  std::rotate(member, member + 1, members_.end());
+  bool started = false;
+  poll([&] {
+    if (!std::exchange(started, true)) start();
+    return communicator.ready();
+  });
+}
+
+void Streams::wait_for(const Event& event) {
+  poll([&] { return finished(cudaEventQuery(event.get())); });
+}
+
+bool Streams::idle() const {
+  return finished(cudaStreamQuery(compute())) && finished(cudaStreamQuery(communication()));
+}
+
+void Streams::wait_until_idle() {
+  poll([&] { return idle(); });
+}
+
+void Streams::pace() {
+  if (++operations_ % kOperationsPerMilestone != 0) return;
+  const Event& oldest = milestones_[operations_ / kOperationsPerMilestone % milestones_.size()];
+  wait_for(oldest);
+  record(oldest, compute());
+}
+
+bool Streams::settle() noexcept {
+  const bool impatient = std::uncaught_exceptions() > 0 && !members_.empty();
+  const Stopwatch waited;
+  try {
+    poll([&] {
+      if (idle()) return true;
+      if (impatient && waited.seconds() > kSecondsOfGrace) throw Error("the GPU is still busy");
+      return false;
+    });
+    return true;
+  } catch (...) {
+    // The next wait, if there is one, says that the work was given up.
+    return false;
+  }
+}
+
+void Streams::abort_all() noexcept {
+  failed_ = true;
+  // All at once: an abort waits for its communicator's kernels, which may be queued behind another's that is stuck.
+  std::vector<std::jthread> threads;
+  threads.reserve(members_.size());
+  for (const Member& member : members_) threads.emplace_back([&member] { member.communicator->abort(); });
+}
+
+}  // namespace preftune::cuda

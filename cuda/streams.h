@@ -1,0 +1,59 @@
+// A rank's two streams, and the only way in which its host waits for them. A collective whose peer is gone never ends,
+// and any blocking CUDA call behind it would hang too. So the host polls, and aborts all communicators on a failure.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "backend/group.h"
+#include "cuda/communicator.h"
+#include "cuda/handles.h"
+
+namespace preftune::cuda {
+
+class Streams {
+ public:
+  Streams();
+
+  cudaStream_t compute() const { return compute_.get(); }
+  // All groups share it. Communicators can deadlock unless every rank runs their collectives in one order.
+  cudaStream_t communication() const { return communication_.get(); }
+
+  // From add() to remove(), every wait looks for the communicator's errors and calls the rendezvous's `watch`.
+  void add(Communicator& communicator, const Rendezvous& rendezvous);
+  void remove(const Communicator& communicator) noexcept;
+
+  // Makes a call to the communicator, and waits until that is through.
+  void call(Communicator& communicator, const std::function<void()>& start);
+
+  void wait_for(const Event& event);
+  void wait_until_idle();
+
+  // Comes before each operation. A launch into a full queue blocks, so the host is kept from running that far ahead.
+  void pace();
+
+  // For destructors: afterwards no collective can block a CUDA call. False if that took an abort, or the GPU failed.
+  bool settle() noexcept;
+
+ private:
+  struct Member {
+    Communicator* communicator;
+    decltype(Rendezvous::watch) watch;
+  };
+
+  void poll(const std::function<bool()>& done);
+  bool idle() const;
+  void abort_all() noexcept;
+
+  Stream compute_ = make_stream(Priority::kNormal);
+  // A collective's blocks would otherwise queue behind a large product's, and keep the other ranks waiting.
+  Stream communication_ = make_stream(Priority::kHighest);
+  std::vector<Member> members_;  // The one that was called last is at the back.
+  std::array<Event, 8> milestones_;
+  uint64_t operations_ = 0;
+  bool failed_ = false;
+};
+
+}  // namespace preftune::cuda

@@ -1,0 +1,239 @@
+// cuBLASLt: plain column-major products with fp32 sums. Anything else is refused.
+#include <cublasLt.h>
+#include <oneapi/dnnl/dnnl.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <vector>
+
+#include "base/error.h"
+#include "emulator/runtime.h"
+#include "tensor/tensor.h"
+
+struct cublasLtContext {};
+
+namespace preftune::emulator {
+namespace {
+
+// The header's handles point to opaque blocks of bytes. Here they point to these.
+struct Description {
+  std::array<bool, 2> transposed{};
+};
+
+struct Preference {
+  uint64_t workspace_bytes = 0;
+  uint32_t reduction_schemes = CUBLASLT_REDUCTION_SCHEME_MASK;
+  std::array<uint32_t, 4> alignments{256, 256, 256, 256};
+};
+
+// The choice that the heuristic makes is as demanding as the preference allows.
+using Algorithm = Preference;
+static_assert(sizeof(Algorithm) <= sizeof(cublasLtMatmulAlgo_t));
+
+// A column-major matrix is kept as its row-major transpose.
+using Layout = Tensor;
+
+template <class Own, class Handle>
+Own& own(Handle handle) {
+  return *reinterpret_cast<Own*>(handle);
+}
+
+template <class Own, class Handle>
+cublasStatus_t create(Handle* handle, const Own& value = {}) {
+  *handle = reinterpret_cast<Handle>(new Own(value));
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+template <class Own, class Handle>
+cublasStatus_t destroy(Handle handle) {
+  delete &own<Own>(handle);
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+// Never CUBLAS_STATUS_NOT_SUPPORTED, which a caller would take as a cue to fall back.
+cublasStatus_t invalid(std::string_view rule) {
+  report_refusal(rule);
+  return CUBLAS_STATUS_INVALID_VALUE;
+}
+
+template <class T>
+cublasStatus_t read_attribute(T& value, const void* buffer, size_t bytes) {
+  if (bytes != sizeof value) return invalid("an attribute must have its documented size");
+  std::memcpy(&value, buffer, bytes);
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+struct Product {
+  Description description;
+  Layout a;
+  Layout b;
+  Layout c;
+  Layout d;
+
+  int64_t inner() const { return description.transposed[0] ? a.cols : a.rows; }
+
+  cublasStatus_t check() const {
+    const auto [transpose_a, transpose_b] = description.transposed;
+    if (d.cols != (transpose_a ? a.rows : a.cols) || d.rows != (transpose_b ? b.cols : b.rows) ||
+        inner() != (transpose_b ? b.rows : b.cols) || c.rows != d.rows || c.cols != d.cols) {
+      return invalid("the extents of a product must agree");
+    }
+    if (a.dtype != b.dtype || c.dtype != d.dtype || (d.dtype != a.dtype && d.dtype != DType::kFp32)) {
+      return invalid("A and B must share a type, and C and D must have that type or fp32");
+    }
+    return CUBLAS_STATUS_SUCCESS;
+  }
+};
+
+// `matrix` itself if it is fp32, or else a widened copy in `storage`.
+Tensor widened(const Tensor& matrix, std::vector<float>& storage) {
+  if (matrix.dtype == DType::kFp32) return matrix;
+  storage.resize(matrix.size());
+  const Tensor wide = Tensor::dense(storage.data(), DType::kFp32, matrix.rows, matrix.cols);
+  convert_on_host(wide, matrix);
+  return wide;
+}
+
+// Row-major, that is D' = op(B)' op(A)'.
+void multiply(const Product& product, float alpha, float beta) {
+  std::array<std::vector<float>, 3> storage;
+  const Tensor a = widened(product.a, storage[0]);
+  const Tensor b = widened(product.b, storage[1]);
+  const Tensor d = widened(product.d, storage[2]);
+  const auto [transpose_a, transpose_b] = product.description.transposed;
+  const dnnl_status_t status =
+      dnnl_sgemm(transpose_b ? 'T' : 'N', transpose_a ? 'T' : 'N', d.rows, d.cols, product.inner(), alpha,
+                 b.row<float>(), b.stride, a.row<float>(), a.stride, beta, d.row<float>(), d.stride);
+  require(status == dnnl_success, "oneDNN takes the product");
+  if (d.data != product.d.data) convert_on_host(product.d, d);
+}
+
+bool aligned(const void* pointer, uint32_t bytes) { return reinterpret_cast<uintptr_t>(pointer) % bytes == 0; }
+
+}  // namespace
+}  // namespace preftune::emulator
+
+using namespace preftune;
+using namespace preftune::emulator;
+
+cublasStatus_t cublasLtCreate(cublasLtHandle_t* lightHandle) { return create<cublasLtContext>(lightHandle); }
+cublasStatus_t cublasLtDestroy(cublasLtHandle_t lightHandle) { return destroy<cublasLtContext>(lightHandle); }
+
+const char* cublasLtGetStatusString(cublasStatus_t status) {
+  return status == CUBLAS_STATUS_SUCCESS ? "success" : "the emulator refused the call";
+}
+
+cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* matLayout, cudaDataType type, uint64_t rows,
+                                          uint64_t cols, int64_t ld) {
+  if (type != CUDA_R_32F && type != CUDA_R_16BF && type != CUDA_R_16F) return invalid("this type is not emulated");
+  const DType dtype = type == CUDA_R_32F ? DType::kFp32 : type == CUDA_R_16BF ? DType::kBf16 : DType::kFp16;
+  const Layout layout{nullptr, dtype, static_cast<int64_t>(cols), static_cast<int64_t>(rows), ld};
+  if (layout.empty() || ld < layout.cols) return invalid("a matrix must not be empty, nor its columns overlap");
+  return create(matLayout, layout);
+}
+
+cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t matLayout) { return destroy<Layout>(matLayout); }
+
+cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* matmulDesc, cublasComputeType_t computeType,
+                                        cudaDataType_t scaleType) {
+  if (computeType != CUBLAS_COMPUTE_32F || scaleType != CUDA_R_32F) return invalid("only fp32 sums are emulated");
+  return create<Description>(matmulDesc);
+}
+
+cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t matmulDesc) { return destroy<Description>(matmulDesc); }
+
+cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t matmulDesc, cublasLtMatmulDescAttributes_t attr,
+                                              const void* buf, size_t sizeInBytes) {
+  if (attr != CUBLASLT_MATMUL_DESC_TRANSA && attr != CUBLASLT_MATMUL_DESC_TRANSB) {
+    return invalid("this attribute of a product is not emulated");
+  }
+  int32_t operation = CUBLAS_OP_N;
+  const cublasStatus_t status = read_attribute(operation, buf, sizeInBytes);
+  if (operation != CUBLAS_OP_N && operation != CUBLAS_OP_T) return invalid("conjugates are not emulated");
+  own<Description>(matmulDesc).transposed[attr - CUBLASLT_MATMUL_DESC_TRANSA] = operation == CUBLAS_OP_T;
+  return status;
+}
+
+cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* pref) { return create<Preference>(pref); }
+cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t pref) { return destroy<Preference>(pref); }
+
+cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t pref,
+                                                    cublasLtMatmulPreferenceAttributes_t attr, const void* buf,
+                                                    size_t sizeInBytes) {
+  auto& preference = own<Preference>(pref);
+  switch (attr) {
+    case CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES:
+      return read_attribute(preference.workspace_bytes, buf, sizeInBytes);
+    case CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK:
+      return read_attribute(preference.reduction_schemes, buf, sizeInBytes);
+    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES:
+    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES:
+    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES:
+    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES:
+      return read_attribute(preference.alignments[attr - CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES], buf, sizeInBytes);
+    default:
+      return invalid("this preference is not emulated");
+  }
+}
+
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*lightHandle*/, cublasLtMatmulDesc_t operationDesc,
+                                              cublasLtMatrixLayout_t Adesc, cublasLtMatrixLayout_t Bdesc,
+                                              cublasLtMatrixLayout_t Cdesc, cublasLtMatrixLayout_t Ddesc,
+                                              cublasLtMatmulPreference_t preference, int requestedAlgoCount,
+                                              cublasLtMatmulHeuristicResult_t heuristicResultsArray[],
+                                              int* returnAlgoCount) {
+  const Product product{own<Description>(operationDesc), own<Layout>(Adesc), own<Layout>(Bdesc), own<Layout>(Cdesc),
+                        own<Layout>(Ddesc)};
+  const auto& algorithm = own<Preference>(preference);
+  if (const cublasStatus_t status = product.check(); status != CUBLAS_STATUS_SUCCESS) return status;
+  if (requestedAlgoCount < 1) return invalid("at least one algorithm must be asked for");
+  if (product.d.dtype != DType::kFp32 && (algorithm.reduction_schemes & ~CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE) != 0) {
+    return invalid("partial sums in 16 bits are not emulated: narrow the reduction schemes");
+  }
+
+  // The library promises no algorithm for any product. Both of its ways to say so are taken now and then.
+  *returnAlgoCount = 0;
+  if (product.a.dtype == DType::kBf16 && compute_capability() < 80) return CUBLAS_STATUS_NOT_SUPPORTED;
+  if (std::ranges::max(algorithm.alignments) < 8) {
+    return product.description.transposed[0] ? CUBLAS_STATUS_NOT_SUPPORTED : CUBLAS_STATUS_SUCCESS;
+  }
+  *returnAlgoCount = 1;
+  heuristicResultsArray[0] = {.workspaceSize = algorithm.workspace_bytes, .state = CUBLAS_STATUS_SUCCESS};
+  std::memcpy(&heuristicResultsArray[0].algo, &algorithm, sizeof algorithm);
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*lightHandle*/, cublasLtMatmulDesc_t computeDesc, const void* alpha,
+                              const void* A, cublasLtMatrixLayout_t Adesc, const void* B, cublasLtMatrixLayout_t Bdesc,
+                              const void* beta, const void* C, cublasLtMatrixLayout_t Cdesc, void* D,
+                              cublasLtMatrixLayout_t Ddesc, const cublasLtMatmulAlgo_t* algo, void* workspace,
+                              size_t workspaceSizeInBytes, cudaStream_t stream) {
+  if (algo == nullptr) return invalid("a product without a chosen algorithm is not emulated");
+  if (C != D || Cdesc != Ddesc) return invalid("only C = D is emulated");
+  const auto& algorithm = own<const Algorithm>(algo);
+  const auto at = [](const void* data, cublasLtMatrixLayout_t handle) {
+    Layout layout = own<Layout>(handle);
+    layout.data = const_cast<void*>(data);
+    return layout;
+  };
+  const Product product{own<Description>(computeDesc), at(A, Adesc), at(B, Bdesc), at(C, Cdesc), at(D, Ddesc)};
+  if (const cublasStatus_t status = product.check(); status != CUBLAS_STATUS_SUCCESS) return status;
+
+  const std::array matrices{product.a, product.b, product.c, product.d};
+  for (size_t i = 0; i < matrices.size(); ++i) {
+    const Tensor& matrix = matrices[i];
+    if (!is_device_range(matrix.data, ((matrix.rows - 1) * matrix.stride + matrix.cols) * size_of(matrix.dtype))) {
+      return invalid("a matrix must lie inside one allocation");
+    }
+    if (!aligned(matrix.data, algorithm.alignments[i])) return invalid("a matrix is less aligned than was promised");
+  }
+  if (workspaceSizeInBytes < algorithm.workspace_bytes || !aligned(workspace, 256) ||
+      (workspaceSizeInBytes > 0 && !is_device_range(workspace, workspaceSizeInBytes))) {
+    return invalid("the workspace must be device memory, as large as was promised and aligned to 256 bytes");
+  }
+  enqueue(stream, [product, alpha = *static_cast<const float*>(alpha), beta = *static_cast<const float*>(beta)] {
+    multiply(product, alpha, beta);
+  });
+  return CUBLAS_STATUS_SUCCESS;
+}

@@ -1,0 +1,216 @@
+// NCCL, for non-blocking communicators. A collective reads its input as early as its stream allows, at the call, and
+// writes its result as late as it allows. In between, the communicator is "in progress" until the peers have called.
+#include <nccl.h>
+
+#include <cstring>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "base/error.h"
+#include "emulator/exchange.h"
+#include "emulator/memory.h"
+#include "emulator/runtime.h"
+#include "tensor/tensor.h"
+
+namespace preftune::emulator {
+namespace {
+
+// What all members of a collective must agree on. It ends each message.
+struct Signature {
+  int64_t count = 0;
+  int32_t type = 0;
+  int32_t gathers = 0;
+
+  bool operator==(const Signature&) const = default;
+};
+
+struct Collective {
+  Signature signature;
+  Tensor input;
+  Tensor output;
+  cudaStream_t stream = nullptr;
+  int rank = 0;
+  std::optional<Exchange> exchange;
+
+  bool members_agree() const {
+    for (const Message& message : exchange->messages()) {
+      Signature theirs;
+      std::memcpy(&theirs, message.data() + message.size() - sizeof theirs, sizeof theirs);
+      if (theirs != signature) return false;
+    }
+    return true;
+  }
+
+  // A sum is rounded to its type after each addition, as NCCL's is.
+  void add(const Message& message) const {
+    if (input.dtype == DType::kInt32) {
+      const auto* terms = reinterpret_cast<const uint32_t*>(message.data());
+      for (int64_t i = 0; i < input.cols; ++i) output.row<uint32_t>()[i] += terms[i];
+      return;
+    }
+    std::vector<float> sums(input.cols);
+    std::vector<float> terms(input.cols);
+    convert_on_host(view_of(sums), output);
+    convert_on_host(view_of(terms), Tensor::dense(const_cast<std::byte*>(message.data()), input.dtype, 1, input.cols));
+    for (int64_t i = 0; i < input.cols; ++i) sums[i] += terms[i];
+    convert_on_host(output, view_of(sums));
+  }
+
+  void write_result() const {
+    const std::span<const Message> messages = exchange->messages();
+    require(std::memcmp(input.data, messages[rank].data(), input.bytes()) == 0,
+            "nothing writes to a collective's input while it runs");
+    for (int64_t member = 0; member < std::ssize(messages); ++member) {
+      if (member < output.rows) {
+        std::memcpy(output.address(member), messages[member].data(), input.bytes());
+      } else {
+        add(messages[member]);
+      }
+    }
+  }
+};
+
+std::string last_refusal;
+
+ncclResult_t refused(ncclResult_t status, std::string_view rule) {
+  report_refusal(rule);
+  last_refusal = rule;
+  return status;
+}
+
+std::optional<DType> dtype_of(ncclDataType_t type) {
+  if (type == ncclFloat32) return DType::kFp32;
+  if (type == ncclBfloat16) return DType::kBf16;
+  if (type == ncclFloat16) return DType::kFp16;
+  if (type == ncclInt32) return DType::kInt32;
+  return std::nullopt;
+}
+
+}  // namespace
+}  // namespace preftune::emulator
+
+using namespace preftune;
+using namespace preftune::emulator;
+
+struct ncclComm {
+  Members members;
+  ncclResult_t state = ncclInProgress;
+  bool polled = false;
+  bool finalized = false;
+  std::shared_ptr<Collective> pending;
+
+  ncclResult_t check_usable() const {
+    if (state == ncclSuccess && !finalized) return ncclSuccess;
+    return refused(ncclInvalidUsage, "a communicator that is in progress, failed or finalized takes no call");
+  }
+
+  // The first poll after a call never finds it through.
+  void advance() {
+    if (state != ncclInProgress || !std::exchange(polled, true) || (pending && !pending->exchange->finished())) return;
+    polled = false;
+    state = ncclSuccess;
+    if (members.world_ranks.empty()) {
+      state = refused(ncclInvalidUsage, "the ranks of a communicator must agree on its size, and differ in rank");
+    } else if (pending && !pending->members_agree()) {
+      state = refused(ncclInvalidUsage, "all ranks must call the same collective, with the same count and type");
+    } else if (pending) {
+      enqueue(pending->stream, [collective = pending] { collective->write_result(); });
+    }
+    pending.reset();
+  }
+
+  ncclResult_t start(bool gathers, const void* from, void* to, size_t count, ncclDataType_t type, cudaStream_t stream) {
+    if (const ncclResult_t status = check_usable(); status != ncclSuccess) return status;
+    const std::optional<DType> dtype = dtype_of(type);
+    if (!dtype || count == 0) return refused(ncclInvalidArgument, "this type, or a count of 0, is not emulated");
+    const Tensor input = Tensor::dense(const_cast<void*>(from), *dtype, 1, static_cast<int64_t>(count));
+    const Tensor output = Tensor::dense(to, *dtype, gathers ? std::ssize(members.world_ranks) : 1, input.cols);
+    if (!is_device_range(from, input.bytes()) || !is_device_range(to, output.bytes())) {
+      return refused(ncclInvalidArgument, "each buffer of a collective must lie inside one allocation");
+    }
+    const bool overlap = from < output.address(output.rows) && to < input.address(1);
+    if (overlap && from != output.address(gathers ? members.rank : 0)) {
+      return refused(ncclInvalidArgument, "buffers that overlap must be exactly in place");
+    }
+
+    const Signature signature{input.cols, type, gathers};
+    Message message(input.bytes() + sizeof signature);
+    {
+      const OpenMemory open;
+      drain(stream);
+      std::memcpy(message.data(), from, input.bytes());
+    }
+    std::memcpy(message.data() + input.bytes(), &signature, sizeof signature);
+    pending.reset(new Collective{signature, input, output, stream, members.rank});
+    pending->exchange.emplace(members, std::move(message));
+    return state = ncclInProgress;
+  }
+};
+
+const char* ncclGetErrorString(ncclResult_t result) {
+  return result == ncclSuccess ? "no error" : "the emulator refused the call";
+}
+
+const char* ncclGetLastError(ncclComm_t /*comm*/) { return last_refusal.c_str(); }
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* uniqueId) {
+  const Address address = new_address();
+  *uniqueId = {};
+  std::memcpy(uniqueId->internal, &address, sizeof address);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId commId, int rank, ncclConfig_t* config) {
+  *comm = nullptr;
+  const ncclConfig_t initial = NCCL_CONFIG_INITIALIZER;
+  if (config == nullptr || config->magic != initial.magic || config->blocking != 0) {
+    return refused(ncclInvalidArgument, "the settings must start from NCCL_CONFIG_INITIALIZER, and be non-blocking");
+  }
+  Address address;
+  std::memcpy(&address, commId.internal, sizeof address);
+  if (address.tag == 0 || rank < 0 || rank >= nranks) {
+    return refused(ncclInvalidArgument,
+                   "a communicator needs an identifier from ncclGetUniqueId, and a rank inside it");
+  }
+  *comm = new ncclComm{meet(address, nranks, rank)};
+  return ncclInProgress;
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
+  if (comm == nullptr) return refused(ncclInvalidArgument, "the communicator is null");
+  comm->advance();
+  *asyncError = comm->state;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclAllReduce(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype, ncclRedOp_t op,
+                           ncclComm_t comm, cudaStream_t stream) {
+  if (op != ncclSum) return refused(ncclInvalidArgument, "only sums are emulated");
+  return comm->start(false, sendbuff, recvbuff, count, datatype, stream);
+}
+
+ncclResult_t ncclAllGather(const void* sendbuff, void* recvbuff, size_t sendcount, ncclDataType_t datatype,
+                           ncclComm_t comm, cudaStream_t stream) {
+  return comm->start(true, sendbuff, recvbuff, sendcount, datatype, stream);
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm) {
+  if (const ncclResult_t status = comm->check_usable(); status != ncclSuccess) return status;
+  comm->finalized = true;
+  return comm->state = ncclInProgress;
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+  if (!comm->finalized || comm->state != ncclSuccess) {
+    return refused(ncclInvalidUsage, "destroying a communicator that is not finalized would block");
+  }
+  return ncclCommAbort(comm);
+}
+
+// It may be called from any thread, so it makes no MPI call.
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  delete comm;
+  return ncclSuccess;
+}
