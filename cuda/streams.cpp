@@ -4,6 +4,7 @@
 #include <chrono>
 #include <exception>
 #include <thread>
+#include <utility>
 
 #include "base/error.h"
 #include "base/timer.h"
@@ -39,7 +40,7 @@ void Streams::remove(const Communicator& communicator) noexcept {
 }
 
 void Streams::poll(const std::function<bool()>& done) {
-  if (failed_) throw Error("the GPU's work was given up after an earlier error");
+  if (failure_) std::rethrow_exception(failure_);
   try {
     for (const Stopwatch waited; !done();) {
       for (const Member& member : members_) member.communicator->ready();
@@ -51,6 +52,7 @@ void Streams::poll(const std::function<bool()>& done) {
       std::this_thread::sleep_for(kNap);
     }
   } catch (...) {
+    failure_ = std::current_exception();
     abort_all();
     throw;
   }
@@ -92,18 +94,17 @@ bool Streams::settle() noexcept {
   try {
     poll([&] {
       if (idle()) return true;
-      if (impatient && waited.seconds() > kSecondsOfGrace) throw Error("the GPU is still busy");
+      if (impatient && waited.seconds() > kSecondsOfGrace) throw Error("the GPU's work was given up after an earlier error");
       return false;
     });
     return true;
   } catch (...) {
-    // The next wait, if there is one, says that the work was given up.
+    // The next wait, if there is one, throws the error again.
     return false;
   }
 }
 
 void Streams::abort_all() noexcept {
-  failed_ = true;
   // All at once: an abort waits for its communicator's kernels, which may be queued behind another's that is stuck.
   std::vector<std::jthread> threads;
   threads.reserve(members_.size());

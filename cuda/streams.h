@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <vector>
 
@@ -53,7 +54,7 @@ class Streams {
   std::vector<Member> members_;  // The one that was called last is at the back.
   std::array<Event, 8> milestones_;
   uint64_t operations_ = 0;
-  bool failed_ = false;
+  std::exception_ptr failure_;  // Once set, results are worthless, and every wait throws it again.
 };
 
 }  // namespace preftune::cuda

@@ -30,3 +30,5 @@ target_link_libraries(emulated_backend PUBLIC emulator)
 add_library(cuda_emulated MODULE ${PROJECT_SOURCE_DIR}/cuda/module.cpp)
 preftune_cuda_module(cuda_emulated ${PROJECT_BINARY_DIR}/emulated)
 target_link_libraries(cuda_emulated PRIVATE emulated_backend)
+
+preftune_test(emulator emulator)

@@ -1,0 +1,67 @@
+// The table of cases, CUDA against the CPU.
+#include <gtest/gtest.h>
+
+#include <set>
+#include <string>
+#include <vector>
+
+#include "cpu/cpu_backend.h"
+#include "cuda/loaded_module.h"
+#include "operations/builders.h"
+#include "operations/cases.h"
+
+namespace preftune::cases {
+namespace {
+
+// The common table, and sizes at which our grids stop growing, so that each block goes round its loop.
+std::vector<Case> cuda_cases() {
+  std::vector<Case> cases = all_cases();
+  const DType half = DType::kFp16;
+  cases.push_back({"norm_backward/fp16/4200x8", half, Layout::kDense, norm_backward({half, 4200, 8}, true, true)});
+  cases.push_back({"norm_backward/fp16/9x8200", half, Layout::kDense, norm_backward({half, 9, 8200}, true, true)});
+  cases.push_back({"norm_forward/fp16/3x8200", half, Layout::kDense, norm_forward({half, 3, 8200}, true, true)});
+  cases.push_back({"sum_rows/fp16/66000x8", half, Layout::kDense, sum_rows({half, 66000, 8})});
+  cases.push_back({"sum_squares/fp32/5x40001", DType::kFp32, Layout::kMisaligned, sum_squares(5, 40001)});
+  return cases;
+}
+
+std::string operation_of(const Case& c) { return c.name.substr(0, c.name.find('/')); }
+
+std::set<std::string> operation_names() {
+  std::set<std::string> names;
+  for (const Case& c : all_cases()) names.insert(operation_of(c));
+  return names;
+}
+
+class CudaOperation : public testing::TestWithParam<std::string> {
+ protected:
+  std::vector<Case> runnable_cases() const {
+    std::vector<Case> cases = cuda_cases();
+    std::erase_if(cases, [&](const Case& c) { return operation_of(c) != GetParam() || !c.runs_on(gpu->info()); });
+    EXPECT_FALSE(cases.empty());
+    return cases;
+  }
+
+  std::unique_ptr<Backend> gpu = module_under_test().open(0);
+};
+
+TEST_P(CudaOperation, AgreesWithTheCpu) {
+  const auto cpu = make_cpu_backend(1);
+  for (const Case& c : runnable_cases()) EXPECT_EQ(compare(run_case(c, *gpu), run_case(c, *cpu)), "") << c.name;
+}
+
+// The second run of each case meets other scratch contents and cached plans, and on a real GPU other timing.
+TEST_P(CudaOperation, RepeatsBitForBit) {
+  std::vector<Case> cases = runnable_cases();
+  if (is_emulated(*gpu)) std::erase_if(cases, [](const Case& c) { return c.head_size > 24; });
+  std::vector<Result> first;
+  first.reserve(cases.size());
+  for (const Case& c : cases) first.push_back(run_case(c, *gpu));
+  for (size_t i = cases.size(); i-- > 0;) EXPECT_TRUE(run_case(cases[i], *gpu) == first[i]) << cases[i].name;
+}
+
+INSTANTIATE_TEST_SUITE_P(Table, CudaOperation, testing::ValuesIn(operation_names()),
+                         [](const auto& instance) { return instance.param; });
+
+}  // namespace
+}  // namespace preftune::cases
