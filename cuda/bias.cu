@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kStripThreads* kRowThreads)
     }
   }
   float* tile = dyn_smem<float>();  // [kRowThreads, kStripCols]
-  store(tile + threadIdx.y * kStripCols + threadIdx.x * N, sums);
+  store_anywhere(tile + threadIdx.y * kStripCols + threadIdx.x * N, sums);
   __syncthreads();
 
   const unsigned mine = threadIdx.y * kStripThreads + threadIdx.x;

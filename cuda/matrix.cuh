@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <cstring>
 #include <type_traits>
 
 #include "cuda/device.cuh"
@@ -42,36 +41,60 @@ struct Pack {
   __device__ float operator[](int i) const { return values[i]; }
 };
 
-// N elements in memory, as the words that one instruction moves.
+// Elements that one instruction moves.
 template <class T, int N>
-struct Words {
-  static constexpr int kBytes = N * sizeof(T);
-  using Word = std::conditional_t<kBytes >= 16, uint4, std::conditional_t<kBytes == 8, uint2, T>>;
-  static constexpr int kCount = kBytes / sizeof(Word);
-
-  Word words[kCount];
+struct alignas(N * sizeof(T)) Vector {
+  T elements[N];
 };
 
 template <int N, class T>
 __device__ __forceinline__ Pack<N> load(const T* from) {
-  using Raw = Words<T, N>;
-  Raw raw;
-#pragma unroll
-  for (int i = 0; i < Raw::kCount; ++i) raw.words[i] = reinterpret_cast<const typename Raw::Word*>(from)[i];
+  constexpr int kAtOnce = N < kVectorWidth<T> ? N : kVectorWidth<T>;
   Pack<N> pack;
 #pragma unroll
-  for (int i = 0; i < N; ++i) pack[i] = static_cast<float>(reinterpret_cast<const T*>(&raw)[i]);
+  for (int first = 0; first < N; first += kAtOnce) {
+    const auto vector = *reinterpret_cast<const Vector<T, kAtOnce>*>(from + first);
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) pack[first + i] = static_cast<float>(vector.elements[i]);
+  }
   return pack;
 }
 
+// The bits of the i-th 32-bit word of a pack, once it is rounded to T.
+template <class T, int N>
+__device__ __forceinline__ uint32_t rounded_word(const Pack<N>& pack, int i) {
+  if constexpr (std::is_same_v<T, float>) {
+    return __float_as_uint(pack[i]);
+  } else if constexpr (std::is_same_v<T, __half>) {
+    const __half2_raw pair = __floats2half2_rn(pack[2 * i], pack[2 * i + 1]);
+    return pair.x | uint32_t{pair.y} << 16;
+  } else {
+    const __nv_bfloat162_raw pair = __floats2bfloat162_rn(pack[2 * i], pack[2 * i + 1]);
+    return pair.x | uint32_t{pair.y} << 16;
+  }
+}
+
+// To global memory. It takes an intrinsic, because nvcc 13 splits many a plain vector store into single elements.
 template <int N, class T>
 __device__ __forceinline__ void store(T* to, const Pack<N>& pack) {
-  using Raw = Words<T, N>;
-  Raw raw;
+  const auto word = [&](int i) { return rounded_word<T>(pack, i); };
+  if constexpr (N == 1) {
+    *to = static_cast<T>(pack[0]);
+  } else if constexpr (N * sizeof(T) == 8) {
+    __stwb(reinterpret_cast<uint2*>(to), make_uint2(word(0), word(1)));
+  } else {
+    static_assert(N * sizeof(T) == 16);
+    __stwb(reinterpret_cast<uint4*>(to), make_uint4(word(0), word(1), word(2), word(3)));
+  }
+}
+
+// To memory that may be shared.
+template <int N>
+__device__ __forceinline__ void store_anywhere(float* to, const Pack<N>& pack) {
+  Vector<float, N> vector;
 #pragma unroll
-  for (int i = 0; i < N; ++i) reinterpret_cast<T*>(&raw)[i] = static_cast<T>(pack[i]);
-#pragma unroll
-  for (int i = 0; i < Raw::kCount; ++i) reinterpret_cast<typename Raw::Word*>(to)[i] = raw.words[i];
+  for (int i = 0; i < N; ++i) vector.elements[i] = pack[i];
+  *reinterpret_cast<Vector<float, N>*>(to) = vector;
 }
 
 template <class T>

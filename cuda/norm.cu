@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(kMaxRowThreads) norm_backward_kernel(BackwardO
   const int64_t first_col = threadIdx.x * N;
   const int64_t step = blockDim.x * N;
   float* weight_sums = op.sums_in_shared ? dyn_smem<float>() : op.block_sums.at(blockIdx.x);
-  for (int64_t col = first_col; col < op.cols; col += step) store(weight_sums + col, Pack<N>{});
+  for (int64_t col = first_col; col < op.cols; col += step) store_anywhere(weight_sums + col, Pack<N>{});
 
   for (int64_t row = blockIdx.x; row < op.rows; row += gridDim.x) {
     const float scale = op.inverse_scale.data[row];
@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(kMaxRowThreads) norm_backward_kernel(BackwardO
         sums[i] += term;
         dot += term * weight[i];
       }
-      store(weight_sums + col, sums);
+      store_anywhere(weight_sums + col, sums);
     }
     const float mean = block_sum(dot) / static_cast<float>(op.cols);
 

@@ -94,7 +94,8 @@ bool Streams::settle() noexcept {
   try {
     poll([&] {
       if (idle()) return true;
-      if (impatient && waited.seconds() > kSecondsOfGrace) throw Error("the GPU's work was given up after an earlier error");
+      if (impatient && waited.seconds() > kSecondsOfGrace)
+        throw Error("the GPU's work was given up after an earlier error");
       return false;
     });
     return true;

@@ -23,7 +23,7 @@ file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/cuda/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/(module|status)\\.cpp$")
 # A misaligned vector access faults on a GPU but not on x86, so it is made to trap.
 set_source_files_properties(${kernels} PROPERTIES
-  LANGUAGE CXX COMPILE_OPTIONS "-fsanitize=alignment;-fsanitize-undefined-trap-on-error")
+  LANGUAGE CXX COMPILE_OPTIONS "-fsanitize=alignment;-fsanitize-undefined-trap-on-error;-includeemulator/stores.h")
 add_library(emulated_backend STATIC ${kernels} ${sources})
 target_link_libraries(emulated_backend PUBLIC emulator)
 
