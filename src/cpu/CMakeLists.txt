@@ -1,8 +1,11 @@
 find_package(OpenMP REQUIRED GLOBAL COMPONENTS CXX)
-find_package(dnnl REQUIRED GLOBAL)
 find_package(hwy REQUIRED GLOBAL)
+# Debian's CMake package for oneDNN demands the OpenCL headers, which the CPU engine has no use for.
+find_library(DNNL_LIBRARY dnnl REQUIRED)
+find_path(DNNL_INCLUDE_DIR oneapi/dnnl/dnnl.hpp REQUIRED)
 
-preftune_library(cpu PUBLIC preftune::backend PRIVATE DNNL::dnnl hwy::hwy OpenMP::OpenMP_CXX)
+preftune_library(cpu PUBLIC preftune::backend PRIVATE ${DNNL_LIBRARY} hwy::hwy OpenMP::OpenMP_CXX)
+target_include_directories(preftune_cpu SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
 
 # Highway compiles a file once for each target, so there are few: AVX2, AVX-512, NEON, and one value at a time for the
 # rest. Only attention has a use for the targets that multiply bf16, which Highway has from version 1.2.

@@ -30,13 +30,14 @@ struct TileMemory {
 
 // Beyond the last head the row is empty, and so reads as zeros.
 HWY_INLINE Row head_of(const Tensor& tensor, const Places& places, int64_t index, int64_t size) {
-  if (index >= places.count) return {};
+  if (index >= places.count) return {nullptr, tensor.dtype, 0};
   return row_of(tensor, places.row[index], Range{0, size}.shifted(places.head[index] * size));
 }
 
 // A row for each head, for a product over the head's values. `rows` may exceed the number of heads.
 template <bool kPairs>
-HWY_NOINLINE void gather_for_dots(Tile tile, const Tensor& tensor, const Places& places, int64_t rows, int64_t size) {
+HWY_NOINLINE void gather_for_dots(Tile tile, Tensor tensor, const Places& places, int64_t rows, int64_t size) {
+  if constexpr (kPairs) tensor.dtype = DType::kBf16;  // As it is already: this lets the compiler drop the branches.
   for (int64_t row = 0; row < rows; ++row) {
     Row head = head_of(tensor, places, row, size);
     if constexpr (kPairs) head = {head.data, DType::kFp32, head.size / 2};
@@ -46,12 +47,33 @@ HWY_NOINLINE void gather_for_dots(Tile tile, const Tensor& tensor, const Places&
 
 // The same for a product over the heads.
 template <bool kPairs>
-HWY_NOINLINE void gather_for_sums(Tile tile, const Tensor& tensor, const Places& places, int64_t rows, int64_t size) {
+HWY_NOINLINE void gather_for_sums(Tile tile, Tensor tensor, const Places& places, int64_t rows, int64_t size) {
+  if constexpr (kPairs) tensor.dtype = DType::kBf16;
   for (int64_t row = 0; row < rows; row += 2) {
     const Row even = head_of(tensor, places, row, size);
     const Row odd = head_of(tensor, places, row + 1, size);
-    for (int64_t i = 0; i < tile.stride; i += kLanes) store_two_rows<kPairs>(tile, row, i, load(even, i), load(odd, i));
+    for (int64_t i = 0; i < tile.stride; i += kLanes) {
+      if (kPairs && i + kLanes <= odd.size) {  // The values need no rounding.
+        const auto low = hn::ShiftRight<16>(hn::BitCast(kWords, load_whole(even, i)));
+        store(tile[row / 2] + i, hn::Or(hn::BitCast(kFloats, low), load_whole(odd, i)));
+      } else {
+        store_two_rows<kPairs>(tile, row, i, load(even, i), load(odd, i));
+      }
+    }
   }
+}
+
+// A tile of k or v as the left factor of a product over the head's values. Where it already consists of aligned words
+// it is read in place, so that waiting for memory overlaps with arithmetic.
+template <bool kPairs>
+HWY_INLINE Factor keys_for_dots(Tile spare, const Tensor& tensor, const Places& keys, int64_t rows, int64_t size) {
+  const void* first = head_of(tensor, keys, 0, size).data;
+  const int64_t pitch = tensor.stride * size_of(tensor.dtype);
+  const bool in_words =
+      (kPairs || tensor.dtype == DType::kFp32) && (reinterpret_cast<uintptr_t>(first) | pitch) % 4 == 0;
+  if (in_words && rows == keys.count) return {static_cast<const float*>(first), pitch / 4, 1};
+  gather_for_dots<kPairs>(spare, tensor, keys, rows, size);
+  return as_is(spare);
 }
 
 // The length of a row from gather_for_dots.
@@ -60,11 +82,28 @@ constexpr int64_t words_in(int64_t padded_size) {
   return kPairs ? round_up(padded_size / 2, kLanes) : padded_size;
 }
 
+// It may go on to the next multiple of four in both extents.
 HWY_NOINLINE inline void transpose(Tile to, Tile from, int64_t rows, int64_t cols) {
+#if HWY_TARGET == HWY_SCALAR
   for (int64_t row = 0; row < rows; ++row) {
-#pragma GCC unroll 8
     for (int64_t col = 0; col < cols; ++col) to[col][row] = from[row][col];
   }
+#else
+  const hn::Full128<float> four;
+  for (int64_t row = 0; row < rows; row += 4) {
+    for (int64_t col = 0; col < cols; col += 4) {
+      const auto line = [&](int64_t i) HWY_ATTR { return hn::LoadU(four, from[row + i] + col); };
+      const auto even_low = hn::InterleaveLower(four, line(0), line(2));
+      const auto even_high = hn::InterleaveUpper(four, line(0), line(2));
+      const auto odd_low = hn::InterleaveLower(four, line(1), line(3));
+      const auto odd_high = hn::InterleaveUpper(four, line(1), line(3));
+      hn::StoreU(hn::InterleaveLower(four, even_low, odd_low), four, to[col] + row);
+      hn::StoreU(hn::InterleaveUpper(four, even_low, odd_low), four, to[col + 1] + row);
+      hn::StoreU(hn::InterleaveLower(four, even_high, odd_high), four, to[col + 2] + row);
+      hn::StoreU(hn::InterleaveUpper(four, even_high, odd_high), four, to[col + 3] + row);
+    }
+  }
+#endif
 }
 
 // Writes each column of `sums`, times its scale, to its head. `spare` has room for the transpose.

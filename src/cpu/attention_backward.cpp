@@ -105,12 +105,12 @@ void differentiate_as(const op::AttentionBackward& op, const QueryTile& tile, Ti
   for (KeyTile keys; walk.next(keys); started = true) {
     const int64_t rows = round_up(keys.places.count, kProductRows);
     const int64_t first = keys.places.row[0];
-    gather_for_dots<kPairs>(for_dots, attention.v, keys.places, rows, size);
-    multiply<kPairs>(scores.gradients, as_is(for_dots), gradient_columns, rows, lanes, size, false);
-    gather_for_dots<kPairs>(for_dots, attention.k, keys.places, rows, size);
-    multiply<kPairs>(scores.dots, as_is(for_dots), q_columns, rows, lanes, size, false);
+    const Factor v = keys_for_dots<kPairs>(for_dots, attention.v, keys.places, rows, size);
+    multiply<kPairs>(scores.gradients, v, gradient_columns, rows, lanes, size, false);
+    const Factor k = keys_for_dots<kPairs>(for_dots, attention.k, keys.places, rows, size);
+    multiply<kPairs>(scores.dots, k, q_columns, rows, lanes, size, false);
     score_gradients<kPairs>(scores, statistics, attention, walk, keys);
-    if constexpr (kPairs) gather_for_sums<kPairs>(for_sums, attention.k, keys.places, rows, size);
+    gather_for_sums<kPairs>(for_sums, attention.k, keys.places, rows, size);
     multiply<kPairs>(q_sums, transposed(for_sums), scores.gradients, round_up(size, kProductRows), lanes, rows,
                      started);
     multiply<kPairs>({k_sums[first], padded}, as_is(scores.gradients_by_query), q_rows, rows, padded, lanes, true);

@@ -73,8 +73,8 @@ void attend_as(const op::AttentionForward& op, const QueryTile& tile, TileMemory
 
   for (KeyTile keys; walk.next(keys);) {
     const int64_t rows = round_up(keys.places.count, kProductRows);
-    gather_for_dots<kPairs>(for_dots, attention.k, keys.places, rows, size);
-    multiply<kPairs>(scores, as_is(for_dots), q, rows, lanes, size, false);
+    const Factor k = keys_for_dots<kPairs>(for_dots, attention.k, keys.places, rows, size);
+    multiply<kPairs>(scores, k, q, rows, lanes, size, false);
     update_softmax<kPairs>(softmax, scores, sums, attention, walk, keys);
     gather_for_sums<kPairs>(for_sums, attention.v, keys.places, rows, size);
     multiply<kPairs>(sums, transposed(for_sums), scores, round_up(size, kProductRows), lanes, rows, true);

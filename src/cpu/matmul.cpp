@@ -83,9 +83,10 @@ double Multiplier::measure_flops(DType dtype) {
   const op::Matmul product{all.slice_rows({0, rows}), all.slice_rows({rows, 2 * rows}),
                            all.slice_rows({2 * rows, all.rows})};
 
+  run(product);
   double best = std::numeric_limits<double>::infinity();
   const Stopwatch total;
-  for (int round = 0; round < 2 || total.seconds() < kSeconds; ++round) {
+  for (int round = 0; round < 4 || total.seconds() < kSeconds; ++round) {
     const Stopwatch one;
     run(product);
     best = std::min(best, one.seconds());

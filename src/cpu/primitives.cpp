@@ -13,13 +13,21 @@ namespace {
 // A micro-batch needs about 20 primitives, and each token count needs its own. Making one takes about a millisecond.
 constexpr size_t kMostProducts = 256;
 
-dnnl::memory::desc describe(const Tensor& tensor, bool transposed) {
+dnnl::memory::data_type type_of(const Tensor& tensor) {
   using enum dnnl::memory::data_type;
-  const auto type = tensor.dtype == DType::kFp32 ? f32 : tensor.dtype == DType::kBf16 ? bf16 : f16;
-  const int64_t stride = tensor.rows == 1 ? tensor.cols : tensor.stride;
-  if (transposed) return {{tensor.cols, tensor.rows}, type, dnnl::memory::dims{1, stride}};
-  return {{tensor.rows, tensor.cols}, type, dnnl::memory::dims{stride, 1}};
+  if (tensor.dtype == DType::kFp32) return f32;
+  return tensor.dtype == DType::kBf16 ? bf16 : f16;
 }
+
+dnnl::memory::desc describe(const Tensor& tensor, bool transposed) {
+  const int64_t stride = tensor.rows == 1 ? tensor.cols : tensor.stride;
+  if (transposed) return {{tensor.cols, tensor.rows}, type_of(tensor), dnnl::memory::dims{1, stride}};
+  return {{tensor.rows, tensor.cols}, type_of(tensor), dnnl::memory::dims{stride, 1}};
+}
+
+// Left alone, oneDNN rearranges each piece of b several times. Doing that once beforehand gains 5 to 15%, if the copy
+// serves many rows and stays in the cache. With a transposed `a` it gains nothing.
+bool packs_b(const op::Matmul& op) { return !op.transpose_a && op.out.rows >= 400 && op.b.bytes() <= (16 << 20); }
 
 // Empty if oneDNN has nothing for a 16-bit product, or only its reference loops.
 dnnl::matmul::primitive_desc plan(const dnnl::engine& engine, const op::Matmul& op) {
@@ -31,7 +39,8 @@ dnnl::matmul::primitive_desc plan(const dnnl::engine& engine, const op::Matmul& 
     attributes.set_post_ops(sum);
   }
   const auto a = describe(op.a, op.transpose_a);
-  const auto b = describe(op.b, op.transpose_b);
+  auto b = describe(op.b, op.transpose_b);
+  if (packs_b(op)) b = {{inner_extent(op), op.out.cols}, type_of(op.b), dnnl::memory::format_tag::any};
   const auto out = describe(op.out, false);
   const bool optional = op.a.dtype != DType::kFp32;
 #if DNNL_VERSION_MAJOR >= 3
@@ -60,6 +69,9 @@ struct Primitives::Product {
   dnnl::matmul primitive;
   std::unordered_map<int, dnnl::memory> arguments;
   int64_t scratchpad_bytes = 0;
+  dnnl::reorder pack;  // From `b` to the primitive's weights, if it has its own layout for them.
+  dnnl::memory b;
+  int64_t packed_bytes = 0;
   int64_t last_call = 0;
 };
 
@@ -95,6 +107,11 @@ Primitives::Product& Primitives::find(const op::Matmul& op) {
                                            {DNNL_ARG_SCRATCHPAD, description.scratchpad_desc()}}) {
       product->arguments.emplace(argument, dnnl::memory(layout, engine_->engine, nullptr));
     }
+    if (const auto b = describe(op.b, op.transpose_b); packs_b(op) && description.weights_desc() != b) {
+      product->b = dnnl::memory(b, engine_->engine, nullptr);
+      product->pack = dnnl::reorder(product->b, product->arguments.at(DNNL_ARG_WEIGHTS));
+      product->packed_bytes = static_cast<int64_t>(description.weights_desc().get_size());
+    }
   }
   if (products_.size() == kMostProducts) {
     products_.erase(std::ranges::min_element(products_, {}, [](const auto& entry) { return entry.second->last_call; }));
@@ -109,8 +126,15 @@ bool Primitives::try_run(const op::Matmul& op) {
   product.last_call = ++calls_;
   if (!product.primitive) return false;
 
+  dnnl::memory& weights = product.arguments.at(DNNL_ARG_WEIGHTS);
+  if (product.pack) {
+    product.b.set_data_handle(op.b.data);
+    weights.set_data_handle(packed_.take<std::byte>(product.packed_bytes));
+    product.pack.execute(engine_->stream, product.b, weights);
+  } else {
+    weights.set_data_handle(op.b.data);
+  }
   product.arguments.at(DNNL_ARG_SRC).set_data_handle(op.a.data);
-  product.arguments.at(DNNL_ARG_WEIGHTS).set_data_handle(op.b.data);
   product.arguments.at(DNNL_ARG_DST).set_data_handle(op.out.data);
   product.arguments.at(DNNL_ARG_SCRATCHPAD).set_data_handle(scratchpad_.take<std::byte>(product.scratchpad_bytes));
   product.primitive.execute(engine_->stream, product.arguments);

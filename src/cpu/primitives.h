@@ -37,6 +37,7 @@ class Primitives {
   bool bf16_units_ = false;
   bool fp16_units_ = false;
   Scratch scratchpad_;
+  Scratch packed_;
 };
 
 }  // namespace preftune::cpu

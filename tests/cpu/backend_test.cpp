@@ -53,7 +53,7 @@ TEST(CpuBackend, MeasuresEachPeakOnce) {
 TEST(CpuBackend, RepeatedOperationsTouchNoNewPages) {
   const auto backend = make_cpu_backend(1);
   for (const Prepare& prepare :
-       {matmul(DType::kBf16, {300, 500, 400, true, false, true, true}), matmul(DType::kFp16, {300, 500, 400}),
+       {matmul(DType::kBf16, {400, 500, 300, true, false, true, true}), matmul(DType::kFp16, {400, 500, 300}),
         attention_backward(DType::kBf16, {.segments = packed_segments({{300, 200}})})}) {
     Operands operands(*backend, Layout::kDense);
     const Operation operation = prepare(operands);
@@ -67,7 +67,7 @@ TEST(CpuBackend, RepeatedOperationsTouchNoNewPages) {
 TEST(Matmul, IsRightAcrossBlocksInEachExtent) {
   const auto backend = make_cpu_backend(2);
   for (const DType dtype : kTypes) {
-    for (const auto [m, n, k] : {std::array{2100, 9, 17}, {9, 2100, 17}, {20, 70, 4201}, {150, 200, 130}}) {
+    for (const auto [m, n, k] : {std::array{2100, 9, 17}, {9, 2100, 17}, {20, 70, 4201}, {401, 70, 67}}) {
       expect_plain_result(*backend, dtype, {m, n, k, false, true, false, false});
       expect_plain_result(*backend, dtype, {m, n, k, false, false, true, false});
       expect_plain_result(*backend, dtype, {m, n, k, true, false, true, true});
