@@ -7,6 +7,6 @@ target_link_libraries(operation_cases PUBLIC preftune::backend)
 target_compile_options(operation_cases PRIVATE -O1)
 
 add_executable(operation_benchmark operation_benchmark_main.cpp)
-find_package(Boost REQUIRED GLOBAL COMPONENTS program_options)
+find_package(Boost CONFIG REQUIRED GLOBAL COMPONENTS program_options)
 target_link_libraries(operation_benchmark PRIVATE operation_cases preftune::cpu Boost::program_options)
 target_compile_options(operation_benchmark PRIVATE -O0)
