@@ -52,6 +52,7 @@ class ModelWriter {
   DType dtype_;
   std::vector<Range> shards_;  // Of `tensors_`.
   Staging staging_;
+  std::vector<std::string> staged_;  // The files, in the order in which they are published.
   std::optional<File> file_;
   size_t shards_opened_ = 0;
   int64_t offset_ = 0;  // In `file_`.

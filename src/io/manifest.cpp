@@ -1,0 +1,161 @@
+#include "io/manifest.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "io/boxes.h"
+#include "io/digest.h"
+#include "io/file.h"
+#include "io/percent_encoding.h"
+
+namespace preftune {
+namespace {
+
+using nlohmann::json;
+
+constexpr const char* kFormat = "preftune-checkpoint";
+
+json to_json(const FileRecord& file) { return {{"bytes", file.bytes}, {"sha256", file.sha256}}; }
+
+json to_json(const StoredTensor& tensor) {
+  json pieces = json::array();
+  for (const auto& [rank, box] : tensor.pieces) {
+    pieces.push_back({rank, box.rows.begin, box.rows.end, box.cols.begin, box.cols.end});
+  }
+  return {{"dtype", name_of(tensor.dtype)}, {"shape", tensor.shape}, {"pieces", std::move(pieces)}};
+}
+
+FileRecord file_from(const json& file) { return {file.at("bytes"), file.at("sha256")}; }
+
+StoredTensor tensor_from(const json& value) {
+  StoredTensor tensor{value.at("shape"), dtype_named(value.at("dtype").get<std::string>())};
+  for (const json& piece : value.at("pieces")) {
+    tensor.pieces.push_back({piece.at(0), {{piece.at(1), piece.at(2)}, {piece.at(3), piece.at(4)}}});
+  }
+  return tensor;
+}
+
+// One line for each note, file and tensor: a job of many ranks has a million pieces.
+std::string laid_out(const json& value, const std::string& indent) {
+  if (!value.is_structured() || value.empty()) return value.dump();
+  const json& first = value.front();
+  if (value.is_object() && (value.contains("pieces") || value.contains("bytes")) && !first.is_object()) {
+    return value.dump();
+  }
+  std::string text;
+  for (const auto& [key, item] : value.items()) {
+    text += fmt::format("{}\n{}  {}{}", text.empty() ? "" : ",", indent,
+                        value.is_object() ? json(key).dump() + ": " : "", laid_out(item, indent + "  "));
+  }
+  return value.is_object() ? fmt::format("{{{}\n{}}}", text, indent) : fmt::format("[{}\n{}]", text, indent);
+}
+
+// The first line holds the checksum of all the others.
+std::string first_line(std::string_view rest) { return fmt::format("{{ \"sha256\": \"{}\",\n", sha256(rest)); }
+
+Manifest manifest_from(const json& root) {
+  Manifest manifest{root.at("id"), root.at("step"), dtype_named(root.at("save_dtype").get<std::string>())};
+  root.at("notes").get_to(manifest.notes);
+  for (const auto& [name, file] : root.at("model_files").items()) {
+    if (!is_inner_path(name)) throw InputError("\"{}\" lies outside the checkpoint", name);
+    manifest.model_files[name] = file_from(file);
+  }
+  for (const json& shard : root.at("shards")) manifest.shards[shard.at("rank")] = file_from(shard);
+  for (const auto& [section, tensors] : root.at("sections").items()) {
+    for (const auto& [name, value] : tensors.items()) {
+      const StoredTensor& tensor = manifest.sections[section][name] = tensor_from(value);
+      if (!std::ranges::all_of(tensor.pieces,
+                               [&](const Piece& piece) { return manifest.shards.contains(piece.rank); })) {
+        throw InputError("{} has a piece in a shard that is not listed", name);
+      }
+    }
+  }
+  return manifest;
+}
+
+}  // namespace
+
+void Manifest::add(const std::string& section, const std::string& name, const StoredTensor& tensor) {
+  StoredTensor& known = sections[section].try_emplace(name, StoredTensor{tensor.shape}).first->second;
+  if (known.pieces.empty()) known.dtype = tensor.dtype;
+  if (known.shape != tensor.shape || (!tensor.pieces.empty() && known.dtype != tensor.dtype)) {
+    throw Error("internal error: {}/{} was saved both as {} {} and as {} {}", section, name, name_of(known.dtype),
+                format_shape(known.shape), name_of(tensor.dtype), format_shape(tensor.shape));
+  }
+  known.pieces.insert(known.pieces.end(), tensor.pieces.begin(), tensor.pieces.end());
+}
+
+std::string Manifest::first_badly_covered() const {
+  for (const auto& [section, tensors] : sections) {
+    for (const auto& [name, tensor] : tensors) {
+      std::vector<Box> boxes(tensor.pieces.size());
+      std::ranges::transform(tensor.pieces, boxes.begin(), &Piece::box);
+      if (!cover_exactly_once({name, tensor.shape}, boxes)) return fmt::format("{}/{}", section, name);
+    }
+  }
+  return "";
+}
+
+std::string manifest_text(const Manifest& manifest) {
+  json root = {{"format", kFormat},
+               {"format_version", kCheckpointFormatVersion},
+               {"id", manifest.id},
+               {"step", manifest.step},
+               {"save_dtype", name_of(manifest.save_dtype)},
+               {"notes", manifest.notes},
+               {"model_files", json::object()},
+               {"shards", json::array()},
+               {"sections", json::object()}};
+  for (const auto& [name, file] : manifest.model_files) root["model_files"][name] = to_json(file);
+  for (const auto& [rank, file] : manifest.shards) {
+    root["shards"].push_back(to_json(file));
+    root["shards"].back()["rank"] = rank;
+  }
+  for (const auto& [section, tensors] : manifest.sections) {
+    for (const auto& [name, tensor] : tensors) root["sections"][section][name] = to_json(tensor);
+  }
+  try {
+    const std::string rest = laid_out(root, "").substr(std::size("{\n") - 1) + "\n";
+    return first_line(rest) + rest;
+  } catch (const json::type_error& failure) {
+    throw Error("A checkpoint's names and notes must be UTF-8 ({}).", failure.what());
+  }
+}
+
+Manifest parse_manifest(const std::string& text, const std::filesystem::path& path) {
+  const auto damaged = [&](std::string_view fault) {
+    return InputError("{}: is damaged ({}). Restore it, or use another checkpoint.", path.string(), fault);
+  };
+  const json root = json::parse(text, nullptr, false);
+  if (!root.is_object()) throw damaged("it is not a JSON object");
+  if (root.value("format", json()) != json(kFormat)) {
+    throw InputError("{}: is not the manifest of a preftune checkpoint. Give a checkpoint-N folder.", path.string());
+  }
+  // The version is read before all else, since a later format may change all else.
+  const json version = root.value("format_version", json());
+  if (!version.is_number_unsigned() || version.get<uint64_t>() == 0) throw damaged("it has no format_version");
+  if (version.get<uint64_t>() > kCheckpointFormatVersion) {
+    throw InputError("{}: has format version {}, and this preftune reads up to version {}. Use a newer preftune.",
+                     path.string(), version.dump(), kCheckpointFormatVersion);
+  }
+  if (!text.starts_with(first_line(std::string_view(text).substr(text.find('\n') + 1)))) {
+    throw damaged("its checksum does not match");
+  }
+  try {
+    return manifest_from(root);
+  } catch (const json::exception& failure) {
+    throw damaged(failure.what());
+  } catch (const InputError& failure) {
+    throw damaged(failure.what());
+  }
+}
+
+std::string shard_file_name(int rank) { return fmt::format("rank-{:05}.h5", rank); }
+
+std::string dataset_name(const std::string& section, const std::string& tensor, const Box& box) {
+  return fmt::format("/{}/{}[{}:{},{}:{}]", percent_encoded(section), percent_encoded(tensor), box.rows.begin,
+                     box.rows.end, box.cols.begin, box.cols.end);
+}
+
+}  // namespace preftune

@@ -1,0 +1,60 @@
+#include "io/model_files.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/files.h"
+#include "io/file.h"
+
+namespace preftune {
+namespace fs = std::filesystem;
+namespace {
+
+constexpr std::string_view kTemplatesFolder = "additional_chat_templates/";
+
+}  // namespace
+
+bool is_model_file(std::string_view name) {
+  if (!name.starts_with(kTemplatesFolder)) return std::ranges::count(kModelFileNames, name) > 0;
+  return name.ends_with(".jinja") && is_plain_name(name.substr(kTemplatesFolder.size()));
+}
+
+std::vector<std::string> list_model_files(const fs::path& folder) {
+  std::vector<std::string> names;
+  std::error_code absent;
+  for (const char* name : kModelFileNames) {
+    // A link to nothing is listed, so that it is reported and not passed over.
+    if (fs::exists(fs::symlink_status(folder / name, absent))) names.emplace_back(name);
+  }
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder / kTemplatesFolder, absent)) {
+    std::string name = std::string(kTemplatesFolder) + entry.path().filename().string();
+    if (is_model_file(name)) names.push_back(std::move(name));
+  }
+  return names;
+}
+
+ModelFiles read_model_files(const fs::path& folder) {
+  std::error_code absent;
+  if (!fs::is_directory(folder, absent)) {
+    throw InputError("{}: is not a folder. Give the folder that holds the model's config.json.", folder.string());
+  }
+  ModelFiles files;
+  for (const std::string& name : list_model_files(folder)) files[name] = read_file(folder / name);
+  if (files.contains(kConfigFile)) return files;
+  if (fs::exists(folder / "manifest.json", absent)) {
+    throw InputError(
+        "{}: is a checkpoint, not a model. Give it as resume_from_checkpoint, or run preftune-merge on it.",
+        folder.string());
+  }
+  throw InputError("{}: has no config.json. Give a Hugging Face model folder.", folder.string());
+}
+
+void write_model_files(const fs::path& folder, const ModelFiles& files) {
+  for (const auto& [name, bytes] : files) {
+    require(is_inner_path(name), "a model's file lies inside its folder");
+    make_folder((folder / name).parent_path());
+    write_file(folder / name, bytes);
+  }
+}
+
+}  // namespace preftune

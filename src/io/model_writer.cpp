@@ -1,0 +1,162 @@
+#include "io/model_writer.h"
+
+#include <array>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "base/error.h"
+#include "base/files.h"
+#include "io/boxes.h"
+#include "io/model_weights.h"
+#include "io/safetensors.h"
+
+namespace preftune {
+namespace fs = std::filesystem;
+namespace {
+
+using nlohmann::ordered_json;
+
+std::string config_with_dtype(const std::string& text, DType dtype) {
+  constexpr std::array kTorchNames{"float32", "bfloat16", "float16"};  // In DType's order.
+  const char* name = kTorchNames.at(static_cast<size_t>(dtype));
+  ordered_json config = ordered_json::parse(text, nullptr, false);
+  if (!config.is_object()) throw InputError("The model's config.json is not a JSON object. Download or copy it again.");
+  // Every version of transformers reads the older key.
+  if (config.contains("torch_dtype") || !config.contains("dtype")) config["torch_dtype"] = name;
+  if (config.contains("dtype")) config["dtype"] = name;
+  return config.dump(2) + "\n";
+}
+
+std::vector<Range> divide_into_shards(const std::vector<TensorInfo>& tensors, DType dtype, int64_t limit) {
+  std::vector<Range> shards;
+  std::set<std::string_view> names;
+  int64_t held = 0;
+  for (int64_t i = 0; i < std::ssize(tensors); ++i) {
+    require(lies_in(tensors[i], {}) && whole(tensors[i]).size() > 0, "a weight is a vector or a matrix, with values");
+    require(names.insert(tensors[i].name).second, "each weight has its own name");
+    const int64_t bytes = whole(tensors[i]).size() * size_of(dtype);
+    if (shards.empty() || held + bytes > limit) {
+      shards.push_back({i, i});
+      held = 0;
+    }
+    ++shards.back().end;
+    held += bytes;
+  }
+  return shards;
+}
+
+bool is_shard_name(std::string_view name) {
+  constexpr std::string_view kPattern = "model-#####-of-#####.safetensors";
+  return std::ranges::equal(name, kPattern, [](char letter, char expected) {
+    return expected == '#' ? letter >= '0' && letter <= '9' : letter == expected;
+  });
+}
+
+}  // namespace
+
+ModelWriter::Staging::Staging(const fs::path& folder)
+    : path_(folder / ".model.partial"), made_parent_(!fs::exists(folder)) {
+  make_folder(folder);
+  remove_path(path_);
+  make_folder(path_);
+}
+
+ModelWriter::Staging::~Staging() {
+  std::error_code ignored;
+  fs::remove_all(path_, ignored);
+  if (made_parent_) fs::remove(path_.parent_path(), ignored);  // Succeeds only if nothing was published.
+}
+
+ModelWriter::ModelWriter(const fs::path& folder, const ModelFiles& files, std::vector<TensorInfo> tensors, DType dtype,
+                         int64_t shard_bytes)
+    : folder_(folder),
+      tensors_(std::move(tensors)),
+      dtype_(dtype),
+      shards_(divide_into_shards(tensors_, dtype, shard_bytes)),
+      staging_(folder) {
+  if (dtype == DType::kInt32) throw InputError("A model cannot be saved as int32. Use fp32, bf16 or fp16.");
+  require(!tensors_.empty() && files.contains(kConfigFile), "a model has weights and a config.json");
+  ModelFiles small_files = files;
+  small_files[kConfigFile] = config_with_dtype(files.at(kConfigFile), dtype);
+  for (const auto& [name, bytes] : small_files) staged_.push_back(name);
+  // Loaders start from the index, or from the single file, so that is published last.
+  for (size_t shard = 0; shard < shards_.size(); ++shard) staged_.push_back(shard_name(shard));
+  if (shards_.size() > 1) {
+    staged_.emplace_back(kWeightsIndexFile);
+    small_files[kWeightsIndexFile] = index_text();
+  }
+  write_model_files(staging_.path(), small_files);
+}
+
+std::string ModelWriter::shard_name(size_t shard) const {
+  return shards_.size() == 1 ? kWeightsFile
+                             : fmt::format("model-{:05}-of-{:05}.safetensors", shard + 1, shards_.size());
+}
+
+std::string ModelWriter::index_text() const {
+  ordered_json weight_map;
+  int64_t elements = 0;
+  for (size_t shard = 0; shard < shards_.size(); ++shard) {
+    for (int64_t i = shards_[shard].begin; i < shards_[shard].end; ++i) {
+      weight_map[tensors_[i].name] = shard_name(shard);
+      elements += whole(tensors_[i]).size();
+    }
+  }
+  ordered_json index;
+  index["metadata"]["total_size"] = elements * size_of(dtype_);
+  index["weight_map"] = std::move(weight_map);
+  return index.dump(2) + "\n";
+}
+
+void ModelWriter::open_next_shard() {
+  const Range shard = shards_.at(shards_opened_);
+  const std::string header = safetensors_header(std::span(tensors_).subspan(shard.begin, shard.size()), dtype_);
+  file_.emplace(staging_.path() / shard_name(shards_opened_++), File::Mode::kWrite);
+  file_->write(0, header.data(), std::ssize(header));
+  offset_ = std::ssize(header);
+}
+
+void ModelWriter::append(const Tensor& rows) {
+  if (rows.empty()) return;
+  require(tensor_ < std::ssize(tensors_) && rows.cols == tensors_[tensor_].cols() &&
+              row_ + rows.rows <= tensors_[tensor_].rows(),
+          "the rows continue the current tensor");
+  if (!file_) open_next_shard();
+  for_each_band({{0, rows.rows}, {0, rows.cols}}, dtype_, [&](const Box& band, const Tensor& values) {
+    convert_on_host(values, rows.slice_rows(band.rows));
+    file_->write(offset_, values.data, values.bytes());
+    offset_ += values.bytes();
+  });
+  row_ += rows.rows;
+  if (row_ < tensors_[tensor_].rows()) return;
+  row_ = 0;
+  if (++tensor_ < shards_[shards_opened_ - 1].end) return;
+  file_->sync();
+  file_.reset();
+}
+
+// The entry points go first, so that a crash never leaves something that loads as a mixture of two models.
+void ModelWriter::remove_earlier_model() const {
+  remove_path(folder_ / kWeightsFile);
+  remove_path(folder_ / kWeightsIndexFile);
+  std::vector<std::string> stale;
+  if (fs::exists(folder_ / kConfigFile)) stale = list_model_files(folder_);
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder_)) {
+    if (is_shard_name(entry.path().filename().string())) stale.push_back(entry.path().filename());
+  }
+  for (const std::string& name : stale) {
+    if (std::ranges::count(staged_, name) == 0) remove_path(folder_ / name);
+  }
+}
+
+void ModelWriter::finish() {
+  require(tensor_ == std::ssize(tensors_), "every tensor has been appended");
+  remove_earlier_model();
+  for (const std::string& name : staged_) {
+    make_folder((folder_ / name).parent_path());
+    publish(staging_.path() / name, folder_ / name);
+  }
+  remove_path(staging_.path());
+}
+
+}  // namespace preftune
