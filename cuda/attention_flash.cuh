@@ -1,0 +1,277 @@
+// What the three flash kernels are made of: tiles in shared memory, a warp's products on tensor cores, and the mask.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <numbers>
+#include <type_traits>
+
+#include "cuda/attention_walk.cuh"
+#include "cuda/device.cuh"
+#include "cuda/matrix.cuh"
+#include "cuda/reduce.cuh"
+
+namespace preftune::cuda {
+
+inline constexpr int kChunk = 8;  // Elements in 16 bytes.
+inline constexpr float kLog2E = std::numbers::log2e_v<float>;
+
+// A row in shared memory ends in a spare chunk. That makes its stride an odd number of chunks, so the 8 rows that
+// ldmatrix reads at once lie in different banks, and every address is a lane's base plus a constant.
+//
+// Each kernel's Shape adds to this: a block of kThreads keeps kRows rows in kSharedBytes, a warp has kSlabs slabs of 16
+// of them, and the other side goes by in steps of kStep rows.
+template <int kHeadSize>
+struct HeadShape {
+  static constexpr int kHead = kHeadSize;
+  static constexpr int kStride = kHead + kChunk;
+  static constexpr int kRowBytes = 2 * kStride;
+};
+
+// A warp's fp32 matrix [16 kSlabs, kCols], spread over its lanes' registers as mma leaves it.
+template <int kSlabs, int kCols>
+struct Fragments {
+  // A thread has values in this many rows.
+  static constexpr int kOwnRows = 2 * kSlabs;
+
+  __device__ static int row(int own_row) { return 8 * own_row + threadIdx.x % kLanes / kQuad; }
+  __device__ static int col(int own_col) { return own_col / 2 * 8 + own_col % 2 + threadIdx.x % kQuad * 2; }
+
+  __device__ float& operator()(int own_row, int own_col) {
+    return values[own_row / 2][own_col / 2][own_row % 2 * 2 + own_col % 2];
+  }
+
+  // Calls `visit(value, own_row, own_col)`. The indices are constants once this is unrolled.
+  template <class Visit>
+  __device__ __forceinline__ void each(Visit visit) {
+#pragma unroll
+    for (int own_row = 0; own_row < kOwnRows; ++own_row) {
+#pragma unroll
+      for (int own_col = 0; own_col < kCols / kQuad; ++own_col) visit((*this)(own_row, own_col), own_row, own_col);
+    }
+  }
+
+  float values[kSlabs][kCols / 8][4] = {};
+};
+
+template <class T>
+__device__ __forceinline__ uint32_t round_pair(float low, float high) {
+  uint32_t bits;
+  if constexpr (std::is_same_v<T, __half>) {
+    const __half2_raw pair = __floats2half2_rn(low, high);
+    memcpy(&bits, &pair, sizeof bits);
+  } else {
+    const __nv_bfloat162_raw pair = __floats2bfloat162_rn(low, high);
+    memcpy(&bits, &pair, sizeof bits);
+  }
+  return bits;
+}
+
+// Shares a tile's chunks among the block, 128 bytes of a row to 8 neighbouring threads. Calls `visit(row, col)`.
+template <class Shape, int kRows, class Visit>
+__device__ __forceinline__ void each_chunk(Visit visit) {
+  constexpr int kRowThreads = 8;
+  constexpr int kPassRows = Shape::kThreads / kRowThreads;
+  constexpr int kPassCols = kRowThreads * kChunk;
+#pragma unroll
+  for (int first_row = 0; first_row < kRows; first_row += kPassRows) {
+    const int row = first_row + threadIdx.x / kRowThreads;
+#pragma unroll
+    for (int first_col = 0; first_col < Shape::kHead; first_col += kPassCols) {
+      const int col = first_col + threadIdx.x % kRowThreads * kChunk;
+      if ((first_row + kPassRows <= kRows || row < kRows) &&
+          (first_col + kPassCols <= Shape::kHead || col < Shape::kHead)) {
+        visit(row, col);
+      }
+    }
+  }
+}
+
+// Starts to copy `count` heads into a tile, from `source(row)`. The rest of the tile becomes zero.
+template <class Shape, int kRows, class T, class Source>
+__device__ __forceinline__ void load_tile(T* tile, int count, int head_size, Source source) {
+  each_chunk<Shape, kRows>([&](int row, int col) {
+    cp_async<16>(tile + row * Shape::kStride + col, source(row) + col, row < count && col < head_size);
+  });
+}
+
+template <class Shape, int kRows, class T>
+__device__ __forceinline__ void load_tile(T* tile, int count, int head_size, Matrix<T> from, int first_row,
+                                          int column) {
+  const T* first = from.at(first_row, column);
+  load_tile<Shape, kRows>(tile, count, head_size, [&](int row) { return first + row * from.stride; });
+}
+
+// Rounds a warp's sums into the tile at `corner`. From there store_tile can write whole sectors.
+template <class Shape, class T, int kCols>
+__device__ __forceinline__ void stage(T* corner, Fragments<Shape::kSlabs, kCols>& sums, float factor) {
+  sums.each([&](float& value, int own_row, int own_col) {
+    if (own_col % 2 != 0) return;
+    *reinterpret_cast<uint32_t*>(corner + sums.row(own_row) * Shape::kStride + sums.col(own_col)) =
+        round_pair<T>(factor * value, factor * sums(own_row, own_col + 1));
+  });
+}
+
+template <class Shape, class T>
+__device__ __forceinline__ void store_tile(Matrix<T> to, int first_row, int column, const T* tile, int count,
+                                           int head_size) {
+  each_chunk<Shape, Shape::kRows>([&](int row, int col) {
+    if (row >= count || col >= head_size) return;
+    *reinterpret_cast<uint4*>(to.at(first_row + row, column + col)) =
+        *reinterpret_cast<const uint4*>(tile + row * Shape::kStride + col);
+  });
+}
+
+// products += own other^T, for the warp's own rows and a step of the other side.
+template <class Shape, class T>
+__device__ __forceinline__ void add_products(Fragments<Shape::kSlabs, Shape::kStep>& products, const T* own,
+                                             const T* other) {
+  const int lane = threadIdx.x % kLanes;
+  own += lane % 16 * Shape::kStride + lane / 16 * kChunk;
+  other += (lane / 16 * 8 + lane % 8) * Shape::kStride + lane / 8 % 2 * kChunk;
+#pragma unroll
+  for (int col = 0; col < Shape::kHead; col += 16) {
+    uint32_t a[Shape::kSlabs][4];
+#pragma unroll
+    for (int slab = 0; slab < Shape::kSlabs; ++slab) ldmatrix(a[slab], own + 16 * slab * Shape::kStride + col);
+#pragma unroll
+    for (int n = 0; n < Shape::kStep / 8; n += 2) {
+      uint32_t b[4];
+      ldmatrix(b, other + 8 * n * Shape::kStride + col);
+#pragma unroll
+      for (int slab = 0; slab < Shape::kSlabs; ++slab) {
+        mma<T>(products.values[slab][n], a[slab], b[0], b[1]);
+        mma<T>(products.values[slab][n + 1], a[slab], b[2], b[3]);
+      }
+    }
+  }
+}
+
+// sums += weights other. Two neighbouring results of mma are laid out as its next left operand, so the weights stay in
+// their registers.
+template <class Shape, class T, int kCols>
+__device__ __forceinline__ void add_weighted(Fragments<Shape::kSlabs, kCols>& sums,
+                                             const Fragments<Shape::kSlabs, Shape::kStep>& weights, const T* other) {
+  const int lane = threadIdx.x % kLanes;
+  other += lane % 16 * Shape::kStride + lane / 16 * kChunk;
+#pragma unroll
+  for (int row = 0; row < Shape::kStep; row += 16) {
+    uint32_t a[Shape::kSlabs][4];
+#pragma unroll
+    for (int slab = 0; slab < Shape::kSlabs; ++slab) {
+#pragma unroll
+      for (int r = 0; r < 4; ++r) {
+        const float (&four)[4] = weights.values[slab][row / 8 + r / 2];
+        a[slab][r] = round_pair<T>(four[r % 2 * 2], four[r % 2 * 2 + 1]);
+      }
+    }
+#pragma unroll
+    for (int n = 0; n < kCols / 8; n += 2) {
+      uint32_t b[4];
+      ldmatrix_transposed(b, other + row * Shape::kStride + 8 * n);
+#pragma unroll
+      for (int slab = 0; slab < Shape::kSlabs; ++slab) {
+        mma<T>(sums.values[slab][n], a[slab], b[0], b[1]);
+        mma<T>(sums.values[slab][n + 1], a[slab], b[2], b[3]);
+      }
+    }
+  }
+}
+
+// How the mask cuts a warp's products in one step. kOwn is the side that their rows are on.
+template <class Shape, Side kOwn>
+struct Mask {
+  static constexpr int kQueries = kOwn == Side::kQueries ? 16 * Shape::kSlabs : Shape::kStep;
+  static constexpr int kKeys = kOwn == Side::kQueries ? Shape::kStep : 16 * Shape::kSlabs;
+
+  __device__ bool hides_all() const { return distance + kQueries <= 0 || distance - kKeys + 1 >= window; }
+  __device__ bool hides_any() const { return distance - kKeys + 1 < 0 || distance + kQueries > window; }
+
+  __device__ __forceinline__ void apply(Fragments<Shape::kSlabs, Shape::kStep>& scores) const {
+    if (!hides_any()) return;
+    scores.each([&](float& score, int own_row, int own_col) {
+      const int lead = scores.row(own_row) - scores.col(own_col);
+      const auto apart = static_cast<unsigned>(distance + (kOwn == Side::kQueries ? lead : -lead));
+      if (apart >= static_cast<unsigned>(window)) score = -INFINITY;
+    });
+  }
+
+  int distance;  // The first query's position less the first key's.
+  int window;
+};
+
+// To about 1e-7. The hardware's tanh errs by 5e-4, which a cap of 50 would turn into 2% of a probability.
+__device__ __forceinline__ float fast_tanh(float x) { return 1 - __fdividef(2, fast_exp2(2 * kLog2E * x) + 1); }
+
+// Applies the soft cap, if there is one, to the products, and its derivative to their gradients.
+template <int kSlabs, int kCols>
+__device__ __forceinline__ void cap_with_gradients(const AttentionPlan& plan, Fragments<kSlabs, kCols>& scores,
+                                                   Fragments<kSlabs, kCols>& gradients) {
+  if (!plan.capped) return;
+  scores.each([&](float& score, int own_row, int own_col) {
+    score = fast_tanh(plan.inner_scale * score);
+    gradients(own_row, own_col) *= 1 - score * score;
+  });
+}
+
+// The walk of a block of queries. A step has an early and a late half, each with its own tile of k or v, and while one
+// half computes, the other's tile is on its way. Both get the step's mask, and neither runs if it hides all.
+template <class Shape, class T, class Early, class Late>
+__device__ __forceinline__ void walk_keys(const AttentionPlan& plan, const QueryTile& queries, int warp_row,
+                                          T* early_tile, Matrix<T> early_source, Early early, T* late_tile,
+                                          Matrix<T> late_source, Late late) {
+  const int column = plan.key_column(queries.head);
+  const auto load = [&](T* tile, Matrix<T> from, int first) {
+    load_tile<Shape, Shape::kStep>(tile, queries.key_end - first, plan.head_size,
+                                   [&](int row) { return from.at(queries.key_row(first + row), column); });
+    cp_commit();
+  };
+  load(early_tile, early_source, queries.key_begin);
+  for (int first = queries.key_begin; first < queries.key_end; first += Shape::kStep) {
+    const Mask<Shape, Side::kQueries> mask{queries.position + warp_row - first, plan.window};
+    const bool active = warp_row < queries.count && !mask.hides_all();
+    Fragments<Shape::kSlabs, Shape::kStep> products;
+    cp_wait<0>();
+    __syncthreads();
+    load(late_tile, late_source, first);
+    if (active) early(products);
+    cp_wait<0>();
+    __syncthreads();
+    if (first + Shape::kStep < queries.key_end) load(early_tile, early_source, first + Shape::kStep);
+    if (active) late(products, mask);
+  }
+}
+
+// Calls `function.operator()<T, Shape<head, compact>>()` for the smallest head that holds the attention's. A compact
+// shape is for Turing's 64 KiB, so it is only built for fp16, and only where the usual one is too large.
+template <template <int, bool> class Shape, class Function>
+void with_shape(const op::Attention& attention, const AttentionLimits& limits, const Function& function) {
+  const auto with_head = [&]<int kHead>() {
+    using Usual = Shape<kHead, false>;
+    static_assert(Usual::kSharedBytes <= 99 << 10, "the least that a GPU after Turing has");
+    if (attention.k.dtype == DType::kBf16) return function.template operator()<__nv_bfloat16, Usual>();
+    if constexpr (Usual::kSharedBytes > 64 << 10) {
+      using Compact = Shape<kHead, true>;
+      static_assert(Compact::kSharedBytes <= 64 << 10);
+      if (Usual::kSharedBytes > limits.shared_bytes) return function.template operator()<__half, Compact>();
+    }
+    function.template operator()<__half, Usual>();
+  };
+  if (attention.head_size <= 64) return with_head.template operator()<64>();
+  if (attention.head_size <= 80) return with_head.template operator()<80>();
+  if (attention.head_size <= 96) return with_head.template operator()<96>();
+  if (attention.head_size <= 128) return with_head.template operator()<128>();
+  with_head.template operator()<kMaxAttentionHeadSize>();
+}
+
+template <class Shape, class Kernel, class... Tensors>
+void launch_flash(Kernel kernel, Side side, const op::Attention& attention, cudaStream_t stream,
+                  const Tensors&... tensors) {
+  for (const TileTable& table : tile_tables(attention, side, Shape::kRows)) {
+    launch(kernel, table.blocks(), Shape::kThreads, Shape::kSharedBytes, stream, tensors..., attention.q, attention.k,
+           attention.v, AttentionPlan(attention), table);
+  }
+}
+
+}  // namespace preftune::cuda

@@ -1,0 +1,92 @@
+// Flash attention's forward pass: out = softmax(scores) v, with the softmax kept as a running maximum and sum.
+#include "cuda/attention_flash.cuh"
+#include "cuda/attention_kernels.h"
+
+namespace preftune::cuda {
+namespace {
+
+// With two slabs, each fragment of k and v that leaves shared memory serves two products. The sums of a head of 256
+// leave registers for only one.
+template <int kHeadSize, bool kCompact>
+struct ForwardShape : HeadShape<kHeadSize> {
+  static constexpr int kWarps = 4;
+  static constexpr int kSlabs = kHeadSize <= 128 ? 2 : 1;
+  static constexpr int kRows = kWarps * kSlabs * 16;
+  static constexpr int kStep = (kHeadSize <= 128 ? 64 : 32) / (kCompact ? 2 : 1);
+  static constexpr int kThreads = kWarps * kLanes;
+  static constexpr int kSharedBytes = (kRows + 2 * kStep) * HeadShape<kHeadSize>::kRowBytes;
+};
+
+template <class T, class Shape>
+__global__ void __launch_bounds__(Shape::kThreads, 1)
+    flash_forward_kernel(Matrix<T> out, Matrix<float> log_sum_exp, Matrix<T> q, Matrix<T> k, Matrix<T> v,
+                         AttentionPlan plan, const __grid_constant__ TileTable table) {
+  using Scores = Fragments<Shape::kSlabs, Shape::kStep>;
+  constexpr int kOwnRows = Scores::kOwnRows;
+  T* const q_tile = dyn_smem<T>();
+  T* const k_tile = q_tile + Shape::kRows * Shape::kStride;
+  T* const v_tile = k_tile + Shape::kStep * Shape::kStride;
+  const int warp_row = threadIdx.x / kLanes * 16 * Shape::kSlabs;
+  T* const own_q = q_tile + warp_row * Shape::kStride;
+
+  const QueryTile queries(plan, table);
+  load_tile<Shape, Shape::kRows>(q_tile, queries.count, plan.head_size, q, queries.row, plan.column(queries.head));
+
+  // Exponents are to the base 2. A total is this thread's share of its row's.
+  const float to_exponent = plan.outer_scale * kLog2E;
+  Fragments<Shape::kSlabs, Shape::kHead> sums;
+  float largest[kOwnRows];
+  float total[kOwnRows] = {};
+#pragma unroll
+  for (int r = 0; r < kOwnRows; ++r) largest[r] = kLowestScore;
+
+  const auto multiply = [&](Scores& scores) { add_products<Shape>(scores, own_q, k_tile); };
+  const auto weigh = [&](Scores& scores, const Mask<Shape, Side::kQueries>& mask) {
+    if (plan.capped) scores.each([&](float& score, int, int) { score = fast_tanh(plan.inner_scale * score); });
+    mask.apply(scores);
+    float kept[kOwnRows];
+#pragma unroll
+    for (int r = 0; r < kOwnRows; ++r) {
+      float peak = scores(r, 0);
+#pragma unroll
+      for (int c = 1; c < Shape::kStep / kQuad; ++c) peak = fmaxf(peak, scores(r, c));
+      const float previous = largest[r];
+      largest[r] = fmaxf(previous, to_exponent * quad_max(peak));
+      kept[r] = fast_exp2(previous - largest[r]);
+      total[r] *= kept[r];
+    }
+    sums.each([&](float& sum, int r, int) { sum *= kept[r]; });
+    scores.each([&](float& score, int r, int) {
+      score = fast_exp2(to_exponent * score - largest[r]);
+      total[r] += score;
+    });
+    add_weighted<Shape>(sums, scores, v_tile);
+  };
+  walk_keys<Shape>(plan, queries, warp_row, k_tile, k, multiply, v_tile, v, weigh);
+
+  float inverse[kOwnRows];
+#pragma unroll
+  for (int r = 0; r < kOwnRows; ++r) {
+    const float row_total = quad_sum(total[r]);
+    inverse[r] = 1 / row_total;
+    const int row = warp_row + Scores::row(r);
+    if (row < queries.count && threadIdx.x % kQuad == 0) {
+      *log_sum_exp.at(queries.head, queries.row + row) = (largest[r] + log2f(row_total)) / kLog2E;
+    }
+  }
+  sums.each([&](float& sum, int r, int) { sum *= inverse[r]; });
+  stage<Shape>(own_q, sums, 1);  // The walk's last barrier came after the last read of q.
+  __syncthreads();
+  store_tile<Shape>(out, queries.row, plan.column(queries.head), q_tile, queries.count, plan.head_size);
+}
+
+}  // namespace
+
+void flash_forward(const op::AttentionForward& forward, const AttentionLimits& limits, cudaStream_t stream) {
+  with_shape<ForwardShape>(forward.attention, limits, [&]<class T, class Shape>() {
+    launch_flash<Shape>(flash_forward_kernel<T, Shape>, Side::kQueries, forward.attention, stream, forward.out,
+                        forward.log_sum_exp);
+  });
+}
+
+}  // namespace preftune::cuda

@@ -1,0 +1,22 @@
+// The kernels that attention.cpp chooses between. The gradient takes two passes, one over queries and one over keys,
+// so that each sum belongs to one block. The first leaves each row's sum of out * out_gradient in the scratch tensor.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "backend/operations.h"
+#include "cuda/attention.h"
+
+namespace preftune::cuda {
+
+// Positions stay below this, so it serves as the window where there is none, and their sum is still an int.
+inline constexpr int kMaxAttentionPositions = 1 << 30;
+
+void plain_attention_forward(const op::AttentionForward& forward, cudaStream_t stream);
+void plain_attention_backward(const op::AttentionBackward& backward, cudaStream_t stream);
+
+void flash_forward(const op::AttentionForward& forward, const AttentionLimits& limits, cudaStream_t stream);
+void flash_query_gradient(const op::AttentionBackward& backward, const AttentionLimits& limits, cudaStream_t stream);
+void flash_key_gradient(const op::AttentionBackward& backward, const AttentionLimits& limits, cudaStream_t stream);
+
+}  // namespace preftune::cuda
