@@ -1,16 +1,163 @@
 #include "io/hub.h"
 
+#include <strings.h>
+
+#include <algorithm>
+#include <array>
+#include <set>
+#include <vector>
+
 #include "base/error.h"
+#include "io/environment.h"
+#include "io/hub_cache.h"
+#include "io/hub_client.h"
+#include "io/model_files.h"
+#include "io/model_weights.h"
 
 namespace preftune {
+namespace fs = std::filesystem;
+namespace {
 
-std::filesystem::path fetch_model(const std::string& name, const std::string& /*revision*/) {
-  throw InputError("{}: is not a folder, and this build cannot download models. Give a model's folder.", name);
+// A snapshot counts as holding the tokenizer when it has these, or knows them to be absent. Other programs cache only
+// the files that they use, so the rest cannot be insisted on.
+constexpr std::array kTokenizerFiles{"tokenizer_config.json", "tokenizer.json"};
+
+bool is_offline() {
+  const std::string value = first_variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}).value_or("");
+  return std::ranges::any_of(std::array{"1", "on", "yes", "true"},
+                             [&](const char* word) { return strcasecmp(value.c_str(), word) == 0; });
 }
 
-std::filesystem::path resolve_model(const std::string& name_or_path, const std::string& revision,
-                                    ModelParts /*parts*/) {
-  return std::filesystem::is_directory(name_or_path) ? name_or_path : fetch_model(name_or_path, revision).string();
+std::set<std::string> shards_in(const fs::path& index) {
+  std::set<std::string> shards;
+  for (const auto& [tensor, shard] : read_weights_index(index)) shards.insert(shard);
+  return shards;
+}
+
+// Some parts of one revision of a model.
+class Request {
+ public:
+  Request(const std::string& name, const std::string& revision, ModelParts parts)
+      : name_(name), revision_(revision.empty() ? "main" : revision), parts_(parts), cache_(name) {
+    if (!is_repository_name(name)) throw InputError("{}: is not a name on the hub. Give one as owner/model.", name);
+    if (!is_inner_path(revision_))
+      throw InputError("\"{}\" is not a revision. Give a branch, tag or commit.", revision);
+  }
+
+  std::optional<fs::path> cached() const {
+    const std::optional<std::string> commit = cache_.commit_of(revision_);
+    return commit && holds_parts(*commit) ? std::optional(cache_.snapshot(*commit)) : std::nullopt;
+  }
+
+  fs::path fetch() const {
+    if (is_offline()) {
+      if (const auto snapshot = cached()) return *snapshot;
+      throw InputError(
+          "{0}: is not a folder, {1} lacks some or all of its revision {2}, and HF_HUB_OFFLINE forbids a download. "
+          "Unset that, and run `preftune fetch {0}` on a host that has a network.",
+          name_, cache_.folder().parent_path().string(), revision_);
+    }
+    HubClient hub(name_);
+    const HubListing listing = hub.list(revision_);
+    check_offer(listing);
+    for (const std::string& file : small_files(listing)) fetch_file(hub, listing.commit, file);
+    for (const char* file : kModelFileNames) {
+      if (!listing.files.contains(file)) cache_.mark_absent(listing.commit, file);
+    }
+    if (parts_ == ModelParts::kAll) fetch_weights(hub, listing);
+    // Last, so that an update that breaks off leaves the revision at its old, whole snapshot.
+    cache_.set_commit(revision_, listing.commit);
+    return cache_.snapshot(listing.commit);
+  }
+
+ private:
+  bool holds_parts(const std::string& commit) const {
+    const auto holds = [&](const std::string& file) { return cache_.holds(commit, file); };
+    const auto settled = [&](const char* file) { return holds(file) || cache_.knows_absent(commit, file); };
+    if (!holds(kConfigFile)) return false;
+    if (parts_ == ModelParts::kConfig) return true;
+    if (!std::ranges::all_of(kTokenizerFiles, settled)) return false;
+    if (parts_ == ModelParts::kTokenizer || holds(kWeightsFile)) return true;
+    return holds(kWeightsIndexFile) &&
+           std::ranges::all_of(shards_in(cache_.snapshot(commit) / kWeightsIndexFile), holds);
+  }
+
+  void check_offer(const HubListing& listing) const {
+    if (!listing.files.contains(kConfigFile)) {
+      throw InputError("{}: has no config.json. Give a model in the format of transformers.", name_);
+    }
+    if (parts_ == ModelParts::kAll && !listing.files.contains(kWeightsFile) &&
+        !listing.files.contains(kWeightsIndexFile)) {
+      throw InputError(
+          "{}: has no safetensors weights at revision {}. Give a revision that has, or load the model in transformers "
+          "and call save_pretrained.",
+          name_, revision_);
+    }
+  }
+
+  // kTokenizerFiles come last, so that a download that breaks off is not taken for a whole tokenizer.
+  std::vector<std::string> small_files(const HubListing& listing) const {
+    if (parts_ == ModelParts::kConfig) return {kConfigFile};
+    std::vector<std::string> files;
+    std::ranges::copy_if(listing.files, std::back_inserter(files), is_model_file);
+    std::ranges::stable_partition(files,
+                                  [](const auto& file) { return std::ranges::count(kTokenizerFiles, file) == 0; });
+    return files;
+  }
+
+  void fetch_weights(HubClient& hub, const HubListing& listing) const {
+    if (listing.files.contains(kWeightsFile)) return fetch_file(hub, listing.commit, kWeightsFile);
+    cache_.mark_absent(listing.commit, kWeightsFile);
+    fetch_file(hub, listing.commit, kWeightsIndexFile);
+    const std::set<std::string> shards = shards_in(cache_.snapshot(listing.commit) / kWeightsIndexFile);
+    for (const std::string& shard : shards) {
+      if (!listing.files.contains(shard)) {
+        throw InputError("{}: lacks {}, which its index lists. Give another revision.", name_, shard);
+      }
+    }
+    for (const std::string& shard : shards) fetch_file(hub, listing.commit, shard);
+  }
+
+  // The size is checked even of a file that is cached, so that fetching again repairs one that was cut short.
+  void fetch_file(HubClient& hub, const std::string& commit, const std::string& name) const {
+    const HubFile file = hub.describe(commit, name);
+    const auto is_whole = [&](const fs::path& path) {
+      std::error_code absent;
+      return static_cast<int64_t>(fs::file_size(path, absent)) == file.bytes;
+    };
+    if (is_whole(cache_.snapshot(commit) / name)) return;
+    const File lock = cache_.lock_blob(file.etag);
+    if (!is_whole(cache_.blob(file.etag))) hub.download(file, cache_.blob(file.etag));
+    cache_.link(commit, name, file.etag);
+  }
+
+  std::string name_;
+  std::string revision_;
+  ModelParts parts_;
+  HubCache cache_;
+};
+
+}  // namespace
+
+fs::path fetch_model(const std::string& name, const std::string& revision) {
+  return Request(name, revision, ModelParts::kAll).fetch();
+}
+
+fs::path resolve_model(const std::string& name_or_path, const std::string& revision, ModelParts parts) {
+  const fs::path path = name_or_path;
+  std::error_code absent;
+  if (fs::is_directory(path, absent)) return path;
+  if (fs::exists(path, absent)) {
+    throw InputError("{}: is a file. Give the folder that holds the model's config.json.", name_or_path);
+  }
+  if (!is_repository_name(name_or_path)) throw InputError("{}: no such folder. Check the path.", name_or_path);
+  const Request request(name_or_path, revision, parts);
+  if (const auto snapshot = request.cached()) return *snapshot;
+  if (fs::is_directory(path.parent_path(), absent)) {
+    throw InputError("{0}: no such folder. Check the path or, if this is a name on the hub, run `preftune fetch {0}`.",
+                     name_or_path);
+  }
+  return request.fetch();
 }
 
 }  // namespace preftune

@@ -1,0 +1,44 @@
+// One repository in huggingface_hub's cache: refs/ maps revisions to commits, snapshots/COMMIT/ holds links into
+// blobs/, and .no_exist/COMMIT/ marks the files that a commit is known to lack.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "io/file.h"
+
+namespace preftune {
+
+std::filesystem::path hub_home();  // HF_HOME, or its default.
+
+bool is_repository_name(std::string_view name);  // "name" or "owner/name"
+bool is_hex(std::string_view text, size_t digits);
+inline bool is_commit(std::string_view revision) { return is_hex(revision, 40); }
+
+// Names, commits and etags become paths, so the caller has checked those that came from outside.
+class HubCache {
+ public:
+  explicit HubCache(const std::string& repository);
+
+  const std::filesystem::path& folder() const { return folder_; }
+  std::filesystem::path snapshot(const std::string& commit) const { return folder_ / "snapshots" / commit; }
+  std::filesystem::path blob(const std::string& etag) const { return folder_ / "blobs" / etag; }
+
+  std::optional<std::string> commit_of(const std::string& revision) const;
+  bool holds(const std::string& commit, const std::string& name) const;
+  bool knows_absent(const std::string& commit, const std::string& name) const;
+
+  void set_commit(const std::string& revision, const std::string& commit) const;
+  void mark_absent(const std::string& commit, const std::string& name) const;
+  void link(const std::string& commit, const std::string& name, const std::string& etag) const;
+
+  // Waits for other processes that download this blob, and keeps them out while the result lives.
+  File lock_blob(const std::string& etag) const;
+
+ private:
+  std::filesystem::path folder_;
+};
+
+}  // namespace preftune

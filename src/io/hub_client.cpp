@@ -1,0 +1,212 @@
+#include "io/hub_client.h"
+
+#include <algorithm>
+#include <charconv>
+#include <chrono>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <thread>
+
+#include "base/files.h"
+#include "base/log.h"
+#include "io/digest.h"
+#include "io/environment.h"
+#include "io/hub_cache.h"
+#include "io/percent_encoding.h"
+
+namespace preftune {
+namespace fs = std::filesystem;
+namespace {
+
+constexpr int kMaxAttempts = 6;
+constexpr double kFirstPauseSeconds = 0.5;
+constexpr int64_t kLongestPauseSeconds = 300;
+constexpr long kDefaultPatienceSeconds = 30;
+constexpr int64_t kMaxListingBytes = 100'000'000;
+
+std::optional<int64_t> leading_count(std::string_view text) {
+  int64_t count = 0;
+  const bool parsed = std::from_chars(text.data(), text.data() + text.size(), count).ec == std::errc();
+  return parsed && count >= 0 ? std::optional(count) : std::nullopt;
+}
+
+std::string find_token() {
+  if (const auto token = first_variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"})) return *token;
+  const auto named = first_variable({"HF_TOKEN_PATH"});
+  if (!named && !first_variable({"HF_HOME", "XDG_CACHE_HOME", "HOME"})) return "";
+  const fs::path path = named ? fs::path(*named) : hub_home() / "token";
+  return fs::exists(path) ? read_file(path) : "";
+}
+
+long patience_seconds() {
+  const auto text = first_variable({"HF_HUB_DOWNLOAD_TIMEOUT"});
+  const int64_t seconds = text ? leading_count(*text).value_or(0) : kDefaultPatienceSeconds;
+  if (seconds == 0) throw InputError("HF_HUB_DOWNLOAD_TIMEOUT is \"{}\". Set it to 1 or more seconds.", *text);
+  return std::min<int64_t>(seconds, UINT16_MAX);
+}
+
+bool may_pass(long status) {
+  return status == 408 || status == 429 || status == 500 || (status >= 502 && status <= 504);
+}
+
+std::optional<int64_t> requested_pause(const HttpReply& reply) {
+  const std::string limit = reply.header("ratelimit");
+  const size_t at = limit.find(";t=");
+  return leading_count(reply.status == 429 && at != limit.npos ? limit.substr(at + 3) : reply.header("retry-after"));
+}
+
+bool has_right_hash(const File& file, const std::string& etag) {
+  if (is_hex(etag, 64)) return sha256(file) == etag;
+  if (is_hex(etag, 40)) return git_blob_id(file) == etag;
+  log_warning("{}: the server gave no hash, so only the size is checked", file.path().string());
+  return true;
+}
+
+}  // namespace
+
+HubClient::HubClient(std::string repository)
+    : repository_(std::move(repository)),
+      token_(find_token()),
+      http_(first_variable({"HF_ENDPOINT"}).value_or("https://huggingface.co"), token_, patience_seconds()) {}
+
+HttpReply HubClient::persist(const std::string& subject, const std::function<HttpReply()>& attempt,
+                             const std::function<int64_t()>& progress) {
+  int64_t kept = progress ? progress() : 0;
+  for (int failures = 1;; ++failures) {
+    std::string fault;
+    std::optional<int64_t> pause;
+    try {
+      HttpReply reply = attempt();
+      reached_ = true;
+      if (reply.status < 400) return reply;
+      if (!may_pass(reply.status)) refuse(subject, reply);
+      fault = fmt::format("HTTP status {}", reply.status);
+      pause = requested_pause(reply);
+    } catch (const NetworkError& failure) {
+      fault = failure.what();
+    }
+    // A host that has never answered most likely has no route to the hub, and should say so at once.
+    if (!reached_) {
+      throw Error(
+          "{0}: cannot be downloaded, because {1} cannot be reached ({2}). Run `preftune fetch {0}` on a host "
+          "that has a network, or set https_proxy.",
+          repository_, http_.origin(), fault);
+    }
+    if (progress && progress() > kept) {
+      kept = progress();
+      failures = 1;
+    }
+    if (failures == kMaxAttempts) {
+      throw Error("{}: {} failed {} times ({}). Run again to go on from here.", repository_, subject, failures, fault);
+    }
+    const double seconds = pause ? static_cast<double>(std::min(*pause, kLongestPauseSeconds))
+                                 : kFirstPauseSeconds * (1 << (failures - 1));
+    log_warning("{}: {} failed ({}); trying again in {} s", repository_, subject, fault, seconds);
+    std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
+  }
+}
+
+void HubClient::refuse(const std::string& subject, const HttpReply& reply) const {
+  const std::string code = reply.header("x-error-code");
+  const char* token_fix = token_.empty() ? "set HF_TOKEN" : "check that your token gives access to it";
+  if (code == "GatedRepo") {
+    throw InputError("{}: is a gated model. Accept its terms on its page of the hub, and {}.", repository_, token_fix);
+  }
+  if (code == "RevisionNotFound") {
+    throw InputError("{}: has no {}. Give one of its branches, tags or commits.", repository_, subject);
+  }
+  if (code != "EntryNotFound" && (reply.status == 401 || reply.status == 403 || reply.status == 404)) {
+    throw InputError(
+        "{}: is not a folder, and {} does not give out its {} (HTTP status {}). Check the spelling. If the model is "
+        "private, {}.",
+        repository_, http_.origin(), subject, reply.status, token_fix);
+  }
+  throw Error("{}: {} was refused with HTTP status {}. Try again later.", repository_, subject, reply.status);
+}
+
+HubListing HubClient::list(const std::string& revision) {
+  std::string text;
+  persist("revision " + revision, [&] {
+    text.clear();
+    return http_.get(fmt::format("/api/models/{}/revision/{}", repository_, percent_encoded(revision)), 0,
+                     [&](int64_t offset, std::string_view bytes) {
+                       if (offset > kMaxListingBytes) throw Error("{}: its list of files has no end.", repository_);
+                       text += bytes;
+                     });
+  });
+  const auto not_a_listing = [&] {
+    return Error("{}: {} did not answer with a commit and its files. Check HF_ENDPOINT and the proxy.", repository_,
+                 http_.origin());
+  };
+  try {
+    const auto model = nlohmann::json::parse(text);
+    HubListing listing{model.at("sha")};
+    if (!is_commit(listing.commit) || (is_commit(revision) && listing.commit != revision)) throw not_a_listing();
+    for (const auto& file : model.at("siblings")) {
+      if (std::string name = file.at("rfilename"); is_inner_path(name)) listing.files.insert(std::move(name));
+    }
+    return listing;
+  } catch (const nlohmann::json::exception&) {
+    throw not_a_listing();
+  }
+}
+
+std::string HubClient::file_path(const std::string& commit, const std::string& name) const {
+  std::string path = fmt::format("/{}/resolve/{}", repository_, commit);
+  for (const fs::path& part : fs::path(name)) path += "/" + percent_encoded(part.string());
+  return path;
+}
+
+HubFile HubClient::describe(const std::string& commit, const std::string& name) {
+  const HttpReply reply = persist(name, [&] { return http_.head(file_path(commit, name), "x-linked-size"); });
+  const auto linked_or = [&](const char* linked, const char* plain) {
+    return reply.header(reply.headers.contains(linked) ? linked : plain);
+  };
+  std::string etag = linked_or("x-linked-etag", "etag");
+  if (etag.starts_with("W/")) etag.erase(0, 2);
+  std::erase(etag, '"');
+  const std::optional<int64_t> bytes = leading_count(linked_or("x-linked-size", "content-length"));
+  if (!is_plain_name(etag) || !bytes) {
+    throw Error("{}: {} gave no usable ETag and size for {}. Check HF_ENDPOINT and the proxy.", repository_,
+                http_.origin(), name);
+  }
+  return {name, commit, etag, *bytes};
+}
+
+// Where locks do not work, several processes may write the partial file at once. They do no harm, since each puts
+// the same bytes at the same offsets, and none truncates it or leaves a hole.
+void HubClient::download(const HubFile& file, const fs::path& path) {
+  File partial(fs::path(path).concat(".incomplete"), File::Mode::kWrite);
+  const int64_t found = partial.size();
+  Progress progress(file.name, file.bytes, found);
+  const std::string total = format_bytes(file.bytes);
+  log_info("downloading {} ({}{})", file.name, total,
+           found > 0 ? ", of which " + format_bytes(found) + " is here" : "");
+  const HttpClient::Sink keep = [&](int64_t offset, std::string_view bytes) {
+    const int64_t end = offset + std::ssize(bytes);
+    if (end > file.bytes) {
+      throw Error("{}: {} is longer than the {} that was announced. Check the proxy.", repository_, file.name, total);
+    }
+    partial.write(offset, bytes.data(), std::ssize(bytes));
+    progress.update(end, fmt::format("{} of {}", format_bytes(end), total));
+  };
+  const auto get_the_rest = [&] {
+    if (partial.size() >= file.bytes) return HttpReply{.status = 200};
+    HttpReply reply = http_.get(file_path(file.commit, file.name), partial.size(), keep);
+    if (reply.status < 400 && partial.size() < file.bytes) throw NetworkError("the reply ended early");
+    return reply;
+  };
+  persist(file.name, get_the_rest, [&] { return partial.size(); });
+
+  if (partial.size() != file.bytes || !has_right_hash(partial, file.etag)) {
+    remove_path(partial.path());
+    if (found > 0) return download(file, path);  // The fault may lie in what an earlier run left.
+    throw Error("{}: {} arrived damaged: its hash is not {}. Run again.", repository_, file.name, file.etag);
+  }
+  partial.sync();
+  std::error_code failure;
+  fs::rename(partial.path(), path, failure);
+  if (failure && !fs::exists(path)) throw Error("{}: cannot be written ({}).", path.string(), failure.message());
+}
+
+}  // namespace preftune
