@@ -27,15 +27,24 @@ struct Signature {
 };
 
 struct Collective {
+  Collective(Signature signature, const Tensor& input, const Tensor& output, cudaStream_t stream,
+             const Members& members, Message mine)
+      : signature(signature),
+        input(input),
+        output(output),
+        stream(stream),
+        rank(members.rank),
+        exchange(members, std::move(mine)) {}
+
   Signature signature;
   Tensor input;
   Tensor output;
-  cudaStream_t stream = nullptr;
-  int rank = 0;
-  std::optional<Exchange> exchange;
+  cudaStream_t stream;
+  int rank;
+  Exchange exchange;
 
   bool members_agree() const {
-    for (const Message& message : exchange->messages()) {
+    for (const Message& message : exchange.messages()) {
       Signature theirs;
       std::memcpy(&theirs, message.data() + message.size() - sizeof theirs, sizeof theirs);
       if (theirs != signature) return false;
@@ -59,7 +68,7 @@ struct Collective {
   }
 
   void write_result() const {
-    const std::span<const Message> messages = exchange->messages();
+    const std::span<const Message> messages = exchange.messages();
     require(std::memcmp(input.data, messages[rank].data(), input.bytes()) == 0,
             "nothing writes to a collective's input while it runs");
     for (int64_t member = 0; member < std::ssize(messages); ++member) {
@@ -108,7 +117,7 @@ struct ncclComm {
 
   // The first poll after a call never finds it through.
   void advance() {
-    if (state != ncclInProgress || !std::exchange(polled, true) || (pending && !pending->exchange->finished())) return;
+    if (state != ncclInProgress || !std::exchange(polled, true) || (pending && !pending->exchange.finished())) return;
     polled = false;
     state = ncclSuccess;
     if (members.world_ranks.empty()) {
@@ -143,8 +152,7 @@ struct ncclComm {
       std::memcpy(message.data(), from, input.bytes());
     }
     std::memcpy(message.data() + input.bytes(), &signature, sizeof signature);
-    pending.reset(new Collective{signature, input, output, stream, members.rank});
-    pending->exchange.emplace(members, std::move(message));
+    pending = std::make_shared<Collective>(signature, input, output, stream, members, std::move(message));
     return state = ncclInProgress;
   }
 };
