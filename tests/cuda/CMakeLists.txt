@@ -2,10 +2,6 @@
 if(NOT TARGET cuda_headers)
   return()
 endif()
-file(GLOB attention CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/cuda/attention*.cu)
-if(NOT attention)
-  return()
-endif()
 find_package(MPI REQUIRED COMPONENTS C)
 
 add_library(loaded_module STATIC loaded_module.cpp)

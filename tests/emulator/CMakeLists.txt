@@ -27,10 +27,6 @@ set_source_files_properties(${kernels} PROPERTIES
 add_library(emulated_backend STATIC ${kernels} ${sources})
 target_link_libraries(emulated_backend PUBLIC emulator)
 
-file(GLOB attention CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/cuda/attention*.cu)
-if(NOT attention)
-  return()
-endif()
 add_library(cuda_emulated MODULE ${PROJECT_SOURCE_DIR}/cuda/module.cpp)
 preftune_cuda_module(cuda_emulated ${PROJECT_BINARY_DIR}/emulated)
 target_link_libraries(cuda_emulated PRIVATE emulated_backend)
