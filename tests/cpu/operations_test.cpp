@@ -80,6 +80,7 @@ TEST(Cases, NoticePlantedFaults) {
 
 std::vector<double> values_of(const Tensor& tensor) {
   std::vector<double> values;
+  values.reserve(tensor.size());
   for (int64_t i = 0; i < tensor.size(); ++i) values.push_back(get(tensor, i / tensor.cols, i % tensor.cols));
   return values;
 }
