@@ -1,6 +1,8 @@
 #include "cuda/attention.h"
 
+#include <algorithm>
 #include <initializer_list>
+#include <utility>
 
 #include "base/error.h"
 #include "cuda/attention_kernels.h"
@@ -46,14 +48,19 @@ bool has_work(const op::Attention& attention) {
   return !attention.segments.empty() && !(attention.q.empty() && attention.k.empty());
 }
 
-// The flash kernels look for the largest score before they scale it, which takes a positive scale.
+// The flash kernels move 16 bytes at a time, and keep a row's stride in bytes in 32 bits.
+bool flash_can_address(std::initializer_list<Tensor> tensors) {
+  return rows_aligned(kChunk, tensors) &&
+         std::ranges::all_of(tensors, [](const Tensor& tensor) { return std::in_range<uint32_t>(2 * tensor.stride); });
+}
+
+// They also look for the largest score before they scale it, which takes a positive scale.
 bool suits_tensor_cores(const op::Attention& attention, const AttentionLimits& limits,
                         std::initializer_list<Tensor> others) {
-  constexpr int kWidth = 8;
   const DType dtype = attention.k.dtype;
   return (dtype == DType::kFp16 || (dtype == DType::kBf16 && limits.compute_capability >= 80)) && attention.scale > 0 &&
-         attention.head_size % kWidth == 0 && rows_aligned(kWidth, {attention.q, attention.k, attention.v}) &&
-         rows_aligned(kWidth, others);
+         attention.head_size % kChunk == 0 && flash_can_address({attention.q, attention.k, attention.v}) &&
+         flash_can_address(others);
 }
 
 }  // namespace

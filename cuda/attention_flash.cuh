@@ -14,7 +14,6 @@
 
 namespace preftune::cuda {
 
-inline constexpr int kChunk = 8;  // Elements in 16 bytes.
 inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 // A row in shared memory ends in a spare chunk. That makes its stride an odd number of chunks, so the 8 rows that
@@ -68,39 +67,55 @@ __device__ __forceinline__ uint32_t round_pair(float low, float high) {
   return bits;
 }
 
-// Shares a tile's chunks among the block, 128 bytes of a row to 8 neighbouring threads. Calls `visit(row, col)`.
+// Passing it through a shuffle tells the compiler that all lanes agree, so a branch on it needs no reconvergence.
+__device__ __forceinline__ int warp_index() {
+  return __shfl_sync(0xFFFFFFFF, static_cast<int>(threadIdx.x) / kLanes, 0);
+}
+
+// Eight neighbouring threads copy 128 bytes of a row.
+inline constexpr int kCopyThreads = 8;
+
+__device__ __forceinline__ int own_chunk() { return threadIdx.x % kCopyThreads * kChunk; }
+
+// Calls `visit(row, col)` for this thread's chunks of a tile, each at column col + own_chunk(). `col` is a constant,
+// which goes into the instruction that uses the address.
 template <class Shape, int kRows, class Visit>
 __device__ __forceinline__ void each_chunk(Visit visit) {
-  constexpr int kRowThreads = 8;
-  constexpr int kPassRows = Shape::kThreads / kRowThreads;
-  constexpr int kPassCols = kRowThreads * kChunk;
+  constexpr int kPassRows = Shape::kThreads / kCopyThreads;
+  constexpr int kPassCols = kCopyThreads * kChunk;
 #pragma unroll
   for (int first_row = 0; first_row < kRows; first_row += kPassRows) {
-    const int row = first_row + threadIdx.x / kRowThreads;
+    const int row = first_row + threadIdx.x / kCopyThreads;
+    if (first_row + kPassRows > kRows && row >= kRows) break;
 #pragma unroll
-    for (int first_col = 0; first_col < Shape::kHead; first_col += kPassCols) {
-      const int col = first_col + threadIdx.x % kRowThreads * kChunk;
-      if ((first_row + kPassRows <= kRows || row < kRows) &&
-          (first_col + kPassCols <= Shape::kHead || col < Shape::kHead)) {
-        visit(row, col);
-      }
+    for (int col = 0; col < Shape::kHead; col += kPassCols) {
+      if (col + kPassCols <= Shape::kHead || col + own_chunk() < Shape::kHead) visit(row, col);
     }
   }
 }
 
-// Starts to copy `count` heads into a tile, from `source(row)`. The rest of the tile becomes zero.
-template <class Shape, int kRows, class T, class Source>
-__device__ __forceinline__ void load_tile(T* tile, int count, int head_size, Source source) {
+// With a stride of 32 bits, a row's 64-bit address takes one instruction instead of five.
+template <class T>
+__device__ __forceinline__ T* row_address(Matrix<T> matrix, int row, int column) {
+  const auto stride_bytes = static_cast<uint32_t>(matrix.stride * sizeof(T));
+  char* first = reinterpret_cast<char*>(matrix.data + column);
+  return reinterpret_cast<T*>(first + uint64_t{static_cast<uint32_t>(row)} * stride_bytes);
+}
+
+// Starts to copy `count` heads into a tile, whose row r is row `source_row(r)` of the matrix. The rest becomes zero.
+template <class Shape, int kRows, class T, class SourceRow>
+__device__ __forceinline__ void gather_tile(T* tile, int count, int head_size, Matrix<T> from, SourceRow source_row,
+                                            int column) {
   each_chunk<Shape, kRows>([&](int row, int col) {
-    cp_async<16>(tile + row * Shape::kStride + col, source(row) + col, row < count && col < head_size);
+    const T* source = row_address(from, source_row(row), column + own_chunk()) + col;
+    cp_async<16>(tile + row * Shape::kStride + own_chunk() + col, source, row < count && own_chunk() + col < head_size);
   });
 }
 
 template <class Shape, int kRows, class T>
 __device__ __forceinline__ void load_tile(T* tile, int count, int head_size, Matrix<T> from, int first_row,
                                           int column) {
-  const T* first = from.at(first_row, column);
-  load_tile<Shape, kRows>(tile, count, head_size, [&](int row) { return first + row * from.stride; });
+  gather_tile<Shape, kRows>(tile, count, head_size, from, [&](int row) { return first_row + row; }, column);
 }
 
 // Rounds a warp's sums into the tile at `corner`. From there store_tile can write whole sectors.
@@ -117,9 +132,9 @@ template <class Shape, class T>
 __device__ __forceinline__ void store_tile(Matrix<T> to, int first_row, int column, const T* tile, int count,
                                            int head_size) {
   each_chunk<Shape, Shape::kRows>([&](int row, int col) {
-    if (row >= count || col >= head_size) return;
-    *reinterpret_cast<uint4*>(to.at(first_row + row, column + col)) =
-        *reinterpret_cast<const uint4*>(tile + row * Shape::kStride + col);
+    if (row >= count || own_chunk() + col >= head_size) return;
+    *reinterpret_cast<uint4*>(row_address(to, first_row + row, column + own_chunk()) + col) =
+        *reinterpret_cast<const uint4*>(tile + row * Shape::kStride + own_chunk() + col);
   });
 }
 
@@ -223,8 +238,8 @@ __device__ __forceinline__ void walk_keys(const AttentionPlan& plan, const Query
                                           Matrix<T> late_source, Late late) {
   const int column = plan.key_column(queries.head);
   const auto load = [&](T* tile, Matrix<T> from, int first) {
-    load_tile<Shape, Shape::kStep>(tile, queries.key_end - first, plan.head_size,
-                                   [&](int row) { return from.at(queries.key_row(first + row), column); });
+    const auto source_row = [&](int row) { return queries.key_row(first + row); };
+    gather_tile<Shape, Shape::kStep>(tile, queries.key_end - first, plan.head_size, from, source_row, column);
     cp_commit();
   };
   load(early_tile, early_source, queries.key_begin);

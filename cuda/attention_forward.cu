@@ -6,13 +6,13 @@ namespace preftune::cuda {
 namespace {
 
 // With two slabs, each fragment of k and v that leaves shared memory serves two products. The sums of a head of 256
-// leave registers for only one.
+// leave registers for only one, and at 128 the scores of 64 keys would spill.
 template <int kHeadSize, bool kCompact>
 struct ForwardShape : HeadShape<kHeadSize> {
   static constexpr int kWarps = 4;
   static constexpr int kSlabs = kHeadSize <= 128 ? 2 : 1;
   static constexpr int kRows = kWarps * kSlabs * 16;
-  static constexpr int kStep = (kHeadSize <= 128 ? 64 : 32) / (kCompact ? 2 : 1);
+  static constexpr int kStep = kHeadSize <= 96 ? 64 : kHeadSize == 128 ? 48 : kCompact ? 16 : 32;
   static constexpr int kThreads = kWarps * kLanes;
   static constexpr int kSharedBytes = (kRows + 2 * kStep) * HeadShape<kHeadSize>::kRowBytes;
 };
@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   T* const q_tile = dyn_smem<T>();
   T* const k_tile = q_tile + Shape::kRows * Shape::kStride;
   T* const v_tile = k_tile + Shape::kStep * Shape::kStride;
-  const int warp_row = threadIdx.x / kLanes * 16 * Shape::kSlabs;
+  const int warp_row = warp_index() * 16 * Shape::kSlabs;
   T* const own_q = q_tile + warp_row * Shape::kStride;
 
   const QueryTile queries(plan, table);
@@ -68,10 +68,10 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
 #pragma unroll
   for (int r = 0; r < kOwnRows; ++r) {
     const float row_total = quad_sum(total[r]);
-    inverse[r] = 1 / row_total;
+    inverse[r] = __fdividef(1, row_total);
     const int row = warp_row + Scores::row(r);
     if (row < queries.count && threadIdx.x % kQuad == 0) {
-      *log_sum_exp.at(queries.head, queries.row + row) = (largest[r] + log2f(row_total)) / kLog2E;
+      *log_sum_exp.at(queries.head, queries.row + row) = largest[r] * (1 / kLog2E) + __logf(row_total);
     }
   }
   sums.each([&](float& sum, int r, int) { sum *= inverse[r]; });

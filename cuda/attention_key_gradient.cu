@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   T* const k_tile = dyn_smem<T>();
   T* const v_tile = k_tile + Shape::kRows * Shape::kStride;
   T* const buffers = v_tile + Shape::kRows * Shape::kStride;  // Twice a step of q and a step of dout.
-  const int warp = threadIdx.x / kLanes;
+  const int warp = warp_index();
   const int warp_row = warp / Shape::kParts * 16;
   const int warp_col = warp % Shape::kParts * Shape::kCols;
   T* const own_k = k_tile + warp_row * Shape::kStride;

@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   T* const gradient_tile = q_tile + Shape::kRows * Shape::kStride;
   T* const k_tile = gradient_tile + Shape::kRows * Shape::kStride;
   T* const v_tile = k_tile + Shape::kStep * Shape::kStride;
-  const int warp_row = threadIdx.x / kLanes * 16 * Shape::kSlabs;
+  const int warp_row = warp_index() * 16 * Shape::kSlabs;
   T* const own_q = q_tile + warp_row * Shape::kStride;
 
   const QueryTile queries(plan, table);
