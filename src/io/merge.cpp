@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "io/boxes.h"
+#include "io/manifest.h"
 #include "io/model_writer.h"
 
 namespace preftune {
@@ -14,6 +15,11 @@ void merge_checkpoint(const Checkpoint& checkpoint, const std::filesystem::path&
   }
   if (std::filesystem::exists(out) && !std::filesystem::is_directory(out)) {
     throw InputError("{}: is a file. Give a folder for the merged model.", out.string());
+  }
+  for (const auto& own : {checkpoint.folder(), checkpoint.folder() / kModelFilesFolder}) {
+    if (std::filesystem::exists(out) && std::filesystem::equivalent(out, own)) {
+      throw InputError("{}: belongs to the checkpoint. Give another folder for the merged model.", out.string());
+    }
   }
   int64_t total = 0;
   for (const TensorInfo& tensor : tensors) total += whole(tensor).size() * size_of(dtype);

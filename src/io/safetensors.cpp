@@ -114,15 +114,16 @@ void SafetensorsFile::read(const TensorInfo& tensor, const Box& box, const Tenso
 }
 
 std::string safetensors_header(std::span<const TensorInfo> tensors, DType dtype) {
-  json header = {{"__metadata__", {{"format", "pt"}}}};
+  // The keys are in the reference writer's order, so that the same tensors give the same file.
+  std::string text = R"({"__metadata__":{"format":"pt"})";
   int64_t offset = 0;
   for (const TensorInfo& tensor : tensors) {
     const int64_t end = offset + whole(tensor).size() * size_of(dtype);
-    header[tensor.name] = {
-        {"dtype", kTypeNames.at(static_cast<size_t>(dtype))}, {"shape", tensor.shape}, {"data_offsets", {offset, end}}};
+    text += fmt::format(R"(,{}:{{"dtype":"{}","shape":{},"data_offsets":[{},{}]}})", json(tensor.name).dump(),
+                        kTypeNames.at(static_cast<size_t>(dtype)), json(tensor.shape).dump(), offset, end);
     offset = end;
   }
-  std::string text = header.dump();
+  text += '}';
   text.resize(round_up(std::ssize(text), kLengthBytes), ' ');
   const auto length = std::bit_cast<std::array<char, kLengthBytes>>(uint64_t{text.size()});
   return std::string(length.begin(), length.end()) + text;

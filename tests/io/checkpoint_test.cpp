@@ -305,6 +305,28 @@ TEST_F(CheckpointTest, MergingGivesOneModelFromEveryLayout) {
   EXPECT_EQ(files.at("tokenizer.model"), some_state().model_files.at("tokenizer.model"));
 }
 
+TEST_F(CheckpointTest, AMergeNeverWritesOverTheCheckpoint) {
+  save(folder_, 1, 1);
+  for (const fs::path& out : {folder_, folder_ / "model", folder_ / "manifest.json"}) {
+    EXPECT_THAT([&] { merge_checkpoint(Checkpoint(folder_), out, DType::kFp16); }, RefusesWith(out.string()));
+  }
+  EXPECT_EQ(Checkpoint(folder_).state(), some_state());
+}
+
+// These folders stand for the checkpoints on users' disks. Never regenerate them: add one for each new version.
+TEST(CheckpointFormatTest, Version1StaysReadable) {
+  const Checkpoint checkpoint(PREFTUNE_SOURCE_DIR "/tests/io/format-1");
+  checkpoint.verify();
+  EXPECT_EQ(checkpoint.state().step, 4);
+  EXPECT_EQ(checkpoint.state().notes.at("layout"), "1x2");
+  for (const char* section : {"weights", "as bf16", "as fp16"}) {
+    EXPECT_THAT(checkpoint.tensors(section), ElementsAre(kMatrix, kVector));
+    for (const TensorInfo& tensor : {kMatrix, kVector}) {
+      EXPECT_TRUE(reads_back(*checkpoint.section(section), tensor, whole(tensor))) << section;
+    }
+  }
+}
+
 TEST_F(CheckpointTest, AFailedMergeLeavesNothing) {
   save(folder_, 1, 2);
   damage_first_row();

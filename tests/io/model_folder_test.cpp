@@ -78,12 +78,7 @@ TEST_F(ModelFolderTest, RewritingAFolderFromTransformersGivesItsBytes) {
     writer.append(values.view());
   }
   writer.finish();
-  const std::string ours = read_file(folder_ / "model.safetensors");
-  const std::string theirs = read_file(source / "model.safetensors");
-  ASSERT_EQ(ours.size(), theirs.size());
-  const size_t values_start = theirs.find("]}}") + 3;  // Only the order of the header's keys may differ.
-  EXPECT_TRUE(ours.substr(values_start) == theirs.substr(values_start));
-  EXPECT_THAT(ours.substr(8, values_start), HasSubstr(R"("__metadata__":{"format":"pt"})"));
+  EXPECT_TRUE(read_file(folder_ / kWeightsFile) == read_file(source / kWeightsFile));
   EXPECT_EQ(read_model_files(folder_), read_model_files(source));
 }
 
