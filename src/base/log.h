@@ -46,8 +46,8 @@ class Progress {
   double last_shown_;
 };
 
-std::string format_bytes(int64_t bytes);     // "1.5 GiB"
-std::string format_count(int64_t count);     // "12,345"
+std::string format_bytes(int64_t bytes);      // "1.5 GiB"
+std::string format_count(int64_t count);      // "12,345"
 std::string format_duration(double seconds);  // "1:02:03"
 
 }  // namespace preftune

@@ -30,7 +30,9 @@ constexpr Range intersect(Range a, Range b) {
 // larger ones, and the last may be empty.
 constexpr Range split(int64_t count, int64_t parts, int64_t part, int64_t unit = 1) {
   const int64_t units = ceil_div(count, unit);
-  const auto edge = [&](int64_t i) { return std::min(count, unit * (i * (units / parts) + std::min(i, units % parts))); };
+  const auto edge = [&](int64_t i) {
+    return std::min(count, unit * (i * (units / parts) + std::min(i, units % parts)));
+  };
   return {edge(part), edge(part + 1)};
 }
 

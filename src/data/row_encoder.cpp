@@ -21,9 +21,13 @@ Tokens RowEncoder::encode(const std::string& text, bool templated) const {
 
 // A token can be predicted only from one before it, so an empty prompt becomes this.
 int32_t RowEncoder::start_token() const {
-  const std::optional<int32_t> token = tokenizer_.bos_id() ? tokenizer_.bos_id() : tokenizer_.eos_id();
-  if (!token || *token >= vocabulary_) throw InputError("the prompt is empty, and the model has no start token");
-  return *token;
+  const std::optional<int32_t> token = tokenizer_.bos_id();
+  return token && *token < vocabulary_ ? *token : end_token();
+}
+
+int32_t RowEncoder::end_token() const {
+  if (end_token_ && *end_token_ >= 0 && *end_token_ < vocabulary_) return *end_token_;
+  throw InputError("the model has no end token (name one as eos_token in its tokenizer_config.json)");
 }
 
 Row RowEncoder::encode_pair(const nlohmann::ordered_json& row) const {
@@ -31,10 +35,9 @@ Row RowEncoder::encode_pair(const nlohmann::ordered_json& row) const {
   Row encoded{.prompt = encode(text.prompt, text.templated)};
   for (const std::string& whole : text.whole) {
     Tokens tokens = encode(whole, text.templated);
-    if (const auto eos = tokenizer_.eos_id(); eos && !text.templated) {
-      if (*eos >= vocabulary_) throw InputError("the tokenizer's end token, {}, has no embedding in the model", *eos);
-      while (!tokens.empty() && tokens.back() == *eos) tokens.pop_back();
-      tokens.push_back(*eos);
+    if (!text.templated) {
+      while (!tokens.empty() && tokens.back() == end_token()) tokens.pop_back();
+      tokens.push_back(end_token());
     }
     if (tokens.empty()) throw InputError("an answer and its prompt are both empty");
     // An answer keeps at least one token.

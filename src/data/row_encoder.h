@@ -14,9 +14,13 @@ namespace preftune {
 // Its methods throw InputError, which does not name the place.
 class RowEncoder {
  public:
-  // `vocabulary` is the number of rows in the model's embedding.
-  RowEncoder(Tokenizer tokenizer, std::optional<ChatTemplate> chat_template, int64_t vocabulary)
-      : tokenizer_(std::move(tokenizer)), chat_template_(std::move(chat_template)), vocabulary_(vocabulary) {}
+  // `vocabulary` is the number of rows in the model's embedding. `end_token` closes an answer that is a string.
+  RowEncoder(Tokenizer tokenizer, std::optional<ChatTemplate> chat_template, int64_t vocabulary,
+             std::optional<int32_t> end_token)
+      : tokenizer_(std::move(tokenizer)),
+        chat_template_(std::move(chat_template)),
+        vocabulary_(vocabulary),
+        end_token_(end_token) {}
 
   const Tokenizer& tokenizer() const { return tokenizer_; }
   const ChatTemplate* chat_template() const { return chat_template_ ? &*chat_template_ : nullptr; }
@@ -31,10 +35,12 @@ class RowEncoder {
  private:
   Tokens encode(const std::string& text, bool templated) const;
   int32_t start_token() const;
+  int32_t end_token() const;
 
   Tokenizer tokenizer_;
   std::optional<ChatTemplate> chat_template_;
   int64_t vocabulary_;
+  std::optional<int32_t> end_token_;
 };
 
 struct LengthLimits {

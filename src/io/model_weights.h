@@ -14,6 +14,10 @@ namespace preftune {
 inline constexpr const char* kWeightsFile = "model.safetensors";
 inline constexpr const char* kWeightsIndexFile = "model.safetensors.index.json";
 
+inline bool holds_model_weights(const std::filesystem::path& folder) {
+  return std::filesystem::exists(folder / kWeightsFile) || std::filesystem::exists(folder / kWeightsIndexFile);
+}
+
 // An index's map from tensor to shard. Throws InputError if it is malformed, or names a file outside its folder.
 std::map<std::string, std::string> read_weights_index(const std::filesystem::path& index);
 

@@ -1,0 +1,15 @@
+find_package(Boost REQUIRED CONFIG COMPONENTS program_options GLOBAL)
+find_package(yaml-cpp REQUIRED GLOBAL)
+if(NOT TARGET yaml-cpp::yaml-cpp) # Before 0.8 the target has no namespace.
+  add_library(yaml-cpp::yaml-cpp ALIAS yaml-cpp)
+endif()
+preftune_library(app PUBLIC preftune::train preftune::generate PRIVATE Boost::program_options yaml-cpp::yaml-cpp)
+
+add_executable(preftune preftune_main.cpp)
+target_link_libraries(preftune PRIVATE preftune::app)
+target_compile_definitions(preftune PRIVATE PREFTUNE_VERSION="${PROJECT_VERSION}")
+add_executable(preftune-merge merge_main.cpp)
+target_link_libraries(preftune-merge PRIVATE preftune::app)
+# The merge tool starts without MPI and oneDNN, which it does not call.
+target_link_options(preftune-merge PRIVATE LINKER:--as-needed)
+install(TARGETS preftune preftune-merge)

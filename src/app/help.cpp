@@ -1,0 +1,79 @@
+#include "app/help.h"
+
+#include <fmt/format.h>
+
+#include <utility>
+
+#include "app/options.h"
+
+namespace preftune {
+namespace {
+
+constexpr size_t kWidth = 100;
+constexpr std::string_view kIndent = "      ";
+
+std::string wrapped(std::string_view text) {
+  std::string lines;
+  std::string line;
+  for (const std::string& word : split_words(text)) {
+    if (kIndent.size() + line.size() + word.size() >= kWidth)
+      lines += fmt::format("{}{}\n", kIndent, std::exchange(line, {}));
+    line += (line.empty() ? "" : " ") + word;
+  }
+  return fmt::format("{}{}{}\n", lines, kIndent, line);
+}
+
+std::string meaning(const Option& option) {
+  std::string text(option.help);
+  const char* lead = " Also spelt ";
+  for (const std::string& spelling : split_words(option.spellings)) text += std::exchange(lead, ", ") + spelling;
+  return text + (option.spellings.empty() ? "" : ".");
+}
+
+std::string command_names(uint8_t commands) {
+  std::string names;
+  for (const auto& [command, name] : {std::pair{kTrain, "recipe"},
+                                      {kGenerate, "generate"},
+                                      {kTokenize, "tokenize"},
+                                      {kFetch, "fetch"},
+                                      {kMerge, "merge"}}) {
+    if ((commands & command) != 0) names += fmt::format("{}{}", names.empty() ? "" : ", ", name);
+  }
+  return names.empty() ? "data" : names;
+}
+
+}  // namespace
+
+std::string options_help(Command command) {
+  std::string text;
+  for (const OptionGroup& group : option_groups()) {
+    std::string entries;
+    for (const Option& option : group.options) {
+      if ((option.commands & command) == 0) continue;
+      entries += fmt::format("  --{} <{}>{}\n{}", option.name, describe_values(option),
+                             option.fallback.empty() ? "" : fmt::format("  (default: {})", option.fallback),
+                             wrapped(meaning(option)));
+    }
+    if (!entries.empty()) text += fmt::format("\n{}:\n{}", group.title, entries);
+  }
+  return text;
+}
+
+std::string options_reference() {
+  std::string text =
+      "# Options\n\n"
+      "Each option is a flag, `--key value`. Those marked \"recipe\" are also keys of the YAML recipe that `train`, "
+      "`eval`\nand `data` read; flags win. Paths are relative to the working directory. An unknown key is refused.\n\n"
+      "`preftune options > docs/options.md` writes this page from `src/app/option_table.cpp`.\n";
+  for (const OptionGroup& group : option_groups()) {
+    text +=
+        fmt::format("\n## {}\n\n| Option | For | Values | Default | Meaning |\n|---|---|---|---|---|\n", group.title);
+    for (const Option& option : group.options) {
+      text += fmt::format("| `{}` | {} | {} | {} | {} |\n", option.name, command_names(option.commands),
+                          describe_values(option), option.fallback, meaning(option));
+    }
+  }
+  return text;
+}
+
+}  // namespace preftune

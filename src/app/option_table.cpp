@@ -1,0 +1,135 @@
+#include "app/option_table.h"
+
+#include <array>
+
+namespace preftune {
+namespace {
+
+using enum ValueKind;
+
+// These three read one and the same recipe, so each takes all its keys.
+constexpr uint8_t kRecipe = kTrain | kEval | kData;
+constexpr uint8_t kRuns = kRecipe | kGenerate;
+
+// clang-format off
+constexpr auto kModel = std::to_array<Option>({
+    {"model_name_or_path", kText, "", kRuns,
+     "A model folder, or a hub name, which is found in the cache or fetched. Required."},
+    {"model_revision", kText, "main", kRuns | kFetch, "The branch, tag or commit of a hub model.", "", "revision"},
+    {"random_init", kBoolean, "false", kRuns,
+     "Start from random weights, given config.json alone. Without a tokenizer, each byte is a token."},
+    {"tokenizer_name_or_path", kText, "", kRuns | kTokenize,
+     "A folder or hub name to take the tokenizer from, in place of the model's.", "", "tokenizer"},
+    {"chat_template", kText, "", kRuns | kTokenize,
+     "A Jinja file to use in place of the tokenizer's chat template. The tuned model gets it too.", "",
+     "chat_template_path"},
+    {"seed", kCount, "42", kRuns, "Decides the order of the rows, random weights and samples."},
+});
+
+constexpr auto kRows = std::to_array<Option>({
+    {"dataset_name", kText, "", kRecipe, "A JSON Lines file of preference pairs. Required for training."},
+    {"eval_dataset_name", kText, "", kRecipe, "A held-out file of the same kind.", "",
+     "eval_dataset eval_file validation_file"},
+    {"max_length", kSize, "1024", kRecipe, "The most tokens in a prompt and one answer. Longer rows are cut."},
+    {"max_prompt_length", kSize, "auto", kRecipe,
+     "What a prompt keeps of its newest tokens when a row is too long. auto: half of max_length.", "auto"},
+    {"shuffle", kBoolean, "true", kRecipe, "Draw a new order of the rows for each epoch."},
+    {"skip_bad_rows", kBoolean, "false", kRecipe, "Name and leave out malformed rows, instead of refusing the file."},
+    {"dump", kBoolean, "false", kData, "Print a JSON line for each row, with prompt_ids, chosen_ids and rejected_ids."},
+});
+
+constexpr auto kObjective = std::to_array<Option>({
+    {"objective", kWord, "", kRecipe, "The loss. Required.", "orpo dpo"},
+    {"beta", kNonNegative, "0.1", kRecipe, "ORPO: the weight of the odds ratio. DPO: the scale of the rewards."},
+    {"loss_type", kWord, "", kRecipe, "DPO's loss, by default sigmoid.", "sigmoid"},
+    {"label_smoothing", kBelowOne, "0", kRecipe, "DPO: the share of labels that are taken to be wrong, below 0.5."},
+    {"ref_model_name_or_path", kText, "", kRecipe,
+     "DPO's reference, if it is not the model as loaded. It must have the same tokenizer."},
+    {"disable_dropout", kWord, "true", kRecipe, "Dropout is always off.", "true"},
+});
+
+constexpr auto kOptimiser = std::to_array<Option>({
+    {"optim", kWord, "adamw_torch", kRecipe, "Both names mean AdamW with fp32 master weights and moments.",
+     "adamw_torch adamw_torch_fused"},
+    {"learning_rate", kNonNegative, "1e-6", kRecipe, "The rate after warm-up."},
+    {"lr_scheduler_type", kWord, "linear", kRecipe, "How the rate changes. constant has no warm-up.",
+     "linear cosine constant constant_with_warmup"},
+    {"warmup_steps", kStepsOrZero, "0", kRecipe, "Steps over which the rate rises from 0; below 1, a share of the run."},
+    {"weight_decay", kNonNegative, "0", kRecipe, "Decoupled decay of matrices. Biases and norm weights get none."},
+    {"adam_beta1", kBelowOne, "0.9", kRecipe, "The decay of the first moment."},
+    {"adam_beta2", kBelowOne, "0.999", kRecipe, "The decay of the second moment."},
+    {"adam_epsilon", kPositive, "1e-8", kRecipe, "Added to the root of the second moment."},
+    {"max_grad_norm", kNonNegative, "1", kRecipe, "Clip the gradient to this norm. 0: never."},
+});
+
+constexpr auto kBatches = std::to_array<Option>({
+    {"num_train_epochs", kPositive, "3", kRecipe, "Passes over the rows."},
+    {"max_steps", kInteger, "-1", kRecipe, "If positive, the length of the run, in place of num_train_epochs."},
+    {"global_batch_size", kSize, "auto", kRecipe,
+     "Rows in a step. auto: that of the resumed run, else per_device_train_batch_size x gradient_accumulation_steps x "
+     "ranks.", "auto"},
+    {"per_device_train_batch_size", kSize, "8", kRecipe, "The most rows in a micro-batch."},
+    {"gradient_accumulation_steps", kSize, "1", kRecipe, "A factor of the global batch, when that is auto."},
+    {"per_device_eval_batch_size", kSize, "8", kRecipe, "The most rows in a micro-batch of an evaluation."},
+    {"micro_batch_tokens", kSize, "auto", kRecipe,
+     "The most tokens in a micro-batch of several rows. It changes memory and speed, not results. auto: 1024 on a CPU, "
+     "8192 on a GPU.", "auto"},
+});
+
+constexpr auto kHardware = std::to_array<Option>({
+    {"device", kWord, "auto", kRuns, "auto: cuda if there is a GPU.", "auto cpu cuda"},
+    {"precision", kWord, "auto", kRuns,
+     "The type of products and activations. auto: bf16 where there are units for it, else fp32. fp16 cannot train.",
+     "auto fp32 bf16 fp16"},
+    {"tensor_parallel_size", kSize, "auto", kRuns, "Ranks that share one copy of the model. auto: 1.", "auto"},
+    {"zero_stage", kWord, "auto", kRecipe, "Each data-parallel rank keeps all its optimiser state.", "auto 0"},
+    {"recompute", kWord, "auto", kRecipe, "Activations are kept for the backward pass.", "auto none"},
+    {"collectives", kWord, "auto", kRuns, "auto: nccl on GPUs. Under mpi, ranks may share a GPU.", "auto nccl mpi"},
+    {"collective_timeout", kPositive, "300", kRuns,
+     "Seconds in a collective before the missing ranks are named and the job ends. Loading and saving have no limit."},
+});
+
+constexpr auto kOutput = std::to_array<Option>({
+    {"output_dir", kText, "trainer_output", kRecipe, "Where the model, the checkpoints and the metrics go."},
+    {"overwrite_output_dir", kBoolean, "false", kRecipe | kMerge,
+     "Replace the model and the checkpoints of an earlier run."},
+    {"resume_from_checkpoint", kText, "", kRecipe,
+     "A checkpoint, or auto: the newest whole one in output_dir, else a fresh start."},
+    {"logging_steps", kSteps, "10", kRecipe, "Steps between lines of metrics.jsonl; below 1, a share of the run."},
+    {"save_strategy", kWord, "steps", kRecipe, "When to write checkpoints. Unless no, the last step has one.",
+     "steps epoch no"},
+    {"save_steps", kSteps, "500", kRecipe, "Steps between checkpoints; below 1, a share of the run."},
+    {"save_dtype", kWord, "auto", kRecipe | kMerge, "The type of the written model. auto: that of the input model.",
+     "auto fp32 bf16 fp16"},
+    {"eval_strategy", kWord, "auto", kRecipe,
+     "When to evaluate the held-out file. auto: steps if eval_steps is set, else epoch.", "auto steps epoch no",
+     "evaluation_strategy"},
+    {"eval_steps", kSteps, "", kRecipe, "Steps between evaluations, by default logging_steps."},
+    {"eval_on_start", kBoolean, "false", kRecipe, "Evaluate before the first step too."},
+    {"check", kBoolean, "false", kMerge, "Verify every checksum of the checkpoint."},
+});
+
+constexpr auto kSampling = std::to_array<Option>({
+    {"prompt", kText, "", kGenerate, "One prompt, whose answer is printed as text."},
+    {"apply_chat_template", kWord, "auto", kGenerate,
+     "Treat a string prompt as a user's message. auto: do so for --prompt, if the model has a chat template.",
+     "auto true false"},
+    {"max_new_tokens", kSize, "256", kGenerate, "The most tokens in an answer.", "", "max_completion_length"},
+    {"do_sample", kBoolean, "true", kGenerate, "false always picks the likeliest token, as temperature 0 does."},
+    {"temperature", kNonNegative, "1", kGenerate, "Divides the logits."},
+    {"top_k", kCount, "0", kGenerate, "If positive, sample only from so many of the likeliest tokens."},
+    {"top_p", kShare, "1", kGenerate, "Sample only from the likeliest tokens that hold this much probability."},
+});
+// clang-format on
+
+constexpr std::array kGroups{
+    OptionGroup{"Model", kModel},         OptionGroup{"Data", kRows},         OptionGroup{"Objective", kObjective},
+    OptionGroup{"Optimiser", kOptimiser}, OptionGroup{"Batches", kBatches},   OptionGroup{"Hardware", kHardware},
+    OptionGroup{"Output", kOutput},       OptionGroup{"Sampling", kSampling},
+};
+
+}  // namespace
+
+std::span<const OptionGroup> option_groups() { return kGroups; }
+
+}  // namespace preftune

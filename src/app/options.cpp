@@ -1,0 +1,178 @@
+#include "app/options.h"
+
+#include <algorithm>
+#include <cctype>
+#include <charconv>
+#include <cmath>
+#include <limits>
+#include <numeric>
+#include <sstream>
+#include <utility>
+
+#include "base/error.h"
+
+namespace preftune {
+namespace {
+
+// Counts must fit the 32 bits of token positions and MPI's arguments; a seed need only be exact in a double.
+constexpr double kLargestSize = std::numeric_limits<int32_t>::max();
+constexpr double kLargestInteger = 0x1p53;
+
+std::optional<double> parse_number(std::string_view text) {
+  if (text.starts_with('+')) text.remove_prefix(1);
+  double value = 0;
+  const auto [end, failure] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (failure != std::errc() || end != text.data() + text.size() || !std::isfinite(value)) return std::nullopt;
+  return value;
+}
+
+bool in_range(ValueKind kind, double value) {
+  const bool whole = value == std::floor(value) && std::abs(value) < kLargestInteger;
+  switch (kind) {
+    case ValueKind::kInteger:
+      return whole;
+    case ValueKind::kCount:
+      return whole && value >= 0;
+    case ValueKind::kSize:
+      return whole && value >= 1 && value <= kLargestSize;
+    case ValueKind::kNonNegative:
+      return value >= 0 && value <= kLargestSize;
+    case ValueKind::kPositive:
+      return value > 0 && value <= kLargestSize;
+    case ValueKind::kBelowOne:
+      return value >= 0 && value < 1;
+    case ValueKind::kShare:
+      return value > 0 && value <= 1;
+    case ValueKind::kSteps:
+      return value > 0 && (whole || value < 1);
+    case ValueKind::kStepsOrZero:
+      return value >= 0 && (whole || value < 1);
+    default:
+      return false;
+  }
+}
+
+// The value as it is kept, or nothing if the option does not take it.
+std::optional<std::string> accepted(const Option& option, const std::string& value) {
+  if (option.kind == ValueKind::kText) return value;
+  std::string word = value;
+  std::ranges::transform(word, word.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  const auto is_among = [&](std::string_view words) { return std::ranges::count(split_words(words), word) > 0; };
+  if (is_among(option.words)) return word;
+  if (option.kind == ValueKind::kBoolean || option.kind == ValueKind::kWord) {
+    if (is_among("true yes on 1")) word = "true";
+    if (is_among("false no off 0")) word = "false";
+    if (is_among(option.kind == ValueKind::kBoolean ? "true false" : option.words)) return word;
+    // A YAML writer turns the word `no` into `false`.
+    word = word == "false" ? "no" : "";
+    return is_among(option.words) ? std::optional(word) : std::nullopt;
+  }
+  const std::optional<double> number = parse_number(value);
+  return number && in_range(option.kind, *number) ? std::optional(value) : std::nullopt;
+}
+
+size_t edit_distance(std::string_view a, std::string_view b) {
+  std::vector<size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : a) {
+    size_t diagonal = row[0]++;
+    for (size_t j = 1; j < row.size(); ++j) {
+      diagonal = std::exchange(row[j], std::min({row[j] + 1, row[j - 1] + 1, diagonal + (letter == b[j - 1] ? 0 : 1)}));
+    }
+  }
+  return row.back();
+}
+
+}  // namespace
+
+std::vector<std::string> split_words(std::string_view words) {
+  std::istringstream stream{std::string(words)};
+  std::vector<std::string> result;
+  for (std::string word; stream >> word;) result.push_back(word);
+  return result;
+}
+
+std::string describe_values(const Option& option) {
+  static const std::map<ValueKind, std::string> kinds{
+      {ValueKind::kText, "text"},
+      {ValueKind::kBoolean, "true or false"},
+      {ValueKind::kInteger, "a whole number"},
+      {ValueKind::kCount, "a whole number from 0"},
+      {ValueKind::kSize, "a whole number from 1"},
+      {ValueKind::kNonNegative, "a number from 0"},
+      {ValueKind::kPositive, "a number above 0"},
+      {ValueKind::kBelowOne, "a number from 0 and below 1"},
+      {ValueKind::kShare, "a number above 0 and up to 1"},
+      {ValueKind::kSteps, "a whole number from 1, or a share between 0 and 1"},
+      {ValueKind::kStepsOrZero, "a whole number from 0, or a share between 0 and 1"},
+  };
+  std::vector<std::string> choices = split_words(option.words);
+  if (kinds.contains(option.kind)) choices.push_back(kinds.at(option.kind));
+  std::string text = choices.front();
+  for (size_t i = 1; i < choices.size(); ++i) text += (i + 1 == choices.size() ? " or " : ", ") + choices[i];
+  return text;
+}
+
+std::optional<std::string> nearest_name(std::string_view word, const std::vector<std::string>& names) {
+  const auto distance = [&](const std::string& name) { return edit_distance(word, name); };
+  const auto nearest = std::ranges::min_element(names, {}, distance);
+  if (nearest == names.end() || distance(*nearest) > std::max<size_t>(2, word.size() / 3)) return std::nullopt;
+  return *nearest;
+}
+
+const Option& Options::find(std::string_view key, std::string_view origin) const {
+  std::string name(key);
+  std::ranges::replace(name, '-', '_');
+  std::vector<std::string> known;
+  bool of_another_command = false;
+  for (const OptionGroup& group : option_groups()) {
+    for (const Option& option : group.options) {
+      const bool spelt = option.name == name || std::ranges::count(split_words(option.spellings), name) > 0;
+      const bool ours = (option.commands & command_) != 0;
+      if (spelt && ours) return option;
+      of_another_command |= spelt;
+      if (ours) known.emplace_back(option.name);
+    }
+  }
+  if (of_another_command) throw InputError("{}: \"{}\" is an option of another command. Remove it.", origin, key);
+  const std::optional<std::string> nearest = nearest_name(name, known);
+  throw InputError("{}: unknown option \"{}\". {}", origin, key,
+                   nearest ? fmt::format("Did you mean {}?", *nearest) : "Remove it; --help lists the options.");
+}
+
+void Options::set(std::string_view key, const std::string& value, const std::string& origin) {
+  const Option& option = find(key, origin);
+  const std::optional<std::string> text = accepted(option, value);
+  if (!text) throw InputError("{}: {} is \"{}\", but must be {}.", origin, key, value, describe_values(option));
+  values_[std::string(option.name)] = {*text, origin};
+}
+
+std::string Options::text(std::string_view name) const {
+  if (const auto value = values_.find(name); value != values_.end()) return value->second.text;
+  for (const OptionGroup& group : option_groups()) {
+    const auto option = std::ranges::find(group.options, name, &Option::name);
+    if (option != group.options.end()) return std::string(option->fallback);
+  }
+  throw Error("internal error: the option {} is not declared", name);
+}
+
+std::string Options::required(std::string_view name) const {
+  std::string value = text(name);
+  if (!value.empty()) return value;
+  const Option& option = find(name, "");
+  throw InputError("{} is missing. Give it in the recipe or as --{}{}.", name, name,
+                   option.words.empty() ? "" : ": " + describe_values(option));
+}
+
+double Options::number(std::string_view name) const { return parse_number(text(name)).value(); }
+
+std::optional<int64_t> Options::integer_unless_auto(std::string_view name) const {
+  return text(name) == "auto" ? std::nullopt : std::optional(integer(name));
+}
+
+void Options::refuse(std::string_view name, std::string_view why) const {
+  const auto value = values_.find(name);
+  throw InputError("{}{} is {}, {}", value == values_.end() ? "" : value->second.origin + ": ", name, text(name), why);
+}
+
+}  // namespace preftune

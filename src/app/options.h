@@ -1,0 +1,57 @@
+// The values of one command's options. Each is checked as it is set, and remembers where it came from.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "app/option_table.h"
+
+namespace preftune {
+
+class Options {
+ public:
+  explicit Options(Command command) : command_(command) {}
+
+  Command command() const { return command_; }
+
+  // The option that `key` spells. Throws InputError, with the nearest name, if this command has none. `origin` says
+  // where the key stands: "recipe.yaml, line 3".
+  const Option& find(std::string_view key, std::string_view origin) const;
+
+  // Replaces any earlier value. Throws InputError.
+  void set(std::string_view key, const std::string& value, const std::string& origin);
+
+  bool given(std::string_view name) const { return values_.contains(name); }
+  std::string text(std::string_view name) const;  // Empty if it is unset.
+  std::string required(std::string_view name) const;
+  bool boolean(std::string_view name) const { return text(name) == "true"; }
+  double number(std::string_view name) const;
+  int64_t integer(std::string_view name) const { return static_cast<int64_t>(number(name)); }
+  std::optional<int64_t> integer_unless_auto(std::string_view name) const;
+
+  // Throws an InputError that quotes the option, its value and its origin, followed by `why`.
+  [[noreturn]] void refuse(std::string_view name, std::string_view why) const;
+
+ private:
+  struct Value {
+    std::string text;
+    std::string origin;
+  };
+
+  Command command_;
+  std::map<std::string, Value, std::less<>> values_;
+};
+
+// "a b c" as {"a", "b", "c"}.
+std::vector<std::string> split_words(std::string_view words);
+
+// "a whole number from 1, or auto"
+std::string describe_values(const Option& option);
+
+// The name that a misspelt `word` most likely means, or nothing.
+std::optional<std::string> nearest_name(std::string_view word, const std::vector<std::string>& names);
+
+}  // namespace preftune

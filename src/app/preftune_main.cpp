@@ -1,0 +1,116 @@
+// The `preftune` program: picks the command, and gives it its options.
+#include <algorithm>
+#include <array>
+
+#include "app/command_line.h"
+#include "app/commands.h"
+#include "app/exit_status.h"
+#include "app/help.h"
+#include "app/tokenize_command.h"
+#include "base/output.h"
+#include "io/hub.h"
+
+namespace preftune {
+namespace {
+
+struct CommandEntry {
+  std::string_view name;
+  Command command;
+  std::string_view arguments;
+  std::string_view summary;
+  void (*run)(const World&, const Options&);
+};
+
+void tokenize(const World& world, const Options& options) {
+  world.on_first_rank([&] {
+    run_tokenize(resolve_model(options.required("tokenizer_name_or_path"), "", ModelParts::kTokenizer),
+                 options.text("chat_template"));
+  });
+}
+
+constexpr std::array kCommands{
+    CommandEntry{"train", kTrain, "[RECIPE.yaml] [--key value ...]", "Tunes a model on preference pairs.", run_train},
+    CommandEntry{"eval", kEval, "[RECIPE.yaml] [--key value ...]",
+                 "Prints the objective's metrics on eval_dataset_name, or else dataset_name, as JSON.", run_eval},
+    CommandEntry{"data", kData, "[RECIPE.yaml] [--dump]", "Checks the rows, and shows them as the model will see them.",
+                 run_data},
+    CommandEntry{"generate", kGenerate, "--model_name_or_path MODEL [--prompt TEXT]",
+                 "Samples an answer to the prompt, or to each JSON line {\"prompt\": ...} on standard input.",
+                 run_generate},
+    CommandEntry{"tokenize", kTokenize, "--tokenizer FOLDER [--chat_template FILE]",
+                 "Tokenises each JSON line {\"text\": ...} or {\"messages\": [...]} on standard input.", tokenize},
+    CommandEntry{"fetch", kFetch, "NAME", "Downloads a model into the Hugging Face cache, and prints its folder.",
+                 nullptr},
+};
+
+std::string overview() {
+  std::string text = "preftune tunes language models on preferences. It runs alone, or under mpirun or srun.\n\n";
+  for (const CommandEntry& entry : kCommands) {
+    text += fmt::format("  preftune {} {}\n      {}\n", entry.name, entry.arguments, entry.summary);
+  }
+  return text + "\n`preftune COMMAND --help` lists a command's options, and `preftune options` all of them.";
+}
+
+[[noreturn]] void refuse_command(const std::string& word) {
+  std::vector<std::string> names;
+  names.reserve(kCommands.size());
+  for (const CommandEntry& entry : kCommands) names.emplace_back(entry.name);
+  const std::optional<std::string> nearest = nearest_name(word, names);
+  throw InputError("{}{}\n\n{}", word.empty() ? "a command is missing." : fmt::format("\"{}\" is not a command.", word),
+                   nearest ? fmt::format(" Did you mean {}?", *nearest) : "", overview());
+}
+
+void run_command(const World& world, const CommandEntry& entry, const std::vector<std::string>& arguments) {
+  Options options(entry.command);
+  std::string hub_name;
+  world.together([&] {
+    const CommandLine line(entry.command, arguments);
+    if ((entry.command & (kTrain | kEval | kData)) != 0) {
+      options = line.recipe_and_flags();
+      return;
+    }
+    const size_t words = entry.command == kFetch ? 1 : 0;
+    for (const std::string& word : line.words(words, words, entry.arguments)) hub_name = word;
+    options = line.options();
+  });
+  if (entry.command == kFetch) {
+    world.on_first_rank([&] { print_result(fetch_model(hub_name, options.text("model_revision")).string()); });
+  } else {
+    entry.run(world, options);
+  }
+}
+
+// The answer to a question about the program itself, which needs no MPI.
+std::optional<std::string> answer(const std::string& word, const CommandEntry* entry,
+                                  const std::vector<std::string>& rest) {
+  if (word == "--version") return "preftune " PREFTUNE_VERSION "\n";
+  if (word == "options") return options_reference();
+  if (word == "help" || asks_for_help({word})) return overview() + "\n";
+  if (entry == nullptr || !asks_for_help(rest)) return std::nullopt;
+  return fmt::format("preftune {} {}\n\n{}\n{}", entry->name, entry->arguments, entry->summary,
+                     options_help(entry->command));
+}
+
+int run(const std::string& word, const std::vector<std::string>& rest) {
+  const auto* found = std::ranges::find(kCommands, word, &CommandEntry::name);
+  const CommandEntry* entry = found == kCommands.end() ? nullptr : found;
+  if (const std::optional<std::string> text = answer(word, entry, rest)) {
+    print_result(*text, "");
+    return 0;
+  }
+  return World::run([&](const World& world) {
+    if (entry == nullptr) {
+      world.together([&] { refuse_command(word); });
+    } else {
+      run_command(world, *entry, rest);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace preftune
+
+int main(int argc, char** argv) {
+  return preftune::exit_status_after(
+      [&] { return preftune::run(argc > 1 ? argv[1] : "", {argv + std::min(argc, 2), argv + argc}); });
+}

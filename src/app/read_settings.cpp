@@ -1,0 +1,159 @@
+#include "app/read_settings.h"
+
+#include <map>
+
+#include "base/error.h"
+#include "base/log.h"
+
+namespace preftune {
+namespace {
+
+ObjectiveSettings objective_settings(const Options& options) {
+  ObjectiveSettings settings{options.required("objective"), options.number("beta"), options.number("label_smoothing")};
+  if (settings.label_smoothing >= 0.5) options.refuse("label_smoothing", "but must be below 0.5.");
+  if (settings.name == "dpo") {
+    if (settings.beta == 0) options.refuse("beta", "with which DPO learns nothing. Try 0.1.");
+    return settings;
+  }
+  const char* only_dpo = "but only the objective dpo uses it. Remove it.";
+  if (settings.label_smoothing != 0) options.refuse("label_smoothing", only_dpo);
+  for (const char* name : {"loss_type", "ref_model_name_or_path"}) {
+    if (!options.text(name).empty()) options.refuse(name, only_dpo);
+  }
+  return settings;
+}
+
+Interval interval(const std::string& strategy, double steps) {
+  if (strategy == "no") return {};
+  return {strategy == "epoch" ? Interval::Unit::kEpoch : Interval::Unit::kSteps, steps};
+}
+
+Interval evaluation_interval(const Options& options) {
+  std::string strategy = options.text("eval_strategy");
+  if (options.text("eval_dataset_name").empty()) {
+    const char* no_file = "but there are no held-out rows. Name their file with eval_dataset_name.";
+    if (strategy == "steps" || strategy == "epoch") options.refuse("eval_strategy", no_file);
+    if (strategy == "auto" && options.given("eval_steps")) options.refuse("eval_steps", no_file);
+    if (options.boolean("eval_on_start")) options.refuse("eval_on_start", no_file);
+    strategy = "no";
+  }
+  if (strategy == "auto") strategy = options.given("eval_steps") ? "steps" : "epoch";
+  return interval(strategy, options.number(options.given("eval_steps") ? "eval_steps" : "logging_steps"));
+}
+
+// Recipes for TRL often hold a key that another one overrides, so these get a note and not a refusal.
+void note_overridden(const Options& options, const TrainSettings& settings) {
+  const auto note = [&](bool overridden, const char* name, const char* by) {
+    const bool changed = options.given(name) && options.text(name) != options.find(name, "").fallback;
+    if (overridden && changed) log_warning("{} has no effect, because {} is {}.", name, by, options.text(by));
+  };
+  note(settings.max_steps > 0, "num_train_epochs", "max_steps");
+  note(settings.global_batch_size.has_value(), "gradient_accumulation_steps", "global_batch_size");
+  note(settings.schedule == ScheduleKind::kConstant, "warmup_steps", "lr_scheduler_type");
+  note(settings.saving.unit != Interval::Unit::kSteps, "save_steps", "save_strategy");
+  note(settings.evaluation.unit != Interval::Unit::kSteps, "eval_steps", "eval_strategy");
+  note(settings.evaluation.unit == Interval::Unit::kNever && !settings.eval_on_start, "eval_dataset_name",
+       "eval_strategy");
+}
+
+// transformers' `true` means the last checkpoint.
+std::string resume_setting(const Options& options) {
+  const std::string value = options.text("resume_from_checkpoint");
+  if (value == "true" || value == "True") return "auto";
+  return value == "false" || value == "False" ? "" : value;
+}
+
+}  // namespace
+
+std::optional<DType> dtype_unless_auto(const Options& options, std::string_view name) {
+  const std::string value = options.text(name);
+  return value == "auto" ? std::nullopt : std::optional(dtype_named(value));
+}
+
+RuntimeSettings runtime_settings(const Options& options) {
+  RuntimeSettings settings{
+      .precision = dtype_unless_auto(options, "precision"),
+      .tensor_parallel_size = static_cast<int>(options.integer_unless_auto("tensor_parallel_size").value_or(1)),
+      .collective_timeout = options.number("collective_timeout"),
+  };
+  if (const std::string device = options.text("device"); device != "auto") {
+    settings.device = device == "cpu" ? DeviceKind::kCpu : DeviceKind::kCuda;
+  }
+  if (const std::string collectives = options.text("collectives"); collectives != "auto") {
+    settings.collectives = collectives == "mpi" ? Collectives::kMpi : Collectives::kNccl;
+  }
+  return settings;
+}
+
+ModelSettings model_settings(const Options& options) {
+  return {.name_or_path = options.required("model_name_or_path"),
+          .revision = options.text("model_revision"),
+          .tokenizer_name_or_path = options.text("tokenizer_name_or_path"),
+          .chat_template = options.text("chat_template"),
+          .random_init = options.boolean("random_init"),
+          .seed = static_cast<uint64_t>(options.integer("seed"))};
+}
+
+DatasetSettings dataset_settings(const Options& options) {
+  const int64_t row = options.integer("max_length");
+  if (row < 2) options.refuse("max_length", "but a prompt and an answer need a token each.");
+  const int64_t prompt = options.integer_unless_auto("max_prompt_length").value_or(row / 2);
+  if (prompt >= row) {
+    options.refuse("max_prompt_length",
+                   fmt::format("which leaves no room for an answer in max_length {}. Lower it.", row));
+  }
+  return {{row, prompt}, options.boolean("skip_bad_rows")};
+}
+
+JobSettings job_settings(const Options& options) {
+  return {.runtime = runtime_settings(options),
+          .model = model_settings(options),
+          .reference_name_or_path = options.text("ref_model_name_or_path"),
+          .objective = objective_settings(options),
+          .data = dataset_settings(options),
+          .train_file = options.text("dataset_name"),
+          .eval_file = options.text("eval_dataset_name"),
+          .rows_per_micro_batch = options.integer("per_device_train_batch_size"),
+          .eval_rows_per_micro_batch = options.integer("per_device_eval_batch_size"),
+          .micro_batch_tokens = options.integer_unless_auto("micro_batch_tokens")};
+}
+
+TrainSettings train_settings(const Options& options) {
+  static const std::map<std::string, ScheduleKind> schedules{
+      {"linear", ScheduleKind::kLinear},
+      {"cosine", ScheduleKind::kCosine},
+      {"constant", ScheduleKind::kConstant},
+      {"constant_with_warmup", ScheduleKind::kConstantWithWarmup}};
+  TrainSettings settings{
+      .job = job_settings(options),
+      .output_dir = options.required("output_dir"),
+      .overwrite_output_dir = options.boolean("overwrite_output_dir"),
+      .resume_from_checkpoint = resume_setting(options),
+      .save_dtype = dtype_unless_auto(options, "save_dtype"),
+      .global_batch_size = options.integer_unless_auto("global_batch_size"),
+      .gradient_accumulation_steps = options.integer("gradient_accumulation_steps"),
+      .shuffle = options.boolean("shuffle"),
+      .num_train_epochs = options.number("num_train_epochs"),
+      .max_steps = options.integer("max_steps"),
+      .adamw = {.beta1 = options.number("adam_beta1"),
+                .beta2 = options.number("adam_beta2"),
+                .epsilon = options.number("adam_epsilon"),
+                .weight_decay = options.number("weight_decay"),
+                .max_grad_norm = options.number("max_grad_norm")},
+      .schedule = schedules.at(options.text("lr_scheduler_type")),
+      .learning_rate = options.number("learning_rate"),
+      .warmup_steps = options.number("warmup_steps"),
+      .logging = interval("steps", options.number("logging_steps")),
+      .saving = interval(options.text("save_strategy"), options.number("save_steps")),
+      .evaluation = evaluation_interval(options),
+      .eval_on_start = options.boolean("eval_on_start"),
+  };
+  settings.job.train_file = options.required("dataset_name");
+  if (settings.job.runtime.precision == DType::kFp16) {
+    options.refuse("precision", "in which gradients underflow, as there is no loss scaling. Use bf16 or fp32.");
+  }
+  note_overridden(options, settings);
+  return settings;
+}
+
+}  // namespace preftune

@@ -1,0 +1,17 @@
+// From options to the typed settings of a job. Combinations that cannot be honoured are refused here.
+#pragma once
+
+#include "app/options.h"
+#include "train/settings.h"
+
+namespace preftune {
+
+RuntimeSettings runtime_settings(const Options& options);
+ModelSettings model_settings(const Options& options);
+DatasetSettings dataset_settings(const Options& options);
+JobSettings job_settings(const Options& options);
+TrainSettings train_settings(const Options& options);
+
+std::optional<DType> dtype_unless_auto(const Options& options, std::string_view name);
+
+}  // namespace preftune

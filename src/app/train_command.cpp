@@ -1,0 +1,32 @@
+#include "app/commands.h"
+#include "app/read_settings.h"
+#include "app/recipe.h"
+#include "train/trainer.h"
+
+namespace preftune {
+namespace {
+
+// Pins each `auto` that bears on the result. The device and the collectives stay free, so the recipe runs elsewhere.
+Options resolved(Options options, const TrainSettings& settings, const Trainer& trainer) {
+  const auto pin = [&](const char* name, const auto& value) { options.set(name, fmt::format("{}", value), "the run"); };
+  pin("precision", name_of(trainer.runtime().device().compute_type()));
+  pin("tensor_parallel_size", settings.job.runtime.tensor_parallel_size);
+  pin("zero_stage", 0);
+  pin("recompute", "none");
+  pin("global_batch_size", trainer.global_batch_size());
+  pin("gradient_accumulation_steps", 1);
+  pin("max_prompt_length", settings.job.data.limits.prompt);
+  pin("save_dtype", name_of(trainer.save_dtype()));
+  return options;
+}
+
+}  // namespace
+
+void run_train(const World& world, const Options& options) {
+  TrainSettings settings;
+  world.together([&] { settings = train_settings(options); });
+  Trainer trainer(world, settings);
+  trainer.run(recipe_text(resolved(options, settings, trainer)));
+}
+
+}  // namespace preftune

@@ -1,0 +1,2 @@
+find_package(nlohmann_json REQUIRED GLOBAL)
+preftune_library(train PUBLIC preftune::cpu preftune::io preftune::model preftune::optim preftune::objectives)

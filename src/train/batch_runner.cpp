@@ -1,0 +1,112 @@
+#include "train/batch_runner.h"
+
+#include <map>
+#include <utility>
+
+#include "base/log.h"
+
+namespace preftune {
+namespace {
+
+// Enough tokens for products to run at full speed. More would only take memory.
+constexpr int64_t kCpuMicroBatchTokens = 1024;
+constexpr int64_t kGpuMicroBatchTokens = 8192;
+
+// Adds the rows' shares to `metrics`. With `backward`, also adds their gradients; `sum` is as in Decoder::backward.
+void run_micro_batch(Decoder& decoder, const Objective& objective, const Batch& rows, Metrics& metrics, bool backward,
+                     GradientSum* sum) {
+  const PackedBatch packed(rows, objective.scores_prompts());
+  Decoder::Record record =
+      decoder.forward(packed.tokens(), backward ? Decoder::Keep::kForBackward : Decoder::Keep::kOutputOnly);
+  Head::Record scores = decoder.head().forward(record.hidden(), packed.targets());
+  std::vector<float> gradients(scores.logprobs.size());
+  for (size_t i = 0; i < rows.size(); ++i) {
+    objective.loss(*rows[i], packed.values_of(i, scores.logprobs), packed.values_of(i, gradients), metrics);
+  }
+  if (!backward) return;
+  Buffer hidden_gradient =
+      decoder.head().backward(std::move(scores), record.hidden().rows, packed.targets(), gradients);
+  decoder.backward(std::move(record), packed.tokens(), std::move(hidden_gradient), sum);
+}
+
+}  // namespace
+
+BatchRunner::BatchRunner(const Runtime& runtime, const JobSettings& settings)
+    : runtime_(runtime),
+      train_rows_(settings.rows_per_micro_batch),
+      eval_rows_(settings.eval_rows_per_micro_batch),
+      tokens_(settings.micro_batch_tokens.value_or(runtime.kind() == DeviceKind::kCpu ? kCpuMicroBatchTokens
+                                                                                      : kGpuMicroBatchTokens)) {}
+
+std::vector<Batch> BatchRunner::my_micro_batches(const Batch& batch, int64_t most_rows) const {
+  const Axis& data = runtime_.mesh().data;
+  return deal(batch, data.size(), data.rank(), {.rows = most_rows, .tokens = tokens_});
+}
+
+void BatchRunner::add_up(Metrics& metrics) const {
+  std::vector<double> values;
+  for (const auto& [name, value] : metrics) values.push_back(value);
+  runtime_.mesh().data.host().sum(std::span(values));
+  auto total = values.begin();
+  for (auto& [name, value] : metrics) value = *total++;
+}
+
+Metrics BatchRunner::train(Decoder& decoder, Objective& objective, const Batch& batch, GradientSum& sum) const {
+  Metrics metrics = objective.prepare(batch);
+  const std::vector<Batch> micro_batches = my_micro_batches(batch, train_rows_);
+  for (const Batch& rows : micro_batches) {
+    run_micro_batch(decoder, objective, rows, metrics, true, &rows == &micro_batches.back() ? &sum : nullptr);
+  }
+  const double norm = sum.finish();
+  add_up(metrics);
+  metrics["grad_norm"] = norm;
+  return metrics;
+}
+
+Metrics BatchRunner::evaluate(Decoder& decoder, Objective& objective, const Batch& rows) const {
+  Metrics metrics = objective.prepare(rows);
+  const std::vector<Batch> micro_batches = my_micro_batches(rows, eval_rows_);
+  Progress progress("evaluation", std::ssize(micro_batches));
+  int64_t done = 0;
+  for (const Batch& micro_batch : micro_batches) {
+    run_micro_batch(decoder, objective, micro_batch, metrics, false, nullptr);
+    ++done;
+    progress.update(done, fmt::format("{}/{}", done, micro_batches.size()));
+  }
+  // Over a long evaluation, healthy ranks may drift further apart than the time limit for one collective.
+  runtime_.world().all().wait_for_all();
+  add_up(metrics);
+  Metrics named;
+  for (const auto& [name, value] : metrics) named["eval_" + name] = value;
+  return named;
+}
+
+void BatchRunner::score_reference(Decoder& decoder, const Batch& batch) const {
+  std::map<const Row*, size_t> first_score;
+  size_t count = 0;
+  for (const Row* row : batch) first_score[row] = std::exchange(count, count + row->answers.size());
+
+  std::vector<float> scores(count);
+  for (const Batch& rows : my_micro_batches(batch, train_rows_)) {
+    const PackedBatch packed(rows, /*score_prompts=*/false);
+    const Decoder::Record record = decoder.forward(packed.tokens(), Decoder::Keep::kOutputOnly);
+    std::vector<float> logprobs = decoder.head().forward(record.hidden(), packed.targets()).logprobs;
+    for (size_t i = 0; i < rows.size(); ++i) {
+      size_t at = first_score[rows[i]];
+      for (const std::span<float> answer : packed.values_of(i, logprobs).answers) scores[at++] = total_logprob(answer);
+    }
+  }
+  runtime_.mesh().data.host().overlay(scores);
+  for (Row* row : batch) {
+    const auto mine = std::span(scores).subspan(first_score[row], row->answers.size());
+    row->reference.assign(mine.begin(), mine.end());
+  }
+}
+
+Batch all_rows(Dataset& dataset) {
+  Batch batch;
+  for (Row& row : dataset.rows) batch.push_back(&row);
+  return batch;
+}
+
+}  // namespace preftune

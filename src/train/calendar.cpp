@@ -1,0 +1,29 @@
+#include "train/calendar.h"
+
+#include <cmath>
+
+namespace preftune {
+namespace {
+
+int64_t rounded_up(double factor, int64_t count) {
+  return static_cast<int64_t>(std::ceil(factor * static_cast<double>(count)));
+}
+
+}  // namespace
+
+Calendar::Calendar(const TrainSettings& settings, int64_t steps_per_epoch)
+    : steps_per_epoch_(steps_per_epoch),
+      total_steps_(settings.max_steps > 0 ? settings.max_steps
+                                          : rounded_up(settings.num_train_epochs, steps_per_epoch)) {}
+
+int64_t Calendar::steps_in(double count_or_share) const {
+  return count_or_share < 1 ? rounded_up(count_or_share, total_steps_) : static_cast<int64_t>(count_or_share);
+}
+
+bool Calendar::is_due(const Interval& interval, int64_t step) const {
+  if (interval.unit == Interval::Unit::kNever) return false;
+  const int64_t period = interval.unit == Interval::Unit::kEpoch ? steps_per_epoch_ : steps_in(interval.steps);
+  return step % period == 0 || step == total_steps_;
+}
+
+}  // namespace preftune

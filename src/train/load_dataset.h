@@ -1,0 +1,17 @@
+// Gives every rank the whole of a data set, each having tokenised a part.
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+
+#include "data/dataset.h"
+#include "parallel/world.h"
+#include "train/model_source.h"
+
+namespace preftune {
+
+// Collective. Tells the user, under `title`, how many rows and tokens there are, and what was cut or skipped.
+Dataset load_dataset(const World& world, const std::filesystem::path& file, const ModelSource& model,
+                     const DatasetSettings& settings, std::string_view title);
+
+}  // namespace preftune

@@ -1,0 +1,82 @@
+#include "train/metrics_log.h"
+
+#include <fstream>
+#include <limits>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/files.h"
+
+namespace preftune {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+}  // namespace
+
+std::string metrics_json(const Metrics& metrics) {
+  Json line = Json::object();
+  for (const char* first : {"step", "loss", "grad_norm", "learning_rate", "eval_loss"}) {
+    if (metrics.contains(first)) line[first] = nullptr;
+  }
+  for (const auto& [name, value] : metrics) {
+    const bool is_count = name == "step" || name == "num_tokens" || name.ends_with("_bytes");
+    line[name] = is_count ? Json(static_cast<int64_t>(value)) : Json(value);
+  }
+  return line.dump();
+}
+
+void MetricsLog::start_after(int64_t step) const {
+  std::string kept;
+  std::ifstream earlier(file_);
+  for (std::string text; step > 0 && std::getline(earlier, text);) {
+    const Json line = Json::parse(text, nullptr, /*allow_exceptions=*/false);  // A killed run may leave half a line.
+    if (line.contains("step") && line["step"] <= step) kept += text + "\n";
+  }
+  write_file(file_, kept);
+}
+
+void MetricsLog::append(int64_t step, Metrics metrics) const {
+  metrics["step"] = static_cast<double>(step);
+  std::ofstream file(file_, std::ios::app);
+  file << metrics_json(metrics) + "\n";
+  file.close();
+  if (!file) throw Error("{}: cannot be written ({}).", file_.string(), last_system_error());
+}
+
+void StepTotals::add(const StepTotals& more) {
+  for (const auto& [name, value] : more.sums) sums[name] += value;
+  steps += more.steps;
+  rows += more.rows;
+  tokens += more.tokens;
+  flops += more.flops;
+  seconds += more.seconds;
+}
+
+Metrics StepTotals::summary(double peak_flops) const {
+  Metrics metrics{{"step_seconds", seconds / static_cast<double>(steps)},
+                  {"samples_per_second", static_cast<double>(rows) / seconds},
+                  {"tokens_per_second", static_cast<double>(tokens) / seconds},
+                  {"mfu", flops / seconds / peak_flops}};
+  for (const auto& [name, sum] : sums) metrics[name] = sum / static_cast<double>(steps);
+  return metrics;
+}
+
+std::string StepTotals::serialize() const {
+  return Json{{"sums", sums},     {"steps", steps}, {"rows", rows},
+              {"tokens", tokens}, {"flops", flops}, {"seconds", seconds}}
+      .dump();
+}
+
+StepTotals StepTotals::parse(const std::string& text) {
+  const Json stored = Json::parse(text);
+  StepTotals totals{
+      {}, stored.at("steps"), stored.at("rows"), stored.at("tokens"), stored.at("flops"), stored.at("seconds")};
+  for (const auto& sum : stored.at("sums").items()) {
+    totals.sums[sum.key()] =
+        sum.value().is_null() ? std::numeric_limits<double>::quiet_NaN() : sum.value().get<double>();
+  }
+  return totals;
+}
+
+}  // namespace preftune

@@ -1,0 +1,46 @@
+// metrics.jsonl, and the means over the steps between two of its lines.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+
+#include "objectives/objective.h"
+
+namespace preftune {
+
+// One object, with "step" first if there is one. A value that is not finite becomes null.
+std::string metrics_json(const Metrics& metrics);
+
+class MetricsLog {
+ public:
+  explicit MetricsLog(const std::filesystem::path& output_dir) : file_(output_dir / "metrics.jsonl") {}
+
+  // Starts the file, keeping the lines up to `step` that an earlier run left, if that is positive.
+  void start_after(int64_t step) const;
+  void append(int64_t step, Metrics metrics) const;
+
+ private:
+  std::filesystem::path file_;
+};
+
+// What some steps did and cost.
+struct StepTotals {
+  Metrics sums;
+  int64_t steps = 0;
+  int64_t rows = 0;
+  int64_t tokens = 0;
+  double flops = 0;
+  double seconds = 0;
+
+  void add(const StepTotals& more);
+
+  // Means of the metrics, and rates. `peak_flops` is that of all ranks together.
+  Metrics summary(double peak_flops) const;
+
+  // For a checkpoint that falls between two lines.
+  std::string serialize() const;
+  static StepTotals parse(const std::string& text);
+};
+
+}  // namespace preftune

@@ -1,0 +1,113 @@
+#include "train/output_folder.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/files.h"
+#include "base/log.h"
+#include "io/model_weights.h"
+
+namespace preftune {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kRecipeFile = "recipe.yaml";
+
+bool same_folder(const fs::path& a, const fs::path& b) {
+  std::error_code absent;
+  return fs::equivalent(a, b, absent);
+}
+
+void check_writable(const fs::path& folder) {
+  fs::path nearest = fs::absolute(folder);
+  for (std::error_code unknown; !fs::exists(nearest, unknown);) nearest = nearest.parent_path();
+  if (!fs::is_directory(nearest)) {
+    throw InputError("output_dir {}: {} is not a folder. Choose another.", folder.string(), nearest.string());
+  }
+  if (access(nearest.c_str(), W_OK | X_OK) != 0) {
+    throw InputError("output_dir {}: cannot be written ({}). Choose another.", folder.string(), last_system_error());
+  }
+}
+
+}  // namespace
+
+OutputFolder::OutputFolder(const World& world, const TrainSettings& settings, const fs::path& model_folder)
+    : world_(world), settings_(settings) {
+  if (settings.resume_from_checkpoint == "auto") {
+    find_newest_whole_checkpoint();
+  } else if (!settings.resume_from_checkpoint.empty()) {
+    world.together([&] { resumed_.emplace(settings.resume_from_checkpoint); });
+  }
+  world.on_first_rank([&] { check_usable(model_folder); });
+}
+
+void OutputFolder::find_newest_whole_checkpoint() {
+  std::vector<fs::path> candidates;
+  world_.on_first_rank([&] { candidates = list_checkpoints(settings_.output_dir); });
+  for (size_t i = 0; !resumed_; ++i) {
+    const std::string folder = world_.all().broadcast_text(i < candidates.size() ? candidates[i].string() : "");
+    if (folder.empty()) return;
+    std::string damage;
+    world_.together([&] {
+      try {
+        resumed_.emplace(folder).verify(world_.rank(), world_.size());
+      } catch (const InputError& failure) {
+        damage = failure.what();
+      }
+    });
+    if (damage = std::ranges::max(world_.all().all_gather_text(damage)); !damage.empty()) {
+      log_warning("passing over {}: {}", folder, damage);
+      resumed_.reset();
+    }
+  }
+}
+
+bool OutputFolder::continues_own_run() const {
+  return resumed_ && same_folder(resumed_->folder() / "..", settings_.output_dir);
+}
+
+void OutputFolder::check_usable(const fs::path& model_folder) const {
+  const fs::path& folder = settings_.output_dir;
+  check_writable(folder);
+  if (same_folder(folder, model_folder)) {
+    throw InputError("output_dir {} is the folder of the model to be tuned. Choose another.", folder.string());
+  }
+  if (settings_.overwrite_output_dir || continues_own_run()) return;
+  const bool has_model = holds_model_weights(folder);
+  const bool has_checkpoints = !list_checkpoints(folder).empty();
+  if (!has_model && !has_checkpoints) return;
+  throw InputError(
+      "output_dir {} already holds {}. Choose another folder, or set {}overwrite_output_dir to replace it.",
+      folder.string(), has_model ? "a model" : "a run's checkpoints",
+      has_checkpoints && settings_.resume_from_checkpoint.empty()
+          ? "resume_from_checkpoint to auto to go on with that run, or "
+          : "");
+}
+
+void OutputFolder::open(const std::string& recipe) const {
+  const fs::path& folder = settings_.output_dir;
+  world_.on_first_rank([&] {
+    std::error_code failure;
+    fs::create_directories(folder, failure);
+    if (failure)
+      throw InputError("output_dir {}: cannot be made ({}). Choose another.", folder.string(), failure.message());
+    write_file(folder / kRecipeFile, recipe);
+    if (continues_own_run()) return;
+    // A later `auto` must not take the replaced run's checkpoints for this one's.
+    for (const fs::path& stale : list_checkpoints(folder)) fs::remove_all(stale);
+  });
+  world_.together([&] {
+    if (fs::exists(folder / kRecipeFile)) return;
+    throw InputError("output_dir {} is not shared by all nodes. Choose a folder on a shared file system.",
+                     folder.string());
+  });
+}
+
+fs::path OutputFolder::checkpoint(int64_t step) const {
+  return settings_.output_dir / fmt::format("checkpoint-{}", step);
+}
+
+}  // namespace preftune

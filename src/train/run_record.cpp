@@ -1,0 +1,49 @@
+#include "train/run_record.h"
+
+#include "base/error.h"
+
+namespace preftune {
+namespace {
+
+const std::string& note(const Checkpoint& checkpoint, const std::string& name) {
+  const auto found = checkpoint.state().notes.find(name);
+  if (found != checkpoint.state().notes.end()) return found->second;
+  throw InputError("{}: does not record a training run (it has no \"{}\"). Resume from a checkpoint-N folder.",
+                   checkpoint.folder().string(), name);
+}
+
+}  // namespace
+
+Notes RunIdentity::notes() const {
+  return {{"objective", objective},
+          {"dataset", dataset},
+          {"global_batch_size", std::to_string(global_batch_size)},
+          {"row_order", row_order}};
+}
+
+void RunIdentity::check_continues(const Checkpoint& checkpoint) const {
+  for (const auto& [name, now] : notes()) {
+    const std::string& then = note(checkpoint, name);
+    if (then == now) continue;
+    const std::string change =
+        name == "dataset" ? "other rows (dataset_name, the tokenizer, the chat template or a length limit differs)"
+                          : fmt::format("{} \"{}\", not \"{}\"", name, then, now);
+    throw InputError(
+        "{} was trained with {}. Restore the run's settings, or merge the checkpoint with preftune-merge and start a "
+        "new run from that model.",
+        checkpoint.folder().string(), change);
+  }
+}
+
+Notes RunPosition::notes() const {
+  return {{"updates", std::to_string(updates)}, {"tokens", std::to_string(tokens)}, {"unlogged", unlogged.serialize()}};
+}
+
+RunPosition RunPosition::of(const Checkpoint& checkpoint) {
+  return {checkpoint.state().step, std::stoll(note(checkpoint, "updates")), std::stoll(note(checkpoint, "tokens")),
+          StepTotals::parse(note(checkpoint, "unlogged"))};
+}
+
+int64_t global_batch_size_of(const Checkpoint& checkpoint) { return std::stoll(note(checkpoint, "global_batch_size")); }
+
+}  // namespace preftune

@@ -1,0 +1,40 @@
+// What a checkpoint knows of its run besides tensors, as the notes of its manifest.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+
+#include "io/checkpoint.h"
+#include "train/metrics_log.h"
+
+namespace preftune {
+
+using Notes = std::map<std::string, std::string>;
+
+// The settings that decide which rows a step sees and what they mean. They must not change within a run.
+struct RunIdentity {
+  std::string objective;
+  std::string dataset;  // Its fingerprint.
+  int64_t global_batch_size = 0;
+  std::string row_order;
+
+  Notes notes() const;
+
+  // Throws InputError, naming the first difference.
+  void check_continues(const Checkpoint& checkpoint) const;
+};
+
+struct RunPosition {
+  int64_t step = 0;
+  int64_t updates = 0;  // Steps, less those that were skipped.
+  int64_t tokens = 0;
+  StepTotals unlogged;
+
+  Notes notes() const;
+  static RunPosition of(const Checkpoint& checkpoint);
+};
+
+int64_t global_batch_size_of(const Checkpoint& checkpoint);
+
+}  // namespace preftune

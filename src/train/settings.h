@@ -1,0 +1,83 @@
+// What a job is asked to do, checked and typed. Names and meanings are those of the options.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "data/dataset.h"
+#include "objectives/objective.h"
+#include "optim/adamw.h"
+#include "optim/schedule.h"
+#include "parallel/mesh.h"
+
+namespace preftune {
+
+enum class DeviceKind : uint8_t { kCpu, kCuda };
+
+// What is unset is chosen at start-up.
+struct RuntimeSettings {
+  std::optional<DeviceKind> device;
+  std::optional<DType> precision;
+  std::optional<Collectives> collectives;
+  int tensor_parallel_size = 1;
+  double collective_timeout = 0;
+};
+
+struct ModelSettings {
+  std::string name_or_path;
+  std::string revision;
+  std::string tokenizer_name_or_path;  // Empty: the model's own.
+  std::filesystem::path chat_template;
+  bool random_init = false;
+  uint64_t seed = 0;
+};
+
+// What training and evaluation share.
+struct JobSettings {
+  RuntimeSettings runtime;
+  ModelSettings model;
+  std::string reference_name_or_path;  // Empty: the model as it was loaded.
+  ObjectiveSettings objective;
+  DatasetSettings data;
+  std::filesystem::path train_file;
+  std::filesystem::path eval_file;
+  int64_t rows_per_micro_batch = 0;
+  int64_t eval_rows_per_micro_batch = 0;
+  std::optional<int64_t> micro_batch_tokens;
+};
+
+// When something recurs.
+struct Interval {
+  enum class Unit : uint8_t { kNever, kSteps, kEpoch };
+
+  Unit unit = Unit::kNever;
+  double steps = 0;  // Below 1, a share of the run.
+};
+
+struct TrainSettings {
+  JobSettings job;
+  std::filesystem::path output_dir;
+  bool overwrite_output_dir = false;
+  std::string resume_from_checkpoint;  // A folder, "auto", or empty.
+  std::optional<DType> save_dtype;
+
+  std::optional<int64_t> global_batch_size;
+  int64_t gradient_accumulation_steps = 1;
+  bool shuffle = false;
+  double num_train_epochs = 0;
+  int64_t max_steps = 0;  // Wins if positive.
+
+  AdamWSettings adamw;
+  ScheduleKind schedule = ScheduleKind::kLinear;
+  double learning_rate = 0;
+  double warmup_steps = 0;  // Below 1, a share of the run.
+
+  Interval logging;
+  Interval saving;
+  Interval evaluation;
+  bool eval_on_start = false;
+};
+
+}  // namespace preftune
