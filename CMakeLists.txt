@@ -11,9 +11,7 @@ include(tools/cmake/library.cmake)
 foreach(folder
     src/base src/tensor src/backend src/cpu cuda src/parallel src/params src/text src/io src/data
     src/layers src/model src/optim src/generate src/objectives src/train src/app)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-  endif()
+  add_subdirectory(${folder})
 endforeach()
 
 if(PREFTUNE_TESTS)
