@@ -29,7 +29,8 @@ Extent extent(int64_t rows, int64_t cols) { return {static_cast<hsize_t>(rows), 
   std::unique_lock lock(mutex);
   // After a failed close, HDF5 1.10's exit handler crashes. The call fails, harmlessly, when it is not the first.
   H5dont_atexit();
-  if (H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr) < 0) throw Error("The HDF5 library cannot be started.");
+  // Stops this thread from printing error stacks. If the library cannot start, the next call reports that.
+  H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);
   return lock;
 }
 

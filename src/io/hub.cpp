@@ -144,7 +144,7 @@ fs::path fetch_model(const std::string& name, const std::string& revision) {
 }
 
 fs::path resolve_model(const std::string& name_or_path, const std::string& revision, ModelParts parts) {
-  const fs::path path = name_or_path;
+  fs::path path = name_or_path;
   std::error_code absent;
   if (fs::is_directory(path, absent)) return path;
   if (fs::exists(path, absent)) {
