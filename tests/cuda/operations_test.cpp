@@ -52,8 +52,7 @@ TEST_P(CudaOperation, AgreesWithTheCpu) {
 
 // The second run of each case meets other scratch contents and cached plans, and on a real GPU other timing.
 TEST_P(CudaOperation, RepeatsBitForBit) {
-  std::vector<Case> cases = runnable_cases();
-  if (is_emulated(*gpu)) std::erase_if(cases, [](const Case& c) { return c.head_size > 24; });
+  const std::vector<Case> cases = runnable_cases();
   std::vector<Result> first;
   first.reserve(cases.size());
   for (const Case& c : cases) first.push_back(run_case(c, *gpu));
