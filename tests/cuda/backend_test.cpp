@@ -113,7 +113,7 @@ TEST_F(CudaBackend, MovesSlicesOfWiderTensors) {
     convert_on_host(view_of(expected).reshaped(rows, cols + 3).slice_cols({1, cols + 1}), in(sent));
     EXPECT_TRUE(device.download() == expected) << rows << " x " << cols;
 
-    std::vector<float> received = sent;
+    std::vector<float> received = counting(std::ssize(sent));
     convert_on_host(in(received), in(std::vector<float>(sent.size())));
     gpu->download(in(received), slice);
     EXPECT_TRUE(received == sent) << rows << " x " << cols;

@@ -198,7 +198,7 @@ TEST_F(NcclStandIn, NoticesAnInputThatAnotherStreamWritesMeanwhile) {
   put(1, other);
   ASSERT_EQ(sum(device), ncclInProgress);
   wait();
-  drain(other);
+  ASSERT_EQ(cudaStreamSynchronize(other), cudaSuccess);
   EXPECT_THAT([&] { drain(stream); }, testing::ThrowsMessage<Error>(testing::HasSubstr("collective's input")));
 }
 
