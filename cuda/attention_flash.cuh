@@ -216,16 +216,14 @@ struct Mask {
   int window;
 };
 
-// To about 1e-7. The hardware's tanh errs by 5e-4, which a cap of 50 would turn into 2% of a probability.
-__device__ __forceinline__ float fast_tanh(float x) { return 1 - __fdividef(2, fast_exp2(2 * kLog2E * x) + 1); }
-
-// Applies the soft cap, if there is one, to the products, and its derivative to their gradients.
+// Applies the soft cap, if there is one, to the products, and its derivative to their gradients. The one-instruction
+// tanh will not do: it errs by 5e-4, which a cap of 50 turns into 2% of a probability.
 template <int kSlabs, int kCols>
 __device__ __forceinline__ void cap_with_gradients(const AttentionPlan& plan, Fragments<kSlabs, kCols>& scores,
                                                    Fragments<kSlabs, kCols>& gradients) {
   if (!plan.capped) return;
   scores.each([&](float& score, int own_row, int own_col) {
-    score = fast_tanh(plan.inner_scale * score);
+    score = tanhf(plan.inner_scale * score);
     gradients(own_row, own_col) *= 1 - score * score;
   });
 }

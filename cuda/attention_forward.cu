@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
 
   const auto multiply = [&](Scores& scores) { add_products<Shape>(scores, own_q, k_tile); };
   const auto weigh = [&](Scores& scores, const Mask<Shape, Side::kQueries>& mask) {
-    if (plan.capped) scores.each([&](float& score, int, int) { score = fast_tanh(plan.inner_scale * score); });
+    if (plan.capped) scores.each([&](float& score, int, int) { score = tanhf(plan.inner_scale * score); });
     mask.apply(scores);
     float kept[kOwnRows];
 #pragma unroll
