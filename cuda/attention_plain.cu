@@ -10,7 +10,6 @@ namespace preftune::cuda {
 namespace {
 
 constexpr int kMaxRows = 32;
-constexpr int kMaxThreads = kMaxRows * kQuad;
 constexpr size_t kSharedBudget = 64 << 10;  // What every GPU has.
 
 // Shared memory is some tiles [rows, head], and then two squares [rows, rows] of weights. A row of a tile is padded
@@ -118,7 +117,7 @@ __device__ Span load_keys(const AttentionPlan& plan, const Layout& layout, const
 }
 
 template <class T>
-__global__ void __launch_bounds__(kMaxThreads, 1)
+__global__ void __launch_bounds__(kMaxRows* kQuad, 1)
     plain_forward_kernel(Matrix<T> out, Matrix<float> log_sum_exp, Matrix<T> q, Matrix<T> k, Matrix<T> v,
                          AttentionPlan plan, Layout layout, const __grid_constant__ TileTable table) {
   const QueryTile queries(plan, table);
@@ -160,7 +159,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 }
 
 template <class T>
-__global__ void __launch_bounds__(kMaxThreads, 1)
+__global__ void __launch_bounds__(kMaxRows* kQuad, 1)
     plain_query_gradient_kernel(Matrix<T> q_gradient, Matrix<float> deltas, Matrix<T> out_gradient, Matrix<T> out,
                                 Matrix<float> log_sum_exp, Matrix<T> q, Matrix<T> k, Matrix<T> v, AttentionPlan plan,
                                 Layout layout, const __grid_constant__ TileTable table) {
@@ -202,7 +201,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 }
 
 template <class T>
-__global__ void __launch_bounds__(kMaxThreads, 1)
+__global__ void __launch_bounds__(kMaxRows* kQuad, 1)
     plain_key_gradient_kernel(Matrix<T> k_gradient, Matrix<T> v_gradient, Matrix<float> deltas, Matrix<T> out_gradient,
                               Matrix<float> log_sum_exp, Matrix<T> q, Matrix<T> k, Matrix<T> v, AttentionPlan plan,
                               Layout layout, const __grid_constant__ TileTable table) {

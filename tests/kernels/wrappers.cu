@@ -53,11 +53,12 @@ bool mma_multiplies(cudaStream_t stream) {
   const DeviceVector<T> b(fragments<T>(4, emulator::b_position, b_value));
   const DeviceVector<float> c(fragments<float>(4, emulator::c_position, c_value));
   launch(mma_kernel<T>, 1, kWarp, 0, stream, c.data(), a.data(), b.data());
-  return c.download() == fragments<float>(4, emulator::c_position, [](int row, int col) {
-           int sum = c_value(row, col);
-           for (int k = 0; k < 16; ++k) sum += a_value(row, k) * b_value(k, col);
-           return sum;
-         });
+  const auto expected = [](int row, int col) {
+    int sum = c_value(row, col);
+    for (int k = 0; k < 16; ++k) sum += a_value(row, k) * b_value(k, col);
+    return sum;
+  };
+  return c.download() == fragments<float>(4, emulator::c_position, expected);
 }
 
 // Which row of shared memory a lane points at. Not its own, so that an instruction that ignored addresses would show.
