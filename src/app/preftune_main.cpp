@@ -9,6 +9,7 @@
 #include "app/tokenize_command.h"
 #include "base/output.h"
 #include "io/hub.h"
+#include "train/stop_request.h"
 
 namespace preftune {
 namespace {
@@ -98,6 +99,7 @@ int run(const std::string& word, const std::vector<std::string>& rest) {
     print_result(*text, "");
     return 0;
   }
+  if (word == "train") listen_for_stop_requests();
   return World::run([&](const World& world) {
     if (entry == nullptr) {
       world.together([&] { refuse_command(word); });

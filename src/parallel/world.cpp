@@ -14,7 +14,9 @@
 namespace preftune {
 namespace {
 
-// An error that every rank knows of.
+constexpr int kStoppedStatus = 75;
+
+// An end that every rank knows of.
 struct SharedFailure : std::runtime_error {
   SharedFailure(int status, const std::string& message) : std::runtime_error(message), status(status) {}
   int status;
@@ -84,7 +86,7 @@ int World::run(const std::function<void(World&)>& program) {
     program(world);
     world.all().wait_for_all();
   } catch (const SharedFailure& failure) {
-    log_info("error: {}", failure.what());
+    log_info("{}: {}", failure.status == kStoppedStatus ? "stopped" : "error", failure.what());
     status = failure.status;
     // The launcher ends the other ranks as soon as one has left, so the message must be out first.
     check_mpi(MPI_Barrier(MPI_COMM_WORLD), "MPI_Barrier");
@@ -113,6 +115,8 @@ void World::together(const std::function<void()>& work) const {
   report = all_.broadcast_text(report, first_failed);
   throw SharedFailure(report[0] - '0', report.substr(1));
 }
+
+void World::stop(const std::string& message) { throw SharedFailure(kStoppedStatus, message); }
 
 void World::on_first_rank(const std::function<void()>& work) const {
   together([&] {

@@ -27,6 +27,9 @@ class World {
   // The same, with the work done by the first rank alone.
   void on_first_rank(const std::function<void()>& work) const;
 
+  // All ranks call this to leave with status 75, which tells a job script to start them again.
+  [[noreturn]] static void stop(const std::string& message);
+
  private:
   explicit World(int rank);
 

@@ -8,6 +8,7 @@
 #include "train/load_dataset.h"
 #include "train/reference.h"
 #include "train/saving.h"
+#include "train/stop_request.h"
 
 namespace preftune {
 namespace {
@@ -15,6 +16,7 @@ namespace {
 constexpr const char* kFirstMoment = "first_moment";
 constexpr const char* kSecondMoment = "second_moment";
 constexpr int kMostSkippedInARow = 5;
+constexpr const char* kHowToGoOn = "on request. To go on, run it again with --resume_from_checkpoint auto.";
 
 std::optional<Dataset> load_held_out(const World& world, const TrainSettings& settings, const ModelSource& source) {
   if (settings.evaluation.unit == Interval::Unit::kNever && !settings.eval_on_start) return std::nullopt;
@@ -109,7 +111,9 @@ void Trainer::run(const std::string& recipe) {
       take_step();
       report(progress);
       if (calendar_.is_due(settings_.evaluation, position_.step)) evaluate();
-      if (calendar_.is_due(settings_.saving, position_.step)) save();
+      const bool stopping = stop_requested(world_) && position_.step < calendar_.total_steps();
+      if (stopping || calendar_.is_due(settings_.saving, position_.step)) save();
+      if (stopping) World::stop(kHowToGoOn);
     }
   }
   export_model(runtime_, model_.parameters, settings_.output_dir, source_.files, save_dtype());
@@ -136,7 +140,9 @@ void Trainer::prepare_reference() {
   if (!settings_.resume_from_checkpoint.empty()) kept.restore();
   score_reference(runtime_, settings_.job, source_, position_.step == 0 ? &model_ : nullptr, batches,
                   [&](int64_t done) {
-                    if (calendar_.is_due(settings_.saving, done)) kept.save();
+                    const bool stopping = stop_requested(world_);
+                    if (stopping || calendar_.is_due(settings_.saving, done)) kept.save();
+                    if (stopping) World::stop(kHowToGoOn);
                   });
   unlogged_reference_seconds_ = stopwatch.seconds();
 }
