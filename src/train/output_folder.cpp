@@ -77,7 +77,8 @@ void OutputFolder::check_usable(const fs::path& model_folder) const {
   }
   if (settings_.overwrite_output_dir || continues_own_run()) return;
   const bool has_model = holds_model_weights(folder);
-  const bool has_checkpoints = !list_checkpoints(folder).empty();
+  // `auto` has found none of them whole, and starts afresh.
+  const bool has_checkpoints = settings_.resume_from_checkpoint != "auto" && !list_checkpoints(folder).empty();
   if (!has_model && !has_checkpoints) return;
   throw InputError(
       "output_dir {} already holds {}. Choose another folder, or set {}overwrite_output_dir to replace it.",
@@ -95,7 +96,7 @@ void OutputFolder::open(const std::string& recipe) const {
     if (failure)
       throw InputError("output_dir {}: cannot be made ({}). Choose another.", folder.string(), failure.message());
     write_file(folder / kRecipeFile, recipe);
-    if (continues_own_run()) return;
+    if (continues_own_run() || !settings_.overwrite_output_dir) return;
     // A later `auto` must not take the replaced run's checkpoints for this one's.
     for (const fs::path& stale : list_checkpoints(folder)) fs::remove_all(stale);
   });

@@ -35,15 +35,23 @@ void check_same_tokens(const ModelSource& model, const ModelSource& reference) {
                    reference.name, model.name);
 }
 
-bool is_scored(const Row* row) { return !row->reference.empty(); }
+// Each row that has no scores, in the first batch that holds it.
+std::vector<Batch> unscored(std::vector<Batch> batches) {
+  std::set<const Row*> seen;
+  for (Batch& batch : batches) {
+    std::erase_if(batch, [&](const Row* row) { return !row->reference.empty() || !seen.insert(row).second; });
+  }
+  std::erase_if(batches, [](const Batch& batch) { return batch.empty(); });
+  return batches;
+}
 
 }  // namespace
 
 void score_reference(const Runtime& runtime, const JobSettings& settings, const ModelSource& source,
                      LoadedModel* untrained, const std::vector<Batch>& batches,
                      const std::function<void(int64_t)>& after_batch) {
-  const int64_t total =
-      std::ranges::count_if(batches, [](const Batch& batch) { return !std::ranges::all_of(batch, is_scored); });
+  const std::vector<Batch> work = unscored(batches);
+  const int64_t total = std::ssize(work);
   if (total == 0) return;
 
   std::optional<LoadedModel> loaded;
@@ -62,9 +70,7 @@ void score_reference(const Runtime& runtime, const JobSettings& settings, const 
   const BatchRunner runner(runtime, settings);
   Progress progress("reference", total);
   int64_t done = 0;
-  for (Batch batch : batches) {
-    std::erase_if(batch, is_scored);
-    if (batch.empty()) continue;
+  for (const Batch& batch : work) {
     runner.score_reference(decoder, batch);
     ++done;
     progress.update(done, fmt::format("{}/{}", done, total));
