@@ -1,0 +1,86 @@
+#include "app/command_line.h"
+#include "app/help.h"
+#include "app/read_settings.h"
+#include "app/recipe.h"
+#include "support/errors.h"
+#include "support/scratch_folder.h"
+
+namespace preftune {
+namespace {
+
+class OptionsTest : public testing::Test {
+ protected:
+  Options parse(const std::string& recipe, const std::string& flags = "") {
+    std::vector<std::string> arguments = split_words(flags);
+    arguments.push_back(folder_.write("recipe.yaml", recipe));
+    return CommandLine(kTrain, arguments).recipe_and_flags();
+  }
+
+  TrainSettings settings(const std::string& flags) {
+    return train_settings(parse("objective: orpo\nmodel_name_or_path: m\ndataset_name: d\n", flags));
+  }
+
+  ScratchFolder folder_;
+};
+
+TEST_F(OptionsTest, FlagsWinAndAllSpellingsWork) {
+  const Options options = parse("learning_rate: 5e-6\nbeta: 0.3\nshuffle: False\nsave_strategy: no\nmax_length: null\n",
+                                "--beta=.7 --max-steps -1 --eval_file e --eval_on_start no --skip_bad_rows");
+  EXPECT_EQ(options.number("learning_rate"), 5e-6);
+  EXPECT_EQ(options.number("beta"), 0.7);
+  EXPECT_EQ(options.integer("max_steps"), -1);
+  EXPECT_EQ(options.integer("max_length"), 1024);
+  EXPECT_EQ(options.text("save_strategy"), "no");
+  EXPECT_EQ(options.text("eval_dataset_name"), "e");
+  EXPECT_FALSE(options.boolean("shuffle") || options.boolean("eval_on_start"));
+  EXPECT_TRUE(options.boolean("skip_bad_rows"));
+}
+
+TEST_F(OptionsTest, MistakesAreNamedWithTheirPlace) {
+  EXPECT_THAT([&] { parse("beta: 1\nlearnig_rate: 1\n"); }, RefusesWith("recipe.yaml, line 2", "mean learning_rate"));
+  EXPECT_THAT([&] { parse("", "--learning 1"); }, RefusesWith("command line", "\"learning\""));
+  EXPECT_THAT([&] { parse("beta: 1\nseed: 2\nbeta: 2\n"); }, RefusesWith("line 3", "line 1"));
+  EXPECT_THAT([&] { parse("beta: [1, 2]\n"); }, RefusesWith("line 1", "one value"));
+  EXPECT_THAT([&] { parse("beta: [1\n"); }, RefusesWith("recipe.yaml", "YAML"));
+  EXPECT_THAT([&] { parse("just words"); }, RefusesWith("key: value"));
+  EXPECT_THAT([&] { parse("", "--top_k 3"); }, RefusesWith("another command"));
+  EXPECT_THAT([&] { parse("", "--beta --seed 1"); }, RefusesWith("--beta needs a value"));
+  EXPECT_THAT([&] { parse("", "other.yaml"); }, RefusesWith("at most one recipe"));
+  for (const char* line :
+       {"beta: nan", "beta: 1x", "max_length: 0", "max_length: 1.5", "max_length: 1e30", "shuffle: 2", "adam_beta2: 1",
+        "save_steps: 0", "save_steps: 2.5", "device: tpu", "zero_stage: 3"}) {
+    EXPECT_THAT([&] { parse(line); }, RefusesWith("line 1", "must be")) << line;
+  }
+}
+
+TEST_F(OptionsTest, WhatWouldBeIgnoredIsRefused) {
+  EXPECT_THAT([&] { settings("--label_smoothing 0.1"); }, RefusesWith("label_smoothing", "dpo"));
+  EXPECT_THAT([&] { settings("--eval_steps 2"); }, RefusesWith("eval_steps", "eval_dataset_name"));
+  EXPECT_THAT([&] { settings("--max_length 8 --max_prompt_length 8"); }, RefusesWith("no room for an answer"));
+  EXPECT_THAT([&] { settings("--precision fp16"); }, RefusesWith("loss scaling"));
+  EXPECT_THAT([&] { train_settings(parse("model_name_or_path: m")); },
+              RefusesWith("objective is missing", "orpo or dpo"));
+}
+
+TEST_F(OptionsTest, DefaultsAreTrls) {
+  const TrainSettings defaults = settings("");
+  EXPECT_EQ(defaults.learning_rate, 1e-6);
+  EXPECT_EQ(defaults.job.objective.beta, 0.1);
+  EXPECT_EQ(defaults.num_train_epochs, 3);
+  EXPECT_EQ(defaults.schedule, ScheduleKind::kLinear);
+  EXPECT_EQ(defaults.job.data.limits.prompt, 512);
+  EXPECT_EQ(defaults.logging.steps, 10);
+}
+
+TEST_F(OptionsTest, TheWrittenRecipeReadsBackTheSame) {
+  const std::string text = recipe_text(parse("output_dir: 'null'\ndataset_name: 'a: b #c'\nsave_strategy: 'no'\n"));
+  EXPECT_EQ(recipe_text(parse(text)), text);
+  EXPECT_EQ(parse(text).text("output_dir"), "null");
+}
+
+TEST(OptionsReference, IsUpToDate) {
+  EXPECT_EQ(read_file(PREFTUNE_SOURCE_DIR "/docs/options.md"), options_reference());
+}
+
+}  // namespace
+}  // namespace preftune

@@ -1,0 +1,85 @@
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "data/order.h"
+#include "data/packing.h"
+
+namespace preftune {
+namespace {
+
+using testing::ElementsAre;
+
+std::vector<Row> rows_of(int count) {
+  std::vector<Row> rows;
+  rows.reserve(count);
+  for (int i = 0; i < count; ++i) rows.push_back({Tokens(1 + i * 7 % 13), {Tokens(1 + i * 5 % 31), Tokens(2)}, i});
+  return rows;
+}
+
+std::vector<int64_t> epoch_of(RowOrder& order, int64_t epoch) {
+  std::vector<int64_t> lines;
+  for (int64_t step = 1; step <= order.steps_per_epoch(); ++step) {
+    for (const Row* row : order.batch(epoch * order.steps_per_epoch() + step)) lines.push_back(row->line);
+  }
+  return lines;
+}
+
+TEST(RowOrder, EachEpochIsANewPermutationThatDependsOnTheSeedAlone) {
+  std::vector<Row> rows = rows_of(33);
+  std::vector<int64_t> in_file(33);
+  std::iota(in_file.begin(), in_file.end(), 0);
+  RowOrder plain(rows, 8, std::nullopt);
+  RowOrder shuffled(rows, 8, 1);
+  RowOrder other_batch_size(rows, 5, 1);
+  RowOrder other_seed(rows, 8, 2);
+  EXPECT_EQ(epoch_of(plain, 1), in_file);
+  EXPECT_EQ(plain.batch(5).size(), 1U);
+  EXPECT_THAT(epoch_of(shuffled, 0), testing::UnorderedElementsAreArray(in_file));
+  EXPECT_NE(epoch_of(shuffled, 0), epoch_of(shuffled, 1));
+  EXPECT_NE(epoch_of(shuffled, 0), epoch_of(other_seed, 0));
+  EXPECT_EQ(epoch_of(shuffled, 1), epoch_of(other_batch_size, 1));
+}
+
+TEST(Deal, EachRowGoesToOneRankWithinTheLimitsAndLoadsAreEven) {
+  std::vector<Row> rows = rows_of(40);
+  const Batch batch = RowOrder(rows, 40, std::nullopt).batch(1);
+  for (const int ranks : {1, 3, 64}) {
+    Batch seen;
+    std::vector<int64_t> loads(ranks);
+    for (int rank = 0; rank < ranks; ++rank) {
+      for (const Batch& micro_batch : deal(batch, ranks, rank, {.rows = 3, .tokens = 40})) {
+        int64_t tokens = 0;
+        for (const Row* row : micro_batch) tokens += row->tokens();
+        EXPECT_TRUE(micro_batch.size() == 1 || (micro_batch.size() <= 3 && tokens <= 40));
+        loads[rank] += tokens;
+        seen.insert(seen.end(), micro_batch.begin(), micro_batch.end());
+      }
+    }
+    EXPECT_THAT(seen, testing::UnorderedElementsAreArray(batch));
+    if (ranks == 3) {
+      EXPECT_LE(std::ranges::max(loads) - std::ranges::min(loads), 8);
+    }
+  }
+}
+
+TEST(PackedBatch, ThePromptIsStoredOnceAndItsLastTokenPredictsBothAnswers) {
+  Row first{{9}, {{8}, {7}}};
+  Row second{{1, 2, 3}, {{4, 5}, {6}}};
+  const PackedBatch packed({&first, &second}, /*score_prompts=*/true);
+  EXPECT_THAT(packed.tokens().ids, ElementsAre(9, 8, 7, 1, 2, 3, 4, 5, 6));
+  EXPECT_THAT(packed.tokens().positions, ElementsAre(0, 1, 1, 0, 1, 2, 3, 4, 3));
+  EXPECT_THAT(packed.targets().labels, ElementsAre(8, 7, 2, 3, 4, 5, 6));
+  EXPECT_THAT(packed.targets().sources, ElementsAre(0, 0, 3, 4, 5, 6, 5));
+  EXPECT_THAT(packed.tokens().segments[3], testing::FieldsAre(3, 3, 3, 3, 0, 0, 2));
+  EXPECT_THAT(packed.tokens().segments[5], testing::FieldsAre(8, 1, 8, 1, 3, 3, 0));
+
+  std::vector<float> values{0, 1, 2, 3, 4, 5, 6};
+  EXPECT_THAT(packed.values_of(1, values).prompt, ElementsAre(2, 3));
+  EXPECT_THAT(packed.values_of(1, values).answers[kChosen], ElementsAre(4, 5));
+  EXPECT_THAT(PackedBatch({&second}, false).targets().labels, ElementsAre(4, 5, 6));
+}
+
+}  // namespace
+}  // namespace preftune

@@ -1,0 +1,155 @@
+#include <gmock/gmock.h>
+
+#include <nlohmann/json.hpp>
+
+#include "data/dataset.h"
+#include "data/pair_text.h"
+#include "support/errors.h"
+#include "support/scratch_folder.h"
+
+namespace preftune {
+namespace {
+
+using Json = nlohmann::ordered_json;
+using testing::ElementsAre;
+
+constexpr const char* kTemplate =
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content or m.tool_calls[0].name }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}";
+
+RowEncoder make_encoder(const char* source = kTemplate, int64_t vocabulary = 301) {
+  Tokenizer tokenizer(PREFTUNE_SOURCE_DIR "/tests/conformance/models/llama");
+  std::optional<ChatTemplate> chat_template;
+  if (source != nullptr) chat_template.emplace(source, "the test's template", tokenizer);
+  return {std::move(tokenizer), std::move(chat_template), vocabulary, 1};
+}
+
+// The prompt, the chosen and the rejected answer, as the model sees them.
+std::vector<std::string> parts(const char* json, const RowEncoder& encoder = make_encoder()) {
+  const Row row = encoder.encode_pair(Json::parse(json));
+  return {encoder.tokenizer().decode(row.prompt, false), encoder.tokenizer().decode(row.answers[kChosen], false),
+          encoder.tokenizer().decode(row.answers[kRejected], false)};
+}
+
+TEST(RowEncoder, StringsGetOneStartAndOneEndToken) {
+  EXPECT_THAT(parts(R"({"prompt": "<s>why:", "chosen": " good</s>", "rejected": ""})"),
+              ElementsAre("<s>why:", " good</s>", "</s>"));
+}
+
+TEST(RowEncoder, ASpaceThatJoinsOneAnswerLeavesThePromptOfBoth) {
+  EXPECT_THAT(parts(R"({"prompt": "why: ", "chosen": "good", "rejected": "?"})"),
+              ElementsAre("<s>why:", " good</s>", " ?</s>"));
+}
+
+TEST(RowEncoder, AnImplicitPromptEndsBetweenWords) {
+  EXPECT_THAT(parts(R"({"chosen": "the rank is fast", "rejected": "the rank is fat"})"),
+              ElementsAre("<s>the rank is", " fast</s>", " fat</s>"));
+  EXPECT_THAT(parts(R"({"chosen": "the job", "rejected": "the job is bad"})"),
+              ElementsAre("<s>the job", "</s>", " is bad</s>"));
+  EXPECT_EQ(pair_text(Json::parse(R"({"chosen": "東京は大", "rejected": "東京は天"})"), nullptr).prompt, "東京は");
+}
+
+TEST(RowEncoder, EveryFormOfAConversationGivesTheSameRow) {
+  const auto expected = ElementsAre("<s>[user]Q</s>[assistant]", "A</s>", "B</s>");
+  const std::string question = R"({"role": "user", "content": "Q"})";
+  const std::string reordered = R"({"content": "Q", "role": "user"})";
+  const std::string a = R"({"role": "assistant", "content": "A"})";
+  const std::string b = R"({"role": "assistant", "content": "B"})";
+  const std::string answers = R"("chosen": [)" + a + R"(], "rejected": [)" + b + "]}";
+  const std::string whole = R"("chosen": [)" + question + "," + a + R"(], "rejected": [)" + reordered + "," + b + "]}";
+  const std::string as_list = R"({"prompt": [)" + question + "],";
+  for (const std::string& row : {as_list + answers, as_list + whole, "{" + whole, R"({"prompt": "Q",)" + whole,
+                                 R"({"prompt": "Q",)" + answers, as_list + R"("chosen": "A", "rejected": "B"})"}) {
+    EXPECT_THAT(parts(row.c_str()), expected) << row;
+  }
+}
+
+TEST(RowEncoder, SharedHistoryWithToolCallsIsAllPrompt) {
+  const std::string history = R"({"role": "user", "content": "Q"}, {"role": "assistant", "tool_calls": [{"name": "f"}]},
+                                 {"role": "tool", "content": "7"}, {"role": "assistant", "content": )";
+  EXPECT_THAT(parts((R"({"chosen": [)" + history + R"("A"}], "rejected": [)" + history + R"("B"}]})").c_str()),
+              ElementsAre("<s>[user]Q</s>[assistant]f</s>[tool]7</s>[assistant]", "A</s>", "B</s>"));
+}
+
+TEST(RowEncoder, AGenerationPromptThatFinishedTurnsLackCostsNoText) {
+  const RowEncoder encoder = make_encoder(
+      "{% for m in messages %}{{ m.content }};{% endfor %}{% if add_generation_prompt %}<think>{% endif %}");
+  EXPECT_THAT(parts(R"({"prompt": [{"role": "user", "content": "Q"}], "chosen": "AB", "rejected": "CD"})", encoder),
+              ElementsAre("Q;", "AB;", "CD;"));
+}
+
+TEST(RowEncoder, SaysWhatIsWrongWithARow) {
+  const auto encoding = [](const char* json) { return [json] { parts(json); }; };
+  EXPECT_THAT(encoding(R"({"prompt": "", "chosen": "", "reject": ""})"),
+              RefusesWith("\"rejected\" is missing", "prompt, chosen, reject"));
+  EXPECT_THAT(encoding(R"({"chosen": 1, "rejected": ""})"), RefusesWith("\"chosen\"", "number"));
+  EXPECT_THAT(encoding(R"({"chosen": null, "rejected": ""})"), RefusesWith("\"chosen\"", "null"));
+  EXPECT_THAT(encoding(R"({"chosen": [], "rejected": []})"), RefusesWith("no messages"));
+  EXPECT_THAT(encoding(R"({"chosen": [{"from": "gpt"}], "rejected": ""})"), RefusesWith("message 1", "role"));
+  EXPECT_THAT(encoding(R"({"chosen": [{"role": "a", "content": ""}], "rejected": ""})"), RefusesWith("a string and"));
+  EXPECT_THAT(encoding(R"({"chosen": [{"role": "a", "content": ""}], "rejected": [{"role": "a", "content": ""}]})"),
+              RefusesWith("do not begin with the same message"));
+  EXPECT_THAT(
+      [] {
+        parts(R"({"prompt": [{"role": "a", "content": ""}], "chosen": "", "rejected": ""})", make_encoder(nullptr));
+      },
+      RefusesWith("no chat template"));
+  EXPECT_THAT([] { parts(R"({"chosen": "a good", "rejected": "a"})", make_encoder(nullptr, 100)); },
+              RefusesWith("only 100 embeddings"));
+}
+
+std::vector<size_t> lengths_after_cut(size_t prompt, size_t chosen, size_t rejected) {
+  Row row{Tokens(prompt), {Tokens(chosen), Tokens(rejected)}};
+  row.prompt.back() = row.answers[kRejected].front() = 1;
+  const Cuts cuts = cut_to_fit(row, {.row = 32, .prompt = 16});
+  EXPECT_EQ(row.prompt.back() + row.answers[kRejected].front(), 2) << "the tokens at the seam stay";
+  EXPECT_EQ(cuts.prompt, row.prompt.size() < prompt);
+  EXPECT_EQ(cuts.answer, row.answers[kRejected].size() < rejected);
+  return {row.prompt.size(), row.answers[kChosen].size(), row.answers[kRejected].size()};
+}
+
+TEST(CutToFit, TakesFromThePromptFirstAndFromEachAnswerOnItsOwn) {
+  EXPECT_THAT(lengths_after_cut(20, 3, 12), ElementsAre(20, 3, 12));
+  EXPECT_THAT(lengths_after_cut(40, 3, 5), ElementsAre(27, 3, 5));
+  EXPECT_THAT(lengths_after_cut(5, 3, 100), ElementsAre(5, 3, 27));
+  EXPECT_THAT(lengths_after_cut(40, 3, 100), ElementsAre(16, 3, 16));
+}
+
+class ReadPairs : public testing::Test {
+ protected:
+  Dataset read(const std::string& text, bool skip = false, int parts = 1) {
+    const auto file = folder_.write("rows.jsonl", text);
+    Dataset all;
+    for (int part = 0; part < parts; ++part) {
+      all.append_serialized(read_pairs(file, encoder_, {{8, 4}, skip}, part, parts).serialize());
+    }
+    return all;
+  }
+
+  const std::string row_ = R"({"prompt": "why:", "chosen": " good", "rejected": " bad bad bad bad bad bad bad bad"})";
+  ScratchFolder folder_;
+  RowEncoder encoder_ = make_encoder();
+};
+
+TEST_F(ReadPairs, AnyNumberOfPartsGivesTheSameRowsAndCounts) {
+  const std::string text = "\xEF\xBB\xBF" + row_ + "\r\n\r\n{}\n" + row_ + "\n  \n" + row_;
+  for (const int parts : {1, 2, 3, 500}) {
+    const Dataset dataset = read(text, true, parts);
+    EXPECT_EQ(dataset.fingerprint(), read(row_ + "\n" + row_ + "\n" + row_ + "\n").fingerprint());
+    ASSERT_EQ(dataset.rows.size(), 3U);
+    EXPECT_EQ(dataset.rows[2].line, 6);
+    EXPECT_EQ(dataset.cut_answers, 3);
+    EXPECT_THAT(dataset.skipped, ElementsAre(testing::HasSubstr("line 3")));
+  }
+}
+
+TEST_F(ReadPairs, ABadFileIsRefusedByPlace) {
+  EXPECT_THAT([&] { read(row_ + "\n" + row_.substr(0, 30)); }, RefusesWith("rows.jsonl, line 2", "skip_bad_rows"));
+  EXPECT_THAT([&] { read(row_ + "\n\"text\""); }, RefusesWith("line 2", "object"));
+  EXPECT_THAT([&] { read("{\"chosen\": \"\xFF\"}"); }, RefusesWith("line 1", "byte 13"));
+  EXPECT_THAT([&] { read("{\"a\":" + std::string(100000, '[')); }, RefusesWith("nested"));
+  EXPECT_THAT([&] { read("[" + row_ + "]", true); }, RefusesWith("JSON array", "JSON Lines"));
+}
+
+}  // namespace
+}  // namespace preftune

@@ -1,0 +1,1 @@
+preftune_test(layers preftune::layers preftune::cpu)

@@ -1,0 +1,48 @@
+#include "model/config.h"
+
+#include "support/errors.h"
+
+namespace preftune {
+namespace {
+
+// Later keys replace earlier ones.
+ModelConfig parse(const std::string& more) {
+  return parse_model_config(R"({"model_type": "llama", "vocab_size": 10, "hidden_size": 48, "intermediate_size": 20,
+                                "num_hidden_layers": 1, "num_attention_heads": 6)" +
+                                more + "}",
+                            "config.json");
+}
+
+TEST(ModelConfig, AbsentAndNullKeysTakeTheFamilysDefaults) {
+  const ModelConfig config = parse(R"(, "head_dim": null, "rope_scaling": null, "pad_token_id": null)");
+  EXPECT_EQ(config.attention.kv_heads, 6);
+  EXPECT_EQ(config.attention.head_size, 8);
+  EXPECT_EQ(config.rotary.theta, 1e4);
+  EXPECT_FALSE(config.tied_head);
+  EXPECT_FALSE(config.padding_token);
+}
+
+TEST(ModelConfig, BothSpellingsOfTheRotationAgree) {
+  const auto table = [](const std::string& more) { return rotary_table(parse(more).rotary, 5); };
+  const auto old_style = table(R"(, "rope_theta": 500, "rope_scaling": {"type": "linear", "factor": 2})");
+  EXPECT_EQ(old_style, table(R"(, "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 500})"));
+  EXPECT_NE(old_style, table(R"(, "rope_theta": 500)"));
+  EXPECT_NE(old_style, table(R"(, "rope_scaling": {"type": "linear", "factor": 2})"));
+}
+
+TEST(ModelConfig, WhatCannotBeHonouredIsRefusedByName) {
+  const auto parsing = [](const char* more) { return [more] { parse(more); }; };
+  EXPECT_THAT(parsing(R"(, "model_type": "bert")"), RefusesWith("config.json", "bert", "llama"));
+  EXPECT_THAT(parsing(R"(, "hidden_size": "48")"), RefusesWith("hidden_size", "whole number"));
+  EXPECT_THAT(parsing(R"(, "num_attention_heads": 0)"), RefusesWith("num_attention_heads", "positive"));
+  EXPECT_THAT(parsing(R"(, "vocab_size": null)"), RefusesWith("vocab_size", "missing"));
+  EXPECT_THAT(parsing(R"(, "num_key_value_heads": 4)"), RefusesWith("num_key_value_heads", "divisor"));
+  EXPECT_THAT(parsing(R"(, "head_dim": 7)"), RefusesWith("head_dim", "even"));
+  EXPECT_THAT(parsing(R"(, "hidden_act": "relu")"), RefusesWith("hidden_act", "silu"));
+  EXPECT_THAT(parsing(R"(, "rope_scaling": {"rope_type": "longrope"})"), RefusesWith("longrope", "llama3"));
+  EXPECT_THAT(parsing(R"(, "quantization_config": {})"), RefusesWith("quantised"));
+  EXPECT_THAT(parsing(","), RefusesWith("config.json", "valid JSON"));
+}
+
+}  // namespace
+}  // namespace preftune

@@ -1,0 +1,56 @@
+#include "params/placement.h"
+
+#include <gmock/gmock.h>
+
+#include "params/random_weights.h"
+
+namespace preftune {
+namespace {
+
+TEST(Placement, ABorrowedHeadIsHeldButNotOwned) {
+  const Placement placement = split_outputs({"k", {12, 5}}, {.held = {4, 12}, .borrowed = 4, .overlapping = true});
+  ASSERT_EQ(placement.slices.size(), 2U);
+  EXPECT_EQ(placement.slices[0].global, (Box{{4, 8}, {0, 5}}));
+  EXPECT_FALSE(placement.slices[0].owned);
+  EXPECT_EQ(placement.slices[1].local, (Box{{4, 8}, {0, 5}}));
+  EXPECT_TRUE(placement.slices[1].owned);
+  EXPECT_TRUE(placement.slices[1].partial_gradient);
+  EXPECT_EQ(placement.tensors().size(), 1U);
+}
+
+TEST(Placement, MatricesFuseByRowsAndBiasesByElements) {
+  const Placement matrices = fuse({split_outputs({"a", {8, 3}}, {{2, 4}}), split_outputs({"b", {8, 3}}, {{5, 8}})});
+  EXPECT_EQ(matrices.rows, 5);
+  EXPECT_EQ(matrices.slices[1].local, (Box{{2, 5}, {0, 3}}));
+  const Placement biases = fuse({split_outputs({"a", {8}}, {{2, 4}}), split_outputs({"b", {8}}, {{5, 8}})});
+  EXPECT_EQ(biases.rows, 1);
+  EXPECT_EQ(biases.slices[1].global, (Box{{0, 1}, {5, 8}}));
+  EXPECT_EQ(biases.slices[1].local, (Box{{0, 1}, {2, 5}}));
+}
+
+TEST(Placement, RestrictingMovesBothBoxes) {
+  const Slice slice = split_outputs({"a", {20, 3}}, {{10, 20}}).slices[0];
+  EXPECT_EQ(restrict_rows(slice, {5, 13}).local.rows, (Range{0, 3}));
+  EXPECT_EQ(restrict_rows(slice, {15, 99}).local.rows, (Range{5, 10}));
+  EXPECT_EQ(restrict_rows(slice, {30, 40}).local.rows, (Range{0, 0}));
+}
+
+TEST(Placement, StagingRunsCoverTheRowsInBoundedPieces) {
+  EXPECT_THAT(staging_runs({1, 6}, 1 << 21), testing::ElementsAre(Range{1, 3}, Range{3, 5}, Range{5, 6}));
+  EXPECT_THAT(staging_runs({0, 2}, 1 << 30), testing::ElementsAre(Range{0, 1}, Range{1, 2}));
+  EXPECT_THAT(staging_runs({3, 3}, 0), testing::ElementsAre(Range{3, 3}));
+}
+
+TEST(RandomWeights, ASliceIsPartOfTheWhole) {
+  RandomWeights weights(3, 0.5F);
+  const TensorInfo tensor{"w.weight", {4, 6}};
+  std::vector<float> whole(24);
+  std::vector<float> part(2);
+  weights.read(tensor, {{0, 4}, {0, 6}}, view_of(whole).reshaped(4, 6));
+  weights.read(tensor, {{2, 4}, {5, 6}}, view_of(part).reshaped(2, 1));
+  EXPECT_THAT(part, testing::ElementsAre(whole[17], whole[23]));
+  EXPECT_NE(part[0], part[1]);
+}
+
+}  // namespace
+}  // namespace preftune
