@@ -5,8 +5,8 @@ dataset_name: inputs/demo/train.jsonl
 eval_dataset_name: inputs/demo/held-out.jsonl
 output_dir: outputs/demo
 
-beta: 0.5
-learning_rate: 5.0e-5
+beta: 1.0
+learning_rate: 1.0e-4
 lr_scheduler_type: linear
 warmup_steps: 2
 num_train_epochs: 2
