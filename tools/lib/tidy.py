@@ -5,6 +5,7 @@ CMake lists a .cu file twice, for nvcc and for the emulator. Only the second ent
 
 import argparse
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -29,14 +30,16 @@ def host_entries() -> dict[Path, Entry]:
 def toolchain_flags(compiler: str) -> list[str]:
     """Points clang at the standard library and system headers that this GCC uses."""
 
-    def ask(question: str) -> str:
-        return subprocess.run([compiler, question], capture_output=True, text=True, check=False).stdout.strip()
+    def ask(*question: str) -> str:
+        return subprocess.check_output([compiler, *question], stderr=subprocess.STDOUT, text=True).strip()
 
     gcc = Path(ask("-print-libgcc-file-name")).parent
-    # omp.h is GCC's, and must not bring GCC's intrinsics headers in ahead of clang's.
-    flags = [f"--gcc-install-dir={gcc}", f"-idirafter{gcc / 'include'}", "-Wno-error", "-Wno-unknown-warning-option"]
+    flags = [f"--gcc-install-dir={gcc}", "-Wno-error", "-Wno-unknown-warning-option"]
     if sysroot := ask("-print-sysroot"):
         flags.append(f"--sysroot={sysroot}")
+    # CMake leaves out the folders that GCC searches by itself. They go last, so that clang keeps its own intrinsics.
+    searched = ask("-xc", "-E", "-v", os.devnull).split("<...> search starts here:")[1].split("End of search")[0]
+    flags += [f"-idirafter{folder.strip()}" for folder in searched.strip().splitlines()]
     return [f"--extra-arg={flag}" for flag in flags]
 
 
