@@ -14,8 +14,8 @@
 namespace preftune {
 
 struct DeviceInfo {
-  std::string name;      // For people: "NVIDIA H100 (sm_90), 0000:1b:00.0"
-  std::string identity;  // A GPU's UUID. Empty for a CPU.
+  std::string name;          // For people: "NVIDIA H100 (sm_90), 0000:1b:00.0"
+  std::string identity;      // A GPU's UUID. Empty for a CPU.
   bool host_memory = false;  // The host may read and write this device's tensors.
   bool fast_bf16 = false;    // It has units that multiply bf16.
   bool runs_bf16 = false;    // It can compute in bf16, if perhaps slowly.
@@ -46,6 +46,10 @@ class Backend {
 
   virtual void run(const op::Zero& op) = 0;
   virtual void run(const op::Copy& op) = 0;
+  virtual void run(const op::Scale& op) = 0;
+  virtual void run(const op::RowDots& op) = 0;
+  virtual void run(const op::Dropout& op) = 0;
+  virtual void run(const op::Dequantize& op) = 0;
   virtual void run(const op::Matmul& op) = 0;
   virtual void run(const op::AddBias& op) = 0;
   virtual void run(const op::SumRows& op) = 0;
@@ -53,6 +57,8 @@ class Backend {
   virtual void run(const op::ScatterAddRows& op) = 0;
   virtual void run(const op::NormForward& op) = 0;
   virtual void run(const op::NormBackward& op) = 0;
+  virtual void run(const op::GroupNormForward& op) = 0;
+  virtual void run(const op::GroupNormBackward& op) = 0;
   virtual void run(const op::Rotary& op) = 0;
   virtual void run(const op::ActivationForward& op) = 0;
   virtual void run(const op::ActivationBackward& op) = 0;

@@ -24,6 +24,61 @@ struct Copy {
   Tensor from;
 };
 
+// out (+)= scale * row_scales[row] * in. `out` may be `in`.
+struct Scale {
+  Tensor out;  // T [rows, n]
+  Tensor in;   // T [rows, n]
+  float scale = 1;
+  bool accumulate = false;
+  Tensor row_scales;  // fp32 [1, rows], optional
+};
+
+// out[row] = the sum over the columns of a * b
+struct RowDots {
+  Tensor out;  // fp32 [1, rows]
+  Tensor a;    // T [rows, n]
+  Tensor b;    // T [rows, n]
+};
+
+// out (+)= in / (1 - rate) where dropout_keeps(...) holds, and 0 elsewhere. It is its own backward pass.
+struct Dropout {
+  Tensor out;       // T [rows, n]; may be `in`
+  Tensor in;        // T [rows, n]
+  Tensor row_keys;  // int32 [1, rows]
+  uint32_t seed = 0;
+  uint32_t first_column = 0;  // Of `in`, in the whole activation of which it is a rank's share.
+  float rate = 0;             // Below 1.
+  bool accumulate = false;
+};
+
+// MurmurHash3's finaliser.
+constexpr uint32_t mix_bits(uint32_t x) {
+  x = (x ^ (x >> 16)) * 0x85EBCA6BU;
+  x = (x ^ (x >> 13)) * 0xC2B2AE35U;
+  return x ^ (x >> 16);
+}
+
+constexpr bool dropout_keeps(uint32_t seed, uint32_t row_key, uint32_t column, float rate) {
+  const uint32_t bits = mix_bits(mix_bits(row_key ^ seed) ^ mix_bits(column + seed));
+  return (bits >> 8) >= static_cast<uint32_t>(rate * 0x1p24F);
+}
+
+// out = code * scale, for a rectangle of a global NF4 matrix (tensor/nf4.h). Its element (r, c) has the index
+// i = first_index + r * global_cols + c in that matrix, and lies in block i / 64. Row r of the scales starts with the
+// block of (r, 0). Bytes are held in int32 tensors, whose rows are padded.
+struct Dequantize {
+  Tensor out;     // T [rows, n]
+  Tensor codes;   // int32 [rows, ceil(n / 8)]: byte j of a row has column 2j in its high half, and 2j + 1 in its low
+  Tensor scales;  // fp32 [rows, blocks]; with double quantisation int32 [rows, ceil(blocks / 4)], one byte a block
+  int64_t first_index = 0;
+  int64_t global_cols = 0;
+  // With double quantisation, scale = scale_codes[byte] * scale_scales[i / 64 / 256] + scale_offset, where the
+  // product is rounded to fp32 before the sum.
+  Tensor scale_codes;   // fp32 [1, 256], optional
+  Tensor scale_scales;  // fp32 [1, ceil(blocks of the global matrix / 256)]
+  float scale_offset = 0;
+};
+
 // out (+)= op(a) op(b), where op transposes on request. With an inner extent of zero the product is zero.
 struct Matmul {
   Tensor out;  // T or fp32 [m, n]
@@ -65,27 +120,57 @@ struct ScatterAddRows {
   float scale = 1;
 };
 
-// sum = residual + branch, and out = sum / sqrt(mean sum^2 + epsilon) * weight. The residual stream is fp32 in
-// every precision.
+// A norm takes x to y / sqrt(mean y^2 + epsilon) * (weight_offset + weight) + bias, where y is x in an RMS norm, and
+// x less its mean in a centred one (LayerNorm).
+struct NormKind {
+  bool centred = false;
+  float weight_offset = 0;
+};
+
+// sum = residual + branch, and out = norm(sum). The residual stream is fp32 in every precision.
 struct NormForward {
   Tensor out;            // T [tokens, n]
-  Tensor inverse_scale;  // fp32 [1, tokens]: 1 / sqrt(mean sum^2 + epsilon)
+  Tensor inverse_scale;  // fp32 [1, tokens]: 1 / sqrt(mean y^2 + epsilon)
   Tensor sum;            // fp32 [tokens, n]; may be `residual` itself
   Tensor residual;       // fp32 [tokens, n]
   Tensor branch;         // T [tokens, n], optional
   Tensor weight;         // fp32 [1, n]
   float epsilon = 0;
+  Tensor bias;  // fp32 [1, n], optional
+  NormKind kind;
 };
 
 // Adds the gradient that comes through the norm to the residual stream's.
 struct NormBackward {
   Tensor residual_gradient;  // fp32 [tokens, n], +=
   Tensor branch_gradient;    // T [tokens, n], optional: the new residual_gradient, rounded. May be `out_gradient`
-  Tensor weight_gradient;    // fp32 [1, n], +=
+  Tensor weight_gradient;    // fp32 [1, n], optional, +=
   Tensor out_gradient;       // T [tokens, n]
   Tensor sum;                // fp32 [tokens, n], from the forward pass
   Tensor inverse_scale;      // fp32 [1, tokens], from the forward pass
   Tensor weight;             // fp32 [1, n]
+  NormKind kind;
+};
+
+// A norm of each run of n columns, off the residual stream: of each head of q or k, or of a whole branch. The bias's
+// gradient, here as above, is SumRows of `out_gradient`.
+struct GroupNormForward {
+  Tensor out;     // T [tokens, groups * n]
+  Tensor in;      // T [tokens, groups * n]
+  Tensor weight;  // fp32 [1, n]
+  Tensor bias;    // fp32 [1, n], optional
+  float epsilon = 0;
+  NormKind kind;
+};
+
+struct GroupNormBackward {
+  Tensor in_gradient;      // T [tokens, groups * n]; may be `out_gradient`
+  Tensor weight_gradient;  // fp32 [1, n], optional, +=
+  Tensor out_gradient;     // T [tokens, groups * n]
+  Tensor in;               // T [tokens, groups * n]
+  Tensor weight;           // fp32 [1, n]
+  float epsilon = 0;
+  NormKind kind;
 };
 
 // Rotates the first D values of each head in place: for i < D/2, the pair (a, b) at i and i + D/2 becomes
@@ -104,7 +189,7 @@ enum class Activation : uint8_t {
   kGeluTanh,  // x (1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3))) / 2
 };
 
-// out = activation(gate) * up
+// out = activation(gate) * up, or activation(gate) alone if `up` is left out.
 struct ActivationForward {
   Tensor out;   // T [tokens, n]
   Tensor gate;  // T [tokens, n]
@@ -112,7 +197,7 @@ struct ActivationForward {
   Activation activation = Activation::kSilu;
 };
 
-// Each gradient may overwrite the input that it belongs to.
+// Each gradient may overwrite the input that it belongs to. `up` and its gradient are left out together.
 struct ActivationBackward {
   Tensor gate_gradient;  // T [tokens, n]
   Tensor up_gradient;    // T [tokens, n]
@@ -176,9 +261,10 @@ struct AttentionBackward {
 // exp(logit - m), and the label's logit, which is 0 where the label is negative (another rank has it). An empty
 // share gives -infinity, 0 and 0.
 struct LogitStatistics {
-  Tensor out;     // fp32 [tokens, 3]
-  Tensor logits;  // fp32 [tokens, share]
-  Tensor labels;  // int32 [1, tokens], as columns of `logits`
+  Tensor out;          // fp32 [tokens, 3]
+  Tensor logits;       // fp32 [tokens, share]
+  Tensor labels;       // int32 [1, tokens], as columns of `logits`
+  float soft_cap = 0;  // If positive, each logit z counts as soft_cap * tanh(z / soft_cap).
 };
 
 // out[t, v] = weights[t] * ([v == labels[t]] - exp(logits[t, v] - log_sum_exp[t]))
@@ -188,6 +274,7 @@ struct LogitGradient {
   Tensor labels;       // int32 [1, tokens]
   Tensor log_sum_exp;  // fp32 [1, tokens], over the whole vocabulary
   Tensor weights;      // fp32 [1, tokens]: the loss's gradient with respect to each log-probability
+  float soft_cap = 0;  // As above. `out` is then the gradient of the logits before the cap.
 };
 
 // out = the sum of in^2, accurate to about 1e-6 however long `in` is.
