@@ -31,6 +31,9 @@ class ModelWeights : public TensorSource {
   std::vector<TensorInfo> tensors() const;  // In the order of their names.
   DType dtype() const { return dtype_; }    // The type that holds most elements.
 
+  // True if bitsandbytes has stored the tensor in 4 bits.
+  bool is_quantised(const std::string& name) const { return has(name + ".quant_state.bitsandbytes__nf4"); }
+
   void read(const TensorInfo& tensor, const Box& box, const Tensor& to) override;
 
  private:
