@@ -1,4 +1,4 @@
-// Gated activations. Each is x p(x), where p rises from 0 to 1, so its derivative is p + x p'.
+// Activations, gated or not. Each is x p(x), where p rises from 0 to 1, so its derivative is p + x p'.
 #include <numbers>
 
 #include "cuda/elementwise.cuh"
@@ -39,6 +39,16 @@ __device__ __forceinline__ Share share(float x) {
   }
 }
 
+// Ones, if `up` is left out.
+template <int N, class T>
+__device__ __forceinline__ Pack<N> load_factors(const Matrix<T>& up, int64_t row, int64_t col) {
+  if (up.data != nullptr) return load<N>(up.at(row, col));
+  Pack<N> ones;
+#pragma unroll
+  for (int i = 0; i < N; ++i) ones[i] = 1;
+  return ones;
+}
+
 template <class T, Activation kActivation>
 struct ForwardBody {
   static constexpr int kWidth = kVectorWidth<T>;
@@ -49,7 +59,7 @@ struct ForwardBody {
   template <int N>
   __device__ void apply(int64_t row, int64_t col) const {
     const Pack<N> x = load<N>(gate.at(row, col));
-    Pack<N> result = load<N>(up.at(row, col));
+    Pack<N> result = load_factors<N>(up, row, col);
 #pragma unroll
     for (int i = 0; i < N; ++i) result[i] *= x[i] * share<kActivation>(x[i]).p;
     store(out.at(row, col), result);
@@ -69,7 +79,7 @@ struct BackwardBody {
   __device__ void apply(int64_t row, int64_t col) const {
     const Pack<N> incoming = load<N>(out_gradient.at(row, col));
     const Pack<N> x = load<N>(gate.at(row, col));
-    const Pack<N> factor = load<N>(up.at(row, col));
+    const Pack<N> factor = load_factors<N>(up, row, col);
     Pack<N> to_gate;
     Pack<N> to_up;
 #pragma unroll
@@ -79,7 +89,7 @@ struct BackwardBody {
       to_up[i] = incoming[i] * (x[i] * s.p);
     }
     store(gate_gradient.at(row, col), to_gate);
-    store(up_gradient.at(row, col), to_up);
+    if (up_gradient.data != nullptr) store(up_gradient.at(row, col), to_up);
   }
 };
 

@@ -58,6 +58,10 @@ class CudaBackend final : public Backend {
 
   void run(const op::Zero& op) override { cuda::run(op, next()); }
   void run(const op::Copy& op) override { cuda::run(op, next()); }
+  void run(const op::Scale& op) override { cuda::run(op, next()); }
+  void run(const op::RowDots& op) override { cuda::run(op, next()); }
+  void run(const op::Dropout& op) override { cuda::run(op, next()); }
+  void run(const op::Dequantize& op) override { cuda::run(op, next()); }
   void run(const op::Matmul& op) override { multiplier_.run(op, next()); }
   void run(const op::AddBias& op) override { cuda::run(op, next()); }
   void run(const op::SumRows& op) override { cuda::run(op, next()); }
@@ -65,6 +69,8 @@ class CudaBackend final : public Backend {
   void run(const op::ScatterAddRows& op) override { cuda::run(op, next()); }
   void run(const op::NormForward& op) override { cuda::run(op, next()); }
   void run(const op::NormBackward& op) override { cuda::run(op, next()); }
+  void run(const op::GroupNormForward& op) override { cuda::run(op, next()); }
+  void run(const op::GroupNormBackward& op) override { cuda::run(op, next()); }
   void run(const op::Rotary& op) override { cuda::run(op, next()); }
   void run(const op::ActivationForward& op) override { cuda::run(op, next()); }
   void run(const op::ActivationBackward& op) override { cuda::run(op, next()); }

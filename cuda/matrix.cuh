@@ -91,10 +91,14 @@ __device__ __forceinline__ void store(T* to, const Pack<N>& pack) {
 // To memory that may be shared.
 template <int N>
 __device__ __forceinline__ void store_anywhere(float* to, const Pack<N>& pack) {
-  Vector<float, N> vector;
+  constexpr int kAtOnce = N < kVectorWidth<float> ? N : kVectorWidth<float>;
 #pragma unroll
-  for (int i = 0; i < N; ++i) vector.elements[i] = pack[i];
-  *reinterpret_cast<Vector<float, N>*>(to) = vector;
+  for (int first = 0; first < N; first += kAtOnce) {
+    Vector<float, kAtOnce> vector;
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) vector.elements[i] = pack[first + i];
+    *reinterpret_cast<Vector<float, kAtOnce>*>(to + first) = vector;
+  }
 }
 
 template <class T>
