@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "tensor/tensor_source.h"
@@ -13,6 +14,9 @@ namespace preftune {
 
 inline constexpr const char* kAdapterConfigFile = "adapter_config.json";
 inline constexpr const char* kAdapterWeightsFile = "adapter_model.safetensors";
+inline constexpr std::string_view kAdapterPrefix = "base_model.model.";
+inline constexpr std::string_view kLoraASuffix = ".lora_A.weight";
+inline constexpr std::string_view kLoraBSuffix = ".lora_B.weight";
 
 struct AdapterConfig {
   std::string base_model;  // base_model_name_or_path
@@ -36,6 +40,7 @@ class AdapterFolder : public TensorSource {
  public:
   // Throws InputError. The tensors decide which modules are adapted, so where target_modules is a regular expression,
   // or layers_to_transform narrows it, config().target_modules lists the whole names of those that have tensors.
+  // PEFT also stores embeddings whole, unasked, if they were resized; config().modules_to_save then lists them too.
   explicit AdapterFolder(const std::filesystem::path& folder);
   ~AdapterFolder() override;
 

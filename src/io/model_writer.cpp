@@ -1,11 +1,13 @@
 #include "io/model_writer.h"
 
 #include <array>
+#include <limits>
 #include <nlohmann/json.hpp>
 #include <set>
 
 #include "base/error.h"
 #include "base/files.h"
+#include "io/adapter.h"
 #include "io/boxes.h"
 #include "io/model_weights.h"
 #include "io/safetensors.h"
@@ -70,14 +72,20 @@ ModelWriter::Staging::~Staging() {
 ModelWriter::ModelWriter(const fs::path& folder, const ModelFiles& files, std::vector<TensorInfo> tensors, DType dtype,
                          int64_t shard_bytes)
     : folder_(folder),
+      is_adapter_(files.contains(kAdapterConfigFile)),
       tensors_(std::move(tensors)),
       dtype_(dtype),
-      shards_(divide_into_shards(tensors_, dtype, shard_bytes)),
+      shards_(divide_into_shards(tensors_, dtype, is_adapter_ ? std::numeric_limits<int64_t>::max() : shard_bytes)),
       staging_(folder) {
   if (dtype == DType::kInt32) throw InputError("A model cannot be saved as int32. Use fp32, bf16 or fp16.");
-  require(!tensors_.empty() && files.contains(kConfigFile), "a model has weights and a config.json");
+  require(!tensors_.empty() && (is_adapter_ || files.contains(kConfigFile)), "a model has weights and a config");
   ModelFiles small_files = files;
-  small_files[kConfigFile] = config_with_dtype(files.at(kConfigFile), dtype);
+  if (is_adapter_) {
+    small_files.erase(kConfigFile);
+    for (TensorInfo& tensor : tensors_) tensor.name.insert(0, kAdapterPrefix);
+  } else {
+    small_files[kConfigFile] = config_with_dtype(files.at(kConfigFile), dtype);
+  }
   for (const auto& [name, bytes] : small_files) staged_.push_back(name);
   // Loaders start from the index, or from the single file, so that is published last.
   for (size_t shard = 0; shard < shards_.size(); ++shard) staged_.push_back(shard_name(shard));
@@ -89,6 +97,7 @@ ModelWriter::ModelWriter(const fs::path& folder, const ModelFiles& files, std::v
 }
 
 std::string ModelWriter::shard_name(size_t shard) const {
+  if (is_adapter_) return kAdapterWeightsFile;
   return shards_.size() == 1 ? kWeightsFile
                              : fmt::format("model-{:05}-of-{:05}.safetensors", shard + 1, shards_.size());
 }
@@ -137,10 +146,11 @@ void ModelWriter::append(const Tensor& rows) {
 
 // The entry points go first, so that a crash never leaves something that loads as a mixture of two models.
 void ModelWriter::remove_earlier_model() const {
-  remove_path(folder_ / kWeightsFile);
-  remove_path(folder_ / kWeightsIndexFile);
   std::vector<std::string> stale;
-  if (fs::exists(folder_ / kConfigFile)) stale = list_model_files(folder_);
+  if (fs::exists(folder_ / kConfigFile) || fs::exists(folder_ / kAdapterConfigFile)) stale = list_model_files(folder_);
+  for (const char* name : {kWeightsFile, kWeightsIndexFile, kAdapterWeightsFile, kAdapterConfigFile}) {
+    remove_path(folder_ / name);
+  }
   for (const fs::directory_entry& entry : fs::directory_iterator(folder_)) {
     if (is_shard_name(entry.path().filename().string())) stale.push_back(entry.path().filename());
   }

@@ -1,4 +1,5 @@
-// Streams a model into a Hugging Face folder. Nothing appears there, and no earlier model is touched, until finish().
+// Streams a model into a Hugging Face folder, or an adapter into a PEFT folder. Nothing appears there, and no earlier
+// model is touched, until finish().
 #pragma once
 
 #include <filesystem>
@@ -17,13 +18,16 @@ class ModelWriter {
   static constexpr int64_t kShardBytes = 5'000'000'000;
 
   // config.json is written with `dtype` as its type. A tensor larger than `shard_bytes` gets a shard of its own.
+  // If `files` holds kAdapterConfigFile, the tensors are an adapter's: they go into one file, under PEFT's names, and
+  // config.json is left out, since transformers would look for a model's weights beside it.
   ModelWriter(const std::filesystem::path& folder, const ModelFiles& files, std::vector<TensorInfo> tensors,
               DType dtype, int64_t shard_bytes = kShardBytes);
 
   // The next whole rows of the current tensor, in any floating-point type.
   void append(const Tensor& rows);
 
-  // Publishes the model, and removes those files of an earlier one that a loader would take for part of it.
+  // Publishes the model, and removes those files of an earlier model or adapter that a loader would take for part of
+  // it.
   void finish();
 
  private:
@@ -48,6 +52,7 @@ class ModelWriter {
   void remove_earlier_model() const;
 
   std::filesystem::path folder_;
+  bool is_adapter_;
   std::vector<TensorInfo> tensors_;
   DType dtype_;
   std::vector<Range> shards_;  // Of `tensors_`.

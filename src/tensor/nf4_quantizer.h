@@ -30,6 +30,9 @@ class Nf4Quantizer {
 
   void finish(bool double_quantised);
 
+  // What op::Dequantize multiplies this block's codes by.
+  float scale_of(int64_t block) const;
+
   // Fills the host tensor `scales` as op::Dequantize takes it.
   void scales_of(const Box& box, const Tensor& scales) const;
   std::span<const float> scale_scales() const { return scale_scales_; }  // Empty without double quantisation.
