@@ -70,9 +70,9 @@ float quantize_block(const float* values, int64_t count, uint8_t* indices) {
   std::array<int32_t, kNf4Block> below;
   for (int i = 0; i < kNf4Block; ++i) {
     const float value = block[i] * inverse;
-    int32_t passed = 0;
+    int32_t passed = 0;  // With ?: in place of the cast, GCC leaves branches here.
 #pragma GCC unroll 15
-    for (const float midpoint : kMidpoints) passed += value > midpoint ? 1 : 0;
+    for (const float midpoint : kMidpoints) passed += static_cast<int32_t>(value > midpoint);
     below[i] = passed;
   }
   for (int i = 0; i < kNf4Block; ++i) indices[i] = static_cast<uint8_t>(below[i]);
@@ -85,8 +85,9 @@ void pack_row(uint8_t* indices, int64_t count, uint8_t* bytes) {
   const int64_t row_bytes = nf4_code_columns(count) * kWordBytes;
   std::array<uint8_t, kNf4Block / 2> packed;
   for (int64_t done = 0; done < row_bytes; done += std::ssize(packed), indices += kNf4Block) {
-    for (size_t i = 0; i < packed.size(); ++i)
+    for (size_t i = 0; i < packed.size(); ++i) {
       packed[i] = static_cast<uint8_t>(indices[2 * i] << 4 | indices[2 * i + 1]);
+    }
     std::memcpy(bytes + done, packed.data(), std::min(std::ssize(packed), row_bytes - done));
   }
 }
@@ -174,8 +175,9 @@ void Nf4Quantizer::finish(bool double_quantised) {
     for (int64_t i = first; i < end; ++i) {
       const float value = (block_scales_[i] - scale_offset_) * inverse;
       int index = 0;  // A binary search without branches, which would be mispredicted half of the time.
-      for (int half = 128; half > 0; half /= 2)
+      for (int half = 128; half > 0; half /= 2) {
         index += half * static_cast<int>(value > kScaleMidpoints[index + half - 1]);
+      }
       scale_bytes_[i] = static_cast<uint8_t>(index);
     }
   }
