@@ -5,39 +5,89 @@
 #include "app/read_settings.h"
 #include "base/log.h"
 #include "base/output.h"
+#include "io/adapter.h"
 #include "io/merge.h"
+#include "io/merge_lora.h"
 #include "io/model_weights.h"
 
 namespace preftune {
 namespace {
+namespace fs = std::filesystem;
 
-constexpr const char* kUsage = "CHECKPOINT OUT [--save_dtype TYPE], or CHECKPOINT --check";
+constexpr const char* kUsage =
+    "CHECKPOINT OUT [--save_dtype TYPE] [--merge_lora], ADAPTER OUT --merge_lora, or CHECKPOINT --check";
+
+void refuse_options_without_effect(const Options& options, bool has_out) {
+  constexpr const char* kNoOut = "but there is no OUT to write. Name a folder.";
+  if (!has_out && options.given("save_dtype")) options.refuse("save_dtype", kNoOut);
+  if (!has_out && options.boolean("merge_lora")) options.refuse("merge_lora", kNoOut);
+  for (const char* name : {"merge_base", "model_name_or_path"}) {
+    if (options.given(name) && !options.boolean("merge_lora")) {
+      options.refuse(name, "but a base model is read only with --merge_lora. Add that, or leave this out.");
+    }
+  }
+}
+
+void refuse_to_overwrite(const Options& options, const fs::path& out) {
+  if (holds_model_weights(out) && !options.boolean("overwrite_output_dir")) {
+    throw InputError("{} already holds a model. Choose another folder, or add --overwrite_output_dir.", out.string());
+  }
+}
+
+LoraMergeSettings lora_merge_settings(const Options& options) {
+  LoraMergeSettings settings{.base_model = options.text("model_name_or_path"),
+                             .dtype = dtype_unless_auto(options, "save_dtype")};
+  if (options.text("merge_base") == "quantized") settings.base = MergeBase::kQuantised;
+  if (options.text("merge_base") == "original") settings.base = MergeBase::kOriginal;
+  return settings;
+}
+
+void merge_from_adapter(const Options& options, const std::vector<std::string>& paths) {
+  if (options.boolean("check")) options.refuse("check", "but an adapter's folder has no checksums. Give a checkpoint.");
+  if (!options.boolean("merge_lora")) {
+    throw InputError("{}: is an adapter already. Add --merge_lora to merge it into its base model.", paths[0]);
+  }
+  refuse_to_overwrite(options, paths[1]);
+  merge_lora_folder(paths[0], paths[1], lora_merge_settings(options));
+  log_info("the merged model is in {}", paths[1]);
+}
+
+void merge_from_checkpoint(const Options& options, const std::vector<std::string>& paths) {
+  const Checkpoint checkpoint(paths[0]);
+  if (options.boolean("check")) {
+    checkpoint.verify();
+    log_info("{}: every checksum holds", paths[0]);
+  }
+  if (paths.size() == 1) return;
+  refuse_to_overwrite(options, paths[1]);
+  const bool into_base = options.boolean("merge_lora");
+  if (into_base) {
+    merge_lora_checkpoint(checkpoint, paths[1], lora_merge_settings(options));
+  } else {
+    const DType dtype = dtype_unless_auto(options, "save_dtype").value_or(checkpoint.state().save_dtype);
+    merge_checkpoint(checkpoint, paths[1], dtype);
+  }
+  log_info("the {} of step {} is in {}", holds_adapter(checkpoint) && !into_base ? "adapter" : "model",
+           checkpoint.state().step, paths[1]);
+}
 
 void merge(const std::vector<std::string>& arguments) {
   if (asks_for_help(arguments)) {
-    print_result(fmt::format("preftune-merge {}\n\nTurns a sharded checkpoint into a Hugging Face folder.\n{}", kUsage,
-                             options_help(kMerge)),
+    print_result(fmt::format("preftune-merge {}\n\nTurns a sharded checkpoint into a Hugging Face folder, or a LoRA "
+                             "checkpoint into a PEFT adapter.\n{}",
+                             kUsage, options_help(kMerge)),
                  "");
     return;
   }
   const CommandLine line(kMerge, arguments);
   const Options options = line.options();
   const std::vector<std::string>& paths = line.words(options.boolean("check") ? 1 : 2, 2, kUsage);
-  const Checkpoint checkpoint(paths[0]);
-  if (options.boolean("check")) {
-    checkpoint.verify();
-    log_info("{}: every checksum holds", paths[0]);
+  refuse_options_without_effect(options, paths.size() == 2);
+  if (std::error_code absent; fs::exists(fs::path(paths[0]) / kAdapterConfigFile, absent)) {
+    merge_from_adapter(options, paths);
+  } else {
+    merge_from_checkpoint(options, paths);
   }
-  if (paths.size() == 1) {
-    if (options.given("save_dtype")) options.refuse("save_dtype", "but there is no OUT to write. Name a folder.");
-    return;
-  }
-  const std::filesystem::path out = paths[1];
-  if (holds_model_weights(out) && !options.boolean("overwrite_output_dir")) {
-    throw InputError("{} already holds a model. Choose another folder, or add --overwrite_output_dir.", out.string());
-  }
-  merge_checkpoint(checkpoint, out, dtype_unless_auto(options, "save_dtype").value_or(checkpoint.state().save_dtype));
-  log_info("the model of step {} is in {}", checkpoint.state().step, out.string());
 }
 
 }  // namespace

@@ -1,0 +1,33 @@
+// Adds a LoRA adapter to its base model, and writes the sum as a Hugging Face folder.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "io/checkpoint.h"
+
+namespace preftune {
+
+// The notes of a LoRA checkpoint, which docs/checkpoints.md defines.
+inline constexpr const char* kBaseFolderNote = "base_folder";
+inline constexpr const char* kBaseTiedHeadNote = "base_tied_head";
+inline constexpr const char* kNf4Note = "nf4";
+inline constexpr const char* kNf4TensorsNote = "nf4_tensors";
+
+// kAuto is kQuantised for a QLoRA checkpoint, since that reproduces the trained model, and else kOriginal.
+enum class MergeBase : uint8_t { kAuto, kQuantised, kOriginal };
+
+struct LoraMergeSettings {
+  std::string base_model;  // A name or a folder. Empty: the one that the adapter was trained on.
+  MergeBase base = MergeBase::kAuto;
+  std::optional<DType> dtype;  // Empty: the base's.
+};
+
+// Both throw InputError if the base does not fit the adapter. A merge that fails leaves `out` as it was.
+void merge_lora_checkpoint(const Checkpoint& checkpoint, const std::filesystem::path& out,
+                           const LoraMergeSettings& settings);
+void merge_lora_folder(const std::filesystem::path& folder, const std::filesystem::path& out,
+                       const LoraMergeSettings& settings);
+
+}  // namespace preftune
