@@ -56,6 +56,9 @@ constexpr auto kScaleMidpoints = midpoints(kScaleCodes);
 float inverse_of(float scale) { return 1 / std::max(scale, std::numeric_limits<float>::min()); }
 
 // Writes the 64 indices of a block that has `count` values, and returns its scale.
+#ifdef __x86_64__
+[[gnu::target_clones("avx2", "default")]]
+#endif
 float quantize_block(const float* values, int64_t count, uint8_t* indices) {
   std::array<float, kNf4Block> block;
   if (count == kNf4Block) {

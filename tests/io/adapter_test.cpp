@@ -7,6 +7,7 @@
 #include "io/fixtures.h"
 #include "io/merge.h"
 #include "io/merge_lora.h"
+#include "io/merged_weights.h"
 #include "io/model_weights.h"
 #include "io/model_writer.h"
 #include "support/errors.h"
@@ -226,6 +227,18 @@ TEST_F(AdapterTest, AQloraMergeStartsFromTheDequantisedWeightsUnlessToldOtherwis
     merge_lora_checkpoint(qlora, out_, {.base = MergeBase::kOriginal, .dtype = DType::kFp32});
     EXPECT_EQ(merged(kQuery), adapted(values_of(kQuery, "base")));
   }
+}
+
+TEST_F(AdapterTest, MergedRowsDoNotDependOnTheirBand) {
+  write_adapter({kA, kB});
+  AdapterFolder adapter(adapter_);
+  ModelWeights base(base_);
+  MergedWeights weights(base, adapter,
+                        {.trained = {kA, kB}, .embedding = kEmbedding.name, .tied = true, .quantised = {kQuery.name}});
+  Values in_bands(whole(kQuery).size());
+  const Tensor all = Tensor::dense(in_bands.data(), DType::kFp32, kQuery.rows(), kQuery.cols());
+  for (const Range rows : {Range{0, 5}, Range{5, 37}}) weights.read(kQuery, {rows, {0, 70}}, all.slice_rows(rows));
+  EXPECT_EQ(in_bands, read_all(weights, kQuery));
 }
 
 TEST_F(AdapterTest, TrainingOneOfTwoTiedMatricesPartsThem) {
