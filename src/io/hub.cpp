@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "io/adapter.h"
 #include "io/environment.h"
 #include "io/hub_cache.h"
 #include "io/hub_client.h"
@@ -32,6 +33,10 @@ std::set<std::string> shards_in(const fs::path& index) {
   std::set<std::string> shards;
   for (const auto& [tensor, shard] : read_weights_index(index)) shards.insert(shard);
   return shards;
+}
+
+bool offers_adapter(const HubListing& listing) {
+  return listing.files.contains(kAdapterConfigFile) && listing.files.contains(kAdapterWeightsFile);
 }
 
 // Some parts of one revision of a model.
@@ -74,42 +79,64 @@ class Request {
   bool holds_parts(const std::string& commit) const {
     const auto holds = [&](const std::string& file) { return cache_.holds(commit, file); };
     const auto settled = [&](const char* file) { return holds(file) || cache_.knows_absent(commit, file); };
-    if (!holds(kConfigFile)) return false;
+    if (!holds(kConfigFile) && !holds(kAdapterConfigFile)) return false;
     if (parts_ == ModelParts::kConfig) return true;
     if (!std::ranges::all_of(kTokenizerFiles, settled)) return false;
-    if (parts_ == ModelParts::kTokenizer || holds(kWeightsFile)) return true;
-    return holds(kWeightsIndexFile) &&
-           std::ranges::all_of(shards_in(cache_.snapshot(commit) / kWeightsIndexFile), holds);
+    if (parts_ == ModelParts::kTokenizer) return true;
+    if (holds(kConfigFile)) {
+      for (const WeightsFile& file : kWeightsFiles) {
+        if (!holds(file.name)) continue;
+        return !file.is_index || std::ranges::all_of(shards_in(cache_.snapshot(commit) / file.name), holds);
+      }
+      // Some adapters come with their base's config.json.
+      if (!std::ranges::all_of(kWeightsFiles, settled, &WeightsFile::name)) return false;
+    }
+    return holds(kAdapterConfigFile) && holds(kAdapterWeightsFile);
   }
 
   void check_offer(const HubListing& listing) const {
-    if (!listing.files.contains(kConfigFile)) {
-      throw InputError("{}: has no config.json. Give a model in the format of transformers.", name_);
-    }
-    if (parts_ == ModelParts::kAll && !listing.files.contains(kWeightsFile) &&
-        !listing.files.contains(kWeightsIndexFile)) {
+    if (offers_adapter(listing)) return;
+    const auto offers = [&](const char* file) { return listing.files.contains(file); };
+    if (!offers(kConfigFile)) {
       throw InputError(
-          "{}: has no safetensors weights at revision {}. Give a revision that has, or load the model in transformers "
-          "and call save_pretrained.",
+          "{}: has no config.json, nor {} with {}. Give a model in the format of transformers, or an adapter in "
+          "PEFT's.",
+          name_, kAdapterConfigFile, kAdapterWeightsFile);
+    }
+    if (parts_ == ModelParts::kAll && std::ranges::none_of(kWeightsFiles, offers, &WeightsFile::name)) {
+      throw InputError(
+          "{}: has no safetensors or PyTorch weights at revision {}. Give a revision that has, or load the model in "
+          "transformers and call save_pretrained.",
           name_, revision_);
     }
   }
 
   // kTokenizerFiles come last, so that a download that breaks off is not taken for a whole tokenizer.
   std::vector<std::string> small_files(const HubListing& listing) const {
-    if (parts_ == ModelParts::kConfig) return {kConfigFile};
     std::vector<std::string> files;
-    std::ranges::copy_if(listing.files, std::back_inserter(files), is_model_file);
+    std::ranges::copy_if(listing.files, std::back_inserter(files), [&](const std::string& file) {
+      if (file == kAdapterConfigFile) return offers_adapter(listing);
+      return parts_ == ModelParts::kConfig ? file == kConfigFile : is_model_file(file);
+    });
     std::ranges::stable_partition(files,
                                   [](const auto& file) { return std::ranges::count(kTokenizerFiles, file) == 0; });
     return files;
   }
 
   void fetch_weights(HubClient& hub, const HubListing& listing) const {
-    if (listing.files.contains(kWeightsFile)) return fetch_file(hub, listing.commit, kWeightsFile);
-    cache_.mark_absent(listing.commit, kWeightsFile);
-    fetch_file(hub, listing.commit, kWeightsIndexFile);
-    const std::set<std::string> shards = shards_in(cache_.snapshot(listing.commit) / kWeightsIndexFile);
+    if (offers_adapter(listing)) fetch_file(hub, listing.commit, kAdapterWeightsFile);
+    for (const WeightsFile& file : kWeightsFiles) {
+      if (listing.files.contains(file.name)) {
+        fetch_file(hub, listing.commit, file.name);
+        if (file.is_index) fetch_shards(hub, listing, file.name);
+        return;
+      }
+      cache_.mark_absent(listing.commit, file.name);
+    }
+  }
+
+  void fetch_shards(HubClient& hub, const HubListing& listing, const std::string& index) const {
+    const std::set<std::string> shards = shards_in(cache_.snapshot(listing.commit) / index);
     for (const std::string& shard : shards) {
       if (!listing.files.contains(shard)) {
         throw InputError("{}: lacks {}, which its index lists. Give another revision.", name_, shard);

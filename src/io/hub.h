@@ -7,6 +7,7 @@
 
 namespace preftune {
 
+// A repository may hold an adapter in place of a model. Its config is then adapter_config.json.
 enum class ModelParts { kConfig, kTokenizer /* and the config */, kAll };
 
 // Asks the hub what the revision is now, downloads what the cache lacks, and returns the snapshot's folder.

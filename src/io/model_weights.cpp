@@ -5,10 +5,14 @@
 
 #include "base/error.h"
 #include "base/files.h"
+#include "io/adapter.h"
+#include "io/torch_file.h"
 
 namespace preftune {
 namespace fs = std::filesystem;
 namespace {
+
+using StoredTensors = std::map<std::string, StoredTensor>;
 
 std::string without_wrappers(const std::string& name) {
   for (const std::string_view prefix : {"_orig_mod.", "module."}) {
@@ -26,23 +30,65 @@ bool is_listed(const fs::path& path) {
   std::error_code failure;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder, failure)) {
     const std::string name = entry.path().filename();
-    if (name.starts_with("model-") && name.ends_with(".safetensors")) {
+    const bool is_safetensors_shard = name.starts_with("model-") && name.ends_with(".safetensors");
+    if (is_safetensors_shard || (name.starts_with("pytorch_model-") && name.ends_with(".bin"))) {
       throw InputError("{}: has shards, but not their {}. Download or copy that too.", folder.string(),
-                       kWeightsIndexFile);
+                       is_safetensors_shard ? kWeightsIndexFile : kWeightsFiles.back().name);
     }
-    if ((name.starts_with("pytorch_model") && name.ends_with(".bin")) || name.ends_with(".gguf")) {
+    if (name.ends_with(".gguf")) {
       throw InputError(
-          "{}: has {}, but only safetensors weights can be read. Load the model in transformers, and call "
+          "{}: has {}, but only safetensors and PyTorch weights can be read. Load the model in transformers, and call "
           "save_pretrained to convert it.",
           folder.string(), name);
     }
   }
   if (failure) throw InputError("{}: cannot be read ({}). Check the path.", folder.string(), failure.message());
-  throw InputError("{}: has neither {} nor {}. Download the weights, or set random_init.", folder.string(),
-                   kWeightsFile, kWeightsIndexFile);
+  throw InputError("{}: has no {}, pytorch_model.bin or index of shards. Download the weights, or set random_init.",
+                   folder.string(), kWeightsFile);
+}
+
+StoredTensors list_file(const fs::path& path, bool is_safetensors) {
+  if (!is_safetensors) return list_torch_tensors(path);
+  const SafetensorsFile file(path);
+  StoredTensors tensors;
+  for (const auto& [name, entry] : file.entries()) tensors.emplace(name, file.stored(name));
+  return tensors;
+}
+
+StoredTensors list_shards(const fs::path& folder, const WeightsFile& index) {
+  std::map<std::string, StoredTensors> opened;
+  StoredTensors tensors;
+  for (const auto& [name, shard] : read_weights_index(folder / index.name)) {
+    const fs::path path = folder / shard;
+    if (!opened.contains(shard)) {
+      if (!is_listed(path)) {
+        throw InputError("{}: is missing, though {} lists it. Download or copy it.", path.string(), index.name);
+      }
+      opened[shard] = list_file(path, index.is_safetensors);
+    }
+    if (!opened[shard].contains(name)) {
+      throw InputError("{}: lacks {}, which {} puts there. Take the index and the shards from one model.",
+                       path.string(), name, index.name);
+    }
+    tensors.insert(opened[shard].extract(name));
+  }
+  return tensors;
+}
+
+StoredTensors list_folder(const fs::path& folder) {
+  for (const WeightsFile& file : kWeightsFiles) {
+    if (!is_listed(folder / file.name)) continue;
+    return file.is_index ? list_shards(folder, file) : list_file(folder / file.name, file.is_safetensors);
+  }
+  refuse_without_weights(folder);
 }
 
 }  // namespace
+
+bool holds_model_weights(const fs::path& folder) {
+  return fs::exists(folder / kAdapterWeightsFile) ||
+         std::ranges::any_of(kWeightsFiles, [&](const WeightsFile& file) { return fs::exists(folder / file.name); });
+}
 
 std::map<std::string, std::string> read_weights_index(const fs::path& index) {
   std::map<std::string, std::string> shards;
@@ -60,72 +106,44 @@ std::map<std::string, std::string> read_weights_index(const fs::path& index) {
 }
 
 ModelWeights::ModelWeights(const fs::path& folder) : folder_(folder) {
-  // Where there are both, transformers too takes the single file.
-  if (is_listed(folder / kWeightsFile)) {
-    for (const auto& [name, entry] : files_.emplace_back(folder / kWeightsFile).entries()) add(0, name);
-  } else if (is_listed(folder / kWeightsIndexFile)) {
-    open_shards();
-  } else {
-    refuse_without_weights(folder);
+  std::map<std::string, std::string> stored_names;
+  for (auto& [stored_name, tensor] : list_folder(folder)) {
+    const auto [first, is_new] = stored_names.emplace(without_wrappers(stored_name), stored_name);
+    if (!is_new) {
+      throw InputError("{}: has both {} and {}, which name one tensor. Remove one.", folder.string(), first->second,
+                       stored_name);
+    }
+    plain_.emplace(first->first, std::move(tensor));
   }
+  quantised_ = take_nf4_matrices(plain_);
   dtype_ = commonest_dtype();
-}
-
-void ModelWeights::open_shards() {
-  std::map<std::string, size_t> opened;
-  for (const auto& [name, shard] : read_weights_index(folder_ / kWeightsIndexFile)) {
-    const fs::path path = folder_ / shard;
-    if (!opened.contains(shard)) {
-      if (!is_listed(path)) {
-        throw InputError("{}: is missing, though {} lists it. Download or copy it.", path.string(), kWeightsIndexFile);
-      }
-      opened[shard] = files_.size();
-      files_.emplace_back(path);
-    }
-    if (!files_[opened[shard]].entries().contains(name)) {
-      throw InputError("{}: lacks {}, which {} puts there. Take the index and the shards from one model.",
-                       path.string(), name, kWeightsIndexFile);
-    }
-    add(opened[shard], name);
-  }
-}
-
-void ModelWeights::add(size_t file, const std::string& stored_name) {
-  const auto [location, is_new] = locations_.emplace(without_wrappers(stored_name), Location{file, stored_name});
-  if (!is_new) {
-    throw InputError("{}: has both {} and {}, which name one tensor. Remove one.", folder_.string(),
-                     location->second.stored_name, stored_name);
-  }
 }
 
 DType ModelWeights::commonest_dtype() const {
   std::map<DType, int64_t> elements;
-  for (const auto& [name, location] : locations_) {
-    const SafetensorsFile::Entry& entry = files_[location.file].entries().at(location.stored_name);
-    if (entry.dtype) elements[*entry.dtype] += entry.elements;
+  for (const auto& [name, tensor] : plain_) {
+    if (tensor.dtype) elements[*tensor.dtype] += tensor.elements;
   }
-  if (elements.empty()) {
-    throw InputError("{}: has no F32, BF16 or F16 weights. Use a model that is not quantised.", folder_.string());
-  }
+  if (elements.empty()) throw InputError("{}: has no F32, BF16 or F16 tensor. {}", folder_.string(), kSupportedWeights);
   return std::ranges::max_element(elements, {}, [](const auto& count) { return count.second; })->first;
 }
 
 std::vector<TensorInfo> ModelWeights::tensors() const {
   std::vector<TensorInfo> tensors;
-  tensors.reserve(locations_.size());
-  for (const auto& [name, location] : locations_) {
-    tensors.push_back({name, files_[location.file].entries().at(location.stored_name).shape});
-  }
+  tensors.reserve(plain_.size() + quantised_.size());
+  for (const auto& [name, tensor] : plain_) tensors.push_back({name, tensor.shape});
+  for (const auto& [name, matrix] : quantised_) tensors.push_back({name, matrix.shape()});
+  std::ranges::sort(tensors, {}, &TensorInfo::name);
   return tensors;
 }
 
 void ModelWeights::read(const TensorInfo& tensor, const Box& box, const Tensor& to) {
-  const auto found = locations_.find(tensor.name);
-  if (found == locations_.end()) {
+  if (!has(tensor.name)) {
     throw InputError("{}: the weights lack {}. Use the config.json that came with them.", folder_.string(),
                      tensor.name);
   }
-  files_[found->second.file].read({found->second.stored_name, tensor.shape}, box, to);
+  if (is_quantised(tensor.name)) return quantised_.at(tensor.name).read(tensor, box, to);
+  plain_.at(tensor.name).read(tensor, box, to);
 }
 
 }  // namespace preftune

@@ -1,11 +1,13 @@
-// The weights of a Hugging Face model folder: model.safetensors, or shards with an index.
+// The weights of a Hugging Face model folder: one file, or shards with an index, in safetensors or PyTorch's format.
 #pragma once
 
+#include <array>
 #include <filesystem>
 #include <map>
 #include <string>
 #include <vector>
 
+#include "io/bitsandbytes.h"
 #include "io/safetensors.h"
 #include "tensor/tensor_source.h"
 
@@ -14,41 +16,43 @@ namespace preftune {
 inline constexpr const char* kWeightsFile = "model.safetensors";
 inline constexpr const char* kWeightsIndexFile = "model.safetensors.index.json";
 
-inline bool holds_model_weights(const std::filesystem::path& folder) {
-  return std::filesystem::exists(folder / kWeightsFile) || std::filesystem::exists(folder / kWeightsIndexFile);
-}
+struct WeightsFile {
+  const char* name;
+  bool is_index;
+  bool is_safetensors;
+};
+
+// Where a folder has several, the first counts, as in transformers.
+inline constexpr std::array kWeightsFiles{
+    WeightsFile{kWeightsFile, false, true}, WeightsFile{kWeightsIndexFile, true, true},
+    WeightsFile{"pytorch_model.bin", false, false}, WeightsFile{"pytorch_model.bin.index.json", true, false}};
+
+// True for an adapter's weights too.
+bool holds_model_weights(const std::filesystem::path& folder);
 
 // An index's map from tensor to shard. Throws InputError if it is malformed, or names a file outside its folder.
 std::map<std::string, std::string> read_weights_index(const std::filesystem::path& index);
 
-// Tensors are named without the "_orig_mod." and "module." that PyTorch's wrappers put in front.
+// Tensors are named without the "_orig_mod." and "module." that PyTorch's wrappers put in front. A matrix that
+// bitsandbytes has quantised appears once, in its true shape, and is dequantised as it is read.
 class ModelWeights : public TensorSource {
  public:
   // Checks every file's header, and reads no values. Throws InputError.
   explicit ModelWeights(const std::filesystem::path& folder);
 
-  bool has(const std::string& name) const { return locations_.contains(name); }
+  bool has(const std::string& name) const { return plain_.contains(name) || is_quantised(name); }
+  bool is_quantised(const std::string& name) const { return quantised_.contains(name); }
   std::vector<TensorInfo> tensors() const;  // In the order of their names.
-  DType dtype() const { return dtype_; }    // The type that holds most elements.
-
-  // True if bitsandbytes has stored the tensor in 4 bits.
-  bool is_quantised(const std::string& name) const { return has(name + ".quant_state.bitsandbytes__nf4"); }
+  DType dtype() const { return dtype_; }    // The type that holds most of the elements that are not quantised.
 
   void read(const TensorInfo& tensor, const Box& box, const Tensor& to) override;
 
  private:
-  struct Location {
-    size_t file;
-    std::string stored_name;
-  };
-
-  void add(size_t file, const std::string& stored_name);
-  void open_shards();
   DType commonest_dtype() const;
 
   std::filesystem::path folder_;
-  std::vector<SafetensorsFile> files_;
-  std::map<std::string, Location> locations_;
+  std::map<std::string, StoredTensor> plain_;
+  std::map<std::string, Nf4Matrix> quantised_;
   DType dtype_ = DType::kFp32;
 };
 

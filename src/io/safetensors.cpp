@@ -14,27 +14,17 @@ namespace {
 
 using nlohmann::json;
 
-static_assert(std::endian::native == std::endian::little, "safetensors values are copied as they lie");
-
 constexpr int64_t kLengthBytes = sizeof(uint64_t);
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;
-constexpr int64_t kMaxElements = int64_t{1} << 60;
 constexpr std::array<std::string_view, 3> kTypeNames{"F32", "BF16", "F16"};  // In DType's order.
-constexpr std::string_view kLfsPointer = "version https://git-lfs";
-
-InputError damaged(const std::filesystem::path& path, const std::string& fault) {
-  return InputError("{}: {}. Download or copy the file again.", path.string(), fault);
-}
 
 std::optional<SafetensorsFile::Entry> parse_entry(const json& value) {
-  SafetensorsFile::Entry entry{.type = value.at("dtype"), .shape = value.at("shape"), .elements = 1};
+  SafetensorsFile::Entry entry{.type = value.at("dtype"), .shape = value.at("shape")};
   const json& offsets = value.at("data_offsets");
   entry.bytes = {offsets.at(0), offsets.at(1)};
-  if (entry.bytes.begin < 0 || entry.bytes.end < entry.bytes.begin) return std::nullopt;
-  for (const int64_t extent : entry.shape) {
-    if (extent < 0 || (extent > 0 && entry.elements > kMaxElements / extent)) return std::nullopt;
-    entry.elements *= extent;
-  }
+  const std::optional<int64_t> elements = count_elements(entry.shape);
+  if (!elements || entry.bytes.begin < 0 || entry.bytes.end < entry.bytes.begin) return std::nullopt;
+  entry.elements = *elements;
   const auto* type = std::ranges::find(kTypeNames, entry.type);
   if (type != kTypeNames.end()) entry.dtype = static_cast<DType>(type - kTypeNames.begin());
   if (entry.dtype && entry.elements * size_of(*entry.dtype) != entry.bytes.size()) return std::nullopt;
@@ -43,38 +33,36 @@ std::optional<SafetensorsFile::Entry> parse_entry(const json& value) {
 
 }  // namespace
 
-SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : file_(path, File::Mode::kRead) {
+SafetensorsFile::SafetensorsFile(const std::filesystem::path& path)
+    : file_(std::make_shared<File>(path, File::Mode::kRead)) {
   const std::string text = read_header();
   data_start_ = kLengthBytes + std::ssize(text);
   const json header = json::parse(text, nullptr, false);
-  if (!header.is_object()) throw damaged(path, "its header is not a JSON object");
+  if (!header.is_object()) throw damaged_weights(path, "its header is not a JSON object");
   for (const auto& [name, value] : header.items()) {
     if (name == "__metadata__") continue;
     try {
       std::optional<Entry> entry = parse_entry(value);
-      if (!entry) throw damaged(path, fmt::format("the offsets of {} do not fit its shape and type", name));
+      if (!entry) throw damaged_weights(path, fmt::format("the offsets of {} do not fit its shape and type", name));
       entries_.emplace(name, std::move(*entry));
     } catch (const json::exception&) {
-      throw damaged(path, fmt::format("the header lacks a valid dtype, shape or data_offsets for {}", name));
+      throw damaged_weights(path, fmt::format("the header lacks a valid dtype, shape or data_offsets for {}", name));
     }
   }
   check_offsets();
 }
 
 std::string SafetensorsFile::read_header() const {
-  const int64_t size = file_.size();
-  if (size < kLengthBytes) throw damaged(path(), fmt::format("is truncated, to {} bytes", size));
-  std::string text(std::min(size, std::ssize(kLfsPointer)), '\0');
-  file_.read(0, text.data(), std::ssize(text));
-  if (text == kLfsPointer) {
-    throw InputError("{}: is a git-lfs pointer, not the weights. Run `git lfs pull` in its folder.", path().string());
-  }
+  const int64_t size = file_->size();
+  if (size < kLengthBytes) throw damaged_weights(path(), fmt::format("is truncated, to {} bytes", size));
+  refuse_lfs_pointer(*file_);
   uint64_t length = 0;
-  file_.read(0, &length, kLengthBytes);
-  if (length > kMaxHeaderBytes) throw damaged(path(), "is not a safetensors file");
-  if (kLengthBytes + static_cast<int64_t>(length) > size) throw damaged(path(), "is truncated inside its header");
-  text.resize(length);
-  file_.read(kLengthBytes, text.data(), std::ssize(text));
+  file_->read(0, &length, kLengthBytes);
+  if (length > kMaxHeaderBytes) throw damaged_weights(path(), "is not a safetensors file");
+  if (kLengthBytes + static_cast<int64_t>(length) > size)
+    throw damaged_weights(path(), "is truncated inside its header");
+  std::string text(length, '\0');
+  file_->read(kLengthBytes, text.data(), std::ssize(text));
   return text;
 }
 
@@ -83,34 +71,29 @@ void SafetensorsFile::check_offsets() const {
   for (const auto& [name, entry] : entries_) by_offset.emplace(std::pair(entry.bytes.begin, entry.bytes.end), name);
   int64_t end = 0;
   for (const auto& [bytes, name] : by_offset) {
-    if (bytes.first != end) throw damaged(path(), fmt::format("the offsets of {} leave a gap or an overlap", name));
+    if (bytes.first != end)
+      throw damaged_weights(path(), fmt::format("the offsets of {} leave a gap or an overlap", name));
     end = bytes.second;
   }
-  const int64_t held = file_.size() - data_start_;
+  const int64_t held = file_->size() - data_start_;
   if (held == end) return;
-  throw damaged(path(), fmt::format("is {}: it holds {} bytes of values, where its header lists {}",
+  throw damaged_weights(path(),
+                        fmt::format("is {}: it holds {} bytes of values, where its header lists {}",
                                     held < end ? "truncated" : "too long", format_count(held), format_count(end)));
 }
 
+StoredTensor SafetensorsFile::stored(const std::string& name) const {
+  const Entry& entry = entries_.at(name);
+  return {.file = file_,
+          .type = entry.type,
+          .dtype = entry.dtype,
+          .shape = entry.shape,
+          .elements = entry.elements,
+          .bytes = entry.bytes.shifted(data_start_)};
+}
+
 void SafetensorsFile::read(const TensorInfo& tensor, const Box& box, const Tensor& to) const {
-  const Entry& entry = entries_.at(tensor.name);
-  if (!entry.dtype) {
-    throw InputError("{}: {} has the type {}. Use a model that is not quantised, with F32, BF16 or F16 weights.",
-                     path().string(), tensor.name, entry.type);
-  }
-  if (entry.shape != tensor.shape) {
-    throw InputError("{}: {} has the shape {}, where {} is needed. Use the config.json that came with these weights.",
-                     path().string(), tensor.name, format_shape(entry.shape), format_shape(tensor.shape));
-  }
-  require_box(tensor, box, to);
-  read_converted(box, *entry.dtype, to, [&](const Box& part, const Tensor& values) {
-    const int64_t rows_per_read = part.cols.size() == tensor.cols() ? values.rows : 1;
-    for (int64_t row = 0; row < values.rows; row += rows_per_read) {
-      const int64_t first = (part.rows.begin + row) * tensor.cols() + part.cols.begin;
-      file_.read(data_start_ + entry.bytes.begin + first * size_of(values.dtype), values.address(row),
-                 rows_per_read * values.cols * size_of(values.dtype));
-    }
-  });
+  stored(tensor.name).read(tensor, box, to);
 }
 
 std::string safetensors_header(std::span<const TensorInfo> tensors, DType dtype) {

@@ -3,12 +3,13 @@
 
 #include <filesystem>
 #include <map>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "io/file.h"
+#include "io/stored_tensor.h"
 #include "tensor/tensor_source.h"
 
 namespace preftune {
@@ -26,17 +27,18 @@ class SafetensorsFile {
   // Checks the header against the file. Throws InputError.
   explicit SafetensorsFile(const std::filesystem::path& path);
 
-  const std::filesystem::path& path() const { return file_.path(); }
+  const std::filesystem::path& path() const { return file_->path(); }
   const std::map<std::string, Entry>& entries() const { return entries_; }
 
-  // As TensorSource::read, for a tensor in entries().
+  // Both are for a tensor in entries(). The second is as TensorSource::read.
+  StoredTensor stored(const std::string& name) const;
   void read(const TensorInfo& tensor, const Box& box, const Tensor& to) const;
 
  private:
   std::string read_header() const;
   void check_offsets() const;
 
-  File file_;
+  std::shared_ptr<const File> file_;
   int64_t data_start_ = 0;
   std::map<std::string, Entry> entries_;
 };

@@ -21,6 +21,7 @@ NAME = "owner/tiny"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 SMALL = {"config.json": b"{}", "tokenizer.json": b"[1]", "tokenizer_config.json": b"[2]", "merges.txt": b""}
+ADAPTER = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"2"}
 VALUES = hashlib.shake_128(b"weights").digest(300_000)
 UNUSED = {"README.md": b"a", "pytorch_model.bin": b"b", "consolidated.safetensors": b"c", f"onnx/{WEIGHTS}": b"d"}
 
@@ -207,6 +208,26 @@ def test_the_index_names_the_shards(hub, client):
     assert contents(client.fetch()) == SMALL | shards | index
 
 
+@pytest.mark.parametrize(
+    "files",
+    [
+        SMALL | {"pytorch_model.bin": b"1"},
+        SMALL | {"pytorch_model.bin.index.json": b'{"weight_map": {"a": "one.bin"}}', "one.bin": b"1"},
+        ADAPTER,
+        SMALL | ADAPTER,
+        SMALL | ADAPTER | {WEIGHTS: b"1"},
+    ],
+    ids=["torch", "torch shards", "adapter", "adapter with config.json", "adapter and model"],
+)
+def test_other_weights_are_fetched_and_then_found_offline(hub, client, files):
+    hub.files = files | {"training_args.bin": b"unused"}
+    snapshot = client.fetch()
+    assert contents(snapshot) == files
+    assert client.fetch(HF_HUB_OFFLINE=1) == snapshot
+    (snapshot / list(files)[-1]).unlink()
+    assert "HF_HUB_OFFLINE" in client.fail(2, HF_HUB_OFFLINE=1)
+
+
 def test_a_new_commit_downloads_only_what_changed(hub, client):
     client.fetch()
     hub.commit, hub.files["config.json"], hub.downloads = "2" * 40, b"{ }", []
@@ -351,8 +372,10 @@ def test_refusals_say_what_to_do(hub, client):
     assert "not a URL" in client.fail(2, HF_ENDPOINT="mirror")
     hub.faults["config.json"] = [status(401, {"X-Error-Code": "GatedRepo"})]
     assert "Accept its terms" in client.fail(2)
-    del hub.files[WEIGHTS]
-    assert "no safetensors" in client.fail(2)
+    del hub.files[WEIGHTS], hub.files["pytorch_model.bin"]
+    assert "no safetensors or PyTorch weights" in client.fail(2)
+    del hub.files["config.json"]
+    assert "no config.json" in client.fail(2)
     hub.revision = "other"
     assert "no revision main" in client.fail(2)
 

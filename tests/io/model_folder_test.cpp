@@ -190,9 +190,9 @@ TEST_F(ModelFolderTest, AFileCutAnywhereIsCalledTruncated) {
 
 TEST_F(ModelFolderTest, EachWayOfLackingWeightsHasItsOwnAdvice) {
   EXPECT_THAT(loading(), RefusesWith("random_init"));
-  scratch_.write("pytorch_model.bin", "");
-  EXPECT_THAT(loading(), RefusesWith("pytorch_model.bin", "save_pretrained"));
-  fs::remove(folder_ / "pytorch_model.bin");
+  scratch_.write("model.gguf", "");
+  EXPECT_THAT(loading(), RefusesWith("model.gguf", "save_pretrained"));
+  fs::remove(folder_ / "model.gguf");
   scratch_.write("model.safetensors", "version https://git-lfs.github.com/spec/v1\n");
   EXPECT_THAT(loading(), RefusesWith("git lfs pull"));
   scratch_.write("model.safetensors", "<html>Not found</html>");
@@ -263,6 +263,20 @@ TEST_F(ResolveTest, ASnapshotServesOnlyThePartsThatItHolds) {
 
   fs::remove(snapshot / "model-00002-of-00002.safetensors");
   EXPECT_THAT(resolving("owner/tiny"), needs_the_hub);
+}
+
+TEST_F(ResolveTest, AnAdapterResolvesWithoutAModel) {
+  const std::string commit(40, 'c');
+  const fs::path repository = folder_ / "models--owner--tiny";
+  const fs::path snapshot = repository / "snapshots" / commit;
+  write_model_files(repository, {{"refs/main", commit}});
+  write_model_files(repository / ".no_exist" / commit, {{"tokenizer_config.json", ""}, {"tokenizer.json", ""}});
+  write_model_files(snapshot, {{"adapter_config.json", "{}"}});
+  EXPECT_THAT(resolving("owner/tiny"), RefusesWith("HF_HUB_OFFLINE"));
+  write_model_files(snapshot, {{"adapter_model.safetensors", ""}});
+  for (const ModelParts parts : {ModelParts::kConfig, ModelParts::kTokenizer, ModelParts::kAll}) {
+    EXPECT_EQ(resolving("owner/tiny", parts)(), snapshot);
+  }
 }
 
 }  // namespace
