@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import peft
 import torch
 import transformers
 import trl
+from peft.helpers import disable_input_dtype_casting
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
 # Recipe keys that TRL reads under the same name.
@@ -58,6 +60,18 @@ class TimedDPOTrainer(trl.DPOTrainer):  # type: ignore[misc]
         return scores
 
 
+def adapter_config(recipe: dict[str, Any]) -> Any:
+    if not recipe.get("use_peft"):
+        return None
+    return peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=recipe["lora_r"],
+        lora_alpha=recipe["lora_alpha"],
+        lora_dropout=recipe["lora_dropout"],
+        target_modules=recipe["lora_target_modules"],
+    )
+
+
 def main() -> None:
     recipe = json.loads(Path(sys.argv[1]).read_text())
     on_cpu = recipe["device"] == "cpu"
@@ -82,20 +96,28 @@ def main() -> None:
         trainer_type, config = TimedDPOTrainer, trl.DPOConfig(**settings, precompute_ref_log_probs=precompute)
 
     folder, timer = recipe["model_name_or_path"], StepTimer()
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="sdpa")
+    adapter = adapter_config(recipe)
+    # A frozen base needs no master weights. PEFT keeps the adapters in fp32.
+    dtype = torch.bfloat16 if adapter and settings["bf16"] else torch.float32
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="sdpa")
     trainer = trainer_type(
         model=model,
         args=config,
         train_dataset=datasets.Dataset.from_json(recipe["dataset_name"], cache_dir=recipe["output_dir"]),
         processing_class=transformers.AutoTokenizer.from_pretrained(folder),
         callbacks=[timer],
+        peft_config=adapter,
     )
-    trainer.train()
+    # PEFT would widen each adapter's input to fp32, only for autocast to narrow it again.
+    with disable_input_dtype_casting(trainer.model):
+        trainer.train()
 
     steps = [line for line in trainer.state.log_history if "loss" in line]
     for line, seconds in zip(steps, timer.seconds, strict=True):
         line["step_seconds"] = seconds
     steps[0]["versions"] = f"TRL {trl.__version__}, PyTorch {torch.__version__}"
+    if adapter:
+        steps[0]["versions"] += f", PEFT {peft.__version__}"
     if isinstance(trainer, TimedDPOTrainer):
         steps[0]["reference_seconds"] = trainer.reference_seconds
     Path(recipe["output_dir"], "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in steps))
