@@ -23,6 +23,7 @@ bool is_boolean_word(const std::string& word) {
 }
 
 // Gives each flag its declared name. A boolean gets its value too, so that `--shuffle recipe.yaml` keeps the recipe.
+// A list's words are joined into one.
 void normalise(std::vector<std::string>& arguments, const Options& options) {
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (!is_flag(arguments[i])) continue;
@@ -36,6 +37,13 @@ void normalise(std::vector<std::string>& arguments, const Options& options) {
       throw InputError("{}: --{} needs a value: {}.", kOrigin, option.name, describe_values(option));
     }
     arguments[i] = fmt::format("--{}{}", option.name, value);
+    if (option.kind != ValueKind::kList || !value.empty()) continue;
+    const auto more = arguments.begin() + static_cast<int64_t>(i) + 2;
+    const auto end = std::find_if(more, arguments.end(), [](const std::string& word) {
+      return is_flag(word) || word.ends_with(".yaml") || word.ends_with(".yml");
+    });
+    std::for_each(more, end, [&](const std::string& word) { arguments[i + 1] += " " + word; });
+    arguments.erase(more, end);
   }
 }
 

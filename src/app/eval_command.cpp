@@ -22,7 +22,7 @@ void run_eval(const World& world, const Options& options) {
   const Runtime runtime(world, settings.runtime);
   const ModelSource source = open_model(world, settings.model);
   Dataset dataset = load_dataset(world, settings.eval_file, source, settings.data, "rows");
-  LoadedModel model(runtime, source, *source.weights, LoadedModel::Use::kInference);
+  LoadedModel model(runtime, source);
   runtime.announce();
 
   const std::unique_ptr<Objective> objective = make_objective(settings.objective);
@@ -31,9 +31,9 @@ void run_eval(const World& world, const Options& options) {
     if (settings.reference_name_or_path.empty()) {
       log_warning("the model is its own reference, so all rewards are 0. Name another with ref_model_name_or_path.");
     }
-    score_reference(runtime, settings, source, &model, {rows}, nullptr);
+    score_reference(runtime, settings, source, model, {rows}, nullptr);
   }
-  const Metrics metrics = BatchRunner(runtime, settings).evaluate(model.decoder, *objective, rows);
+  const Metrics metrics = BatchRunner(runtime, settings, source.config).evaluate(model.decoder, *objective, rows);
   if (world.is_first()) print_result(metrics_json(metrics));
 }
 

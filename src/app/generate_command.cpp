@@ -9,8 +9,8 @@
 #include "base/output.h"
 #include "data/json_lines.h"
 #include "generate/generator.h"
+#include "train/folder_files.h"
 #include "train/loaded_model.h"
-#include "train/tokenizer_files.h"
 
 namespace preftune {
 namespace {
@@ -22,10 +22,7 @@ constexpr size_t kPromptsPerDataRank = 16;
 class Answerer {
  public:
   Answerer(const World& world, const Options& options, const RuntimeSettings& runtime, const ModelSettings& model)
-      : options_(options),
-        runtime_(world, runtime),
-        source_(open_model(world, model)),
-        model_(runtime_, source_, *source_.weights, LoadedModel::Use::kInference) {
+      : options_(options), runtime_(world, runtime), source_(open_model(world, model)), model_(runtime_, source_) {
     world.together([&] {
       settings_ = {.sampling = {.temperature = options.boolean("do_sample") ? options.number("temperature") : 0,
                                 .top_k = options.integer("top_k"),

@@ -13,8 +13,9 @@ constexpr uint8_t kRuns = kRecipe | kGenerate;
 
 // clang-format off
 constexpr auto kModel = std::to_array<Option>({
-    {"model_name_or_path", kText, "", kRuns,
-     "A model folder, or a hub name, which is found in the cache or fetched. Required."},
+    {"model_name_or_path", kText, "", kRuns | kMerge,
+     "A model's or an adapter's folder, or a hub name, which is found in the cache or fetched. Required, except in a "
+     "merge, where it names a base that has moved."},
     {"model_revision", kText, "main", kRuns | kFetch, "The branch, tag or commit of a hub model.", "", "revision"},
     {"random_init", kBoolean, "false", kRuns,
      "Start from random weights, given config.json alone. Without a tokenizer, each byte is a token."},
@@ -45,7 +46,33 @@ constexpr auto kObjective = std::to_array<Option>({
     {"label_smoothing", kBelowOne, "0", kRecipe, "DPO: the share of labels that are taken to be wrong, below 0.5."},
     {"ref_model_name_or_path", kText, "", kRecipe,
      "DPO's reference, if it is not the model as loaded. It must have the same tokenizer."},
-    {"disable_dropout", kWord, "true", kRecipe, "Dropout is always off.", "true"},
+    {"router_aux_loss_coef", kNonNegative, "", kRecipe,
+     "The weight of the loss that balances a mixture's experts. By default 0.001 for DPO; for ORPO, config.json's if "
+     "that sets output_router_logits, else 0."},
+    {"disable_dropout", kBoolean, "true", kRecipe, "false lets lora_dropout act."},
+});
+
+constexpr auto kAdapters = std::to_array<Option>({
+    {"use_peft", kBoolean, "false", kRecipe, "Train a LoRA adapter, and freeze the model."},
+    {"lora_model_dir", kText, "", kRuns,
+     "An adapter to go on with, or to use. It supplies the rank, alpha and modules, and implies use_peft."},
+    {"lora_r", kSize, "16", kRecipe, "The adapter's rank."},
+    {"lora_alpha", kPositive, "32", kRecipe, "The update is scaled by lora_alpha / lora_r."},
+    {"use_rslora", kBoolean, "false", kRecipe, "Scale by lora_alpha / sqrt(lora_r) instead."},
+    {"lora_dropout", kBelowOne, "0.05", kRecipe, "The share of an adapter's inputs that are dropped."},
+    {"lora_target_modules", kList, "", kRecipe,
+     "The ends of the names of the linear modules to adapt, or all-linear. By default PEFT's for the family.", "",
+     "target_modules"},
+    {"lora_modules_to_save", kList, "", kRecipe, "The embedding, the head or norms, to be trained whole and saved too.",
+     "", "modules_to_save"},
+    {"lora_task_type", kWord, "causal_lm", kRecipe, "What the adapter is for.", "causal_lm"},
+    {"load_in_4bit", kBoolean, "false", kRuns, "Quantise the layers' matrices while they load (QLoRA)."},
+    {"bnb_4bit_quant_type", kWord, "nf4", kRuns, "The 4-bit format.", "nf4"},
+    {"bnb_4bit_use_double_quant", kBoolean, "false", kRuns, "Quantise the scales too, which saves 0.37 bits a weight.", "",
+     "use_bnb_nested_quant"},
+    {"merge_lora", kBoolean, "false", kMerge, "Fold the adapter into its base, and write a whole model."},
+    {"merge_base", kWord, "auto", kMerge,
+     "What a QLoRA adapter is folded into. auto: the quantized values, as in training.", "auto quantized original"},
 });
 
 constexpr auto kOptimiser = std::to_array<Option>({
@@ -99,7 +126,8 @@ constexpr auto kOutput = std::to_array<Option>({
     {"save_strategy", kWord, "steps", kRecipe, "When to write checkpoints. Unless no, the last step has one.",
      "steps epoch no"},
     {"save_steps", kSteps, "500", kRecipe, "Steps between checkpoints; below 1, a share of the run."},
-    {"save_dtype", kWord, "auto", kRecipe | kMerge, "The type of the written model. auto: that of the input model.",
+    {"save_dtype", kWord, "auto", kRecipe | kMerge,
+     "The type of the written model. auto: that of the input model; fp32 for an adapter.",
      "auto fp32 bf16 fp16"},
     {"eval_strategy", kWord, "auto", kRecipe,
      "When to evaluate the held-out file. auto: steps if eval_steps is set, else epoch.", "auto steps epoch no",
@@ -123,9 +151,11 @@ constexpr auto kSampling = std::to_array<Option>({
 // clang-format on
 
 constexpr std::array kGroups{
-    OptionGroup{"Model", kModel},         OptionGroup{"Data", kRows},         OptionGroup{"Objective", kObjective},
-    OptionGroup{"Optimiser", kOptimiser}, OptionGroup{"Batches", kBatches},   OptionGroup{"Hardware", kHardware},
-    OptionGroup{"Output", kOutput},       OptionGroup{"Sampling", kSampling},
+    OptionGroup{"Model", kModel},         OptionGroup{"Data", kRows},
+    OptionGroup{"Objective", kObjective}, OptionGroup{"LoRA and QLoRA", kAdapters},
+    OptionGroup{"Optimiser", kOptimiser}, OptionGroup{"Batches", kBatches},
+    OptionGroup{"Hardware", kHardware},   OptionGroup{"Output", kOutput},
+    OptionGroup{"Sampling", kSampling},
 };
 
 }  // namespace

@@ -20,6 +20,7 @@ enum Command : uint8_t {
 
 enum class ValueKind : uint8_t {
   kText,
+  kList,  // Words: a YAML list, several after a flag, or joined by commas.
   kBoolean,
   kWord,         // Only the option's words.
   kInteger,      // Any.

@@ -56,6 +56,10 @@ bool in_range(ValueKind kind, double value) {
 std::optional<std::string> accepted(const Option& option, const std::string& value) {
   if (option.kind == ValueKind::kText) return value;
   std::string word = value;
+  if (option.kind == ValueKind::kList) {
+    std::ranges::replace(word, ',', ' ');
+    return word;
+  }
   std::ranges::transform(word, word.begin(), [](unsigned char letter) { return std::tolower(letter); });
   const auto is_among = [&](std::string_view words) { return std::ranges::count(split_words(words), word) > 0; };
   if (is_among(option.words)) return word;
@@ -95,6 +99,7 @@ std::vector<std::string> split_words(std::string_view words) {
 std::string describe_values(const Option& option) {
   static const std::map<ValueKind, std::string> kinds{
       {ValueKind::kText, "text"},
+      {ValueKind::kList, "a list of names"},
       {ValueKind::kBoolean, "true or false"},
       {ValueKind::kInteger, "a whole number"},
       {ValueKind::kCount, "a whole number from 0"},
@@ -163,6 +168,8 @@ std::string Options::required(std::string_view name) const {
   throw InputError("{} is missing. Give it in the recipe or as --{}{}.", name, name,
                    option.words.empty() ? "" : ": " + describe_values(option));
 }
+
+bool Options::changed(std::string_view name) const { return given(name) && text(name) != find(name, "").fallback; }
 
 double Options::number(std::string_view name) const { return parse_number(text(name)).value(); }
 

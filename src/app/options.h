@@ -25,6 +25,7 @@ class Options {
   void set(std::string_view key, const std::string& value, const std::string& origin);
 
   bool given(std::string_view name) const { return values_.contains(name); }
+  bool changed(std::string_view name) const;      // Given, and not as its default.
   std::string text(std::string_view name) const;  // Empty if it is unset.
   std::string required(std::string_view name) const;
   bool boolean(std::string_view name) const { return text(name) == "true"; }

@@ -23,6 +23,23 @@ ObjectiveSettings objective_settings(const Options& options) {
   return settings;
 }
 
+LoraSettings lora_settings(const Options& options) {
+  LoraSettings settings{.enabled = options.boolean("use_peft"),
+                        .model_dir = options.text("lora_model_dir"),
+                        .asked = {.rank = options.integer("lora_r"),
+                                  .alpha = options.number("lora_alpha"),
+                                  .dropout = options.number("lora_dropout"),
+                                  .rslora = options.boolean("use_rslora"),
+                                  .target_modules = split_words(options.text("lora_target_modules")),
+                                  .modules_to_save = split_words(options.text("lora_modules_to_save"))}};
+  const bool in_use = settings.enabled || !settings.model_dir.empty();
+  for (const char* name :
+       {"lora_r", "lora_alpha", "lora_dropout", "use_rslora", "lora_target_modules", "lora_modules_to_save"}) {
+    if (in_use ? options.given(name) : options.changed(name)) settings.given.insert(name);
+  }
+  return settings;
+}
+
 Interval interval(const std::string& strategy, double steps) {
   if (strategy == "no") return {};
   return {strategy == "epoch" ? Interval::Unit::kEpoch : Interval::Unit::kSteps, steps};
@@ -44,8 +61,8 @@ Interval evaluation_interval(const Options& options) {
 // Recipes for TRL often hold a key that another one overrides, so these get a note and not a refusal.
 void note_overridden(const Options& options, const TrainSettings& settings) {
   const auto note = [&](bool overridden, const char* name, const char* by) {
-    const bool changed = options.given(name) && options.text(name) != options.find(name, "").fallback;
-    if (overridden && changed) log_warning("{} has no effect, because {} is {}.", name, by, options.text(by));
+    if (overridden && options.changed(name))
+      log_warning("{} has no effect, because {} is {}.", name, by, options.text(by));
   };
   note(settings.max_steps > 0, "num_train_epochs", "max_steps");
   note(settings.global_batch_size.has_value(), "gradient_accumulation_steps", "global_batch_size");
@@ -86,12 +103,20 @@ RuntimeSettings runtime_settings(const Options& options) {
 }
 
 ModelSettings model_settings(const Options& options) {
+  if (options.boolean("bnb_4bit_use_double_quant") && !options.boolean("load_in_4bit")) {
+    options.refuse("bnb_4bit_use_double_quant", "but nothing is quantised. Set load_in_4bit too.");
+  }
   return {.name_or_path = options.required("model_name_or_path"),
           .revision = options.text("model_revision"),
           .tokenizer_name_or_path = options.text("tokenizer_name_or_path"),
           .chat_template = options.text("chat_template"),
           .random_init = options.boolean("random_init"),
-          .seed = static_cast<uint64_t>(options.integer("seed"))};
+          .seed = static_cast<uint64_t>(options.integer("seed")),
+          .lora = lora_settings(options),
+          .load_in_4bit = options.boolean("load_in_4bit"),
+          .double_quantised = options.boolean("bnb_4bit_use_double_quant"),
+          .training = options.command() == kTrain || options.command() == kData,
+          .dropout = !options.boolean("disable_dropout")};
 }
 
 DatasetSettings dataset_settings(const Options& options) {
@@ -110,6 +135,9 @@ JobSettings job_settings(const Options& options) {
           .model = model_settings(options),
           .reference_name_or_path = options.text("ref_model_name_or_path"),
           .objective = objective_settings(options),
+          .router_aux_loss_coef = options.given("router_aux_loss_coef")
+                                      ? std::optional(options.number("router_aux_loss_coef"))
+                                      : std::nullopt,
           .data = dataset_settings(options),
           .train_file = options.text("dataset_name"),
           .eval_file = options.text("eval_dataset_name"),

@@ -35,6 +35,15 @@ void read_recipe(const std::filesystem::path& file, Options& options) {
     if (const auto [earlier, is_new] = line_of.emplace(option.name, line); !is_new) {
       throw InputError("{}: {} is already set on line {}. Keep one of the two.", origin, option.name, earlier->second);
     }
+    if (option.kind == ValueKind::kList && entry.second.IsSequence()) {
+      std::string words;
+      for (const YAML::Node& item : entry.second) {
+        if (!item.IsScalar()) throw InputError("{}: {} must be {}.", origin, key, describe_values(option));
+        words += (words.empty() ? "" : " ") + item.Scalar();
+      }
+      options.set(key, words, origin);
+      continue;
+    }
     // TRL writes some single values, such as loss_type, as lists.
     const YAML::Node value = entry.second.IsSequence() && entry.second.size() == 1 ? entry.second[0] : entry.second;
     if (value.IsNull()) continue;
@@ -53,7 +62,11 @@ std::string recipe_text(const Options& options) {
       yaml << YAML::Key << std::string(option.name) << YAML::Value;
       // Quotes keep other readers from taking a path for a number, or the word `no` for false.
       if (option.kind == ValueKind::kText || value == "no") yaml << YAML::DoubleQuoted;
-      yaml << value;
+      if (option.kind == ValueKind::kList) {
+        yaml << YAML::Flow << split_words(value);
+      } else {
+        yaml << value;
+      }
     }
   }
   yaml << YAML::EndMap;

@@ -17,6 +17,13 @@ Options resolved(Options options, const TrainSettings& settings, const Trainer& 
   pin("gradient_accumulation_steps", 1);
   pin("max_prompt_length", settings.job.data.limits.prompt);
   pin("save_dtype", name_of(trainer.save_dtype()));
+  if (const std::optional<AdapterConfig>& adapter = trainer.source().adapter) {
+    pin("use_peft", true);
+    pin("lora_r", adapter->rank);
+    pin("lora_alpha", adapter->alpha);
+    pin("use_rslora", adapter->rslora);
+    pin("lora_dropout", adapter->dropout);
+  }
   return options;
 }
 

@@ -16,7 +16,7 @@ op::Segment PackedTokens::append(std::span<const int32_t> tokens, const op::Segm
   return segments.back();
 }
 
-PackedBatch::PackedBatch(const Batch& rows, bool score_prompts) {
+PackedBatch::PackedBatch(const Batch& rows, bool score_prompts, const std::optional<RandomStream>& dropout) {
   for (const Row* row : rows) {
     std::vector<Range>& ranges = target_ranges_.emplace_back();
     // The first label follows the packed token `source`; the rest lie from `second_source` on.
@@ -35,6 +35,9 @@ PackedBatch::PackedBatch(const Batch& rows, bool score_prompts) {
                 prompt.query_begin + 1);
     for (const Tokens& answer : row->answers) {
       add_targets(answer, prompt.query_begin + prompt.query_count - 1, tokens_.append(answer, prompt).query_begin);
+    }
+    for (int64_t place = 0; dropout && place < row->tokens(); ++place) {
+      tokens_.dropout_keys.push_back(static_cast<int32_t>(dropout->fork(row->line).bits(place)));
     }
   }
 }

@@ -1,10 +1,12 @@
 // Lays rows end to end with no padding. A prompt is stored once, and all its answers attend to it.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "backend/operations.h"
+#include "base/random.h"
 #include "data/row.h"
 
 namespace preftune {
@@ -14,6 +16,7 @@ struct PackedTokens {
   Tokens ids;
   std::vector<int32_t> positions;  // Logical: an answer's go on from its prompt's.
   std::vector<op::Segment> segments;
+  std::vector<int32_t> dropout_keys;  // One a token, or none for no dropout.
 
   // Adds tokens that follow `prefix`, or start a text, and returns their segment.
   op::Segment append(std::span<const int32_t> tokens, const op::Segment& prefix = {});
@@ -34,7 +37,8 @@ struct TokenValues {
 
 class PackedBatch {
  public:
-  PackedBatch(const Batch& rows, bool score_prompts);
+  // With `dropout`, a token gets a key that depends on that stream, its row and its place in the row alone.
+  PackedBatch(const Batch& rows, bool score_prompts, const std::optional<RandomStream>& dropout = std::nullopt);
 
   const PackedTokens& tokens() const { return tokens_; }
   const Targets& targets() const { return targets_; }

@@ -13,8 +13,10 @@ Tokens RowEncoder::encode(const std::string& text, bool templated) const {
   while (tokens.size() > 1 && tokens[0] == tokenizer_.bos_id() && tokens[1] == tokens[0]) tokens.erase(tokens.begin());
   for (const int32_t& token : tokens) {
     if (token < vocabulary_) continue;
-    throw InputError("the token \"{}\" has id {}, but the model has only {} embeddings",
-                     tokenizer_.decode({&token, 1}, false), token, vocabulary_);
+    throw InputError(
+        "the token \"{}\" has id {}, but the model has only {} embeddings. To add some, train all weights, or put the "
+        "embedding and the head in lora_modules_to_save",
+        tokenizer_.decode({&token, 1}, false), token, vocabulary_);
   }
   return tokens;
 }

@@ -2,10 +2,12 @@
 // key-value heads that its own queries use, so some of those may be on several ranks.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 
 #include "layers/linear.h"
+#include "layers/norm.h"
 #include "layers/row_scatter.h"
 
 namespace preftune {
@@ -15,10 +17,13 @@ struct AttentionSpec {
   int kv_heads = 0;
   int head_size = 0;
   float scale = 0;
+  float soft_cap = 0;
   bool qkv_bias = false;
   bool out_bias = false;
   // Module names inside a block.
   std::string q, k, v, out;
+  std::string fused_qkv;  // If set, one module in place of q, k and v, with its rows ordered [head][q, k, v][value].
+  std::string q_norm, k_norm;  // If set, each head is normalised before its rotation.
 };
 
 // One rank's heads.
@@ -36,6 +41,8 @@ struct TokenLayout {
   Buffer device_segments;
   Buffer positions;
   Tensor rotary_table;
+  std::span<const int32_t> host_dropout_keys;  // One a token, or none for no dropout.
+  Buffer dropout_keys;
 };
 
 // One layer's keys and values from earlier passes. The layout's key ranges then count rows of `entries`.
@@ -50,28 +57,37 @@ class Attention {
     Buffer qkv;    // [tokens, (heads + 2 kv_heads) * head_size], after the rotation
     Buffer mixed;  // [tokens, heads * head_size]
     Buffer log_sum_exp;
+    Buffer before_norms;  // q and k, if they are normalised.
+    Linear::Record project;
+    Linear::Record out;
   };
 
-  Attention(const LayerContext& context, const std::string& block, int64_t hidden, const AttentionSpec& spec);
+  Attention(const LayerContext& context, const std::string& block, int64_t hidden, const AttentionSpec& spec,
+            const NormSpec& norm, int window);
 
   int64_t cache_width() const { return 2 * key_width_; }
 
   // `in`, the result and the gradients are [tokens, hidden]. `cache` may be null.
   Buffer forward(const Tensor& in, const TokenLayout& layout, const CacheAccess* cache, Record& record) const;
-  Buffer backward(Record record, const Tensor& in, const TokenLayout& layout, const Tensor& out_gradient) const;
+  Buffer backward(Record record, const TokenLayout& layout, const Tensor& out_gradient) const;
 
  private:
+  Tensor queries(const Tensor& qkv) const { return qkv.slice_cols({0, query_width_}); }
+  Tensor keys(const Tensor& qkv) const { return qkv.slice_cols({query_width_, query_width_ + key_width_}); }
   Tensor keys_and_values(const Tensor& qkv) const { return qkv.slice_cols({query_width_, qkv.cols}); }
   op::Attention describe(const Tensor& qkv, const Tensor& keys_and_values, const TokenLayout& layout) const;
   void rotate(const Tensor& qkv, const TokenLayout& layout, bool inverse) const;
 
   Device& device_;
   AttentionSpec spec_;
+  int window_;
   HeadShare heads_;
   int64_t query_width_;
   int64_t key_width_;
-  OutputSplitLinear qkv_;
-  InputSplitLinear out_;
+  Linear qkv_;
+  Linear out_;
+  std::optional<GroupNorm> q_norm_;
+  std::optional<GroupNorm> k_norm_;
 };
 
 }  // namespace preftune

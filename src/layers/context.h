@@ -5,6 +5,7 @@
 #pragma once
 
 #include "backend/device.h"
+#include "layers/tuning.h"
 #include "parallel/mesh.h"
 #include "params/parameters.h"
 
@@ -14,6 +15,11 @@ struct LayerContext {
   Device& device;
   const Axis& tensor;
   Parameters& parameters;
+  const Tuning& tuning;
+
+  Placement replicated(const TensorInfo& info, Gradient gradient) const {
+    return replicate(info, tensor.rank(), gradient);
+  }
 
   // A rank's part of `count` features, cut where rows stay aligned for tensor cores.
   Range share_of(int64_t count, int rank) const { return split(count, tensor.size(), rank, 8); }

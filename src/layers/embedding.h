@@ -11,8 +11,9 @@ namespace preftune {
 class Embedding {
  public:
   // As in PyTorch, the lookup sends no gradient to the row of `padding_token`.
-  Embedding(const LayerContext& context, const VocabularyTable& table, std::optional<int32_t> padding_token)
-      : context_(context), table_(table), padding_token_(padding_token) {}
+  Embedding(const LayerContext& context, const VocabularyTable& table, std::optional<int32_t> padding_token,
+            float scale)
+      : context_(context), table_(table), padding_token_(padding_token), scale_(scale) {}
 
   const VocabularyTable& table() const { return table_; }
 
@@ -23,6 +24,7 @@ class Embedding {
   LayerContext context_;
   VocabularyTable table_;
   std::optional<int32_t> padding_token_;
+  float scale_;
 };
 
 }  // namespace preftune

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "layers/product.h"
 #include "layers/row_scatter.h"
 
 namespace preftune {
@@ -13,6 +14,14 @@ namespace {
 enum Statistic : uint8_t { kLargest, kSumOfExponentials, kLabelLogit, kStatistics };
 
 }  // namespace
+
+Head::Head(const LayerContext& context, const VocabularyTable& table, const std::string& name, const HeadSpec& spec,
+           int64_t chunk)
+    : context_(context), table_(table), soft_cap_(spec.soft_cap), chunk_(chunk) {
+  if (spec.bias)
+    bias_ =
+        &context.parameters.declare(split_outputs({name + ".bias", {table.size}}, {table.share}), table.weight.role);
+}
 
 Buffer Head::gather(const Tensor& hidden, std::span<const int32_t> sources) const {
   Buffer rows = context_.device.activations(std::ssize(sources), hidden.cols);
@@ -38,7 +47,8 @@ std::vector<Range> Head::chunks(int64_t targets) const {
 }
 
 void Head::compute_logits(const Tensor& logits, const Tensor& sources) const {
-  context_.device.run(op::Matmul{.out = logits, .a = sources, .b = table_.weight.value, .transpose_b = true});
+  multiply(context_.device, logits, sources, table_.weight);
+  if (bias_ != nullptr) context_.device.run(op::AddBias{logits, bias_->value});
 }
 
 std::vector<float> Head::gather_from_group(const Tensor& mine) const {
@@ -57,7 +67,7 @@ Head::Record Head::forward(const Tensor& hidden, const Targets& targets) const {
   for (const Range chunk : chunks(count)) {
     const Tensor logits = chunk_view(record.last_logits, chunk);
     compute_logits(logits, record.sources.slice_rows(chunk));
-    device.run(op::LogitStatistics{statistics.slice_rows(chunk), logits, record.labels.slice_cols(chunk)});
+    device.run(op::LogitStatistics{statistics.slice_rows(chunk), logits, record.labels.slice_cols(chunk), soft_cap_});
   }
 
   const std::vector<float> all = gather_from_group(statistics);
@@ -97,10 +107,9 @@ Buffer Head::backward(Record record, int64_t tokens, const Targets& targets,
     if (chunk.end != count) compute_logits(logits, sources);
     const Tensor gradient = in_place ? logits : chunk_view(rounded, chunk);
     device.run(op::LogitGradient{gradient, logits, record.labels.slice_cols(chunk), log_sum_exp.slice_cols(chunk),
-                                 weights.slice_cols(chunk)});
-    device.run(op::Matmul{.out = source_gradients.slice_rows(chunk), .a = gradient, .b = table_.weight.value});
-    device.run(op::Matmul{
-        .out = table_.weight.gradient, .a = gradient, .b = sources, .transpose_a = true, .accumulate = true});
+                                 weights.slice_cols(chunk), soft_cap_});
+    multiply_back(device, source_gradients.slice_rows(chunk), gradient, table_.weight);
+    add_gradients(device, table_.weight, bias_, sources, gradient);
   }
   context_.tensor.device().all_reduce(source_gradients);
 
@@ -123,6 +132,9 @@ std::vector<float> Head::whole_logits(const Tensor& hidden, std::span<const int3
       std::copy_n(all.begin() + (rank * count + row) * widest, share.size(),
                   logits.begin() + row * table_.size + share.begin);
     }
+  }
+  if (soft_cap_ > 0) {
+    for (float& logit : logits) logit = soft_cap_ * std::tanh(logit / soft_cap_);
   }
   return logits;
 }

@@ -10,6 +10,11 @@
 
 namespace preftune {
 
+struct HeadSpec {
+  bool bias = false;
+  float soft_cap = 0;  // If positive, a logit z becomes soft_cap * tanh(z / soft_cap).
+};
+
 class Head {
  public:
   struct Record {
@@ -21,8 +26,8 @@ class Head {
   };
 
   // `chunk` is the most targets whose logits exist at once.
-  Head(const LayerContext& context, const VocabularyTable& table, int64_t chunk)
-      : context_(context), table_(table), chunk_(chunk) {}
+  Head(const LayerContext& context, const VocabularyTable& table, const std::string& name, const HeadSpec& spec,
+       int64_t chunk);
 
   // `hidden` and its gradient are [tokens, hidden]. `logprob_gradients` has one value a target.
   Record forward(const Tensor& hidden, const Targets& targets) const;
@@ -42,7 +47,9 @@ class Head {
 
   LayerContext context_;
   VocabularyTable table_;
+  float soft_cap_;
   int64_t chunk_;
+  const Parameter* bias_ = nullptr;
 };
 
 }  // namespace preftune

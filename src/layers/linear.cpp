@@ -1,72 +1,90 @@
 #include "layers/linear.h"
 
+#include <algorithm>
+
+#include "layers/product.h"
+
 namespace preftune {
 namespace {
 
-Buffer apply(Device& device, const Parameter& weight, const Tensor& in) {
-  Buffer out = device.activations(in.rows, weight.value.rows);
-  device.run(op::Matmul{.out = out, .a = in, .b = weight.value, .transpose_b = true});
-  return out;
-}
-
-Buffer input_gradient(Device& device, const Parameter& weight, const Tensor& out_gradient) {
-  Buffer gradient = device.activations(out_gradient.rows, weight.value.cols);
-  device.run(op::Matmul{.out = gradient, .a = out_gradient, .b = weight.value});
-  return gradient;
-}
-
-void add_parameter_gradients(Device& device, const Parameter& weight, const Parameter* bias, const Tensor& in,
-                             const Tensor& out_gradient) {
-  device.run(op::Matmul{.out = weight.gradient, .a = out_gradient, .b = in, .transpose_a = true, .accumulate = true});
-  if (bias != nullptr) device.run(op::SumRows{bias->gradient, out_gradient});
+Placement outputs_of(const TensorInfo& tensor, const std::vector<Share>& shares) {
+  std::vector<Placement> parts;
+  parts.reserve(shares.size());
+  for (const Share& share : shares) parts.push_back(split_outputs(tensor, share));
+  return fuse(parts);
 }
 
 }  // namespace
 
-OutputSplitLinear::OutputSplitLinear(const LayerContext& context, const std::vector<Module>& modules, int64_t inputs,
-                                     bool bias)
-    : context_(context) {
+Role Linear::weight_role(const std::vector<Module>& modules) const {
+  const Tuning& tuning = context_.tuning;
+  const bool quantised =
+      tuning.quantises && !options_.exact && std::ranges::all_of(modules, tuning.quantises, &Module::name);
+  return quantised ? Role::kQuantised : tuning.linear_role();
+}
+
+// LoRA's B is split as the weight is. Every rank has all of A, and a share of its gradient.
+Linear::Linear(const LayerContext& context, const std::vector<Module>& modules, int64_t inputs, const Options& options)
+    : context_(context), options_(options), splits_inputs_(false) {
   std::vector<Placement> weights;
   std::vector<Placement> biases;
-  for (const Module& module : modules) {
-    weights.push_back(split_outputs({module.name + ".weight", {module.outputs, inputs}}, module.share));
-    biases.push_back(split_outputs({module.name + ".bias", {module.outputs}}, module.share));
+  std::vector<LowRank::Module> adapted;
+  Range outputs;
+  for (const auto& [name, count, shares] : modules) {
+    weights.push_back(outputs_of({name + ".weight", {count, inputs}}, shares));
+    biases.push_back(outputs_of({name + ".bias", {count}}, shares));
+    outputs = {outputs.end, outputs.end + weights.back().rows};
+    if (!context.tuning.adapts(name)) continue;
+    const int64_t rank = context.tuning.lora->rank;
+    adapted.push_back({name, context.replicated({name + ".lora_A.weight", {rank, inputs}}, Gradient::kPartial),
+                       outputs_of({name + ".lora_B.weight", {count, rank}}, shares), outputs});
   }
-  weight_ = &context.parameters.declare(fuse(weights));
-  if (bias) bias_ = &context.parameters.declare(fuse(biases));
+  weight_ = &context.parameters.declare(fuse(weights), weight_role(modules));
+  if (options.bias) bias_ = &context.parameters.declare(fuse(biases), context.tuning.linear_role());
+  if (!adapted.empty()) low_rank_.emplace(context, adapted, 0);
 }
 
-Buffer OutputSplitLinear::forward(const Tensor& in) const {
-  Buffer out = apply(context_.device, *weight_, in);
-  if (bias_ != nullptr) context_.device.run(op::AddBias{out, bias_->value});
+// Here it is the reverse: A is split, and every rank has all of B.
+Linear::Linear(const LayerContext& context, const std::string& name, int64_t outputs, int64_t inputs, Range share,
+               const Options& options)
+    : context_(context), options_(options), splits_inputs_(true) {
+  weight_ =
+      &context.parameters.declare(split_inputs({name + ".weight", {outputs, inputs}}, share), weight_role({{name}}));
+  if (options.bias) {
+    bias_ = &context.parameters.declare(context.replicated({name + ".bias", {outputs}}, Gradient::kWhole),
+                                        context.tuning.linear_role());
+  }
+  if (!context.tuning.adapts(name)) return;
+  const int64_t rank = context.tuning.lora->rank;
+  const LowRank::Module module{name,
+                               split_inputs({name + ".lora_A.weight", {rank, inputs}}, share),
+                               context.replicated({name + ".lora_B.weight", {outputs, rank}}, Gradient::kPartial),
+                               {0, outputs}};
+  low_rank_.emplace(context, std::vector{module}, share.begin);
+}
+
+Buffer Linear::forward(const Tensor& in, const Tensor& dropout_keys, Record& record) const {
+  Device& device = context_.device;
+  record = {in, dropout_keys};
+  Buffer out = device.empty(options_.exact ? DType::kFp32 : device.compute_type(), in.rows, weight_->placement.rows);
+  multiply(device, out, in, *weight_);
+  if (low_rank_) record.low_rank = low_rank_->forward(out, in, dropout_keys);
+  // A sum over the group must hold the bias once.
+  if (bias_ != nullptr && (!splits_inputs_ || context_.tensor.rank() == 0)) device.run(op::AddBias{out, bias_->value});
+  if (splits_inputs_ && options_.summing == Summing::kHere) context_.tensor.device().all_reduce(out);
   return out;
 }
 
-Buffer OutputSplitLinear::backward(const Tensor& in, const Tensor& out_gradient) const {
-  Buffer gradient = input_gradient(context_.device, *weight_, out_gradient);
-  context_.tensor.device().start_all_reduce(gradient);
-  add_parameter_gradients(context_.device, *weight_, bias_, in, out_gradient);
-  context_.tensor.device().finish_all();
+Buffer Linear::backward(const Record& record, const Tensor& out_gradient) const {
+  Device& device = context_.device;
+  Buffer gradient = device.activations(out_gradient.rows, weight_->placement.cols);
+  multiply_back(device, gradient, out_gradient, *weight_);
+  if (low_rank_) low_rank_->backward(gradient, record.low_rank, record.in, record.dropout_keys, out_gradient);
+  const bool sums = !splits_inputs_ && options_.summing == Summing::kHere;
+  if (sums) context_.tensor.device().start_all_reduce(gradient);
+  add_gradients(device, *weight_, bias_, record.in, out_gradient);
+  if (sums) context_.tensor.device().finish_all();
   return gradient;
-}
-
-InputSplitLinear::InputSplitLinear(const LayerContext& context, const std::string& name, int64_t outputs,
-                                   int64_t inputs, Range share, bool bias)
-    : context_(context),
-      weight_(&context.parameters.declare(split_inputs({name + ".weight", {outputs, inputs}}, share))) {
-  if (bias) bias_ = &context.parameters.declare(replicate({name + ".bias", {outputs}}, context.tensor.rank()));
-}
-
-Buffer InputSplitLinear::forward(const Tensor& in) const {
-  Buffer out = apply(context_.device, *weight_, in);
-  context_.tensor.device().all_reduce(out);
-  if (bias_ != nullptr) context_.device.run(op::AddBias{out, bias_->value});
-  return out;
-}
-
-Buffer InputSplitLinear::backward(const Tensor& in, const Tensor& out_gradient) const {
-  add_parameter_gradients(context_.device, *weight_, bias_, in, out_gradient);
-  return input_gradient(context_.device, *weight_, out_gradient);
 }
 
 }  // namespace preftune

@@ -1,47 +1,58 @@
-// y = x W^T + bias, split over a tensor group. A layer split by outputs feeds one split by inputs, so that the pair
-// needs one sum over the group in each direction.
+// y = x W^T + bias, with LoRA's update where a module is adapted, split over a tensor group. A layer split by outputs
+// feeds one split by inputs, so that the pair needs one sum over the group in each direction.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "layers/context.h"
+#include "layers/low_rank.h"
 
 namespace preftune {
 
-// Takes whole inputs, and gives this rank's share of the outputs of one or more modules, side by side.
-class OutputSplitLinear {
+// Who sums a layer's partial results over the tensor group.
+enum class Summing : uint8_t { kHere, kByCaller };
+
+class Linear {
  public:
   struct Module {
     std::string name;
     int64_t outputs = 0;
-    Share share;
+    std::vector<Share> shares;  // This rank's outputs, in the order in which it wants them.
   };
 
-  OutputSplitLinear(const LayerContext& context, const std::vector<Module>& modules, int64_t inputs, bool bias);
+  struct Options {
+    bool bias = false;
+    Summing summing = Summing::kHere;
+    // A router's weight is never quantised and its output is fp32, since a rounding there changes the chosen experts.
+    bool exact = false;
+  };
 
-  Buffer forward(const Tensor& in) const;                               // [tokens, inputs] -> [tokens, shares]
-  Buffer backward(const Tensor& in, const Tensor& out_gradient) const;  // -> [tokens, inputs]
+  struct Record {
+    Tensor in;            // The caller keeps these two alive.
+    Tensor dropout_keys;  // int32 [1, tokens], or empty for no dropout
+    Buffer low_rank;
+  };
+
+  // Takes whole inputs, and gives this rank's share of the outputs of one or more modules, side by side.
+  Linear(const LayerContext& context, const std::vector<Module>& modules, int64_t inputs, const Options& options);
+
+  // Takes this rank's share of the inputs, and gives whole outputs.
+  Linear(const LayerContext& context, const std::string& name, int64_t outputs, int64_t inputs, Range share,
+         const Options& options);
+
+  Buffer forward(const Tensor& in, const Tensor& dropout_keys, Record& record) const;
+  Buffer backward(const Record& record, const Tensor& out_gradient) const;
 
  private:
+  Role weight_role(const std::vector<Module>& modules) const;
+
   LayerContext context_;
+  Options options_;
+  bool splits_inputs_;
   const Parameter* weight_ = nullptr;
   const Parameter* bias_ = nullptr;
-};
-
-// Takes this rank's share of the inputs, and gives whole outputs.
-class InputSplitLinear {
- public:
-  InputSplitLinear(const LayerContext& context, const std::string& name, int64_t outputs, int64_t inputs, Range share,
-                   bool bias);
-
-  Buffer forward(const Tensor& in) const;                               // [tokens, share] -> [tokens, outputs]
-  Buffer backward(const Tensor& in, const Tensor& out_gradient) const;  // -> [tokens, share]
-
- private:
-  LayerContext context_;
-  const Parameter* weight_ = nullptr;
-  const Parameter* bias_ = nullptr;
+  std::optional<LowRank> low_rank_;
 };
 
 }  // namespace preftune

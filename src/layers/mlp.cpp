@@ -1,31 +1,41 @@
 #include "layers/mlp.h"
 
 namespace preftune {
+namespace {
 
-Mlp::Mlp(const LayerContext& context, const std::string& block, int64_t hidden, const MlpSpec& spec)
+std::vector<Linear::Module> widening_modules(const std::string& prefix, const MlpSpec& spec, Range share) {
+  std::vector<Linear::Module> modules;
+  if (!spec.gate.empty()) modules.push_back({prefix + spec.gate, spec.inner, {{share}}});
+  modules.push_back({prefix + spec.up, spec.inner, {{share}}});
+  return modules;
+}
+
+}  // namespace
+
+Mlp::Mlp(const LayerContext& context, const std::string& prefix, int64_t hidden, const MlpSpec& spec, Summing summing)
     : device_(context.device),
       activation_(spec.activation),
       share_(context.my_share_of(spec.inner)),
-      gate_and_up_(context, {{block + spec.gate, spec.inner, {share_}}, {block + spec.up, spec.inner, {share_}}},
-                   hidden, spec.bias),
-      down_(context, block + spec.down, hidden, spec.inner, share_, spec.bias) {}
+      widen_(context, widening_modules(prefix, spec, share_), hidden, {spec.bias, summing}),
+      down_(context, prefix + spec.down, hidden, spec.inner, share_, {spec.bias, summing}) {}
 
-Buffer Mlp::forward(const Tensor& in, Record& record) const {
-  record.gate_and_up = gate_and_up_.forward(in);
+Buffer Mlp::forward(const Tensor& in, const Tensor& dropout_keys, Record& record) const {
+  record.widened = widen_.forward(in, dropout_keys, record.widen);
   record.activated = device_.activations(in.rows, share_.size());
-  device_.run(op::ActivationForward{record.activated, gate_of(record), up_of(record), activation_});
-  return down_.forward(record.activated);
+  device_.run(op::ActivationForward{record.activated, activation_input(record), multiplier(record), activation_});
+  return down_.forward(record.activated, dropout_keys, record.down);
 }
 
-Buffer Mlp::backward(Record record, const Tensor& in, const Tensor& out_gradient) const {
-  const Buffer activated_gradient = down_.backward(record.activated, out_gradient);
-  device_.run(op::ActivationBackward{.gate_gradient = gate_of(record),
-                                     .up_gradient = up_of(record),
+Buffer Mlp::backward(Record record, const Tensor& out_gradient) const {
+  const Buffer activated_gradient = down_.backward(record.down, out_gradient);
+  record.activated = {};
+  device_.run(op::ActivationBackward{.gate_gradient = activation_input(record),
+                                     .up_gradient = multiplier(record),
                                      .out_gradient = activated_gradient,
-                                     .gate = gate_of(record),
-                                     .up = up_of(record),
+                                     .gate = activation_input(record),
+                                     .up = multiplier(record),
                                      .activation = activation_});
-  return gate_and_up_.backward(in, record.gate_and_up);
+  return widen_.backward(record.widen, record.widened);
 }
 
 }  // namespace preftune

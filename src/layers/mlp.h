@@ -1,4 +1,5 @@
-// down(activation(gate x) * up x), with the inner features split over a tensor group.
+// down(activation(gate x) * up x), or down(activation(up x)) where there is no gate. The inner features are split
+// over a tensor group.
 #pragma once
 
 #include <string>
@@ -11,32 +12,36 @@ struct MlpSpec {
   int64_t inner = 0;
   op::Activation activation = op::Activation::kSilu;
   bool bias = false;
-  // Module names inside a block.
+  // Module names, after a prefix. `gate` may be empty.
   std::string gate, up, down;
 };
 
 class Mlp {
  public:
   struct Record {
-    Buffer gate_and_up;  // [tokens, 2 * share]
-    Buffer activated;    // [tokens, share]
+    Buffer widened;    // [tokens, share], or gate and up side by side
+    Buffer activated;  // [tokens, share]
+    Linear::Record widen;
+    Linear::Record down;
   };
 
-  Mlp(const LayerContext& context, const std::string& block, int64_t hidden, const MlpSpec& spec);
+  Mlp(const LayerContext& context, const std::string& prefix, int64_t hidden, const MlpSpec& spec, Summing summing);
 
-  // All three tensors are [tokens, hidden].
-  Buffer forward(const Tensor& in, Record& record) const;
-  Buffer backward(Record record, const Tensor& in, const Tensor& out_gradient) const;
+  // `in`, the result and the gradients are [tokens, hidden].
+  Buffer forward(const Tensor& in, const Tensor& dropout_keys, Record& record) const;
+  Buffer backward(Record record, const Tensor& out_gradient) const;
 
  private:
-  Tensor gate_of(const Record& record) const { return record.gate_and_up.slice_cols({0, share_.size()}); }
-  Tensor up_of(const Record& record) const { return record.gate_and_up.slice_cols({share_.size(), 2 * share_.size()}); }
+  Tensor activation_input(const Record& record) const { return record.widened.slice_cols({0, share_.size()}); }
+  Tensor multiplier(const Record& record) const {
+    return record.widened.slice_cols({share_.size(), record.widened.cols});
+  }
 
   Device& device_;
   op::Activation activation_;
   Range share_;
-  OutputSplitLinear gate_and_up_;
-  InputSplitLinear down_;
+  Linear widen_;
+  Linear down_;
 };
 
 }  // namespace preftune

@@ -2,10 +2,14 @@
 
 namespace preftune {
 
-Norm::Norm(const LayerContext& context, const std::string& name, int64_t hidden, float epsilon)
-    : device_(context.device),
-      weight_(context.parameters.declare(replicate({name + ".weight", {hidden}}, context.tensor.rank()))),
-      epsilon_(epsilon) {}
+NormWeights::NormWeights(const LayerContext& context, const std::string& name, int64_t width, const NormSpec& spec,
+                         Gradient gradient)
+    : spec(spec),
+      weight(context.parameters.declare(context.replicated({name + ".weight", {width}}, gradient),
+                                        context.tuning.role_of(name))) {
+  if (spec.kind.centred)
+    bias = &context.parameters.declare(context.replicated({name + ".bias", {width}}, gradient), weight.role);
+}
 
 Norm::Record Norm::forward(const Tensor& residual, const Tensor& branch) const {
   Record record{.out = device_.activations(residual.rows, residual.cols),
@@ -16,19 +20,39 @@ Norm::Record Norm::forward(const Tensor& residual, const Tensor& branch) const {
                               .sum = record.sum,
                               .residual = residual,
                               .branch = branch,
-                              .weight = weight_.value,
-                              .epsilon = epsilon_});
+                              .weight = weights_.weight.value,
+                              .epsilon = weights_.spec.epsilon,
+                              .bias = weights_.bias_value(),
+                              .kind = weights_.spec.kind});
   return record;
 }
 
 void Norm::backward(const Record& record, const Tensor& gradient, const Tensor& residual_gradient) const {
+  if (weights_.trains_bias()) device_.run(op::SumRows{weights_.bias->gradient, gradient});
   device_.run(op::NormBackward{.residual_gradient = residual_gradient,
                                .branch_gradient = gradient,
-                               .weight_gradient = weight_.gradient,
+                               .weight_gradient = weights_.weight.gradient,
                                .out_gradient = gradient,
                                .sum = record.sum,
                                .inverse_scale = record.inverse_scale,
-                               .weight = weight_.value});
+                               .weight = weights_.weight.value,
+                               .kind = weights_.spec.kind});
+}
+
+void GroupNorm::forward(const Tensor& out, const Tensor& in) const {
+  device_.run(op::GroupNormForward{out, in, weights_.weight.value, weights_.bias_value(), weights_.spec.epsilon,
+                                   weights_.spec.kind});
+}
+
+void GroupNorm::backward(const Tensor& in_gradient, const Tensor& in, const Tensor& out_gradient) const {
+  if (weights_.trains_bias()) {
+    const int64_t width = weights_.weight.placement.cols;
+    const Buffer of_groups = device_.zeros(DType::kFp32, in.cols / width, width);
+    device_.run(op::SumRows{of_groups.flat(), out_gradient});
+    device_.run(op::SumRows{weights_.bias->gradient, of_groups});
+  }
+  device_.run(op::GroupNormBackward{in_gradient, weights_.weight.gradient, out_gradient, in, weights_.weight.value,
+                                    weights_.spec.epsilon, weights_.spec.kind});
 }
 
 }  // namespace preftune

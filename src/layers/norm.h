@@ -1,4 +1,4 @@
-// Adds the previous branch to the residual stream, and normalises the sum for the next one.
+// RMS norms and LayerNorms: on the residual stream, and off it.
 #pragma once
 
 #include <string>
@@ -7,6 +7,25 @@
 
 namespace preftune {
 
+// A centred norm also has a bias.
+struct NormSpec {
+  op::NormKind kind;
+  float epsilon = 0;
+};
+
+struct NormWeights {
+  NormWeights(const LayerContext& context, const std::string& name, int64_t width, const NormSpec& spec,
+              Gradient gradient);
+
+  Tensor bias_value() const { return bias == nullptr ? Tensor{} : bias->value; }
+  bool trains_bias() const { return bias != nullptr && bias->role == Role::kTrained; }
+
+  NormSpec spec;
+  const Parameter& weight;
+  const Parameter* bias = nullptr;
+};
+
+// Adds the previous branch to the residual stream, and normalises the sum for the next one.
 class Norm {
  public:
   struct Record {
@@ -15,11 +34,12 @@ class Norm {
     Buffer inverse_scale;
   };
 
-  Norm(const LayerContext& context, const std::string& name, int64_t hidden, float epsilon);
+  Norm(const LayerContext& context, const std::string& name, int64_t hidden, const NormSpec& spec)
+      : device_(context.device), weights_(context, name, hidden, spec, Gradient::kWhole) {}
 
-  const Parameter& weight() const { return weight_; }
+  const Parameter& weight() const { return weights_.weight; }
 
-  // `branch` is empty before the first block.
+  // `branch` may be empty.
   Record forward(const Tensor& residual, const Tensor& branch) const;
 
   // `gradient` comes in as that of `out`, and leaves as that of `branch`. `residual_gradient` is added to.
@@ -27,8 +47,24 @@ class Norm {
 
  private:
   Device& device_;
-  const Parameter& weight_;
-  float epsilon_;
+  NormWeights weights_;
+};
+
+// Normalises each run of `width` columns: each head of q or k, or a branch before it joins the residual stream.
+class GroupNorm {
+ public:
+  GroupNorm(const LayerContext& context, const std::string& name, int64_t width, const NormSpec& spec,
+            Gradient gradient)
+      : device_(context.device), weights_(context, name, width, spec, gradient) {}
+
+  void forward(const Tensor& out, const Tensor& in) const;
+
+  // `in_gradient` may be `out_gradient`.
+  void backward(const Tensor& in_gradient, const Tensor& in, const Tensor& out_gradient) const;
+
+ private:
+  Device& device_;
+  NormWeights weights_;
 };
 
 }  // namespace preftune

@@ -12,9 +12,9 @@ class RowScatter {
  public:
   RowScatter(Device& device, std::span<const int32_t> index);
 
-  // out[index[i]] += in[i], wherever the index is not negative.
-  void add(const Tensor& out, const Tensor& in) const {
-    device_.run(op::ScatterAddRows{out, in, targets_, offsets_, sources_});
+  // out[index[i]] += scale * in[i], wherever the index is not negative.
+  void add(const Tensor& out, const Tensor& in, float scale = 1) const {
+    device_.run(op::ScatterAddRows{out, in, targets_, offsets_, sources_, scale});
   }
 
  private:

@@ -13,7 +13,8 @@ struct VocabularyTable {
   VocabularyTable(const LayerContext& context, const std::string& name, int64_t size, int64_t hidden)
       : size(size),
         share(context.my_share_of(size)),
-        weight(context.parameters.declare(split_outputs({name + ".weight", {size, hidden}}, {share}))) {}
+        weight(context.parameters.declare(split_outputs({name + ".weight", {size, hidden}}, {share}),
+                                          context.tuning.role_of(name))) {}
 
   // Each token's row on this rank, or -1.
   std::vector<int32_t> local_rows(std::span<const int32_t> tokens) const {

@@ -1,9 +1,11 @@
-// One transformer block: x += attention(norm x), then x += mlp(norm x). Each addition is left to the norm after it.
+// One transformer block. The addition of its last branch to the residual stream is left to the norm after it.
+//   serial     x += Attention(N1 x);      x += Mlp(N2 x)
+//   sandwich   x += P1 Attention(N1 x);   x += P2 Mlp(N2 x)
+//   parallel   x += Attention(N1 x) + Mlp(N2 x), where N2 may be N1 itself
 #pragma once
 
-#include "layers/attention.h"
-#include "layers/mlp.h"
-#include "layers/norm.h"
+#include <optional>
+
 #include "model/config.h"
 
 namespace preftune {
@@ -13,14 +15,17 @@ class Block {
   struct Record {
     Norm::Record attention_norm;
     Attention::Record attention;
+    Buffer attended;  // Before P1.
     Norm::Record mlp_norm;
     Mlp::Record mlp;
+    Experts::Record experts;
+    Buffer fed;  // Before P2.
 
     // The residual stream after this block, still without the branch that forward() returns.
-    const Tensor& residual() const { return mlp_norm.sum; }
+    const Tensor& residual() const { return mlp_norm.sum.empty() ? attention_norm.sum : mlp_norm.sum; }
   };
 
-  Block(const LayerContext& context, const ModelConfig& config, const std::string& prefix);
+  Block(const LayerContext& context, const ModelConfig& config, int layer);
 
   const Parameter& first_parameter() const { return attention_norm_.weight(); }
   int64_t cache_width() const { return attention_.cache_width(); }
@@ -30,14 +35,24 @@ class Block {
                  Record& record) const;
 
   // From the gradient of the branch that forward() returned to that of the one it took.
-  Buffer backward(Record record, const TokenLayout& layout, const Tensor& branch_gradient,
+  Buffer backward(Record record, const TokenLayout& layout, Buffer branch_gradient,
                   const Tensor& residual_gradient) const;
 
  private:
+  Buffer after(const std::optional<GroupNorm>& norm, Buffer branch, Buffer& kept) const;
+  void add(const Tensor& to, const Tensor& more) const {
+    device_.run(op::Scale{.out = to, .in = more, .accumulate = true});
+  }
+
+  Device& device_;
+  bool parallel_;
   Norm attention_norm_;
   Attention attention_;
-  Norm mlp_norm_;
-  Mlp mlp_;
+  std::optional<GroupNorm> after_attention_;
+  std::optional<Norm> mlp_norm_;
+  std::optional<Mlp> mlp_;  // This, or the experts.
+  std::optional<Experts> experts_;
+  std::optional<GroupNorm> after_mlp_;
 };
 
 }  // namespace preftune

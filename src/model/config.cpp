@@ -2,92 +2,98 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
-#include <nlohmann/json.hpp>
-#include <type_traits>
 
 #include "base/error.h"
+#include "model/config_fields.h"
 #include "model/families.h"
 
 namespace preftune {
 namespace {
 
 using Json = nlohmann::json;
+using Fields = ConfigFields;
 
-// Typed access to one JSON object. A null counts as absent.
-class Fields {
- public:
-  Fields(const Json& object, const std::string& origin) : object_(object), origin_(origin) {}
-
-  bool has(const char* key) const { return object_.contains(key) && !object_[key].is_null(); }
-  const Json& raw(const char* key) const { return object_[key]; }
-
-  Fields nested(const char* key) const {
-    static const Json empty = Json::object();
-    if (has(key) && !object_[key].is_object()) refuse(key, "an object");
-    return {has(key) ? object_[key] : empty, origin_};
-  }
-
-  // Numbers must be positive. With no fallback the key is required.
-  template <class T>
-  T get(const char* key, const std::optional<T>& fallback = std::nullopt) const {
-    if (!has(key)) {
-      if (fallback) return *fallback;
-      throw InputError("{}: \"{}\" is missing. Restore the model's own config.json.", origin_, key);
-    }
-    const Json& value = object_[key];
-    if constexpr (std::is_same_v<T, bool>) {
-      if (!value.is_boolean()) refuse(key, "true or false");
-    } else if constexpr (std::is_same_v<T, std::string>) {
-      if (!value.is_string()) refuse(key, "a string");
-    } else if constexpr (std::is_integral_v<T>) {
-      if (!value.is_number_integer() || value <= 0 || value > std::numeric_limits<int32_t>::max()) {
-        refuse(key, "a positive whole number");
-      }
-    } else if (!value.is_number() || value <= 0) {
-      refuse(key, "a positive number");
-    }
-    return value.get<T>();
-  }
-
-  [[noreturn]] void refuse(const char* key, std::string_view wanted) const {
-    throw InputError("{}: \"{}\" is {:.80}, but must be {}.", origin_, key, object_.value(key, Json()).dump(), wanted);
-  }
-
- private:
-  const Json& object_;
-  const std::string& origin_;
-};
-
-ModelConfig family_defaults(const Fields& fields, const std::string& origin) {
+const Family& find_family(const Fields& fields, const std::string& origin) {
   const auto type = fields.get<std::string>("model_type");
   std::string supported;
-  for (const ModelConfig& family : model_families()) {
-    if (family.family == type) return family;
-    supported += (supported.empty() ? "" : ", ") + family.family;
+  for (const Family& family : model_families()) {
+    if (family.defaults.family == type) return family;
+    supported += (supported.empty() ? "" : ", ") + family.defaults.family;
   }
   throw InputError("{}: the architecture \"{}\" (model_type) is not supported. Use a model of one of these: {}.",
                    origin, type, supported);
 }
 
-void read_attention(const Fields& fields, ModelConfig& config) {
+void read_attention(const Fields& fields, const Family& family, ModelConfig& config) {
   AttentionSpec& spec = config.attention;
   spec.heads = fields.get<int>("num_attention_heads");
-  spec.kv_heads = fields.get<int>("num_key_value_heads", spec.heads);
+  const bool fixed = !spec.fused_qkv.empty();
+  spec.kv_heads = fixed ? 0 : fields.get_or_zero("num_key_value_heads", spec.kv_heads);
+  if (spec.kv_heads == 0) spec.kv_heads = spec.heads;
   if (spec.heads % spec.kv_heads != 0) fields.refuse("num_key_value_heads", "a divisor of num_attention_heads");
-  spec.head_size = fields.get<int>("head_dim", static_cast<int>(config.hidden / spec.heads));
+  spec.head_size = fixed ? 0 : fields.get<int>("head_dim", spec.head_size);
+  if (spec.head_size == 0) spec.head_size = static_cast<int>(config.hidden / spec.heads);
   if (spec.head_size == 0 || spec.head_size % 2 != 0) {
     fields.refuse("head_dim", "even (it defaults to hidden_size / num_attention_heads)");
   }
-  spec.scale = 1 / std::sqrt(static_cast<float>(spec.head_size));
-  spec.qkv_bias = spec.out_bias = fields.get<bool>("attention_bias", spec.qkv_bias);
+  const double scalar =
+      family.query_scalar > 0 ? fields.get<double>("query_pre_attn_scalar", family.query_scalar) : spec.head_size;
+  spec.scale = static_cast<float>(1 / std::sqrt(scalar));
+  if (spec.soft_cap > 0) spec.soft_cap = fields.get_or_zero("attn_logit_softcapping", spec.soft_cap);
+  if (fields.has(family.attention_bias_key))
+    spec.qkv_bias = spec.out_bias = fields.get<bool>(family.attention_bias_key);
+  if (family.qk_norm_key != nullptr && !fields.get<bool>(family.qk_norm_key, false)) spec.q_norm = spec.k_norm = "";
+  if (fields.get<bool>("use_bidirectional_attention", false)) fields.refuse("use_bidirectional_attention", "false");
 }
 
-void read_mlp(const Fields& fields, MlpSpec& spec) {
+std::vector<int> read_windows(const Fields& fields, const Family& family, int layers) {
+  std::vector<int> windows(layers);
+  const bool upper = family.windows == Windows::kUpperLayers;
+  if (family.windows == Windows::kNone || (upper && !fields.get<bool>("use_sliding_window", false))) return windows;
+  const int window = fields.get_or_zero("sliding_window", family.window);
+  const bool listed = family.windows != Windows::kAll && fields.has("layer_types");
+  if (listed && (!fields.raw("layer_types").is_array() || std::ssize(fields.raw("layer_types")) < layers)) {
+    fields.refuse("layer_types", "a list with an entry for each layer");
+  }
+  const bool from_first = !upper || (fields.has("max_window_layers") && fields.raw("max_window_layers") == 0);
+  const int first = from_first ? 0 : fields.get<int>("max_window_layers", 28);
+  for (int layer = 0; layer < layers; ++layer) {
+    const bool by_rule = layer >= first && (family.windows != Windows::kEvenLayers || layer % 2 == 0);
+    if (listed ? fields.raw("layer_types")[layer] == "sliding_attention" : by_rule) windows[layer] = window;
+  }
+  return windows;
+}
+
+void read_experts(const Fields& fields, ModelConfig& config) {
+  ExpertsSpec& spec = config.experts;
+  spec.count = fields.get<int>("num_local_experts", spec.count);
+  spec.picks = fields.get<int>("num_experts_per_tok", spec.picks);
+  if (spec.picks > spec.count) fields.refuse("num_experts_per_tok", "at most num_local_experts");
+  if (fields.has("router_jitter_noise") && fields.raw("router_jitter_noise") != 0)
+    fields.refuse("router_jitter_noise", "0");
+  if (!fields.get<bool>("output_router_logits", false)) return;
+  const bool zero = fields.has("router_aux_loss_coef") && fields.raw("router_aux_loss_coef") == 0;
+  config.router_loss = zero ? 0 : fields.get<double>("router_aux_loss_coef", 0.001);
+}
+
+bool read_quantisation(const Fields& fields) {
+  if (!fields.has("quantization_config")) return false;
+  const Fields scheme = fields.nested("quantization_config");
+  if (scheme.get<std::string>("quant_method", "bitsandbytes") != "bitsandbytes" ||
+      !scheme.get<bool>(scheme.either("load_in_4bit", "_load_in_4bit"), false) ||
+      scheme.get<std::string>("bnb_4bit_quant_type", "fp4") != "nf4") {
+    fields.refuse(
+        "quantization_config",
+        "that of a model quantised by bitsandbytes to 4-bit nf4. Otherwise use its fp32, bf16 or fp16 version");
+  }
+  return true;
+}
+
+void read_mlp(const Fields& fields, const Family& family, MlpSpec& spec) {
   spec.inner = fields.get<int64_t>("intermediate_size");
-  spec.bias = fields.get<bool>("mlp_bias", spec.bias);
-  if (!fields.has("hidden_act")) return;
-  const auto name = fields.get<std::string>("hidden_act");
+  spec.bias = fields.get<bool>(family.mlp_bias_key, spec.bias);
+  if (!fields.has(family.activation_key)) return;
+  const auto name = fields.get<std::string>(family.activation_key);
   if (name == "silu" || name == "swish") {
     spec.activation = op::Activation::kSilu;
   } else if (name == "gelu") {
@@ -95,7 +101,7 @@ void read_mlp(const Fields& fields, MlpSpec& spec) {
   } else if (name == "gelu_new" || name == "gelu_fast" || name == "gelu_pytorch_tanh") {
     spec.activation = op::Activation::kGeluTanh;
   } else {
-    fields.refuse("hidden_act", "silu, gelu, gelu_new, gelu_fast or gelu_pytorch_tanh");
+    fields.refuse(family.activation_key, "silu, gelu, gelu_new, gelu_fast or gelu_pytorch_tanh");
   }
 }
 
@@ -112,12 +118,20 @@ void read_yarn(const Fields& fields, const Fields& rope, RotarySpec& spec) {
   spec.amplitude = rope.get<double>("attention_factor", 1 + 0.1 * std::log(std::max(1.0, spec.factor)));
 }
 
-void read_rotary(const Fields& fields, ModelConfig& config) {
+void read_rotary(const Fields& fields, const Family& family, ModelConfig& config) {
   RotarySpec& spec = config.rotary;
-  const Fields rope = fields.nested(fields.has("rope_scaling") ? "rope_scaling" : "rope_parameters");
-  spec.width = config.attention.head_size;
-  spec.theta = rope.get<double>("rope_theta", fields.get<double>("rope_theta", spec.theta));
-  const char* type_key = rope.has("rope_type") ? "rope_type" : "type";
+  const Fields rope = fields.nested(fields.either("rope_scaling", "rope_parameters"));
+  const char* share_key = fields.either("rotary_pct", "partial_rotary_factor");
+  const double share =
+      family.rotated_share == 1
+          ? 1
+          : rope.get<double>("partial_rotary_factor", fields.get<double>(share_key, family.rotated_share));
+  spec.width = static_cast<int>(config.attention.head_size * share);
+  if (share > 1 || spec.width == 0 || spec.width % 2 != 0)
+    fields.refuse(share_key, "a share of a head that is an even number of values");
+  spec.theta =
+      rope.get<double>("rope_theta", fields.get<double>(fields.either("rotary_emb_base", "rope_theta"), spec.theta));
+  const char* type_key = rope.either("rope_type", "type");
   const auto type = rope.get<std::string>(type_key, "default");
   if (type == "default") return;
   if (type == "dynamic") {
@@ -149,30 +163,53 @@ DType declared_type(const Fields& fields) {
 
 }  // namespace
 
+std::vector<std::string> ModelConfig::linear_modules() const {
+  std::vector<std::string> modules;
+  for (int layer = 0; layer < layers; ++layer) {
+    const auto add = [&](const std::string& prefix, std::initializer_list<std::string> ends) {
+      for (const std::string& end : ends) {
+        if (!end.empty()) modules.push_back(block_prefix(layer) + prefix + end);
+      }
+    };
+    if (attention.fused_qkv.empty()) add("", {attention.q, attention.k, attention.v});
+    add("", {attention.fused_qkv, attention.out});
+    if (experts.count == 0) add("", {mlp.gate, mlp.up, mlp.down});
+    for (int e = 0; e < experts.count; ++e) add(fmt::format("{}{}.", experts.prefix, e), {mlp.gate, mlp.up, mlp.down});
+  }
+  return modules;
+}
+
 ModelConfig parse_model_config(const std::string& text, const std::string& origin) {
   const Json document = Json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (!document.is_object()) throw InputError("{}: is not a valid JSON object. Copy or download it again.", origin);
   const Fields fields(document, origin);
 
-  ModelConfig config = family_defaults(fields, origin);
-  if (fields.has("quantization_config")) {
-    throw InputError("{}: the model is quantised (quantization_config). Use its 16-bit or 32-bit version.", origin);
-  }
+  const Family& family = find_family(fields, origin);
+  ModelConfig config = family.defaults;
+  config.quantised = read_quantisation(fields);
   config.vocabulary = fields.get<int64_t>("vocab_size");
   config.hidden = fields.get<int64_t>("hidden_size");
   config.layers = fields.get<int>("num_hidden_layers");
-  config.norm_epsilon = fields.get<float>("rms_norm_eps", config.norm_epsilon);
+  config.norm.epsilon = fields.get<float>(family.epsilon_key, config.norm.epsilon);
+  config.parallel_block = fields.get<bool>(family.parallel_key, config.parallel_block);
+  if (config.head.soft_cap > 0)
+    config.head.soft_cap = fields.get_or_zero("final_logit_softcapping", config.head.soft_cap);
+  for (const char* key : {"attention_dropout", "hidden_dropout", "resid_pdrop", "embd_pdrop"}) {
+    if (fields.has(key) && fields.raw(key) != 0) config.dropout_key = key;
+  }
   config.tied_head = fields.get<bool>("tie_word_embeddings", config.tied_head);
   config.initial_deviation = fields.get<float>("initializer_range", config.initial_deviation);
   config.declared_type = declared_type(fields);
-  if (fields.has("pad_token_id")) {
+  if (family.pads_embedding && fields.has("pad_token_id")) {
     if (!fields.raw("pad_token_id").is_number_integer()) fields.refuse("pad_token_id", "a whole number");
     const auto token = fields.raw("pad_token_id").get<int64_t>();
     config.padding_token = static_cast<int32_t>(token < 0 ? token + config.vocabulary : token);  // As PyTorch counts.
   }
-  read_attention(fields, config);
-  read_mlp(fields, config.mlp);
-  read_rotary(fields, config);
+  read_attention(fields, family, config);
+  config.windows = read_windows(fields, family, config.layers);
+  read_mlp(fields, family, config.mlp);
+  if (config.experts.count > 0) read_experts(fields, config);
+  read_rotary(fields, family, config);
   return config;
 }
 

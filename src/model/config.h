@@ -4,16 +4,22 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "layers/attention.h"
-#include "layers/mlp.h"
+#include "layers/experts.h"
+#include "layers/head.h"
+#include "layers/norm.h"
 #include "model/rotary_table.h"
 
 namespace preftune {
 
 // Module names, without ".weight". A block's modules follow `blocks`, its number and a dot.
 struct DecoderNames {
-  std::string embedding, blocks, attention_norm, mlp_norm, final_norm, head;
+  std::string embedding, blocks, attention_norm;
+  std::string mlp_norm;  // Empty where the MLP shares the attention's norm.
+  std::string final_norm, head;
+  std::string after_attention, after_mlp;  // A sandwich block's further norms.
 };
 
 struct ModelConfig {
@@ -21,18 +27,31 @@ struct ModelConfig {
   int64_t vocabulary = 0;
   int64_t hidden = 0;
   int layers = 0;
-  float norm_epsilon = 0;
+  NormSpec norm;
+  bool parallel_block = false;
   AttentionSpec attention;
+  std::vector<int> windows;  // For each layer; 0 for none.
   RotarySpec rotary;
   MlpSpec mlp;
+  ExpertsSpec experts;
+  bool scales_embedding = false;  // By the root of `hidden`.
   bool tied_head = false;
-  std::optional<int32_t> padding_token;
+  HeadSpec head;
+  std::optional<int32_t> padding_token;  // Its embedding gets no gradient from the lookup.
   DecoderNames names;
+  std::vector<std::string> default_lora_targets;
 
-  float initial_deviation = 0;
+  float initial_deviation = 0.02F;
   DType declared_type = DType::kFp32;
+  bool quantised = false;             // The stored weights are bitsandbytes' NF4.
+  std::optional<double> router_loss;  // Its coefficient, where the model asks for that loss.
+  std::string dropout_key;            // A key of config.json that asks for dropout, if there is one.
   // Set where the rotation would change beyond a length ("dynamic" scaling), which makes a row depend on its batch.
   std::optional<int64_t> longest_text;
+
+  std::string block_prefix(int layer) const { return names.blocks + std::to_string(layer) + "."; }
+  // The whole names of the blocks' linear modules, routers left out.
+  std::vector<std::string> linear_modules() const;
 };
 
 // Reads the spellings of transformers 4 and 5. `origin` names the file in messages.

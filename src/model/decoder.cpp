@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <optional>
 #include <utility>
 
@@ -16,9 +17,15 @@ constexpr int64_t kHeadChunk = 2048;
 std::vector<Block> make_blocks(const LayerContext& context, const ModelConfig& config) {
   std::vector<Block> blocks;
   blocks.reserve(config.layers);
-  for (int i = 0; i < config.layers; ++i)
-    blocks.emplace_back(context, config, fmt::format("{}{}.", config.names.blocks, i));
+  for (int layer = 0; layer < config.layers; ++layer) blocks.emplace_back(context, config, layer);
   return blocks;
+}
+
+// Rounded to the compute type, as transformers rounds it to the weights'.
+float embedding_scale(const ModelConfig& config, DType dtype) {
+  const float scale = config.scales_embedding ? std::sqrt(static_cast<float>(config.hidden)) : 1;
+  if (dtype == DType::kFp32) return scale;
+  return dtype == DType::kBf16 ? bf16_to_float(float_to_bf16(scale)) : fp16_to_float(float_to_fp16(scale));
 }
 
 std::vector<int32_t> cache_slots(const PackedTokens& tokens) {
@@ -35,13 +42,14 @@ std::vector<int32_t> cache_slots(const PackedTokens& tokens) {
 Decoder::Decoder(const LayerContext& context, const ModelConfig& config)
     : device_(context.device),
       config_(config),
-      embedding_(context, {context, config.names.embedding, config.vocabulary, config.hidden}, config.padding_token),
+      embedding_(context, {context, config.names.embedding, config.vocabulary, config.hidden}, config.padding_token,
+                 embedding_scale(config, device_.compute_type())),
       blocks_(make_blocks(context, config)),
-      final_norm_(context, config.names.final_norm, config.hidden, config.norm_epsilon),
+      final_norm_(context, config.names.final_norm, config.hidden, config.norm),
       head_(context,
             config.tied_head ? embedding_.table()
                              : VocabularyTable(context, config.names.head, config.vocabulary, config.hidden),
-            kHeadChunk) {}
+            config.names.head, config.head, kHeadChunk) {}
 
 TokenLayout Decoder::lay_out(const PackedTokens& tokens) {
   const auto needed = static_cast<uint64_t>(std::ranges::max(tokens.positions)) + 1;
@@ -52,8 +60,12 @@ TokenLayout Decoder::lay_out(const PackedTokens& tokens) {
   }
   const std::span<const int32_t> segment_fields(&tokens.segments.front().query_begin,
                                                 tokens.segments.size() * sizeof(op::Segment) / sizeof(int32_t));
-  return {tokens.segments, device_.upload(view_of(segment_fields)), device_.upload(view_of(tokens.positions)),
-          rotary_table_};
+  return {tokens.segments,
+          device_.upload(view_of(segment_fields)),
+          device_.upload(view_of(tokens.positions)),
+          rotary_table_,
+          tokens.dropout_keys,
+          device_.upload(view_of(tokens.dropout_keys))};
 }
 
 Decoder::Record Decoder::forward(const PackedTokens& tokens, Keep keep, const KeyValueCache* cache) {
@@ -69,6 +81,7 @@ Decoder::Record Decoder::forward(const PackedTokens& tokens, Keep keep, const Ke
     Block::Record block;
     branch = blocks_[i].forward(residual, branch, record.layout, cache == nullptr ? nullptr : &access, block);
     residual = block.residual();
+    if (config_.experts.count > 0) record.routings.push_back(block.experts.routing);
     if (keep == Keep::kOutputOnly) record.blocks.clear();
     record.blocks.push_back(std::move(block));
   }
@@ -84,7 +97,8 @@ void Decoder::backward(Record record, const PackedTokens& tokens, Buffer hidden_
   final_norm_.backward(record.final_norm, gradient, residual_gradient);
   if (sum != nullptr) sum->ready_from(final_norm_.weight());
   for (size_t i = blocks_.size(); i-- > 0;) {
-    gradient = blocks_[i].backward(std::move(record.blocks[i]), record.layout, gradient, residual_gradient);
+    record.blocks[i].experts.probability_gradients = record.probability_gradients;
+    gradient = blocks_[i].backward(std::move(record.blocks[i]), record.layout, std::move(gradient), residual_gradient);
     if (sum != nullptr) sum->ready_from(blocks_[i].first_parameter());
   }
   embedding_.backward(tokens.ids, residual_gradient);
@@ -96,22 +110,28 @@ KeyValueCache Decoder::new_cache(int64_t slots) const {
   return cache;
 }
 
-double forward_flops(const ModelConfig& config, const Row& row, bool score_prompt) {
-  const auto prompt = static_cast<double>(row.prompt.size());
-  double targets = score_prompt ? prompt - 1 : 0;
-  double visible_pairs = prompt * (prompt + 1) / 2;
-  for (const Tokens& answer : row.answers) {
-    const auto length = static_cast<double>(answer.size());
-    targets += length;
-    visible_pairs += length * (prompt + (length + 1) / 2);
+double training_flops(const ModelConfig& config, const Row& row, bool score_prompt, bool frozen) {
+  const int64_t prompt = std::ssize(row.prompt);
+  int64_t targets = score_prompt ? prompt - 1 : 0;
+  for (const Tokens& answer : row.answers) targets += std::ssize(answer);
+  int64_t visible_pairs = 0;
+  for (const int window : config.windows) {
+    const auto in_text_of = [&](int64_t length) {
+      const int64_t widest = window > 0 ? std::min<int64_t>(window, length) : length;
+      return widest * (widest + 1) / 2 + (length - widest) * widest;
+    };
+    visible_pairs += in_text_of(prompt);
+    for (const Tokens& answer : row.answers)
+      visible_pairs += in_text_of(prompt + std::ssize(answer)) - in_text_of(prompt);
   }
-  const AttentionSpec& attention = config.attention;
-  const auto hidden = static_cast<double>(config.hidden);
-  const double query_width = static_cast<double>(attention.heads) * attention.head_size;
-  const double key_width = static_cast<double>(attention.kv_heads) * attention.head_size;
-  const double block_weights = hidden * (2 * query_width + 2 * key_width + 3 * static_cast<double>(config.mlp.inner));
-  const double block = block_weights * static_cast<double>(row.tokens()) + 2 * query_width * visible_pairs;
-  return 2 * (config.layers * block + hidden * static_cast<double>(config.vocabulary) * targets);
+  const int64_t query_width = int64_t{config.attention.heads} * config.attention.head_size;
+  const int64_t key_width = int64_t{config.attention.kv_heads} * config.attention.head_size;
+  const int64_t mlp_width = (config.mlp.gate.empty() ? 2 : 3) * config.mlp.inner * std::max(config.experts.picks, 1);
+  const int64_t with_weights =
+      config.hidden *
+      (config.layers * (2 * query_width + 2 * key_width + mlp_width) * row.tokens() + config.vocabulary * targets);
+  return (frozen ? 4.0 : 6.0) * static_cast<double>(with_weights) +
+         12.0 * static_cast<double>(query_width * visible_pairs);
 }
 
 }  // namespace preftune

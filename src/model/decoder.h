@@ -21,6 +21,8 @@ class Decoder {
     TokenLayout layout;
     std::vector<Block::Record> blocks;
     Norm::Record final_norm;
+    std::vector<Routing> routings;             // Each layer's, in a mixture of experts.
+    std::vector<float> probability_gradients;  // Of each layer's routing, if there is a loss on it.
 
     const Tensor& hidden() const { return final_norm.out; }  // [tokens, hidden]
   };
@@ -54,8 +56,8 @@ class Decoder {
   Buffer rotary_table_;  // Grows with the longest text so far.
 };
 
-// The floating-point operations of the matrix products that a forward pass over this row needs. Training needs three
-// times as many.
-double forward_flops(const ModelConfig& config, const Row& row, bool score_prompt);
+// The floating-point operations of the matrix products that training on this row needs. Frozen weights need no
+// gradient of their own, and an adapter's few products are left out.
+double training_flops(const ModelConfig& config, const Row& row, bool score_prompt, bool frozen);
 
 }  // namespace preftune

@@ -1,13 +1,39 @@
-// The model families, as data: what each takes for granted, and what it calls its tensors.
+// The model families, as data: what each takes for granted, which keys of config.json it reads, and what it calls its
+// tensors.
 #pragma once
 
+#include <cstdint>
 #include <span>
 
 #include "model/config.h"
 
 namespace preftune {
 
-// Each holds the values that apply where config.json says nothing.
-std::span<const ModelConfig> model_families();
+// Which layers have a sliding window, unless `layer_types` says.
+enum class Windows : uint8_t {
+  kNone,
+  kAll,
+  kEvenLayers,
+  kUpperLayers,  // From `max_window_layers` on, if `use_sliding_window`.
+};
+
+struct Family {
+  // What applies where config.json says nothing. Zero key-value heads, or a head size of zero, follow from the heads.
+  ModelConfig defaults;
+  // A key that is null is not read.
+  const char* epsilon_key = "rms_norm_eps";
+  const char* activation_key = "hidden_act";
+  const char* attention_bias_key = "attention_bias";
+  const char* mlp_bias_key = nullptr;
+  const char* parallel_key = nullptr;
+  const char* qk_norm_key = nullptr;
+  double query_scalar = 0;  // If positive, scores are divided by the root of this and not of the head size.
+  double rotated_share = 1;
+  Windows windows = Windows::kNone;
+  int window = 4096;
+  bool pads_embedding = true;
+};
+
+std::span<const Family> model_families();
 
 }  // namespace preftune

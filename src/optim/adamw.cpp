@@ -19,7 +19,7 @@ bool AdamW::update(double rate, double gradient_norm) {
   }
   ++updates_;
   const double clip = settings_.max_grad_norm > 0 ? std::min(1.0, settings_.max_grad_norm / (gradient_norm + 1e-6)) : 1;
-  for (const Parameter& parameter : parameters_.all()) {
+  for (const Parameter& parameter : parameters_.trained()) {
     const Range extent = parameter.extent();
     device_.run(op::AdamW{
         .master = parameters_.master().slice_cols(extent),

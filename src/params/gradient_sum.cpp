@@ -30,7 +30,7 @@ double GradientSum::finish() {
   start_buckets_from(0);
   mesh_.data.device().finish_all();
   unsent_ = parameters_.gradients().cols;
-  for (const Parameter& parameter : parameters_.all()) sum_partial_gradients(parameter);
+  for (const Parameter& parameter : parameters_.trained()) sum_partial_gradients(parameter);
   return norm();
 }
 
@@ -39,7 +39,7 @@ void GradientSum::sum_partial_gradients(const Parameter& parameter) {
   const std::vector<Slice>& slices = parameter.placement.slices;
   for (auto first = slices.begin(), last = first; first != slices.end(); first = last) {
     last = std::find_if(first, slices.end(), [&](const Slice& slice) { return slice.tensor != first->tensor; });
-    if (!first->partial_gradient) continue;
+    if (!first->partial_gradient || mesh_.tensor.size() == 1) continue;
     const Buffer whole = device_.zeros(DType::kFp32, first->tensor.rows(), first->tensor.cols());
     for (const Slice& slice : std::span(first, last)) {
       device_.run(op::Copy{view_of(whole, slice.global), view_of(parameter.gradient, slice.local)});
@@ -53,7 +53,7 @@ void GradientSum::sum_partial_gradients(const Parameter& parameter) {
 
 double GradientSum::norm() {
   std::vector<Tensor> owned;
-  for (const Parameter& parameter : parameters_.all()) {
+  for (const Parameter& parameter : parameters_.trained()) {
     for (const Slice& slice : parameter.placement.slices) {
       if (slice.owned) owned.push_back(view_of(parameter.gradient, slice.local));
     }

@@ -20,10 +20,9 @@ std::vector<TensorInfo> Placement::tensors() const {
   return result;
 }
 
-Placement replicate(const TensorInfo& tensor, int tensor_rank) {
+Placement replicate(const TensorInfo& tensor, int tensor_rank, Gradient gradient) {
   const Box whole{{0, tensor.rows()}, {0, tensor.cols()}};
-  return {
-      tensor.rows(), tensor.cols(), {{.tensor = tensor, .global = whole, .local = whole, .owned = tensor_rank == 0}}};
+  return {tensor.rows(), tensor.cols(), {{tensor, whole, whole, tensor_rank == 0, gradient == Gradient::kPartial}}};
 }
 
 Placement split_outputs(const TensorInfo& tensor, const Share& share) {

@@ -34,8 +34,11 @@ struct Share {
   bool overlapping = false;  // Whether any rank of the group borrows.
 };
 
-// Whole on every rank, each of which computes its whole gradient.
-Placement replicate(const TensorInfo& tensor, int tensor_rank);
+// How much of a replicated tensor's gradient each rank computes.
+enum class Gradient : uint8_t { kWhole, kPartial };
+
+// Whole on every rank.
+Placement replicate(const TensorInfo& tensor, int tensor_rank, Gradient gradient);
 
 // Rows of a matrix [out, in], or elements of a bias [out].
 Placement split_outputs(const TensorInfo& tensor, const Share& share);

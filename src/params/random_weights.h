@@ -7,16 +7,18 @@
 
 namespace preftune {
 
-// Matrices are normal with this deviation, biases are 0, and the other vectors, which scale norms, are 1.
+// Matrices are normal with this deviation, biases are 0, and the other vectors, which scale norms, are `norm_weight`.
 class RandomWeights final : public TensorSource {
  public:
-  RandomWeights(uint64_t seed, float deviation) : random_(RandomStream(seed).fork("weights")), deviation_(deviation) {}
+  RandomWeights(uint64_t seed, float deviation, float norm_weight = 1)
+      : random_(RandomStream(seed).fork("weights")), deviation_(deviation), norm_weight_(norm_weight) {}
 
   void read(const TensorInfo& tensor, const Box& box, const Tensor& to) override;
 
  private:
   RandomStream random_;
   float deviation_;
+  float norm_weight_;
 };
 
 }  // namespace preftune

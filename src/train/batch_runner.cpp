@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/log.h"
+#include "model/router_loss.h"
 
 namespace preftune {
 namespace {
@@ -12,31 +13,52 @@ namespace {
 constexpr int64_t kCpuMicroBatchTokens = 1024;
 constexpr int64_t kGpuMicroBatchTokens = 8192;
 
-// Adds the rows' shares to `metrics`. With `backward`, also adds their gradients; `sum` is as in Decoder::backward.
-void run_micro_batch(Decoder& decoder, const Objective& objective, const Batch& rows, Metrics& metrics, bool backward,
-                     GradientSum* sum) {
-  const PackedBatch packed(rows, objective.scores_prompts());
-  Decoder::Record record =
-      decoder.forward(packed.tokens(), backward ? Decoder::Keep::kForBackward : Decoder::Keep::kOutputOnly);
-  Head::Record scores = decoder.head().forward(record.hidden(), packed.targets());
-  std::vector<float> gradients(scores.logprobs.size());
-  for (size_t i = 0; i < rows.size(); ++i) {
-    objective.loss(*rows[i], packed.values_of(i, scores.logprobs), packed.values_of(i, gradients), metrics);
-  }
-  if (!backward) return;
-  Buffer hidden_gradient =
-      decoder.head().backward(std::move(scores), record.hidden().rows, packed.targets(), gradients);
-  decoder.backward(std::move(record), packed.tokens(), std::move(hidden_gradient), sum);
+// As in TRL, DPO has this loss unless the recipe says otherwise, and ORPO only where the model asks for it.
+double router_loss_coefficient(const JobSettings& settings, const ModelConfig& model) {
+  if (model.experts.count == 0) return 0;
+  return settings.router_aux_loss_coef.value_or(settings.objective.name == "dpo" ? 0.001
+                                                                                 : model.router_loss.value_or(0));
 }
 
 }  // namespace
 
-BatchRunner::BatchRunner(const Runtime& runtime, const JobSettings& settings)
+BatchRunner::BatchRunner(const Runtime& runtime, const JobSettings& settings, const ModelConfig& model)
     : runtime_(runtime),
       train_rows_(settings.rows_per_micro_batch),
       eval_rows_(settings.eval_rows_per_micro_batch),
       tokens_(settings.micro_batch_tokens.value_or(runtime.kind() == DeviceKind::kCpu ? kCpuMicroBatchTokens
-                                                                                      : kGpuMicroBatchTokens)) {}
+                                                                                      : kGpuMicroBatchTokens)),
+      router_loss_(router_loss_coefficient(settings, model)) {
+  if (settings.model.dropout) dropout_ = RandomStream(settings.model.seed).fork("dropout");
+}
+
+Metrics BatchRunner::prepare(Objective& objective, const Batch& batch) const {
+  Metrics metrics = objective.prepare(batch);
+  if (router_loss_ > 0) metrics["aux_loss"] = 0;
+  return metrics;
+}
+
+// Adds the rows' shares to `metrics`. `sum` is as in Decoder::backward.
+void BatchRunner::run(const Pass& pass, const Batch& rows, Metrics& metrics, GradientSum* sum) const {
+  Decoder& decoder = pass.decoder;
+  const PackedBatch packed(rows, pass.objective.scores_prompts(), pass.dropout);
+  Decoder::Record record =
+      decoder.forward(packed.tokens(), pass.backward ? Decoder::Keep::kForBackward : Decoder::Keep::kOutputOnly);
+  Head::Record scores = decoder.head().forward(record.hidden(), packed.targets());
+  std::vector<float> gradients(scores.logprobs.size());
+  for (size_t i = 0; i < rows.size(); ++i) {
+    pass.objective.loss(*rows[i], packed.values_of(i, scores.logprobs), packed.values_of(i, gradients), metrics);
+  }
+  if (router_loss_ > 0) {
+    const double share = pass.row_weight * add_router_loss(record, router_loss_ * pass.row_weight);
+    metrics["aux_loss"] += share;
+    metrics["loss"] += router_loss_ * share;
+  }
+  if (!pass.backward) return;
+  Buffer hidden_gradient =
+      decoder.head().backward(std::move(scores), record.hidden().rows, packed.targets(), gradients);
+  decoder.backward(std::move(record), packed.tokens(), std::move(hidden_gradient), sum);
+}
 
 std::vector<Batch> BatchRunner::my_micro_batches(const Batch& batch, int64_t most_rows) const {
   const Axis& data = runtime_.mesh().data;
@@ -51,11 +73,14 @@ void BatchRunner::add_up(Metrics& metrics) const {
   for (auto& [name, value] : metrics) value = *total++;
 }
 
-Metrics BatchRunner::train(Decoder& decoder, Objective& objective, const Batch& batch, GradientSum& sum) const {
-  Metrics metrics = objective.prepare(batch);
+Metrics BatchRunner::train(Decoder& decoder, Objective& objective, const Batch& batch, int64_t step,
+                           GradientSum& sum) const {
+  Metrics metrics = prepare(objective, batch);
+  const Pass pass{decoder, objective, 1 / static_cast<double>(batch.size()), true,
+                  dropout_ ? std::optional(dropout_->fork(step)) : std::nullopt};
   const std::vector<Batch> micro_batches = my_micro_batches(batch, train_rows_);
   for (const Batch& rows : micro_batches) {
-    run_micro_batch(decoder, objective, rows, metrics, true, &rows == &micro_batches.back() ? &sum : nullptr);
+    run(pass, rows, metrics, &rows == &micro_batches.back() ? &sum : nullptr);
   }
   const double norm = sum.finish();
   add_up(metrics);
@@ -64,12 +89,13 @@ Metrics BatchRunner::train(Decoder& decoder, Objective& objective, const Batch& 
 }
 
 Metrics BatchRunner::evaluate(Decoder& decoder, Objective& objective, const Batch& rows) const {
-  Metrics metrics = objective.prepare(rows);
+  Metrics metrics = prepare(objective, rows);
+  const Pass pass{decoder, objective, 1 / static_cast<double>(rows.size()), false};
   const std::vector<Batch> micro_batches = my_micro_batches(rows, eval_rows_);
   Progress progress("evaluation", std::ssize(micro_batches));
   int64_t done = 0;
   for (const Batch& micro_batch : micro_batches) {
-    run_micro_batch(decoder, objective, micro_batch, metrics, false, nullptr);
+    run(pass, micro_batch, metrics, nullptr);
     ++done;
     progress.update(done, fmt::format("{}/{}", done, micro_batches.size()));
   }

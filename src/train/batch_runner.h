@@ -11,10 +11,10 @@ namespace preftune {
 
 class BatchRunner {
  public:
-  BatchRunner(const Runtime& runtime, const JobSettings& settings);
+  BatchRunner(const Runtime& runtime, const JobSettings& settings, const ModelConfig& model);
 
   // Leaves the batch's gradient in the model's parameters. The metrics include "grad_norm".
-  Metrics train(Decoder& decoder, Objective& objective, const Batch& batch, GradientSum& sum) const;
+  Metrics train(Decoder& decoder, Objective& objective, const Batch& batch, int64_t step, GradientSum& sum) const;
 
   // All the rows are one batch, so each counts once. The keys begin with "eval_".
   Metrics evaluate(Decoder& decoder, Objective& objective, const Batch& rows) const;
@@ -23,6 +23,17 @@ class BatchRunner {
   void score_reference(Decoder& decoder, const Batch& batch) const;
 
  private:
+  // What is the same for all the micro-batches of one batch.
+  struct Pass {
+    Decoder& decoder;
+    const Objective& objective;
+    double row_weight;
+    bool backward;
+    std::optional<RandomStream> dropout;
+  };
+
+  Metrics prepare(Objective& objective, const Batch& batch) const;
+  void run(const Pass& pass, const Batch& rows, Metrics& metrics, GradientSum* sum) const;
   std::vector<Batch> my_micro_batches(const Batch& batch, int64_t most_rows) const;
   void add_up(Metrics& metrics) const;
 
@@ -30,6 +41,8 @@ class BatchRunner {
   int64_t train_rows_;
   int64_t eval_rows_;
   int64_t tokens_;
+  std::optional<RandomStream> dropout_;
+  double router_loss_ = 0;  // Its coefficient.
 };
 
 Batch all_rows(Dataset& dataset);

@@ -1,5 +1,7 @@
 #include "train/loaded_model.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "base/error.h"
@@ -19,7 +21,7 @@ void check_head_size(const ModelSource& source, const DeviceInfo& device) {
 // A learnt tensor that the configuration has no place for means that the two do not belong together, and would be
 // missing from the tuned model. Buffers, and a stored copy of a tied head, are no loss.
 void check_nothing_is_left_over(const ModelSource& source, const std::vector<TensorInfo>& used) {
-  const auto* stored = dynamic_cast<const ModelWeights*>(source.weights.get());
+  const auto* stored = dynamic_cast<const ModelWeights*>(&source.weights->base());
   if (stored == nullptr) return;
   for (const TensorInfo& tensor : stored->tensors()) {
     const bool learnt = tensor.name.ends_with(".weight") || tensor.name.ends_with(".bias");
@@ -31,23 +33,63 @@ void check_nothing_is_left_over(const ModelSource& source, const std::vector<Ten
   }
 }
 
-}  // namespace
+void check_adapter_fits(const ModelSource& source, const std::vector<TensorInfo>& used) {
+  if (!source.loaded_adapter) return;
+  for (const TensorInfo& tensor : source.loaded_adapter->tensors()) {
+    if (std::ranges::count(used, tensor) > 0) continue;
+    throw InputError(
+        "the adapter's {}, of shape [{}], has no place in {}. Use the base that the adapter was made for: {}.",
+        tensor.name, fmt::join(tensor.shape, ", "), source.name, source.loaded_adapter->config().base_model);
+  }
+}
 
-LoadedModel::LoadedModel(const Runtime& runtime, const ModelSource& source, TensorSource& weights, Use use)
-    : parameters(runtime.device()), decoder({runtime.device(), runtime.mesh().tensor, parameters}, source.config) {
-  const std::vector<TensorInfo> tensors = parameters.global_tensors();
-  runtime.world().together([&] {
-    check_head_size(source, runtime.device().backend().info());
-    check_nothing_is_left_over(source, tensors);
-    // Empty reads find a missing or misshapen tensor before any memory is taken.
-    for (const TensorInfo& tensor : tensors) weights.read(tensor, {}, {});
-    parameters.allocate(use == Use::kTraining);
-    parameters.load_weights(weights);
-  });
+// Frozen weights stay in their stored type where that is narrower. Inference, whose products may have a single row,
+// cannot afford to widen them each time.
+DType frozen_type(const Runtime& runtime, const ModelSource& source) {
+  const DType compute = runtime.device().compute_type();
+  return compute == DType::kFp32 && source.tuning.training ? source.stored_type : compute;
+}
+
+std::string count_of(const std::vector<TensorInfo>& tensors) {
   int64_t count = 0;
   for (const TensorInfo& tensor : tensors) count += tensor.rows() * tensor.cols();
-  log_info("model      {}: {}, {} parameters{}", source.name, source.config.family, format_count(count),
-           dynamic_cast<const ModelWeights*>(source.weights.get()) == nullptr ? ", from random weights" : "");
+  return format_count(count);
+}
+
+void announce(const ModelSource& source, const Parameters& parameters) {
+  log_info("model      {}: {}, {} parameters{}", source.name, source.config.family,
+           count_of(parameters.global_tensors()),
+           dynamic_cast<const ModelWeights*>(&source.weights->base()) == nullptr ? ", from random weights" : "");
+  if (source.tuning.quantises) {
+    log_info("           {} in NF4{}", count_of(parameters.global_tensors(Role::kQuantised)),
+             source.double_quantised ? ", doubly quantised" : "");
+  }
+  if (!source.adapter) return;
+  log_info("           {} LoRA adapter of rank {} on {}{}", source.loaded_adapter ? "an existing" : "a new",
+           source.adapter->rank,
+           fmt::format("{:.200}", fmt::to_string(fmt::join(source.adapter->target_modules, ", "))),
+           source.tuning.training ? fmt::format("; {} are trained", count_of(parameters.global_tensors(Role::kTrained)))
+                                  : "");
+}
+
+}  // namespace
+
+LoadedModel::LoadedModel(const Runtime& runtime, const ModelSource& source, TensorSource* trained)
+    : parameters(runtime.device(), frozen_type(runtime, source)),
+      decoder({runtime.device(), runtime.mesh().tensor, parameters, source.tuning}, source.config) {
+  runtime.world().together([&] {
+    const std::vector<TensorInfo> tensors = parameters.global_tensors();
+    check_head_size(source, runtime.device().backend().info());
+    check_nothing_is_left_over(source, tensors);
+    check_adapter_fits(source, tensors);
+    // Empty reads find a missing or misshapen tensor before any memory is taken.
+    for (const TensorInfo& tensor : tensors) source.weights->read(tensor, {}, {});
+    announce(source, parameters);
+    parameters.allocate();
+    parameters.load_trained(trained != nullptr ? *trained : *source.weights);
+    parameters.load_frozen(*source.weights);
+  });
+  parameters.load_quantised(*source.weights, source.double_quantised, runtime.world(), runtime.mesh().tensor);
 }
 
 }  // namespace preftune

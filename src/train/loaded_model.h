@@ -1,8 +1,6 @@
 // This rank's share of a model, on its device.
 #pragma once
 
-#include <cstdint>
-
 #include "model/decoder.h"
 #include "train/model_source.h"
 #include "train/runtime.h"
@@ -10,10 +8,8 @@
 namespace preftune {
 
 struct LoadedModel {
-  enum class Use : uint8_t { kInference, kTraining };
-
-  // Collective. `weights` is the source's own, or a checkpoint's.
-  LoadedModel(const Runtime& runtime, const ModelSource& source, TensorSource& weights, Use use);
+  // Collective. The source must outlive the model. `trained` is a checkpoint's weights, or null for the source's own.
+  LoadedModel(const Runtime& runtime, const ModelSource& source, TensorSource* trained = nullptr);
 
   Parameters parameters;
   Decoder decoder;

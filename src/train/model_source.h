@@ -1,8 +1,10 @@
-// The model that the user named: its configuration, tokenizer and chat template, and where its weights come from.
+// The model that the user named: its configuration, tokenizer, chat template and adapter, and where its weights come
+// from.
 #pragma once
 
 #include <filesystem>
 #include <memory>
+#include <optional>
 
 #include "data/row_encoder.h"
 #include "io/hub.h"
@@ -10,20 +12,31 @@
 #include "model/config.h"
 #include "parallel/world.h"
 #include "train/settings.h"
+#include "train/starting_weights.h"
 
 namespace preftune {
 
 struct ModelSource {
-  std::string name;
+  std::string name;  // Of the base.
   std::filesystem::path folder;
+  // These two are as the tuned model will have them. Its head may be untied, and its vocabulary larger.
   ModelConfig config;
-  ModelFiles files;  // As the tuned model will have them.
+  ModelFiles files;
+  bool untied = false;
+  Tuning tuning;
+  bool double_quantised = false;
+  std::optional<AdapterConfig> adapter;
+  std::shared_ptr<AdapterFolder> loaded_adapter;
   std::unique_ptr<RowEncoder> encoder;
-  std::unique_ptr<TensorSource> weights;  // Null unless all parts were asked for.
+  std::unique_ptr<StartingWeights> weights;  // Null unless all parts were asked for.
   DType stored_type = DType::kFp32;
+
+  // If these rows use tokens that the tokenizer has and the embedding lacks, makes room for all such tokens.
+  void make_room_for(const Dataset& dataset);
 };
 
-// Collective. A model that is not in the cache is fetched by one rank.
-ModelSource open_model(const World& world, const ModelSettings& settings, ModelParts parts = ModelParts::kAll);
+// Collective. A model that is not in the cache is fetched by one rank. An adapter's folder stands for its base with
+// that adapter.
+ModelSource open_model(const World& world, ModelSettings settings, ModelParts parts = ModelParts::kAll);
 
 }  // namespace preftune

@@ -35,7 +35,8 @@ void check_same_tokens(const ModelSource& model, const ModelSource& reference) {
                    reference.name, model.name);
 }
 
-// Each row that has no scores, in the first batch that holds it.
+}  // namespace
+
 std::vector<Batch> unscored(std::vector<Batch> batches) {
   std::set<const Row*> seen;
   for (Batch& batch : batches) {
@@ -45,32 +46,27 @@ std::vector<Batch> unscored(std::vector<Batch> batches) {
   return batches;
 }
 
-}  // namespace
-
-void score_reference(const Runtime& runtime, const JobSettings& settings, const ModelSource& source,
-                     LoadedModel* untrained, const std::vector<Batch>& batches,
-                     const std::function<void(int64_t)>& after_batch) {
-  const std::vector<Batch> work = unscored(batches);
-  const int64_t total = std::ssize(work);
-  if (total == 0) return;
-
-  std::optional<LoadedModel> loaded;
+void score_reference(const Runtime& runtime, const JobSettings& settings, const ModelSource& source, LoadedModel& model,
+                     const std::vector<Batch>& batches, const std::function<void(int64_t)>& after_batch) {
+  std::optional<ModelSource> other_source;
+  std::optional<LoadedModel> other;
   if (!settings.reference_name_or_path.empty()) {
-    const ModelSource other = open_model(runtime.world(), {.name_or_path = settings.reference_name_or_path});
-    runtime.world().together([&] { check_same_tokens(source, other); });
-    loaded.emplace(runtime, other, *other.weights, LoadedModel::Use::kInference);
-  } else if (untrained == nullptr) {
-    loaded.emplace(runtime, source, *source.weights, LoadedModel::Use::kInference);
+    other_source = open_model(runtime.world(), {.name_or_path = settings.reference_name_or_path,
+                                                .load_in_4bit = settings.model.load_in_4bit,
+                                                .double_quantised = settings.model.double_quantised});
+    runtime.world().together([&] { check_same_tokens(source, *other_source); });
+    other.emplace(runtime, *other_source);
   }
-  Decoder& decoder = loaded ? loaded->decoder : untrained->decoder;
-  log_info("reference  {}, as loaded; scoring {} batches",
-           settings.reference_name_or_path.empty() ? source.name : settings.reference_name_or_path,
-           format_count(total));
+  Decoder& decoder = other ? other->decoder : model.decoder;
+  const ModelSource& reference = other ? *other_source : source;
+  const int64_t total = std::ssize(batches);
+  log_info("reference  {}{}, as loaded; scoring {} batches", reference.name,
+           reference.loaded_adapter ? " with its adapter" : "", format_count(total));
 
-  const BatchRunner runner(runtime, settings);
+  const BatchRunner runner(runtime, settings, reference.config);
   Progress progress("reference", total);
   int64_t done = 0;
-  for (const Batch& batch : work) {
+  for (const Batch& batch : batches) {
     runner.score_reference(decoder, batch);
     ++done;
     progress.update(done, fmt::format("{}/{}", done, total));
@@ -118,6 +114,8 @@ ReferenceProgress::ReferenceProgress(const World& world, std::filesystem::path f
   state_.notes = {{"model", model.name_or_path},
                   {"revision", model.revision},
                   {"random_seed", model.random_init ? std::to_string(model.seed) : ""},
+                  {"adapter", model.lora.model_dir},
+                  {"nf4", fmt::format("{} {}", model.load_in_4bit, model.double_quantised)},
                   {"reference", settings.reference_name_or_path}};
 }
 

@@ -11,12 +11,13 @@
 
 namespace preftune {
 
-// Collective. Scores the rows of `batches` that have no scores yet. `untrained` is the job's model if it still has its
-// first weights, else null; where it cannot serve, the reference is loaded for the length of this call.
-// `after_batch` is told how many batches are done.
-void score_reference(const Runtime& runtime, const JobSettings& settings, const ModelSource& source,
-                     LoadedModel* untrained, const std::vector<Batch>& batches,
-                     const std::function<void(int64_t)>& after_batch);
+// Each row that has no scores yet, in the first batch that holds it.
+std::vector<Batch> unscored(std::vector<Batch> batches);
+
+// Collective. The reference is `model`, which must have its starting weights, unless the settings name another; that
+// one is loaded for the length of this call. `after_batch` is told how many batches are done.
+void score_reference(const Runtime& runtime, const JobSettings& settings, const ModelSource& source, LoadedModel& model,
+                     const std::vector<Batch>& batches, const std::function<void(int64_t)>& after_batch);
 
 // A data set in file order, in batches for score_reference().
 std::vector<Batch> in_batches(Dataset& dataset, int64_t rows);

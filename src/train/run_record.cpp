@@ -15,15 +15,14 @@ const std::string& note(const Checkpoint& checkpoint, const std::string& name) {
 }  // namespace
 
 Notes RunIdentity::notes() const {
-  return {{"objective", objective},
-          {"dataset", dataset},
-          {"global_batch_size", std::to_string(global_batch_size)},
-          {"row_order", row_order}};
+  return {{"objective", objective}, {"dataset", dataset}, {"global_batch_size", std::to_string(global_batch_size)},
+          {"row_order", row_order}, {"adapter", adapter}, {"base_model", base_model}};
 }
 
 void RunIdentity::check_continues(const Checkpoint& checkpoint) const {
   for (const auto& [name, now] : notes()) {
-    const std::string& then = note(checkpoint, name);
+    const auto found = checkpoint.state().notes.find(name);
+    const std::string then = found == checkpoint.state().notes.end() ? "" : found->second;
     if (then == now) continue;
     const std::string change =
         name == "dataset" ? "other rows (dataset_name, the tokenizer, the chat template or a length limit differs)"
@@ -42,6 +41,19 @@ Notes RunPosition::notes() const {
 RunPosition RunPosition::of(const Checkpoint& checkpoint) {
   return {checkpoint.state().step, std::stoll(note(checkpoint, "updates")), std::stoll(note(checkpoint, "tokens")),
           StepTotals::parse(note(checkpoint, "unlogged"))};
+}
+
+Notes base_notes(const ModelSource& source, const Parameters& parameters) {
+  if (!source.adapter) return {};
+  Notes notes{{"base_folder", std::filesystem::absolute(source.folder).string()}};
+  const DecoderNames& names = source.config.names;
+  if (source.untied) notes["base_tied_head"] = fmt::format("{}.weight={}.weight", names.head, names.embedding);
+  for (const TensorInfo& tensor : parameters.global_tensors(Role::kQuantised)) {
+    notes["nf4"] = source.double_quantised ? "double" : "single";
+    std::string& list = notes["nf4_tensors"];
+    list += (list.empty() ? "" : " ") + tensor.name;
+  }
+  return notes;
 }
 
 int64_t global_batch_size_of(const Checkpoint& checkpoint) { return std::stoll(note(checkpoint, "global_batch_size")); }

@@ -7,6 +7,7 @@
 
 #include "io/checkpoint.h"
 #include "train/metrics_log.h"
+#include "train/model_source.h"
 
 namespace preftune {
 
@@ -18,6 +19,9 @@ struct RunIdentity {
   std::string dataset;  // Its fingerprint.
   int64_t global_batch_size = 0;
   std::string row_order;
+  // These two are empty where all weights are trained.
+  std::string adapter;
+  std::string base_model;  // Its fingerprint, and how it is quantised.
 
   Notes notes() const;
 
@@ -34,6 +38,9 @@ struct RunPosition {
   Notes notes() const;
   static RunPosition of(const Checkpoint& checkpoint);
 };
+
+// What merging needs to know of a LoRA run's base.
+Notes base_notes(const ModelSource& source, const Parameters& parameters);
 
 int64_t global_batch_size_of(const Checkpoint& checkpoint);
 

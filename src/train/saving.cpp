@@ -49,7 +49,7 @@ void save_checkpoint(const World& world, const std::filesystem::path& folder, co
 void write_flat_array(ShardWriter& shard, const std::string& section, const Tensor& flat, const Parameters& parameters,
                       const Runtime& runtime) {
   const Axis& data = runtime.mesh().data;
-  for (const Parameter& parameter : parameters.all()) {
+  for (const Parameter& parameter : parameters.trained()) {
     for (const Slice& slice : parameter.placement.slices) {
       const Range mine = split(slice.global.rows.size(), data.size(), data.rank()).shifted(slice.global.rows.begin);
       for (const Range rows : staging_runs(mine, slice.global.cols.size())) {
@@ -66,9 +66,10 @@ void write_flat_array(ShardWriter& shard, const std::string& section, const Tens
 void export_model(const Runtime& runtime, const Parameters& parameters, const std::filesystem::path& folder,
                   const ModelFiles& files, DType dtype) {
   std::optional<ModelWriter> writer;
-  runtime.world().on_first_rank([&] { writer.emplace(folder, files, parameters.global_tensors(), dtype); });
+  runtime.world().on_first_rank(
+      [&] { writer.emplace(folder, files, parameters.global_tensors(Role::kTrained), dtype); });
   if (runtime.mesh().data.rank() == 0) {
-    for (const Parameter& parameter : parameters.all()) {
+    for (const Parameter& parameter : parameters.trained()) {
       for (const TensorInfo& tensor : parameter.placement.tensors()) {
         for (const Range rows : staging_runs({0, tensor.rows()}, tensor.cols())) {
           const std::vector<float> values =

@@ -4,9 +4,11 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "data/dataset.h"
+#include "io/adapter.h"
 #include "objectives/objective.h"
 #include "optim/adamw.h"
 #include "optim/schedule.h"
@@ -25,6 +27,13 @@ struct RuntimeSettings {
   double collective_timeout = 0;
 };
 
+struct LoraSettings {
+  bool enabled = false;
+  std::string model_dir;        // An adapter to go on with.
+  AdapterConfig asked;          // For a new adapter. No targets means the family's own.
+  std::set<std::string> given;  // The options behind `asked` that the user has changed.
+};
+
 struct ModelSettings {
   std::string name_or_path;
   std::string revision;
@@ -32,6 +41,11 @@ struct ModelSettings {
   std::filesystem::path chat_template;
   bool random_init = false;
   uint64_t seed = 0;
+  LoraSettings lora;
+  bool load_in_4bit = false;
+  bool double_quantised = false;
+  bool training = false;
+  bool dropout = false;
 };
 
 // What training and evaluation share.
@@ -40,6 +54,7 @@ struct JobSettings {
   ModelSettings model;
   std::string reference_name_or_path;  // Empty: the model as it was loaded.
   ObjectiveSettings objective;
+  std::optional<double> router_aux_loss_coef;
   DatasetSettings data;
   std::filesystem::path train_file;
   std::filesystem::path eval_file;

@@ -1,5 +1,7 @@
 #include "train/trainer.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cmath>
 
@@ -18,9 +20,26 @@ constexpr const char* kSecondMoment = "second_moment";
 constexpr int kMostSkippedInARow = 5;
 constexpr const char* kHowToGoOn = "on request. To go on, run it again with --resume_from_checkpoint auto.";
 
-std::optional<Dataset> load_held_out(const World& world, const TrainSettings& settings, const ModelSource& source) {
+Dataset load_rows(const World& world, const std::filesystem::path& file, const TrainSettings& settings,
+                  ModelSource& source, const char* title) {
+  Dataset dataset = load_dataset(world, file, source, settings.job.data, title);
+  source.make_room_for(dataset);
+  return dataset;
+}
+
+// What decides the trained tensors' shapes and meaning.
+std::string describe(const AdapterConfig& adapter) {
+  const auto sorted = [](std::vector<std::string> names) {
+    std::ranges::sort(names);
+    return fmt::to_string(fmt::join(names, " "));
+  };
+  return fmt::format("rank {}, scale {:g}, targets [{}], saved [{}]", adapter.rank, adapter.scale(),
+                     sorted(adapter.target_modules), sorted(adapter.modules_to_save));
+}
+
+std::optional<Dataset> load_held_out(const World& world, const TrainSettings& settings, ModelSource& source) {
   if (settings.evaluation.unit == Interval::Unit::kNever && !settings.eval_on_start) return std::nullopt;
-  return load_dataset(world, settings.job.eval_file, source, settings.job.data, "held out");
+  return load_rows(world, settings.job.eval_file, settings, source, "held out");
 }
 
 std::string lines_of(const Batch& batch) {
@@ -39,7 +58,7 @@ Trainer::Trainer(const World& world, const TrainSettings& settings)
       runtime_(world, settings.job.runtime),
       source_(open_model(world, settings.job.model)),
       output_(world, settings, source_.folder),
-      train_rows_(load_dataset(world, settings.job.train_file, source_, settings.job.data, "data")),
+      train_rows_(load_rows(world, settings.job.train_file, settings, source_, "data")),
       eval_rows_(load_held_out(world, settings, source_)),
       identity_(identify()),
       order_(train_rows_.rows, identity_.global_batch_size,
@@ -48,9 +67,9 @@ Trainer::Trainer(const World& world, const TrainSettings& settings)
       schedule_{settings.schedule, settings.learning_rate, calendar_.steps_in(settings.warmup_steps),
                 calendar_.total_steps()},
       objective_(make_objective(settings.job.objective)),
-      model_(runtime_, source_, starting_weights(), LoadedModel::Use::kTraining),
+      model_(runtime_, source_, resumed_weights().get()),
       gradient_sum_(model_.parameters, runtime_.mesh(), runtime_.device()),
-      runner_(runtime_, settings.job),
+      runner_(runtime_, settings.job, source_.config),
       log_(settings.output_dir) {
   world.together([&] {
     optimizer_.emplace(model_.parameters, runtime_.device(), settings.adamw);
@@ -71,15 +90,20 @@ RunIdentity Trainer::identify() const {
         .global_batch_size = settings_.global_batch_size.value_or(resumed ? global_batch_size_of(*resumed) : by_ranks),
         .row_order = settings_.shuffle ? fmt::format("shuffle with seed {}", settings_.job.model.seed) : "no shuffle",
     };
+    if (source_.adapter) {
+      identity.adapter = describe(*source_.adapter);
+      const char* format = !source_.tuning.quantises ? "" : source_.double_quantised ? " in double NF4" : " in NF4";
+      identity.base_model = source_.weights->base_fingerprint() + format;
+    }
     if (resumed != nullptr) identity.check_continues(*resumed);
   });
   return identity;
 }
 
-TensorSource& Trainer::starting_weights() {
-  if (output_.resumed() == nullptr) return *source_.weights;
-  world_.together([&] { checkpoint_weights_ = output_.resumed()->section(kWeightsSection); });
-  return *checkpoint_weights_;
+std::unique_ptr<TensorSource> Trainer::resumed_weights() const {
+  std::unique_ptr<TensorSource> weights;
+  if (output_.resumed() != nullptr) world_.together([&] { weights = output_.resumed()->section(kWeightsSection); });
+  return weights;
 }
 
 void Trainer::restore(const Checkpoint& checkpoint) {
@@ -99,6 +123,9 @@ void Trainer::run(const std::string& recipe) {
   log_info("training   {}: {} steps of {} rows ({:.3g} epochs), into {}", identity_.objective,
            format_count(calendar_.total_steps()), identity_.global_batch_size,
            calendar_.epoch_at(calendar_.total_steps()), settings_.output_dir.string());
+  if (settings_.job.router_aux_loss_coef > 0 && source_.config.experts.count == 0) {
+    log_warning("router_aux_loss_coef has no effect, because the model has no experts.");
+  }
   if (output_.resumed() != nullptr) log_info("resuming   {}", output_.resumed()->folder().string());
   output_.open(recipe);
   world_.on_first_rank([&] { log_.start_after(position_.step); });
@@ -118,7 +145,7 @@ void Trainer::run(const std::string& recipe) {
   }
   export_model(runtime_, model_.parameters, settings_.output_dir, source_.files, save_dtype());
   world_.on_first_rank([&] { std::filesystem::remove_all(output_.reference_scores()); });
-  log_info("done: the tuned model is in {}", settings_.output_dir.string());
+  log_info("done: the tuned {} is in {}", source_.adapter ? "adapter" : "model", settings_.output_dir.string());
 }
 
 std::vector<Dataset*> Trainer::scored_datasets() {
@@ -138,20 +165,28 @@ void Trainer::prepare_reference() {
 
   const ReferenceProgress kept(world_, output_.reference_scores(), settings_.job, scored_datasets());
   if (!settings_.resume_from_checkpoint.empty()) kept.restore();
-  score_reference(runtime_, settings_.job, source_, position_.step == 0 ? &model_ : nullptr, batches,
-                  [&](int64_t done) {
-                    const bool stopping = stop_requested(world_);
-                    if (stopping || calendar_.is_due(settings_.saving, done)) kept.save();
-                    if (stopping) World::stop(kHowToGoOn);
-                  });
+  batches = unscored(std::move(batches));
+  if (batches.empty()) return;
+
+  // A resumed model becomes its starting self for a while, so that there is never a second one.
+  const std::unique_ptr<TensorSource> resumed =
+      settings_.job.reference_name_or_path.empty() ? resumed_weights() : nullptr;
+  if (resumed) world_.together([&] { model_.parameters.load_trained(*source_.weights); });
+  score_reference(runtime_, settings_.job, source_, model_, batches, [&](int64_t done) {
+    const bool stopping = stop_requested(world_);
+    if (stopping || calendar_.is_due(settings_.saving, done)) kept.save();
+    if (stopping) World::stop(kHowToGoOn);
+  });
+  if (resumed) world_.together([&] { model_.parameters.load_trained(*resumed); });
   unlogged_reference_seconds_ = stopwatch.seconds();
 }
 
 void Trainer::take_step() {
   const Stopwatch stopwatch;
   const Batch batch = order_.batch(++position_.step);
-  last_step_ = {
-      .sums = runner_.train(model_.decoder, *objective_, batch, gradient_sum_), .steps = 1, .rows = std::ssize(batch)};
+  last_step_ = {.sums = runner_.train(model_.decoder, *objective_, batch, position_.step, gradient_sum_),
+                .steps = 1,
+                .rows = std::ssize(batch)};
   if (optimizer_->update(schedule_.rate_at(position_.step), last_step_.sums["grad_norm"])) {
     skipped_in_a_row_ = 0;
   } else {
@@ -169,7 +204,7 @@ void Trainer::take_step() {
 
   for (const Row* row : batch) {
     last_step_.tokens += row->tokens();
-    last_step_.flops += 3 * forward_flops(source_.config, *row, objective_->scores_prompts());
+    last_step_.flops += training_flops(source_.config, *row, objective_->scores_prompts(), source_.adapter.has_value());
   }
   last_step_.seconds = stopwatch.seconds();
   position_.updates = optimizer_->updates();
@@ -207,6 +242,7 @@ void Trainer::save() {
   CheckpointState state{
       .step = position_.step, .save_dtype = save_dtype(), .model_files = source_.files, .notes = identity_.notes()};
   state.notes.merge(position_.notes());
+  state.notes.merge(base_notes(source_, model_.parameters));
   const Stopwatch stopwatch;
   save_checkpoint(world_, output_.checkpoint(position_.step), state, [&](ShardWriter& shard) {
     write_flat_array(shard, kWeightsSection, model_.parameters.master(), model_.parameters, runtime_);

@@ -21,14 +21,18 @@ class Trainer {
 
   const Runtime& runtime() const { return runtime_; }
   int64_t global_batch_size() const { return identity_.global_batch_size; }
-  DType save_dtype() const { return settings_.save_dtype.value_or(source_.stored_type); }
+  const ModelSource& source() const { return source_; }
+  // PEFT keeps adapters in fp32 whatever their base's type.
+  DType save_dtype() const {
+    return settings_.save_dtype.value_or(source_.adapter ? DType::kFp32 : source_.stored_type);
+  }
 
   // `recipe` is the text of recipe.yaml.
   void run(const std::string& recipe);
 
  private:
   RunIdentity identify() const;
-  TensorSource& starting_weights();
+  std::unique_ptr<TensorSource> resumed_weights() const;
   void restore(const Checkpoint& checkpoint);
   std::vector<Dataset*> scored_datasets();
   void prepare_reference();
@@ -49,7 +53,7 @@ class Trainer {
   Calendar calendar_;
   Schedule schedule_;
   std::unique_ptr<Objective> objective_;
-  std::unique_ptr<TensorSource> checkpoint_weights_;
+
   LoadedModel model_;
   std::optional<AdamW> optimizer_;
   GradientSum gradient_sum_;

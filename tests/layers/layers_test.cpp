@@ -35,13 +35,14 @@ std::vector<float> run_head(const World& world, int64_t chunk) {
   constexpr int64_t kHidden = 12;
   Device device(make_cpu_backend(1), DType::kFp32);
   const Mesh mesh(world, 1, device, Collectives::kMpi);
-  Parameters parameters(device);
-  const LayerContext context{device, mesh.tensor, parameters};
+  Parameters parameters(device, DType::kFp32);
+  const Tuning tuning{.training = true};
+  const LayerContext context{device, mesh.tensor, parameters, tuning};
   const VocabularyTable table(context, "head", 37, kHidden);
-  const Head head(context, table, chunk);
+  const Head head(context, table, "head", {}, chunk);
   RandomWeights random(1, 0.5F);
-  parameters.allocate(/*for_training=*/true);
-  parameters.load_weights(random);
+  parameters.allocate();
+  parameters.load_trained(random);
   const Buffer hidden = device.activations(kTokens, kHidden);
   random.read({"hidden", {kTokens, kHidden}}, {{0, kTokens}, {0, kHidden}}, hidden);
 

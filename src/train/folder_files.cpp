@@ -1,10 +1,12 @@
-#include "train/tokenizer_files.h"
+#include "train/folder_files.h"
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/files.h"
+#include "base/log.h"
+#include "io/adapter.h"
 
 namespace preftune {
 namespace {
@@ -26,7 +28,9 @@ Json parse(const ModelFiles& files, const char* name) {
 
 void store(ModelFiles& files, const char* name, const Json& document) { files[name] = document.dump(2) + "\n"; }
 
-bool describes_the_network(const std::string& name) { return name == kConfigFile || name == kGenerationFile; }
+bool describes_the_network(const std::string& name) {
+  return name == kConfigFile || name == kGenerationFile || name == kAdapterConfigFile;
+}
 
 // The first special token after an answer.
 std::optional<int32_t> end_of_turn(const ChatTemplate& chat_template, const Tokenizer& tokenizer) {
@@ -103,6 +107,61 @@ void adopt_chat_template(ModelFiles& files, const ChatTemplate& chat_template, c
     }
   }
   store(files, kTokenizerConfigFile, tokenizer_config);
+}
+
+void keep_chat_template(ModelFiles& files, const ChatTemplate& chat_template) {
+  if (!parse(files, kTokenizerConfigFile).contains("chat_template"))
+    files.try_emplace(kTemplateFile, chat_template.source());
+}
+
+void set_config_number(ModelFiles& files, const char* key, int64_t value) {
+  Json config = parse(files, kConfigFile);
+  config[key] = value;
+  store(files, kConfigFile, config);
+}
+
+void untie_config(ModelFiles& files) {
+  Json config = parse(files, kConfigFile);
+  config["tie_word_embeddings"] = false;
+  store(files, kConfigFile, config);
+}
+
+void mend_generation_config(ModelFiles& files) {
+  Json settings = parse(files, kGenerationFile);
+  const auto value = [&](const char* key) { return settings.value(key, Json()); };
+  std::string removed;
+  const auto remove = [&](bool inert, const Json& neutral_values) {
+    for (const auto& neutral : neutral_values.items()) {
+      const Json now = value(neutral.key().c_str());
+      if (!inert || now.is_null() || now == neutral.value()) continue;
+      removed += fmt::format("{}{} {}", removed.empty() ? "" : ", ", neutral.key(), now.dump());
+      settings.erase(neutral.key());
+    }
+  };
+  const bool greedy = value("do_sample") != true;
+  const bool one_beam = value("num_beams").is_null() || value("num_beams") == 1;
+  remove(greedy, {{"temperature", 1},
+                  {"top_p", 1},
+                  {"top_k", 50},
+                  {"min_p", nullptr},
+                  {"top_h", nullptr},
+                  {"typical_p", 1},
+                  {"epsilon_cutoff", 0},
+                  {"eta_cutoff", 0}});
+  remove(one_beam, {{"early_stopping", false}, {"length_penalty", 1}});
+  remove(greedy && one_beam, {{"num_return_sequences", 1}});
+  remove(value("pad_token_id") < 0, {{"pad_token_id", nullptr}});
+  remove(value("use_cache") == false, {{"cache_implementation", nullptr}, {"cache_config", nullptr}});
+  remove(value("return_dict_in_generate") != true, {{"output_attentions", false},
+                                                    {"output_hidden_states", false},
+                                                    {"output_scores", false},
+                                                    {"output_logits", false}});
+  if (removed.empty()) return;
+  log_warning(
+      "{} has settings that have no effect and that transformers refuses to save. The tuned model's will lack them: "
+      "{}.",
+      kGenerationFile, removed);
+  store(files, kGenerationFile, settings);
 }
 
 Tokens end_tokens(const ModelFiles& files, const Tokenizer& tokenizer) {

@@ -1,0 +1,90 @@
+#include "layers/experts.h"
+
+#include <utility>
+
+#include "base/error.h"
+#include "layers/row_scatter.h"
+
+namespace preftune {
+
+Experts::Experts(const LayerContext& context, const std::string& block, int64_t hidden, const ExpertsSpec& spec,
+                 const MlpSpec& mlp)
+    : context_(context),
+      spec_(spec),
+      router_inputs_(context.my_share_of(hidden)),
+      router_(context, block + spec.router, spec.count, hidden, router_inputs_, {.exact = true}) {
+  experts_.reserve(spec.count);
+  for (int i = 0; i < spec.count; ++i) {
+    experts_.emplace_back(context, fmt::format("{}{}{}.", block, spec.prefix, i), hidden, mlp, Summing::kByCaller);
+  }
+}
+
+Buffer Experts::to_slots(const Tensor& of_tokens, const Routing& routing) const {
+  Device& device = context_.device;
+  Buffer of_slots = device.activations(std::ssize(routing.token_of_slot), of_tokens.cols);
+  device.run(op::GatherRows{of_slots, of_tokens, device.upload(view_of(routing.token_of_slot))});
+  return of_slots;
+}
+
+Buffer Experts::sum_by_token(const Tensor& of_slots, const Routing& routing) const {
+  Buffer of_tokens = context_.device.zeros(of_slots.dtype, of_slots.rows / spec_.picks, of_slots.cols);
+  RowScatter(context_.device, routing.token_of_slot).add(of_tokens, of_slots);
+  return of_tokens;
+}
+
+Buffer Experts::forward(const Tensor& in, const Tensor& dropout_keys, std::span<const int32_t> host_keys,
+                        Record& record) const {
+  Device& device = context_.device;
+  const Buffer logits = router_.forward(in.slice_cols(router_inputs_), dropout_keys, record.router);
+  record.routing = Routing(device.download(logits), spec_.count, spec_.picks);
+  record.inputs = to_slots(in, record.routing);
+  record.weights = device.upload(view_of(record.routing.weight_of_slot));
+  if (!host_keys.empty()) {
+    std::vector<int32_t> keys = record.routing.token_of_slot;
+    for (int32_t& key : keys) key = host_keys[key];
+    record.dropout_keys = device.upload(view_of(keys));
+  }
+
+  const Buffer weighted = device.activations(record.inputs.rows, in.cols);
+  record.experts.resize(spec_.count);
+  record.outputs.resize(spec_.count);
+  for (int e = 0; e < spec_.count; ++e) {
+    const Range slots = record.routing.slots_of_expert[e];
+    if (slots.empty()) continue;
+    const Tensor keys = host_keys.empty() ? Tensor{} : record.dropout_keys.slice_cols(slots);
+    record.outputs[e] = experts_[e].forward(record.inputs.slice_rows(slots), keys, record.experts[e]);
+    device.run(op::Scale{
+        .out = weighted.slice_rows(slots), .in = record.outputs[e], .row_scales = record.weights.slice_cols(slots)});
+  }
+  Buffer out = sum_by_token(weighted, record.routing);
+  context_.tensor.device().all_reduce(out);
+  return out;
+}
+
+Buffer Experts::backward(Record record, const Tensor& out_gradient) const {
+  Device& device = context_.device;
+  const Buffer of_slots = to_slots(out_gradient, record.routing);  // First the outputs' gradient, then the inputs'.
+  const Buffer weight_gradients = device.empty(DType::kFp32, 1, of_slots.rows);
+  for (int e = 0; e < spec_.count; ++e) {
+    const Range slots = record.routing.slots_of_expert[e];
+    if (slots.empty()) continue;
+    const Tensor gradient = of_slots.slice_rows(slots);
+    device.run(op::RowDots{weight_gradients.slice_cols(slots), gradient, record.outputs[e]});
+    device.run(op::Scale{.out = gradient, .in = gradient, .row_scales = record.weights.slice_cols(slots)});
+    device.run(op::Copy{gradient, experts_[e].backward(std::move(record.experts[e]), gradient)});
+  }
+  Buffer in_gradient = sum_by_token(of_slots, record.routing);
+
+  context_.tensor.device().all_reduce(weight_gradients);
+  const std::vector<float> on_host =
+      record.routing.backward(device.download(weight_gradients), record.probability_gradients);
+  const Buffer logit_gradients = device.activations(out_gradient.rows, spec_.count);
+  device.run(op::Copy{logit_gradients.flat(), device.upload(view_of(on_host))});
+  device.run(op::Scale{.out = in_gradient.slice_cols(router_inputs_),
+                       .in = router_.backward(record.router, logit_gradients),
+                       .accumulate = true});
+  context_.tensor.device().all_reduce(in_gradient);
+  return in_gradient;
+}
+
+}  // namespace preftune

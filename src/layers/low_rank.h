@@ -1,0 +1,51 @@
+// LoRA's update, scale B A dropout(x), for the adapted modules of one linear layer. Their A matrices lie in one
+// parameter, so that one product serves them all when there is no dropout.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "layers/context.h"
+
+namespace preftune {
+
+class LowRank {
+ public:
+  struct Module {
+    std::string name;
+    Placement a;    // [rank, this rank's inputs]
+    Placement b;    // [this rank's outputs, rank]
+    Range outputs;  // Its columns in the layer's output.
+  };
+
+  // `first_input` is where this rank's inputs begin among all, which decides their dropout.
+  LowRank(const LayerContext& context, const std::vector<Module>& modules, int64_t first_input);
+
+  // Adds the update to `out`. Returns scale A dropout(x), [tokens, modules * rank], for the backward pass.
+  // `dropout_keys` has one key a token, or is empty for no dropout.
+  Buffer forward(const Tensor& out, const Tensor& in, const Tensor& dropout_keys) const;
+
+  // Adds to `in_gradient`.
+  void backward(const Tensor& in_gradient, const Tensor& inner, const Tensor& in, const Tensor& dropout_keys,
+                const Tensor& out_gradient) const;
+
+ private:
+  struct Part {
+    const Parameter* b;
+    Range outputs;
+    Range inner;  // Its rows of A.
+    uint32_t seed;
+  };
+
+  bool drops(const Tensor& dropout_keys) const { return dropout_ > 0 && !dropout_keys.empty(); }
+  void drop(const Part& part, const Tensor& out, const Tensor& in, const Tensor& keys, bool accumulate) const;
+
+  Device& device_;
+  float scale_;
+  float dropout_;
+  uint32_t first_input_;
+  const Parameter* a_ = nullptr;
+  std::vector<Part> parts_;
+};
+
+}  // namespace preftune

@@ -1,0 +1,17 @@
+#include "layers/tuning.h"
+
+#include <algorithm>
+
+namespace preftune {
+
+bool Tuning::adapts(std::string_view module) const {
+  return lora &&
+         std::ranges::any_of(lora->targets, [&](const std::string& target) { return is_target(module, target); });
+}
+
+Role Tuning::role_of(std::string_view module) const {
+  const auto saves = [&](const std::string& entry) { return is_saved(module, entry); };
+  return training && (!lora || std::ranges::any_of(lora->modules_to_save, saves)) ? Role::kTrained : Role::kFrozen;
+}
+
+}  // namespace preftune

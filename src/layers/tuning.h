@@ -1,0 +1,43 @@
+// Which of a model's weights are trained, adapted, frozen or quantised.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "params/parameters.h"
+
+namespace preftune {
+
+struct LoraSpec {
+  int64_t rank = 0;
+  float scale = 0;
+  float dropout = 0;
+  std::vector<std::string> targets;
+  std::vector<std::string> modules_to_save;
+};
+
+// PEFT's two rules. A target is a module's whole dotted name or its last parts; a module to save is any ending.
+inline bool is_target(std::string_view module, const std::string& target) {
+  return module == target || module.ends_with("." + target);
+}
+inline bool is_saved(std::string_view module, const std::string& entry) { return module.ends_with(entry); }
+
+struct Tuning {
+  bool training = false;
+  std::optional<LoraSpec> lora;
+  std::function<bool(const std::string& module)> quantises;  // Null if no matrix is quantised.
+
+  bool adapts(std::string_view module) const;
+
+  // Of an embedding, a head or a norm, which LoRA trains only if it is among the modules to save.
+  Role role_of(std::string_view module) const;
+  // Of a linear layer's own weight and bias, if not quantised.
+  Role linear_role() const { return training && !lora ? Role::kTrained : Role::kFrozen; }
+  Role adapter_role() const { return training ? Role::kTrained : Role::kFrozen; }
+};
+
+}  // namespace preftune

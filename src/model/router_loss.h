@@ -1,0 +1,12 @@
+// The loss that keeps a mixture's experts evenly used. For one row, with all layers pooled and the prompt counted
+// once for each answer, it is experts * sum over e of (e's picks a token) * (e's mean probability).
+#pragma once
+
+#include "model/decoder.h"
+
+namespace preftune {
+
+// Returns the sum over the rows. Also tells the backward pass that the loss holds `weight` times that sum.
+double add_router_loss(Decoder::Record& record, double weight);
+
+}  // namespace preftune

@@ -1,0 +1,100 @@
+#include "train/adapter_setup.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <set>
+
+#include "base/error.h"
+
+namespace preftune {
+namespace {
+
+using Names = std::vector<std::string>;
+
+// The last part of each name, once.
+Names short_names(const Names& modules) {
+  Names names;
+  for (const std::string& module : modules) {
+    const std::string name = module.substr(module.rfind('.') + 1);
+    if (!name.empty() && std::ranges::count(names, name) == 0) names.push_back(name);
+  }
+  return names;
+}
+
+Names targetable_modules(const ModelConfig& model) {
+  Names modules = model.linear_modules();
+  for (int layer = 0; model.experts.count > 0 && layer < model.layers; ++layer) {
+    modules.push_back(model.block_prefix(layer) + model.experts.router);
+  }
+  return modules;
+}
+
+Names savable_modules(const ModelConfig& model) {
+  const DecoderNames& names = model.names;
+  Names modules{names.embedding, names.head, names.final_norm};
+  for (int layer = 0; layer < model.layers; ++layer) {
+    for (const std::string& norm : {names.attention_norm, names.mlp_norm, names.after_attention, names.after_mlp,
+                                    model.attention.q_norm, model.attention.k_norm}) {
+      if (!norm.empty()) modules.push_back(model.block_prefix(layer) + norm);
+    }
+  }
+  return modules;
+}
+
+using Rule = bool (*)(std::string_view, const std::string&);
+
+std::set<std::string> matches(const Names& entries, const Names& modules, Rule rule) {
+  std::set<std::string> matched;
+  for (const std::string& module : modules) {
+    if (std::ranges::any_of(entries, [&](const std::string& entry) { return rule(module, entry); }))
+      matched.insert(module);
+  }
+  return matched;
+}
+
+void check_each_matches(const char* key, const Names& entries, const Names& modules, Rule rule,
+                        const ModelConfig& model) {
+  for (const std::string& entry : entries) {
+    if (!matches({entry}, modules, rule).empty()) continue;
+    throw InputError("{}: \"{}\" matches no module that it can take in this {} model. Choose among {}{}.", key, entry,
+                     model.family, fmt::join(short_names(modules), ", "), rule == is_target ? ", or all-linear" : "");
+  }
+}
+
+AdapterConfig as_asked(const LoraSettings& settings, const ModelConfig& model) {
+  AdapterConfig config = settings.asked;
+  Names& targets = config.target_modules;
+  if (targets.empty()) targets = model.default_lora_targets;
+  if (targets == Names{"all-linear"}) targets = short_names(model.linear_modules());
+  check_each_matches("lora_target_modules", targets, targetable_modules(model), is_target, model);
+  check_each_matches("lora_modules_to_save", config.modules_to_save, savable_modules(model), is_saved, model);
+  return config;
+}
+
+}  // namespace
+
+AdapterConfig choose_adapter(const LoraSettings& settings, const ModelConfig& model, const AdapterFolder* existing) {
+  const AdapterConfig asked = as_asked(settings, model);
+  if (existing == nullptr) return asked;
+
+  AdapterConfig config = existing->config();
+  const auto check = [&](const char* key, bool same) {
+    if (same || !settings.given.contains(key)) return;
+    throw InputError("{} differs from the {} of the adapter that is continued. Remove the key.", key,
+                     kAdapterConfigFile);
+  };
+  const auto same_modules = [&](Names AdapterConfig::* entries, const Names& modules, Rule rule) {
+    return matches(asked.*entries, modules, rule) == matches(config.*entries, modules, rule);
+  };
+  check("lora_r", asked.rank == config.rank);
+  check("lora_alpha", asked.alpha == config.alpha);
+  check("use_rslora", asked.rslora == config.rslora);
+  check("lora_target_modules", same_modules(&AdapterConfig::target_modules, targetable_modules(model), is_target));
+  check("lora_modules_to_save", same_modules(&AdapterConfig::modules_to_save, savable_modules(model), is_saved));
+  // Dropout belongs to a run, and not to the weights.
+  if (settings.given.contains("lora_dropout")) config.dropout = asked.dropout;
+  return config;
+}
+
+}  // namespace preftune

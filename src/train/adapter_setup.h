@@ -1,0 +1,14 @@
+// From LoRA's options, or an existing adapter, to the adapter that a job uses.
+#pragma once
+
+#include "io/adapter.h"
+#include "model/config.h"
+#include "train/settings.h"
+
+namespace preftune {
+
+// `existing` is null for a new adapter. Throws InputError for a name that matches no module, and for an option that
+// contradicts the existing adapter.
+AdapterConfig choose_adapter(const LoraSettings& settings, const ModelConfig& model, const AdapterFolder* existing);
+
+}  // namespace preftune

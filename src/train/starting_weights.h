@@ -1,0 +1,38 @@
+// The model as it is before the first step: the base's tensors, an adapter's on top, and what neither of them has.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "base/random.h"
+#include "io/adapter.h"
+#include "model/config.h"
+
+namespace preftune {
+
+class StartingWeights final : public TensorSource {
+ public:
+  // `config` is the base's own. `adapter` may be null: then LoRA's A is uniform in +-1 / sqrt(inputs), and its B zero.
+  StartingWeights(std::unique_ptr<TensorSource> base, ModelConfig config, std::shared_ptr<AdapterFolder> adapter,
+                  uint64_t seed);
+
+  const TensorSource& base() const { return *base_; }
+
+  // A head that the base ties is a copy of its embedding, and a token beyond its vocabulary is the mean of the others.
+  void read(const TensorInfo& tensor, const Box& box, const Tensor& to) override;
+
+  // Of a few of the base's values: enough to tell one base from another.
+  std::string base_fingerprint();
+
+ private:
+  void initialise_adapter(const TensorInfo& tensor, const Box& box, const Tensor& to) const;
+  void read_vocabulary(TensorInfo tensor, const Box& box, const Tensor& to);
+
+  std::unique_ptr<TensorSource> base_;
+  ModelConfig config_;
+  std::shared_ptr<AdapterFolder> adapter_;
+  std::vector<TensorInfo> in_adapter_;
+  RandomStream random_;
+};
+
+}  // namespace preftune
