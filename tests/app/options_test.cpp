@@ -36,6 +36,14 @@ TEST_F(OptionsTest, FlagsWinAndAllSpellingsWork) {
   EXPECT_TRUE(options.boolean("skip_bad_rows"));
 }
 
+TEST_F(OptionsTest, AListHasThreeSpellings) {
+  const auto targets = [](const Options& options) { return split_words(options.text("lora_target_modules")); };
+  const auto expected = testing::ElementsAre("q_proj", "fc1");
+  EXPECT_THAT(targets(parse("lora_target_modules:\n- q_proj\n- fc1\n")), expected);
+  EXPECT_THAT(targets(parse("", "--lora_target_modules q_proj fc1")), expected);
+  EXPECT_THAT(targets(parse(recipe_text(parse("", "--lora_target_modules=q_proj,fc1")))), expected);
+}
+
 TEST_F(OptionsTest, MistakesAreNamedWithTheirPlace) {
   EXPECT_THAT([&] { parse("beta: 1\nlearnig_rate: 1\n"); }, RefusesWith("recipe.yaml, line 2", "mean learning_rate"));
   EXPECT_THAT([&] { parse("", "--learning 1"); }, RefusesWith("command line", "\"learning\""));

@@ -13,7 +13,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 CONFORMANCE = ROOT / "tests/conformance"
-MODEL = CONFORMANCE / "models/llama"
+MODELS = CONFORMANCE / "models"
+MODEL = MODELS / "llama"
 PAIRS = CONFORMANCE / "data/pairs.jsonl"
 BIN = Path(os.environ.get("PREFTUNE_BIN", ROOT / "build/bin")).resolve()
 EMULATED_BIN = BIN.parent / "emulated/bin"
@@ -102,15 +103,17 @@ def steps_of(output):
     return [{key: value for key, value in row.items() if not any(word in key for word in measured)} for row in rows]
 
 
-def copy_model(folder, **config):
-    """A copy of the tiny model, with these keys of its config.json replaced."""
-    shutil.copytree(MODEL, folder)
-    (folder / "config.json").write_text(json.dumps(json.loads((MODEL / "config.json").read_text()) | config))
+def copy_model(folder, family="llama", without=(), **config):
+    """A copy of a tiny model, with some keys of its config.json replaced or left out."""
+    shutil.copytree(MODELS / family, folder)
+    config = json.loads((folder / "config.json").read_text()) | config
+    (folder / "config.json").write_text(json.dumps({key: config[key] for key in config if key not in without}))
     return folder
 
 
 def read_weights(folder):
-    raw = (folder / "model.safetensors").read_bytes()
+    (file,) = folder.glob("*model.safetensors")
+    raw = file.read_bytes()
     start = 8 + struct.unpack_from("<Q", raw)[0]
     weights = {}
     for name, entry in json.loads(raw[8:start]).items():

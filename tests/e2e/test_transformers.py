@@ -1,32 +1,39 @@
-"""What preftune writes loads in transformers, and means the same there."""
+"""What preftune writes loads in transformers and PEFT, and means the same there."""
 
 import json
 import statistics
 
 import pytest
 
-from harness import PAIRS, copy_model, evaluate, merge, read_lines, run, train, write_lines
+from harness import MODELS, PAIRS, copy_model, evaluate, merge, read_lines, run, steps_of, train, write_lines
 
 pytestmark = pytest.mark.peers
 
-SHAPES = {
-    "pretrained": None,
-    "biases-untied-gelu": {
-        "attention_bias": True,
-        "mlp_bias": True,
-        "tie_word_embeddings": False,
-        "hidden_act": "gelu",
+FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gpt_neox", "phi", "mixtral"]
+ROWS = read_lines(PAIRS)[:6]
+NEW_SPELLINGS = ["rope_parameters", "layer_types", "dtype"]
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
+# What no conformance case has. These start from random weights.
+VARIANTS = {
+    "biases": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False, "hidden_act": "gelu"},
+    "yarn-padded": {"rope_parameters": YARN, "vocab_size": 320},
+    "old-llama": {"without": NEW_SPELLINGS, "rope_theta": 1e3, "rope_scaling": {"type": "linear", "factor": 3.0}},
+    "old-neox-serial": {
+        "family": "gpt_neox",
+        "without": NEW_SPELLINGS,
+        "rotary_pct": 0.5,
+        "rotary_emb_base": 300,
+        "use_parallel_residual": False,
     },
-    "linear-rope": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e3, "factor": 3.0}},
-    "yarn": {
-        "hidden_act": "gelu_pytorch_tanh",
-        "rope_parameters": {
-            "rope_type": "yarn",
-            "rope_theta": 1e4,
-            "factor": 4.0,
-            "original_max_position_embeddings": 128,
-        },
+    "old-gemma2-uncapped": {"family": "gemma2", "without": NEW_SPELLINGS, "final_logit_softcapping": None},
+    "old-qwen2-window": {
+        "family": "qwen2",
+        "without": NEW_SPELLINGS,
+        "use_sliding_window": True,
+        "sliding_window": 9,
+        "max_window_layers": 1,
     },
+    "phi-qk-norm": {"family": "phi", "qk_layernorm": True},
 }
 
 
@@ -34,44 +41,101 @@ def load(folder):
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
+    model, report = AutoModelForCausalLM.from_pretrained(folder, **options)
     assert not any(report.values()), report
     return model.requires_grad_(False), AutoTokenizer.from_pretrained(folder)
 
 
-def answer_logprob(model, tokenizer, prompt, answer):
+def tokens_of(folder, text):
+    """By tokenizer.json as it stands: transformers replaces the tiny models' tokenizer by some families' own."""
     import torch
+    from tokenizers import Tokenizer
 
-    start = len(tokenizer(prompt).input_ids)
-    ids = torch.tensor(tokenizer(prompt + answer + tokenizer.eos_token).input_ids)
-    logprobs = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])
-    return logprobs[start - 1 :].sum().item()
+    return torch.tensor(Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids)
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-def test_transformers_gets_the_same_log_probabilities(tmp_path, shape):
-    options = {}
-    if SHAPES[shape]:
-        model = copy_model(tmp_path / "model", initializer_range=0.1, **SHAPES[shape])
-        options = {"model_name_or_path": model, "random_init": True}
-    train(tmp_path / "run", layout="2x2", adam_epsilon=1e-8, save_dtype=None, **options)
-    merge(tmp_path / "run/checkpoint-3", tmp_path / "merged", "--save_dtype", "fp16")
-    rows = read_lines(PAIRS)[:8]
-    for folder in (tmp_path / "run", tmp_path / "merged"):
-        ours = evaluate(objective="dpo", model_name_or_path=folder, dataset_name=write_lines(tmp_path / "rows", rows))
-        model, tokenizer = load(folder)
-        for side in ("chosen", "rejected"):
-            theirs = statistics.mean(answer_logprob(model, tokenizer, row["prompt"], row[side]) for row in rows)
-            assert ours[f"eval_logps/{side}"] == pytest.approx(theirs, rel=2e-6)
+def assert_same_logprobs(model, folder, scratch):
+    def logprob(prompt, answer):
+        ids = tokens_of(folder, prompt + answer + "</s>")
+        logprobs = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])
+        return logprobs[len(tokens_of(folder, prompt)) - 1 :].sum().item()
+
+    ours = evaluate(objective="dpo", model_name_or_path=folder, dataset_name=write_lines(scratch / "rows", ROWS))
+    for side in ("chosen", "rejected"):
+        theirs = statistics.mean(logprob(row["prompt"], row[side]) for row in ROWS)
+        assert ours[f"eval_logps/{side}"] == pytest.approx(theirs, rel=2e-6)
 
 
-def test_transformers_generates_the_same_tokens(tmp_path):
-    train(tmp_path)
-    model, tokenizer = load(tmp_path)
-    prompts = [row["prompt"] for row in read_lines(PAIRS)[:4]]
-    lines = "".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts)
-    options = {"model_name_or_path": tmp_path, "precision": "fp32", "do_sample": False, "max_new_tokens": 20}
-    for prompt, line in zip(prompts, run("generate", stdin=lines, **options).stdout.splitlines(), strict=True):
-        ids = tokenizer(prompt, return_tensors="pt").input_ids
-        theirs = model.generate(ids, do_sample=False, max_new_tokens=20)[0, ids.shape[1] :]
+@pytest.mark.parametrize("family", FAMILIES)
+def test_transformers_gets_the_same_log_probabilities_and_tokens(tmp_path, family):
+    tuned = tmp_path / "run"
+    train(tuned, layout="1x2", model_name_or_path=MODELS / family, adam_epsilon=1e-8, save_dtype=None)
+    model, _ = load(tuned)
+    assert_same_logprobs(model, tuned, tmp_path)
+
+    lines = "".join(json.dumps({"prompt": row["prompt"]}) + "\n" for row in ROWS[:3])
+    options = {"model_name_or_path": tuned, "precision": "fp32", "do_sample": False, "max_new_tokens": 20}
+    for row, line in zip(ROWS[:3], run("generate", stdin=lines, **options).stdout.splitlines(), strict=True):
+        ids = tokens_of(tuned, row["prompt"])
+        theirs = model.generate(ids[None], do_sample=False, max_new_tokens=20)[0, len(ids) :]
         assert json.loads(line)["completion_ids"] == theirs.tolist()
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_other_configurations_mean_the_same_after_a_merge(tmp_path, variant):
+    model = copy_model(tmp_path / "model", initializer_range=0.1, **VARIANTS[variant])
+    train(tmp_path / "run", layout="1x2", model_name_or_path=model, random_init=True, adam_epsilon=1e-8)
+    merge(tmp_path / "run/checkpoint-3", tmp_path / "merged", "--save_dtype", "fp16")
+    assert_same_logprobs(load(tmp_path / "merged")[0], tmp_path / "merged", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        *((family, {"lora_target_modules": "all-linear"}) for family in FAMILIES if family != "mixtral"),
+        ("mixtral", {}),
+        ("llama", {"use_rslora": True, "lora_modules_to_save": "lm_head,embed_tokens,input_layernorm"}),
+    ],
+)
+def test_peft_gets_the_same_log_probabilities(tmp_path, family, options):
+    from peft import PeftModel
+
+    tuned = tmp_path / "run"
+    train(tuned, layout="1x2", model_name_or_path=MODELS / family, use_peft=True, adam_epsilon=1e-8, **options)
+    assert_same_logprobs(PeftModel.from_pretrained(load(MODELS / family)[0], tuned), tuned, tmp_path)
+
+
+def test_the_router_loss_and_its_gradient_are_those_of_transformers_row_by_row(tmp_path):
+    import torch
+    from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
+    folder, coefficient = MODELS / "mixtral", 1e4  # So large that the gradient is this loss's alone.
+    options = {"model_name_or_path": folder, "dataset_name": write_lines(tmp_path / "rows", ROWS), "max_steps": 1}
+    train(tmp_path / "run", layout="2x2", objective="dpo", beta=1e-6, router_aux_loss_coef=coefficient, **options)
+
+    model = load(folder)[0].requires_grad_(True)
+    losses = []
+    for row in ROWS:
+        texts = [tokens_of(folder, row["prompt"] + row[side] + "</s>") for side in ("chosen", "rejected")]
+        sides = [model(ids[None], output_router_logits=True).router_logits for ids in texts]
+        losses.append(load_balancing_loss_func(tuple(map(torch.cat, zip(*sides, strict=True))), 4, 2))
+    loss = torch.stack(losses).mean()
+    loss.backward()
+    norm = torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters() if weight.grad is not None])
+    (ours,) = steps_of(tmp_path / "run")
+    assert ours["aux_loss"] == pytest.approx(loss.item(), rel=1e-5)
+    assert ours["grad_norm"] == pytest.approx(coefficient * norm.item(), rel=1e-4)
+
+
+def test_a_generation_config_that_transformers_refuses_to_save_is_mended(tmp_path):
+    from transformers import GenerationConfig
+
+    model = copy_model(tmp_path / "model")
+    broken = {"eos_token_id": 1, "pad_token_id": -1, "temperature": 0.6, "top_p": 0.9, "length_penalty": 2.0}
+    (model / "generation_config.json").write_text(json.dumps(broken))
+    with pytest.raises(ValueError, match="temperature"):
+        GenerationConfig.from_pretrained(model).save_pretrained(tmp_path / "before")
+    assert "temperature 0.6" in train(tmp_path / "run", model_name_or_path=model).stderr
+    GenerationConfig.from_pretrained(tmp_path / "run").save_pretrained(tmp_path / "after")
+    assert json.loads((tmp_path / "run/generation_config.json").read_text()) == {"eos_token_id": 1}

@@ -1,0 +1,144 @@
+"""LoRA and QLoRA."""
+
+import json
+import math
+import shutil
+
+import pytest
+
+from harness import (
+    EMULATED_BIN,
+    MODEL,
+    MODELS,
+    assert_same_run,
+    copy_model,
+    evaluate,
+    merge,
+    read_lines,
+    read_weights,
+    run,
+    steps_of,
+    the_error,
+    train,
+    write_lines,
+)
+
+LORA = {"use_peft": True, "lora_r": 5, "lora_target_modules": "all-linear", "max_length": 64, "learning_rate": 0.01}
+DROPOUT = {"lora_dropout": 0.1, "disable_dropout": False}
+DOUBLE = {"load_in_4bit": True, "bnb_4bit_use_double_quant": True}
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox", "mixtral"])
+def test_dropout_and_double_quantisation_are_the_same_on_every_layout(tmp_path, family):
+    options = LORA | DROPOUT | DOUBLE | {"model_name_or_path": MODELS / family, "router_aux_loss_coef": 0.1}
+    train(tmp_path / "alone", **options)
+    train(tmp_path / "mesh", layout="2x2", per_device_train_batch_size=2, **options)
+    assert_same_run(tmp_path / "mesh", tmp_path / "alone")
+    train(tmp_path / "gpus", layout="1x3", folder=EMULATED_BIN, device="cuda", **options)
+    assert_same_run(tmp_path / "gpus", tmp_path / "alone")
+    for name, change in {
+        "no dropout": {"disable_dropout": True},
+        "single": {"bnb_4bit_use_double_quant": False},
+    }.items():
+        train(tmp_path / name, **options | change)
+        assert steps_of(tmp_path / name)[-1]["loss"] != pytest.approx(
+            steps_of(tmp_path / "alone")[-1]["loss"], rel=1e-6
+        )
+
+
+def test_the_gradient_under_dropout_is_that_of_the_loss(tmp_path):
+    """With no momentum and a huge epsilon, a step is plain gradient descent, and lowers the loss by rate * norm^2."""
+    descent = {"adam_beta1": 0, "adam_epsilon": 1e6, "max_grad_norm": 0, "max_steps": 1, "max_length": 64}
+    options = descent | DROPOUT | {"lora_model_dir": MODELS / "llama-adapter", "lora_dropout": 0.3}
+    train(tmp_path / "before", learning_rate=1e6 * 2e-4, **options)
+    train(tmp_path / "after", **options | {"lora_model_dir": tmp_path / "before"})
+    (before,), (after,) = steps_of(tmp_path / "before"), steps_of(tmp_path / "after")
+    assert before["loss"] - after["loss"] == pytest.approx(2e-4 * before["grad_norm"] ** 2, rel=0.01)
+
+
+def test_a_run_holds_and_leaves_only_the_adapter(tmp_path):
+    train(tmp_path / "full", max_length=8)
+    train(tmp_path / "lora", use_peft=True, lora_r=2, max_length=8)
+    full, lora = (read_lines(tmp_path / name / "metrics.jsonl")[-1]["peak_memory_bytes"] for name in ("full", "lora"))
+    assert lora < full / 2
+    assert not (tmp_path / "lora/model.safetensors").exists()
+    assert json.loads((tmp_path / "lora/adapter_config.json").read_text())["base_model_name_or_path"] == str(MODEL)
+    stored = json.loads((tmp_path / "lora/checkpoint-3/manifest.json").read_text())["sections"]["weights"]
+    assert {f"base_model.model.{name}" for name in stored} == read_weights(tmp_path / "lora").keys()
+    assert {name.split(".")[-3] for name in stored} == {"q_proj", "v_proj"}
+
+
+def test_the_written_recipe_reruns_a_continued_adapter(tmp_path):
+    train(tmp_path / "first", lora_model_dir=MODELS / "llama-adapter", objective="dpo")
+    assert steps_of(tmp_path / "first")[0]["loss"] == pytest.approx(math.log(2), abs=1e-12)
+    run(f"train {tmp_path}/first/recipe.yaml", output_dir=tmp_path / "second")
+    assert_same_run(tmp_path / "second", tmp_path / "first")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"use_rslora": True}, DOUBLE, {"lora_modules_to_save": "embed_tokens"}, {"lora_modules_to_save": "lm_head,norm"}],
+    ids=["rslora", "qlora", "embedding", "head-and-norms"],
+)
+def test_the_adapter_and_the_merged_model_score_as_the_run_did(tmp_path, options):
+    train(tmp_path / "run", layout="1x2", eval_dataset_name=MODELS.parent / "data/pairs.jsonl", **LORA | options)
+    trained = read_lines(tmp_path / "run/metrics.jsonl")[-1]
+    del trained["step"]
+    assert evaluate(model_name_or_path=tmp_path / "run", **LORA | options) == pytest.approx(trained, rel=1e-5, abs=1e-5)
+    for source in ("run/checkpoint-3", "run"):
+        if options != DOUBLE or source != "run":  # An adapter's folder does not say how its base was quantised.
+            merge(tmp_path / source, tmp_path / "merged", "--merge_lora", "--save_dtype", "fp32")
+            assert evaluate(model_name_or_path=tmp_path / "merged", max_length=64) == pytest.approx(
+                trained, rel=1e-5, abs=1e-5
+            )
+            shutil.rmtree(tmp_path / "merged")
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"use_peft": True, "lora_target_modules": "q_proj,fc1"}, ["fc1", "gate_proj", "all-linear"]),
+        ({"use_peft": True, "lora_modules_to_save": "score"}, ["score", "embed_tokens"]),
+        ({"lora_model_dir": MODELS / "gemma2-adapter"}, ["adapter", "models/gemma2"]),
+        ({"lora_model_dir": MODELS / "llama-adapter", "lora_r": 4}, ["lora_r", "adapter_config.json"]),
+        ({"lora_r": 4}, ["lora_r", "use_peft"]),
+        ({"load_in_4bit": True}, ["load_in_4bit", "use_peft"]),
+        ({"use_peft": True, "load_in_4bit": True, "bnb_4bit_quant_type": "fp4"}, ["fp4", "nf4"]),
+    ],
+)
+def test_bad_settings_are_refused_with_what_would_work(tmp_path, options, words):
+    message = the_error(train(tmp_path, status=2, **options))
+    assert [word for word in words if word not in message] == []
+
+
+def test_a_checkpoint_is_resumed_only_on_its_own_base(tmp_path):
+    train(tmp_path / "run", save_steps=1, **LORA)
+    resume = LORA | {"resume_from_checkpoint": tmp_path / "run/checkpoint-1"}
+    moved = copy_model(tmp_path / "moved")
+    train(tmp_path / "same", model_name_or_path=moved, **resume)
+    assert_same_run(tmp_path / "same", tmp_path / "run", first_step=2)
+    for change in ({"random_init": True}, {"load_in_4bit": True}):
+        assert "base_model" in the_error(train(tmp_path / "other", status=2, **resume | change))
+    assert "adapter" in the_error(train(tmp_path / "other", status=2, **resume | {"lora_alpha": 1}))
+
+
+def test_added_tokens_get_embeddings_where_those_are_trained(tmp_path):
+    model = copy_model(tmp_path / "model", "phi")
+    tokenizer = json.loads((model / "tokenizer.json").read_text())
+    tokenizer["added_tokens"].append(tokenizer["added_tokens"][0] | {"id": 301, "content": "<new>"})
+    (model / "tokenizer.json").write_text(json.dumps(tokenizer))
+    rows = write_lines(tmp_path / "rows", [{"prompt": "why:", "chosen": " good<new>", "rejected": " bad"}])
+    options = {"model_name_or_path": model, "dataset_name": rows, "eval_dataset_name": rows}
+
+    assert "lora_modules_to_save" in the_error(train(tmp_path / "frozen", status=2, use_peft=True, **options))
+    train(tmp_path / "alone", **options)
+    train(tmp_path / "full", layout="1x3", **options)
+    assert_same_run(tmp_path / "full", tmp_path / "alone")
+    train(tmp_path / "lora", use_peft=True, lora_modules_to_save="embed_tokens,lm_head", **options)
+    merge(tmp_path / "lora/checkpoint-3", tmp_path / "merged", "--merge_lora", "--save_dtype", "fp32")
+    for tuned, trained in (("full", "full"), ("lora", "lora"), ("merged", "lora")):
+        expected = read_lines(tmp_path / trained / "metrics.jsonl")[-1]["eval_loss"]
+        assert evaluate(**options | {"model_name_or_path": tmp_path / tuned})["eval_loss"] == pytest.approx(
+            expected, rel=1e-5
+        )
+    assert json.loads((tmp_path / "merged/config.json").read_text())["vocab_size"] == 302
