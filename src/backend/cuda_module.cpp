@@ -12,7 +12,7 @@ std::filesystem::path default_cuda_module() {
 
 CudaModule* load_cuda_module(const std::filesystem::path& library, std::string& reason) {
   if (!std::filesystem::exists(library)) {
-    reason = "this build has no CUDA back end; build again with nvcc on PATH";
+    reason = "the CUDA module is not built; tools/setup builds it where nvcc is";
     return nullptr;
   }
   void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);

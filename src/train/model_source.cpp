@@ -173,7 +173,9 @@ void ModelSource::make_room_for(const Dataset& dataset) {
 }
 
 ModelSource open_model(const World& world, ModelSettings settings, ModelParts parts) {
-  ModelSource source{.tuning = {.training = settings.training}, .loaded_adapter = open_adapter(world, settings)};
+  ModelSource source;
+  source.tuning.training = settings.training;
+  source.loaded_adapter = open_adapter(world, settings);
   source.name = settings.name_or_path;
   // The configuration comes first, so that an unsupported model is refused before its weights are downloaded.
   source.folder = resolve_together(world, source.name, settings.revision, ModelParts::kConfig);

@@ -1,6 +1,7 @@
 #include "train/run_record.h"
 
 #include "base/error.h"
+#include "io/merge_lora.h"
 
 namespace preftune {
 namespace {
@@ -45,12 +46,12 @@ RunPosition RunPosition::of(const Checkpoint& checkpoint) {
 
 Notes base_notes(const ModelSource& source, const Parameters& parameters) {
   if (!source.adapter) return {};
-  Notes notes{{"base_folder", std::filesystem::absolute(source.folder).string()}};
+  Notes notes{{kBaseFolderNote, std::filesystem::absolute(source.folder).string()}};
   const DecoderNames& names = source.config.names;
-  if (source.untied) notes["base_tied_head"] = fmt::format("{}.weight={}.weight", names.head, names.embedding);
+  if (source.untied) notes[kBaseTiedHeadNote] = fmt::format("{}.weight={}.weight", names.head, names.embedding);
   for (const TensorInfo& tensor : parameters.global_tensors(Role::kQuantised)) {
-    notes["nf4"] = source.double_quantised ? "double" : "single";
-    std::string& list = notes["nf4_tensors"];
+    notes[kNf4Note] = source.double_quantised ? "double" : "single";
+    std::string& list = notes[kNf4TensorsNote];
     list += (list.empty() ? "" : " ") + tensor.name;
   }
   return notes;
