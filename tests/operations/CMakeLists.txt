@@ -4,7 +4,7 @@ list(FILTER sources EXCLUDE REGEX "_main\\.cpp$")
 add_library(operation_cases STATIC ${sources})
 target_include_directories(operation_cases PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(operation_cases PUBLIC preftune::backend)
-target_compile_options(operation_cases PRIVATE -O1)
+target_compile_options(operation_cases PRIVATE -O1 -ffp-contract=off)
 
 add_executable(operation_benchmark operation_benchmark_main.cpp)
 find_package(Boost CONFIG REQUIRED GLOBAL COMPONENTS program_options)

@@ -7,6 +7,7 @@
 #include <map>
 
 #include "base/random.h"
+#include "tensor/nf4.h"
 
 namespace preftune::cases {
 namespace {
@@ -28,12 +29,35 @@ std::vector<int32_t> random_integers(int64_t count, Range range) {
 
 Shape as_fp32(Shape shape) { return {kFp32, shape.rows, shape.cols}; }
 
-op::NormForward make_norm(Operands& operands, Shape shape, bool with_branch, bool in_place) {
+constexpr float kNormEpsilon = 0.01F;
+
+Tensor norm_weight(Operands& operands, int64_t n) { return operands.input("weight", {kFp32, 1, n}, normal(1, 0.5F)); }
+
+Tensor norm_bias(Operands& operands, int64_t n, NormVariant variant) {
+  return variant.bias ? operands.input("bias", {kFp32, 1, n}) : Tensor{};
+}
+
+Tensor norm_weight_gradient(Operands& operands, int64_t n, NormVariant variant) {
+  return variant.frozen ? Tensor{} : operands.updated("weight_gradient", {kFp32, 1, n});
+}
+
+// An input that the operation overwrites if it runs in place.
+Tensor source(Operands& operands, const char* name, Shape shape, bool in_place, const Operands::Values& values = {}) {
+  return operands.updated(name, shape, in_place ? Accuracy::kFp32 : Accuracy::kExact, values);
+}
+
+Tensor destination(Operands& operands, Shape shape, bool accumulate) {
+  return accumulate ? operands.updated("out", shape) : operands.output("out", shape);
+}
+
+op::NormForward make_norm(Operands& operands, Shape shape, bool with_branch, bool in_place, NormVariant variant) {
   op::NormForward op{.out = operands.output("out", shape),
                      .inverse_scale = operands.output("inverse_scale", {kFp32, 1, shape.rows}),
-                     .weight = operands.input("weight", {kFp32, 1, shape.cols}, normal(1, 0.5F)),
-                     .epsilon = 0.01F};
-  op.residual = in_place ? operands.updated("residual", as_fp32(shape)) : operands.input("residual", as_fp32(shape));
+                     .residual = source(operands, "residual", as_fp32(shape), in_place, normal(variant.mean, 1)),
+                     .weight = norm_weight(operands, shape.cols),
+                     .epsilon = kNormEpsilon,
+                     .bias = norm_bias(operands, shape.cols, variant),
+                     .kind = variant.kind};
   op.sum = in_place ? op.residual : operands.output("sum", as_fp32(shape));
   if (with_branch) op.branch = operands.input("branch", shape);
   return op;
@@ -106,10 +130,62 @@ Prepare copy(Shape to, DType from) {
   };
 }
 
+Prepare scale(Shape shape, bool by_row, bool accumulate, bool in_place) {
+  return [=](Operands& operands) {
+    const Tensor in = source(operands, "in", shape, in_place);
+    return op::Scale{in_place ? in : destination(operands, shape, accumulate), in, -1.7F, accumulate,
+                     by_row ? operands.input("row_scales", {kFp32, 1, shape.rows}) : Tensor{}};
+  };
+}
+
+Prepare row_dots(Shape shape) {
+  return [=](Operands& operands) {
+    return op::RowDots{operands.output("out", {kFp32, 1, shape.rows}), operands.input("a", shape),
+                       operands.input("b", shape)};
+  };
+}
+
+Prepare dropout(Shape shape, float rate, uint32_t first_column, bool accumulate, bool in_place) {
+  constexpr uint32_t kSeed = 0xFFFFFFE3;  // Adding a column soon wraps round.
+  return [=](Operands& operands) {
+    const Tensor in = source(operands, "in", shape, in_place);
+    return op::Dropout{in_place ? in : destination(operands, shape, accumulate),
+                       in,
+                       operands.random_bits("row_keys", 1, shape.rows),
+                       kSeed,
+                       first_column,
+                       rate,
+                       accumulate};
+  };
+}
+
+Prepare dequantize(Shape out, Nf4Place place, bool double_quantised) {
+  int64_t blocks = 0;
+  for (int64_t row = 0; row < out.rows && out.cols > 0; ++row) {
+    const int64_t phase = (place.first_index + row * place.global_cols) % kNf4Block;
+    blocks = std::max(blocks, ceil_div(phase + out.cols, kNf4Block));
+  }
+  return [=](Operands& operands) {
+    op::Dequantize op{.out = operands.output("out", out, Accuracy::kExact),
+                      .codes = operands.random_bits("codes", out.rows, ceil_div(out.cols, 8)),
+                      .scales = double_quantised ? operands.random_bits("scales", out.rows, ceil_div(blocks, 4))
+                                                 : operands.input("scales", {kFp32, out.rows, blocks}),
+                      .first_index = place.first_index,
+                      .global_cols = place.global_cols};
+    if (double_quantised) {
+      const int64_t end = place.first_index + out.rows * place.global_cols;
+      op.scale_codes = operands.input("scale_codes", {kFp32, 1, 256});
+      op.scale_scales = operands.input("scale_scales", {kFp32, 1, ceil_div(end, kNf4Block * kNf4ScaleBlock)});
+      op.scale_offset = 0.37F;
+    }
+    return op;
+  };
+}
+
 Prepare matmul(DType dtype, Product p) {
   return [=](Operands& operands) {
     const Shape out{p.fp32_out ? kFp32 : dtype, p.m, p.n};
-    return op::Matmul{p.accumulate ? operands.updated("out", out) : operands.output("out", out),
+    return op::Matmul{destination(operands, out, p.accumulate),
                       operands.input("a", p.transpose_a ? Shape{dtype, p.k, p.m} : Shape{dtype, p.m, p.k}),
                       operands.input("b", p.transpose_b ? Shape{dtype, p.n, p.k} : Shape{dtype, p.k, p.n}),
                       p.transpose_a,
@@ -162,23 +238,47 @@ Prepare scatter_add_rows(Shape in, DType out, int64_t out_rows, float scale) {
   };
 }
 
-Prepare norm_forward(Shape shape, bool with_branch, bool in_place) {
-  return [=](Operands& operands) { return make_norm(operands, shape, with_branch, in_place); };
+Prepare norm_forward(Shape shape, bool with_branch, bool in_place, NormVariant variant) {
+  return [=](Operands& operands) { return make_norm(operands, shape, with_branch, in_place, variant); };
 }
 
-Prepare norm_backward(Shape shape, bool with_branch, bool in_place) {
+Prepare norm_backward(Shape shape, bool with_branch, bool in_place, NormVariant variant) {
   return [=](Operands& operands) {
-    const op::NormForward forward = make_norm(operands, shape, false, true);
+    const op::NormForward forward = make_norm(operands, shape, false, true, variant);
     operands.backend().run(forward);
-    op::NormBackward op{
-        .residual_gradient = operands.updated("residual_gradient", as_fp32(shape)),
-        .weight_gradient = operands.updated("weight_gradient", {kFp32, 1, shape.cols}),
-        .out_gradient = operands.updated("out_gradient", shape, in_place ? Accuracy::kFp32 : Accuracy::kExact),
-        .sum = forward.sum,
-        .inverse_scale = forward.inverse_scale,
-        .weight = forward.weight};
+    op::NormBackward op{.residual_gradient = operands.updated("residual_gradient", as_fp32(shape)),
+                        .weight_gradient = norm_weight_gradient(operands, shape.cols, variant),
+                        .out_gradient = source(operands, "out_gradient", shape, in_place),
+                        .sum = forward.sum,
+                        .inverse_scale = forward.inverse_scale,
+                        .weight = forward.weight,
+                        .kind = variant.kind};
     if (with_branch) op.branch_gradient = in_place ? op.out_gradient : operands.output("branch_gradient", shape);
     return op;
+  };
+}
+
+Prepare group_norm_forward(Shape shape, int64_t n, NormVariant variant) {
+  return [=](Operands& operands) {
+    return op::GroupNormForward{operands.output("out", shape),
+                                operands.input("in", shape, normal(variant.mean, 1)),
+                                norm_weight(operands, n),
+                                norm_bias(operands, n, variant),
+                                kNormEpsilon,
+                                variant.kind};
+  };
+}
+
+Prepare group_norm_backward(Shape shape, int64_t n, bool in_place, NormVariant variant) {
+  return [=](Operands& operands) {
+    const Tensor out_gradient = source(operands, "out_gradient", shape, in_place);
+    return op::GroupNormBackward{in_place ? out_gradient : operands.output("in_gradient", shape),
+                                 norm_weight_gradient(operands, n, variant),
+                                 out_gradient,
+                                 operands.input("in", shape, normal(variant.mean, 1)),
+                                 norm_weight(operands, n),
+                                 kNormEpsilon,
+                                 variant.kind};
   };
 }
 
@@ -211,6 +311,23 @@ Prepare activation_backward(Shape shape, op::Activation activation, float deviat
   };
 }
 
+Prepare ungated_forward(Shape shape, op::Activation activation) {
+  return [=](Operands& operands) {
+    return op::ActivationForward{
+        operands.output("out", shape), operands.input("gate", shape, normal(0, 2)), {}, activation};
+  };
+}
+
+Prepare ungated_backward(Shape shape, op::Activation activation, bool in_place) {
+  return [=](Operands& operands) {
+    const Tensor gate = source(operands, "gate", shape, in_place, normal(0, 2));
+    return op::ActivationBackward{.gate_gradient = in_place ? gate : operands.output("gate_gradient", shape),
+                                  .out_gradient = operands.input("out_gradient", shape),
+                                  .gate = gate,
+                                  .activation = activation};
+  };
+}
+
 Prepare attention_forward(DType dtype, const AttentionShape& shape) {
   return [=](Operands& operands) { return make_attention(operands, dtype, shape); };
 }
@@ -233,22 +350,24 @@ Prepare attention_backward(DType dtype, const AttentionShape& shape) {
   };
 }
 
-Prepare logit_statistics(int64_t tokens, int64_t share, float mean) {
+Prepare logit_statistics(int64_t tokens, int64_t share, float mean, float soft_cap) {
   return [=](Operands& operands) {
     return op::LogitStatistics{operands.output("out", {kFp32, tokens, 3}),
                                operands.input("logits", {kFp32, tokens, share}, normal(mean, 3)),
-                               operands.integers("labels", random_integers(tokens, {-1, share}))};
+                               operands.integers("labels", random_integers(tokens, {-1, share})), soft_cap};
   };
 }
 
-Prepare logit_gradient(Shape out, float mean, bool in_place) {
+Prepare logit_gradient(Shape out, float mean, bool in_place, float soft_cap) {
+  const float log_sum_exp = soft_cap > 0 ? std::min(mean + 13, soft_cap + 2) : mean + 13;
   return [=](Operands& operands) {
-    const Tensor logits =
-        operands.updated("logits", as_fp32(out), in_place ? Accuracy::kFp32 : Accuracy::kExact, normal(mean, 3));
-    return op::LogitGradient{in_place ? logits : operands.output("out", out), logits,
+    const Tensor logits = source(operands, "logits", as_fp32(out), in_place, normal(mean, 3));
+    return op::LogitGradient{in_place ? logits : operands.output("out", out),
+                             logits,
                              operands.integers("labels", random_integers(out.rows, {-1, out.cols})),
-                             operands.input("log_sum_exp", {kFp32, 1, out.rows}, normal(mean + 13, 0.3F)),
-                             operands.input("weights", {kFp32, 1, out.rows})};
+                             operands.input("log_sum_exp", {kFp32, 1, out.rows}, normal(log_sum_exp, 0.3F)),
+                             operands.input("weights", {kFp32, 1, out.rows}),
+                             soft_cap};
   };
 }
 

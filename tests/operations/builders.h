@@ -18,6 +18,19 @@ struct Product {
   bool fp32_out = false;
 };
 
+struct NormVariant {
+  op::NormKind kind;
+  bool bias = false;
+  bool frozen = false;  // The weight has no gradient.
+  float mean = 0;       // Of the input.
+};
+
+// Where a rectangle lies in a global NF4 matrix.
+struct Nf4Place {
+  int64_t first_index = 0;
+  int64_t global_cols = 0;
+};
+
 struct AttentionShape {
   std::vector<op::Segment> segments;
   int head_size = 64;
@@ -35,21 +48,29 @@ std::vector<op::Segment> packed_segments(const std::vector<std::vector<int32_t>>
 
 Prepare zero(Shape shape);
 Prepare copy(Shape to, DType from);
+Prepare scale(Shape shape, bool by_row, bool accumulate, bool in_place);
+Prepare row_dots(Shape shape);
+Prepare dropout(Shape shape, float rate, uint32_t first_column, bool accumulate, bool in_place);
+Prepare dequantize(Shape out, Nf4Place place, bool double_quantised);
 Prepare matmul(DType dtype, Product product);
 Prepare add_bias(Shape out);
 Prepare sum_rows(Shape in);
 Prepare gather_rows(Shape out, DType in, int64_t in_rows, float scale);
 Prepare scatter_add_rows(Shape in, DType out, int64_t out_rows, float scale);
-Prepare norm_forward(Shape shape, bool with_branch, bool in_place);
-Prepare norm_backward(Shape shape, bool with_branch, bool in_place);
+Prepare norm_forward(Shape shape, bool with_branch, bool in_place, NormVariant variant = {});
+Prepare norm_backward(Shape shape, bool with_branch, bool in_place, NormVariant variant = {});
+Prepare group_norm_forward(Shape shape, int64_t n, NormVariant variant);
+Prepare group_norm_backward(Shape shape, int64_t n, bool in_place, NormVariant variant);
 Prepare rotary(Shape heads, int head_size, int rotated, bool inverse);
 // When fused, gate and up are the halves of one tensor, which the backward pass overwrites.
 Prepare activation_forward(Shape shape, op::Activation activation, float deviation, bool fused);
 Prepare activation_backward(Shape shape, op::Activation activation, float deviation, bool fused);
+Prepare ungated_forward(Shape shape, op::Activation activation);
+Prepare ungated_backward(Shape shape, op::Activation activation, bool in_place);
 Prepare attention_forward(DType dtype, const AttentionShape& shape);
 Prepare attention_backward(DType dtype, const AttentionShape& shape);
-Prepare logit_statistics(int64_t tokens, int64_t share, float mean);
-Prepare logit_gradient(Shape out, float mean, bool in_place);
+Prepare logit_statistics(int64_t tokens, int64_t share, float mean, float soft_cap = 0);
+Prepare logit_gradient(Shape out, float mean, bool in_place, float soft_cap = 0);
 Prepare sum_squares(int64_t rows, int64_t cols);
 // With fp32 there is no rounded copy. `magnitude` is the size of a gradient.
 Prepare adamw(DType rounded, int64_t count, float magnitude);

@@ -32,6 +32,10 @@ constexpr std::array<Size, 11> kSizes{{{0, 8, kDense},
                                        {70, 576, kDense},
                                        {3, 8209, kPadded}}};
 
+constexpr NormVariant kLayerNorm{.kind = {.centred = true}, .bias = true, .mean = 2};
+constexpr NormVariant kFrozenLayerNorm{.kind = {true, 0.5F}, .frozen = true, .mean = -1};
+constexpr NormVariant kOffsetNorm{.kind = {.weight_offset = 1}, .bias = true};
+
 std::string label_of(Size size) {
   constexpr std::array kSuffixes{"", "_padded", "_misaligned"};
   return fmt::format("{}x{}{}", size.rows, size.cols, kSuffixes.at(static_cast<size_t>(size.layout)));
@@ -60,6 +64,18 @@ void add_row_cases(const Table& table, Size size) {
   for (const DType from : {kFp32, DType::kBf16, DType::kFp16}) {
     add("copy", fmt::format("_from_{}", name_of(from)), copy(shape, from));
   }
+  add("scale", "", scale(shape, false, false, false));
+  add("scale", "_add", scale(shape, false, true, false));
+  add("scale", "_by_row_in_place", scale(shape, true, false, true));
+  add("scale", "_by_row_add", scale(shape, true, true, false));
+  add("row_dots", "", row_dots(shape));
+  add("dropout", "", dropout(shape, 0.1F, 0, false, false));
+  add("dropout", "_in_place", dropout(shape, 0.75F, 1001, false, true));
+  add("dropout", "_add", dropout(shape, 0.3F, 7, true, false));
+  add("dequantize", "", dequantize(shape, {0, size.cols}, false));
+  add("dequantize", "_double", dequantize(shape, {0, size.cols}, true));
+  add("dequantize", "_part", dequantize(shape, {101, size.cols + 45}, false));
+  add("dequantize", "_part_double", dequantize(shape, {16347, 2 * size.cols + 45}, true));
   add("add_bias", "", add_bias(shape));
   add("sum_rows", "", sum_rows(shape));
   add("gather_rows", "", gather_rows(shape, dtype, 11, 1));
@@ -76,13 +92,27 @@ void add_row_cases(const Table& table, Size size) {
     add("norm_backward", "", norm_backward(shape, true, false));
     add("norm_backward", "_in_place", norm_backward(shape, true, true));
     add("norm_backward", "_no_branch", norm_backward(shape, false, false));
+    add("norm_forward", "_offset", norm_forward(shape, true, false, kOffsetNorm));
+    add("norm_backward", "_offset", norm_backward(shape, true, false, kOffsetNorm));
+    add("norm_backward", "_frozen", norm_backward(shape, true, true, {.frozen = true}));
   }
+  if (size.cols > 1) {  // One value less its mean is zero.
+    add("norm_forward", "_centred", norm_forward(shape, true, true, kLayerNorm));
+    add("norm_backward", "_centred", norm_backward(shape, true, true, kLayerNorm));
+    add("norm_backward", "_centred_frozen", norm_backward(shape, false, false, kFrozenLayerNorm));
+  }
+  if (size.rows > 1) {  // A lone gradient may be where the cap is flat, and has few digits there.
+    add("logit_gradient", "_soft_cap", logit_gradient(shape, 0, dtype == kFp32, 4));
+  }
+  add("activation_forward", "_ungated", ungated_forward(shape, op::Activation::kSilu));
+  add("activation_backward", "_ungated_in_place", ungated_backward(shape, op::Activation::kSilu, true));
   add("activation_forward", "_fused", activation_forward(shape, op::Activation::kSilu, 2, true));
   add("activation_backward", "_in_place", activation_backward(shape, op::Activation::kSilu, 2, true));
   add("logit_gradient", "", logit_gradient(shape, 0, false));
   if (dtype == kFp32) {
     add("logit_gradient", "_in_place", logit_gradient(shape, 0, true));
     add("logit_statistics", "", logit_statistics(size.rows, size.cols, 0));
+    add("logit_statistics", "_soft_cap", logit_statistics(size.rows, size.cols, 0, 4));
     add("sum_squares", "", sum_squares(size.rows, size.cols));
   }
 }
@@ -100,6 +130,9 @@ void add_special_cases(const Table& table) {
       table.add("activation_backward", label, kPadded,
                 activation_backward({dtype, 13, 75}, activation, deviation, false));
     }
+    const std::string label = fmt::format("{}_ungated", name);
+    table.add("activation_forward", label, kPadded, ungated_forward({dtype, 13, 75}, activation));
+    table.add("activation_backward", label, kPadded, ungated_backward({dtype, 13, 75}, activation, false));
   }
 
   table.add("rotary", "no_tokens", kDense, rotary({dtype, 0, 64}, 64, 64, false));
@@ -119,12 +152,58 @@ void add_special_cases(const Table& table) {
   table.add("adamw", "zero_gradient", kDense, adamw(dtype, 300, 0));
   table.add("gather_rows", "empty_table", kDense, gather_rows({dtype, 5, 24}, dtype, 0, 1));
   table.add("logit_gradient", "large_logits", kDense, logit_gradient({dtype, 4, 1001}, 200, false));
+  table.add("logit_gradient", "soft_cap30", kDense, logit_gradient({dtype, 4, 1001}, 0, false, 30));
+  table.add("dropout", "rate0", kPadded, dropout({dtype, 9, 65}, 0, 0, false, false));
+  table.add("scale", "add_in_place", kPadded, scale({dtype, 9, 65}, true, true, true));
+  table.add("norm_forward", "large_mean", kDense,
+            norm_forward({dtype, 9, 200}, false, false, {.kind = {true}, .mean = 10}));
   if (dtype != kFp32) return;
 
+  table.add("logit_statistics", "large_logits_soft_cap30", kDense, logit_statistics(4, 1001, 200, 30));
+  table.add("logit_statistics", "negative_logits_soft_cap30", kDense, logit_statistics(4, 1001, -20, 30));
   table.add("logit_statistics", "large_logits", kDense, logit_statistics(4, 1001, 200));
   table.add("logit_statistics", "negative_logits", kDense, logit_statistics(4, 1001, -200));
   table.add("logit_statistics", "3x49152", kDense, logit_statistics(3, 49152, 0));
   table.add("sum_squares", "1x1200001", kDense, sum_squares(1, 1200001));
+}
+
+void add_dequantize_cases(const Table& table) {
+  const auto add = [&](const std::string& label, Size size, Nf4Place place) {
+    const Shape out{table.dtype, size.rows, size.cols};
+    table.add("dequantize", label, size.layout, dequantize(out, place, false));
+    table.add("dequantize", label + "_double", size.layout, dequantize(out, place, true));
+  };
+  add("every_phase", {64, 200, kDense}, {0, 257});
+  add("half_blocks", {40, 288, kDense}, {288, 576});
+  add("whole_blocks_of_a_wider_matrix", {19, 1088, kPadded}, {3 * 2176 + 1088, 2176});
+  add("long_rows", {2, 40000, kDense}, {40000, 40000});
+  add("beyond_32_bits", {3, 131, kPadded}, {(int64_t{1} << 32) - 200, 150});
+}
+
+void add_group_norm_cases(const Table& table) {
+  for (const auto& [size, n] : {std::pair<Size, int64_t>{{0, 128, kDense}, 64},
+                                {{3, 0, kPadded}, 64},
+                                {{1, 7, kDense}, 7},
+                                {{5, 72, kMisaligned}, 24},
+                                {{9, 195, kPadded}, 65},
+                                {{33, 256, kDense}, 64},
+                                {{259, 160, kPadded}, 80},
+                                {{6, 384, kMisaligned}, 128},
+                                {{7, 512, kPadded}, 256},
+                                {{70, 576, kDense}, 576},
+                                {{3, 8209, kPadded}, 8209}}) {
+    const Shape shape{table.dtype, size.rows, size.cols};
+    for (const auto& [name, variant] : {std::pair{"", NormVariant{}},
+                                        {"_offset", kOffsetNorm},
+                                        {"_centred", kLayerNorm},
+                                        {"_centred_frozen", kFrozenLayerNorm}}) {
+      const std::string label = fmt::format("{}_by{}{}", label_of(size), n, name);
+      const bool in_place = variant.bias;
+      table.add("group_norm_forward", label, size.layout, group_norm_forward(shape, n, variant));
+      table.add("group_norm_backward", label + (in_place ? "_in_place" : ""), size.layout,
+                group_norm_backward(shape, n, in_place, variant));
+    }
+  }
 }
 
 void add_matmul_cases(const Table& table) {
@@ -207,6 +286,8 @@ std::vector<Case> make_cases() {
     const Table table{cases, dtype};
     for (const Size size : kSizes) add_row_cases(table, size);
     add_special_cases(table);
+    add_dequantize_cases(table);
+    add_group_norm_cases(table);
     add_matmul_cases(table);
     add_attention_cases(table);
   }

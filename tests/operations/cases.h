@@ -14,10 +14,12 @@
 
 namespace preftune::cases {
 
-using Operation = std::variant<op::Zero, op::Copy, op::Matmul, op::AddBias, op::SumRows, op::GatherRows,
-                               op::ScatterAddRows, op::NormForward, op::NormBackward, op::Rotary, op::ActivationForward,
-                               op::ActivationBackward, op::AttentionForward, op::AttentionBackward, op::LogitStatistics,
-                               op::LogitGradient, op::SumSquares, op::AdamW>;
+using Operation =
+    std::variant<op::Zero, op::Copy, op::Scale, op::RowDots, op::Dropout, op::Dequantize, op::Matmul, op::AddBias,
+                 op::SumRows, op::GatherRows, op::ScatterAddRows, op::NormForward, op::NormBackward,
+                 op::GroupNormForward, op::GroupNormBackward, op::Rotary, op::ActivationForward, op::ActivationBackward,
+                 op::AttentionForward, op::AttentionBackward, op::LogitStatistics, op::LogitGradient, op::SumSquares,
+                 op::AdamW>;
 
 // Makes the operands, and returns the operation on them. A backward case runs its forward pass here.
 using Prepare = std::function<Operation(Operands&)>;

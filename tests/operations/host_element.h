@@ -25,4 +25,8 @@ inline void set(const Tensor& tensor, int64_t row, int64_t col, double value) {
   }
 }
 
+inline void add(const Tensor& tensor, int64_t row, int64_t col, double value) {
+  set(tensor, row, col, get(tensor, row, col) + value);
+}
+
 }  // namespace preftune::cases

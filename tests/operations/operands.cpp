@@ -76,6 +76,15 @@ Tensor Operands::integers(const char* name, std::span<const int32_t> values) {
              [&](const Tensor& host) { convert_on_host(host, view_of(values)); });
 }
 
+Tensor Operands::random_bits(const char* name, int64_t rows, int64_t cols) {
+  const RandomStream random = RandomStream(0).fork(name);
+  return add(name, {DType::kInt32, rows, cols}, Accuracy::kExact, [&](const Tensor& host) {
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t col = 0; col < cols; ++col) host.row<uint32_t>(row)[col] = random.bits(row * cols + col);
+    }
+  });
+}
+
 std::span<const op::Segment> Operands::keep(std::span<const op::Segment> segments) {
   require(segments_.empty(), "a case has one list of segments");
   segments_.assign(segments.begin(), segments.end());

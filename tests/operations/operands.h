@@ -39,6 +39,7 @@ class Operands {
   // Starts as NaN, so that it shows when an element is read, or is left unwritten.
   Tensor output(const char* name, Shape shape, Accuracy accuracy = Accuracy::kFp32);
   Tensor integers(const char* name, std::span<const int32_t> values);
+  Tensor random_bits(const char* name, int64_t rows, int64_t cols);  // int32
   std::span<const op::Segment> keep(std::span<const op::Segment> segments);
 
   Result download() const;

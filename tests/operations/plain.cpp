@@ -8,15 +8,12 @@
 
 #include "base/error.h"
 #include "operations/host_element.h"
+#include "tensor/nf4.h"
 
 namespace preftune::cases {
 namespace {
 
 constexpr std::align_val_t kAlignment{256};
-
-void add(const Tensor& tensor, int64_t row, int64_t col, double value) {
-  set(tensor, row, col, get(tensor, row, col) + value);
-}
 
 int32_t integer(const Tensor& vector, int64_t index) { return vector.row<int32_t>()[index]; }
 
@@ -25,6 +22,10 @@ void for_each_element(const Tensor& tensor, const Body& body) {
   for (int64_t row = 0; row < tensor.rows; ++row) {
     for (int64_t col = 0; col < tensor.cols; ++col) body(row, col);
   }
+}
+
+double get_or_one(const Tensor& optional, int64_t row, int64_t col) {
+  return optional.empty() ? 1 : get(optional, row, col);
 }
 
 struct Activated {
@@ -46,6 +47,12 @@ Activated activate(op::Activation activation, double x) {
   return {x * (1 + t) / 2, (1 + t) / 2 + x * (1 - t * t) / 2 * root * (1 + 3 * 0.044715 * x * x)};
 }
 
+Activated cap(float soft_cap, double logit) {
+  if (soft_cap <= 0) return {logit, 1};
+  const double t = std::tanh(logit / soft_cap);
+  return {soft_cap * t, 1 - t * t};
+}
+
 }  // namespace
 
 double PlainBackend::peak_flops(DType) { throw Error("the plain loops are a reference, and have no peak rate"); }
@@ -58,6 +65,42 @@ void PlainBackend::run(const op::Zero& op) {
 
 void PlainBackend::run(const op::Copy& op) {
   for_each_element(op.to, [&](int64_t i, int64_t j) { set(op.to, i, j, get(op.from, i, j)); });
+}
+
+void PlainBackend::run(const op::Scale& op) {
+  for_each_element(op.out, [&](int64_t i, int64_t j) {
+    (op.accumulate ? add : set)(op.out, i, j, op.scale * get_or_one(op.row_scales, 0, i) * get(op.in, i, j));
+  });
+}
+
+void PlainBackend::run(const op::RowDots& op) {
+  for (int64_t i = 0; i < op.a.rows; ++i) {
+    double sum = 0;
+    for (int64_t j = 0; j < op.a.cols; ++j) sum += get(op.a, i, j) * get(op.b, i, j);
+    set(op.out, 0, i, sum);
+  }
+}
+
+void PlainBackend::run(const op::Dropout& op) {
+  for_each_element(op.out, [&](int64_t i, int64_t j) {
+    const bool kept = op::dropout_keeps(op.seed, integer(op.row_keys, i), op.first_column + j, op.rate);
+    (op.accumulate ? add : set)(op.out, i, j, kept ? get(op.in, i, j) / (1.0 - op.rate) : 0);
+  });
+}
+
+// In fp32, since the format fixes each rounding.
+void PlainBackend::run(const op::Dequantize& op) {
+  for_each_element(op.out, [&](int64_t i, int64_t j) {
+    const int64_t row_start = op.first_index + i * op.global_cols;
+    const int64_t block = (row_start + j) / kNf4Block;
+    const int64_t in_row = block - row_start / kNf4Block;
+    const float scale = op.scale_codes.empty() ? op.scales.row<float>(i)[in_row]
+                                               : op.scale_codes.row<float>()[op.scales.row<uint8_t>(i)[in_row]] *
+                                                         op.scale_scales.row<float>()[block / kNf4ScaleBlock] +
+                                                     op.scale_offset;
+    const uint8_t byte = op.codes.row<uint8_t>(i)[j / 2];
+    set(op.out, i, j, kNf4Codes.at(j % 2 == 0 ? byte / 16 : byte % 16) * scale);
+  });
 }
 
 void PlainBackend::run(const op::Matmul& op) {
@@ -103,39 +146,6 @@ void PlainBackend::run(const op::ScatterAddRows& op) {
   }
 }
 
-void PlainBackend::run(const op::NormForward& op) {
-  const int64_t n = op.out.cols;
-  for (int64_t i = 0; i < op.out.rows; ++i) {
-    double squares = 0;
-    for (int64_t j = 0; j < n; ++j) {
-      set(op.sum, i, j, get(op.residual, i, j) + (op.branch.empty() ? 0 : get(op.branch, i, j)));
-      squares += get(op.sum, i, j) * get(op.sum, i, j);
-    }
-    const double inverse = 1 / std::sqrt(squares / n + op.epsilon);
-    set(op.inverse_scale, 0, i, inverse);
-    for (int64_t j = 0; j < n; ++j) set(op.out, i, j, get(op.sum, i, j) * inverse * get(op.weight, 0, j));
-  }
-}
-
-void PlainBackend::run(const op::NormBackward& op) {
-  const int64_t n = op.sum.cols;
-  const auto normed = [&](int64_t i, int64_t j) { return get(op.sum, i, j) * get(op.inverse_scale, 0, i); };
-  const auto weighted = [&](int64_t i, int64_t j) { return get(op.out_gradient, i, j) * get(op.weight, 0, j); };
-  for (int64_t j = 0; j < n; ++j) {
-    double sum = 0;
-    for (int64_t i = 0; i < op.sum.rows; ++i) sum += get(op.out_gradient, i, j) * normed(i, j);
-    add(op.weight_gradient, 0, j, sum);
-  }
-  for (int64_t i = 0; i < op.sum.rows; ++i) {
-    double along = 0;
-    for (int64_t j = 0; j < n; ++j) along += weighted(i, j) * normed(i, j) / n;
-    for (int64_t j = 0; j < n; ++j) {
-      add(op.residual_gradient, i, j, get(op.inverse_scale, 0, i) * (weighted(i, j) - normed(i, j) * along));
-      if (!op.branch_gradient.empty()) set(op.branch_gradient, i, j, get(op.residual_gradient, i, j));
-    }
-  }
-}
-
 void PlainBackend::run(const op::Rotary& op) {
   const int64_t half = op.table.cols / 2;
   for_each_element(op.heads, [&](int64_t i, int64_t j) {
@@ -152,7 +162,7 @@ void PlainBackend::run(const op::Rotary& op) {
 
 void PlainBackend::run(const op::ActivationForward& op) {
   for_each_element(op.out, [&](int64_t i, int64_t j) {
-    set(op.out, i, j, activate(op.activation, get(op.gate, i, j)).value * get(op.up, i, j));
+    set(op.out, i, j, activate(op.activation, get(op.gate, i, j)).value * get_or_one(op.up, i, j));
   });
 }
 
@@ -160,28 +170,30 @@ void PlainBackend::run(const op::ActivationBackward& op) {
   for_each_element(op.gate, [&](int64_t i, int64_t j) {
     const Activated gate = activate(op.activation, get(op.gate, i, j));
     const double gradient = get(op.out_gradient, i, j);
-    set(op.gate_gradient, i, j, gradient * get(op.up, i, j) * gate.slope);
-    set(op.up_gradient, i, j, gradient * gate.value);
+    set(op.gate_gradient, i, j, gradient * get_or_one(op.up, i, j) * gate.slope);
+    if (!op.up.empty()) set(op.up_gradient, i, j, gradient * gate.value);
   });
 }
 
 void PlainBackend::run(const op::LogitStatistics& op) {
   for (int64_t i = 0; i < op.out.rows; ++i) {
+    const auto logit = [&](int64_t j) { return cap(op.soft_cap, get(op.logits, i, j)).value; };
     double largest = -std::numeric_limits<double>::infinity();
-    for (int64_t j = 0; j < op.logits.cols; ++j) largest = std::max(largest, get(op.logits, i, j));
+    for (int64_t j = 0; j < op.logits.cols; ++j) largest = std::max(largest, logit(j));
     double sum = 0;
-    for (int64_t j = 0; j < op.logits.cols; ++j) sum += std::exp(get(op.logits, i, j) - largest);
+    for (int64_t j = 0; j < op.logits.cols; ++j) sum += std::exp(logit(j) - largest);
     const int32_t label = integer(op.labels, i);
     set(op.out, i, 0, largest);
     set(op.out, i, 1, sum);
-    set(op.out, i, 2, label < 0 ? 0 : get(op.logits, i, label));
+    set(op.out, i, 2, label < 0 ? 0 : logit(label));
   }
 }
 
 void PlainBackend::run(const op::LogitGradient& op) {
   for_each_element(op.out, [&](int64_t i, int64_t j) {
-    const double probability = std::exp(get(op.logits, i, j) - get(op.log_sum_exp, 0, i));
-    set(op.out, i, j, get(op.weights, 0, i) * ((j == integer(op.labels, i) ? 1 : 0) - probability));
+    const Activated logit = cap(op.soft_cap, get(op.logits, i, j));
+    const double probability = std::exp(logit.value - get(op.log_sum_exp, 0, i));
+    set(op.out, i, j, get(op.weights, 0, i) * ((j == integer(op.labels, i) ? 1 : 0) - probability) * logit.slope);
   });
 }
 

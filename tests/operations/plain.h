@@ -20,6 +20,10 @@ class PlainBackend final : public Backend {
 
   void run(const op::Zero& op) override;
   void run(const op::Copy& op) override;
+  void run(const op::Scale& op) override;
+  void run(const op::RowDots& op) override;
+  void run(const op::Dropout& op) override;
+  void run(const op::Dequantize& op) override;
   void run(const op::Matmul& op) override;
   void run(const op::AddBias& op) override;
   void run(const op::SumRows& op) override;
@@ -27,6 +31,8 @@ class PlainBackend final : public Backend {
   void run(const op::ScatterAddRows& op) override;
   void run(const op::NormForward& op) override;
   void run(const op::NormBackward& op) override;
+  void run(const op::GroupNormForward& op) override;
+  void run(const op::GroupNormBackward& op) override;
   void run(const op::Rotary& op) override;
   void run(const op::ActivationForward& op) override;
   void run(const op::ActivationBackward& op) override;

@@ -70,6 +70,16 @@ std::vector<Timing> timing_cases(ModelSize size, DType dtype) {
     add_product(fmt::format("{}_input_gradient", name), {rows, in, out});
     add_product(fmt::format("{}_weight_gradient", name), {out, in, rows, true, false, true, true});
   }
+  // An adapter on the up projection: x A^T, then that times B^T, and the gradients of both products.
+  for (const int64_t rank : {8, 16, 64}) {
+    const auto name = [&](const char* step) { return fmt::format("lora{}_{}", rank, step); };
+    add_product(name("a_forward"), {tokens, rank, model.hidden, false, true});
+    add_product(name("b_forward"), {tokens, model.intermediate, rank, false, true, true});
+    add_product(name("b_input_gradient"), {tokens, rank, model.intermediate});
+    add_product(name("a_input_gradient"), {tokens, model.hidden, rank, false, false, true});
+    add_product(name("b_weight_gradient"), {model.intermediate, rank, tokens, true, false, true, true});
+    add_product(name("a_weight_gradient"), {rank, model.hidden, tokens, true, false, true, true});
+  }
   add("attention_forward", "pairs", attention_forward(dtype, attention), 4 * scores * q, 2 * tokens * (q + kv) * t);
   add("attention_backward", "pairs", attention_backward(dtype, attention), 10 * scores * q, 4 * tokens * (q + kv) * t);
 
@@ -81,6 +91,17 @@ std::vector<Timing> timing_cases(ModelSize size, DType dtype) {
   const int64_t weights = model.vocabulary * model.hidden;
   const auto silu = op::Activation::kSilu;
   add("copy", "from_fp32", copy(stream, DType::kFp32), 0, in_stream * (4 + t));
+  const Shape gate_up{dtype, 2 * model.intermediate, model.hidden};
+  const int64_t in_gate_up = gate_up.rows * gate_up.cols;
+  const int64_t dequantized = in_gate_up * t + in_gate_up / 2;
+  add("copy", "gate_up_from_bf16", copy(gate_up, DType::kBf16), 0, in_gate_up * (2 + t));
+  add("dequantize", "gate_up", dequantize(gate_up, {0, model.hidden}, false), 0, dequantized + in_gate_up / 16);
+  add("dequantize", "gate_up_double", dequantize(gate_up, {0, model.hidden}, true), 0, dequantized + in_gate_up / 64);
+  add("dequantize", "gate_up_odd_phases", dequantize(gate_up, {1, model.hidden + 1}, true), 0,
+      dequantized + in_gate_up / 64);
+  add("scale", "stream", scale(stream, true, true, false), 0, in_stream * 3 * t);
+  add("row_dots", "stream", row_dots(stream), 0, in_stream * 2 * t);
+  add("dropout", "stream", dropout(stream, 0.05F, 0, false, false), 0, in_stream * 2 * t);
   add("add_bias", "stream", add_bias(stream), 0, in_stream * 2 * t);
   add("sum_rows", "stream", sum_rows(stream), 0, in_stream * t);
   add("gather_rows", "stream", gather_rows(stream, dtype, tokens, 1), 0, in_stream * 2 * t);
@@ -88,6 +109,9 @@ std::vector<Timing> timing_cases(ModelSize size, DType dtype) {
       in_stream * (8 + t));
   add("norm_forward", "stream", norm_forward(stream, true, false), 0, in_stream * (8 + 2 * t));
   add("norm_backward", "stream", norm_backward(stream, true, false), 0, in_stream * (12 + 2 * t));
+  const Shape queries{dtype, tokens, q};
+  add("group_norm_forward", "q", group_norm_forward(queries, attention.head_size, {}), 0, tokens * q * 2 * t);
+  add("group_norm_backward", "q", group_norm_backward(queries, attention.head_size, false, {}), 0, tokens * q * 3 * t);
   add("rotary", "qk", rotary({dtype, tokens, q + kv}, attention.head_size, attention.head_size, false), 0,
       tokens * (q + kv) * 2 * t);
   add("activation_forward", "silu", activation_forward(inner, silu, 1, true), 0, in_inner * 3 * t);
