@@ -19,3 +19,6 @@ foreach(source IN LISTS sources)
   endif()
   set_source_files_properties(${source} PROPERTIES COMPILE_DEFINITIONS "HWY_DISABLED_TARGETS=(~(${targets}${extra}))")
 endforeach()
+
+# NF4 rounds a scale's product before the sum, so the two must not fuse.
+set_source_files_properties(dequantize.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)

@@ -47,13 +47,14 @@ HWY_INLINE Distribution distribution(op::Activation activation, Vector x) {
 
 void activation_forward(const op::ActivationForward& op, Range rows) {
   const op::Activation activation = op.activation;
+  const bool gated = !op.up.empty();
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     const Row out = row_of(op.out, row);
     const Row gate = row_of(op.gate, row);
-    const Row up = row_of(op.up, row);
+    const Row up = gated ? row_of(op.up, row) : Row{};
     for (int64_t i = 0; i < out.size; i += kLanes) {
       const Vector x = load(gate, i);
-      const Vector factor = x * load(up, i);
+      const Vector factor = gated ? x * load(up, i) : x;
       store(out, i, factor * distribution(activation, x).below);
     }
   }
@@ -61,19 +62,20 @@ void activation_forward(const op::ActivationForward& op, Range rows) {
 
 void activation_backward(const op::ActivationBackward& op, Range rows) {
   const op::Activation activation = op.activation;
+  const bool gated = !op.up.empty();
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     const Row gate_gradient = row_of(op.gate_gradient, row);
-    const Row up_gradient = row_of(op.up_gradient, row);
+    const Row up_gradient = gated ? row_of(op.up_gradient, row) : Row{};
     const Row out_gradient = row_of(op.out_gradient, row);
     const Row gate = row_of(op.gate, row);
-    const Row up = row_of(op.up, row);
+    const Row up = gated ? row_of(op.up, row) : Row{};
     for (int64_t i = 0; i < gate.size; i += kLanes) {
       const Vector x = load(gate, i);
       const Vector gradient = load(out_gradient, i);
-      const Vector factor = gradient * load(up, i);
+      const Vector factor = gated ? gradient * load(up, i) : gradient;
       const Distribution at_x = distribution(activation, x);
       store(gate_gradient, i, factor * hn::MulAdd(x, at_x.density, at_x.below));
-      store(up_gradient, i, gradient * x * at_x.below);
+      if (gated) store(up_gradient, i, gradient * x * at_x.below);
     }
   }
 }

@@ -48,6 +48,10 @@ class CpuBackend final : public Backend {
 
   void run(const op::Zero& op) override { cpu::run(workers_, op); }
   void run(const op::Copy& op) override { cpu::run(workers_, op); }
+  void run(const op::Scale& op) override { cpu::run(workers_, op); }
+  void run(const op::RowDots& op) override { cpu::run(workers_, op); }
+  void run(const op::Dropout& op) override { cpu::run(workers_, op); }
+  void run(const op::Dequantize& op) override { cpu::run(workers_, op); }
   void run(const op::Matmul& op) override { multiplier_.run(op); }
   void run(const op::AddBias& op) override { cpu::run(workers_, op); }
   void run(const op::SumRows& op) override { cpu::run(workers_, op); }
@@ -55,6 +59,8 @@ class CpuBackend final : public Backend {
   void run(const op::ScatterAddRows& op) override { cpu::run(workers_, op); }
   void run(const op::NormForward& op) override { cpu::run(workers_, op); }
   void run(const op::NormBackward& op) override { cpu::run(workers_, op); }
+  void run(const op::GroupNormForward& op) override { cpu::run(workers_, op); }
+  void run(const op::GroupNormBackward& op) override { cpu::run(workers_, op); }
   void run(const op::Rotary& op) override { cpu::run(workers_, op); }
   void run(const op::ActivationForward& op) override { cpu::run(workers_, op); }
   void run(const op::ActivationBackward& op) override { cpu::run(workers_, op); }

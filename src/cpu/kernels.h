@@ -8,12 +8,18 @@ namespace preftune::cpu {
 
 void run(Workers& workers, const op::Zero& op);
 void run(Workers& workers, const op::Copy& op);
+void run(Workers& workers, const op::Scale& op);
+void run(Workers& workers, const op::RowDots& op);
+void run(Workers& workers, const op::Dropout& op);
+void run(Workers& workers, const op::Dequantize& op);
 void run(Workers& workers, const op::AddBias& op);
 void run(Workers& workers, const op::SumRows& op);
 void run(Workers& workers, const op::GatherRows& op);
 void run(Workers& workers, const op::ScatterAddRows& op);
 void run(Workers& workers, const op::NormForward& op);
 void run(Workers& workers, const op::NormBackward& op);
+void run(Workers& workers, const op::GroupNormForward& op);
+void run(Workers& workers, const op::GroupNormBackward& op);
 void run(Workers& workers, const op::Rotary& op);
 void run(Workers& workers, const op::ActivationForward& op);
 void run(Workers& workers, const op::ActivationBackward& op);

@@ -23,6 +23,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 using Floats = hn::CappedTag<float, 16>;
 using Vector = hn::Vec<Floats>;
+using Words = hn::Vec<hn::RebindToUnsigned<Floats>>;
 constexpr Floats kFloats;
 constexpr hn::RebindToUnsigned<Floats> kWords;
 constexpr hn::Rebind<uint16_t, Floats> kHalves;

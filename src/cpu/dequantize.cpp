@@ -1,0 +1,94 @@
+#include <algorithm>
+#include <bit>
+
+#include "cpu/kernels.h"
+#include "tensor/nf4.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/dequantize.cpp"
+#include <hwy/foreach_target.h>
+
+#include "cpu/vector-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace preftune::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr int64_t kCodesInWord = 8;
+static_assert(std::endian::native == std::endian::little);
+
+HWY_INLINE Vector look_up(Words indices) {
+  if constexpr (kLanes == 1) return splat(kNf4Codes[hn::GetLane(indices)]);
+  const auto lanes = hn::IndicesFromVec(kFloats, indices & hn::Set(kWords, kLanes - 1));
+  Vector codes = hn::TableLookupLanes(load(kNf4Codes.data()), lanes);
+  for (uint32_t first = kLanes; first < kNf4Codes.size(); first += kLanes) {
+    codes = hn::IfThenElse(hn::RebindMask(kFloats, indices < hn::Set(kWords, first)), codes,
+                           hn::TableLookupLanes(load(kNf4Codes.data() + first), lanes));
+  }
+  return codes;
+}
+
+// The codes of a row from column `at`, a multiple of kLanes. Column c is the half byte c ^ 1 of its word.
+HWY_INLINE Vector load_codes(const uint32_t* words, uint64_t last_word, uint64_t at) {
+  const uint64_t word = at / kCodesInWord;
+  Words packed = hn::Set(kWords, words[word]);
+  if constexpr (kLanes > kCodesInWord) {
+    packed =
+        hn::IfThenElse(hn::FirstN(kWords, kCodesInWord), packed, hn::Set(kWords, words[std::min(word + 1, last_word)]));
+  }
+  Words places = hn::Iota(kWords, 0) & hn::Set(kWords, kCodesInWord - 1);
+  if constexpr (kLanes < kCodesInWord) places = places + hn::Set(kWords, at % kCodesInWord);
+  return look_up((packed >> hn::ShiftLeft<2>(places ^ hn::Set(kWords, 1))) & hn::Set(kWords, 15));
+}
+
+struct RowScales {
+  const void* stored;
+  const float* codes;  // Null without double quantisation.
+  const float* scales;
+  float offset;
+  uint64_t first_block;  // In the global matrix.
+
+  HWY_INLINE float operator[](uint64_t block) const {
+    if (codes == nullptr) return static_cast<const float*>(stored)[block];
+    return codes[static_cast<const uint8_t*>(stored)[block]] * scales[(first_block + block) / kNf4ScaleBlock] + offset;
+  }
+};
+
+// Vectors start at multiples of kLanes in the row, wherever blocks start. So a vector may need two blocks' scales.
+void dequantize(const op::Dequantize& op, Range rows) {
+  const int64_t last_word = (op.out.cols - 1) / kCodesInWord;
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    const Row out = row_of(op.out, row);
+    const auto* words = op.codes.row<const uint32_t>(row);
+    const uint64_t first = op.first_index + row * op.global_cols;
+    const RowScales scales{op.scales.address(row), op.scale_codes.empty() ? nullptr : op.scale_codes.row<float>(),
+                           op.scale_scales.row<float>(), op.scale_offset, first / kNf4Block};
+    int64_t boundary = kNf4Block - first % kNf4Block;
+    for (int64_t at = 0, block = 0; at < out.size; ++block, boundary += kNf4Block) {
+      const int64_t end = std::min(boundary, out.size);
+      const Vector scale = splat(scales[block]);
+      for (; at + kLanes <= end; at += kLanes) store_whole(out, at, load_codes(words, last_word, at) * scale);
+      if (at >= end) continue;
+      const Vector next = end < out.size ? splat(scales[block + 1]) : scale;
+      store(out, at, load_codes(words, last_word, at) * hn::IfThenElse(hn::FirstN(kFloats, end - at), scale, next));
+      at += kLanes;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace preftune::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace preftune::cpu {
+
+HWY_EXPORT(dequantize);
+
+void run(Workers& workers, const op::Dequantize& op) {
+  workers.for_blocks(Blocks::of_rows(op.out),
+                     [&](const Block& block) { HWY_DYNAMIC_DISPATCH(dequantize)(op, block.rows); });
+}
+
+}  // namespace preftune::cpu
+#endif
