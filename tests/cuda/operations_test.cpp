@@ -17,9 +17,14 @@ namespace {
 std::vector<Case> cuda_cases() {
   std::vector<Case> cases = all_cases();
   const DType half = DType::kFp16;
-  cases.push_back({"norm_backward/fp16/4200x8", half, Layout::kDense, norm_backward({half, 4200, 8}, true, true)});
+  cases.push_back({"norm_backward/fp16/4200x264", half, Layout::kDense, norm_backward({half, 4200, 264}, true, true)});
   cases.push_back({"norm_backward/fp16/9x8200", half, Layout::kDense, norm_backward({half, 9, 8200}, true, true)});
   cases.push_back({"norm_forward/fp16/3x8200", half, Layout::kDense, norm_forward({half, 3, 8200}, true, true)});
+  // The widest group that shares a block, and one whose sums do not fit into shared memory.
+  for (const int64_t n : {512, 8200}) {
+    cases.push_back({"group_norm_backward/fp16/9x2_groups_of_" + std::to_string(n), half, Layout::kDense,
+                     group_norm_backward({half, 9, 2 * n}, n, true, {.kind = {.centred = true}})});
+  }
   cases.push_back({"sum_rows/fp16/66000x8", half, Layout::kDense, sum_rows({half, 66000, 8})});
   cases.push_back({"sum_squares/fp32/5x40001", DType::kFp32, Layout::kMisaligned, sum_squares(5, 40001)});
   return cases;
