@@ -21,9 +21,18 @@ struct SoftCap {
     if (limit <= 0) return slopes;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const float ratio = tanhf(logits[i] * inverse);
-      logits[i] = limit * ratio;
-      slopes[i] -= ratio * ratio;
+      const float x = logits[i] * inverse;
+      if (fabsf(x) > 2) {
+        // Here tanh x has lost the digits of its gap to 1, which decide the slope, and the softmax of such logits.
+        const float small = expf(-2 * fabsf(x));
+        const float gap = __fdividef(2 * small, 1 + small);
+        logits[i] = copysignf(limit - limit * gap, x);
+        slopes[i] = gap * (2 - gap);
+      } else {
+        const float ratio = tanhf(x);
+        logits[i] = limit * ratio;
+        slopes[i] = 1 - ratio * ratio;
+      }
     }
     return slopes;
   }
