@@ -11,7 +11,7 @@
 #include <cmath>
 
 #include "backend/operations.h"
-#include "cpu/vector-inl.h"
+#include "cpu/row_sum-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace preftune::cpu::HWY_NAMESPACE {
@@ -24,9 +24,9 @@ class Centred {
  public:
   HWY_INLINE Centred(Row x, op::NormKind kind) : x_(x) {
     if (!kind.centred) return;
-    Vector sums = splat(0);
-    for (int64_t i = 0; i < x.size; i += kLanes) sums = sums + load(x, i);
-    mean_ = sum_of(sums) / x.size;
+    RowSum sums;
+    for (int64_t i = 0; i < x.size; i += kLanes) sums.add(load(x, i));
+    mean_ = sums.total() / x.size;
   }
 
   // Lanes beyond the end are zero.
@@ -36,12 +36,12 @@ class Centred {
   }
 
   HWY_INLINE float inverse_scale(float epsilon) const {
-    Vector squares = splat(0);
+    RowSum squares;
     for (int64_t i = 0; i < x_.size; i += kLanes) {
       const Vector y = at(i);
-      squares = hn::MulAdd(y, y, squares);
+      squares.add(y * y);
     }
-    return 1 / std::sqrt(sum_of(squares) / x_.size + epsilon);
+    return 1 / std::sqrt(squares.total() / x_.size + epsilon);
   }
 
  private:
@@ -76,18 +76,18 @@ class NormGradient {
         weight_(parameter_row(op.weight)),
         offset_(op.kind.weight_offset),
         inverse_(inverse) {
-    Vector sums = splat(0);
-    Vector products = splat(0);
+    RowSum sums;
+    RowSum products;
     for (int64_t i = 0; i < weight_.size; i += kLanes) {
       const Vector x = y.at(i) * splat(inverse);
       const Vector incoming = load(out_gradient, i);
       const Vector g = incoming * weight_at(i);
-      sums = sums + g;
-      products = hn::MulAdd(g, x, products);
+      sums.add(g);
+      products.add(g * x);
       if (weight_sums.size > 0) store(weight_sums, i, hn::MulAdd(incoming, x, load(weight_sums, i)));
     }
-    along_ = sum_of(products) / weight_.size * inverse;
-    if (op.kind.centred) mean_ = sum_of(sums) / weight_.size;
+    along_ = products.total() / weight_.size * inverse;
+    if (op.kind.centred) mean_ = sums.total() / weight_.size;
   }
 
   HWY_INLINE Vector at(int64_t i) const {

@@ -4,7 +4,7 @@
 #define HWY_TARGET_INCLUDE "cpu/row_dots.cpp"
 #include <hwy/foreach_target.h>
 
-#include "cpu/vector-inl.h"
+#include "cpu/row_sum-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace preftune::cpu::HWY_NAMESPACE {
@@ -14,9 +14,9 @@ void row_dots(const op::RowDots& op, Range rows) {
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     const Row a = row_of(op.a, row);
     const Row b = row_of(op.b, row);
-    Vector sums = splat(0);
-    for (int64_t i = 0; i < a.size; i += kLanes) sums = hn::MulAdd(load(a, i), load(b, i), sums);
-    op.out.row<float>()[row] = sum_of(sums);
+    RowSum sums;
+    for (int64_t i = 0; i < a.size; i += kLanes) sums.add(load(a, i) * load(b, i));
+    op.out.row<float>()[row] = sums.total();
   }
 }
 

@@ -9,6 +9,7 @@
 
 #include "base/random.h"
 #include "cpu/cpu_backend.h"
+#include "operations/builders.h"
 #include "operations/cases.h"
 #include "operations/host_element.h"
 
@@ -93,8 +94,9 @@ struct Variable {
 
 // Checks `backward` against central differences of the loss out . out_gradient, along a random direction.
 void expect_slopes(Backend& backend, const Operation& forward, const Tensor& out, const Operation& backward,
-                   const Tensor& out_gradient, const std::vector<Variable>& variables) {
+                   const Tensor& out_gradient, std::vector<Variable> variables) {
   constexpr double kStep = 2e-3;
+  std::erase_if(variables, [](const Variable& variable) { return variable.gradient.empty(); });
   const RandomStream direction(7);
   std::vector<double> slopes;
   for (const Variable& variable : variables) {
@@ -148,12 +150,41 @@ TEST(Operations, BackwardPassesMatchFiniteDifferences) {
       expect_slopes(*backend, forward, forward.out, operation, op->out_gradient,
                     {{op->gate, op->gate_gradient}, {op->up, op->up_gradient}});
     } else if (const auto* op = std::get_if<op::NormBackward>(&operation)) {
-      const op::NormForward forward{like(op->sum), op->inverse_scale, op->sum, op->sum, {}, op->weight, 1};
+      const op::NormForward forward{like(op->sum), op->inverse_scale, op->sum, op->sum, {}, op->weight, 1, {},
+                                    op->kind};
       expect_slopes(*backend, forward, forward.out, operation, op->out_gradient,
                     {{op->sum, op->residual_gradient, true}, {op->weight, op->weight_gradient, true}});
+    } else if (const auto* op = std::get_if<op::GroupNormBackward>(&operation)) {
+      const op::GroupNormForward forward{like(op->in), op->in, op->weight, {}, op->epsilon, op->kind};
+      expect_slopes(*backend, forward, forward.out, operation, op->out_gradient,
+                    {{op->in, op->in_gradient}, {op->weight, op->weight_gradient, true}});
     }
   }
-  EXPECT_EQ(kinds.size(), 3);
+  EXPECT_EQ(kinds.size(), 4);
+}
+
+TEST(Operations, SoftCappedLogitGradientMatchesFiniteDifferences) {
+  constexpr double kStep = 1e-2;
+  const auto backend = make_cpu_backend(1);
+  Operands operands(*backend, Layout::kDense);
+  const auto op = std::get<op::LogitGradient>(logit_gradient({DType::kFp32, 1, 21}, 0, false, 4)(operands));
+  const Tensor statistics = operands.output("statistics", {DType::kFp32, 1, 3});
+  const auto loss = [&] {
+    backend->run(op::LogitStatistics{statistics, op.logits, op.labels, op.soft_cap});
+    const double log_sum_exp = get(statistics, 0, 0) + std::log(get(statistics, 0, 1));
+    set(op.log_sum_exp, 0, 0, log_sum_exp);
+    return get(op.weights, 0, 0) * (get(statistics, 0, 2) - log_sum_exp);
+  };
+  loss();
+  backend->run(op);
+  for (int64_t j = 0; j < op.logits.cols; ++j) {
+    const double start = get(op.logits, 0, j);
+    set(op.logits, 0, j, start + kStep);
+    const double above = loss();
+    set(op.logits, 0, j, start - kStep);
+    EXPECT_NEAR(get(op.out, 0, j), (above - loss()) / (2 * kStep), 1e-4 * std::abs(get(op.weights, 0, 0))) << j;
+    set(op.logits, 0, j, start);
+  }
 }
 
 }  // namespace

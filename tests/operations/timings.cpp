@@ -56,9 +56,10 @@ std::vector<Timing> timing_cases(ModelSize size, DType dtype) {
     const Case c{fmt::format("{}/{}/{}", operation, name_of(dtype), label), dtype, Layout::kDense, std::move(prepare)};
     timings.push_back({c, flops, static_cast<double>(bytes)});
   };
-  const auto add_product = [&](const std::string& label, Product p) {
+  const auto add_product = [&](const std::string& label, Product p, Layout layout = Layout::kDense) {
     add("matmul", label, matmul(dtype, p), 2.0 * p.m * p.n * p.k,
         (p.m + p.n) * p.k * t + p.m * p.n * (p.fp32_out ? 4 : t) * (p.accumulate ? 2 : 1));
+    timings.back().c.layout = layout;
   };
 
   for (const auto& [name, rows, out, in] : {std::tuple{"qkv", tokens, q + 2 * kv, model.hidden},
@@ -70,15 +71,18 @@ std::vector<Timing> timing_cases(ModelSize size, DType dtype) {
     add_product(fmt::format("{}_input_gradient", name), {rows, in, out});
     add_product(fmt::format("{}_weight_gradient", name), {out, in, rows, true, false, true, true});
   }
-  // An adapter on the up projection: x A^T, then that times B^T, and the gradients of both products.
+  // An adapter on the up projection: x A^T, then that times B^T, and the gradients of both products. The operands
+  // are strided, as the columns of a fused projection are.
   for (const int64_t rank : {8, 16, 64}) {
-    const auto name = [&](const char* step) { return fmt::format("lora{}_{}", rank, step); };
-    add_product(name("a_forward"), {tokens, rank, model.hidden, false, true});
-    add_product(name("b_forward"), {tokens, model.intermediate, rank, false, true, true});
-    add_product(name("b_input_gradient"), {tokens, rank, model.intermediate});
-    add_product(name("a_input_gradient"), {tokens, model.hidden, rank, false, false, true});
-    add_product(name("b_weight_gradient"), {model.intermediate, rank, tokens, true, false, true, true});
-    add_product(name("a_weight_gradient"), {rank, model.hidden, tokens, true, false, true, true});
+    const auto add_step = [&](const char* step, Product p) {
+      add_product(fmt::format("lora{}_{}", rank, step), p, Layout::kPadded);
+    };
+    add_step("a_forward", {tokens, rank, model.hidden, false, true});
+    add_step("b_forward", {tokens, model.intermediate, rank, false, true, true});
+    add_step("b_input_gradient", {tokens, rank, model.intermediate});
+    add_step("a_input_gradient", {tokens, model.hidden, rank, false, false, true});
+    add_step("b_weight_gradient", {model.intermediate, rank, tokens, true, false, true, true});
+    add_step("a_weight_gradient", {rank, model.hidden, tokens, true, false, true, true});
   }
   add("attention_forward", "pairs", attention_forward(dtype, attention), 4 * scores * q, 2 * tokens * (q + kv) * t);
   add("attention_backward", "pairs", attention_backward(dtype, attention), 10 * scores * q, 4 * tokens * (q + kv) * t);
