@@ -21,6 +21,7 @@ void run_eval(const World& world, const Options& options) {
   settings.rows_per_micro_batch = settings.eval_rows_per_micro_batch;
   const Runtime runtime(world, settings.runtime);
   const ModelSource source = open_model(world, settings.model);
+  const std::optional<ModelSource> reference = open_reference(world, settings, source);
   Dataset dataset = load_dataset(world, settings.eval_file, source, settings.data, "rows");
   LoadedModel model(runtime, source);
   runtime.announce();
@@ -28,10 +29,10 @@ void run_eval(const World& world, const Options& options) {
   const std::unique_ptr<Objective> objective = make_objective(settings.objective);
   const Batch rows = all_rows(dataset);
   if (objective->needs_reference()) {
-    if (settings.reference_name_or_path.empty()) {
+    if (!reference) {
       log_warning("the model is its own reference, so all rewards are 0. Name another with ref_model_name_or_path.");
     }
-    score_reference(runtime, settings, source, model, {rows}, nullptr);
+    score_reference(runtime, settings, reference, model, {rows}, nullptr);
   }
   const Metrics metrics = BatchRunner(runtime, settings, source.config).evaluate(model.decoder, *objective, rows);
   if (world.is_first()) print_result(metrics_json(metrics));

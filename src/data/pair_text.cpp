@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cctype>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <string_view>
 
 #include "base/error.h"
@@ -76,6 +77,20 @@ Json template_variables(const Json& row) {
   return variables;
 }
 
+// Some templates pass over a role that they do not know, without a word.
+void check_roles_are_rendered(const Json& messages, const ChatTemplate& chat_template, const Json& variables) {
+  const std::string marker = "TheContentOfThisMessage";
+  std::set<std::string> checked{"user", "assistant"};
+  for (size_t i = 0; i < messages.size(); ++i) {
+    const auto role = messages[i]["role"].get<std::string>();
+    if (!column(messages[i], "content").is_string() || !checked.insert(role).second) continue;
+    Json marked = messages;
+    marked[i]["content"] = marker;
+    if (chat_template.render(marked, false, variables).find(marker) != std::string::npos) continue;
+    throw InputError("the chat template leaves out message {}, whose role is \"{}\"", i + 1, role);
+  }
+}
+
 PairText from_conversations(const Json& row, const ChatTemplate& chat_template) {
   std::array sides{as_messages(row["chosen"], "assistant"), as_messages(row["rejected"], "assistant")};
   const Json& given = column(row, "prompt");
@@ -93,6 +108,7 @@ PairText from_conversations(const Json& row, const ChatTemplate& chat_template) 
     prompt.insert(prompt.end(), sides[0].begin(), sides[0].begin() + static_cast<int64_t>(turns));
   }
   const Json variables = template_variables(row);
+  for (const Json& side : sides) check_roles_are_rendered(side, chat_template, variables);
   return {chat_template.render(prompt, prompt.back()["role"] != "assistant", variables),
           {chat_template.render(sides[0], false, variables), chat_template.render(sides[1], false, variables)},
           true};

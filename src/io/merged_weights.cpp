@@ -14,11 +14,6 @@ namespace {
 constexpr int64_t kTile = 32;      // Columns whose sums fit in registers.
 constexpr int64_t kTileRows = 16;  // Rows that use a tile of A while it is in the cache.
 
-// Old checkpoints also store buffers, of which GPT-NeoX's causal mask is named like a parameter.
-bool is_parameter(const std::string& name) {
-  return (name.ends_with(".weight") || name.ends_with(".bias")) && !name.ends_with(".attention.bias");
-}
-
 std::vector<float> read_whole(TensorSource& source, const TensorInfo& tensor, int64_t stride) {
   std::vector<float> values(tensor.rows() * stride);
   source.read(tensor, whole(tensor), {values.data(), DType::kFp32, tensor.rows(), tensor.cols(), stride});

@@ -13,6 +13,11 @@
 
 namespace preftune {
 
+// Old checkpoints also store buffers, of which GPT-NeoX's causal mask is named like a parameter.
+inline bool is_parameter(const std::string& name) {
+  return (name.ends_with(".weight") || name.ends_with(".bias")) && !name.ends_with(".attention.bias");
+}
+
 inline constexpr const char* kWeightsFile = "model.safetensors";
 inline constexpr const char* kWeightsIndexFile = "model.safetensors.index.json";
 

@@ -75,7 +75,7 @@ AdapterConfig as_asked(const LoraSettings& settings, const ModelConfig& model) {
 }  // namespace
 
 AdapterConfig choose_adapter(const LoraSettings& settings, const ModelConfig& model, const AdapterFolder* existing) {
-  const AdapterConfig asked = as_asked(settings, model);
+  AdapterConfig asked = as_asked(settings, model);
   if (existing == nullptr) return asked;
 
   AdapterConfig config = existing->config();

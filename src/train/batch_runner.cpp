@@ -13,6 +13,16 @@ namespace {
 constexpr int64_t kCpuMicroBatchTokens = 1024;
 constexpr int64_t kGpuMicroBatchTokens = 8192;
 
+// The ranks meet after each micro-batch. So however many rows there are, a wait longer than collective_timeout means
+// that a rank is stuck, and not that they have drifted apart.
+template <class Work>
+void in_rounds(const Axis& data, const std::vector<Batch>& micro_batches, const Work& work) {
+  const int64_t mine = std::ssize(micro_batches);
+  for (int64_t round = 0; data.host().max(mine) > round; ++round) {
+    if (round < mine) work(micro_batches[round], round + 1);
+  }
+}
+
 // As in TRL, DPO has this loss unless the recipe says otherwise, and ORPO only where the model asks for it.
 double router_loss_coefficient(const JobSettings& settings, const ModelConfig& model) {
   if (model.experts.count == 0) return 0;
@@ -93,14 +103,10 @@ Metrics BatchRunner::evaluate(Decoder& decoder, Objective& objective, const Batc
   const Pass pass{decoder, objective, 1 / static_cast<double>(rows.size()), false};
   const std::vector<Batch> micro_batches = my_micro_batches(rows, eval_rows_);
   Progress progress("evaluation", std::ssize(micro_batches));
-  int64_t done = 0;
-  for (const Batch& micro_batch : micro_batches) {
+  in_rounds(runtime_.mesh().data, micro_batches, [&](const Batch& micro_batch, int64_t done) {
     run(pass, micro_batch, metrics, nullptr);
-    ++done;
     progress.update(done, fmt::format("{}/{}", done, micro_batches.size()));
-  }
-  // Over a long evaluation, healthy ranks may drift further apart than the time limit for one collective.
-  runtime_.world().all().wait_for_all();
+  });
   add_up(metrics);
   Metrics named;
   for (const auto& [name, value] : metrics) named["eval_" + name] = value;
@@ -113,7 +119,7 @@ void BatchRunner::score_reference(Decoder& decoder, const Batch& batch) const {
   for (const Row* row : batch) first_score[row] = std::exchange(count, count + row->answers.size());
 
   std::vector<float> scores(count);
-  for (const Batch& rows : my_micro_batches(batch, train_rows_)) {
+  in_rounds(runtime_.mesh().data, my_micro_batches(batch, train_rows_), [&](const Batch& rows, int64_t) {
     const PackedBatch packed(rows, /*score_prompts=*/false);
     const Decoder::Record record = decoder.forward(packed.tokens(), Decoder::Keep::kOutputOnly);
     std::vector<float> logprobs = decoder.head().forward(record.hidden(), packed.targets()).logprobs;
@@ -121,7 +127,7 @@ void BatchRunner::score_reference(Decoder& decoder, const Batch& batch) const {
       size_t at = first_score[rows[i]];
       for (const std::span<float> answer : packed.values_of(i, logprobs).answers) scores[at++] = total_logprob(answer);
     }
-  }
+  });
   runtime_.mesh().data.host().overlay(scores);
   for (Row* row : batch) {
     const auto mine = std::span(scores).subspan(first_score[row], row->answers.size());

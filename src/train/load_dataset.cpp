@@ -1,5 +1,7 @@
 #include "train/load_dataset.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "base/log.h"
 
@@ -15,6 +17,11 @@ void announce(const Dataset& dataset, const std::filesystem::path& file, const L
   if (dataset.cut_prompts > 0 || dataset.cut_answers > 0) {
     log_info("           cut to max_length {}: the prompt of {} rows, an answer of {} rows", limits.row,
              format_count(dataset.cut_prompts), format_count(dataset.cut_answers));
+  }
+  const auto bare = std::ranges::count_if(dataset.rows, [](const Row& row) { return row.prompt.size() == 1; });
+  if (bare > 0 && limits.prompt > 1) {
+    log_warning("{} rows have no prompt, or one of a single token. A prompt's column must be named \"prompt\".",
+                format_count(bare));
   }
   if (dataset.skipped.empty()) return;
   log_warning("skipped {} bad rows:", format_count(std::ssize(dataset.skipped)));

@@ -24,8 +24,7 @@ void check_nothing_is_left_over(const ModelSource& source, const std::vector<Ten
   const auto* stored = dynamic_cast<const ModelWeights*>(&source.weights->base());
   if (stored == nullptr) return;
   for (const TensorInfo& tensor : stored->tensors()) {
-    const bool learnt = tensor.name.ends_with(".weight") || tensor.name.ends_with(".bias");
-    if (!learnt || !tensor.name.starts_with(source.config.names.blocks)) continue;
+    if (!is_parameter(tensor.name) || !tensor.name.starts_with(source.config.names.blocks)) continue;
     if (std::ranges::find(used, tensor.name, &TensorInfo::name) != used.end()) continue;
     throw InputError(
         "{}: the weights hold {}, for which config.json has no place. Restore the model's own config.json.",
@@ -75,7 +74,8 @@ void announce(const ModelSource& source, const Parameters& parameters) {
 }  // namespace
 
 LoadedModel::LoadedModel(const Runtime& runtime, const ModelSource& source, TensorSource* trained)
-    : parameters(runtime.device(), frozen_type(runtime, source)),
+    : source(source),
+      parameters(runtime.device(), frozen_type(runtime, source)),
       decoder({runtime.device(), runtime.mesh().tensor, parameters, source.tuning}, source.config) {
   runtime.world().together([&] {
     const std::vector<TensorInfo> tensors = parameters.global_tensors();

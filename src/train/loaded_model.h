@@ -11,6 +11,7 @@ struct LoadedModel {
   // Collective. The source must outlive the model. `trained` is a checkpoint's weights, or null for the source's own.
   LoadedModel(const Runtime& runtime, const ModelSource& source, TensorSource* trained = nullptr);
 
+  const ModelSource& source;
   Parameters parameters;
   Decoder decoder;
 };

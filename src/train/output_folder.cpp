@@ -15,6 +15,15 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kRecipeFile = "recipe.yaml";
+constexpr const char* kRecipeHeading = "# Written by preftune: every setting of this run.\n";
+constexpr std::string_view kCheckpointPrefix = "checkpoint-";
+
+void set_aside(const fs::path& path) {
+  fs::path name = path.parent_path() / ("earlier-" + path.filename().string());
+  while (fs::exists(name)) name = name.parent_path() / ("earlier-" + name.filename().string());
+  publish(path, name);
+  log_warning("{} is in this run's way, and is kept as {}.", path.string(), name.filename().string());
+}
 
 bool same_folder(const fs::path& a, const fs::path& b) {
   std::error_code absent;
@@ -34,14 +43,13 @@ void check_writable(const fs::path& folder) {
 
 }  // namespace
 
-OutputFolder::OutputFolder(const World& world, const TrainSettings& settings, const fs::path& model_folder)
-    : world_(world), settings_(settings) {
+OutputFolder::OutputFolder(const World& world, const TrainSettings& settings) : world_(world), settings_(settings) {
   if (settings.resume_from_checkpoint == "auto") {
     find_newest_whole_checkpoint();
   } else if (!settings.resume_from_checkpoint.empty()) {
     world.together([&] { resumed_.emplace(settings.resume_from_checkpoint); });
   }
-  world.on_first_rank([&] { check_usable(model_folder); });
+  world.on_first_rank([&] { check_usable(); });
 }
 
 void OutputFolder::find_newest_whole_checkpoint() {
@@ -69,11 +77,17 @@ bool OutputFolder::continues_own_run() const {
   return resumed_ && same_folder(resumed_->folder() / "..", settings_.output_dir);
 }
 
-void OutputFolder::check_usable(const fs::path& model_folder) const {
+void OutputFolder::check_usable() const {
   const fs::path& folder = settings_.output_dir;
   check_writable(folder);
-  if (same_folder(folder, model_folder)) {
-    throw InputError("output_dir {} is the folder of the model to be tuned. Choose another.", folder.string());
+  std::vector<fs::path> replaced = list_checkpoints(folder);
+  replaced.push_back(folder);
+  const ModelSettings& model = settings_.job.model;
+  for (const std::string& input :
+       {model.name_or_path, model.lora.model_dir, model.tokenizer_name_or_path, settings_.job.reference_name_or_path}) {
+    if (std::ranges::none_of(replaced, [&](const fs::path& path) { return same_folder(path, input); })) continue;
+    throw InputError("output_dir {} would replace {}, which is part of the model to be tuned. Choose another.",
+                     folder.string(), input);
   }
   if (settings_.overwrite_output_dir || continues_own_run()) return;
   const bool has_model = holds_model_weights(folder);
@@ -88,6 +102,23 @@ void OutputFolder::check_usable(const fs::path& model_folder) const {
           : "");
 }
 
+// A later `auto` must not take a checkpoint for this run's if it is of a replaced run, unreadable, or beyond the one
+// that is resumed. Only the first kind is deleted.
+void OutputFolder::clear_the_way() const {
+  const bool continues = continues_own_run();
+  for (const fs::path& folder : list_checkpoints(settings_.output_dir)) {
+    if (continues && std::stoll(folder.filename().string().substr(kCheckpointPrefix.size())) <= resumed_->state().step)
+      break;
+    if (!continues && settings_.overwrite_output_dir) {
+      fs::remove_all(folder);
+    } else if (!resumed_ || !same_folder(folder, resumed_->folder())) {
+      set_aside(folder);
+    }
+  }
+  const fs::path recipe = settings_.output_dir / kRecipeFile;
+  if (fs::exists(recipe) && !read_file(recipe).starts_with(kRecipeHeading)) set_aside(recipe);
+}
+
 void OutputFolder::open(const std::string& recipe) const {
   const fs::path& folder = settings_.output_dir;
   world_.on_first_rank([&] {
@@ -95,10 +126,8 @@ void OutputFolder::open(const std::string& recipe) const {
     fs::create_directories(folder, failure);
     if (failure)
       throw InputError("output_dir {}: cannot be made ({}). Choose another.", folder.string(), failure.message());
-    write_file(folder / kRecipeFile, recipe);
-    if (continues_own_run() || !settings_.overwrite_output_dir) return;
-    // A later `auto` must not take the replaced run's checkpoints for this one's.
-    for (const fs::path& stale : list_checkpoints(folder)) fs::remove_all(stale);
+    clear_the_way();
+    write_file(folder / kRecipeFile, kRecipeHeading + recipe);
   });
   world_.together([&] {
     if (fs::exists(folder / kRecipeFile)) return;
@@ -108,7 +137,7 @@ void OutputFolder::open(const std::string& recipe) const {
 }
 
 fs::path OutputFolder::checkpoint(int64_t step) const {
-  return settings_.output_dir / fmt::format("checkpoint-{}", step);
+  return settings_.output_dir / fmt::format("{}{}", kCheckpointPrefix, step);
 }
 
 }  // namespace preftune

@@ -14,7 +14,7 @@ namespace preftune {
 class OutputFolder {
  public:
   // Collective. Changes nothing on the disk. Refuses a run that would replace another's results unasked.
-  OutputFolder(const World& world, const TrainSettings& settings, const std::filesystem::path& model_folder);
+  OutputFolder(const World& world, const TrainSettings& settings);
 
   // Null for a fresh start.
   const Checkpoint* resumed() const { return resumed_ ? &*resumed_ : nullptr; }
@@ -29,7 +29,8 @@ class OutputFolder {
  private:
   void find_newest_whole_checkpoint();
   bool continues_own_run() const;
-  void check_usable(const std::filesystem::path& model_folder) const;
+  void check_usable() const;
+  void clear_the_way() const;
 
   const World& world_;
   const TrainSettings& settings_;

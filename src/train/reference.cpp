@@ -46,28 +46,30 @@ std::vector<Batch> unscored(std::vector<Batch> batches) {
   return batches;
 }
 
-void score_reference(const Runtime& runtime, const JobSettings& settings, const ModelSource& source, LoadedModel& model,
-                     const std::vector<Batch>& batches, const std::function<void(int64_t)>& after_batch) {
-  std::optional<ModelSource> other_source;
-  std::optional<LoadedModel> other;
-  if (!settings.reference_name_or_path.empty()) {
-    other_source = open_model(runtime.world(), {.name_or_path = settings.reference_name_or_path,
-                                                .load_in_4bit = settings.model.load_in_4bit,
-                                                .double_quantised = settings.model.double_quantised});
-    runtime.world().together([&] { check_same_tokens(source, *other_source); });
-    other.emplace(runtime, *other_source);
-  }
-  Decoder& decoder = other ? other->decoder : model.decoder;
-  const ModelSource& reference = other ? *other_source : source;
-  const int64_t total = std::ssize(batches);
-  log_info("reference  {}{}, as loaded; scoring {} batches", reference.name,
-           reference.loaded_adapter ? " with its adapter" : "", format_count(total));
+std::optional<ModelSource> open_reference(const World& world, const JobSettings& settings, const ModelSource& source) {
+  if (settings.reference_name_or_path.empty()) return std::nullopt;
+  ModelSource reference = open_model(world, {.name_or_path = settings.reference_name_or_path,
+                                             .load_in_4bit = settings.model.load_in_4bit,
+                                             .double_quantised = settings.model.double_quantised});
+  world.together([&] { check_same_tokens(source, reference); });
+  return reference;
+}
 
-  const BatchRunner runner(runtime, settings, reference.config);
+void score_reference(const Runtime& runtime, const JobSettings& settings, const std::optional<ModelSource>& separate,
+                     LoadedModel& model, const std::vector<Batch>& batches,
+                     const std::function<void(int64_t)>& after_batch) {
+  std::optional<LoadedModel> other;
+  if (separate) other.emplace(runtime, *separate);
+  LoadedModel& reference = other ? *other : model;
+  const int64_t total = std::ssize(batches);
+  log_info("reference  {}{}, as loaded; scoring {} batches", reference.source.name,
+           reference.source.loaded_adapter ? " with its adapter" : "", format_count(total));
+
+  const BatchRunner runner(runtime, settings, reference.source.config);
   Progress progress("reference", total);
   int64_t done = 0;
   for (const Batch& batch : batches) {
-    runner.score_reference(decoder, batch);
+    runner.score_reference(reference.decoder, batch);
     ++done;
     progress.update(done, fmt::format("{}/{}", done, total));
     if (after_batch) after_batch(done);
@@ -105,18 +107,6 @@ void read_reference_scores(const Checkpoint& checkpoint, const std::vector<Datas
       if (!std::isnan(row[0])) dataset->rows[i].reference.assign(row.begin(), row.end());
     }
   }
-}
-
-ReferenceProgress::ReferenceProgress(const World& world, std::filesystem::path folder, const JobSettings& settings,
-                                     std::vector<Dataset*> datasets)
-    : world_(world), folder_(std::move(folder)), datasets_(std::move(datasets)) {
-  const ModelSettings& model = settings.model;
-  state_.notes = {{"model", model.name_or_path},
-                  {"revision", model.revision},
-                  {"random_seed", model.random_init ? std::to_string(model.seed) : ""},
-                  {"adapter", model.lora.model_dir},
-                  {"nf4", fmt::format("{} {}", model.load_in_4bit, model.double_quantised)},
-                  {"reference", settings.reference_name_or_path}};
 }
 
 void ReferenceProgress::save() const {

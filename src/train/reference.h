@@ -14,10 +14,14 @@ namespace preftune {
 // Each row that has no scores yet, in the first batch that holds it.
 std::vector<Batch> unscored(std::vector<Batch> batches);
 
-// Collective. The reference is `model`, which must have its starting weights, unless the settings name another; that
-// one is loaded for the length of this call. `after_batch` is told how many batches are done.
-void score_reference(const Runtime& runtime, const JobSettings& settings, const ModelSource& source, LoadedModel& model,
-                     const std::vector<Batch>& batches, const std::function<void(int64_t)>& after_batch);
+// Collective. The reference that the settings name, if they name one.
+std::optional<ModelSource> open_reference(const World& world, const JobSettings& settings, const ModelSource& source);
+
+// Collective. The reference is `separate`, which is loaded for the length of this call, or else `model`, which must
+// then have its starting weights. `after_batch` is told how many batches are done.
+void score_reference(const Runtime& runtime, const JobSettings& settings, const std::optional<ModelSource>& separate,
+                     LoadedModel& model, const std::vector<Batch>& batches,
+                     const std::function<void(int64_t)>& after_batch);
 
 // A data set in file order, in batches for score_reference().
 std::vector<Batch> in_batches(Dataset& dataset, int64_t rows);
@@ -30,8 +34,13 @@ void read_reference_scores(const Checkpoint& checkpoint, const std::vector<Datas
 // methods are collective.
 class ReferenceProgress {
  public:
-  ReferenceProgress(const World& world, std::filesystem::path folder, const JobSettings& settings,
-                    std::vector<Dataset*> datasets);
+  // `identity` tells this reference from others.
+  ReferenceProgress(const World& world, std::filesystem::path folder, std::map<std::string, std::string> identity,
+                    std::vector<Dataset*> datasets)
+      : world_(world),
+        folder_(std::move(folder)),
+        state_{.notes = std::move(identity)},
+        datasets_(std::move(datasets)) {}
 
   void save() const;
   void restore() const;  // Does nothing unless the folder is there, and is of the same reference.

@@ -1,5 +1,9 @@
 #include "train/run_record.h"
 
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
 #include "base/error.h"
 #include "io/merge_lora.h"
 
@@ -16,14 +20,18 @@ const std::string& note(const Checkpoint& checkpoint, const std::string& name) {
 }  // namespace
 
 Notes RunIdentity::notes() const {
-  return {{"objective", objective}, {"dataset", dataset}, {"global_batch_size", std::to_string(global_batch_size)},
-          {"row_order", row_order}, {"adapter", adapter}, {"base_model", base_model}};
+  return {{"objective", objective},
+          {"dataset", dataset},
+          {"global_batch_size", std::to_string(global_batch_size)},
+          {"row_order", row_order},
+          {"adapter", adapter},
+          {"base_model", base_model},
+          {"reference_model", reference_model}};
 }
 
 void RunIdentity::check_continues(const Checkpoint& checkpoint) const {
   for (const auto& [name, now] : notes()) {
-    const auto found = checkpoint.state().notes.find(name);
-    const std::string then = found == checkpoint.state().notes.end() ? "" : found->second;
+    const std::string& then = note(checkpoint, name);
     if (then == now) continue;
     const std::string change =
         name == "dataset" ? "other rows (dataset_name, the tokenizer, the chat template or a length limit differs)"
@@ -44,6 +52,20 @@ RunPosition RunPosition::of(const Checkpoint& checkpoint) {
           StepTotals::parse(note(checkpoint, "unlogged"))};
 }
 
+std::string describe(const AdapterConfig& adapter) {
+  const auto sorted = [](std::vector<std::string> names) {
+    std::ranges::sort(names);
+    return fmt::to_string(fmt::join(names, " "));
+  };
+  return fmt::format("rank {}, scale {:g}, targets [{}], saved [{}]", adapter.rank, adapter.scale(),
+                     sorted(adapter.target_modules), sorted(adapter.modules_to_save));
+}
+
+std::string fingerprint(const ModelSource& source) {
+  const char* format = !source.tuning.quantises ? "" : source.double_quantised ? " in double NF4" : " in NF4";
+  return source.weights->base_fingerprint() + format;
+}
+
 Notes base_notes(const ModelSource& source, const Parameters& parameters) {
   if (!source.adapter) return {};
   Notes notes{{kBaseFolderNote, std::filesystem::absolute(source.folder).string()}};
@@ -56,6 +78,8 @@ Notes base_notes(const ModelSource& source, const Parameters& parameters) {
   }
   return notes;
 }
+
+int64_t start_time_of(const Checkpoint& checkpoint) { return std::stoll(note(checkpoint, kStartedNote)); }
 
 int64_t global_batch_size_of(const Checkpoint& checkpoint) { return std::stoll(note(checkpoint, "global_batch_size")); }
 

@@ -19,9 +19,9 @@ struct RunIdentity {
   std::string dataset;  // Its fingerprint.
   int64_t global_batch_size = 0;
   std::string row_order;
-  // These two are empty where all weights are trained.
-  std::string adapter;
-  std::string base_model;  // Its fingerprint, and how it is quantised.
+  std::string adapter;          // Empty where all weights are trained.
+  std::string base_model;       // Its fingerprint, and how it is quantised.
+  std::string reference_model;  // The same of a separate reference, if there is one.
 
   Notes notes() const;
 
@@ -39,9 +39,17 @@ struct RunPosition {
   static RunPosition of(const Checkpoint& checkpoint);
 };
 
+// For RunIdentity.
+std::string describe(const AdapterConfig& adapter);
+std::string fingerprint(const ModelSource& source);
+
 // What merging needs to know of a LoRA run's base.
 Notes base_notes(const ModelSource& source, const Parameters& parameters);
 
 int64_t global_batch_size_of(const Checkpoint& checkpoint);
+
+// When the run first started, in seconds since 1970.
+inline constexpr const char* kStartedNote = "started";
+int64_t start_time_of(const Checkpoint& checkpoint);
 
 }  // namespace preftune

@@ -1,12 +1,11 @@
 #include "train/trainer.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <cmath>
 
 #include "base/error.h"
 #include "base/timer.h"
+#include "text/template_clock.h"
 #include "train/load_dataset.h"
 #include "train/reference.h"
 #include "train/saving.h"
@@ -27,14 +26,13 @@ Dataset load_rows(const World& world, const std::filesystem::path& file, const T
   return dataset;
 }
 
-// What decides the trained tensors' shapes and meaning.
-std::string describe(const AdapterConfig& adapter) {
-  const auto sorted = [](std::vector<std::string> names) {
-    std::ranges::sort(names);
-    return fmt::to_string(fmt::join(names, " "));
-  };
-  return fmt::format("rank {}, scale {:g}, targets [{}], saved [{}]", adapter.rank, adapter.scale(),
-                     sorted(adapter.target_modules), sorted(adapter.modules_to_save));
+// Also makes it the time that chat templates see.
+int64_t agree_on_start_time(const World& world, const Checkpoint* resumed) {
+  int64_t started = 0;
+  world.together([&] { started = resumed != nullptr ? start_time_of(*resumed) : std::time(nullptr); });
+  started = world.all().max(started);
+  pin_template_time(started);
+  return started;
 }
 
 std::optional<Dataset> load_held_out(const World& world, const TrainSettings& settings, ModelSource& source) {
@@ -57,9 +55,11 @@ Trainer::Trainer(const World& world, const TrainSettings& settings)
       settings_(settings),
       runtime_(world, settings.job.runtime),
       source_(open_model(world, settings.job.model)),
-      output_(world, settings, source_.folder),
+      output_(world, settings),
+      started_(agree_on_start_time(world, output_.resumed())),
       train_rows_(load_rows(world, settings.job.train_file, settings, source_, "data")),
       eval_rows_(load_held_out(world, settings, source_)),
+      reference_(open_reference(world, settings.job, source_)),
       identity_(identify()),
       order_(train_rows_.rows, identity_.global_batch_size,
              settings.shuffle ? std::optional(settings.job.model.seed) : std::nullopt),
@@ -90,11 +90,9 @@ RunIdentity Trainer::identify() const {
         .global_batch_size = settings_.global_batch_size.value_or(resumed ? global_batch_size_of(*resumed) : by_ranks),
         .row_order = settings_.shuffle ? fmt::format("shuffle with seed {}", settings_.job.model.seed) : "no shuffle",
     };
-    if (source_.adapter) {
-      identity.adapter = describe(*source_.adapter);
-      const char* format = !source_.tuning.quantises ? "" : source_.double_quantised ? " in double NF4" : " in NF4";
-      identity.base_model = source_.weights->base_fingerprint() + format;
-    }
+    identity.adapter = source_.adapter ? describe(*source_.adapter) : "";
+    identity.base_model = fingerprint(source_);
+    identity.reference_model = reference_ ? fingerprint(*reference_) : "";
     if (resumed != nullptr) identity.check_continues(*resumed);
   });
   return identity;
@@ -163,16 +161,17 @@ void Trainer::prepare_reference() {
   for (int64_t step = position_.step + 1; step <= last; ++step) batches.push_back(order_.batch(step));
   if (eval_rows_) std::ranges::move(in_batches(*eval_rows_, identity_.global_batch_size), std::back_inserter(batches));
 
-  const ReferenceProgress kept(world_, output_.reference_scores(), settings_.job, scored_datasets());
+  Notes identity = identity_.notes();
+  identity["lora_model_dir"] = settings_.job.model.lora.model_dir;
+  const ReferenceProgress kept(world_, output_.reference_scores(), identity, scored_datasets());
   if (!settings_.resume_from_checkpoint.empty()) kept.restore();
   batches = unscored(std::move(batches));
   if (batches.empty()) return;
 
   // A resumed model becomes its starting self for a while, so that there is never a second one.
-  const std::unique_ptr<TensorSource> resumed =
-      settings_.job.reference_name_or_path.empty() ? resumed_weights() : nullptr;
+  const std::unique_ptr<TensorSource> resumed = reference_ ? nullptr : resumed_weights();
   if (resumed) world_.together([&] { model_.parameters.load_trained(*source_.weights); });
-  score_reference(runtime_, settings_.job, source_, model_, batches, [&](int64_t done) {
+  score_reference(runtime_, settings_.job, reference_, model_, batches, [&](int64_t done) {
     const bool stopping = stop_requested(world_);
     if (stopping || calendar_.is_due(settings_.saving, done)) kept.save();
     if (stopping) World::stop(kHowToGoOn);
@@ -241,6 +240,7 @@ void Trainer::evaluate() {
 void Trainer::save() {
   CheckpointState state{
       .step = position_.step, .save_dtype = save_dtype(), .model_files = source_.files, .notes = identity_.notes()};
+  state.notes[kStartedNote] = std::to_string(started_);
   state.notes.merge(position_.notes());
   state.notes.merge(base_notes(source_, model_.parameters));
   const Stopwatch stopwatch;

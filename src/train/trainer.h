@@ -46,8 +46,10 @@ class Trainer {
   Runtime runtime_;
   ModelSource source_;
   OutputFolder output_;
+  int64_t started_;
   Dataset train_rows_;
   std::optional<Dataset> eval_rows_;
+  std::optional<ModelSource> reference_;
   RunIdentity identity_;
   RowOrder order_;
   Calendar calendar_;

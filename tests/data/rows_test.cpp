@@ -78,6 +78,13 @@ TEST(RowEncoder, AGenerationPromptThatFinishedTurnsLackCostsNoText) {
               ElementsAre("Q;", "AB;", "CD;"));
 }
 
+TEST(RowEncoder, AMessageThatTheTemplateLeavesOutIsRefused) {
+  const RowEncoder encoder = make_encoder("{% for m in messages if m.role != 'tool' %}{{ m.content }};{% endfor %}");
+  const char* row = R"({"prompt": [{"role": "system", "content": "S"}, {"role": "tool", "content": "7"}],
+                        "chosen": "A", "rejected": "B"})";
+  EXPECT_THAT([&] { parts(row, encoder); }, RefusesWith("message 2", "\"tool\""));
+}
+
 TEST(RowEncoder, SaysWhatIsWrongWithARow) {
   const auto encoding = [](const char* json) { return [json] { parts(json); }; };
   EXPECT_THAT(encoding(R"({"prompt": "", "chosen": "", "reject": ""})"),

@@ -142,3 +142,13 @@ def test_added_tokens_get_embeddings_where_those_are_trained(tmp_path):
             expected, rel=1e-5
         )
     assert json.loads((tmp_path / "merged/config.json").read_text())["vocab_size"] == 302
+
+
+def test_weights_of_several_tiles_give_the_same_run_as_their_shares_of_one(tmp_path):
+    """Alone, gate and up are expanded in two tiles, with the cut inside up. On two ranks, each share is one tile."""
+    model = copy_model(tmp_path / "model", intermediate_size=22001, num_hidden_layers=1)
+    options = LORA | {"model_name_or_path": model, "random_init": True, "max_length": 8, "global_batch_size": 2}
+    for name, storage in {"narrow": {}, "nf4": DOUBLE}.items():
+        train(tmp_path / name, **options | storage)
+        train(tmp_path / f"{name}-split", layout="1x2", **options | storage)
+        assert_same_run(tmp_path / f"{name}-split", tmp_path / name)

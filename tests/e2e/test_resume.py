@@ -3,10 +3,12 @@
 import resource
 import shutil
 import signal
+import time
 
 import pytest
 
 from harness import (
+    MODEL,
     RECIPE,
     ROOT,
     assert_same_run,
@@ -104,6 +106,26 @@ def test_auto_passes_over_a_damaged_checkpoint(tmp_path, unbroken):
     assert_same_run(folder, unbroken)
 
 
+def test_what_is_in_a_runs_way_is_kept_under_another_name(tmp_path, unbroken):
+    folder = stopped_after(6, unbroken, tmp_path / "run")
+    (folder / "recipe.yaml").write_text("# mine")
+    train(folder, resume_from_checkpoint=folder / "checkpoint-2", **RUN | {"max_steps": 3})
+    assert {path.name for path in folder.glob("checkpoint-*")} == {"checkpoint-2", "checkpoint-3"}
+    merge(folder / "earlier-checkpoint-6", "--check")
+    assert (folder / "earlier-recipe.yaml").read_text() == "# mine"
+
+
+def test_a_template_that_writes_the_time_does_not_prevent_a_resume(tmp_path):
+    template = tmp_path / "chat.jinja"
+    template.write_text("{{ strftime_now('%H %M %S') }}{% for m in messages %}{{ m.content }}</s>{% endfor %}")
+    row = {"prompt": [{"role": "user", "content": "why"}], "chosen": " good", "rejected": " bad"}
+    options = {"dataset_name": write_lines(tmp_path / "rows", [row]), "chat_template": template, "save_steps": 1}
+    train(tmp_path / "first", **options)
+    time.sleep(1)
+    train(tmp_path / "second", resume_from_checkpoint=tmp_path / "first/checkpoint-1", **options)
+    assert_same_run(tmp_path / "second", tmp_path / "first", first_step=2)
+
+
 def test_auto_starts_afresh_and_a_finished_run_stays_finished(tmp_path, unbroken):
     (tmp_path / "checkpoint-2").mkdir()
     for _ in range(2):
@@ -119,6 +141,8 @@ def test_auto_starts_afresh_and_a_finished_run_stays_finished(tmp_path, unbroken
         ({"seed": 1}, "seed"),
         ({"max_length": 65}, "other rows"),
         ({"max_steps": 1}, "max_steps"),
+        ({"random_init": True}, "base_model"),
+        ({"ref_model_name_or_path": MODEL}, "reference_model"),
     ],
 )
 def test_a_change_that_would_repeat_or_skip_rows_is_refused(tmp_path, unbroken, change, named):
@@ -132,6 +156,10 @@ def test_an_earlier_run_is_replaced_only_on_request(tmp_path, unbroken):
     assert "overwrite_output_dir" in the_error(train(folder, status=2))
     bad_rows = write_lines(tmp_path / "bad", [{}])
     train(folder, status=2, overwrite_output_dir=True, dataset_name=bad_rows)
+    train(folder, status=2, overwrite_output_dir=True, objective="dpo", ref_model_name_or_path=tmp_path / "absent")
+    inside = shutil.copytree(MODEL, folder / "checkpoint-99")
+    assert "would replace" in the_error(train(folder, status=2, overwrite_output_dir=True, model_name_or_path=inside))
+    shutil.rmtree(inside)
     assert len(list(folder.glob("checkpoint-*"))) == 4
     assert steps_of(folder) == steps_of(unbroken)
     train(folder, overwrite_output_dir=True)

@@ -139,3 +139,8 @@ def test_bad_rows_can_be_skipped_and_are_named(tmp_path):
     assert "dirty.jsonl, line 21" in done.stderr
     train(tmp_path / "clean")
     assert_same_run(tmp_path / "skipping", tmp_path / "clean")
+
+
+def test_rows_whose_prompt_is_in_another_column_get_a_warning(tmp_path):
+    rows = write_lines(tmp_path / "rows", [{"question": "why:", "chosen": "good", "rejected": "bad"}])
+    assert "1 rows have no prompt" in run("data", model_name_or_path=MODEL, dataset_name=rows).stderr

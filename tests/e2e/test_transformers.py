@@ -5,7 +5,19 @@ import statistics
 
 import pytest
 
-from harness import MODELS, PAIRS, copy_model, evaluate, merge, read_lines, run, steps_of, train, write_lines
+from harness import (
+    MODELS,
+    PAIRS,
+    assert_same_run,
+    copy_model,
+    evaluate,
+    merge,
+    read_lines,
+    run,
+    steps_of,
+    train,
+    write_lines,
+)
 
 pytestmark = pytest.mark.peers
 
@@ -13,6 +25,11 @@ FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gpt_neox", "phi", "
 ROWS = read_lines(PAIRS)[:6]
 NEW_SPELLINGS = ["rope_parameters", "layer_types", "dtype"]
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
+NF4 = [
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
+    *(-0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725),
+    *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+]
 # What no conformance case has. These start from random weights.
 VARIANTS = {
     "biases": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False, "hidden_act": "gelu"},
@@ -139,3 +156,53 @@ def test_a_generation_config_that_transformers_refuses_to_save_is_mended(tmp_pat
     assert "temperature 0.6" in train(tmp_path / "run", model_name_or_path=model).stderr
     GenerationConfig.from_pretrained(tmp_path / "run").save_pretrained(tmp_path / "after")
     assert json.loads((tmp_path / "run/generation_config.json").read_text()) == {"eos_token_id": 1}
+
+
+def test_an_old_pythia_folder_loads_and_is_written_clean(tmp_path):
+    import torch
+    from safetensors.torch import load_file
+
+    model = copy_model(tmp_path / "model", "gpt_neox")
+    weights = load_file(MODELS / "gpt_neox/model.safetensors")
+    buffers = {
+        "bias": torch.ones(1, 1, 4, 4).bool(),
+        "masked_bias": torch.tensor(-1e9),
+        "rotary_emb.inv_freq": torch.ones(8),
+    }
+    stored = weights | {f"gpt_neox.layers.0.attention.{name}": value for name, value in buffers.items()}
+    torch.save({f"module._orig_mod.{name}": value for name, value in stored.items()}, model / "pytorch_model.bin")
+    (model / "model.safetensors").unlink()
+    train(tmp_path / "old", layout="1x2", model_name_or_path=model)
+    train(tmp_path / "new", model_name_or_path=MODELS / "gpt_neox")
+    assert_same_run(tmp_path / "old", tmp_path / "new")
+
+
+def test_a_folder_that_is_already_quantised_trains_as_load_in_4bit_does(tmp_path):
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    # With a new adapter and no learning, merging gives the NF4 values themselves, from which the codes follow.
+    options = {"use_peft": True, "max_length": 64}
+    train(tmp_path / "none", load_in_4bit=True, learning_rate=0, max_steps=1, **options)
+    merge(tmp_path / "none/checkpoint-1", tmp_path / "values", "--merge_lora", "--save_dtype", "fp32")
+    values, stored = (load_file(folder / "model.safetensors") for folder in (tmp_path / "values", MODELS / "llama"))
+    for name in [name for name in stored if name.endswith("proj.weight")]:
+        blocks = values[name].reshape(-1, 64)
+        scales = blocks.abs().amax(1)
+        codes = ((blocks / scales[:, None]).reshape(-1, 1) - torch.tensor(NF4)).abs().argmin(1).to(torch.uint8)
+        state = {"quant_type": "nf4", "blocksize": 64, "dtype": "bfloat16", "shape": list(values[name].shape)}
+        stored[name] = (codes[::2] << 4 | codes[1::2])[:, None]
+        stored[f"{name}.absmax"], stored[f"{name}.quant_map"] = scales, torch.tensor(NF4)
+        stored[f"{name}.quant_state.bitsandbytes__nf4"] = torch.tensor(
+            list(json.dumps(state).encode()), dtype=torch.uint8
+        )
+    scheme = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+    model = copy_model(tmp_path / "model", quantization_config=scheme)
+    save_file(stored, model / "model.safetensors")
+
+    train(tmp_path / "stored", layout="1x2", model_name_or_path=model, **options)
+    train(tmp_path / "loaded", load_in_4bit=True, **options)
+    assert_same_run(tmp_path / "stored", tmp_path / "loaded")
+    merge(tmp_path / "stored/checkpoint-3", tmp_path / "merged", "--merge_lora", "--save_dtype", "fp32")
+    expected = evaluate(model_name_or_path=tmp_path / "stored")
+    assert evaluate(model_name_or_path=tmp_path / "merged") == pytest.approx(expected, rel=1e-5, abs=1e-5)

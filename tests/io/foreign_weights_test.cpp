@@ -61,8 +61,8 @@ TEST_P(TorchFormatTest, EveryViewOfAStorageReadsBack) {
     for (const Box& box : {whole(tensor), Box{{tensor.rows() / 2, tensor.rows()}, {1, 3}}}) {
       std::vector<float> expected(box.size());
       for (int64_t i = 0; i < box.size(); ++i) {
-        expected[i] = static_cast<float>(first + (box.rows.begin + i / box.cols.size()) * row_step +
-                                         (box.cols.begin + i % box.cols.size()) * col_step);
+        const int64_t row = box.rows.begin + i / box.cols.size();
+        expected[i] = static_cast<float>(first + row * row_step + (box.cols.begin + i % box.cols.size()) * col_step);
       }
       EXPECT_EQ(values_of(weights, tensor, box), expected) << tensor.name;
     }

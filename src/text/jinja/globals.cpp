@@ -5,6 +5,7 @@
 #include "text/jinja/builtins.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/printing.h"
+#include "text/template_clock.h"
 
 namespace preftune::jinja {
 namespace {
@@ -41,7 +42,7 @@ Value raise_exception(const Arguments& arguments) { throw InputError("{}", to_te
 
 Value strftime_now(const Arguments& arguments) {
   const std::string format = arguments.bind("format")[0].string() + " ";  // So that a result of 0 means failure.
-  const std::time_t now = std::time(nullptr);
+  const std::time_t now = template_time();
   std::tm local{};
   require(localtime_r(&now, &local) != nullptr, "the clock gives a date");
   char text[1024];

@@ -89,7 +89,7 @@ class Value {
   Namespace& space() const;
   const Function& function() const;
 
-  Value or_else(Value fallback) const { return is_undefined() ? std::move(fallback) : *this; }
+  Value or_else(const Value& fallback) const { return is_undefined() ? fallback : *this; }
   const Value& defined() const;
   [[noreturn]] void refuse(std::string_view expected) const;
 
