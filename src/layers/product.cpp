@@ -1,30 +1,52 @@
 #include "layers/product.h"
 
+#include <algorithm>
+
 namespace preftune {
 namespace {
+
+constexpr int64_t kTileValues = int64_t{1} << 22;
+
+void dequantize_rows(Device& device, const Tensor& tile, const Parameter& weight, Range rows) {
+  for (size_t i = 0; i < weight.codes.size(); ++i) {
+    const Box local = weight.placement.slices[i].local;
+    const Box part{intersect(local.rows, rows), local.cols};
+    if (part.size() == 0) continue;
+    const Range in_slice = part.rows.shifted(-local.rows.begin);
+    op::Dequantize op = weight.codes[i];
+    op.out = view_of(tile, {part.rows.shifted(-rows.begin), part.cols});
+    op.codes = op.codes.slice_rows(in_slice);
+    op.scales = op.scales.slice_rows(in_slice);
+    op.first_index += in_slice.begin * op.global_cols;
+    device.run(op);
+  }
+}
 
 // Calls `use` with runs of the weight's rows in the compute type.
 template <class Use>
 void for_each_tile(Device& device, const Parameter& weight, const Use& use) {
   const Placement& placement = weight.placement;
   const Range all{0, placement.rows};
-  if (weight.role == Role::kQuantised) {
-    const Buffer whole = device.activations(placement.rows, placement.cols);
-    for (size_t i = 0; i < weight.codes.size(); ++i) {
-      op::Dequantize op = weight.codes[i];
-      op.out = view_of(whole, placement.slices[i].local);
-      if (!op.out.empty()) device.run(op);
-    }
-    use(all, whole);
-  } else if (weight.value.dtype == device.compute_type()) {
+  const bool quantised = weight.role == Role::kQuantised;
+  if (!quantised && weight.value.dtype == device.compute_type()) {
     use(all, weight.value);
-  } else {
-    for (const Range rows : staging_runs(all, placement.cols)) {
-      const Buffer wide = device.activations(rows.size(), placement.cols);
-      device.run(op::Copy{wide, weight.value.slice_rows(rows)});
-      use(rows, wide);
-    }
+    return;
   }
+  // A 16-bit sum over tiles would be rounded after each, so only fp32 has more than one.
+  const int64_t height = device.compute_type() == DType::kFp32
+                             ? std::max<int64_t>(1, kTileValues / std::max<int64_t>(1, placement.cols))
+                             : all.end;
+  Range rows;
+  do {
+    rows = {rows.end, std::min(all.end, rows.end + height)};
+    const Buffer tile = device.activations(rows.size(), placement.cols);
+    if (quantised) {
+      dequantize_rows(device, tile, weight, rows);
+    } else {
+      device.run(op::Copy{tile, weight.value.slice_rows(rows)});
+    }
+    use(rows, tile);
+  } while (rows.end < all.end);
 }
 
 }  // namespace

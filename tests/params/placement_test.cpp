@@ -2,6 +2,8 @@
 
 #include <gmock/gmock.h>
 
+#include <cmath>
+
 #include "params/random_weights.h"
 
 namespace preftune {
@@ -39,6 +41,19 @@ TEST(Placement, StagingRunsCoverTheRowsInBoundedPieces) {
   EXPECT_THAT(staging_runs({1, 6}, 1 << 21), testing::ElementsAre(Range{1, 3}, Range{3, 5}, Range{5, 6}));
   EXPECT_THAT(staging_runs({0, 2}, 1 << 30), testing::ElementsAre(Range{0, 1}, Range{1, 2}));
   EXPECT_THAT(staging_runs({3, 3}, 0), testing::ElementsAre(Range{3, 3}));
+}
+
+TEST(RandomWeights, HaveTheMomentsOfANormalDistribution) {
+  std::vector<float> values(200000);
+  RandomWeights(1, 0.5F).read({"w.weight", {1, 200000}}, {{0, 1}, {0, 200000}}, view_of(values));
+  const auto moment = [&](int power) {
+    double sum = 0;
+    for (const float value : values) sum += std::pow(value / 0.5, power);
+    return sum / static_cast<double>(values.size());
+  };
+  EXPECT_NEAR(moment(1), 0, 0.01);
+  EXPECT_NEAR(moment(2), 1, 0.015);
+  EXPECT_NEAR(moment(4), 3, 0.1);
 }
 
 TEST(RandomWeights, ASliceIsPartOfTheWhole) {
