@@ -70,6 +70,8 @@ constexpr auto kAdapters = std::to_array<Option>({
     {"bnb_4bit_quant_type", kWord, "nf4", kRuns, "The 4-bit format.", "nf4"},
     {"bnb_4bit_use_double_quant", kBoolean, "false", kRuns, "Quantise the scales too, which saves 0.37 bits a weight.", "",
      "use_bnb_nested_quant"},
+    {"bnb_4bit_compute_dtype", kWord, "", kRuns, "bitsandbytes' way to set precision.", "float32 bfloat16 float16"},
+    {"bnb_4bit_quant_storage", kWord, "uint8", kRuns, "The codes are bytes, which any layout can divide.", "uint8"},
     {"merge_lora", kBoolean, "false", kMerge, "Fold the adapter into its base, and write a whole model."},
     {"merge_base", kWord, "auto", kMerge,
      "What a QLoRA adapter is folded into. auto: the quantized values, as in training.", "auto quantized original"},

@@ -73,6 +73,18 @@ void note_overridden(const Options& options, const TrainSettings& settings) {
        "eval_strategy");
 }
 
+std::optional<DType> precision_setting(const Options& options) {
+  const std::optional<DType> precision = dtype_unless_auto(options, "precision");
+  const std::string name = options.text("bnb_4bit_compute_dtype");
+  if (name.empty()) return precision;
+  const DType dtype = name == "float32" ? DType::kFp32 : name == "bfloat16" ? DType::kBf16 : DType::kFp16;
+  if (precision.value_or(dtype) != dtype) {
+    options.refuse("bnb_4bit_compute_dtype",
+                   fmt::format("but precision is {}. Keep one of the two.", name_of(*precision)));
+  }
+  return dtype;
+}
+
 // transformers' `true` means the last checkpoint.
 std::string resume_setting(const Options& options) {
   const std::string value = options.text("resume_from_checkpoint");
@@ -89,7 +101,7 @@ std::optional<DType> dtype_unless_auto(const Options& options, std::string_view 
 
 RuntimeSettings runtime_settings(const Options& options) {
   RuntimeSettings settings{
-      .precision = dtype_unless_auto(options, "precision"),
+      .precision = precision_setting(options),
       .tensor_parallel_size = static_cast<int>(options.integer_unless_auto("tensor_parallel_size").value_or(1)),
       .collective_timeout = options.number("collective_timeout"),
   };
@@ -178,7 +190,8 @@ TrainSettings train_settings(const Options& options) {
   };
   settings.job.train_file = options.required("dataset_name");
   if (settings.job.runtime.precision == DType::kFp16) {
-    options.refuse("precision", "in which gradients underflow, as there is no loss scaling. Use bf16 or fp32.");
+    options.refuse(options.given("bnb_4bit_compute_dtype") ? "bnb_4bit_compute_dtype" : "precision",
+                   "in which gradients underflow, as there is no loss scaling. Use bf16 or fp32.");
   }
   note_overridden(options, settings);
   return settings;

@@ -70,6 +70,12 @@ TEST_F(OptionsTest, WhatWouldBeIgnoredIsRefused) {
               RefusesWith("objective is missing", "orpo or dpo"));
 }
 
+TEST_F(OptionsTest, TheComputeTypeOfBitsandbytesIsThePrecision) {
+  EXPECT_EQ(settings("--bnb_4bit_compute_dtype bfloat16").job.runtime.precision, DType::kBf16);
+  EXPECT_THAT([&] { settings("--bnb_4bit_compute_dtype bfloat16 --precision fp32"); },
+              RefusesWith("precision is fp32"));
+}
+
 TEST_F(OptionsTest, DefaultsAreTrls) {
   const TrainSettings defaults = settings("");
   EXPECT_EQ(defaults.learning_rate, 1e-6);
