@@ -7,12 +7,15 @@ import shutil
 import pytest
 
 from harness import (
+    CONFORMANCE,
     EMULATED_BIN,
     MODEL,
     MODELS,
     assert_same_run,
+    command,
     copy_model,
     evaluate,
+    execute,
     merge,
     read_lines,
     read_weights,
@@ -152,3 +155,15 @@ def test_weights_of_several_tiles_give_the_same_run_as_their_shares_of_one(tmp_p
         train(tmp_path / name, **options | storage)
         train(tmp_path / f"{name}-split", layout="1x2", **options | storage)
         assert_same_run(tmp_path / f"{name}-split", tmp_path / name)
+
+
+def test_dpo_with_lora_on_experts_in_bf16_follows_fp32_when_no_choice_of_experts_can_flip(tmp_path):
+    model = copy_model(tmp_path / "model", "mixtral", num_experts_per_tok=4)
+    options = {"model_name_or_path": model, "device": "cpu"}
+    for precision, layout in (("fp32", "1x1"), ("bf16", "2x2")):
+        recipe = "train cases/lora-dpo-mixtral.yaml --global_batch_size 8"
+        words = command(recipe, layout, output_dir=tmp_path / precision, precision=precision, **options)
+        execute(words, cwd=CONFORMANCE)
+    for rounded, exact in zip(steps_of(tmp_path / "bf16"), steps_of(tmp_path / "fp32"), strict=True):
+        for key in ("loss", "grad_norm", "rewards/chosen", "rewards/rejected"):
+            assert rounded[key] == pytest.approx(exact[key], rel=0.05, abs=0.1), (exact["step"], key)

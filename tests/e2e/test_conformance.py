@@ -30,8 +30,13 @@ def test_llama_matches_trl_and_resumes_on_another_layout(case, precision, layout
     check(case, layout, precision, "cpu", "--resume", "3x1")
 
 
-@PRECISIONS
-@pytest.mark.parametrize("case", OTHERS)
+# lora-dpo-mixtral has no bf16 run here. Its last step is a single row, whose reward depends on near-ties between
+# experts: in bf16 that exceeds the limit by chance, in PyTorch too (docs/models.md). test_adapters.py has the same
+# training without that discontinuity.
+@pytest.mark.parametrize(
+    ("case", "precision"),
+    [(case, "fp32") for case in OTHERS] + [(case, "bf16") for case in OTHERS if case != "lora-dpo-mixtral"],
+)
 @pytest.mark.parametrize("layout", [slow("1x1"), slow("2x1"), slow("1x2"), "2x2"])
 def test_other_families_and_adapters_match_trl_and_resume(case, precision, layout):
     check(case, layout, precision, "cpu", "--resume", "1x3")
