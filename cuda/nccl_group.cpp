@@ -35,17 +35,13 @@ class NcclGroup final : public Group {
     streams_.call(communicator_, [] {});
   }
 
-  void all_reduce(const Tensor& values) override {
-    start_all_reduce(values);
-    if (!values.empty()) finish_all();
-  }
+  void start_reduce_scatter(const Tensor&, const Tensor&) override { throw 0; }
 
-  void all_gather(const Tensor& all, const Tensor& mine) override {
+  void start_all_gather(const Tensor& all, const Tensor& mine) override {
     require(all.size() == size_ * mine.size(), "a gather has room for every member");
     if (mine.empty()) return;
     require(all.contiguous() && mine.contiguous() && all.dtype == mine.dtype, "a gather is contiguous, of one type");
     start([&] { communicator_.all_gather(all, mine, streams_.communication()); });
-    finish_all();
   }
 
   void start_all_reduce(const Tensor& values) override {

@@ -33,14 +33,14 @@ void show(const Row& row, const Tokenizer& tokenizer) {
 void run_data(const World& world, const Options& options) {
   ModelSettings model;
   DatasetSettings settings;
-  std::string file;
+
   world.together([&] {
     model = model_settings(options);
     settings = dataset_settings(options);
-    file = options.required("dataset_name");
+    options.required("dataset_name");
   });
   const ModelSource source = open_model(world, model, ModelParts::kTokenizer);
-  const Dataset dataset = load_dataset(world, file, source, settings, "data");
+  const Dataset dataset = load_dataset(world, source, settings, Part::kTraining);
   world.on_first_rank([&] {
     if (options.boolean("dump")) {
       for (const Row& row : dataset.rows) dump(row);

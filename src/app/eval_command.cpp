@@ -12,7 +12,7 @@ void run_eval(const World& world, const Options& options) {
   JobSettings settings;
   world.together([&] {
     settings = job_settings(options);
-    if (settings.eval_file.empty()) settings.eval_file = options.required("dataset_name");
+    if (!settings.data.has_held_out()) options.required("dataset_name");
     if (options.given("resume_from_checkpoint")) {
       log_warning("resume_from_checkpoint is for training; this evaluates {}.", settings.model.name_or_path);
     }
@@ -22,7 +22,8 @@ void run_eval(const World& world, const Options& options) {
   const Runtime runtime(world, settings.runtime);
   const ModelSource source = open_model(world, settings.model);
   const std::optional<ModelSource> reference = open_reference(world, settings, source);
-  Dataset dataset = load_dataset(world, settings.eval_file, source, settings.data, "rows");
+  Dataset dataset =
+      load_dataset(world, source, settings.data, settings.data.has_held_out() ? Part::kHeldOut : Part::kTraining);
   LoadedModel model(runtime, source);
   runtime.announce();
 

@@ -27,19 +27,33 @@ std::string meaning(const Option& option) {
   std::string text(option.help);
   const char* lead = " Also spelt ";
   for (const std::string& spelling : split_words(option.spellings)) text += std::exchange(lead, ", ") + spelling;
-  return text + (option.spellings.empty() ? "" : ".");
+  if (!option.spellings.empty()) text += ".";
+  std::string users;
+  for (const auto& entry : objectives_of(option)) users += (users.empty() ? "" : ", ") + entry.first;
+  return users.empty() || users.starts_with("*") ? text : fmt::format("For {}. {}", users, text);
 }
 
-std::string command_names(uint8_t commands) {
+std::string defaults(const Option& option) {
+  std::string text(option.fallback);
+  for (const auto& [objective, value] : objectives_of(option)) {
+    if (!value.empty()) text += fmt::format("{}{} for {}", text.empty() ? "" : "; ", value, objective);
+  }
+  return text;
+}
+
+std::string command_names(uint16_t commands) {
+  if (commands == kData) return "data";
+  if (commands == kPlan) return "plan";
   std::string names;
   for (const auto& [command, name] : {std::pair{kTrain, "recipe"},
                                       {kGenerate, "generate"},
+                                      {kScore, "score"},
                                       {kTokenize, "tokenize"},
                                       {kFetch, "fetch"},
                                       {kMerge, "merge"}}) {
     if ((commands & command) != 0) names += fmt::format("{}{}", names.empty() ? "" : ", ", name);
   }
-  return names.empty() ? "data" : names;
+  return names;
 }
 
 }  // namespace
@@ -51,7 +65,7 @@ std::string options_help(Command command) {
     for (const Option& option : group.options) {
       if ((option.commands & command) == 0) continue;
       entries += fmt::format("  --{} <{}>{}\n{}", option.name, describe_values(option),
-                             option.fallback.empty() ? "" : fmt::format("  (default: {})", option.fallback),
+                             defaults(option).empty() ? "" : fmt::format("  (default: {})", defaults(option)),
                              wrapped(meaning(option)));
     }
     if (!entries.empty()) text += fmt::format("\n{}:\n{}", group.title, entries);
@@ -63,14 +77,15 @@ std::string options_reference() {
   std::string text =
       "# Options\n\n"
       "Each option is a flag, `--key value`. Those marked \"recipe\" are also keys of the YAML recipe that `train`, "
-      "`eval`\nand `data` read; flags win. Paths are relative to the working directory. An unknown key is refused.\n\n"
-      "`preftune options > docs/options.md` writes this page from `src/app/option_table.cpp`.\n";
+      "`plan`,\n`eval` and `data` read; flags win. Paths are relative to the working directory. An unknown key is "
+      "refused.\n\n"
+      "`preftune options > docs/options.md` writes this page from the tables in `src/app`.\n";
   for (const OptionGroup& group : option_groups()) {
     text +=
         fmt::format("\n## {}\n\n| Option | For | Values | Default | Meaning |\n|---|---|---|---|---|\n", group.title);
     for (const Option& option : group.options) {
       text += fmt::format("| `{}` | {} | {} | {} | {} |\n", option.name, command_names(option.commands),
-                          describe_values(option), option.fallback, meaning(option));
+                          describe_values(option), defaults(option), meaning(option));
     }
   }
   return text;

@@ -7,10 +7,6 @@ namespace {
 
 using enum ValueKind;
 
-// These three read one and the same recipe, so each takes all its keys.
-constexpr uint8_t kRecipe = kTrain | kEval | kData;
-constexpr uint8_t kRuns = kRecipe | kGenerate;
-
 // clang-format off
 constexpr auto kModel = std::to_array<Option>({
     {"model_name_or_path", kText, "", kRuns | kMerge,
@@ -25,31 +21,6 @@ constexpr auto kModel = std::to_array<Option>({
      "A Jinja file to use in place of the tokenizer's chat template. The tuned model gets it too.", "",
      "chat_template_path"},
     {"seed", kCount, "42", kRuns, "Decides the order of the rows, random weights and samples."},
-});
-
-constexpr auto kRows = std::to_array<Option>({
-    {"dataset_name", kText, "", kRecipe, "A JSON Lines file of preference pairs. Required for training."},
-    {"eval_dataset_name", kText, "", kRecipe, "A held-out file of the same kind.", "",
-     "eval_dataset eval_file validation_file"},
-    {"max_length", kSize, "1024", kRecipe, "The most tokens in a prompt and one answer. Longer rows are cut."},
-    {"max_prompt_length", kSize, "auto", kRecipe,
-     "What a prompt keeps of its newest tokens when a row is too long. auto: half of max_length.", "auto"},
-    {"shuffle", kBoolean, "true", kRecipe, "Draw a new order of the rows for each epoch."},
-    {"skip_bad_rows", kBoolean, "false", kRecipe, "Name and leave out malformed rows, instead of refusing the file."},
-    {"dump", kBoolean, "false", kData, "Print a JSON line for each row, with prompt_ids, chosen_ids and rejected_ids."},
-});
-
-constexpr auto kObjective = std::to_array<Option>({
-    {"objective", kWord, "", kRecipe, "The loss. Required.", "orpo dpo"},
-    {"beta", kNonNegative, "0.1", kRecipe, "ORPO: the weight of the odds ratio. DPO: the scale of the rewards."},
-    {"loss_type", kWord, "", kRecipe, "DPO's loss, by default sigmoid.", "sigmoid"},
-    {"label_smoothing", kBelowOne, "0", kRecipe, "DPO: the share of labels that are taken to be wrong, below 0.5."},
-    {"ref_model_name_or_path", kText, "", kRecipe,
-     "DPO's reference, if it is not the model as loaded. It must have the same tokenizer."},
-    {"router_aux_loss_coef", kNonNegative, "", kRecipe,
-     "The weight of the loss that balances a mixture's experts. By default 0.001 for DPO; for ORPO, config.json's if "
-     "that sets output_router_logits, else 0."},
-    {"disable_dropout", kBoolean, "true", kRecipe, "false lets lora_dropout act."},
 });
 
 constexpr auto kAdapters = std::to_array<Option>({
@@ -80,7 +51,8 @@ constexpr auto kAdapters = std::to_array<Option>({
 constexpr auto kOptimiser = std::to_array<Option>({
     {"optim", kWord, "adamw_torch", kRecipe, "Both names mean AdamW with fp32 master weights and moments.",
      "adamw_torch adamw_torch_fused"},
-    {"learning_rate", kNonNegative, "1e-6", kRecipe, "The rate after warm-up."},
+    {"learning_rate", kNonNegative, "1e-6", kRecipe, "The rate after warm-up.", "", "",
+     "* sft=2e-5 reward=1e-4 ppo=3e-6"},
     {"lr_scheduler_type", kWord, "linear", kRecipe, "How the rate changes. constant has no warm-up.",
      "linear cosine constant constant_with_warmup"},
     {"warmup_steps", kStepsOrZero, "0", kRecipe, "Steps over which the rate rises from 0; below 1, a share of the run."},
@@ -139,29 +111,24 @@ constexpr auto kOutput = std::to_array<Option>({
     {"check", kBoolean, "false", kMerge, "Verify every checksum of the checkpoint."},
 });
 
-constexpr auto kSampling = std::to_array<Option>({
-    {"prompt", kText, "", kGenerate, "One prompt, whose answer is printed as text."},
-    {"apply_chat_template", kWord, "auto", kGenerate,
-     "Treat a string prompt as a user's message. auto: do so for --prompt, if the model has a chat template.",
-     "auto true false"},
-    {"max_new_tokens", kSize, "256", kGenerate, "The most tokens in an answer.", "", "max_completion_length"},
-    {"do_sample", kBoolean, "true", kGenerate, "false always picks the likeliest token, as temperature 0 does."},
-    {"temperature", kNonNegative, "1", kGenerate, "Divides the logits."},
-    {"top_k", kCount, "0", kGenerate, "If positive, sample only from so many of the likeliest tokens."},
-    {"top_p", kShare, "1", kGenerate, "Sample only from the likeliest tokens that hold this much probability."},
-});
 // clang-format on
-
-constexpr std::array kGroups{
-    OptionGroup{"Model", kModel},         OptionGroup{"Data", kRows},
-    OptionGroup{"Objective", kObjective}, OptionGroup{"LoRA and QLoRA", kAdapters},
-    OptionGroup{"Optimiser", kOptimiser}, OptionGroup{"Batches", kBatches},
-    OptionGroup{"Hardware", kHardware},   OptionGroup{"Output", kOutput},
-    OptionGroup{"Sampling", kSampling},
-};
 
 }  // namespace
 
-std::span<const OptionGroup> option_groups() { return kGroups; }
+std::span<const OptionGroup> option_groups() {
+  static const std::array groups{
+      OptionGroup{"Model", kModel},
+      OptionGroup{"Data", data_options()},
+      OptionGroup{"Objective", objective_options()},
+      OptionGroup{"PPO and GRPO", online_options()},
+      OptionGroup{"Sampling", sampling_options()},
+      OptionGroup{"LoRA and QLoRA", kAdapters},
+      OptionGroup{"Optimiser", kOptimiser},
+      OptionGroup{"Batches", kBatches},
+      OptionGroup{"Hardware", kHardware},
+      OptionGroup{"Output", kOutput},
+  };
+  return groups;
+}
 
 }  // namespace preftune

@@ -8,15 +8,21 @@
 namespace preftune {
 
 // The commands, as bits.
-enum Command : uint8_t {
+enum Command : uint16_t {
   kTrain = 1,
   kEval = 2,
   kData = 4,
-  kGenerate = 8,
-  kTokenize = 16,
-  kFetch = 32,
-  kMerge = 64,
+  kPlan = 8,
+  kGenerate = 16,
+  kScore = 32,
+  kTokenize = 64,
+  kFetch = 128,
+  kMerge = 256,
 };
+
+// These read one and the same recipe, so each takes all its keys.
+inline constexpr uint16_t kRecipe = kTrain | kEval | kData | kPlan;
+inline constexpr uint16_t kRuns = kRecipe | kGenerate | kScore;
 
 enum class ValueKind : uint8_t {
   kText,
@@ -38,10 +44,13 @@ struct Option {
   std::string_view name;
   ValueKind kind;
   std::string_view fallback;  // Empty: unset.
-  uint8_t commands;
+  uint16_t commands;
   std::string_view help;
   std::string_view words;      // Values that are taken whatever the kind, with spaces between.
   std::string_view spellings;  // Other names, with spaces between.
+  // The objectives that use it, or none for all. "kto=0.5" also gives it another default there, and "*" stands for
+  // those that are not listed. Any other objective refuses a changed value.
+  std::string_view objectives;
 };
 
 struct OptionGroup {
@@ -50,5 +59,11 @@ struct OptionGroup {
 };
 
 std::span<const OptionGroup> option_groups();
+
+// The groups that are declared beside the code that reads them.
+std::span<const Option> data_options();
+std::span<const Option> objective_options();
+std::span<const Option> online_options();
+std::span<const Option> sampling_options();
 
 }  // namespace preftune

@@ -96,6 +96,15 @@ std::vector<std::string> split_words(std::string_view words) {
   return result;
 }
 
+std::vector<std::pair<std::string, std::string>> objectives_of(const Option& option) {
+  std::vector<std::pair<std::string, std::string>> entries;
+  for (const std::string& word : split_words(option.objectives)) {
+    const size_t sign = word.find('=');
+    entries.emplace_back(word.substr(0, sign), sign == std::string::npos ? "" : word.substr(sign + 1));
+  }
+  return entries;
+}
+
 std::string describe_values(const Option& option) {
   static const std::map<ValueKind, std::string> kinds{
       {ValueKind::kText, "text"},
@@ -156,7 +165,7 @@ std::string Options::text(std::string_view name) const {
   if (const auto value = values_.find(name); value != values_.end()) return value->second.text;
   for (const OptionGroup& group : option_groups()) {
     const auto option = std::ranges::find(group.options, name, &Option::name);
-    if (option != group.options.end()) return std::string(option->fallback);
+    if (option != group.options.end()) return fallback(*option);
   }
   throw Error("internal error: the option {} is not declared", name);
 }
@@ -169,7 +178,33 @@ std::string Options::required(std::string_view name) const {
                    option.words.empty() ? "" : ": " + describe_values(option));
 }
 
-bool Options::changed(std::string_view name) const { return given(name) && text(name) != find(name, "").fallback; }
+bool Options::changed(std::string_view name) const { return given(name) && text(name) != fallback(find(name, "")); }
+
+std::string Options::fallback(const Option& option) const {
+  for (const auto& [objective, value] : objectives_of(option)) {
+    if (!value.empty() && objective == text("objective")) return value;
+  }
+  return std::string(option.fallback);
+}
+
+bool Options::applies(const Option& option) const {
+  if (option.objectives.empty() || !given("objective")) return true;
+  return std::ranges::any_of(objectives_of(option),
+                             [&](const auto& entry) { return entry.first == "*" || entry.first == text("objective"); });
+}
+
+void Options::refuse_those_of_other_objectives() const {
+  for (const auto& [name, value] : values_) {
+    const Option& option = find(name, "");
+    // Other trainers write out every key, and "0.0" is no change from "0".
+    const std::optional<double> number = parse_number(value.text);
+    if (applies(option) || !changed(name) || (number && number == parse_number(option.fallback))) continue;
+    std::string users;
+    for (const auto& entry : objectives_of(option)) users += (users.empty() ? "" : ", ") + entry.first;
+    refuse(name,
+           fmt::format("but the objective {} does not use it (it is for {}). Remove it.", text("objective"), users));
+  }
+}
 
 double Options::number(std::string_view name) const { return parse_number(text(name)).value(); }
 

@@ -33,6 +33,10 @@ class Options {
   int64_t integer(std::string_view name) const { return static_cast<int64_t>(number(name)); }
   std::optional<int64_t> integer_unless_auto(std::string_view name) const;
 
+  // Whether the chosen objective uses the option. True if none is chosen.
+  bool applies(const Option& option) const;
+  void refuse_those_of_other_objectives() const;
+
   // Throws an InputError that quotes the option, its value and its origin, followed by `why`.
   [[noreturn]] void refuse(std::string_view name, std::string_view why) const;
 
@@ -42,12 +46,17 @@ class Options {
     std::string origin;
   };
 
+  std::string fallback(const Option& option) const;
+
   Command command_;
   std::map<std::string, Value, std::less<>> values_;
 };
 
 // "a b c" as {"a", "b", "c"}.
 std::vector<std::string> split_words(std::string_view words);
+
+// The objectives that use an option, each with its own default or none. "*" stands for the rest.
+std::vector<std::pair<std::string, std::string>> objectives_of(const Option& option);
 
 // "a whole number from 1, or auto"
 std::string describe_values(const Option& option);

@@ -66,7 +66,7 @@ void run_command(const World& world, const CommandEntry& entry, const std::vecto
   std::string hub_name;
   world.together([&] {
     const CommandLine line(entry.command, arguments);
-    if ((entry.command & (kTrain | kEval | kData)) != 0) {
+    if ((entry.command & kRecipe) != 0) {
       options = line.recipe_and_flags();
       return;
     }

@@ -8,21 +8,6 @@
 namespace preftune {
 namespace {
 
-ObjectiveSettings objective_settings(const Options& options) {
-  ObjectiveSettings settings{options.required("objective"), options.number("beta"), options.number("label_smoothing")};
-  if (settings.label_smoothing >= 0.5) options.refuse("label_smoothing", "but must be below 0.5.");
-  if (settings.name == "dpo") {
-    if (settings.beta == 0) options.refuse("beta", "with which DPO learns nothing. Try 0.1.");
-    return settings;
-  }
-  const char* only_dpo = "but only the objective dpo uses it. Remove it.";
-  if (settings.label_smoothing != 0) options.refuse("label_smoothing", only_dpo);
-  for (const char* name : {"loss_type", "ref_model_name_or_path"}) {
-    if (!options.text(name).empty()) options.refuse(name, only_dpo);
-  }
-  return settings;
-}
-
 LoraSettings lora_settings(const Options& options) {
   LoraSettings settings{.enabled = options.boolean("use_peft"),
                         .model_dir = options.text("lora_model_dir"),
@@ -131,18 +116,8 @@ ModelSettings model_settings(const Options& options) {
           .dropout = !options.boolean("disable_dropout")};
 }
 
-DatasetSettings dataset_settings(const Options& options) {
-  const int64_t row = options.integer("max_length");
-  if (row < 2) options.refuse("max_length", "but a prompt and an answer need a token each.");
-  const int64_t prompt = options.integer_unless_auto("max_prompt_length").value_or(row / 2);
-  if (prompt >= row) {
-    options.refuse("max_prompt_length",
-                   fmt::format("which leaves no room for an answer in max_length {}. Lower it.", row));
-  }
-  return {{row, prompt}, options.boolean("skip_bad_rows")};
-}
-
 JobSettings job_settings(const Options& options) {
+  options.refuse_those_of_other_objectives();
   return {.runtime = runtime_settings(options),
           .model = model_settings(options),
           .reference_name_or_path = options.text("ref_model_name_or_path"),
@@ -151,8 +126,7 @@ JobSettings job_settings(const Options& options) {
                                       ? std::optional(options.number("router_aux_loss_coef"))
                                       : std::nullopt,
           .data = dataset_settings(options),
-          .train_file = options.text("dataset_name"),
-          .eval_file = options.text("eval_dataset_name"),
+
           .rows_per_micro_batch = options.integer("per_device_train_batch_size"),
           .eval_rows_per_micro_batch = options.integer("per_device_eval_batch_size"),
           .micro_batch_tokens = options.integer_unless_auto("micro_batch_tokens")};
@@ -188,7 +162,7 @@ TrainSettings train_settings(const Options& options) {
       .evaluation = evaluation_interval(options),
       .eval_on_start = options.boolean("eval_on_start"),
   };
-  settings.job.train_file = options.required("dataset_name");
+  options.required("dataset_name");
   if (settings.job.runtime.precision == DType::kFp16) {
     options.refuse(options.given("bnb_4bit_compute_dtype") ? "bnb_4bit_compute_dtype" : "precision",
                    "in which gradients underflow, as there is no loss scaling. Use bf16 or fp32.");

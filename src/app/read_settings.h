@@ -9,6 +9,7 @@ namespace preftune {
 RuntimeSettings runtime_settings(const Options& options);
 ModelSettings model_settings(const Options& options);
 DatasetSettings dataset_settings(const Options& options);
+ObjectiveSettings objective_settings(const Options& options);
 JobSettings job_settings(const Options& options);
 TrainSettings train_settings(const Options& options);
 

@@ -58,7 +58,7 @@ std::string recipe_text(const Options& options) {
   for (const OptionGroup& group : option_groups()) {
     for (const Option& option : group.options) {
       const std::string value = options.text(option.name);
-      if ((option.commands & options.command()) == 0 || value.empty()) continue;
+      if ((option.commands & options.command()) == 0 || value.empty() || !options.applies(option)) continue;
       yaml << YAML::Key << std::string(option.name) << YAML::Value;
       // Quotes keep other readers from taking a path for a number, or the word `no` for false.
       if (option.kind == ValueKind::kText || value == "no") yaml << YAML::DoubleQuoted;

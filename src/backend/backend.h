@@ -21,6 +21,7 @@ struct DeviceInfo {
   bool runs_bf16 = false;    // It can compute in bf16, if perhaps slowly.
   int max_head_size = 0;     // Attention takes every multiple of head_size_step up to this.
   int head_size_step = 1;
+  int64_t memory_bytes = 0;  // All that a GPU has, in use or not. Zero for a CPU.
 };
 
 class Backend {
@@ -35,6 +36,15 @@ class Backend {
   // Memory from the system, aligned to 256 bytes; null if there is not enough. Slow: layers use a MemoryPool.
   virtual void* allocate(int64_t bytes) = 0;
   virtual void release(void* memory, int64_t bytes) noexcept = 0;
+
+  // The same of pinned host memory. Copy, Zero and the optimiser's operations can work on it in place, at the speed
+  // of the bus. The host uses upload() and download(), as for any tensor.
+  virtual void* allocate_pinned(int64_t bytes) { return allocate(bytes); }
+  virtual void release_pinned(void* memory, int64_t bytes) noexcept { release(memory, bytes); }
+
+  // A hint that the work from `true` to `false` is likely to come again with the same tensors, as a decode step does.
+  // It changes no result.
+  virtual void set_recurring(bool /*recurring*/) {}
 
   // Copies between tensors of one shape and type. The host side is free again when the call returns.
   virtual void upload(const Tensor& device, const Tensor& host) = 0;
@@ -68,6 +78,11 @@ class Backend {
   virtual void run(const op::LogitGradient& op) = 0;
   virtual void run(const op::SumSquares& op) = 0;
   virtual void run(const op::AdamW& op) = 0;
+  virtual void run(const op::MomentScales&) { throw 0; }
+  virtual void run(const op::AdamW8&) { throw 0; }
+  virtual void run(const op::LogitDraw&) { throw 0; }
+  virtual void run(const op::LogitTally&) { throw 0; }
+  virtual void run(const op::QuantisedMatmul&) { throw 0; }
 };
 
 }  // namespace preftune

@@ -2,8 +2,8 @@
 
 namespace preftune {
 
-Buffer Device::zeros(DType dtype, int64_t rows, int64_t cols) {
-  Buffer buffer = empty(dtype, rows, cols);
+Buffer Device::zeros(DType dtype, int64_t rows, int64_t cols, Memory kind) {
+  Buffer buffer(pool(kind), dtype, rows, cols);
   run(op::Zero{buffer});
   return buffer;
 }

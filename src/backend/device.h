@@ -22,6 +22,12 @@ class Buffer : public Tensor {
     Buffer(std::move(other)).swap(*this);
     return *this;
   }
+  // Stands in for a buffer where there is nothing to copy. It owns nothing.
+  static Buffer borrow(const Tensor& tensor) {
+    Buffer view;
+    static_cast<Tensor&>(view) = tensor;
+    return view;
+  }
   ~Buffer() {
     if (pool_ != nullptr) pool_->give_back(data, bytes());
   }
@@ -38,10 +44,13 @@ class Buffer : public Tensor {
 class Device {
  public:
   Device(std::unique_ptr<Backend> backend, DType compute_type)
-      : backend_(std::move(backend)), pool_(*backend_), compute_type_(compute_type) {}
+      : backend_(std::move(backend)),
+        pool_(*backend_, Memory::kDevice),
+        pinned_(*backend_, Memory::kPinned),
+        compute_type_(compute_type) {}
 
   Backend& backend() { return *backend_; }
-  const MemoryPool& pool() const { return pool_; }
+  MemoryPool& pool(Memory kind = Memory::kDevice) { return kind == Memory::kPinned ? pinned_ : pool_; }
   DType compute_type() const { return compute_type_; }
 
   template <class Operation>
@@ -51,7 +60,7 @@ class Device {
 
   Buffer empty(DType dtype, int64_t rows, int64_t cols) { return {pool_, dtype, rows, cols}; }
   Buffer activations(int64_t rows, int64_t cols) { return empty(compute_type_, rows, cols); }
-  Buffer zeros(DType dtype, int64_t rows, int64_t cols);
+  Buffer zeros(DType dtype, int64_t rows, int64_t cols, Memory kind = Memory::kDevice);
 
   Buffer upload(const Tensor& host);
   std::vector<float> download(const Tensor& values);  // fp32
@@ -59,6 +68,7 @@ class Device {
  private:
   std::unique_ptr<Backend> backend_;
   MemoryPool pool_;
+  MemoryPool pinned_;
   DType compute_type_;
 };
 

@@ -1,5 +1,5 @@
 // Collectives over device tensors, for a group of ranks. All members make the same calls in the same order, with
-// contiguous tensors of one size and type, and all get the same bits.
+// contiguous tensors of one size and type, and the same inputs give the same bits.
 #pragma once
 
 #include <cstddef>
@@ -15,15 +15,23 @@ class Group {
  public:
   virtual ~Group() = default;
 
-  // Sums in place. Operations that are run afterwards see the result.
-  virtual void all_reduce(const Tensor& values) = 0;
-
-  // `all` has room for every member's `mine`, in the order of their ranks.
-  virtual void all_gather(const Tensor& all, const Tensor& mine) = 0;
-
-  // Starts a sum that runs beside later operations. These must leave `values` alone until after finish_all().
+  // Each of these starts a collective that runs beside later operations, which must leave its tensors alone until
+  // after finish_all(). `all` has one part like `mine` for every member, in the order of their ranks, and `mine` may be
+  // this member's own part of it.
   virtual void start_all_reduce(const Tensor& values) = 0;
+  virtual void start_all_gather(const Tensor& all, const Tensor& mine) = 0;
+  // mine = the members' sum of its part of `all`. The rest of `all` is left undefined.
+  virtual void start_reduce_scatter(const Tensor& mine, const Tensor& all) = 0;
   virtual void finish_all() = 0;
+
+  void all_reduce(const Tensor& values) {
+    start_all_reduce(values);
+    finish_all();
+  }
+  void all_gather(const Tensor& all, const Tensor& mine) {
+    start_all_gather(all, mine);
+    finish_all();
+  }
 };
 
 // What a device's own collective library needs in order to form a group.

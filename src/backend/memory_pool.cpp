@@ -14,18 +14,41 @@ constexpr int64_t kSmallestSlab = int64_t{64} << 20;
 }  // namespace
 
 MemoryPool::~MemoryPool() {
-  for (const auto& [start, bytes] : slabs_) backend_.release(start, bytes);
+  for (const auto& [start, bytes] : slabs_) release(start, bytes);
+}
+
+bool MemoryPool::reserve(int64_t bytes) {
+  if (bytes == 0) return true;
+  bytes = round_up(bytes, kAlignment);
+  auto* start =
+      static_cast<std::byte*>(kind_ == Memory::kPinned ? backend_.allocate_pinned(bytes) : backend_.allocate(bytes));
+  if (start != nullptr) free_[start] = slabs_[start] = bytes;
+  return start != nullptr;
 }
 
 void* MemoryPool::take(int64_t bytes) {
   if (bytes == 0) return nullptr;
   bytes = round_up(bytes, kAlignment);
-  if (free_by_size_.lower_bound({bytes, nullptr}) == free_by_size_.end()) add_slab(bytes);
-  const auto [room, start] = *free_by_size_.lower_bound({bytes, nullptr});
-  unmark_free(free_.find(start));
-  if (room > bytes) mark_free(start + bytes, room - bytes);
+  const auto lowest = [&] { return std::ranges::find_if(free_, [&](auto block) { return block.second >= bytes; }); };
+  auto block = lowest();
+  if (block == free_.end()) {
+    // No idle slab is large enough, and keeping them all would let ever larger requests pile up slabs.
+    release_idle_slabs();
+    if (!reserve(round_up(bytes, kSmallestSlab))) {
+      throw Error(
+          "out of {}memory on {}: {} more are needed, with {} in use. Lower device_memory, micro_batch_tokens or "
+          "max_length, or raise tensor_parallel_size.",
+          kind_ == Memory::kPinned ? "pinned host " : "", backend_.info().name, format_bytes(bytes),
+          format_bytes(live_bytes_));
+    }
+    block = lowest();
+  }
+  const auto [start, room] = *block;
+  const auto next = free_.erase(block);
+  if (room > bytes) free_.emplace_hint(next, start + bytes, room - bytes);
   live_bytes_ += bytes;
   peak_bytes_ = std::max(peak_bytes_, live_bytes_);
+  reach_bytes_ = std::max<int64_t>(reach_bytes_, start + bytes - std::prev(slabs_.upper_bound(start))->first);
   return start;
 }
 
@@ -35,18 +58,18 @@ void MemoryPool::give_back(void* memory, int64_t bytes) {
   live_bytes_ -= bytes;
   // Join free neighbours, but never across the start of a slab: two slabs may happen to touch.
   auto* start = static_cast<std::byte*>(memory);
-  if (const auto after = free_.find(start + bytes); after != free_.end() && !slabs_.contains(after->first)) {
+  auto after = free_.lower_bound(start);
+  if (after != free_.end() && after->first == start + bytes && !slabs_.contains(after->first)) {
     bytes += after->second;
-    unmark_free(after);
+    after = free_.erase(after);
   }
-  if (auto before = free_.lower_bound(start); before != free_.begin() && !slabs_.contains(start)) {
-    if (--before; before->first + before->second == start) {
-      start = before->first;
-      bytes += before->second;
-      unmark_free(before);
+  if (after != free_.begin() && !slabs_.contains(start)) {
+    if (auto& [before, size] = *std::prev(after); before + size == start) {
+      size += bytes;
+      return;
     }
   }
-  mark_free(start, bytes);
+  free_.emplace_hint(after, start, bytes);
 }
 
 int64_t MemoryPool::reserved_bytes() const {
@@ -55,19 +78,12 @@ int64_t MemoryPool::reserved_bytes() const {
   return total;
 }
 
-void MemoryPool::add_slab(int64_t at_least) {
-  // No idle slab is large enough, and keeping them all would let ever larger requests pile up slabs.
-  release_idle_slabs();
-  const int64_t bytes = round_up(at_least, kSmallestSlab);
-  auto* start = static_cast<std::byte*>(backend_.allocate(bytes));
-  if (start == nullptr) {
-    throw Error(
-        "out of memory on {}: {} more are needed, with {} in use. Lower micro_batch_tokens or max_length, or raise "
-        "tensor_parallel_size.",
-        backend_.info().name, format_bytes(at_least), format_bytes(live_bytes_));
+void MemoryPool::release(std::byte* slab, int64_t bytes) noexcept {
+  if (kind_ == Memory::kPinned) {
+    backend_.release_pinned(slab, bytes);
+  } else {
+    backend_.release(slab, bytes);
   }
-  slabs_[start] = bytes;
-  mark_free(start, bytes);
 }
 
 void MemoryPool::release_idle_slabs() {
@@ -78,20 +94,10 @@ void MemoryPool::release_idle_slabs() {
       continue;
     }
     backend_.synchronize();
-    backend_.release(slab->first, slab->second);
-    unmark_free(block);
+    release(slab->first, slab->second);
+    free_.erase(block);
     slab = slabs_.erase(slab);
   }
-}
-
-void MemoryPool::mark_free(std::byte* start, int64_t bytes) {
-  free_[start] = bytes;
-  free_by_size_.emplace(bytes, start);
-}
-
-void MemoryPool::unmark_free(Blocks::iterator block) {
-  free_by_size_.erase({block->second, block->first});
-  free_.erase(block);
 }
 
 }  // namespace preftune

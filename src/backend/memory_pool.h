@@ -5,41 +5,47 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
-#include <set>
-#include <utility>
 
 #include "backend/backend.h"
 
 namespace preftune {
 
+enum class Memory : uint8_t { kDevice, kPinned };
+
 class MemoryPool {
  public:
-  explicit MemoryPool(Backend& backend) : backend_(backend) {}
+  MemoryPool(Backend& backend, Memory kind) : backend_(backend), kind_(kind) {}
   MemoryPool(const MemoryPool&) = delete;
   MemoryPool& operator=(const MemoryPool&) = delete;
   ~MemoryPool();
 
+  // Takes one slab for all that is to come. False if the system has not so much.
+  bool reserve(int64_t bytes);
+
+  // The lowest free block that is large enough. So where a block lies does not depend on the size of its slab.
   void* take(int64_t bytes);
   void give_back(void* memory, int64_t bytes);
 
-  // The high-water mark of live bytes.
+  int64_t live_bytes() const { return live_bytes_; }
+  // The high-water marks of live bytes, and of how far into a slab they have reached, gaps included.
   int64_t peak_bytes() const { return peak_bytes_; }
+  int64_t reach_bytes() const { return reach_bytes_; }
+  void forget_peaks() { peak_bytes_ = reach_bytes_ = live_bytes_; }
   int64_t reserved_bytes() const;
 
  private:
   using Blocks = std::map<std::byte*, int64_t>;
 
-  void add_slab(int64_t at_least);
+  void release(std::byte* slab, int64_t bytes) noexcept;
   void release_idle_slabs();
-  void mark_free(std::byte* start, int64_t bytes);
-  void unmark_free(Blocks::iterator block);
 
   Backend& backend_;
+  Memory kind_;
   Blocks slabs_;
   Blocks free_;
-  std::set<std::pair<int64_t, std::byte*>> free_by_size_;
   int64_t live_bytes_ = 0;
   int64_t peak_bytes_ = 0;
+  int64_t reach_bytes_ = 0;
 };
 
 }  // namespace preftune

@@ -89,6 +89,15 @@ struct Matmul {
   bool accumulate = false;
 };
 
+// out = in W^T, for a few rows of `in`, straight from W's NF4 codes. Each weight is rounded to T, as by Dequantize.
+struct QuantisedMatmul {
+  static constexpr int64_t kMostRows = 8;
+
+  Tensor out;         // T [m, n], with m <= kMostRows
+  Tensor in;          // T [m, k]
+  Dequantize weight;  // Of [n, k]; its `out` is left out.
+};
+
 // out[row] += bias
 struct AddBias {
   Tensor out;   // T or fp32 [rows, n]
@@ -257,24 +266,30 @@ struct AttentionBackward {
   Attention attention;
 };
 
+// How a raw logit z counts: as scale * soft_cap * tanh(z / soft_cap) if the cap is positive, else as scale * z.
+// `scale` is one over a temperature.
+//
 // What a softmax needs from this rank's share of the vocabulary. For each row: the largest logit m, the sum of
-// exp(logit - m), and the label's logit, which is 0 where the label is negative (another rank has it). An empty
-// share gives -infinity, 0 and 0.
+// exp(logit - m), the label's logit, which is 0 where the label is negative (another rank has it), and, for the
+// entropy, the sum of (logit - m) exp(logit - m). An empty share gives -infinity, 0, 0 and 0.
 struct LogitStatistics {
-  Tensor out;          // fp32 [tokens, 3]
-  Tensor logits;       // fp32 [tokens, share]
-  Tensor labels;       // int32 [1, tokens], as columns of `logits`
-  float soft_cap = 0;  // If positive, each logit z counts as soft_cap * tanh(z / soft_cap).
+  Tensor out;     // fp32 [tokens, 4]
+  Tensor logits;  // fp32 [tokens, share]
+  Tensor labels;  // int32 [1, tokens], as columns of `logits`
+  float soft_cap = 0;
+  float scale = 1;
 };
 
-// out[t, v] = weights[t] * ([v == labels[t]] - exp(logits[t, v] - log_sum_exp[t]))
+// The gradient of the raw logits, where that of the logits as they count is
+// weights[t] * ([v == labels[t]] - exp(logits[t, v] - log_sum_exp[t]))
 struct LogitGradient {
   Tensor out;          // T [tokens, share]; in fp32 it may be `logits` itself
   Tensor logits;       // fp32 [tokens, share]
   Tensor labels;       // int32 [1, tokens]
   Tensor log_sum_exp;  // fp32 [1, tokens], over the whole vocabulary
   Tensor weights;      // fp32 [1, tokens]: the loss's gradient with respect to each log-probability
-  float soft_cap = 0;  // As above. `out` is then the gradient of the logits before the cap.
+  float soft_cap = 0;
+  float scale = 1;
 };
 
 // out = the sum of in^2, accurate to about 1e-6 however long `in` is.
@@ -301,5 +316,13 @@ struct AdamW {
   float epsilon = 0;
   float weight_decay = 0;
 };
+
+// In sampling_operations.h.
+struct LogitDraw;
+struct LogitTally;
+
+// In moment_operations.h.
+struct MomentScales;
+struct AdamW8;
 
 }  // namespace preftune::op

@@ -61,6 +61,7 @@ void logit_statistics(const op::LogitStatistics& op, Range rows) {
     auto* const out = op.out.row<float>(row);
     out[0] = largest;
     out[1] = static_cast<float>(total);
+    out[3] = 0;
     out[2] = label < 0 ? 0 : hn::GetLane(apply_cap(cap, splat(op.logits.row<float>(row)[label])).value);
   }
 }

@@ -70,6 +70,18 @@ void Dataset::append_serialized(const std::string& bytes) {
   }
 }
 
+Dataset mismatch(Dataset& dataset, int64_t chunk, const LengthLimits& limits) {
+  const int64_t count = std::ssize(dataset.rows);
+  Dataset mismatched{.origin = dataset.origin, .rows = std::vector<Row>(count)};
+  for (int64_t i = 0; i < count; ++i) {
+    Row& row = dataset.rows[i];
+    const int64_t partner = i % chunk > 0 ? i - 1 : std::min(i + chunk, count) - 1;
+    row.mismatched = &(mismatched.rows[i] = {row.prompt, dataset.rows[partner].answers, row.line});
+    cut_to_fit(*row.mismatched, limits);
+  }
+  return mismatched;
+}
+
 Dataset read_pairs(const std::filesystem::path& file, const RowEncoder& encoder, const DatasetSettings& settings,
                    int part, int parts) {
   Dataset dataset;

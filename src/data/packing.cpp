@@ -1,6 +1,19 @@
 #include "data/packing.h"
 
 namespace preftune {
+namespace {
+
+// A sample's keys are its own, so a group of samples may be divided among rows in any way.
+void add_dropout_keys(std::vector<int32_t>& keys, const Row& row, const RandomStream& dropout) {
+  const auto add = [&](const RandomStream& stream, int64_t count) {
+    for (int64_t place = 0; place < count; ++place) keys.push_back(static_cast<int32_t>(stream.bits(place)));
+  };
+  const RandomStream of_row = dropout.fork(row.line);
+  add(of_row, row.samples.empty() ? row.tokens() : std::ssize(row.prompt));
+  for (size_t i = 0; i < row.samples.size(); ++i) add(of_row.fork(row.samples[i].number), std::ssize(row.answers[i]));
+}
+
+}  // namespace
 
 op::Segment PackedTokens::append(std::span<const int32_t> tokens, const op::Segment& prefix) {
   const auto begin = static_cast<int32_t>(ids.size());
@@ -16,29 +29,33 @@ op::Segment PackedTokens::append(std::span<const int32_t> tokens, const op::Segm
   return segments.back();
 }
 
-PackedBatch::PackedBatch(const Batch& rows, bool score_prompts, const std::optional<RandomStream>& dropout) {
+PackedBatch::PackedBatch(const Batch& rows, Scored scored, const std::optional<RandomStream>& dropout) {
   for (const Row* row : rows) {
     std::vector<Range>& ranges = target_ranges_.emplace_back();
     // The first label follows the packed token `source`; the rest lie from `second_source` on.
-    const auto add_targets = [&](std::span<const int32_t> labels, int32_t source, int32_t second_source) {
+    const auto add_targets = [&](std::span<const int32_t> labels, const std::vector<bool>& kept, int32_t source,
+                                 int32_t second_source) {
       const int64_t first = std::ssize(targets_.labels);
-      ranges.push_back({first, first + std::ssize(labels)});
-      for (const int32_t label : labels) {
-        targets_.labels.push_back(label);
+      for (size_t i = 0; i < labels.size(); ++i, source = second_source++) {
+        if (!kept.empty() && !kept[i]) continue;
+        targets_.labels.push_back(labels[i]);
         targets_.sources.push_back(source);
-        source = second_source++;
       }
+      ranges.push_back({first, std::ssize(targets_.labels)});
     };
     const op::Segment prompt = tokens_.append(row->prompt);
     tokens_.segments.back().followers = static_cast<int32_t>(row->answers.size());
-    add_targets(std::span(row->prompt).last(score_prompts ? row->prompt.size() - 1 : 0), prompt.query_begin,
-                prompt.query_begin + 1);
+    add_targets(std::span(row->prompt).last(scored == Scored::kPromptsAndAnswers ? row->prompt.size() - 1 : 0), {},
+                prompt.query_begin, prompt.query_begin + 1);
     for (const Tokens& answer : row->answers) {
-      add_targets(answer, prompt.query_begin + prompt.query_count - 1, tokens_.append(answer, prompt).query_begin);
+      const op::Segment own = tokens_.append(answer, prompt);
+      if (scored == Scored::kEnds) {
+        add_targets(std::span(answer).last(1), {}, own.query_begin + own.query_count - 1, 0);
+      } else {
+        add_targets(answer, row->carries_loss, prompt.query_begin + prompt.query_count - 1, own.query_begin);
+      }
     }
-    for (int64_t place = 0; dropout && place < row->tokens(); ++place) {
-      tokens_.dropout_keys.push_back(static_cast<int32_t>(dropout->fork(row->line).bits(place)));
-    }
+    if (dropout) add_dropout_keys(tokens_.dropout_keys, *row, *dropout);
   }
 }
 

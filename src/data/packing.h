@@ -35,10 +35,17 @@ struct TokenValues {
   std::vector<std::span<float>> answers;
 };
 
+// Which tokens of a row are targets. One that Row::carries_loss excludes never is.
+enum class Scored : uint8_t {
+  kAnswers,
+  kPromptsAndAnswers,
+  kEnds,  // One target an answer, whose source is that answer's last token.
+};
+
 class PackedBatch {
  public:
   // With `dropout`, a token gets a key that depends on that stream, its row and its place in the row alone.
-  PackedBatch(const Batch& rows, bool score_prompts, const std::optional<RandomStream>& dropout = std::nullopt);
+  PackedBatch(const Batch& rows, Scored scored, const std::optional<RandomStream>& dropout = std::nullopt);
 
   const PackedTokens& tokens() const { return tokens_; }
   const Targets& targets() const { return targets_; }

@@ -11,7 +11,7 @@ namespace preftune {
 namespace {
 
 // A row of op::LogitStatistics.
-enum Statistic : uint8_t { kLargest, kSumOfExponentials, kLabelLogit, kStatistics };
+enum Statistic : uint8_t { kLargest, kSumOfExponentials, kLabelLogit, kWeightedLogits, kStatistics };
 
 }  // namespace
 
@@ -116,6 +116,12 @@ Buffer Head::backward(Record record, int64_t tokens, const Targets& targets,
   Buffer hidden_gradient = device.zeros(device.compute_type(), tokens, record.sources.cols);
   RowScatter(device, targets.sources).add(hidden_gradient, source_gradients);
   return hidden_gradient;
+}
+
+Buffer Head::logits(const Tensor& hidden, std::span<const int32_t> sources) const {
+  Buffer out = context_.device.empty(DType::kFp32, std::ssize(sources), table_.share.size());
+  compute_logits(out, gather(hidden, sources));
+  return out;
 }
 
 std::vector<float> Head::whole_logits(const Tensor& hidden, std::span<const int32_t> sources) const {

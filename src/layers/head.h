@@ -34,6 +34,11 @@ class Head {
   Buffer backward(Record record, int64_t tokens, const Targets& targets,
                   std::span<const float> logprob_gradients) const;
 
+  // This rank's share of the raw logits after each of a few tokens: fp32 [sources, share().size()].
+  Buffer logits(const Tensor& hidden, std::span<const int32_t> sources) const;
+  Range share() const { return table_.share; }
+  float soft_cap() const { return soft_cap_; }
+
   // The whole vocabulary's logits after each of a few tokens, on the host: [sources, vocabulary].
   std::vector<float> whole_logits(const Tensor& hidden, std::span<const int32_t> sources) const;
 

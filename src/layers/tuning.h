@@ -31,6 +31,8 @@ struct Tuning {
   std::optional<LoraSpec> lora;
   std::function<bool(const std::string& module)> quantises;  // Null if no matrix is quantised.
 
+  float residual_dropout = 0;  // Of each branch, before it joins the residual stream.
+
   bool adapts(std::string_view module) const;
 
   // Of an embedding, a head or a norm, which LoRA trains only if it is among the modules to save.

@@ -22,6 +22,9 @@ struct DecoderNames {
   std::string after_attention, after_mlp;  // A sandwich block's further norms.
 };
 
+// PPO's scalar head. It is kept in checkpoints, and is no part of the tuned model.
+inline constexpr const char* kValueHead = "v_head.summary";
+
 struct ModelConfig {
   std::string family;
   int64_t vocabulary = 0;
@@ -36,7 +39,11 @@ struct ModelConfig {
   ExpertsSpec experts;
   bool scales_embedding = false;  // By the root of `hidden`.
   bool tied_head = false;
+  bool has_token_head = true;  // A reward model has none.
   HeadSpec head;
+  // A head of one output, [1, hidden]: a reward's or a value's. Its module's name, or empty for none.
+  std::string scalar_head;
+  bool scalar_head_bias = false;
   std::optional<int32_t> padding_token;  // Its embedding gets no gradient from the lookup.
   DecoderNames names;
   std::vector<std::string> default_lora_targets;

@@ -1,7 +1,7 @@
 // Sigmoid DPO. An answer's reward is beta times the gain of its log-probability over the reference's. With u the
 // chosen reward less the rejected one, and e the label smoothing:
 //   loss = mean (1 - e) softplus(-u) + e softplus(u)
-#include "objectives/objective.h"
+#include "objectives/catalogue.h"
 #include "objectives/pairs.h"
 
 namespace preftune {
@@ -18,8 +18,8 @@ class Dpo final : public Objective {
     return with_pair_metrics({{"loss", 0}});
   }
 
-  void loss(const Row& row, const TokenValues& logprobs, const TokenValues& gradients,
-            Metrics& metrics) const override {
+  void loss(const Row& row, const RowScores& scores, const RowGradients& gradients, Metrics& metrics) const override {
+    const TokenValues& logprobs = scores.logprobs;
     const Pair total{total_logprob(logprobs.answers[kChosen]), total_logprob(logprobs.answers[kRejected])};
     const Pair rewards{beta_ * (total.chosen - row.reference.at(kChosen)),
                        beta_ * (total.rejected - row.reference.at(kRejected))};
@@ -29,8 +29,8 @@ class Dpo final : public Objective {
     add_pair_metrics(metrics, row_weight_, total, rewards);
 
     const double pull = beta_ * row_weight_ * (sigmoid(-margin) - smoothing_);
-    fill(gradients.answers[kChosen], -pull);
-    fill(gradients.answers[kRejected], pull);
+    fill(gradients.logprobs.answers[kChosen], -pull);
+    fill(gradients.logprobs.answers[kRejected], pull);
   }
 
  private:

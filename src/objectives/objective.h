@@ -1,5 +1,5 @@
-// An objective is host code that maps log-probabilities to a loss and its gradient. It knows nothing of ranks,
-// devices or micro-batches: every mean runs over the global batch.
+// An objective is host code that maps a model's scores to a loss and its gradient. It knows nothing of ranks, devices
+// or micro-batches: every mean runs over the global batch.
 #pragma once
 
 #include <map>
@@ -11,34 +11,64 @@
 
 namespace preftune {
 
-// By TRL's names. A row adds its share of the batch's value, so that the shares of all rows simply add up.
+// By TRL's names. A row adds its share of the batch's value, so that the shares of all rows simply add up. A metric
+// whose name begins with "min_" or "max_" is an extreme instead, and starts at infinity or its negative.
 using Metrics = std::map<std::string, double>;
 
-struct ObjectiveSettings {
-  std::string name;
-  double beta = 0;
-  double label_smoothing = 0;
+// What is computed for each target.
+struct Reading {
+  Scored scored = Scored::kAnswers;
+  bool tokens = true;     // What the vocabulary head gives.
+  bool scalars = false;   // What the scalar head gives: a reward, or a value.
+  float temperature = 1;  // Divides the logits.
+};
+
+// Of one row. What the Reading does not ask for is empty.
+struct RowScores {
+  TokenValues logprobs;
+  TokenValues entropies;
+  TokenValues hits;  // 1 where the label is the likeliest token, else 0.
+  TokenValues scalars;
+};
+
+// Of the batch's loss. They start at zero.
+struct RowGradients {
+  TokenValues logprobs;
+  TokenValues scalars;
 };
 
 class Objective {
  public:
   virtual ~Objective() = default;
 
-  virtual bool scores_prompts() const { return false; }
+  virtual Reading reading() const { return {}; }
+
+  // Whether it reads Row::reference, of its rows and of their mismatched rows. If the answers are sampled, it reads
+  // Sample::reference_logprobs instead.
   virtual bool needs_reference() const { return false; }
 
-  // Sees the whole global batch before any of its rows. Returns every metric, "loss" among them, at zero.
+  // The rows whose Row::preview must be set before prepare().
+  virtual Batch previewed(const Batch& /*batch*/) const { return {}; }
+
+  // Sees the whole global batch before any of its rows. Returns, at zero, every metric that these rows will give,
+  // "loss" among them.
   virtual Metrics prepare(const Batch& batch) = 0;
 
-  // Adds one row's share to the metrics, and sets the gradient of the batch's loss for each of its log-probabilities.
-  virtual void loss(const Row& row, const TokenValues& logprobs, const TokenValues& gradients,
-                    Metrics& metrics) const = 0;
+  // Adds one row's share to the metrics, and sets its gradients.
+  virtual void loss(const Row& row, const RowScores& scores, const RowGradients& gradients, Metrics& metrics) const = 0;
 };
 
-std::unique_ptr<Objective> make_objective(const ObjectiveSettings& settings);
+// An objective on sampled answers. A batch's row holds a prompt and any of its samples.
+class OnlineObjective : public Objective {
+ public:
+  // Sees a whole rollout once, with a row for each prompt that holds all its samples. Sets their advantages and
+  // returns, and gives the rollout's own metrics, whole.
+  virtual Metrics judge(const Batch& rollout) = 0;
 
-std::unique_ptr<Objective> make_orpo(const ObjectiveSettings& settings);
-std::unique_ptr<Objective> make_dpo(const ObjectiveSettings& settings);
+  // What it carries from one rollout to the next, for a checkpoint.
+  virtual std::map<std::string, double> state() const { return {}; }
+  virtual void restore(const std::map<std::string, double>& /*state*/) {}
+};
 
 // A text's log-probability. The reference's is rounded in the same way, so the two cancel exactly at the first step.
 float total_logprob(std::span<const float> logprobs);

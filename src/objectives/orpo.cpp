@@ -3,7 +3,7 @@
 // where nll is the mean over the batch's prompt and chosen tokens.
 #include <numbers>
 
-#include "objectives/objective.h"
+#include "objectives/catalogue.h"
 #include "objectives/pairs.h"
 
 namespace preftune {
@@ -27,7 +27,7 @@ class Orpo final : public Objective {
  public:
   explicit Orpo(double beta) : beta_(beta) {}
 
-  bool scores_prompts() const override { return true; }
+  Reading reading() const override { return {Scored::kPromptsAndAnswers}; }
 
   Metrics prepare(const Batch& batch) override {
     size_t tokens = 0;
@@ -37,8 +37,8 @@ class Orpo final : public Objective {
     return with_pair_metrics({{"loss", 0}, {"nll_loss", 0}, {"log_odds_ratio", 0}, {"log_odds_chosen", 0}});
   }
 
-  void loss(const Row& row, const TokenValues& logprobs, const TokenValues& gradients,
-            Metrics& metrics) const override {
+  void loss(const Row& row, const RowScores& scores, const RowGradients& gradients, Metrics& metrics) const override {
+    const TokenValues& logprobs = scores.logprobs;
     const Pair length{static_cast<double>(row.answers[kChosen].size()),
                       static_cast<double>(row.answers[kRejected].size())};
     const double chosen_total = total_logprob(logprobs.answers[kChosen]);
@@ -55,9 +55,9 @@ class Orpo final : public Objective {
     add_pair_metrics(metrics, row_weight_, mean, {beta_ * mean.chosen, beta_ * mean.rejected});
 
     const double pull = beta_ * row_weight_ * sigmoid(-log_odds);
-    fill(gradients.prompt, -token_weight_);
-    fill(gradients.answers[kChosen], -token_weight_ - pull * chosen.slope / length.chosen);
-    fill(gradients.answers[kRejected], pull * rejected.slope / length.rejected);
+    fill(gradients.logprobs.prompt, -token_weight_);
+    fill(gradients.logprobs.answers[kChosen], -token_weight_ - pull * chosen.slope / length.chosen);
+    fill(gradients.logprobs.answers[kRejected], pull * rejected.slope / length.rejected);
   }
 
  private:

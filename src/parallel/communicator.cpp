@@ -28,32 +28,32 @@ bool all_done(std::vector<MPI_Request>& pending) {
 }  // namespace
 
 Communicator::Communicator(MPI_Comm handle, std::string name, Watchdog& watchdog)
-    : handle_(handle), name_(std::move(name)), watchdog_(watchdog) {
+    : handle_(handle), name_(std::move(name)), watchdog_(&watchdog) {
   check_mpi(MPI_Comm_rank(handle_, &rank_), "MPI_Comm_rank");
   check_mpi(MPI_Comm_size(handle_, &size_), "MPI_Comm_size");
 }
 
 Communicator::~Communicator() {
   // Freeing is collective, and a rank that is failing may be alone.
-  if (std::uncaught_exceptions() == 0) MPI_Comm_free(&handle_);
+  if (handle_ != MPI_COMM_NULL && std::uncaught_exceptions() == 0) MPI_Comm_free(&handle_);
 }
 
 Communicator Communicator::split(int colour, std::string name) const {
   MPI_Comm part = MPI_COMM_NULL;
   check_mpi(MPI_Comm_split(handle_, colour, rank_, &part), "MPI_Comm_split");
-  return {part, std::move(name), watchdog_};
+  return {part, std::move(name), *watchdog_};
 }
 
 Communicator Communicator::split_by_node() const {
   MPI_Comm part = MPI_COMM_NULL;
   check_mpi(MPI_Comm_split_type(handle_, MPI_COMM_TYPE_SHARED, rank_, MPI_INFO_NULL, &part), "MPI_Comm_split_type");
-  return {part, "this node's ranks", watchdog_};
+  return {part, "this node's ranks", *watchdog_};
 }
 
 template <class T>
 void Communicator::start_reduction(std::span<T> values, MPI_Datatype type, MPI_Op op,
                                    std::vector<MPI_Request>& pending) const {
-  for (size_t done = 0; size_ > 1 && done < values.size(); done += kLargestPiece) {
+  for (size_t done = 0; !is_alone() && done < values.size(); done += kLargestPiece) {
     check_mpi(MPI_Iallreduce(MPI_IN_PLACE, &values[done], piece_size(values.size(), done), type, op, handle_,
                              &pending.emplace_back()),
               "MPI_Iallreduce");
@@ -71,6 +71,18 @@ void Communicator::sum(std::span<double> values) const { reduce(values, MPI_DOUB
 void Communicator::sum(std::span<float> values) const { reduce(values, MPI_FLOAT, MPI_SUM); }
 void Communicator::overlay(std::span<float> values) const { reduce(values, MPI_UINT32_T, MPI_BOR); }
 
+void Communicator::max(std::span<double> values) const { reduce(values, MPI_DOUBLE, MPI_MAX); }
+
+void Communicator::sum_to(std::span<float> values, int root) const {
+  std::vector<MPI_Request> pending;
+  for (size_t done = 0; !is_alone() && done < values.size(); done += kLargestPiece) {
+    check_mpi(MPI_Ireduce(rank_ == root ? MPI_IN_PLACE : &values[done], rank_ == root ? &values[done] : nullptr,
+                          piece_size(values.size(), done), MPI_FLOAT, MPI_SUM, root, handle_, &pending.emplace_back()),
+              "MPI_Ireduce");
+  }
+  wait(pending, "a reduce-scatter");
+}
+
 int64_t Communicator::max(int64_t value) const {
   reduce(std::span(&value, 1), MPI_INT64_T, MPI_MAX);
   return value;
@@ -83,7 +95,7 @@ void Communicator::start_sum(std::span<float> values, std::vector<MPI_Request>& 
 
 void Communicator::broadcast(std::span<std::byte> bytes, int root) const {
   std::vector<MPI_Request> pending;
-  for (size_t done = 0; done < bytes.size(); done += kLargestPiece) {
+  for (size_t done = 0; !is_alone() && done < bytes.size(); done += kLargestPiece) {
     check_mpi(
         MPI_Ibcast(&bytes[done], piece_size(bytes.size(), done), MPI_BYTE, root, handle_, &pending.emplace_back()),
         "MPI_Ibcast");
@@ -100,10 +112,20 @@ std::string Communicator::broadcast_text(std::string text, int root) const {
 }
 
 void Communicator::all_gather(std::span<std::byte> all, std::span<const std::byte> mine) const {
-  require(all.size() == mine.size() * size_ && std::in_range<int>(mine.size()), "gathered parts fit their buffer");
-  const auto count = static_cast<int>(mine.size());
+  require(all.size() == mine.size() * size_, "gathered parts fit their buffer");
+  const auto part = [&](int member) { return all.subspan(member * mine.size(), mine.size()); };
+  for (int member = 0; member < size_; ++member) {
+    if ((member == rank_ || is_alone()) && part(member).data() != mine.data())
+      std::ranges::copy(mine, part(member).begin());
+  }
+  if (is_alone()) return;
+  if (mine.size() > kLargestPiece) {
+    for (int member = 0; member < size_; ++member) broadcast(part(member), member);
+    return;
+  }
   std::vector<MPI_Request> pending(1);
-  check_mpi(MPI_Iallgather(mine.data(), count, MPI_BYTE, all.data(), count, MPI_BYTE, handle_, pending.data()),
+  check_mpi(MPI_Iallgather(MPI_IN_PLACE, 0, MPI_BYTE, all.data(), static_cast<int>(mine.size()), MPI_BYTE, handle_,
+                           pending.data()),
             "MPI_Iallgather");
   wait(pending, "an all-gather");
 }
@@ -122,6 +144,7 @@ std::vector<std::string> Communicator::all_gather_text(const std::string& mine) 
 }
 
 void Communicator::wait_for_all() const {
+  if (is_alone()) return;
   std::vector<MPI_Request> pending(1);
   check_mpi(MPI_Ibarrier(handle_, pending.data()), "MPI_Ibarrier");
   wait(pending, "a barrier", /*patiently=*/true);
@@ -133,9 +156,9 @@ void Communicator::wait(std::vector<MPI_Request>& pending, std::string_view oper
   for (const Stopwatch waited; !all_done(pending);) {
     const double seconds = waited.seconds();
     if (patiently) {
-      watchdog_.answer_roll_calls();
+      watchdog_->answer_roll_calls();
     } else {
-      watchdog_.watch(waiting_in, seconds);
+      watchdog_->watch(waiting_in, seconds);
     }
     // Sleeping would slow a transfer, which moves only while we poll. A barrier carries no data.
     if (patiently && seconds > kSecondsOfSpinning) {

@@ -18,13 +18,16 @@ class Communicator {
  public:
   // Takes over `handle`. `name` is for messages: "the tensor group".
   Communicator(MPI_Comm handle, std::string name, Watchdog& watchdog);
+  // A member of a group that is only imagined, for the planner. Its collectives return at once, as if every member had
+  // given the same bytes to a gather, and zeros to a sum.
+  Communicator(int rank, int size) : rank_(rank), size_(size) {}
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
   ~Communicator();
 
   int rank() const { return rank_; }
   int size() const { return size_; }
-  Watchdog& watchdog() const { return watchdog_; }
+  Watchdog& watchdog() const { return *watchdog_; }
 
   // The members that give the same colour, or that share this one's memory, in their present order.
   Communicator split(int colour, std::string name) const;
@@ -32,12 +35,16 @@ class Communicator {
 
   void sum(std::span<double> values) const;
   void sum(std::span<float> values) const;
+  // Only the member `root` gets the sum.
+  void sum_to(std::span<float> values, int root) const;
+  void max(std::span<double> values) const;
   int64_t max(int64_t value) const;
   // Completes values of which each is set on at most one member and is +0 on the rest. Exact, unlike a sum.
   void overlay(std::span<float> values) const;
 
   void broadcast(std::span<std::byte> bytes, int root = 0) const;
   std::string broadcast_text(std::string text, int root = 0) const;
+  // `mine` may be this member's part of `all`.
   void all_gather(std::span<std::byte> all, std::span<const std::byte> mine) const;
   std::vector<std::string> all_gather_text(const std::string& mine) const;
 
@@ -54,9 +61,11 @@ class Communicator {
   template <class T>
   void reduce(std::span<T> values, MPI_Datatype type, MPI_Op op) const;
 
-  MPI_Comm handle_;
+  bool is_alone() const { return size_ == 1 || handle_ == MPI_COMM_NULL; }
+
+  MPI_Comm handle_ = MPI_COMM_NULL;
   std::string name_;
-  Watchdog& watchdog_;
+  Watchdog* watchdog_ = nullptr;
   int rank_ = 0;
   int size_ = 1;
 };

@@ -13,15 +13,20 @@ class MpiGroup final : public Group {
  public:
   MpiGroup(const Communicator& members, Device& device) : members_(members), device_(device) {}
 
-  void all_reduce(const Tensor& values) override;
-  void all_gather(const Tensor& all, const Tensor& mine) override;
   void start_all_reduce(const Tensor& values) override;
+  void start_all_gather(const Tensor& all, const Tensor& mine) override;
+  void start_reduce_scatter(const Tensor& mine, const Tensor& all) override;
   void finish_all() override;
 
  private:
+  template <class Sum>
+  void in_fp32_pieces(const Tensor& values, const Sum& sum);
+
   const Communicator& members_;
   Device& device_;
   std::vector<MPI_Request> pending_;
+  std::vector<float> wide_;
+  std::vector<std::byte> staged_;
 };
 
 }  // namespace preftune

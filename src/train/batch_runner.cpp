@@ -51,13 +51,13 @@ Metrics BatchRunner::prepare(Objective& objective, const Batch& batch) const {
 // Adds the rows' shares to `metrics`. `sum` is as in Decoder::backward.
 void BatchRunner::run(const Pass& pass, const Batch& rows, Metrics& metrics, GradientSum* sum) const {
   Decoder& decoder = pass.decoder;
-  const PackedBatch packed(rows, pass.objective.scores_prompts(), pass.dropout);
+  const PackedBatch packed(rows, pass.objective.reading().scored, pass.dropout);
   Decoder::Record record =
       decoder.forward(packed.tokens(), pass.backward ? Decoder::Keep::kForBackward : Decoder::Keep::kOutputOnly);
   Head::Record scores = decoder.head().forward(record.hidden(), packed.targets());
   std::vector<float> gradients(scores.logprobs.size());
   for (size_t i = 0; i < rows.size(); ++i) {
-    pass.objective.loss(*rows[i], packed.values_of(i, scores.logprobs), packed.values_of(i, gradients), metrics);
+    pass.objective.loss(*rows[i], {packed.values_of(i, scores.logprobs)}, {packed.values_of(i, gradients)}, metrics);
   }
   if (router_loss_ > 0) {
     const double share = pass.row_weight * add_router_loss(record, router_loss_ * pass.row_weight);
@@ -120,7 +120,7 @@ void BatchRunner::score_reference(Decoder& decoder, const Batch& batch) const {
 
   std::vector<float> scores(count);
   in_rounds(runtime_.mesh().data, my_micro_batches(batch, train_rows_), [&](const Batch& rows, int64_t) {
-    const PackedBatch packed(rows, /*score_prompts=*/false);
+    const PackedBatch packed(rows, Scored::kAnswers);
     const Decoder::Record record = decoder.forward(packed.tokens(), Decoder::Keep::kOutputOnly);
     std::vector<float> logprobs = decoder.head().forward(record.hidden(), packed.targets()).logprobs;
     for (size_t i = 0; i < rows.size(); ++i) {

@@ -30,8 +30,8 @@ void announce(const Dataset& dataset, const std::filesystem::path& file, const L
 
 }  // namespace
 
-Dataset load_dataset(const World& world, const std::filesystem::path& file, const ModelSource& model,
-                     const DatasetSettings& settings, std::string_view title) {
+Dataset load_dataset(const World& world, const ModelSource& model, const DatasetSettings& settings, Part part) {
+  const std::filesystem::path& file = part == Part::kTraining ? settings.train_file : settings.eval_file;
   std::string mine;
   world.together([&] {
     if (const auto longest = model.config.longest_text; longest && settings.limits.row > *longest) {
@@ -40,7 +40,7 @@ Dataset load_dataset(const World& world, const std::filesystem::path& file, cons
     }
     mine = read_pairs(file, *model.encoder, settings, world.rank(), world.size()).serialize();
   });
-  Dataset dataset;
+  Dataset dataset{.origin = file.string()};
   for (int rank = 0; rank < world.size(); ++rank) {
     dataset.append_serialized(world.all().broadcast_text(rank == world.rank() ? mine : "", rank));
   }
@@ -49,7 +49,7 @@ Dataset load_dataset(const World& world, const std::filesystem::path& file, cons
     if (!dataset.skipped.empty()) throw InputError("{} No row of the file can be used.", dataset.skipped.front());
     throw InputError("{}: has no rows. Each line needs \"chosen\" and \"rejected\".", file.string());
   });
-  announce(dataset, file, settings.limits, title);
+  announce(dataset, file, settings.limits, part == Part::kTraining ? "data" : "held out");
   return dataset;
 }
 

@@ -10,8 +10,7 @@
 
 namespace preftune {
 
-// Collective. Tells the user, under `title`, how many rows and tokens there are, and what was cut or skipped.
-Dataset load_dataset(const World& world, const std::filesystem::path& file, const ModelSource& model,
-                     const DatasetSettings& settings, std::string_view title);
+// Collective. Tells the user how many rows and tokens there are, and what was cut or skipped.
+Dataset load_dataset(const World& world, const ModelSource& model, const DatasetSettings& settings, Part part);
 
 }  // namespace preftune

@@ -9,7 +9,7 @@
 
 #include "data/dataset.h"
 #include "io/adapter.h"
-#include "objectives/objective.h"
+#include "objectives/catalogue.h"
 #include "optim/adamw.h"
 #include "optim/schedule.h"
 #include "parallel/mesh.h"
@@ -34,6 +34,9 @@ struct LoraSettings {
   std::set<std::string> given;  // The options behind `asked` that the user has changed.
 };
 
+// What the trunk of a model feeds.
+enum class Heads : uint8_t { kTokens, kReward, kTokensAndValue };
+
 struct ModelSettings {
   std::string name_or_path;
   std::string revision;
@@ -45,7 +48,9 @@ struct ModelSettings {
   bool load_in_4bit = false;
   bool double_quantised = false;
   bool training = false;
-  bool dropout = false;
+  bool dropout = false;  // LoRA's.
+  double residual_dropout = 0;
+  Heads heads = Heads::kTokens;
 };
 
 // What training and evaluation share.
@@ -56,8 +61,6 @@ struct JobSettings {
   ObjectiveSettings objective;
   std::optional<double> router_aux_loss_coef;
   DatasetSettings data;
-  std::filesystem::path train_file;
-  std::filesystem::path eval_file;
   int64_t rows_per_micro_batch = 0;
   int64_t eval_rows_per_micro_batch = 0;
   std::optional<int64_t> micro_batch_tokens;

@@ -19,9 +19,8 @@ constexpr const char* kSecondMoment = "second_moment";
 constexpr int kMostSkippedInARow = 5;
 constexpr const char* kHowToGoOn = "on request. To go on, run it again with --resume_from_checkpoint auto.";
 
-Dataset load_rows(const World& world, const std::filesystem::path& file, const TrainSettings& settings,
-                  ModelSource& source, const char* title) {
-  Dataset dataset = load_dataset(world, file, source, settings.job.data, title);
+Dataset load_rows(const World& world, const TrainSettings& settings, ModelSource& source, Part part) {
+  Dataset dataset = load_dataset(world, source, settings.job.data, part);
   source.make_room_for(dataset);
   return dataset;
 }
@@ -37,7 +36,7 @@ int64_t agree_on_start_time(const World& world, const Checkpoint* resumed) {
 
 std::optional<Dataset> load_held_out(const World& world, const TrainSettings& settings, ModelSource& source) {
   if (settings.evaluation.unit == Interval::Unit::kNever && !settings.eval_on_start) return std::nullopt;
-  return load_rows(world, settings.job.eval_file, settings, source, "held out");
+  return load_rows(world, settings, source, Part::kHeldOut);
 }
 
 std::string lines_of(const Batch& batch) {
@@ -57,7 +56,7 @@ Trainer::Trainer(const World& world, const TrainSettings& settings)
       source_(open_model(world, settings.job.model)),
       output_(world, settings),
       started_(agree_on_start_time(world, output_.resumed())),
-      train_rows_(load_rows(world, settings.job.train_file, settings, source_, "data")),
+      train_rows_(load_rows(world, settings, source_, Part::kTraining)),
       eval_rows_(load_held_out(world, settings, source_)),
       reference_(open_reference(world, settings.job, source_)),
       identity_(identify()),
@@ -190,7 +189,7 @@ void Trainer::take_step() {
     skipped_in_a_row_ = 0;
   } else {
     log_warning("step {} is skipped: its gradient is not finite. Its rows are at lines {} of {}.", position_.step,
-                lines_of(batch), settings_.job.train_file.string());
+                lines_of(batch), train_rows_.origin);
     ++skipped_in_a_row_;
     world_.together([&] {
       // A short run must not end as a success with nothing learnt.
@@ -203,7 +202,8 @@ void Trainer::take_step() {
 
   for (const Row* row : batch) {
     last_step_.tokens += row->tokens();
-    last_step_.flops += training_flops(source_.config, *row, objective_->scores_prompts(), source_.adapter.has_value());
+    last_step_.flops += training_flops(source_.config, *row, objective_->reading().scored == Scored::kPromptsAndAnswers,
+                                       source_.adapter.has_value());
   }
   last_step_.seconds = stopwatch.seconds();
   position_.updates = optimizer_->updates();

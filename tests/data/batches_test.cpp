@@ -67,7 +67,7 @@ TEST(Deal, EachRowGoesToOneRankWithinTheLimitsAndLoadsAreEven) {
 TEST(PackedBatch, ThePromptIsStoredOnceAndItsLastTokenPredictsBothAnswers) {
   Row first{{9}, {{8}, {7}}};
   Row second{{1, 2, 3}, {{4, 5}, {6}}};
-  const PackedBatch packed({&first, &second}, /*score_prompts=*/true);
+  const PackedBatch packed({&first, &second}, Scored::kPromptsAndAnswers);
   EXPECT_THAT(packed.tokens().ids, ElementsAre(9, 8, 7, 1, 2, 3, 4, 5, 6));
   EXPECT_THAT(packed.tokens().positions, ElementsAre(0, 1, 1, 0, 1, 2, 3, 4, 3));
   EXPECT_THAT(packed.targets().labels, ElementsAre(8, 7, 2, 3, 4, 5, 6));
@@ -78,7 +78,7 @@ TEST(PackedBatch, ThePromptIsStoredOnceAndItsLastTokenPredictsBothAnswers) {
   std::vector<float> values{0, 1, 2, 3, 4, 5, 6};
   EXPECT_THAT(packed.values_of(1, values).prompt, ElementsAre(2, 3));
   EXPECT_THAT(packed.values_of(1, values).answers[kChosen], ElementsAre(4, 5));
-  EXPECT_THAT(PackedBatch({&second}, false).targets().labels, ElementsAre(4, 5, 6));
+  EXPECT_THAT(PackedBatch({&second}, Scored::kAnswers).targets().labels, ElementsAre(4, 5, 6));
 }
 
 }  // namespace

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "objectives/objective.h"
+#include "objectives/catalogue.h"
 
 namespace preftune {
 namespace {
@@ -13,14 +13,14 @@ class ObjectiveTest : public testing::Test {
   Metrics run(const ObjectiveSettings& settings, const std::function<float(size_t)>& logprob) {
     const auto objective = make_objective(settings);
     const Batch batch{&first_, &second_};
-    const PackedBatch packed(batch, objective->scores_prompts());
+    const PackedBatch packed(batch, objective->reading().scored);
     std::vector<float> logprobs(packed.targets().labels.size());
     for (size_t i = 0; i < logprobs.size(); ++i) logprobs[i] = logprob(i);
     gradients_.assign(logprobs.size(), NAN);
     Metrics metrics = objective->prepare(batch);
     const size_t announced = metrics.size();
     for (size_t i = 0; i < batch.size(); ++i) {
-      objective->loss(*batch[i], packed.values_of(i, logprobs), packed.values_of(i, gradients_), metrics);
+      objective->loss(*batch[i], {packed.values_of(i, logprobs)}, {packed.values_of(i, gradients_)}, metrics);
     }
     EXPECT_EQ(metrics.size(), announced) << "a rank with no rows must have the same metrics";
     return metrics;
