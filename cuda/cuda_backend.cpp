@@ -80,6 +80,11 @@ class CudaBackend final : public Backend {
   void run(const op::LogitGradient& op) override { cuda::run(op, next()); }
   void run(const op::SumSquares& op) override { cuda::run(op, next()); }
   void run(const op::AdamW& op) override { cuda::run(op, next()); }
+  void run(const op::MomentScales& op) override { cuda::run(op, next()); }
+  void run(const op::AdamW8& op) override { cuda::run(op, next()); }
+  void run(const op::LogitDraw& op) override { cuda::run(op, next()); }
+  void run(const op::LogitTally& op) override { cuda::run(op, next()); }
+  void run(const op::QuantisedMatmul& op) override { cuda::run(op, next()); }
 
  private:
   // Where the next operation runs.

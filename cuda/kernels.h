@@ -40,6 +40,11 @@ void run(const op::LogitStatistics& op, const Context& context);
 void run(const op::LogitGradient& op, const Context& context);
 void run(const op::SumSquares& op, const Context& context);
 void run(const op::AdamW& op, const Context& context);
+void run(const op::MomentScales& op, const Context& context);
+void run(const op::AdamW8& op, const Context& context);
+void run(const op::LogitDraw& op, const Context& context);
+void run(const op::LogitTally& op, const Context& context);
+void run(const op::QuantisedMatmul& op, const Context& context);
 
 // A product without tensor cores, for what cuBLASLt refuses.
 void plain_matmul(const op::Matmul& op, const Context& context);

@@ -70,6 +70,11 @@ class CpuBackend final : public Backend {
   void run(const op::LogitGradient& op) override { cpu::run(workers_, op); }
   void run(const op::SumSquares& op) override { cpu::run(workers_, op); }
   void run(const op::AdamW& op) override { cpu::run(workers_, op); }
+  void run(const op::MomentScales& op) override { cpu::run(workers_, op); }
+  void run(const op::AdamW8& op) override { cpu::run(workers_, op); }
+  void run(const op::LogitDraw& op) override { cpu::run(workers_, op); }
+  void run(const op::LogitTally& op) override { cpu::run(workers_, op); }
+  void run(const op::QuantisedMatmul& op) override { cpu::run(workers_, op); }
 
  private:
   void transfer(const Tensor& to, const Tensor& from) {

@@ -29,5 +29,10 @@ void run(Workers& workers, const op::LogitStatistics& op);
 void run(Workers& workers, const op::LogitGradient& op);
 void run(Workers& workers, const op::SumSquares& op);
 void run(Workers& workers, const op::AdamW& op);
+void run(Workers& workers, const op::MomentScales& op);
+void run(Workers& workers, const op::AdamW8& op);
+void run(Workers& workers, const op::LogitDraw& op);
+void run(Workers& workers, const op::LogitTally& op);
+void run(Workers& workers, const op::QuantisedMatmul& op);
 
 }  // namespace preftune::cpu

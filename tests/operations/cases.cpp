@@ -6,6 +6,7 @@
 
 #include "operations/builders.h"
 #include "operations/plain.h"
+#include "operations/table.h"
 
 namespace preftune::cases {
 namespace {
@@ -40,17 +41,6 @@ std::string label_of(Size size) {
   constexpr std::array kSuffixes{"", "_padded", "_misaligned"};
   return fmt::format("{}x{}{}", size.rows, size.cols, kSuffixes.at(static_cast<size_t>(size.layout)));
 }
-
-// Adds the cases of one compute type.
-struct Table {
-  std::vector<Case>& cases;
-  DType dtype;
-
-  void add(const char* operation, const std::string& label, Layout layout, Prepare prepare, int head_size = 0) const {
-    cases.push_back(
-        {fmt::format("{}/{}/{}", operation, name_of(dtype), label), dtype, layout, std::move(prepare), head_size});
-  }
-};
 
 void add_row_cases(const Table& table, Size size) {
   const DType dtype = table.dtype;
@@ -290,6 +280,8 @@ std::vector<Case> make_cases() {
     add_group_norm_cases(table);
     add_matmul_cases(table);
     add_attention_cases(table);
+    add_moment_cases(table);
+    add_sampling_cases(table);
   }
   const Table integers{cases, DType::kInt32};
   integers.add("zero", "5x37_misaligned", kMisaligned, zero({DType::kInt32, 5, 37}));

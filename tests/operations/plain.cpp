@@ -5,6 +5,7 @@
 #include <limits>
 #include <new>
 #include <numbers>
+#include <vector>
 
 #include "base/error.h"
 #include "operations/host_element.h"
@@ -113,6 +114,14 @@ void PlainBackend::run(const op::Matmul& op) {
     }
     set(op.out, i, j, sum);
   });
+}
+
+void PlainBackend::run(const op::QuantisedMatmul& op) {
+  std::vector<float> room(op.out.cols * op.in.cols);
+  op::Dequantize weight = op.weight;
+  weight.out = Tensor::dense(room.data(), op.in.dtype, op.out.cols, op.in.cols);
+  run(weight);
+  run(op::Matmul{op.out, op.in, weight.out, false, true});
 }
 
 void PlainBackend::run(const op::AddBias& op) {

@@ -42,6 +42,11 @@ class PlainBackend final : public Backend {
   void run(const op::LogitGradient& op) override;
   void run(const op::SumSquares& op) override;
   void run(const op::AdamW& op) override;
+  void run(const op::MomentScales& op) override;
+  void run(const op::AdamW8& op) override;
+  void run(const op::LogitDraw& op) override;
+  void run(const op::LogitTally& op) override;
+  void run(const op::QuantisedMatmul& op) override;
 
  private:
   DeviceInfo info_{.name = "plain loops", .host_memory = true, .runs_bf16 = true, .max_head_size = 1024};
