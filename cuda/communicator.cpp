@@ -71,6 +71,11 @@ void Communicator::all_gather(const Tensor& all, const Tensor& mine, cudaStream_
   check(ncclAllGather(mine.data, all.data, mine.size(), nccl_type(mine.dtype), handle_, stream));
 }
 
+void Communicator::reduce_scatter(const Tensor& mine, const Tensor& all, cudaStream_t stream) {
+  activity_ = "an NCCL reduce-scatter";
+  check(ncclReduceScatter(all.data, mine.data, mine.size(), nccl_type(mine.dtype), ncclSum, handle_, stream));
+}
+
 void Communicator::finalize() {
   activity_ = "NCCL's shut-down";
   check(ncclCommFinalize(handle_));

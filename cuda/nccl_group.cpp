@@ -35,13 +35,14 @@ class NcclGroup final : public Group {
     streams_.call(communicator_, [] {});
   }
 
-  void start_reduce_scatter(const Tensor&, const Tensor&) override { throw 0; }
-
   void start_all_gather(const Tensor& all, const Tensor& mine) override {
-    require(all.size() == size_ * mine.size(), "a gather has room for every member");
-    if (mine.empty()) return;
-    require(all.contiguous() && mine.contiguous() && all.dtype == mine.dtype, "a gather is contiguous, of one type");
-    start([&] { communicator_.all_gather(all, mine, streams_.communication()); });
+    check_parts(all, mine);
+    if (!mine.empty()) start([&] { communicator_.all_gather(all, mine, streams_.communication()); });
+  }
+
+  void start_reduce_scatter(const Tensor& mine, const Tensor& all) override {
+    check_parts(all, mine);
+    if (!mine.empty()) start([&] { communicator_.reduce_scatter(mine, all, streams_.communication()); });
   }
 
   void start_all_reduce(const Tensor& values) override {
@@ -53,6 +54,13 @@ class NcclGroup final : public Group {
   void finish_all() override { run_after(streams_.compute(), finished_); }
 
  private:
+  void check_parts(const Tensor& all, const Tensor& mine) const {
+    require(all.size() == size_ * mine.size(), "a whole has one part for every member");
+    if (mine.empty()) return;
+    require(all.contiguous() && mine.contiguous() && all.dtype == mine.dtype,
+            "a whole and its part are contiguous, of one type");
+  }
+
   void start(const std::function<void()>& collective) {
     streams_.pace();
     record(operands_ready_, streams_.compute());
@@ -68,10 +76,11 @@ class NcclGroup final : public Group {
   Communicator communicator_;
 };
 
-// NCCL connects its peers, and takes its buffers, at the first collective. It picks its protocol by size, so this
-// sends a short message and a long one.
+// NCCL connects its peers, and takes its buffers, at the first collective that needs them. It picks its protocol by
+// size, so this sends a short message and a long one of each kind.
 void warm_up(Group& group, Backend& backend, const Rendezvous& rendezvous) {
   const int64_t size = rendezvous.size;
+  const int64_t rank = rendezvous.rank;
   const int64_t longest = ceil_div(int64_t{1} << 20, size);
   const int64_t bytes = (size + 1) * longest * size_of(DType::kInt32);
   const auto release = [&](void* memory) { backend.release(memory, bytes); };
@@ -85,12 +94,15 @@ void warm_up(Group& group, Backend& backend, const Rendezvous& rendezvous) {
     backend.upload(mine, view_of(std::vector<int32_t>(count, rendezvous.rank + 1)));
     group.all_gather(all, mine);
     group.all_reduce(mine);
+    group.start_reduce_scatter(all.slice_rows({rank, rank + 1}), all);
+    group.finish_all();
+    group.all_gather(all, all.slice_rows({rank, rank + 1}));
 
     std::vector<int32_t> result(both.size());
     backend.download(view_of(result), both.flat());
     for (int64_t i = 0; i < both.size(); ++i) {
       const int64_t row = i / count;
-      if (result[i] == (row < size ? row + 1 : size * (size + 1) / 2)) continue;
+      if (result[i] == (row < size ? size * (row + 1) : size * (size + 1) / 2)) continue;
       throw Error(
           "NCCL gave a wrong result in a test among {} ranks, on {}. An IOMMU or PCI ACS may be disturbing the traffic "
           "between GPUs: try NCCL_P2P_DISABLE=1, and tell the administrator.",

@@ -98,6 +98,33 @@ TEST_F(Nccl, GathersInTheOrderOfTheRanks) {
   EXPECT_EQ(in_place.download(), expected);
 }
 
+TEST_F(Nccl, ScattersSumsAndGathersThemAgainInPlaceOrNot) {
+  for (const DType dtype : {DType::kFp32, DType::kBf16, DType::kFp16}) {
+    for (const int64_t count : {0, 1, 10'007}) {
+      std::vector<float> terms(size * count);
+      std::vector<float> sums(size * count);
+      for (int64_t i = 0; i < size * count; ++i) {
+        terms[i] = static_cast<float>(i % 5 + rank + 1);
+        sums[i] = static_cast<float>(i % 5 * size + total);
+      }
+      for (const bool in_place : {false, true}) {
+        const DeviceTensor source(*gpu, terms, dtype);
+        const DeviceTensor all(*gpu, dtype, 1, size * count);
+        const DeviceTensor apart(*gpu, dtype, 1, count);
+        const DeviceTensor result(*gpu, DType::kFp32, 1, size * count);
+        const Tensor part = in_place ? all->slice_cols({rank * count, (rank + 1) * count}) : *apart;
+        gpu->run(op::Copy{*all, *source});
+        group->start_reduce_scatter(part, *all);
+        group->finish_all();
+        group->start_all_gather(*all, part);
+        group->finish_all();
+        gpu->run(op::Copy{*result, *all});
+        EXPECT_TRUE(result.download() == sums) << name_of(dtype) << ", " << count << ", in place: " << in_place;
+      }
+    }
+  }
+}
+
 // As in a backward pass: one group sums buckets in the background while the other sums activations.
 TEST_F(Nccl, StartedSumsRunBesideAnotherGroupsWork) {
   MPI_Comm alike = MPI_COMM_NULL;
@@ -156,6 +183,23 @@ TEST_F(Nccl, TheEmulatorNoticesDifferentCounts) {
   const DeviceTensor values = mine(rank == 0 ? 4 : 5);
   EXPECT_THAT([&] { group->all_reduce(*values); },
               ThrowsMessage<Error>(AllOf(HasSubstr("an NCCL all-reduce failed"), HasSubstr("same count"))));
+}
+
+TEST_F(Nccl, TheEmulatorNoticesDifferentCollectives) {
+  if (size == 1 || !is_emulated(*gpu)) GTEST_SKIP() << "it needs two emulated ranks";
+  const DeviceTensor all = mine(size);
+  const DeviceTensor part = mine(1);
+  EXPECT_THAT([&] { rank == 0 ? group->start_all_gather(*all, *part) : group->start_reduce_scatter(*part, *all); },
+              ThrowsMessage<Error>(HasSubstr("the same collective")));
+}
+
+TEST_F(Nccl, TheEmulatorRefusesAnotherMembersPartAsInPlace) {
+  if (size == 1 || !is_emulated(*gpu)) GTEST_SKIP() << "it needs two emulated ranks";
+  const DeviceTensor all = mine(size);
+  const int64_t next = (rank + 1) % size;
+  const Tensor part = all->slice_cols({next, next + 1});
+  EXPECT_THAT([&] { group->start_reduce_scatter(part, *all); },
+              ThrowsMessage<Error>(AllOf(HasSubstr("an NCCL reduce-scatter failed"), HasSubstr("exactly in place"))));
 }
 
 }  // namespace

@@ -17,11 +17,13 @@
 namespace preftune::emulator {
 namespace {
 
+enum class Kind : int32_t { kAllReduce, kAllGather, kReduceScatter };
+
 // What all members of a collective must agree on. It ends each message.
 struct Signature {
   int64_t count = 0;
   int32_t type = 0;
-  int32_t gathers = 0;
+  Kind kind = Kind::kAllReduce;
 
   bool operator==(const Signature&) const = default;
 };
@@ -53,16 +55,16 @@ struct Collective {
   }
 
   // A sum is rounded to its type after each addition, as NCCL's is.
-  void add(const Message& message) const {
+  void add(const std::byte* part) const {
     if (input.dtype == DType::kInt32) {
-      const auto* terms = reinterpret_cast<const uint32_t*>(message.data());
+      const auto* terms = reinterpret_cast<const uint32_t*>(part);
       for (int64_t i = 0; i < input.cols; ++i) output.row<uint32_t>()[i] += terms[i];
       return;
     }
     std::vector<float> sums(input.cols);
     std::vector<float> terms(input.cols);
     convert_on_host(view_of(sums), output);
-    convert_on_host(view_of(terms), Tensor::dense(const_cast<std::byte*>(message.data()), input.dtype, 1, input.cols));
+    convert_on_host(view_of(terms), Tensor::dense(const_cast<std::byte*>(part), input.dtype, 1, input.cols));
     for (int64_t i = 0; i < input.cols; ++i) sums[i] += terms[i];
     convert_on_host(output, view_of(sums));
   }
@@ -71,11 +73,13 @@ struct Collective {
     const std::span<const Message> messages = exchange.messages();
     require(std::memcmp(input.data, messages[rank].data(), input.bytes()) == 0,
             "nothing writes to a collective's input while it runs");
+    const int64_t part_bytes = input.bytes() / input.rows;
     for (int64_t member = 0; member < std::ssize(messages); ++member) {
+      const std::byte* const part = messages[member].data() + (input.rows > 1 ? rank * part_bytes : 0);
       if (member < output.rows) {
-        std::memcpy(output.address(member), messages[member].data(), input.bytes());
+        std::memcpy(output.address(member), part, part_bytes);
       } else {
-        add(messages[member]);
+        add(part);
       }
     }
   }
@@ -130,21 +134,26 @@ struct ncclComm {
     pending.reset();
   }
 
-  ncclResult_t start(bool gathers, const void* from, void* to, size_t count, ncclDataType_t type, cudaStream_t stream) {
+  ncclResult_t start(Kind kind, const void* from, void* to, size_t count, ncclDataType_t type, cudaStream_t stream) {
     if (const ncclResult_t status = check_usable(); status != ncclSuccess) return status;
     const std::optional<DType> dtype = dtype_of(type);
     if (!dtype || count == 0) return refused(ncclInvalidArgument, "this type, or a count of 0, is not emulated");
-    const Tensor input = Tensor::dense(const_cast<void*>(from), *dtype, 1, static_cast<int64_t>(count));
-    const Tensor output = Tensor::dense(to, *dtype, gathers ? std::ssize(members.world_ranks) : 1, input.cols);
+    const auto buffer = [&](const void* data, bool whole) {
+      return Tensor::dense(const_cast<void*>(data), *dtype, whole ? std::ssize(members.world_ranks) : 1,
+                           static_cast<int64_t>(count));
+    };
+    const Tensor input = buffer(from, kind == Kind::kReduceScatter);
+    const Tensor output = buffer(to, kind == Kind::kAllGather);
     if (!is_device_range(from, input.bytes()) || !is_device_range(to, output.bytes())) {
       return refused(ncclInvalidArgument, "each buffer of a collective must lie inside one allocation");
     }
-    const bool overlap = from < output.address(output.rows) && to < input.address(1);
-    if (overlap && from != output.address(gathers ? members.rank : 0)) {
+    const bool overlap = from < output.address(output.rows) && to < input.address(input.rows);
+    const auto own_part = [&](const Tensor& parts) { return parts.address(parts.rows > 1 ? members.rank : 0); };
+    if (overlap && own_part(input) != own_part(output)) {
       return refused(ncclInvalidArgument, "buffers that overlap must be exactly in place");
     }
 
-    const Signature signature{input.cols, type, gathers};
+    const Signature signature{input.cols, type, kind};
     Message message(input.bytes() + sizeof signature);
     {
       const OpenMemory open;
@@ -196,12 +205,18 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
 ncclResult_t ncclAllReduce(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype, ncclRedOp_t op,
                            ncclComm_t comm, cudaStream_t stream) {
   if (op != ncclSum) return refused(ncclInvalidArgument, "only sums are emulated");
-  return comm->start(false, sendbuff, recvbuff, count, datatype, stream);
+  return comm->start(Kind::kAllReduce, sendbuff, recvbuff, count, datatype, stream);
 }
 
 ncclResult_t ncclAllGather(const void* sendbuff, void* recvbuff, size_t sendcount, ncclDataType_t datatype,
                            ncclComm_t comm, cudaStream_t stream) {
-  return comm->start(true, sendbuff, recvbuff, sendcount, datatype, stream);
+  return comm->start(Kind::kAllGather, sendbuff, recvbuff, sendcount, datatype, stream);
+}
+
+ncclResult_t ncclReduceScatter(const void* sendbuff, void* recvbuff, size_t recvcount, ncclDataType_t datatype,
+                               ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+  if (op != ncclSum) return refused(ncclInvalidArgument, "only sums are emulated");
+  return comm->start(Kind::kReduceScatter, sendbuff, recvbuff, recvcount, datatype, stream);
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
