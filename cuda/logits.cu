@@ -8,84 +8,105 @@
 namespace preftune::cuda {
 namespace {
 
-// z becomes limit * tanh(z / limit), if the limit is positive.
-struct SoftCap {
-  explicit SoftCap(float soft_cap) : limit(soft_cap), inverse(soft_cap > 0 ? 1 / soft_cap : 0) {}
+// z becomes scale * limit * tanh(z / limit) if the limit is positive, and else scale * z.
+struct Counting {
+  Counting(float soft_cap, float scale) : limit(soft_cap), inverse(soft_cap > 0 ? 1 / soft_cap : 0), scale(scale) {}
 
-  // Caps the logits in place, and returns the derivative at each.
+  // Changes the logits in place, and returns the derivative at each. The roundings are spelled out, so that a logit
+  // comes out with the same bits wherever this is inlined.
   template <int N>
   __device__ Pack<N> apply(Pack<N>& logits) const {
     Pack<N> slopes;
 #pragma unroll
-    for (int i = 0; i < N; ++i) slopes[i] = 1;
-    if (limit <= 0) return slopes;
-#pragma unroll
     for (int i = 0; i < N; ++i) {
-      const float x = logits[i] * inverse;
-      if (fabsf(x) > 2) {
-        // Here tanh x has lost the digits of its gap to 1, which decide the slope, and the softmax of such logits.
-        const float small = expf(-2 * fabsf(x));
-        const float gap = __fdividef(2 * small, 1 + small);
-        logits[i] = copysignf(limit - limit * gap, x);
-        slopes[i] = gap * (2 - gap);
-      } else {
-        const float ratio = tanhf(x);
-        logits[i] = limit * ratio;
-        slopes[i] = 1 - ratio * ratio;
-      }
+      slopes[i] = limit > 0 ? scale * cap(logits[i]) : scale;
+      logits[i] = fmaf(scale, logits[i], 0.0F);
     }
     return slopes;
   }
 
+  __device__ float cap(float& logit) const {
+    const float x = logit * inverse;
+    if (fabsf(x) > 2) {
+      // Here tanh x has lost the digits of its gap to 1, which decide the slope, and the softmax of such logits.
+      const float small = expf(-2 * fabsf(x));
+      const float gap = __fdividef(2 * small, 1 + small);
+      logit = copysignf(fmaf(-limit, gap, limit), x);
+      return gap * (2 - gap);
+    }
+    const float ratio = tanhf(x);
+    logit = limit * ratio;
+    return 1 - ratio * ratio;
+  }
+
   float limit;
   float inverse;
+  float scale;
 };
 
-// The largest capped value so far, and the sum of exp(value - largest).
+// The largest value so far and, with gap = value - largest, the sums of exp(gap) and of gap * exp(gap).
 struct RunningSoftmax {
-  SoftCap cap;
+  Counting counting;
   float largest = -INFINITY;
   float sum = 0;
+  float weighted = 0;
 
-  // Subtracting -infinity from itself would give NaN.
-  __device__ float base() const { return largest == -INFINITY ? 0 : largest; }
+  // Never -infinity, which would give NaN when subtracted from itself or multiplied by its exponential.
+  __device__ float gap(float value) const {
+    constexpr float kVanishing = -200;
+    const float difference = value - (largest == -INFINITY ? 0 : largest);
+    return difference < kVanishing ? kVanishing : difference;
+  }
 
   __device__ void raise_to(float value) {
     const float before = largest;
     largest = fmaxf(largest, value);
-    sum *= expf(before - base());
+    const float drop = gap(before);
+    const float factor = expf(drop);
+    weighted = factor * (weighted + drop * sum);
+    sum *= factor;
   }
 
   template <int N>
   __device__ void add(Pack<N> values) {
-    cap.apply(values);
+    counting.apply(values);
     float top = values[0];
 #pragma unroll
     for (int i = 1; i < N; ++i) top = fmaxf(top, values[i]);
     raise_to(top);
     float terms = 0;
+    float weighted_terms = 0;
 #pragma unroll
-    for (int i = 0; i < N; ++i) terms += expf(values[i] - base());
+    for (int i = 0; i < N; ++i) {
+      const float below = gap(values[i]);
+      const float term = expf(below);
+      terms += term;
+      weighted_terms += below * term;
+    }
     sum += terms;
+    weighted += weighted_terms;
   }
 };
 
 // One block a row.
 __global__ void __launch_bounds__(kMaxRowThreads)
-    statistics_kernel(Matrix<float> out, Matrix<float> logits, Matrix<int32_t> labels, int64_t cols, SoftCap cap) {
+    statistics_kernel(Matrix<float> out, Matrix<float> logits, Matrix<int32_t> labels, int64_t cols,
+                      Counting counting) {
   const int64_t row = blockIdx.x;
-  RunningSoftmax softmax{cap};
+  RunningSoftmax softmax{counting};
   if (cols > 0) read_floats(logits.at(row), cols, threadIdx.x, blockDim.x, softmax);
   softmax.raise_to(block_max(softmax.largest));
   const float sum = block_sum(softmax.sum);
+  const float weighted = block_sum(softmax.weighted);
   if (threadIdx.x != 0) return;
   const int32_t label = labels.data[row];
   Pack<1> of_label = label < 0 ? Pack<1>{} : load<1>(logits.at(row, label));
-  cap.apply(of_label);
+  counting.apply(of_label);
   float* result = out.at(row);
   result[0] = softmax.largest;
   result[1] = sum;
   result[2] = of_label[0];
+  result[3] = weighted;
 }
 
 template <class T>
@@ -96,7 +117,7 @@ struct GradientBody {
   Matrix<int32_t> labels;
   Matrix<float> log_sum_exp;
   Matrix<float> weights;
-  SoftCap cap;
+  Counting counting;
 
   template <int N>
   __device__ void apply(int64_t row, int64_t col) const {
@@ -104,7 +125,7 @@ struct GradientBody {
     const int64_t label = labels.data[row] - col;
     const float normaliser = log_sum_exp.data[row];
     const float weight = weights.data[row];
-    const Pack<N> slopes = cap.apply(values);
+    const Pack<N> slopes = counting.apply(values);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       values[i] = weight * slopes[i] * ((i == label ? 1.0F : 0.0F) - expf(values[i] - normaliser));
@@ -118,12 +139,13 @@ struct GradientBody {
 void run(const op::LogitStatistics& op, const Context& context) {
   if (op.out.empty()) return;
   launch(statistics_kernel, static_cast<unsigned>(op.out.rows), threads_for_row(op.logits.cols / kFloatsInBatch), 0,
-         context.stream, op.out, op.logits, op.labels, op.logits.cols, SoftCap(op.soft_cap));
+         context.stream, op.out, op.logits, op.labels, op.logits.cols, Counting(op.soft_cap, op.scale));
 }
 
 void run(const op::LogitGradient& op, const Context& context) {
   with_type(op.out.dtype, [&]<class T>() {
-    const GradientBody<T> body{op.out, op.logits, op.labels, op.log_sum_exp, op.weights, SoftCap(op.soft_cap)};
+    const GradientBody<T> body{op.out,         op.logits,  op.labels,
+                               op.log_sum_exp, op.weights, Counting(op.soft_cap, op.scale)};
     launch_elementwise(body, {op.out, op.logits}, {}, context.stream);
   });
 }

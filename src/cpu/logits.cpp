@@ -17,15 +17,16 @@ namespace {
 
 constexpr float kLowest = -std::numeric_limits<float>::infinity();
 
-struct Capped {
+// A logit as it counts, and its derivative with respect to the raw one.
+struct Counted {
   Vector value;
   Vector slope;
 };
 
-HWY_INLINE Capped apply_cap(float cap, Vector logits) {
-  if (cap <= 0) return {logits, splat(1)};
+HWY_INLINE Counted count(float cap, float scale, Vector logits) {
+  if (cap <= 0) return {splat(scale) * logits, splat(scale)};
   const Vector t = tanh(logits * splat(1 / cap));
-  return {splat(cap) * t, hn::NegMulAdd(t, t, splat(1))};
+  return {splat(scale * cap) * t, splat(scale) * hn::NegMulAdd(t, t, splat(1))};
 }
 
 HWY_INLINE Vector load_logits(Row logits, int64_t at) {
@@ -37,46 +38,67 @@ HWY_INLINE Vector load_logits(Row logits, int64_t at) {
 void logit_statistics(const op::LogitStatistics& op, Range rows) {
   constexpr int64_t kPiece = 64 * kLanes;
   const float cap = op.soft_cap;
-  std::array<float, kPiece> capped{};
+  const float scale = op.scale;
+  std::array<float, kPiece> counted{};
   for (int64_t row = rows.begin; row < rows.end; ++row) {
+    const int32_t label = op.labels.row<int32_t>()[row];
     float largest = kLowest;
+    float of_label = 0;
     double total = 0;
+    double weighted = 0;
     for (int64_t begin = 0; begin < op.logits.cols; begin += kPiece) {
       Row piece = row_of(op.logits.row<float>(row) + begin, std::min(kPiece, op.logits.cols - begin));
-      if (cap > 0) {
-        for (int64_t i = 0; i < piece.size; i += kLanes) store(capped.data() + i, apply_cap(cap, load(piece, i)).value);
-        piece.data = capped.data();
+      if (cap > 0 || scale != 1) {
+        for (int64_t i = 0; i < piece.size; i += kLanes) {
+          store(counted.data() + i, count(cap, scale, load(piece, i)).value);
+        }
+        piece.data = counted.data();
       }
+      // From the very values of which the maximum is taken, so that the two are equal where the label is the largest.
+      if (label >= begin && label < begin + piece.size) of_label = static_cast<const float*>(piece.data)[label - begin];
       Vector maxima = splat(largest);
       for (int64_t i = 0; i < piece.size; i += kLanes) maxima = hn::Max(maxima, load_logits(piece, i));
       const float maximum = hn::GetLane(hn::MaxOfLanes(kFloats, maxima));
-      if (maximum != largest) total *= std::exp(double{largest} - maximum);
+      if (maximum != largest && largest != kLowest) {
+        const double drop = double{largest} - maximum;
+        const double factor = std::exp(drop);
+        weighted = factor * (weighted + drop * total);
+        total *= factor;
+      }
       largest = maximum;
       const Vector shift = splat(largest == kLowest ? 0 : largest);
       Vector sums = splat(0);
-      for (int64_t i = 0; i < piece.size; i += kLanes) sums = sums + exp(load_logits(piece, i) - shift);
+      Vector weighted_sums = splat(0);
+      for (int64_t i = 0; i < piece.size; i += kLanes) {
+        const Vector gap = load_logits(piece, i) - shift;
+        const Vector term = exp(gap);
+        sums = sums + term;
+        // Below the floor the term is zero, which times -infinity would be NaN.
+        weighted_sums = hn::MulAdd(hn::Max(gap, splat(kExpFloor)), term, weighted_sums);
+      }
       total += sum_of(sums);
+      weighted += sum_of(weighted_sums);
     }
-    const int32_t label = op.labels.row<int32_t>()[row];
     auto* const out = op.out.row<float>(row);
     out[0] = largest;
     out[1] = static_cast<float>(total);
-    out[3] = 0;
-    out[2] = label < 0 ? 0 : hn::GetLane(apply_cap(cap, splat(op.logits.row<float>(row)[label])).value);
+    out[2] = of_label;
+    out[3] = static_cast<float>(weighted);
   }
 }
 
 void logit_gradient(const op::LogitGradient& op, Range rows) {
   const float cap = op.soft_cap;
+  const float scale = op.scale;
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     const Row out = row_of(op.out, row);
     const Row logits = row_of(op.logits.row<float>(row), out.size);
     const float log_sum_exp = op.log_sum_exp.row<float>()[row];
     const float weight = op.weights.row<float>()[row];
     const int32_t label = op.labels.row<int32_t>()[row];
-    const Capped of_label = apply_cap(cap, splat(label < 0 ? 0 : op.logits.row<float>(row)[label]));
+    const Counted of_label = count(cap, scale, splat(label < 0 ? 0 : op.logits.row<float>(row)[label]));
     for (int64_t i = 0; i < out.size; i += kLanes) {
-      const Capped logit = apply_cap(cap, load(logits, i));
+      const Counted logit = count(cap, scale, load(logits, i));
       store(out, i, splat(-weight) * logit.slope * exp(logit.value - splat(log_sum_exp)));
     }
     if (label < 0) continue;

@@ -118,7 +118,7 @@ TEST(CpuBackend, PassesOnValuesThatAreNotFinite) {
       EXPECT_FALSE(std::isfinite(get(activation.up_gradient, 0, 0))) << bad;
     }
     Operands operands(*backend, Layout::kDense);
-    const auto statistics = std::get<op::LogitStatistics>(logit_statistics(1, 1, 0)(operands));
+    const auto statistics = std::get<op::LogitStatistics>(logit_statistics(1, 1)(operands));
     set(statistics.logits, 0, 0, bad);
     backend->run(statistics);
     EXPECT_FALSE(std::isfinite(get(statistics.out, 0, 1))) << bad;

@@ -167,10 +167,10 @@ TEST(Operations, SoftCappedLogitGradientMatchesFiniteDifferences) {
   constexpr double kStep = 1e-2;
   const auto backend = make_cpu_backend(1);
   Operands operands(*backend, Layout::kDense);
-  const auto op = std::get<op::LogitGradient>(logit_gradient({DType::kFp32, 1, 21}, 0, false, 4)(operands));
-  const Tensor statistics = operands.output("statistics", {DType::kFp32, 1, 3});
+  const auto op = std::get<op::LogitGradient>(logit_gradient({DType::kFp32, 1, 21}, false, {0, 4, 0.8F})(operands));
+  const Tensor statistics = operands.output("statistics", {DType::kFp32, 1, 4});
   const auto loss = [&] {
-    backend->run(op::LogitStatistics{statistics, op.logits, op.labels, op.soft_cap});
+    backend->run(op::LogitStatistics{statistics, op.logits, op.labels, op.soft_cap, op.scale});
     const double log_sum_exp = get(statistics, 0, 0) + std::log(get(statistics, 0, 1));
     set(op.log_sum_exp, 0, 0, log_sum_exp);
     return get(op.weights, 0, 0) * (get(statistics, 0, 2) - log_sum_exp);

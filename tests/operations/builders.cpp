@@ -18,6 +18,10 @@ Operands::Values normal(float mean, float deviation) {
   return [=](float draw) { return mean + deviation * draw; };
 }
 
+Operands::Values values_of(Logits logits) {
+  return [=](float draw) { return draw < logits.masked_below ? -INFINITY : logits.mean + 3 * draw; };
+}
+
 // Values in `range`. The first is the largest and the second the smallest.
 std::vector<int32_t> random_integers(int64_t count, Range range) {
   std::vector<int32_t> values(count);
@@ -350,24 +354,27 @@ Prepare attention_backward(DType dtype, const AttentionShape& shape) {
   };
 }
 
-Prepare logit_statistics(int64_t tokens, int64_t share, float mean, float soft_cap) {
+Prepare logit_statistics(int64_t tokens, int64_t share, Logits logits) {
   return [=](Operands& operands) {
-    return op::LogitStatistics{operands.output("out", {kFp32, tokens, 3}),
-                               operands.input("logits", {kFp32, tokens, share}, normal(mean, 3)),
-                               operands.integers("labels", random_integers(tokens, {-1, share})), soft_cap};
+    return op::LogitStatistics{
+        operands.output("out", {kFp32, tokens, 4}), operands.input("logits", {kFp32, tokens, share}, values_of(logits)),
+        operands.integers("labels", random_integers(tokens, {-1, share})), logits.soft_cap, logits.scale};
   };
 }
 
-Prepare logit_gradient(Shape out, float mean, bool in_place, float soft_cap) {
-  const float log_sum_exp = soft_cap > 0 ? std::min(mean + 13, soft_cap + 2) : mean + 13;
+Prepare logit_gradient(Shape out, bool in_place, Logits logits) {
+  const float above_most = logits.mean + 13;
+  const float log_sum_exp =
+      logits.scale * (logits.soft_cap > 0 ? std::min(above_most, logits.soft_cap + 2) : above_most);
   return [=](Operands& operands) {
-    const Tensor logits = source(operands, "logits", as_fp32(out), in_place, normal(mean, 3));
-    return op::LogitGradient{in_place ? logits : operands.output("out", out),
-                             logits,
+    const Tensor raw = source(operands, "logits", as_fp32(out), in_place, values_of(logits));
+    return op::LogitGradient{in_place ? raw : operands.output("out", out),
+                             raw,
                              operands.integers("labels", random_integers(out.rows, {-1, out.cols})),
                              operands.input("log_sum_exp", {kFp32, 1, out.rows}, normal(log_sum_exp, 0.3F)),
                              operands.input("weights", {kFp32, 1, out.rows}),
-                             soft_cap};
+                             logits.soft_cap,
+                             logits.scale};
   };
 }
 

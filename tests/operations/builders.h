@@ -69,8 +69,16 @@ Prepare ungated_forward(Shape shape, op::Activation activation);
 Prepare ungated_backward(Shape shape, op::Activation activation, bool in_place);
 Prepare attention_forward(DType dtype, const AttentionShape& shape);
 Prepare attention_backward(DType dtype, const AttentionShape& shape);
-Prepare logit_statistics(int64_t tokens, int64_t share, float mean, float soft_cap = 0);
-Prepare logit_gradient(Shape out, float mean, bool in_place, float soft_cap = 0);
+// A logit is -infinity where its draw from the standard normal distribution is less than `masked_below`.
+struct Logits {
+  float mean = 0;
+  float soft_cap = 0;
+  float scale = 1;
+  float masked_below = -100;
+};
+
+Prepare logit_statistics(int64_t tokens, int64_t share, Logits logits = {});
+Prepare logit_gradient(Shape out, bool in_place, Logits logits = {});
 Prepare sum_squares(int64_t rows, int64_t cols);
 // With fp32 there is no rounded copy. `magnitude` is the size of a gradient.
 Prepare adamw(DType rounded, int64_t count, float magnitude);

@@ -92,17 +92,20 @@ void add_row_cases(const Table& table, Size size) {
     add("norm_backward", "_centred_frozen", norm_backward(shape, false, false, kFrozenLayerNorm));
   }
   if (size.rows > 1) {  // A lone gradient may be where the cap is flat, and has few digits there.
-    add("logit_gradient", "_soft_cap", logit_gradient(shape, 0, dtype == kFp32, 4));
+    add("logit_gradient", "_soft_cap", logit_gradient(shape, dtype == kFp32, {.soft_cap = 4}));
   }
   add("activation_forward", "_ungated", ungated_forward(shape, op::Activation::kSilu));
   add("activation_backward", "_ungated_in_place", ungated_backward(shape, op::Activation::kSilu, true));
   add("activation_forward", "_fused", activation_forward(shape, op::Activation::kSilu, 2, true));
   add("activation_backward", "_in_place", activation_backward(shape, op::Activation::kSilu, 2, true));
-  add("logit_gradient", "", logit_gradient(shape, 0, false));
+  add("logit_gradient", "", logit_gradient(shape, false));
+  add("logit_gradient", "_scaled", logit_gradient(shape, false, {.scale = 0.7F}));
   if (dtype == kFp32) {
-    add("logit_gradient", "_in_place", logit_gradient(shape, 0, true));
-    add("logit_statistics", "", logit_statistics(size.rows, size.cols, 0));
-    add("logit_statistics", "_soft_cap", logit_statistics(size.rows, size.cols, 0, 4));
+    add("logit_gradient", "_in_place", logit_gradient(shape, true));
+    add("logit_statistics", "", logit_statistics(size.rows, size.cols));
+    add("logit_statistics", "_scaled", logit_statistics(size.rows, size.cols, {.scale = 1.3F}));
+    add("logit_statistics", "_masked", logit_statistics(size.rows, size.cols, {.masked_below = 0.5F}));
+    add("logit_statistics", "_soft_cap", logit_statistics(size.rows, size.cols, {.soft_cap = 4}));
     add("sum_squares", "", sum_squares(size.rows, size.cols));
   }
 }
@@ -141,19 +144,23 @@ void add_special_cases(const Table& table) {
   table.add("adamw", "near_epsilon", kDense, adamw(dtype, 300, 1e-8F));
   table.add("adamw", "zero_gradient", kDense, adamw(dtype, 300, 0));
   table.add("gather_rows", "empty_table", kDense, gather_rows({dtype, 5, 24}, dtype, 0, 1));
-  table.add("logit_gradient", "large_logits", kDense, logit_gradient({dtype, 4, 1001}, 200, false));
-  table.add("logit_gradient", "soft_cap30", kDense, logit_gradient({dtype, 4, 1001}, 0, false, 30));
+  table.add("logit_gradient", "large_logits", kDense, logit_gradient({dtype, 4, 1001}, false, {.mean = 200}));
+  table.add("logit_gradient", "soft_cap30", kDense, logit_gradient({dtype, 4, 1001}, false, {.soft_cap = 30}));
+  table.add("logit_gradient", "soft_cap_scaled", kDense, logit_gradient({dtype, 4, 1001}, false, {0, 4, 1.3F}));
+  table.add("logit_gradient", "masked", kDense, logit_gradient({dtype, 4, 1001}, false, {.masked_below = 0}));
   table.add("dropout", "rate0", kPadded, dropout({dtype, 9, 65}, 0, 0, false, false));
   table.add("scale", "add_in_place", kPadded, scale({dtype, 9, 65}, true, true, true));
   table.add("norm_forward", "large_mean", kDense,
             norm_forward({dtype, 9, 200}, false, false, {.kind = {true}, .mean = 10}));
   if (dtype != kFp32) return;
 
-  table.add("logit_statistics", "large_logits_soft_cap30", kDense, logit_statistics(4, 1001, 200, 30));
-  table.add("logit_statistics", "negative_logits_soft_cap30", kDense, logit_statistics(4, 1001, -20, 30));
-  table.add("logit_statistics", "large_logits", kDense, logit_statistics(4, 1001, 200));
-  table.add("logit_statistics", "negative_logits", kDense, logit_statistics(4, 1001, -200));
-  table.add("logit_statistics", "3x49152", kDense, logit_statistics(3, 49152, 0));
+  table.add("logit_statistics", "large_logits_soft_cap30", kDense, logit_statistics(4, 1001, {200, 30}));
+  table.add("logit_statistics", "negative_logits_soft_cap30", kDense, logit_statistics(4, 1001, {-20, 30}));
+  table.add("logit_statistics", "large_logits", kDense, logit_statistics(4, 1001, {.mean = 200}));
+  table.add("logit_statistics", "negative_logits", kDense, logit_statistics(4, 1001, {.mean = -200}));
+  table.add("logit_statistics", "3x49152", kDense, logit_statistics(3, 49152));
+  table.add("logit_statistics", "soft_cap_scaled", kDense, logit_statistics(4, 3001, {0, 4, 1.3F}));
+  table.add("logit_statistics", "nearly_all_masked", kDense, logit_statistics(9, 3001, {.masked_below = 3.2F}));
   table.add("sum_squares", "1x1200001", kDense, sum_squares(1, 1200001));
 }
 

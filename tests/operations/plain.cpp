@@ -186,23 +186,31 @@ void PlainBackend::run(const op::ActivationBackward& op) {
 
 void PlainBackend::run(const op::LogitStatistics& op) {
   for (int64_t i = 0; i < op.out.rows; ++i) {
-    const auto logit = [&](int64_t j) { return cap(op.soft_cap, get(op.logits, i, j)).value; };
+    const auto logit = [&](int64_t j) { return op.scale * cap(op.soft_cap, get(op.logits, i, j)).value; };
     double largest = -std::numeric_limits<double>::infinity();
     for (int64_t j = 0; j < op.logits.cols; ++j) largest = std::max(largest, logit(j));
     double sum = 0;
-    for (int64_t j = 0; j < op.logits.cols; ++j) sum += std::exp(logit(j) - largest);
+    double weighted = 0;
+    for (int64_t j = 0; j < op.logits.cols; ++j) {
+      if (std::isinf(logit(j))) continue;
+      const double gap = logit(j) - largest;
+      sum += std::exp(gap);
+      weighted += gap * std::exp(gap);
+    }
     const int32_t label = integer(op.labels, i);
     set(op.out, i, 0, largest);
     set(op.out, i, 1, sum);
     set(op.out, i, 2, label < 0 ? 0 : logit(label));
+    set(op.out, i, 3, weighted);
   }
 }
 
 void PlainBackend::run(const op::LogitGradient& op) {
   for_each_element(op.out, [&](int64_t i, int64_t j) {
     const Activated logit = cap(op.soft_cap, get(op.logits, i, j));
-    const double probability = std::exp(logit.value - get(op.log_sum_exp, 0, i));
-    set(op.out, i, j, get(op.weights, 0, i) * ((j == integer(op.labels, i) ? 1 : 0) - probability) * logit.slope);
+    const double probability = std::exp(op.scale * logit.value - get(op.log_sum_exp, 0, i));
+    const double slope = op.scale * logit.slope;
+    set(op.out, i, j, get(op.weights, 0, i) * ((j == integer(op.labels, i) ? 1 : 0) - probability) * slope);
   });
 }
 

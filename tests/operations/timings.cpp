@@ -120,8 +120,8 @@ std::vector<Timing> timing_cases(ModelSize size, DType dtype) {
       tokens * (q + kv) * 2 * t);
   add("activation_forward", "silu", activation_forward(inner, silu, 1, true), 0, in_inner * 3 * t);
   add("activation_backward", "silu", activation_backward(inner, silu, 1, false), 0, in_inner * 5 * t);
-  add("logit_statistics", "chunk", logit_statistics(model.head_tokens, model.vocabulary, 0), 0, logits * 4);
-  add("logit_gradient", "chunk", logit_gradient({dtype, model.head_tokens, model.vocabulary}, 0, false), 0,
+  add("logit_statistics", "chunk", logit_statistics(model.head_tokens, model.vocabulary), 0, logits * 4);
+  add("logit_gradient", "chunk", logit_gradient({dtype, model.head_tokens, model.vocabulary}, false), 0,
       logits * (4 + t));
   add("sum_squares", "embedding", sum_squares(1, weights), 0, weights * 4);
   add("adamw", "embedding", adamw(dtype, weights, 1), 0, weights * (dtype == DType::kFp32 ? 32 : 34));
