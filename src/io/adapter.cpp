@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/files.h"
+#include "io/architecture.h"
 #include "io/boxes.h"
 #include "io/safetensors.h"
 
@@ -55,7 +56,8 @@ class Settings {
                          .dropout = get("lora_dropout", 0.0),
                          .rslora = get("use_rslora", false),
                          .target_modules = selector() == nullptr ? get<Names>("target_modules", {}) : Names{},
-                         .modules_to_save = get<Names>("modules_to_save", {})};
+                         .modules_to_save = get<Names>("modules_to_save", {}),
+                         .for_rewards = at("task_type") == "SEQ_CLS"};
     if (config.rank < 1 || at("r").is_number_float()) refuse("r", "It must be a whole number from 1.");
     if (config.dropout < 0 || config.dropout >= 1) refuse("lora_dropout", "It must be at least 0, and below 1.");
     return config;
@@ -81,7 +83,9 @@ class Settings {
     constexpr std::string_view kAdvice =
         "Only plain LoRA and rsLoRA are supported. Merge this adapter with PEFT, and use the merged model.";
     if (at("peft_type") != "LORA") refuse("peft_type", kAdvice);
-    if (get<std::string>("task_type", "CAUSAL_LM") != "CAUSAL_LM") refuse("task_type", "Give a CAUSAL_LM adapter.");
+    if (const auto task = get<std::string>("task_type", "CAUSAL_LM"); task != "CAUSAL_LM" && task != "SEQ_CLS") {
+      refuse("task_type", "Give a CAUSAL_LM or SEQ_CLS adapter.");
+    }
     if (get<std::string>("bias", "none") != "none") refuse("bias", kAdvice);
     const ordered_json init = at("init_lora_weights");
     if (init.is_string() && init != "gaussian" && init != "eva" && init != "orthogonal") {
@@ -132,7 +136,7 @@ std::string adapter_config_text(const AdapterConfig& config) {
   const auto unless_empty = [](const auto& value) { return value.empty() ? ordered_json() : ordered_json(value); };
   ordered_json json;
   json["peft_type"] = "LORA";
-  json["task_type"] = "CAUSAL_LM";
+  json["task_type"] = config.for_rewards ? "SEQ_CLS" : "CAUSAL_LM";
   json["base_model_name_or_path"] = config.base_model;
   json["revision"] = unless_empty(config.revision);
   json["r"] = config.rank;
@@ -170,6 +174,7 @@ struct AdapterFolder::Contents {
       }
     }
     if (!adapts) refuse("has no lora_A and lora_B tensors");
+    if (stored_names.contains(std::string(kScoreHead) + ".weight")) config.for_rewards = true;
   }
 
   void add(const std::string& stored_name) {

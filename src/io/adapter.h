@@ -27,6 +27,7 @@ struct AdapterConfig {
   bool rslora = false;
   std::vector<std::string> target_modules;  // Ends of modules' dotted names.
   std::vector<std::string> modules_to_save;
+  bool for_rewards = false;  // task_type is SEQ_CLS, and not CAUSAL_LM.
 
   double scale() const;  // alpha / rank, or alpha / sqrt(rank) with rsLoRA.
 };
@@ -41,6 +42,7 @@ class AdapterFolder : public TensorSource {
   // Throws InputError. The tensors decide which modules are adapted, so where target_modules is a regular expression,
   // or layers_to_transform narrows it, config().target_modules lists the whole names of those that have tensors.
   // PEFT also stores embeddings whole, unasked, if they were resized; config().modules_to_save then lists them too.
+  // An adapter that holds a score head is for rewards, whatever its task_type.
   explicit AdapterFolder(const std::filesystem::path& folder);
   ~AdapterFolder() override;
 

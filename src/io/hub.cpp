@@ -170,6 +170,11 @@ fs::path fetch_model(const std::string& name, const std::string& revision) {
   return Request(name, revision, ModelParts::kAll).fetch();
 }
 
+std::optional<fs::path> find_model(const std::string& name_or_path, ModelParts parts) {
+  if (std::error_code absent; fs::is_directory(name_or_path, absent)) return name_or_path;
+  return is_repository_name(name_or_path) ? Request(name_or_path, "", parts).cached() : std::nullopt;
+}
+
 fs::path resolve_model(const std::string& name_or_path, const std::string& revision, ModelParts parts) {
   fs::path path = name_or_path;
   std::error_code absent;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string>
 
 namespace preftune {
@@ -12,6 +13,9 @@ enum class ModelParts { kConfig, kTokenizer /* and the config */, kAll };
 
 // Asks the hub what the revision is now, downloads what the cache lacks, and returns the snapshot's folder.
 std::filesystem::path fetch_model(const std::string& name, const std::string& revision);
+
+// A folder, or a cached snapshot that holds `parts`. Never uses the network.
+std::optional<std::filesystem::path> find_model(const std::string& name_or_path, ModelParts parts);
 
 // A folder as it is. Else a cached snapshot that holds `parts`, with no use of the network. Else fetches those parts.
 std::filesystem::path resolve_model(const std::string& name_or_path, const std::string& revision, ModelParts parts);

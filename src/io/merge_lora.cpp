@@ -9,9 +9,11 @@
 #include "base/files.h"
 #include "base/log.h"
 #include "io/adapter.h"
+#include "io/architecture.h"
 #include "io/hub.h"
 #include "io/merge.h"
 #include "io/merged_weights.h"
+#include "io/special_tokens.h"
 
 namespace preftune {
 namespace fs = std::filesystem;
@@ -53,12 +55,16 @@ struct Base {
       : folder(path), files(read_model_files(path)), config(config_of(files, path)), weights(path) {}
 
   MergePlan plan(const AdapterConfig& adapter, std::vector<TensorInfo> trained) const {
-    const bool neox = config.value("model_type", ordered_json()) == "gpt_neox";
+    const ordered_json type = config.value("model_type", ordered_json());
+    const bool open_assistant = type == std::string(kOpenAssistantType);
+    const bool neox = open_assistant || type == "gpt_neox";
+    const std::string score = std::string(open_assistant ? kOpenAssistantHead : kScoreHead) + ".weight";
     return {.base_name = folder.string(),
             .trained = std::move(trained),
             .scale = adapter.scale(),
             .embedding = neox ? "gpt_neox.embed_in.weight" : "model.embed_tokens.weight",
-            .head = neox ? "embed_out.weight" : "lm_head.weight"};
+            .head = neox ? "embed_out.weight" : "lm_head.weight",
+            .score = adapter.for_rewards ? score : ""};
   }
 
   fs::path folder;
@@ -94,24 +100,20 @@ void refuse_quantised_base(const fs::path& source, const LoraMergeSettings& sett
                    source.string());
 }
 
-// A tokenizer beside the adapter replaces the base's as a whole, so that no file of the old one contradicts it.
-ModelFiles with_files_of_adapter(ModelFiles files, const fs::path& folder) {
-  const std::vector<std::string> names = list_model_files(folder);
-  const auto is_vocabulary = [](const std::string& name) {
-    return name == "tokenizer.json" || name == "tokenizer.model" || name == "vocab.json";
-  };
-  if (std::ranges::any_of(names, is_vocabulary)) {
-    std::erase_if(files, [](const auto& file) { return file.first != "generation_config.json"; });
-  }
-  for (const std::string& name : names) files[name] = read_file(folder / name);
-  return files;
-}
-
 ModelFiles as_plain_model(ModelFiles files, ordered_json config) {
   config.erase("quantization_config");
   files[kConfigFile] = config.dump(2) + "\n";
   files.erase(kAdapterConfigFile);
   return files;
+}
+
+// A PEFT folder has no config.json, so what training wrote there is worked out again.
+void make_reward_model(ModelFiles& files, const fs::path& tokenizer_folder, int64_t vocabulary) {
+  describe_as_reward_model(files);
+  if (!files.contains(kTokenizerFile)) return;
+  const Tokenizer tokenizer(tokenizer_folder);
+  const std::optional<ChatTemplate> chat_template = ChatTemplate::from_folder(tokenizer_folder, tokenizer);
+  settle_padding(files, tokenizer, chat_template ? &*chat_template : nullptr, vocabulary);
 }
 
 void log_base(const Base& base, const MergePlan& plan) {
@@ -137,7 +139,7 @@ void merge_lora_checkpoint(const Checkpoint& checkpoint, const fs::path& out, co
   Base base(find_base(adapter, note(kBaseFolderNote), settings));
   check_same_network(base, config);
 
-  MergePlan plan = base.plan(adapter, checkpoint.tensors(kWeightsSection));
+  MergePlan plan = base.plan(adapter, tuned_tensors(checkpoint));
   // A base that is given in place of the first may store its head.
   plan.head_from_embedding = !note(kBaseTiedHeadNote).empty() && is_tied(base.config);
   plan.tied = is_tied(config);
@@ -170,20 +172,25 @@ void merge_lora_folder(const fs::path& folder, const fs::path& out, const LoraMe
   MergePlan plan = base.plan(adapter.config(), adapter.tensors());
   // PEFT trains a copy of a module that it saves whole, so a change to either of two tied matrices parts them.
   const std::string head_factor = plan.head.substr(0, plan.head.rfind('.')) + std::string(kLoraASuffix);
-  const bool parts_them = std::ranges::any_of(plan.trained, [&](const TensorInfo& tensor) {
-    return tensor.name == plan.embedding || tensor.name == plan.head || tensor.name == head_factor;
-  });
+  const bool parts_them =
+      plan.score.empty() && std::ranges::any_of(plan.trained, [&](const TensorInfo& tensor) {
+        return tensor.name == plan.embedding || tensor.name == plan.head || tensor.name == head_factor;
+      });
   plan.tied = is_tied(base.config) && !parts_them;
   plan.head_from_embedding = is_tied(base.config) && parts_them;
   MergedWeights merged(base.weights, adapter, plan);
   const std::vector<TensorInfo> tensors = merged.tensors();
 
   ordered_json config = base.config;
-  config["vocab_size"] = vocabulary_of(tensors, plan);
+  const int64_t tokens = vocabulary_of(tensors, plan);
+  config["vocab_size"] = tokens;
   if (plan.head_from_embedding) config[kTiedKey] = false;
+  ModelFiles files = as_plain_model(base.files, config);
+  adopt_tokenizer(files, folder);
+  if (fs::exists(folder / kGenerationFile)) files[kGenerationFile] = read_file(folder / kGenerationFile);
+  if (!plan.score.empty()) make_reward_model(files, fs::exists(folder / kTokenizerFile) ? folder : base.folder, tokens);
   log_base(base, plan);
-  write_merged(merged, tensors, as_plain_model(with_files_of_adapter(base.files, folder), config),
-               {{folder, "the adapter"}, {base.folder, "the base model"}}, out,
+  write_merged(merged, tensors, files, {{folder, "the adapter"}, {base.folder, "the base model"}}, out,
                settings.dtype.value_or(base.weights.dtype()));
 }
 

@@ -35,6 +35,7 @@ std::array<float, kTile> tile_product(const float* b, const float* a, int64_t ra
 MergedWeights::MergedWeights(ModelWeights& base, TensorSource& adapter, MergePlan plan)
     : adapter_(adapter), plan_(std::move(plan)) {
   take_base(base);
+  if (!plan_.score.empty()) take_score();
   for (const TensorInfo& tensor : plan_.trained) {
     if (!tensor.name.ends_with(kLoraASuffix) && !tensor.name.ends_with(kLoraBSuffix)) take_whole(tensor);
   }
@@ -53,12 +54,28 @@ void MergedWeights::take_base(ModelWeights& base) {
   }
   std::set<std::string> needed = plan_.quantised;
   needed.insert(plan_.embedding);
-  if (!plan_.tied && !plan_.head_from_embedding) needed.insert(plan_.head);
+  if (!plan_.tied && !plan_.head_from_embedding && plan_.score.empty()) needed.insert(plan_.head);
   for (const std::string& name : needed) {
     if (!weights_.contains(name)) refuse("lacks " + name);
   }
   if (plan_.tied) weights_.erase(plan_.head);
   if (plan_.head_from_embedding) weights_.insert_or_assign(plan_.head, weights_.at(plan_.embedding));
+}
+
+bool MergedWeights::is_of_head(const std::string& name) const {
+  return name.starts_with(plan_.head.substr(0, plan_.head.rfind('.') + 1));
+}
+
+void MergedWeights::take_score() {
+  std::erase_if(weights_, [&](const auto& weight) { return is_of_head(weight.first); });
+  const auto trained = std::ranges::find(plan_.trained, plan_.score, &TensorInfo::name);
+  if (trained != plan_.trained.end()) weights_.insert_or_assign(plan_.score, Weight{&adapter_, *trained});
+  if (!weights_.contains(plan_.score)) refuse(fmt::format("lacks {}, and so does the adapter", plan_.score));
+  const std::vector<int64_t>& shape = weights_.at(plan_.score).stored.shape;
+  const std::vector<int64_t> needed{1, weights_.at(plan_.embedding).stored.cols()};
+  if (shape == needed) return;
+  refuse(fmt::format("needs {} in the shape {} to be a reward model, but it is {}", plan_.score, format_shape(needed),
+                     format_shape(shape)));
 }
 
 void MergedWeights::take_whole(const TensorInfo& tensor) {
@@ -67,8 +84,7 @@ void MergedWeights::take_whole(const TensorInfo& tensor) {
   const std::vector<int64_t>& base_shape = found->second.stored.shape;
   std::vector<int64_t> fitting = base_shape;
   // The vocabulary may have another size, in the head's bias too.
-  const std::string head_module = plan_.head.substr(0, plan_.head.rfind('.') + 1);
-  if (!tensor.shape.empty() && (tensor.name == plan_.embedding || tensor.name.starts_with(head_module))) {
+  if (!tensor.shape.empty() && (tensor.name == plan_.embedding || is_of_head(tensor.name))) {
     fitting[0] = std::max<int64_t>(tensor.shape[0], 1);
   }
   if (tensor.shape != fitting) {

@@ -18,6 +18,7 @@ struct MergePlan {
   double scale = 1;
   std::string embedding;  // The names of the two matrices that have a row for each token.
   std::string head;
+  std::string score;                 // A reward model's weight that takes the place of `head`, or empty.
   bool tied = false;                 // The merged model has no head of its own.
   bool head_from_embedding = false;  // It has one, which starts as the base's embedding.
   std::set<std::string> quantised;   // Those of the base's tensors that go through NF4 first.
@@ -47,8 +48,10 @@ class MergedWeights : public TensorSource {
   };
 
   void take_base(ModelWeights& base);
+  void take_score();
   void take_whole(const TensorInfo& tensor);
   void take_factors(const TensorInfo& a);
+  bool is_of_head(const std::string& name) const;
   [[noreturn]] void refuse(const std::string& fault) const;
 
   void prepare(const std::string& name, const Weight& weight);

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/files.h"
+#include "io/adapter.h"
 #include "io/file.h"
 
 namespace preftune {
@@ -11,6 +12,28 @@ namespace fs = std::filesystem;
 namespace {
 
 constexpr std::string_view kTemplatesFolder = "additional_chat_templates/";
+
+void check_is_model(const fs::path& folder) {
+  std::error_code absent;
+  if (!fs::is_directory(folder, absent)) {
+    throw InputError("{}: is not a folder. Give the folder that holds the model's config.json.", folder.string());
+  }
+  if (fs::exists(fs::symlink_status(folder / kConfigFile, absent))) return;
+  if (fs::exists(folder / "manifest.json", absent)) {
+    throw InputError(
+        "{}: is a checkpoint, not a model. Give it as resume_from_checkpoint, or run preftune-merge on it.",
+        folder.string());
+  }
+  throw InputError("{}: has no config.json. Give a Hugging Face model folder.", folder.string());
+}
+
+bool describes_the_network(const std::string& name) {
+  return name == kConfigFile || name == kGenerationFile || name == kAdapterConfigFile;
+}
+
+bool is_vocabulary(const std::string& name) {
+  return name == kTokenizerFile || name == "tokenizer.model" || name == "vocab.json";
+}
 
 }  // namespace
 
@@ -33,20 +56,26 @@ std::vector<std::string> list_model_files(const fs::path& folder) {
   return names;
 }
 
+std::string read_config_file(const fs::path& folder) {
+  check_is_model(folder);
+  return read_file(folder / kConfigFile);
+}
+
 ModelFiles read_model_files(const fs::path& folder) {
-  std::error_code absent;
-  if (!fs::is_directory(folder, absent)) {
-    throw InputError("{}: is not a folder. Give the folder that holds the model's config.json.", folder.string());
-  }
+  check_is_model(folder);
   ModelFiles files;
   for (const std::string& name : list_model_files(folder)) files[name] = read_file(folder / name);
-  if (files.contains(kConfigFile)) return files;
-  if (fs::exists(folder / "manifest.json", absent)) {
-    throw InputError(
-        "{}: is a checkpoint, not a model. Give it as resume_from_checkpoint, or run preftune-merge on it.",
-        folder.string());
+  return files;
+}
+
+void adopt_tokenizer(ModelFiles& files, const fs::path& folder) {
+  const std::vector<std::string> names = list_model_files(folder);
+  if (std::ranges::any_of(names, is_vocabulary)) {
+    std::erase_if(files, [](const auto& file) { return !describes_the_network(file.first); });
   }
-  throw InputError("{}: has no config.json. Give a Hugging Face model folder.", folder.string());
+  for (const std::string& name : names) {
+    if (!describes_the_network(name)) files[name] = read_file(folder / name);
+  }
 }
 
 void write_model_files(const fs::path& folder, const ModelFiles& files) {

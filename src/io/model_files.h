@@ -14,17 +14,15 @@ namespace preftune {
 using ModelFiles = std::map<std::string, std::string>;  // From a name, such as "config.json", to the file's bytes.
 
 inline constexpr const char* kConfigFile = "config.json";
+inline constexpr const char* kGenerationFile = "generation_config.json";
+inline constexpr const char* kTokenizerFile = "tokenizer.json";
+inline constexpr const char* kTokenizerConfigFile = "tokenizer_config.json";
+inline constexpr const char* kSpecialTokensFile = "special_tokens_map.json";
+inline constexpr const char* kTemplateFile = "chat_template.jinja";
 
-inline constexpr std::array kModelFileNames{kConfigFile,
-                                            "generation_config.json",
-                                            "tokenizer.json",
-                                            "tokenizer_config.json",
-                                            "special_tokens_map.json",
-                                            "added_tokens.json",
-                                            "chat_template.jinja",
-                                            "tokenizer.model",
-                                            "vocab.json",
-                                            "merges.txt"};
+inline constexpr std::array kModelFileNames{
+    kConfigFile,         kGenerationFile, kTokenizerFile,    kTokenizerConfigFile, kSpecialTokensFile,
+    "added_tokens.json", kTemplateFile,   "tokenizer.model", "vocab.json",         "merges.txt"};
 
 // True for kModelFileNames, and for the named templates in additional_chat_templates/.
 bool is_model_file(std::string_view name);
@@ -32,8 +30,13 @@ bool is_model_file(std::string_view name);
 // The names of those that `folder` holds.
 std::vector<std::string> list_model_files(const std::filesystem::path& folder);
 
-// Throws InputError if the folder or its config.json is missing.
+// Both throw InputError if the folder or its config.json is missing.
+std::string read_config_file(const std::filesystem::path& folder);
 ModelFiles read_model_files(const std::filesystem::path& folder);
+
+// Takes the tokenizer's files from another folder. If a vocabulary is among them they replace the old ones as a whole,
+// so that none of those contradicts it.
+void adopt_tokenizer(ModelFiles& files, const std::filesystem::path& folder);
 
 void write_model_files(const std::filesystem::path& folder, const ModelFiles& files);
 

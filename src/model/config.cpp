@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "io/architecture.h"
 #include "model/config_fields.h"
 #include "model/families.h"
 
@@ -14,7 +15,8 @@ using Json = nlohmann::json;
 using Fields = ConfigFields;
 
 const Family& find_family(const Fields& fields, const std::string& origin) {
-  const auto type = fields.get<std::string>("model_type");
+  auto type = fields.get<std::string>("model_type");
+  if (type == kOpenAssistantType) type = "gpt_neox";
   std::string supported;
   for (const Family& family : model_families()) {
     if (family.defaults.family == type) return family;
@@ -155,6 +157,30 @@ void read_rotary(const Fields& fields, const Family& family, ModelConfig& config
   }
 }
 
+bool is_classifier(const Fields& fields) {
+  return fields.has("architectures") && std::ranges::any_of(fields.raw("architectures"), [](const Json& name) {
+           return name.is_string() && name.get<std::string>().ends_with("ForSequenceClassification");
+         });
+}
+
+void read_score_head(const Fields& fields, const std::string& origin, ModelConfig& config) {
+  if (fields.get<std::string>("model_type") == kOpenAssistantType) {
+    if (fields.get<std::string>("pooling", "last") != "last") fields.refuse("pooling", "last");
+    config.scalar_head = kOpenAssistantHead;
+    config.scalar_head_bias = true;
+  } else if (is_classifier(fields)) {
+    // transformers leaves its default, of two labels, out of the file.
+    const int labels =
+        fields.get<int>("num_labels", fields.has("id2label") ? static_cast<int>(fields.raw("id2label").size()) : 2);
+    if (labels != 1) {
+      throw InputError("{}: describes a classifier with {} labels (id2label). Give a reward model, which has one.",
+                       origin, labels);
+    }
+    config.scalar_head = kScoreHead;
+  }
+  config.has_token_head = config.scalar_head.empty();
+}
+
 DType declared_type(const Fields& fields) {
   const auto name = fields.get<std::string>("dtype", fields.get<std::string>("torch_dtype", "float32"));
   if (name == "bfloat16") return DType::kBf16;
@@ -205,6 +231,7 @@ ModelConfig parse_model_config(const std::string& text, const std::string& origi
     const auto token = fields.raw("pad_token_id").get<int64_t>();
     config.padding_token = static_cast<int32_t>(token < 0 ? token + config.vocabulary : token);  // As PyTorch counts.
   }
+  read_score_head(fields, origin, config);
   read_attention(fields, family, config);
   config.windows = read_windows(fields, family, config.layers);
   read_mlp(fields, family, config.mlp);

@@ -32,7 +32,7 @@ Names targetable_modules(const ModelConfig& model) {
 
 Names savable_modules(const ModelConfig& model) {
   const DecoderNames& names = model.names;
-  Names modules{names.embedding, names.head, names.final_norm};
+  Names modules{names.embedding, model.has_token_head ? names.head : model.scalar_head, names.final_norm};
   for (int layer = 0; layer < model.layers; ++layer) {
     for (const std::string& norm : {names.attention_norm, names.mlp_norm, names.after_attention, names.after_mlp,
                                     model.attention.q_norm, model.attention.k_norm}) {
@@ -62,23 +62,34 @@ void check_each_matches(const char* key, const Names& entries, const Names& modu
   }
 }
 
+AdapterConfig for_task(AdapterConfig config, const ModelConfig& model) {
+  config.for_rewards = !model.has_token_head;
+  if (config.for_rewards && std::ranges::count(config.modules_to_save, model.scalar_head) == 0) {
+    config.modules_to_save.push_back(model.scalar_head);
+  }
+  return config;
+}
+
 AdapterConfig as_asked(const LoraSettings& settings, const ModelConfig& model) {
   AdapterConfig config = settings.asked;
+  if (config.for_rewards && model.has_token_head) {
+    throw InputError("lora_task_type is seq_cls, which is for objective: reward. Remove the key.");
+  }
   Names& targets = config.target_modules;
   if (targets.empty()) targets = model.default_lora_targets;
   if (targets == Names{"all-linear"}) targets = short_names(model.linear_modules());
   check_each_matches("lora_target_modules", targets, targetable_modules(model), is_target, model);
   check_each_matches("lora_modules_to_save", config.modules_to_save, savable_modules(model), is_saved, model);
-  return config;
+  return for_task(config, model);
 }
 
 }  // namespace
 
-AdapterConfig choose_adapter(const LoraSettings& settings, const ModelConfig& model, const AdapterFolder* existing) {
+AdapterConfig choose_adapter(const LoraSettings& settings, const ModelConfig& model, const AdapterConfig* existing) {
   AdapterConfig asked = as_asked(settings, model);
   if (existing == nullptr) return asked;
 
-  AdapterConfig config = existing->config();
+  AdapterConfig config = for_task(*existing, model);
   const auto check = [&](const char* key, bool same) {
     if (same || !settings.given.contains(key)) return;
     throw InputError("{} differs from the {} of the adapter that is continued. Remove the key.", key,

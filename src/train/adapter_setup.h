@@ -8,7 +8,7 @@
 namespace preftune {
 
 // `existing` is null for a new adapter. Throws InputError for a name that matches no module, and for an option that
-// contradicts the existing adapter.
-AdapterConfig choose_adapter(const LoraSettings& settings, const ModelConfig& model, const AdapterFolder* existing);
+// contradicts the existing adapter. A reward model's head is always among the modules to save.
+AdapterConfig choose_adapter(const LoraSettings& settings, const ModelConfig& model, const AdapterConfig* existing);
 
 }  // namespace preftune

@@ -3,57 +3,12 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "base/error.h"
-#include "base/files.h"
 #include "base/log.h"
-#include "io/adapter.h"
+#include "io/model_json.h"
 
 namespace preftune {
-namespace {
 
 using Json = nlohmann::ordered_json;
-
-constexpr const char* kGenerationFile = "generation_config.json";
-constexpr const char* kTokenizerConfigFile = "tokenizer_config.json";
-constexpr const char* kSpecialTokensFile = "special_tokens_map.json";
-constexpr const char* kTemplateFile = "chat_template.jinja";
-
-// An absent file is an empty object.
-Json parse(const ModelFiles& files, const char* name) {
-  if (!files.contains(name)) return Json::object();
-  Json document = Json::parse(files.at(name), nullptr, /*allow_exceptions=*/false);
-  if (!document.is_object()) throw InputError("the model's {} is not a valid JSON object. Restore or remove it.", name);
-  return document;
-}
-
-void store(ModelFiles& files, const char* name, const Json& document) { files[name] = document.dump(2) + "\n"; }
-
-bool describes_the_network(const std::string& name) {
-  return name == kConfigFile || name == kGenerationFile || name == kAdapterConfigFile;
-}
-
-// The first special token after an answer.
-std::optional<int32_t> end_of_turn(const ChatTemplate& chat_template, const Tokenizer& tokenizer) {
-  const std::string answer = "The last word";
-  const std::string text = chat_template.render(
-      Json::array({{{"role", "user"}, {"content", "A question"}}, {{"role", "assistant"}, {"content", answer}}}),
-      false);
-  const size_t found = text.rfind(answer);
-  if (found == std::string::npos) return std::nullopt;
-  for (const int32_t token : tokenizer.encode(text.substr(found + answer.size()), false)) {
-    if (tokenizer.is_special(token)) return token;
-  }
-  return std::nullopt;
-}
-
-}  // namespace
-
-void adopt_tokenizer(ModelFiles& files, const std::filesystem::path& folder) {
-  std::erase_if(files, [](const auto& file) { return !describes_the_network(file.first); });
-  for (const std::string& name : list_model_files(folder)) {
-    if (!describes_the_network(name)) files[name] = read_file(folder / name);
-  }
-}
 
 void adopt_byte_tokenizer(ModelFiles& files) {
   Json vocabulary = Json::object();
@@ -70,13 +25,13 @@ void adopt_byte_tokenizer(ModelFiles& files) {
   }
   for (int byte = 0; byte < 256; ++byte) vocabulary.emplace(fmt::format("<0x{:02X}>", byte), vocabulary.size());
   const Json decoders = Json::array({Json{{"type", "ByteFallback"}}, Json{{"type", "Fuse"}}});
-  store(files, "tokenizer.json",
-        {{"version", "1.0"},
-         {"added_tokens", added},
-         {"decoder", {{"type", "Sequence"}, {"decoders", decoders}}},
-         {"model", {{"type", "BPE"}, {"byte_fallback", true}, {"vocab", vocabulary}, {"merges", Json::array()}}}});
-  store(files, kTokenizerConfigFile,
-        {{"tokenizer_class", "PreTrainedTokenizerFast"}, {"bos_token", "<s>"}, {"eos_token", "</s>"}});
+  store_json(files, kTokenizerFile,
+             {{"version", "1.0"},
+              {"added_tokens", added},
+              {"decoder", {{"type", "Sequence"}, {"decoders", decoders}}},
+              {"model", {{"type", "BPE"}, {"byte_fallback", true}, {"vocab", vocabulary}, {"merges", Json::array()}}}});
+  store_json(files, kTokenizerConfigFile,
+             {{"tokenizer_class", "PreTrainedTokenizerFast"}, {"bos_token", "<s>"}, {"eos_token", "</s>"}});
   files.erase(kSpecialTokensFile);
   files[kTemplateFile] =
       "{% for message in messages %}<s>{{ message.role }}: {{ message.content }}</s>{% endfor %}"
@@ -86,48 +41,31 @@ void adopt_byte_tokenizer(ModelFiles& files) {
 void adopt_chat_template(ModelFiles& files, const ChatTemplate& chat_template, const Tokenizer& tokenizer) {
   std::erase_if(files, [](const auto& file) { return file.first.ends_with(".jinja"); });
   files[kTemplateFile] = chat_template.source();
-  Json tokenizer_config = parse(files, kTokenizerConfigFile);
+  Json tokenizer_config = json_of(files, kTokenizerConfigFile);
   tokenizer_config.erase("chat_template");
+  store_json(files, kTokenizerConfigFile, tokenizer_config);
 
   if (const std::optional<int32_t> token = end_of_turn(chat_template, tokenizer);
       token && token != tokenizer.eos_id()) {
-    Tokens ends = end_tokens(files, tokenizer);
+    std::vector<int32_t> ends = end_tokens(files, tokenizer);
     if (std::ranges::count(ends, *token) == 0) ends.push_back(*token);
-    Json generation = parse(files, kGenerationFile);
+    Json generation = json_of(files, kGenerationFile);
     generation["eos_token_id"] = ends;
-    store(files, kGenerationFile, generation);
+    store_json(files, kGenerationFile, generation);
     // A template that writes `eos_token` somewhere else would change its output if that token changed.
     if (chat_template.source().find("eos_token") == std::string::npos) {
-      tokenizer_config["eos_token"] = tokenizer.decode({&*token, 1}, false);
-      if (files.contains(kSpecialTokensFile)) {
-        Json special = parse(files, kSpecialTokensFile);
-        special["eos_token"] = tokenizer_config["eos_token"];
-        store(files, kSpecialTokensFile, special);
-      }
+      assign_role(files, "eos_token", tokenizer.decode({&*token, 1}, false));
     }
   }
-  store(files, kTokenizerConfigFile, tokenizer_config);
 }
 
 void keep_chat_template(ModelFiles& files, const ChatTemplate& chat_template) {
-  if (!parse(files, kTokenizerConfigFile).contains("chat_template"))
+  if (!json_of(files, kTokenizerConfigFile).contains("chat_template"))
     files.try_emplace(kTemplateFile, chat_template.source());
 }
 
-void set_config_number(ModelFiles& files, const char* key, int64_t value) {
-  Json config = parse(files, kConfigFile);
-  config[key] = value;
-  store(files, kConfigFile, config);
-}
-
-void untie_config(ModelFiles& files) {
-  Json config = parse(files, kConfigFile);
-  config["tie_word_embeddings"] = false;
-  store(files, kConfigFile, config);
-}
-
 void mend_generation_config(ModelFiles& files) {
-  Json settings = parse(files, kGenerationFile);
+  Json settings = json_of(files, kGenerationFile);
   const auto value = [&](const char* key) { return settings.value(key, Json()); };
   std::string removed;
   const auto remove = [&](bool inert, const Json& neutral_values) {
@@ -161,22 +99,7 @@ void mend_generation_config(ModelFiles& files) {
       "{} has settings that have no effect and that transformers refuses to save. The tuned model's will lack them: "
       "{}.",
       kGenerationFile, removed);
-  store(files, kGenerationFile, settings);
-}
-
-Tokens end_tokens(const ModelFiles& files, const Tokenizer& tokenizer) {
-  Tokens tokens;
-  const auto add = [&](int32_t token) {
-    if (std::ranges::count(tokens, token) == 0) tokens.push_back(token);
-  };
-  if (tokenizer.eos_id()) add(*tokenizer.eos_id());
-  for (const char* name : {kGenerationFile, kConfigFile}) {
-    // Iteration takes a list's items, a number itself, and nothing of a null.
-    for (const Json& token : parse(files, name).value("eos_token_id", Json())) {
-      if (token.is_number_integer()) add(token.get<int32_t>());
-    }
-  }
-  return tokens;
+  store_json(files, kGenerationFile, settings);
 }
 
 }  // namespace preftune

@@ -6,10 +6,13 @@
 #include "base/files.h"
 #include "base/log.h"
 #include "base/temporary_folder.h"
+#include "io/architecture.h"
+#include "io/model_json.h"
 #include "io/model_weights.h"
 #include "params/random_weights.h"
 #include "train/adapter_setup.h"
 #include "train/folder_files.h"
+#include "train/head_setup.h"
 
 namespace preftune {
 namespace {
@@ -25,8 +28,34 @@ fs::path resolve_together(const World& world, const std::string& name, const std
   return folder;
 }
 
+// For a plan, an adapter may be no more than its configuration.
+struct ExistingAdapter {
+  std::optional<AdapterConfig> config;
+  std::shared_ptr<AdapterFolder> folder;
+
+  const AdapterConfig* get() const { return config ? &*config : nullptr; }
+};
+
+ExistingAdapter read_adapter(const fs::path& folder, ModelParts parts) {
+  if (parts == ModelParts::kConfig && !fs::exists(folder / kAdapterWeightsFile)) {
+    const fs::path path = folder / kAdapterConfigFile;
+    return {parse_adapter_config(read_file(path), path.string()), nullptr};
+  }
+  auto adapter = std::make_shared<AdapterFolder>(folder);
+  return {adapter->config(), adapter};
+}
+
+// A job may be planned before the one that makes its adapter has run.
+ExistingAdapter adapter_for_plan(LoraSettings& lora) {
+  const std::optional<fs::path> folder = find_model(lora.model_dir, ModelParts::kConfig);
+  if (folder && fs::exists(*folder / kAdapterConfigFile)) return read_adapter(*folder, ModelParts::kConfig);
+  log_warning("lora_model_dir {} holds no adapter here, so the recipe's LoRA keys stand in for it.", lora.model_dir);
+  lora.enabled = true;
+  return {};
+}
+
 // Where the name is that of an adapter, `settings` comes to name its base.
-std::shared_ptr<AdapterFolder> open_adapter(const World& world, ModelSettings& settings) {
+ExistingAdapter open_adapter(const World& world, ModelSettings& settings, ModelParts parts) {
   const fs::path named = resolve_together(world, settings.name_or_path, settings.revision, ModelParts::kConfig);
   bool names_adapter = false;
   world.together([&] {
@@ -35,19 +64,23 @@ std::shared_ptr<AdapterFolder> open_adapter(const World& world, ModelSettings& s
     throw InputError("model_name_or_path {} is an adapter, and lora_model_dir names another. Name the base model.",
                      settings.name_or_path);
   });
-  if (!names_adapter && settings.lora.model_dir.empty()) return nullptr;
+  ExistingAdapter adapter;
+  if (!names_adapter && settings.lora.model_dir.empty()) return adapter;
+  if (!names_adapter && parts == ModelParts::kConfig) {
+    world.together([&] { adapter = adapter_for_plan(settings.lora); });
+    return adapter;
+  }
 
-  const fs::path folder = names_adapter
-                              ? resolve_together(world, settings.name_or_path, settings.revision, ModelParts::kAll)
-                              : resolve_together(world, settings.lora.model_dir, "", ModelParts::kAll);
-  std::shared_ptr<AdapterFolder> adapter;
+  const ModelParts needed = parts == ModelParts::kConfig ? parts : ModelParts::kAll;
+  const fs::path folder = names_adapter ? resolve_together(world, settings.name_or_path, settings.revision, needed)
+                                        : resolve_together(world, settings.lora.model_dir, "", needed);
   world.together([&] {
-    adapter = std::make_shared<AdapterFolder>(folder);
-    if (settings.tokenizer_name_or_path.empty() && fs::exists(folder / "tokenizer.json"))
+    adapter = read_adapter(folder, parts);
+    if (settings.tokenizer_name_or_path.empty() && fs::exists(folder / kTokenizerFile))
       settings.tokenizer_name_or_path = folder;
     if (!names_adapter) return;
-    settings.name_or_path = adapter->config().base_model;
-    settings.revision = adapter->config().revision;
+    settings.name_or_path = adapter.config->base_model;
+    settings.revision = adapter.config->revision;
     if (!settings.name_or_path.empty()) return;
     throw InputError("{}: names no base model. Give that as model_name_or_path, and this as lora_model_dir.",
                      folder.string());
@@ -55,20 +88,17 @@ std::shared_ptr<AdapterFolder> open_adapter(const World& world, ModelSettings& s
   return adapter;
 }
 
-void resize_vocabulary(ModelSource& source, int64_t size) {
-  source.config.vocabulary = size;
-  set_config_number(source.files, "vocab_size", size);
-}
-
-void set_up_lora(const ModelSettings& settings, ModelSource& source) {
+void set_up_lora(const ModelSettings& settings, const AdapterConfig* existing, ModelSource& source) {
   ModelConfig& config = source.config;
-  AdapterConfig& adapter = source.adapter.emplace(choose_adapter(settings.lora, config, source.loaded_adapter.get()));
+  AdapterConfig& adapter = source.adapter.emplace(choose_adapter(settings.lora, config, existing));
   const bool is_local = fs::exists(settings.name_or_path);
   adapter.base_model = is_local ? fs::canonical(settings.name_or_path).string() : settings.name_or_path;
   adapter.revision = is_local || settings.revision == "main" ? "" : settings.revision;
   source.files[kAdapterConfigFile] = adapter_config_text(adapter);
-  source.tuning.lora = {adapter.rank, static_cast<float>(adapter.scale()), static_cast<float>(adapter.dropout),
-                        adapter.target_modules, adapter.modules_to_save};
+  source.tuning.lora = {adapter.rank, static_cast<float>(adapter.scale()),
+                        settings.dropout ? static_cast<float>(adapter.dropout) : 0, adapter.target_modules,
+                        adapter.modules_to_save};
+  if (config.scalar_head == kValueHead) source.tuning.lora->modules_to_save.emplace_back(kValueHead);
 
   // PEFT trains a copy of a module that it saves, so a tied pair comes apart.
   source.untied = config.tied_head && std::ranges::any_of(adapter.modules_to_save, [&](const std::string& entry) {
@@ -76,12 +106,12 @@ void set_up_lora(const ModelSettings& settings, ModelSource& source) {
                   });
   if (source.untied) {
     config.tied_head = false;
-    untie_config(source.files);
+    set_config_key(source.files, "tie_word_embeddings", false);
   }
   for (const TensorInfo& tensor :
        source.loaded_adapter ? source.loaded_adapter->tensors() : std::vector<TensorInfo>{}) {
     if (tensor.name == config.names.embedding + ".weight" && tensor.rows() > config.vocabulary)
-      resize_vocabulary(source, tensor.rows());
+      source.resize_vocabulary(tensor.rows());
   }
 }
 
@@ -96,9 +126,8 @@ void check_tuning(const ModelSettings& settings, const ModelSource& source) {
                      settings.load_in_4bit ? "load_in_4bit" : source.name);
   }
   if (settings.dropout && !source.config.dropout_key.empty()) {
-    throw InputError(
-        "{}: asks for {}, and only LoRA's dropout is supported. Set that key to 0, or set disable_dropout.",
-        (source.folder / kConfigFile).string(), source.config.dropout_key);
+    log_warning("{} asks for {}, which is not applied: only lora_dropout and residual_dropout are.",
+                (source.folder / kConfigFile).string(), source.config.dropout_key);
   }
   if (source.adapter && !settings.dropout && given.contains("lora_dropout") && source.adapter->dropout > 0) {
     log_warning("lora_dropout has no effect, because disable_dropout is true, as it is by default in TRL.");
@@ -117,7 +146,7 @@ std::unique_ptr<RowEncoder> make_encoder(const fs::path& folder, const ModelSett
   }
   const ModelConfig& config = source.config;
   const bool can_grow = source.tuning.role_of(config.names.embedding) == Role::kTrained &&
-                        source.tuning.role_of(config.names.head) == Role::kTrained;
+                        (!config.has_token_head || source.tuning.role_of(config.names.head) == Role::kTrained);
   const int64_t vocabulary = can_grow ? std::max<int64_t>(config.vocabulary, tokenizer.size()) : config.vocabulary;
   const Tokens ends = end_tokens(source.files, tokenizer);
   return std::make_unique<RowEncoder>(std::move(tokenizer), std::move(chat_template), vocabulary,
@@ -126,7 +155,7 @@ std::unique_ptr<RowEncoder> make_encoder(const fs::path& folder, const ModelSett
 
 void open_tokenizer(const fs::path& folder, const ModelSettings& settings, ModelSource& source) {
   if (folder != source.folder) adopt_tokenizer(source.files, folder);
-  if (settings.random_init && settings.tokenizer_name_or_path.empty() && !source.files.contains("tokenizer.json")) {
+  if (settings.random_init && settings.tokenizer_name_or_path.empty() && !source.files.contains(kTokenizerFile)) {
     log_warning("{} has no tokenizer, so each byte is a token. tokenizer_name_or_path names another.", source.name);
     adopt_byte_tokenizer(source.files);
     const TemporaryFolder written;
@@ -137,20 +166,21 @@ void open_tokenizer(const fs::path& folder, const ModelSettings& settings, Model
   }
 }
 
-std::unique_ptr<TensorSource> open_base(const ModelSettings& settings, ModelSource& source) {
+// `stored` comes to say whether the weights hold a score head, which config.json may be wrong about.
+std::unique_ptr<TensorSource> open_base(const ModelSettings& settings, ModelConfig& stored, ModelSource& source) {
   const ModelConfig& config = source.config;
-  if (settings.load_in_4bit || config.quantised) source.tuning.quantises = [](const std::string&) { return true; };
-  source.double_quantised = settings.double_quantised && !config.quantised;
   if (settings.random_init) {
-    source.stored_type = config.declared_type;
     return std::make_unique<RandomWeights>(settings.seed, config.initial_deviation, 1 - config.norm.kind.weight_offset);
   }
   auto weights = std::make_unique<ModelWeights>(source.folder);
   source.stored_type = weights->dtype();
+  if (!config.has_token_head)
+    stored.scalar_head = weights->has(config.scalar_head + ".weight") ? config.scalar_head : "";
+  if (weights->has(config.names.head + ".weight")) stored.has_token_head = true;
   if (config.quantised) {
     // Quantising their values again gives the same codes and scales.
-    source.tuning.quantises = [stored = weights.get()](const std::string& module) {
-      return stored->is_quantised(module + ".weight");
+    source.tuning.quantises = [base = weights.get()](const std::string& module) {
+      return base->is_quantised(module + ".weight");
     };
     if (settings.double_quantised)
       log_warning("{} is already quantised, and its values are used as they are.", source.name);
@@ -158,7 +188,29 @@ std::unique_ptr<TensorSource> open_base(const ModelSettings& settings, ModelSour
   return weights;
 }
 
+ModelConfig parse_config(const fs::path& folder, const std::string& text) {
+  return parse_model_config(text, (folder / kConfigFile).string());
+}
+
+// All that follows from config.json and the settings.
+void configure(const ModelSettings& settings, const AdapterConfig* existing, ModelSource& source) {
+  const ModelConfig& config = source.config;
+  source.stored_type = config.declared_type;
+  source.double_quantised = settings.double_quantised && !config.quantised;
+  source.tuning.training = settings.training;
+  source.tuning.residual_dropout = static_cast<float>(settings.residual_dropout);
+  if (settings.load_in_4bit || config.quantised) source.tuning.quantises = [](const std::string&) { return true; };
+  set_up_heads(settings, source);
+  if (settings.lora.enabled || existing != nullptr) set_up_lora(settings, existing, source);
+  check_tuning(settings, source);
+}
+
 }  // namespace
+
+void ModelSource::resize_vocabulary(int64_t size) {
+  config.vocabulary = size;
+  set_config_key(files, "vocab_size", size);
+}
 
 void ModelSource::make_room_for(const Dataset& dataset) {
   int32_t largest = 0;
@@ -169,39 +221,43 @@ void ModelSource::make_room_for(const Dataset& dataset) {
   if (largest < config.vocabulary) return;
   log_info("           the rows use added tokens, so the vocabulary grows from {} to {}", config.vocabulary,
            encoder->tokenizer().size());
-  resize_vocabulary(*this, encoder->tokenizer().size());
+  resize_vocabulary(encoder->tokenizer().size());
 }
 
 ModelSource open_model(const World& world, ModelSettings settings, ModelParts parts) {
   ModelSource source;
-  source.tuning.training = settings.training;
-  source.loaded_adapter = open_adapter(world, settings);
+  const ExistingAdapter adapter = open_adapter(world, settings, parts);
+  source.loaded_adapter = adapter.folder;
   source.name = settings.name_or_path;
   // The configuration comes first, so that an unsupported model is refused before its weights are downloaded.
   source.folder = resolve_together(world, source.name, settings.revision, ModelParts::kConfig);
-  const auto read_config = [&] {
-    source.files = read_model_files(source.folder);
-    source.config = parse_model_config(source.files.at(kConfigFile), (source.folder / kConfigFile).string());
-  };
-  world.together(read_config);
+  world.together([&] {
+    source.files[kConfigFile] = read_config_file(source.folder);
+    const ModelConfig stored = source.config = parse_config(source.folder, source.files.at(kConfigFile));
+    if (parts != ModelParts::kConfig) return;
+    configure(settings, adapter.get(), source);
+    check_heads(settings, source, stored, adapter.get());
+  });
+  if (parts == ModelParts::kConfig) return source;
+
   source.folder =
       resolve_together(world, source.name, settings.revision, settings.random_init ? ModelParts::kTokenizer : parts);
   const fs::path tokenizer_folder =
       settings.tokenizer_name_or_path.empty()
           ? source.folder
           : resolve_together(world, settings.tokenizer_name_or_path, "", ModelParts::kTokenizer);
-
   world.together([&] {
-    read_config();
-    source.files.erase(kAdapterConfigFile);
-    const ModelConfig base_config = source.config;
-    if (settings.lora.enabled || source.loaded_adapter) set_up_lora(settings, source);
-    check_tuning(settings, source);
+    // A download may have brought a later commit, with another config.json.
+    source.files = read_model_files(source.folder);
+    ModelConfig stored = source.config = parse_config(source.folder, source.files.at(kConfigFile));
+    configure(settings, adapter.get(), source);
     open_tokenizer(tokenizer_folder, settings, source);
     if (settings.training) mend_generation_config(source.files);
     if (parts != ModelParts::kAll) return;
-    source.weights = std::make_unique<StartingWeights>(open_base(settings, source), base_config, source.loaded_adapter,
-                                                       settings.seed);
+    std::unique_ptr<TensorSource> base = open_base(settings, stored, source);
+    check_heads(settings, source, stored, adapter.get());
+    if (settings.training && settings.heads == Heads::kReward) set_up_padding(source);
+    source.weights = std::make_unique<StartingWeights>(std::move(base), stored, source.loaded_adapter, settings.seed);
   });
   return source;
 }

@@ -27,16 +27,17 @@ struct ModelSource {
   bool double_quantised = false;
   std::optional<AdapterConfig> adapter;
   std::shared_ptr<AdapterFolder> loaded_adapter;
-  std::unique_ptr<RowEncoder> encoder;
+  std::unique_ptr<RowEncoder> encoder;       // Null if only the configuration was asked for.
   std::unique_ptr<StartingWeights> weights;  // Null unless all parts were asked for.
   DType stored_type = DType::kFp32;
 
+  void resize_vocabulary(int64_t size);
   // If these rows use tokens that the tokenizer has and the embedding lacks, makes room for all such tokens.
   void make_room_for(const Dataset& dataset);
 };
 
 // Collective. A model that is not in the cache is fetched by one rank. An adapter's folder stands for its base with
-// that adapter.
+// that adapter. ModelParts::kConfig is for planning: it reads config.json alone, and does without an absent adapter.
 ModelSource open_model(const World& world, ModelSettings settings, ModelParts parts = ModelParts::kAll);
 
 }  // namespace preftune

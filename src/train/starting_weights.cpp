@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "io/architecture.h"
 
 namespace preftune {
 
@@ -12,7 +13,8 @@ StartingWeights::StartingWeights(std::unique_ptr<TensorSource> base, ModelConfig
     : base_(std::move(base)),
       config_(std::move(config)),
       adapter_(std::move(adapter)),
-      random_(RandomStream(seed).fork("lora")) {
+      random_(RandomStream(seed).fork("lora")),
+      new_score_(seed, config_.initial_deviation) {
   if (adapter_) in_adapter_ = adapter_->tensors();
 }
 
@@ -23,6 +25,11 @@ void StartingWeights::read(const TensorInfo& tensor, const Box& box, const Tenso
     adapter_->read(tensor, box, to);
   } else if (is_lora) {
     initialise_adapter(tensor, box, to);
+  } else if (module == kValueHead) {
+    const std::vector<float> zeros(to.cols);
+    if (!to.empty()) convert_on_host(to, view_of(zeros));
+  } else if ((module == kScoreHead || module == kOpenAssistantHead) && config_.scalar_head.empty()) {
+    new_score_.read(tensor, box, to);
   } else if (module == config_.names.embedding || module == config_.names.head) {
     read_vocabulary(tensor, box, to);
   } else {

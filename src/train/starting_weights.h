@@ -7,6 +7,7 @@
 #include "base/random.h"
 #include "io/adapter.h"
 #include "model/config.h"
+#include "params/random_weights.h"
 
 namespace preftune {
 
@@ -19,6 +20,7 @@ class StartingWeights final : public TensorSource {
   const TensorSource& base() const { return *base_; }
 
   // A head that the base ties is a copy of its embedding, and a token beyond its vocabulary is the mean of the others.
+  // A score head that nothing holds is normal, as transformers draws it, and a value head is zero.
   void read(const TensorInfo& tensor, const Box& box, const Tensor& to) override;
 
   // Of a few of the base's values: enough to tell one base from another.
@@ -33,6 +35,7 @@ class StartingWeights final : public TensorSource {
   std::shared_ptr<AdapterFolder> adapter_;
   std::vector<TensorInfo> in_adapter_;
   RandomStream random_;
+  RandomWeights new_score_;
 };
 
 }  // namespace preftune

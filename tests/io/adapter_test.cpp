@@ -127,7 +127,7 @@ TEST(AdapterConfig, SurvivesItsText) {
 TEST(AdapterConfig, RefusesWhatWouldChangeTheResult) {
   for (const auto& [key, value] :
        std::vector<std::pair<std::string, std::string>>{{"peft_type", R"("IA3")"},
-                                                        {"task_type", R"("SEQ_CLS")"},
+                                                        {"task_type", R"("TOKEN_CLS")"},
                                                         {"use_dora", "true"},
                                                         {"rank_pattern", R"({"q": 2})"},
                                                         {"alpha_pattern", R"({"q": 2})"},

@@ -1,0 +1,20 @@
+// What config.json must say for transformers to load a folder as a reward model, or as a language model.
+#pragma once
+
+#include <string_view>
+
+#include "io/model_files.h"
+
+namespace preftune {
+
+// A reward model's head. Open-Assistant's models have a model_type of their own, and a head with a bias.
+inline constexpr const char* kScoreHead = "score";
+inline constexpr std::string_view kOpenAssistantType = "gpt_neox_reward_model";
+inline constexpr const char* kOpenAssistantHead = "out_proj";
+
+// A sequence classifier with one label. Open-Assistant's models stay as they are.
+void describe_as_reward_model(ModelFiles& files);
+
+void describe_as_language_model(ModelFiles& files);
+
+}  // namespace preftune

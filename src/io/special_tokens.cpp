@@ -1,0 +1,158 @@
+#include "io/special_tokens.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "io/model_json.h"
+
+namespace preftune {
+namespace {
+
+using Json = nlohmann::ordered_json;
+using Ids = std::vector<int32_t>;
+
+constexpr const char* kNewPadding = "<|pad|>";
+
+// What the template writes after the last answer.
+Ids closing_tokens(const ChatTemplate& chat_template, const Tokenizer& tokenizer) {
+  const std::string answer = "The last word";
+  const std::string text = chat_template.render(
+      Json::array({{{"role", "user"}, {"content", "A question"}}, {{"role", "assistant"}, {"content", answer}}}),
+      false);
+  const size_t found = text.rfind(answer);
+  return found == std::string::npos ? Ids{} : tokenizer.encode(text.substr(found + answer.size()), false);
+}
+
+Ids last_tokens(const ModelFiles& files, const Tokenizer& tokenizer, const ChatTemplate* chat_template) {
+  Ids tokens = end_tokens(files, tokenizer);
+  const auto add = [&](const Ids& more) { tokens.insert(tokens.end(), more.begin(), more.end()); };
+  if (const Ids plain = tokenizer.encode("word", true); !plain.empty()) add({plain.back()});
+  try {
+    if (chat_template != nullptr) add(closing_tokens(*chat_template, tokenizer));
+  } catch (const InputError&) {
+    // A template may insist on turns that the probe lacks. Rows that it refuses are reported where they are read.
+    return tokens;
+  }
+  return tokens;
+}
+
+std::optional<int32_t> id_of_role(const Tokenizer& tokenizer, const char* role) {
+  const auto found = tokenizer.special_tokens().find(role);
+  return found == tokenizer.special_tokens().end() ? std::nullopt : tokenizer.id_of(found->second);
+}
+
+struct Candidate {
+  int32_t id;
+  std::string text;
+};
+
+// Best first. Only a token that is special already can take the role without changing how a text is split, and only
+// one that is meant for padding, is unused, or opens a text is sure not to close one.
+std::vector<Candidate> padding_candidates(const ModelFiles& files, const Tokenizer& tokenizer) {
+  std::vector<Candidate> candidates;
+  const auto add_role = [&](const char* role) {
+    if (const auto id = id_of_role(tokenizer, role)) candidates.push_back({*id, tokenizer.special_tokens().at(role)});
+  };
+  add_role("pad_token");
+  const Json added = json_of(files, kTokenizerFile).value("added_tokens", Json::array());
+  for (const char* word : {"pad", "PAD", "reserved", "unused"}) {
+    for (const Json& token : added) {
+      const Candidate candidate{token.at("id").get<int32_t>(), token.at("content").get<std::string>()};
+      if (tokenizer.is_special(candidate.id) && candidate.text.find(word) != std::string::npos) {
+        candidates.push_back(candidate);
+      }
+    }
+  }
+  add_role("unk_token");
+  add_role("bos_token");
+  return candidates;
+}
+
+void add_special_token(ModelFiles& files, const Candidate& token) {
+  Json entry{{"content", token.text}, {"single_word", false}, {"lstrip", false},
+             {"rstrip", false},       {"normalized", false},  {"special", true}};
+  Json config = json_of(files, kTokenizerConfigFile);
+  if (config.contains("added_tokens_decoder")) {
+    config["added_tokens_decoder"][std::to_string(token.id)] = entry;
+    store_json(files, kTokenizerConfigFile, config);
+  }
+  entry["id"] = token.id;
+  Json tokenizer = json_of(files, kTokenizerFile);
+  tokenizer["added_tokens"].push_back(entry);
+  store_json(files, kTokenizerFile, tokenizer);
+}
+
+void set_role(ModelFiles& files, const char* role, const Json& token) {
+  for (const char* name : {kTokenizerConfigFile, kSpecialTokensFile}) {
+    if (std::string_view(name) == kSpecialTokensFile && !files.contains(name)) continue;
+    Json roles = json_of(files, name);
+    roles[role] = token;
+    store_json(files, name, roles);
+  }
+}
+
+void name_padding(ModelFiles& files, const Tokenizer& tokenizer, const std::optional<Candidate>& padding) {
+  Json config = json_of(files, kConfigFile);
+  config["pad_token_id"] = padding ? Json(padding->id) : Json();
+  store_json(files, kConfigFile, config);
+  if (padding && padding->id == id_of_role(tokenizer, "pad_token")) return;
+  set_role(files, "pad_token", padding ? Json(padding->text) : Json());
+  // The tokenizers library may have been saved with the old token as its padding.
+  Json pipeline = json_of(files, kTokenizerFile);
+  if (pipeline.value("padding", Json()).is_null()) return;
+  pipeline["padding"] = nullptr;
+  store_json(files, kTokenizerFile, pipeline);
+}
+
+}  // namespace
+
+Ids end_tokens(const ModelFiles& files, const Tokenizer& tokenizer) {
+  Ids tokens;
+  const auto add = [&](int32_t token) {
+    if (std::ranges::count(tokens, token) == 0) tokens.push_back(token);
+  };
+  if (tokenizer.eos_id()) add(*tokenizer.eos_id());
+  for (const char* name : {kGenerationFile, kConfigFile}) {
+    // Iteration takes a list's items, a number itself, and nothing of a null.
+    for (const Json& token : json_of(files, name).value("eos_token_id", Json())) {
+      if (token.is_number_integer()) add(token.get<int32_t>());
+    }
+  }
+  return tokens;
+}
+
+std::optional<int32_t> end_of_turn(const ChatTemplate& chat_template, const Tokenizer& tokenizer) {
+  for (const int32_t token : closing_tokens(chat_template, tokenizer)) {
+    if (tokenizer.is_special(token)) return token;
+  }
+  return std::nullopt;
+}
+
+void assign_role(ModelFiles& files, const char* role, const std::string& token) { set_role(files, role, token); }
+
+std::optional<int32_t> settle_padding(ModelFiles& files, const Tokenizer& tokenizer, const ChatTemplate* chat_template,
+                                      int64_t limit) {
+  const Ids last = last_tokens(files, tokenizer, chat_template);
+  std::optional<Candidate> padding;
+  for (const Candidate& candidate : padding_candidates(files, tokenizer)) {
+    if (!padding && candidate.id < limit && std::ranges::count(last, candidate.id) == 0) padding = candidate;
+  }
+  if (!padding && tokenizer.size() < limit && !tokenizer.id_of(kNewPadding)) {
+    add_special_token(files, padding.emplace(Candidate{tokenizer.size(), kNewPadding}));
+  }
+  name_padding(files, tokenizer, padding);
+  if (!padding) {
+    log_warning(
+        "the model has no token to pad with that cannot also end a text, and no spare embedding, so transformers will "
+        "score one text at a time with it. To add such a token, put the embedding in lora_modules_to_save.");
+    return std::nullopt;
+  }
+  if (padding->id != id_of_role(tokenizer, "pad_token")) {
+    log_info("padding    the written model pads with {} (id {}), which never ends a text", padding->text, padding->id);
+  }
+  return padding->id;
+}
+
+}  // namespace preftune

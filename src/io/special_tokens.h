@@ -1,0 +1,29 @@
+// The tokens with which a model's texts end, and the one with which transformers pads them.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "io/model_files.h"
+#include "text/chat_template.h"
+#include "text/tokenizer.h"
+
+namespace preftune {
+
+// Those that the tokenizer, generation_config.json or config.json names, in that order.
+std::vector<int32_t> end_tokens(const ModelFiles& files, const Tokenizer& tokenizer);
+
+// The first special token after an answer.
+std::optional<int32_t> end_of_turn(const ChatTemplate& chat_template, const Tokenizer& tokenizer);
+
+// Gives a token a role, such as "eos_token", in each of the tokenizer's files that names roles.
+void assign_role(ModelFiles& files, const char* role, const std::string& token);
+
+// transformers reads a reward at the last token that is not padding, so padding must never end a text. This makes
+// config.json and the tokenizer name such a token, and returns it: their own if it will do, else another special token,
+// else a new one. Its id is below `limit`. If there is no room for one, it warns, and the files name none.
+std::optional<int32_t> settle_padding(ModelFiles& files, const Tokenizer& tokenizer, const ChatTemplate* chat_template,
+                                      int64_t limit);
+
+}  // namespace preftune
