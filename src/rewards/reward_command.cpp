@@ -1,0 +1,191 @@
+#include "rewards/reward_command.h"
+
+#include <poll.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <limits>
+#include <optional>
+
+#include "base/files.h"
+#include "base/log.h"
+#include "base/timer.h"
+#include "rewards/child_process.h"
+#include "rewards/error_output.h"
+
+namespace preftune {
+namespace {
+
+constexpr size_t kLongestAnswer = 4096;
+constexpr size_t kShownBytes = 2000;  // Of a sample.
+constexpr double kGraceSeconds = 2;
+
+std::string_view trimmed(std::string_view text) {
+  constexpr std::string_view kSpace = " \t\r\n";
+  text.remove_prefix(std::min(text.size(), text.find_first_not_of(kSpace)));
+  return text.substr(0, text.find_last_not_of(kSpace) + 1);
+}
+
+// Rewards go on in fp32, so they must be finite there.
+std::optional<double> finite_number(std::string_view text) {
+  if (text.starts_with('+') && !text.starts_with("+-")) text.remove_prefix(1);
+  double value = 0;
+  const auto [end, failure] = std::from_chars(text.data(), text.data() + text.size(), value);
+  const bool whole = failure == std::errc() && end == text.data() + text.size();
+  return whole && std::abs(value) <= std::numeric_limits<float>::max() ? std::optional(value) : std::nullopt;
+}
+
+// The completion comes last, so both ends are kept.
+std::string shortened(std::string_view sample) {
+  if (sample.size() <= kShownBytes) return std::string(sample);
+  return fmt::format("{} [...] {}", sample.substr(0, kShownBytes / 2), sample.substr(sample.size() - kShownBytes / 2));
+}
+
+}  // namespace
+
+// One copy of the program. It has one sample at a time, so a slow sample holds up no other, and a failure is known to
+// be that sample's.
+class RewardCommand::Worker {
+ public:
+  explicit Worker(const RewardCommandSettings& settings)
+      : settings_(settings), process_(settings.command), errors_("reward_command") {}
+
+  bool busy() const { return index_.has_value(); }
+  double seconds_left() const { return busy() ? settings_.timeout - watch_.seconds() : settings_.timeout; }
+
+  void add_streams(std::vector<pollfd>& streams) const {
+    streams.push_back({process_.errors(), POLLIN, 0});
+    if (busy()) streams.push_back({process_.output(), POLLIN, 0});
+    if (busy() && sent_ < line_.size()) streams.push_back({process_.input(), POLLOUT, 0});
+  }
+
+  void start(size_t index, const std::string& sample) {
+    require(sample.find('\n') == std::string::npos, "a sample is one line");
+    answer_ += process_.read_output();
+    if (!trimmed(answer_).empty() && !line_.empty()) fail_for_surplus();
+    index_ = index;
+    line_ = sample + "\n";
+    sent_ = 0;
+    watch_ = {};
+  }
+
+  // Moves what the pipes will take or give, and stores the reward if it has come.
+  void advance(std::vector<double>& rewards) {
+    errors_.add(process_.read_errors());
+    if (!busy()) return;
+    if (sent_ < line_.size()) sent_ += process_.write(std::string_view(line_).substr(sent_));
+    answer_ += process_.read_output();
+    if (answer_.find('\n') != std::string::npos || answer_.size() > kLongestAnswer) {
+      rewards[*index_] = take_answer();
+      index_.reset();
+    } else if (process_.output() < 0) {
+      fail(process_.wait_for_end(kGraceSeconds).value_or("closed its output") + " before it answered",
+           "It must keep running, and answer every line of its input.");
+    } else if (seconds_left() <= 0) {
+      fail(fmt::format("gave no answer within {:g} s", settings_.timeout),
+           "It must end each answer with a newline and flush its output, as print(reward, flush=True) does in Python. "
+           "If it is only slow, raise reward_timeout.");
+    }
+  }
+
+  void close_input() { process_.close_input(); }
+
+  // Its error output is read meanwhile, or a full pipe could keep it from ending.
+  void wait_for_end(const Stopwatch& since) {
+    while (!process_.wait_for_end(0.01) && since.seconds() < kGraceSeconds) errors_.add(process_.read_errors());
+    errors_.add(process_.read_errors());
+    errors_.flush();
+  }
+
+ private:
+  double take_answer() {
+    const size_t end = std::min(answer_.find('\n'), answer_.size() - 1) + 1;
+    const std::string_view text = trimmed(std::string_view(answer_).substr(0, end));
+    const std::optional<double> reward = finite_number(text);
+    if (!reward) {
+      fail(fmt::format("answered \"{}\", which is not a finite number", text.substr(0, 200)),
+           "It must write one number for each sample, and anything else to its error output.");
+    }
+    if (sent_ < line_.size()) fail("answered before it had read the sample", "It must read a whole line first.");
+    answer_.erase(0, end);
+    if (!trimmed(answer_).empty()) fail_for_surplus();
+    return *reward;
+  }
+
+  [[noreturn]] void fail_for_surplus() {
+    fail(fmt::format("wrote \"{}\" after its answer", trimmed(answer_).substr(0, 200)),
+         "It must write one line for each sample, and anything else to its error output.");
+  }
+
+  [[noreturn]] void fail(const std::string& fault, std::string_view advice) {
+    errors_.add(process_.read_errors());
+    errors_.flush();
+    const std::string last_lines = errors_.last_lines();
+    throw RewardCommandError("reward_command `{}` {}. {}\n  The sample: {}\n  {}{}", settings_.command, fault, advice,
+                             shortened(trimmed(line_)),
+                             last_lines.empty() ? "It wrote no error output." : "Its error output ended:", last_lines);
+  }
+
+  const RewardCommandSettings& settings_;
+  ChildProcess process_;
+  ErrorOutput errors_;
+  std::optional<size_t> index_;  // Of the sample in hand.
+  std::string line_;             // The latest sample.
+  size_t sent_ = 0;
+  std::string answer_;
+  Stopwatch watch_;
+};
+
+RewardCommand::RewardCommand(RewardCommandSettings settings) : settings_(std::move(settings)) {
+  require(settings_.workers > 0 && settings_.timeout > 0, "a reward program has workers and a timeout");
+  for (int i = 0; i < settings_.workers; ++i) workers_.push_back(std::make_unique<Worker>(settings_));
+}
+
+RewardCommand::~RewardCommand() {
+  try {
+    for (const auto& worker : workers_) worker->close_input();
+    const Stopwatch since;
+    for (const auto& worker : workers_) worker->wait_for_end(since);
+  } catch (const std::exception& failure) {
+    log_line(failure.what());
+  }
+}
+
+void RewardCommand::wait_for_any(double seconds) const {
+  std::vector<pollfd> streams;
+  for (const auto& worker : workers_) worker->add_streams(streams);
+  const auto milliseconds = static_cast<int>(std::ceil(1000 * std::clamp(seconds, 0.0, 60.0)));
+  if (poll(streams.data(), streams.size(), milliseconds) < 0 && errno != EINTR) {
+    throw Error("poll failed for reward_command: {}", last_system_error());
+  }
+}
+
+std::vector<double> RewardCommand::deal(std::span<const std::string> samples) {
+  std::vector<double> rewards(samples.size());
+  for (size_t next = 0;;) {
+    double patience = settings_.timeout;
+    for (const auto& worker : workers_) {
+      worker->advance(rewards);
+      if (!worker->busy() && next < samples.size()) {
+        worker->start(next, samples[next]);
+        ++next;
+      }
+      patience = std::min(patience, worker->seconds_left());
+    }
+    if (std::ranges::none_of(workers_, &Worker::busy)) return rewards;
+    wait_for_any(patience);
+  }
+}
+
+std::vector<double> RewardCommand::score(std::span<const std::string> samples) {
+  require(!workers_.empty(), "a reward program that has failed is not asked again");
+  try {
+    return deal(samples);
+  } catch (...) {
+    workers_.clear();
+    throw;
+  }
+}
+
+}  // namespace preftune
