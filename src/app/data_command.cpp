@@ -1,31 +1,74 @@
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "app/commands.h"
+#include "app/data_options.h"
 #include "app/read_settings.h"
 #include "base/output.h"
+#include "data/row_files.h"
 #include "train/load_dataset.h"
 
 namespace preftune {
 namespace {
 
+using Json = nlohmann::ordered_json;
+
 constexpr size_t kRowsShown = 3;
 
-void dump(const Row& row) {
-  print_result(nlohmann::ordered_json{
-      {"prompt_ids", row.prompt}, {"chosen_ids", row.answers[kChosen]}, {"rejected_ids", row.answers[kRejected]}}
-                   .dump());
+void dump(const Row& row, RowShape shape) {
+  Json line{{"prompt_ids", row.prompt}};
+  if (row.ranked) {
+    line["replies_ids"] = row.answers;
+  } else if (row.answers.size() == 2) {
+    line["chosen_ids"] = row.answers[kChosen];
+    line["rejected_ids"] = row.answers[kRejected];
+    if (row.margin != 0) line["margin"] = row.margin;
+  } else if (row.answers.size() == 1) {
+    line["completion_ids"] = row.answers.front();
+  }
+  if (shape == RowShape::kUnpaired) line["label"] = row.desirable;
+  if (shape == RowShape::kCompletion) {
+    std::vector<int> mask(row.answers.front().size(), 1);
+    std::copy(row.carries_loss.begin(), row.carries_loss.end(), mask.begin());
+    line["loss_mask"] = mask;
+  }
+  print_result(line.dump());
 }
 
-void show(const Row& row, const Tokenizer& tokenizer) {
-  print_result(fmt::format("\nline {}", row.line));
-  const auto part = [&](const char* title, const Tokens& tokens) {
+std::string title_of(const Row& row, size_t answer, RowShape shape) {
+  if (row.ranked) return fmt::format("reply {}", answer + 1);
+  if (row.answers.size() == 2) return answer == kChosen ? "chosen" : "rejected";
+  if (shape == RowShape::kUnpaired) return row.desirable ? "desirable" : "undesirable";
+  return "completion";
+}
+
+void show(const Row& row, RowShape shape, bool prompt_is_trained, const Tokenizer& tokenizer) {
+  print_result(fmt::format("\nline {}{}", row.line, row.margin == 0 ? "" : fmt::format(", margin {}", row.margin)));
+  const auto part = [&](const std::string& title, std::span<const int32_t> tokens, bool trained) {
     // As a JSON string, so that spaces and line ends at the seam can be seen.
-    print_result(fmt::format("  {:<8} {:>5} tokens  {}", title, tokens.size(),
-                             nlohmann::json(tokenizer.decode(tokens, false)).dump()));
+    print_result(fmt::format("{} {:<11} {:>5} {:<6}  {}", trained ? '*' : ' ', title, tokens.size(),
+                             tokens.size() == 1 ? "token" : "tokens", Json(tokenizer.decode(tokens, false)).dump()));
   };
-  part("prompt", row.prompt);
-  part("chosen", row.answers[kChosen]);
-  part("rejected", row.answers[kRejected]);
+  part("prompt", row.prompt, prompt_is_trained);
+  for (size_t i = 0; i < row.answers.size(); ++i) {
+    const std::span<const int32_t> answer = row.answers[i];
+    const auto trained = [&](size_t at) {
+      return shape == RowShape::kRanking ? at + 1 == answer.size() : row.carries_loss.empty() || row.carries_loss[at];
+    };
+    for (size_t begin = 0, end = 0; begin < answer.size(); begin = end) {
+      while (end < answer.size() && trained(end) == trained(begin)) ++end;
+      part(begin == 0 ? title_of(row, i, shape) : "", answer.subspan(begin, end - begin), trained(begin));
+    }
+  }
+}
+
+DatasetSettings settings_for_rows(const Options& options) {
+  options.required("dataset_name");
+  options.refuse_those_of_other_objectives();
+  if (options.given("objective")) return dataset_settings(options);
+  // Prompts put the fewest demands on the length limits.
+  const RowFiles files(dataset_settings(options, RowShape::kPrompt), Part::kTraining);
+  return dataset_settings(options, files.usual_shape().value_or(RowShape::kPair));
 }
 
 }  // namespace
@@ -33,21 +76,24 @@ void show(const Row& row, const Tokenizer& tokenizer) {
 void run_data(const World& world, const Options& options) {
   ModelSettings model;
   DatasetSettings settings;
-
   world.together([&] {
     model = model_settings(options);
-    settings = dataset_settings(options);
-    options.required("dataset_name");
+    settings = settings_for_rows(options);
   });
   const ModelSource source = open_model(world, model, ModelParts::kTokenizer);
   const Dataset dataset = load_dataset(world, source, settings, Part::kTraining);
+  // The held-out rows are checked and counted too.
+  if (settings.has_held_out()) load_dataset(world, source, settings, Part::kHeldOut);
   world.on_first_rank([&] {
     if (options.boolean("dump")) {
-      for (const Row& row : dataset.rows) dump(row);
+      for (const Row& row : dataset.rows) dump(row, settings.shape);
       return;
     }
-    for (size_t i = 0; i < dataset.rows.size() && i < kRowsShown; ++i)
-      show(dataset.rows[i], source.encoder->tokenizer());
+    for (size_t i = 0; i < dataset.rows.size() && i < kRowsShown; ++i) {
+      show(dataset.rows[i], settings.shape, options.text("objective") == "orpo", source.encoder->tokenizer());
+    }
+    if (settings.shape == RowShape::kPrompt) return;
+    print_result(settings.shape == RowShape::kRanking ? "\n* the reward is read here" : "\n* these tokens are trained");
   });
 }
 

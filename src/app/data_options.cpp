@@ -1,32 +1,55 @@
+#include "app/data_options.h"
+
 #include <array>
 
 #include "app/read_settings.h"
 #include "base/error.h"
+#include "data/splits.h"
 
 namespace preftune {
 namespace {
 
 using enum ValueKind;
 
+constexpr int64_t kUsualPromptLength = 512;
+
 // clang-format off
 constexpr auto kRows = std::to_array<Option>({
-    {"dataset_name", kText, "", kRecipe, "A JSON Lines file of preference pairs. Required for training."},
-    {"eval_dataset_name", kText, "", kRecipe, "A held-out file of the same kind.", "",
+    {"dataset_name", kText, "", kRecipe, "A JSON Lines file, or a folder of splits. Required for training."},
+    {"dataset_train_split", kText, "train", kRecipe, "The split of that folder to train on."},
+    {"dataset_test_split", kText, "test", kRecipe, "The split of that folder to hold out, if it has one."},
+    {"eval_dataset_name", kText, "", kRecipe, "A held-out file of the same kind, or a folder with the test split.", "",
      "eval_dataset eval_file validation_file"},
+    {"eval_fraction", kStepsOrZero, "0", kRecipe,
+     "Hold out this share of the training rows, or from 1 this many. The seed draws them.", "",
+     "val_set_size test_size"},
     {"max_length", kSize, "1024", kRecipe, "The most tokens in a prompt and one answer. Longer rows are cut."},
     {"max_prompt_length", kSize, "auto", kRecipe,
-     "What a prompt keeps of its newest tokens when a row is too long. auto: half of max_length.", "auto"},
+     "What a prompt keeps of its newest tokens when a row is too long. auto: half of max_length. For ppo and grpo it "
+     "is the longest prompt, and auto is 512, or max_length if that is changed.", "auto"},
+    {"max_replies", kSize, "5", kRecipe, "How many of a ranking's replies are kept, from the best.", "", "", "reward"},
+    {"dataset_text_field", kText, "text", kRecipe, "The column that holds a whole text or conversation.", "", "", "sft"},
+    {"completion_only_loss", kBoolean, "true", kRecipe, "Where a row is a prompt and a completion, score only the "
+     "completion.", "", "", "sft"},
+    {"assistant_only_loss", kBoolean, "false", kRecipe, "Score only the assistant's turns of a conversation.", "", "",
+     "sft"},
     {"shuffle", kBoolean, "true", kRecipe, "Draw a new order of the rows for each epoch."},
     {"skip_bad_rows", kBoolean, "false", kRecipe, "Name and leave out malformed rows, instead of refusing the file."},
-    {"dump", kBoolean, "false", kData, "Print a JSON line for each row, with prompt_ids, chosen_ids and rejected_ids."},
+    {"dump", kBoolean, "false", kData, "Print a JSON line for each row, with prompt_ids and the ids of its answers."},
 });
 // clang-format on
 
-}  // namespace
+LengthLimits limits_of_prompts(const Options& options) {
+  const int64_t row = options.integer("max_length");
+  const bool bounded = options.changed("max_length");
+  const int64_t prompt = options.integer_unless_auto("max_prompt_length").value_or(bounded ? row : kUsualPromptLength);
+  if (bounded && prompt > row) {
+    options.refuse("max_prompt_length", fmt::format("which is more than max_length {}. Lower it.", row));
+  }
+  return {std::max(row, prompt + 1), prompt};
+}
 
-std::span<const Option> data_options() { return kRows; }
-
-DatasetSettings dataset_settings(const Options& options) {
+LengthLimits limits_of_answered_rows(const Options& options) {
   const int64_t row = options.integer("max_length");
   if (row < 2) options.refuse("max_length", "but a prompt and an answer need a token each.");
   const int64_t prompt = options.integer_unless_auto("max_prompt_length").value_or(row / 2);
@@ -34,11 +57,63 @@ DatasetSettings dataset_settings(const Options& options) {
     options.refuse("max_prompt_length",
                    fmt::format("which leaves no room for an answer in max_length {}. Lower it.", row));
   }
-  return {{row, prompt},
-          options.boolean("skip_bad_rows"),
-          RowShape::kPair,
-          options.text("dataset_name"),
-          options.text("eval_dataset_name")};
+  return {row, prompt};
+}
+
+void refuse_split_of_file(const Options& options, std::string_view key, const std::filesystem::path& path) {
+  if (std::error_code failure; options.changed(key) && std::filesystem::is_regular_file(path, failure)) {
+    options.refuse(
+        key, fmt::format("but {} is a file, which has no splits. Name its folder, or remove the key.", path.string()));
+  }
+}
+
+// A split that is only the default gives way to the other kinds of held-out rows, and need not exist.
+std::string test_split(const Options& options, const DatasetSettings& settings) {
+  const std::string split = options.text("dataset_test_split");
+  const bool asked = options.changed("dataset_test_split");
+  if (settings.eval_fraction > 0) {
+    if (!asked && settings.eval_file.empty()) return "";
+    options.refuse("eval_fraction", fmt::format("but {} names the held-out rows too. Keep one of the two.",
+                                                asked ? "dataset_test_split" : "eval_dataset_name"));
+  }
+  refuse_split_of_file(options, "dataset_test_split",
+                       settings.eval_file.empty() ? settings.train_file : settings.eval_file);
+  const bool used = asked || !settings.eval_file.empty() ||
+                    (split != settings.train_split && find_splits(settings.train_file).contains(split));
+  return used ? split : "";
+}
+
+}  // namespace
+
+std::span<const Option> data_options() { return kRows; }
+
+DatasetSettings dataset_settings(const Options& options, RowShape shape) {
+  DatasetSettings settings{
+      .limits = shape == RowShape::kPrompt ? limits_of_prompts(options) : limits_of_answered_rows(options),
+      .skip_bad_rows = options.boolean("skip_bad_rows"),
+      .shape = shape,
+      .train_file = options.text("dataset_name"),
+      .eval_file = options.text("eval_dataset_name"),
+      .train_split = options.text("dataset_train_split"),
+      .eval_fraction = options.number("eval_fraction"),
+      .seed = static_cast<uint64_t>(options.integer("seed")),
+      .max_replies = options.integer("max_replies"),
+      .text_field = options.changed("dataset_text_field") ? options.text("dataset_text_field") : "",
+      .completion_only_loss = options.boolean("completion_only_loss"),
+      .assistant_only_loss = options.boolean("assistant_only_loss"),
+  };
+  if (settings.max_replies < 2) options.refuse("max_replies", "but a ranking needs two replies.");
+  refuse_split_of_file(options, "dataset_train_split", settings.train_file);
+  settings.test_split = test_split(options, settings);
+  for (const std::string& name : split_words(options.find("objective", "").words)) {
+    settings.objectives[name] = objective_kind(name).shape;
+  }
+  return settings;
+}
+
+DatasetSettings dataset_settings(const Options& options) {
+  return dataset_settings(
+      options, options.given("objective") ? objective_kind(options.text("objective")).shape : RowShape::kPair);
 }
 
 }  // namespace preftune

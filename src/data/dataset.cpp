@@ -1,12 +1,81 @@
 #include "data/dataset.h"
 
-#include <nlohmann/json.hpp>
+#include <fmt/format.h>
 
-#include "base/error.h"
+#include <algorithm>
+#include <bit>
+#include <iterator>
+
 #include "base/random.h"
-#include "data/json_lines.h"
 
 namespace preftune {
+namespace {
+
+class Writer {
+ public:
+  template <class Plain>
+  void value(const Plain& plain) {
+    bytes.append(reinterpret_cast<const char*>(&plain), sizeof plain);
+  }
+  void length(const auto& list) { value(list.size()); }
+  void values(const auto& list) {
+    length(list);
+    bytes.append(reinterpret_cast<const char*>(list.data()), list.size() * sizeof list[0]);
+  }
+  void bits(const std::vector<bool>& list) { values(std::string(list.begin(), list.end())); }
+
+  std::string bytes;
+};
+
+class Reader {
+ public:
+  explicit Reader(std::string_view bytes) : bytes_(bytes) {}
+
+  template <class Plain>
+  void value(Plain& plain) {
+    take(&plain, sizeof plain);
+  }
+  void length(auto& list) {
+    size_t size = 0;
+    value(size);
+    list.resize(size);
+  }
+  void values(auto& list) {
+    length(list);
+    take(list.data(), list.size() * sizeof list[0]);
+  }
+  void bits(std::vector<bool>& list) {
+    std::string flags;
+    values(flags);
+    list.assign(flags.begin(), flags.end());
+  }
+
+ private:
+  void take(void* into, size_t count) { bytes_.remove_prefix(bytes_.copy(static_cast<char*>(into), count)); }
+
+  std::string_view bytes_;
+};
+
+// One list of fields serves both directions.
+void transfer(auto& archive, auto& dataset) {
+  archive.values(dataset.remarks);
+  archive.length(dataset.skipped);
+  for (auto& message : dataset.skipped) archive.values(message);
+  archive.length(dataset.rows);
+  for (auto& row : dataset.rows) {
+    archive.values(row.prompt);
+    archive.length(row.answers);
+    for (auto& answer : row.answers) archive.values(answer);
+    archive.value(row.line);
+    archive.value(row.margin);
+    archive.value(row.ranked);
+    archive.value(row.desirable);
+    archive.bits(row.carries_loss);
+    archive.values(row.columns);
+  }
+}
+
+}  // namespace
 
 int64_t Dataset::tokens() const {
   int64_t count = 0;
@@ -14,60 +83,46 @@ int64_t Dataset::tokens() const {
   return count;
 }
 
+std::vector<int64_t> Dataset::lines_with(Remark remark) const {
+  std::vector<int64_t> lines;
+  for (const LineRemark& made : remarks) {
+    if (made.remark == remark) lines.push_back(made.line);
+  }
+  return lines;
+}
+
 std::string Dataset::fingerprint() const {
   RandomStream hash(rows.size());
-  const auto absorb = [&](const Tokens& tokens) {
-    hash = hash.fork(tokens.size());
-    for (const int32_t token : tokens) hash = hash.fork(token);
+  const auto absorb = [&](const auto& values) {
+    hash = hash.fork(values.size());
+    for (const int32_t value : values) hash = hash.fork(value);
   };
   for (const Row& row : rows) {
     absorb(row.prompt);
     for (const Tokens& answer : row.answers) absorb(answer);
+    // A field counts only where it is set, because checkpoints hold the fingerprint of a pair's tokens alone.
+    if (row.margin != 0) hash = hash.fork("margin").fork(std::bit_cast<uint32_t>(row.margin));
+    if (row.ranked) hash = hash.fork("ranked");
+    if (!row.desirable) hash = hash.fork("undesirable");
+    if (!row.carries_loss.empty()) absorb(row.carries_loss);
+    if (!row.columns.empty()) hash = hash.fork(row.columns);
   }
   return fmt::format("{:016x}", hash.bits(0));
 }
 
 std::string Dataset::serialize() const {
-  std::string bytes;
-  const auto put = [&](int64_t number) { bytes.append(reinterpret_cast<const char*>(&number), sizeof number); };
-  const auto put_all = [&](const auto& values) {
-    put(std::ssize(values));
-    bytes.append(reinterpret_cast<const char*>(values.data()), values.size() * sizeof values[0]);
-  };
-  put(cut_prompts);
-  put(cut_answers);
-  put(std::ssize(skipped));
-  for (const std::string& message : skipped) put_all(message);
-  for (const Row& row : rows) {
-    put(row.line);
-    put_all(row.prompt);
-    put(std::ssize(row.answers));
-    for (const Tokens& answer : row.answers) put_all(answer);
-  }
-  return bytes;
+  Writer writer;
+  transfer(writer, *this);
+  return std::move(writer.bytes);
 }
 
 void Dataset::append_serialized(const std::string& bytes) {
-  size_t at = 0;
-  const auto get = [&] {
-    int64_t number = 0;
-    at += bytes.copy(reinterpret_cast<char*>(&number), sizeof number, at);
-    return number;
-  };
-  const auto get_all = [&](auto& values) {
-    values.resize(get());
-    at += bytes.copy(reinterpret_cast<char*>(values.data()), values.size() * sizeof values[0], at);
-  };
-  cut_prompts += get();
-  cut_answers += get();
-  for (int64_t left = get(); left > 0; --left) get_all(skipped.emplace_back());
-  while (at < bytes.size()) {
-    Row& row = rows.emplace_back();
-    row.line = get();
-    get_all(row.prompt);
-    row.answers.resize(get());
-    for (Tokens& answer : row.answers) get_all(answer);
-  }
+  Dataset part;
+  Reader reader(bytes);
+  transfer(reader, part);
+  std::ranges::move(part.rows, std::back_inserter(rows));
+  std::ranges::move(part.remarks, std::back_inserter(remarks));
+  std::ranges::move(part.skipped, std::back_inserter(skipped));
 }
 
 Dataset mismatch(Dataset& dataset, int64_t chunk, const LengthLimits& limits) {
@@ -82,25 +137,26 @@ Dataset mismatch(Dataset& dataset, int64_t chunk, const LengthLimits& limits) {
   return mismatched;
 }
 
-Dataset read_pairs(const std::filesystem::path& file, const RowEncoder& encoder, const DatasetSettings& settings,
-                   int part, int parts) {
-  Dataset dataset;
-  for_each_line(file, part, parts, [&](int64_t number, std::string_view line) {
-    try {
-      Row row = encoder.encode_pair(parse_json_line(line));
-      row.line = number;
-      const Cuts cuts = cut_to_fit(row, settings.limits);
-      dataset.cut_prompts += cuts.prompt ? 1 : 0;
-      dataset.cut_answers += cuts.answer ? 1 : 0;
-      dataset.rows.push_back(std::move(row));
-    } catch (const InputError& failure) {
-      std::string message = fmt::format("{}, line {}: {}", file.string(), number, failure.what());
-      if (!message.ends_with('.')) message += '.';
-      if (!settings.skip_bad_rows) throw InputError("{} Fix it, or set skip_bad_rows.", message);
-      dataset.skipped.push_back(std::move(message));
+void part_pairs(std::vector<Row>& rows) {
+  constexpr int64_t kLinesInBlock = 1000;
+  std::vector<Row> ordered;
+  std::vector<Row> rejected;
+  ordered.reserve(rows.size());
+  const auto close_block = [&] {
+    std::ranges::move(rejected, std::back_inserter(ordered));
+    rejected.clear();
+  };
+  int64_t lines = 0;
+  for (Row& row : rows) {
+    if (!ordered.empty() && row.line == ordered.back().line) {
+      rejected.push_back(std::move(row));
+      continue;
     }
-  });
-  return dataset;
+    if (lines++ % kLinesInBlock == 0) close_block();
+    ordered.push_back(std::move(row));
+  }
+  close_block();
+  rows = std::move(ordered);
 }
 
 }  // namespace preftune

@@ -54,8 +54,8 @@ nlohmann::ordered_json parse_json_line(std::string_view line) {
   return row;
 }
 
-void for_each_line(const std::filesystem::path& file, int part, int parts,
-                   const std::function<void(int64_t number, std::string_view line)>& visit) {
+int64_t for_each_line(const std::filesystem::path& file, int part, int parts,
+                      const std::function<void(int64_t number, std::string_view line)>& visit, int64_t last_line) {
   std::error_code failure;
   if (!std::filesystem::is_regular_file(file, failure)) {
     throw InputError("{}: {}. Give the path of a JSON Lines file.", file.string(),
@@ -64,13 +64,16 @@ void for_each_line(const std::filesystem::path& file, int part, int parts,
   std::ifstream stream(file, std::ios::binary);
   const Range mine = split(static_cast<int64_t>(std::filesystem::file_size(file)), parts, part);
   std::string text;
-  for (int64_t number = 1, start = 0; start < mine.end; ++number, start += std::ssize(text) + 1) {
+  int64_t number = 0;
+  for (int64_t start = 0; start < mine.end && number < last_line; start += std::ssize(text) + 1) {
+    ++number;
     if (!std::getline(stream, text)) throw InputError("{}: cannot be read ({}).", file.string(), last_system_error());
     std::string_view line = text;
     if (line.starts_with(kByteOrderMark)) line.remove_prefix(kByteOrderMark.size());
     if (number == 1) refuse_other_formats(file, line);
     if (mine.contains(start) && line.find_first_not_of(" \t\r") != std::string_view::npos) visit(number, line);
   }
+  return number;
 }
 
 }  // namespace preftune

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "data/row.h"
+#include "data/row_text.h"
 #include "text/chat_template.h"
 #include "text/tokenizer.h"
 
@@ -25,15 +26,23 @@ class RowEncoder {
   const Tokenizer& tokenizer() const { return tokenizer_; }
   const ChatTemplate* chat_template() const { return chat_template_ ? &*chat_template_ : nullptr; }
 
-  // The shared prompt is the longest run of tokens that the prompt alone and both whole texts begin with, so no text
-  // is lost where a token spans the seam.
-  Row encode_pair(const nlohmann::ordered_json& row) const;
+  // The shared prompt is the longest run of tokens that the prompt alone and all whole texts begin with, so no text
+  // is lost where a token spans the seam. An undivided text's first token is its prompt.
+  Row encode_row(const RowText& text) const;
+
+  // For each token of `row`'s only answer, whether it holds any of the bytes `text.assistant`.
+  std::vector<bool> assistant_tokens(const RowText& text, const Row& row) const;
+
+  // One text for a reward model, with the tokens that training gives it: "prompt" and "completion", or "messages", or
+  // "text". It has one answer, and is not yet cut.
+  Row encode_completion(const nlohmann::ordered_json& row) const;
 
   // A string as it stands, or a conversation followed by the template's opening of an answer.
   Tokens encode_prompt(const nlohmann::ordered_json& prompt) const;
 
  private:
   Tokens encode(const std::string& text, bool templated) const;
+  Range tokens_at(const Tokens& tokens, const std::string& before) const;
   int32_t start_token() const;
   int32_t end_token() const;
 
@@ -53,7 +62,11 @@ struct Cuts {
   bool answer = false;
 };
 
-// The prompt loses its oldest tokens, as far as needed and allowed. Then each answer loses its end.
+// The prompt loses its oldest tokens, as far as needed and allowed. Then each answer loses its end. A prompt
+// that has no answers yet keeps `limits.prompt` tokens.
 Cuts cut_to_fit(Row& row, const LengthLimits& limits);
+
+// The same, but a cut answer keeps its last token. That is where a reward is read, and it closes every other text too.
+Cuts cut_for_reward(Row& row, const LengthLimits& limits);
 
 }  // namespace preftune

@@ -1,5 +1,6 @@
 #include "text/chat_template.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -41,6 +42,13 @@ jinja::Value to_value(const Json& json, int depth) {
   return jinja::Value(std::move(entries));
 }
 
+bool holds_generation_block(const jinja::Body& body) {
+  return std::ranges::any_of(body, [](const jinja::Statement& statement) {
+    return statement.kind == jinja::Statement::Kind::kGeneration ||
+           std::ranges::any_of(statement.bodies, holds_generation_block);
+  });
+}
+
 [[noreturn]] void rethrow_at(const std::string& origin, int line, const InputError& error) {
   throw InputError("{}, line {}: {}", origin, line, repair_utf8(error.what()));
 }
@@ -64,11 +72,14 @@ std::optional<ChatTemplate> ChatTemplate::from_folder(const std::filesystem::pat
   return ChatTemplate(std::move(source->text), std::move(source->origin), tokenizer);
 }
 
+bool ChatTemplate::has_generation_blocks() const { return holds_generation_block(*statements_); }
+
 std::string ChatTemplate::render(const Json& messages, bool add_generation_prompt) const {
   return render(messages, add_generation_prompt, Json::object());
 }
 
-std::string ChatTemplate::render(const Json& messages, bool add_generation_prompt, const Json& variables) const {
+std::string ChatTemplate::render(const Json& messages, bool add_generation_prompt, const Json& variables,
+                                 std::vector<Range>* generated) const {
   if (!messages.is_array()) throw InputError("the messages must be a list, not {}", messages.type_name());
   if (!variables.is_object() && !variables.is_null()) {
     throw InputError("a template's variables must be an object, not {}", variables.type_name());
@@ -81,7 +92,7 @@ std::string ChatTemplate::render(const Json& messages, bool add_generation_promp
   scope.emplace_back("add_generation_prompt", add_generation_prompt);
   int line = 1;
   try {
-    return repair_utf8(jinja::evaluate(*statements_, scope, line));  // '%c' can make any byte.
+    return repair_utf8(jinja::evaluate(*statements_, scope, line, generated));  // '%c' can make any byte.
   } catch (const InputError& error) {
     rethrow_at(origin_, line, error);
   }

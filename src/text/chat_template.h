@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "base/range.h"
 #include "text/tokenizer.h"
 
 namespace preftune {
@@ -27,11 +28,13 @@ class ChatTemplate {
   static std::optional<ChatTemplate> from_folder(const std::filesystem::path& folder, const Tokenizer& tokenizer);
 
   const std::string& source() const { return source_; }
+  bool has_generation_blocks() const;
 
   // `variables` is an object of further variables, such as tools. Throws InputError when the template raises or fails.
+  // `generated`, unless it is null, receives the bytes of the text that each generation block wrote.
   std::string render(const nlohmann::ordered_json& messages, bool add_generation_prompt) const;
   std::string render(const nlohmann::ordered_json& messages, bool add_generation_prompt,
-                     const nlohmann::ordered_json& variables) const;
+                     const nlohmann::ordered_json& variables, std::vector<Range>* generated = nullptr) const;
 
  private:
   std::string source_;

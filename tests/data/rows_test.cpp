@@ -2,8 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
-#include "data/dataset.h"
-#include "data/pair_text.h"
+#include "data/row_files.h"
+#include "data/row_shapes.h"
 #include "support/errors.h"
 #include "support/scratch_folder.h"
 
@@ -26,7 +26,7 @@ RowEncoder make_encoder(const char* source = kTemplate, int64_t vocabulary = 301
 
 // The prompt, the chosen and the rejected answer, as the model sees them.
 std::vector<std::string> parts(const char* json, const RowEncoder& encoder = make_encoder()) {
-  const Row row = encoder.encode_pair(Json::parse(json));
+  const Row row = shape_rows(Json::parse(json), encoder, {{1024, 512}}).rows.front();
   return {encoder.tokenizer().decode(row.prompt, false), encoder.tokenizer().decode(row.answers[kChosen], false),
           encoder.tokenizer().decode(row.answers[kRejected], false)};
 }
@@ -46,7 +46,8 @@ TEST(RowEncoder, AnImplicitPromptEndsBetweenWords) {
               ElementsAre("<s>the rank is", " fast</s>", " fat</s>"));
   EXPECT_THAT(parts(R"({"chosen": "the job", "rejected": "the job is bad"})"),
               ElementsAre("<s>the job", "</s>", " is bad</s>"));
-  EXPECT_EQ(pair_text(Json::parse(R"({"chosen": "東京は大", "rejected": "東京は天"})"), nullptr).prompt, "東京は");
+  const Json row = Json::parse(R"({"chosen": "東京は大", "rejected": "東京は天"})");
+  EXPECT_EQ(RowRenderer(row, nullptr).prompt_with({&row["chosen"], &row["rejected"]}).prompt, "東京は");
 }
 
 TEST(RowEncoder, EveryFormOfAConversationGivesTheSameRow) {
@@ -128,7 +129,8 @@ class ReadPairs : public testing::Test {
     const auto file = folder_.write("rows.jsonl", text);
     Dataset all;
     for (int part = 0; part < parts; ++part) {
-      all.append_serialized(read_pairs(file, encoder_, {{8, 4}, skip}, part, parts).serialize());
+      all.append_serialized(
+          RowFiles({{8, 4}, skip, RowShape::kPair, file}, Part::kTraining).read(encoder_, part, parts).serialize());
     }
     return all;
   }
@@ -145,7 +147,7 @@ TEST_F(ReadPairs, AnyNumberOfPartsGivesTheSameRowsAndCounts) {
     EXPECT_EQ(dataset.fingerprint(), read(row_ + "\n" + row_ + "\n" + row_ + "\n").fingerprint());
     ASSERT_EQ(dataset.rows.size(), 3U);
     EXPECT_EQ(dataset.rows[2].line, 6);
-    EXPECT_EQ(dataset.cut_answers, 3);
+    EXPECT_THAT(dataset.lines_with(Remark::kAnswerCut), ElementsAre(1, 4, 6));
     EXPECT_THAT(dataset.skipped, ElementsAre(testing::HasSubstr("line 3")));
   }
 }

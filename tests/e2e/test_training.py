@@ -143,4 +143,4 @@ def test_bad_rows_can_be_skipped_and_are_named(tmp_path):
 
 def test_rows_whose_prompt_is_in_another_column_get_a_warning(tmp_path):
     rows = write_lines(tmp_path / "rows", [{"question": "why:", "chosen": "good", "rejected": "bad"}])
-    assert "1 rows have no prompt" in run("data", model_name_or_path=MODEL, dataset_name=rows).stderr
+    assert "1 row has no prompt" in run("data", model_name_or_path=MODEL, dataset_name=rows).stderr

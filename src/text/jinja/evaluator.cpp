@@ -44,7 +44,8 @@ class Evaluator {
  public:
   enum class Flow { kNext, kBreak, kContinue };
 
-  explicit Evaluator(int& line) : line_(line) {}
+  Evaluator(int& line, const std::string& result, std::vector<Range>* generated)
+      : line_(line), result_(result), generated_(generated) {}
 
   Flow run(const Body& body, const ScopePtr& scope, std::string& out) {
     const Nesting nesting(depth_, kMaxDepth);
@@ -79,6 +80,8 @@ class Evaluator {
         break;
       case kFilter:
         return capture(statement, scope, out);
+      case kGeneration:
+        return generation(statement, scope, out);
       case kWith: {
         const ScopePtr inner = scope_within(scope);
         for (size_t i = 0; i < parts.size(); i += 2) assign(parts[i], value_of(parts[i + 1], scope), inner);
@@ -99,6 +102,18 @@ class Evaluator {
         return Flow::kContinue;
     }
     return Flow::kNext;
+  }
+
+  Flow generation(const Statement& statement, const ScopePtr& scope, std::string& out) {
+    const int64_t begin = std::ssize(out);
+    const Flow flow = run(statement.bodies[0], scope_within(scope), out);
+    if (generated_ == nullptr) return flow;
+    if (&out != &result_) {
+      throw InputError(
+          "a generation block inside a macro, set or filter block marks no place in the text. Move it out");
+    }
+    generated_->push_back({begin, std::ssize(out)});
+    return flow;
   }
 
   // A set block or a filter block.
@@ -320,15 +335,17 @@ class Evaluator {
   Heap heap_;
   int depth_ = 0;
   int& line_;
+  const std::string& result_;
+  std::vector<Range>* generated_;
 };
 
 }  // namespace
 
-std::string evaluate(const Body& body, const Dict& variables, int& line) {
+std::string evaluate(const Body& body, const Dict& variables, int& line, std::vector<Range>* generated) {
   const ScopePtr scope = scope_within(nullptr);
   for (const auto& [name, value] : variables) scope->variables[name.string()] = value;
   std::string out;
-  Evaluator(line).run(body, scope, out);
+  Evaluator(line, out, generated).run(body, scope, out);
   return out;
 }
 

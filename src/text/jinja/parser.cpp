@@ -58,8 +58,8 @@ class Parser : ExpressionParser {
     if (name == "macro") return macro();
     if (name == "call") return call_block();
     if (name == "filter") return filter_block();
-    if (name == "with") return with_block("endwith");
-    if (name == "generation") return with_block("endgeneration");  // It marks the assistant's text, and prints it.
+    if (name == "with") return with_block();
+    if (name == "generation") return generation_block();
     if (name == "break" || name == "continue") {
       if (!in_loop_) throw InputError("'{}' is outside a loop", name);
       return {.kind = name == "break" ? kBreak : kContinue};
@@ -115,7 +115,7 @@ class Parser : ExpressionParser {
     return statement;
   }
 
-  Statement with_block(std::string_view end) {
+  Statement with_block() {
     Statement statement{.kind = kWith};
     while (peek().kind == Token::Kind::kName) {
       statement.expressions.push_back(target());
@@ -123,7 +123,13 @@ class Parser : ExpressionParser {
       statement.expressions.push_back(expression());
       if (!accept(",")) break;
     }
-    add_last_block(statement, end);
+    add_last_block(statement, "endwith");
+    return statement;
+  }
+
+  Statement generation_block() {
+    Statement statement{.kind = kGeneration};
+    add_last_block(statement, "endgeneration");
     return statement;
   }
 

@@ -56,14 +56,15 @@ struct Parameter {
 struct Statement {
   // Each comment lists the expressions, then the bodies.
   enum class Kind {
-    kPrint,   // value
-    kIf,      // conditions...; a body for each, and perhaps one for else
-    kFor,     // target, items, perhaps a condition; the loop, else
-    kSet,     // target, value; a body if it is a block
-    kFilter,  // value; body
-    kWith,    // target, value, target, value...; body
-    kMacro,   // target; body
-    kCall,    // call; the body of `caller`
+    kPrint,       // value
+    kIf,          // conditions...; a body for each, and perhaps one for else
+    kFor,         // target, items, perhaps a condition; the loop, else
+    kSet,         // target, value; a body if it is a block
+    kFilter,      // value; body
+    kGeneration,  // body, which prints the assistant's text
+    kWith,        // target, value, target, value...; body
+    kMacro,       // target; body
+    kCall,        // call; the body of `caller`
     kBreak,
     kContinue,
   };

@@ -1,0 +1,11 @@
+// The settings of a data set whose shape does not come from an objective.
+#pragma once
+
+#include "app/options.h"
+#include "data/dataset.h"
+
+namespace preftune {
+
+DatasetSettings dataset_settings(const Options& options, RowShape shape);
+
+}  // namespace preftune

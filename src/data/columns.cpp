@@ -1,0 +1,91 @@
+#include "data/columns.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+
+namespace preftune {
+
+using Json = nlohmann::ordered_json;
+
+const Json& column(const Json& row, std::string_view name) {
+  static const Json absent;
+  const auto found = row.find(std::string(name));
+  return found == row.end() ? absent : *found;
+}
+
+bool has_column(const Json& row, std::string_view name) { return !column(row, name).is_null(); }
+
+std::string list_columns(const Json& row) {
+  std::string names;
+  for (const auto& item : row.items()) names += (names.empty() ? "" : ", ") + item.key();
+  return "the row has " + (names.empty() ? "no columns" : names);
+}
+
+void check_text(const Json& value, const std::string& title) {
+  if (value.is_string()) return;
+  if (!value.is_array()) {
+    throw InputError("{} is of type {}, where a string or a list of messages is needed", title, value.type_name());
+  }
+  if (value.empty()) throw InputError("{} has no messages", title);
+  for (size_t i = 0; i < value.size(); ++i) {
+    const Json& message = value[i];
+    if (!message.is_object() || !column(message, "role").is_string()) {
+      throw InputError("message {} of {} has no \"role\"", i + 1, title);
+    }
+    if (!has_column(message, "content") && !has_column(message, "tool_calls")) {
+      throw InputError("message {} of {} has no \"content\"", i + 1, title);
+    }
+  }
+}
+
+const Json& text_column(const Json& row, std::string_view name) {
+  if (!row.contains(std::string(name))) throw InputError("\"{}\" is missing ({})", name, list_columns(row));
+  const Json& value = column(row, name);
+  check_text(value, fmt::format("\"{}\"", name));
+  return value;
+}
+
+std::string_view replies_column(const Json& row) {
+  for (const std::string_view name : {"replies", "responses", "completions", "answers"}) {
+    if (has_column(row, name)) return name;
+  }
+  return "";
+}
+
+std::string_view whole_text_column(const Json& row, std::string_view text_field) {
+  if (!text_field.empty()) return text_field;
+  if (has_column(row, "prompt") && has_column(row, "completion")) return "";
+  if (has_column(row, "messages")) return "messages";
+  return has_column(row, "text") ? "text" : "";
+}
+
+bool suits(const Json& row, RowShape shape, std::string_view text_field) {
+  const bool pair = has_column(row, "chosen") || has_column(row, "rejected");
+  switch (shape) {
+    case RowShape::kPair:
+      return pair;
+    case RowShape::kRanking:
+      return pair || !replies_column(row).empty();
+    case RowShape::kUnpaired:
+      return pair || (has_column(row, "completion") && has_column(row, "label"));
+    case RowShape::kCompletion:
+      // A label says that some completions are not to be imitated.
+      return !whole_text_column(row, text_field).empty() ||
+             (has_column(row, "completion") && !column(row, "label").is_boolean());
+    case RowShape::kPrompt:
+      return has_column(row, "prompt");
+  }
+  return false;
+}
+
+std::optional<RowShape> shape_of(const Json& row, std::string_view text_field) {
+  using enum RowShape;
+  if (!text_field.empty() && has_column(row, text_field)) return kCompletion;
+  for (const RowShape shape : {kPair, kRanking, kUnpaired, kCompletion, kPrompt}) {
+    if (suits(row, shape, "")) return shape;
+  }
+  return std::nullopt;
+}
+
+}  // namespace preftune

@@ -1,0 +1,24 @@
+// Makes of a record, whatever file it came from, the rows of the shape that an objective takes.
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+#include <set>
+#include <string_view>
+#include <vector>
+
+#include "data/dataset.h"
+
+namespace preftune {
+
+struct ShapedRows {
+  std::vector<Row> rows;  // Cut to fit. None if the record is dropped, and two if a pair is taken apart.
+  std::set<Remark> remarks;
+};
+
+// Throws InputError, which does not name the place.
+ShapedRows shape_rows(const nlohmann::ordered_json& record, const RowEncoder& encoder, const DatasetSettings& settings);
+
+// The columns that a record needs, in words.
+std::string_view columns_for(RowShape shape);
+
+}  // namespace preftune
