@@ -1,9 +1,134 @@
-#include "base/error.h"
+// Drawing a token from a share of the logits, and the tallies from which top-k and top-p find their floor. One block
+// works on each row.
+#include <cmath>
+
+#include "backend/sampling_operations.h"
 #include "cuda/kernels.h"
+#include "cuda/reduce.cuh"
 
 namespace preftune::cuda {
+namespace {
 
-void run(const op::LogitDraw&, const Context&) { require(false, "LogitDraw exists"); }
-void run(const op::LogitTally&, const Context&) { require(false, "LogitTally exists"); }
+constexpr int kThresholds = op::LogitTally::kThresholds;
+
+struct Candidates {
+  explicit Candidates(const op::Candidates& from)
+      : logits(from.logits),
+        barred(from.barred),
+        cols(static_cast<int>(from.logits.cols)),
+        barred_cols(static_cast<int>(from.barred.cols)),
+        soft_cap(from.soft_cap),
+        scale(from.scale) {}
+
+  // Calls visit(column, logit) for this thread's candidates from the floor up, in the order of their columns. Returns
+  // whether all its raw logits are finite.
+  template <class Visit>
+  __device__ bool for_each(int64_t row, float floor, const Visit& visit) const {
+    constexpr int kBatch = 4;
+    const int threads = static_cast<int>(blockDim.x);
+    bool finite = true;
+    for (int first = static_cast<int>(threadIdx.x); first < cols; first += kBatch * threads) {
+      float raw[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) raw[i] = first + i * threads < cols ? *logits.at(row, first + i * threads) : 0;
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int col = first + i * threads;
+        finite &= fabsf(raw[i]) < INFINITY;
+        const float logit = scale * (soft_cap > 0 ? soft_cap * tanhf(raw[i] / soft_cap) : raw[i]);
+        if (col < cols && logit >= floor && !is_barred(row, col)) visit(col, logit);
+      }
+    }
+    return finite;
+  }
+
+  __device__ bool is_barred(int64_t row, int col) const {
+    for (int i = 0; i < barred_cols; ++i) {
+      if (*barred.at(row, i) == col) return true;
+    }
+    return false;
+  }
+
+  Matrix<float> logits;
+  Matrix<int32_t> barred;
+  int cols;
+  int barred_cols;
+  float soft_cap;
+  float scale;
+};
+
+__global__ void __launch_bounds__(kMaxRowThreads)
+    draw_kernel(Matrix<float> out, Candidates candidates, Matrix<int32_t> keys, Matrix<float> floors,
+                uint32_t first_token) {
+  const int64_t row = blockIdx.x;
+  const bool noisy = keys.data != nullptr;
+  const uint32_t low = noisy ? *keys.at(row, 0) : 0;
+  const uint32_t high = noisy ? *keys.at(row, 1) : 0;
+  float score = -INFINITY;
+  float logit = -INFINITY;
+  float token = -1;
+  const bool finite =
+      candidates.for_each(row, floors.data == nullptr ? -INFINITY : floors.data[row], [&](int col, float value) {
+        const float own = noisy ? value - logf(-log1pf(-op::noise_uniform(low, high, first_token + col))) : value;
+        if (own <= score) return;
+        score = own;
+        logit = value;
+        token = static_cast<float>(first_token + col);
+      });
+  const float best_score = block_max(score);
+  const float best_token = -block_max(score == best_score ? -token : -INFINITY);
+  const float best_logit = block_max(token == best_token ? logit : -INFINITY);
+  const float not_finite = block_max(finite ? 0 : 1);
+  if (threadIdx.x != 0) return;
+  *out.at(row, op::LogitDraw::kScore) = best_score;
+  *out.at(row, op::LogitDraw::kLogit) = best_logit;
+  *out.at(row, op::LogitDraw::kToken) = best_token;
+  *out.at(row, op::LogitDraw::kNotFinite) = not_finite;
+}
+
+__global__ void __launch_bounds__(kMaxRowThreads)
+    tally_kernel(Matrix<float> counts, Matrix<float> masses, Candidates candidates, Matrix<float> thresholds,
+                 Matrix<float> largest) {
+  const int64_t row = blockIdx.x;
+  const float shift = largest.data[row];
+  Pack<kThresholds> from;
+  Pack<kThresholds> count{};
+  Pack<kThresholds> mass{};
+#pragma unroll
+  for (int t = 0; t < kThresholds; ++t) from[t] = *thresholds.at(row, t);
+  candidates.for_each(row, from[0], [&](int, float logit) {
+    const float weight = expf(logit - shift);
+#pragma unroll
+    for (int t = 0; t < kThresholds; ++t) {
+      if (logit < from[t]) continue;
+      count[t] += 1;
+      mass[t] += weight;
+    }
+  });
+#pragma unroll
+  for (int t = 0; t < kThresholds; ++t) {
+    const float whole_count = block_sum(count[t]);
+    const float whole_mass = block_sum(mass[t]);
+    if (threadIdx.x != 0) continue;
+    *counts.at(row, t) = whole_count;
+    *masses.at(row, t) = whole_mass;
+  }
+}
+
+int threads_for(const op::Candidates& candidates) { return threads_for_row(candidates.logits.cols / kFloatsInBatch); }
+
+}  // namespace
+
+void run(const op::LogitDraw& op, const Context& context) {
+  if (op.out.empty()) return;
+  launch(draw_kernel, static_cast<unsigned>(op.out.rows), threads_for(op.candidates), 0, context.stream, op.out,
+         Candidates(op.candidates), op.keys, op.floors, op.first_token);
+}
+
+void run(const op::LogitTally& op, const Context& context) {
+  if (op.counts.empty()) return;
+  launch(tally_kernel, static_cast<unsigned>(op.counts.rows), threads_for(op.candidates), 0, context.stream, op.counts,
+         op.masses, Candidates(op.candidates), op.thresholds, op.largest);
+}
 
 }  // namespace preftune::cuda

@@ -1,13 +1,13 @@
-
-
 #include <iostream>
 #include <nlohmann/json.hpp>
 #include <sstream>
 
 #include "app/commands.h"
 #include "app/read_settings.h"
+#include "app/sampling_options.h"
 #include "base/output.h"
 #include "data/json_lines.h"
+#include "generate/completion_text.h"
 #include "generate/generator.h"
 #include "train/folder_files.h"
 #include "train/loaded_model.h"
@@ -17,32 +17,33 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr size_t kPromptsPerDataRank = 16;
+constexpr int64_t kSequences = 16;
+// More lines are read than can run at once, so that some can take the place of those that finish early.
+constexpr int64_t kLinesPerSequence = 4;
 
 class Answerer {
  public:
-  Answerer(const World& world, const Options& options, const RuntimeSettings& runtime, const ModelSettings& model)
-      : options_(options), runtime_(world, runtime), source_(open_model(world, model)), model_(runtime_, source_) {
-    world.together([&] {
-      settings_ = {.sampling = {.temperature = options.boolean("do_sample") ? options.number("temperature") : 0,
-                                .top_k = options.integer("top_k"),
-                                .top_p = options.number("top_p")},
-                   .max_new_tokens = options.integer("max_new_tokens"),
-                   .end_tokens = end_tokens(source_.files, tokenizer()),
-                   .seed = model.seed};
-    });
+  Answerer(const World& world, const Options& options, const RuntimeSettings& runtime, const ModelSettings& model,
+           GenerationSettings settings)
+      : options_(options),
+        runtime_(world, runtime),
+        source_(open_model(world, model)),
+        model_(runtime_, source_),
+        settings_(std::move(settings)),
+        samples_(static_cast<int>(options.integer("num_generations"))),
+        random_(RandomStream(model.seed).fork("sampling")) {
+    world.together([&] { settings_.fit_to_model(end_tokens(source_.files, tokenizer()), source_.config.vocabulary); });
     runtime_.announce();
   }
 
   void answer_flag() {
-    std::vector<Prompt> prompts;
+    std::vector<Request> requests;
     world().together([&] {
       const bool chat = options_.text("apply_chat_template") == "auto" ? source_.encoder->chat_template() != nullptr
                                                                        : options_.boolean("apply_chat_template");
-      prompts.push_back({encode(options_.text("prompt"), chat, "--prompt"), 0});
+      requests.push_back(request(encode(options_.text("prompt"), chat, "--prompt"), 0));
     });
-    const std::vector<Tokens> completions = complete(prompts);
-    if (world().is_first()) print_result(text_of(prompts[0].tokens, completions[0]));
+    answer(requests, [](const std::string& text, const Tokens&) { print_result(text); });
   }
 
   void answer_lines() {
@@ -50,34 +51,32 @@ class Answerer {
     int64_t line_number = 0;
     int64_t prompt_number = 0;
     for (std::string lines = read_lines(); !lines.empty(); lines = read_lines()) {
-      std::vector<Prompt> prompts;
+      std::vector<Request> requests;
       world().together([&] {
         std::istringstream stream(lines);
         for (std::string line; std::getline(stream, line);) {
           ++line_number;
           if (line.find_first_not_of(" \t\r") != std::string::npos)
-            prompts.push_back({parse(line, line_number), prompt_number++});
+            requests.push_back(request(parse(line, line_number), prompt_number++));
         }
       });
-      const std::vector<Tokens> completions = complete(prompts);
-      for (size_t i = 0; world().is_first() && i < prompts.size(); ++i) {
-        print_result(
-            Json{{"completion", text_of(prompts[i].tokens, completions[i])}, {"completion_ids", completions[i]}}
-                .dump());
-      }
+      answer(requests, [](const std::string& text, const Tokens& tokens) {
+        print_result(Json{{"completion", text}, {"completion_ids", tokens}}.dump());
+      });
     }
   }
 
  private:
   const World& world() const { return runtime_.world(); }
   const Tokenizer& tokenizer() const { return source_.encoder->tokenizer(); }
+  int64_t sequences() const { return settings_.most_sequences.value_or(kSequences); }
 
   // One line, and as many more as are waiting, up to a batch. So a program that awaits each answer gets it.
   std::string read_lines() const {
     std::string lines;
     world().on_first_rank([&] {
       std::string line;
-      for (size_t count = 0; count < kPromptsPerDataRank * runtime_.mesh().data.size(); ++count) {
+      for (int64_t count = 0; count < kLinesPerSequence * sequences() * runtime_.mesh().data.size(); ++count) {
         if ((count > 0 && std::cin.rdbuf()->in_avail() <= 0) || !std::getline(std::cin, line)) break;
         lines += line + "\n";
       }
@@ -111,26 +110,25 @@ class Answerer {
     }
   }
 
-  // The data ranks each take a share of the prompts.
-  std::vector<Tokens> complete(const std::vector<Prompt>& prompts) {
-    const Axis& data = runtime_.mesh().data;
-    const Range mine = split(std::ssize(prompts), data.size(), data.rank());
-    const Json own = generate(model_.decoder, std::span(prompts).subspan(mine.begin, mine.size()), settings_);
-    data.host().wait_for_all();
-    std::vector<Tokens> completions;
-    for (const std::string& part : data.host().all_gather_text(own.dump())) {
-      for (const Json& completion : Json::parse(part)) completions.push_back(completion.get<Tokens>());
-    }
-    return completions;
-  }
+  Request request(Tokens prompt, int64_t number) const { return {std::move(prompt), number * samples_, samples_}; }
 
-  // Decoded after its prompt, because some tokenizers drop the space at the start of a text.
-  std::string text_of(const Tokens& prompt, const Tokens& completion) const {
-    Tokens whole = prompt;
-    whole.insert(whole.end(), completion.begin(), completion.end());
-    const std::string before = tokenizer().decode(prompt, true);
-    const std::string after = tokenizer().decode(whole, true);
-    return after.starts_with(before) ? after.substr(before.size()) : tokenizer().decode(completion, true);
+  // Calls print(text, completion) on the first rank, for each sample in order.
+  template <class Print>
+  void answer(const std::vector<Request>& requests, const Print& print) {
+    int64_t longest = 0;
+    int64_t all_slots = 0;
+    for (const Request& request : requests) {
+      longest = std::max(longest, std::ssize(request.prompt));
+      all_slots += std::ssize(request.prompt) + samples_ * settings_.max_new_tokens;
+    }
+    CacheLimits limits = cache_limits(settings_, sequences(), longest, samples_);
+    limits.slots = std::min(limits.slots, all_slots);
+    const Generation generation =
+        generate_everywhere(model_.decoder, runtime_.device(), runtime_.mesh(), requests, settings_, limits, random_);
+    for (size_t i = 0; world().is_first() && i < generation.completions.size(); ++i) {
+      const Tokens& tokens = generation.completions[i].tokens;
+      print(completion_text(tokenizer(), requests[i / samples_].prompt, tokens), tokens);
+    }
   }
 
   const Options& options_;
@@ -138,14 +136,20 @@ class Answerer {
   ModelSource source_;
   LoadedModel model_;
   GenerationSettings settings_;
+  int samples_;
+  RandomStream random_;
 };
 
 }  // namespace
 
 void run_generate(const World& world, const Options& options) {
   ModelSettings model;
-  world.together([&] { model = model_settings(options); });
-  Answerer answerer(world, options, runtime_settings(options), model);
+  GenerationSettings settings;
+  world.together([&] {
+    model = model_settings(options);
+    settings = generation_settings(options);
+  });
+  Answerer answerer(world, options, runtime_settings(options), model, settings);
   if (options.given("prompt")) {
     answerer.answer_flag();
   } else {

@@ -1,12 +1,14 @@
-#include <array>
+#include "app/sampling_options.h"
 
-#include "app/read_settings.h"
-#include "base/error.h"
+#include <array>
+#include <charconv>
 
 namespace preftune {
 namespace {
 
 using enum ValueKind;
+
+constexpr uint16_t kSamples = kGenerate | kRecipe;
 
 // clang-format off
 constexpr auto kSampling = std::to_array<Option>({
@@ -14,16 +16,67 @@ constexpr auto kSampling = std::to_array<Option>({
     {"apply_chat_template", kWord, "auto", kGenerate,
      "Treat a string prompt as a user's message. auto: do so for --prompt, if the model has a chat template.",
      "auto true false"},
-    {"max_new_tokens", kSize, "256", kGenerate, "The most tokens in an answer.", "", "max_completion_length"},
-    {"do_sample", kBoolean, "true", kGenerate, "false always picks the likeliest token, as temperature 0 does."},
-    {"temperature", kNonNegative, "1", kGenerate, "Divides the logits."},
-    {"top_k", kCount, "0", kGenerate, "If positive, sample only from so many of the likeliest tokens."},
-    {"top_p", kShare, "1", kGenerate, "Sample only from the likeliest tokens that hold this much probability."},
+    {"max_completion_length", kSize, "256", kSamples, "The most tokens in an answer.", "",
+     "max_new_tokens response_length", "ppo=53 grpo=512"},
+    {"min_new_tokens", kCount, "0", kSamples, "No end token is drawn until an answer has so many tokens.", "", "",
+     "ppo grpo"},
+    {"num_generations", kSize, "1", kSamples, "Answers to each prompt, which is computed once.", "", "", "grpo=8"},
+    {"do_sample", kBoolean, "true", kSamples, "false always picks the likeliest token.", "", "", "ppo grpo"},
+    {"temperature", kNonNegative, "1", kSamples, "Divides the logits. For generate, 0 picks the likeliest token.", "",
+     "", "ppo=0.7 grpo"},
+    {"top_k", kCount, "0", kSamples, "If positive, sample only from so many of the likeliest tokens.", "", "",
+     "ppo grpo"},
+    {"top_p", kShare, "1", kSamples, "Sample only from the likeliest tokens that hold this much probability.", "", "",
+     "ppo grpo"},
+    {"stop_token", kWord, "", kSamples,
+     "eos, the default without stop_token_id: the model's end tokens end an answer. none: they do not.", "eos none", "",
+     "ppo grpo"},
+    {"stop_token_id", kList, "", kSamples, "Ids of tokens that end an answer.", "", "", "ppo grpo"},
+    {"max_concurrent_samples", kSize, "auto", kSamples,
+     "The most answers that a data rank samples at once. auto: 16 for generate, else the planner's choice.", "auto", "",
+     "ppo grpo"},
 });
 // clang-format on
+
+// Below this a draw is greedy to fp32's precision, and logits / temperature may overflow.
+constexpr double kColdest = 1e-20;
+
+Tokens stop_token_ids(const Options& options) {
+  Tokens ids;
+  for (const std::string& word : split_words(options.text("stop_token_id"))) {
+    int32_t id = -1;
+    const char* const last = word.data() + word.size();
+    if (std::from_chars(word.data(), last, id).ptr != last || id < 0) {
+      options.refuse("stop_token_id", "but must hold token ids: whole numbers from 0.");
+    }
+    ids.push_back(id);
+  }
+  return ids;
+}
 
 }  // namespace
 
 std::span<const Option> sampling_options() { return kSampling; }
+
+GenerationSettings generation_settings(const Options& options) {
+  const bool cold = options.number("temperature") < kColdest;
+  if (cold && options.command() != kGenerate) {
+    options.refuse("temperature", "but training divides the logits by it. Raise it, or set do_sample to false.");
+  }
+  GenerationSettings settings{.sampling = {.temperature = cold ? 1 : options.number("temperature"),
+                                           .top_k = options.integer("top_k"),
+                                           .top_p = options.number("top_p"),
+                                           .greedy = cold || !options.boolean("do_sample")},
+                              .max_new_tokens = options.integer("max_completion_length"),
+                              .min_new_tokens = options.integer("min_new_tokens"),
+                              .end_tokens = stop_token_ids(options),
+                              .most_sequences = options.integer_unless_auto("max_concurrent_samples")};
+  const std::string stop = options.text("stop_token");
+  settings.ends_with_model = stop == "eos" || (stop.empty() && settings.end_tokens.empty());
+  if (settings.min_new_tokens > settings.max_new_tokens) {
+    options.refuse("min_new_tokens", "which is more than max_completion_length. Lower the one, or raise the other.");
+  }
+  return settings;
+}
 
 }  // namespace preftune

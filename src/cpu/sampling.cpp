@@ -1,9 +1,150 @@
-#include "base/error.h"
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+
+#include "backend/sampling_operations.h"
 #include "cpu/kernels.h"
 
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/sampling.cpp"
+#include <hwy/foreach_target.h>
+
+#include "cpu/vector-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace preftune::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr float kLowest = -std::numeric_limits<float>::infinity();
+constexpr int64_t kPiece = 512;
+
+// A run of a row's logits as they count, in whole vectors. What is no candidate is -infinity.
+struct Piece {
+  HWY_INLINE Piece(const op::Candidates& from, int64_t row, int64_t begin)
+      : size(std::min(kPiece, from.logits.cols - begin)) {
+    const Row raw = row_of(from.logits.row<float>(row) + begin, size);
+    const float cap = from.soft_cap;
+    const Vector scale = splat(from.scale);
+    auto all_finite = hn::FirstN(kFloats, kLanes);
+    for (int64_t i = 0; i < size; i += kLanes) {
+      const Vector z = load(raw, i);
+      all_finite = hn::And(all_finite, hn::IsFinite(z));
+      store(&logits[i], scale * (cap > 0 ? splat(cap) * tanh(z * splat(1 / cap)) : z));
+    }
+    finite = hn::AllTrue(kFloats, all_finite);
+    std::fill(logits.begin() + size, logits.begin() + round_up(size, kLanes), kLowest);
+    for (int64_t i = 0; i < from.barred.cols; ++i) {
+      const int64_t at = from.barred.row<int32_t>(row)[i] - begin;
+      if (at >= 0 && at < size) logits[at] = kLowest;
+    }
+  }
+
+  std::array<float, kPiece> logits;
+  int64_t size;
+  bool finite;
+};
+
+// The noise is below -log(u), so a token can lead only if u < exp(logit - the leader's score). Few pass that test, and
+// only they need logarithms.
+void logit_draw(const op::LogitDraw& op, Range rows) {
+  constexpr float kSlack = 0.01F;  // For the roundings on both sides of the test.
+  const bool noisy = !op.keys.empty();
+  std::array<float, kPiece> uniforms{};
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    const float floor = op.floors.empty() ? std::numeric_limits<float>::lowest() : op.floors.row<float>()[row];
+    float score = kLowest;
+    float logit = kLowest;
+    int64_t token = -1;
+    bool finite = true;
+    for (int64_t begin = 0; begin < op.candidates.logits.cols; begin += kPiece) {
+      const Piece piece(op.candidates, row, begin);
+      finite &= piece.finite;
+      const auto first = static_cast<uint32_t>(op.first_token + begin);
+      if (noisy) {
+        const uint32_t low = op.keys.row<uint32_t>(row)[0];
+        const uint32_t high = op.keys.row<uint32_t>(row)[1];
+#pragma omp simd
+        for (int32_t i = 0; i < kPiece; ++i) uniforms[i] = op::noise_uniform(low, high, first + i);
+      }
+      for (int64_t i = 0; i < piece.size; i += kLanes) {
+        const Vector logits = load(&piece.logits[i]);
+        const auto may_lead = noisy ? load(&uniforms[i]) < exp(hn::Min(logits - splat(score), splat(0)) + splat(kSlack))
+                                    : logits > splat(score);
+        if (hn::AllFalse(kFloats, hn::And(may_lead, logits >= splat(floor)))) continue;
+        for (int64_t j = i; j < i + kLanes; ++j) {
+          if (piece.logits[j] < floor) continue;
+          const float own = piece.logits[j] - (noisy ? std::log(-std::log1p(-uniforms[j])) : 0);
+          if (own <= score) continue;
+          score = own;
+          logit = piece.logits[j];
+          token = first + j;
+        }
+      }
+    }
+    auto* const out = op.out.row<float>(row);
+    out[op::LogitDraw::kScore] = score;
+    out[op::LogitDraw::kLogit] = logit;
+    out[op::LogitDraw::kToken] = static_cast<float>(token);
+    out[op::LogitDraw::kNotFinite] = finite ? 0 : 1;
+  }
+}
+
+void logit_tally(const op::LogitTally& op, Range rows) {
+  constexpr int kThresholds = op::LogitTally::kThresholds;
+  std::array<float, kPiece> kept{};
+  std::array<float, kPiece> weights{};
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    const float* thresholds = op.thresholds.row<float>(row);
+    const Vector largest = splat(op.largest.row<float>()[row]);
+    std::array<double, kThresholds> counts{};
+    std::array<double, kThresholds> masses{};
+    for (int64_t begin = 0; begin < op.candidates.logits.cols && std::isfinite(thresholds[0]); begin += kPiece) {
+      const Piece piece(op.candidates, row, begin);
+      int64_t size = 0;
+      for (int64_t i = 0; i < piece.size; i += kLanes) {
+        const Vector logits = load(&piece.logits[i]);
+        if (hn::AllFalse(kFloats, logits >= splat(thresholds[0]))) continue;
+        store(&kept[size], logits);
+        store(&weights[size], exp(logits - largest));
+        size += kLanes;
+      }
+      for (int t = 0; t < kThresholds && size > 0; ++t) {
+        size_t count = 0;
+        Vector mass = splat(0);
+        for (int64_t i = 0; i < size; i += kLanes) {
+          const auto above = load(&kept[i]) >= splat(thresholds[t]);
+          count += hn::CountTrue(kFloats, above);
+          mass = mass + hn::IfThenElseZero(above, load(&weights[i]));
+        }
+        counts[t] += static_cast<double>(count);
+        masses[t] += sum_of(mass);
+      }
+    }
+    std::ranges::copy(counts, op.counts.row<float>(row));
+    std::ranges::copy(masses, op.masses.row<float>(row));
+  }
+}
+
+}  // namespace
+}  // namespace preftune::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
 namespace preftune::cpu {
 
-void run(Workers&, const op::LogitDraw&) { require(false, "LogitDraw exists"); }
-void run(Workers&, const op::LogitTally&) { require(false, "LogitTally exists"); }
+HWY_EXPORT(logit_draw);
+HWY_EXPORT(logit_tally);
+
+void run(Workers& workers, const op::LogitDraw& op) {
+  workers.for_blocks(Blocks::of_rows(op.candidates.logits),
+                     [&](const Block& block) { HWY_DYNAMIC_DISPATCH(logit_draw)(op, block.rows); });
+}
+
+void run(Workers& workers, const op::LogitTally& op) {
+  workers.for_blocks(Blocks::of_rows(op.candidates.logits),
+                     [&](const Block& block) { HWY_DYNAMIC_DISPATCH(logit_tally)(op, block.rows); });
+}
 
 }  // namespace preftune::cpu
+#endif

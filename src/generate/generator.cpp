@@ -1,60 +1,164 @@
 #include "generate/generator.h"
 
 #include <algorithm>
+#include <array>
+#include <limits>
 
-#include "base/random.h"
+#include "base/error.h"
+#include "base/timer.h"
+#include "generate/batcher.h"
 
 namespace preftune {
 namespace {
 
-struct Text {
-  size_t index;        // In the prompts.
-  int32_t first_slot;  // In the cache.
-  int32_t cached = 0;
+// Owns the cache, and runs passes on the device.
+class PassRunner {
+ public:
+  PassRunner(Decoder& decoder, Device& device, const Mesh& mesh, const GenerationSettings& settings,
+             const CacheLimits& limits)
+      : decoder_(decoder),
+        device_(device),
+        most_draws_(limits.sequences),
+        sampler_(device, mesh.tensor, decoder.head().share(), decoder.head().soft_cap(), settings) {
+    if (limits.slots > std::numeric_limits<int32_t>::max()) {
+      throw InputError("a cache of {} tokens is too large. Lower max_completion_length or max_concurrent_samples.",
+                       limits.slots);
+    }
+    cache_ = decoder.new_cache(limits.slots);
+  }
+
+  std::vector<Drawn> run(const Pass& pass) {
+    for (const Range slots : pass.stale_slots) {
+      for (const Buffer& layer : cache_) device_.run(op::Zero{layer.slice_rows(slots)});
+    }
+    const Buffer logits = logits_of(pass, &cache_);
+    if (pass.decodes) return sampler_.sample(logits, pass.draws);
+
+    std::vector<Drawn> drawn;
+    for (int64_t first = 0; first < std::ssize(pass.draws); first += most_draws_) {
+      const int64_t count = std::min(most_draws_, std::ssize(pass.draws) - first);
+      const Buffer repeated = device_.empty(DType::kFp32, count, logits.cols);
+      device_.run(
+          op::GatherRows{repeated, logits, device_.upload(view_of(std::span(pass.rows).subspan(first, count)))});
+      const std::vector<Drawn> part = sampler_.sample(repeated, std::span(pass.draws).subspan(first, count));
+      drawn.insert(drawn.end(), part.begin(), part.end());
+    }
+    return drawn;
+  }
+
+  // Joins the collectives of the other data ranks' pass.
+  void run_idle() {
+    Pass pass;
+    pass.append(Tokens{0}, {});
+    logits_of(pass, nullptr);
+  }
+
+ private:
+  // Every pass calls the decoder and the head once, even with no source, since each may gather weights.
+  Buffer logits_of(const Pass& pass, const KeyValueCache* cache) {
+    if (pass.decodes) device_.backend().set_recurring(true);
+    const Decoder::Record record = decoder_.forward(pass.tokens, Decoder::Keep::kOutputOnly, cache);
+    if (pass.decodes) device_.backend().set_recurring(false);
+    return decoder_.head().logits(record.hidden(), pass.sources);
+  }
+
+  Decoder& decoder_;
+  Device& device_;
+  int64_t most_draws_;
+  Sampler sampler_;
+  KeyValueCache cache_;
 };
 
-void append_after_cache(PackedTokens& packed, Text& text, std::span<const int32_t> tokens) {
-  const op::Segment added = packed.append(tokens);
-  for (int32_t& position : std::span(packed.positions).last(tokens.size())) position += text.cached;
-  text.cached += added.query_count;
-  packed.segments.back().key_begin = text.first_slot;
-  packed.segments.back().key_count = text.cached;
+// A series of sums in which the data ranks count those that are still sampling. A rank that has finished waits for one
+// sum at a time, so the watchdog limits the length of another's pass, and not of all its work.
+class BusyCount {
+ public:
+  explicit BusyCount(const Communicator& data) : data_(data) {}
+
+  // Waits for the other ranks.
+  bool anyone_busy(bool busy) {
+    data_.wait(pending_, "sampling");
+    start(busy);
+    data_.wait(pending_, "sampling");
+    return count_[0] > 0;
+  }
+
+  // Waits for no one.
+  void report_busy() {
+    data_.start_sum({}, pending_);  // Only moves the last sum on.
+    if (pending_.empty()) start(true);
+  }
+
+ private:
+  void start(bool busy) {
+    count_[0] = busy ? 1 : 0;
+    data_.start_sum(count_, pending_);
+  }
+
+  const Communicator& data_;
+  std::array<float, 1> count_{};
+  std::vector<MPI_Request> pending_;
+};
+
+void count_pass(GenerationCounts& counts, const Pass& pass, double seconds) {
+  (pass.decodes ? counts.decode_seconds : counts.prefill_seconds) += seconds;
+  (pass.decodes ? counts.decode_steps : counts.prefill_passes) += 1;
+  (pass.decodes ? counts.decode_tokens : counts.prefill_tokens) += std::ssize(pass.tokens.ids);
+  if (!pass.decodes) return;
+  for (const op::Segment& segment : pass.tokens.segments) counts.keys_read += segment.prefix_count + segment.key_count;
 }
 
 }  // namespace
 
-std::vector<Tokens> generate(Decoder& decoder, std::span<const Prompt> prompts, const GenerationSettings& settings) {
-  std::vector<Text> running;
-  int64_t slots = 0;
-  for (size_t i = 0; i < prompts.size(); ++i) {
-    running.push_back({i, static_cast<int32_t>(slots)});
-    slots += std::ssize(prompts[i].tokens) + settings.max_new_tokens;
+Generation generate(Decoder& decoder, Device& device, const Mesh& mesh, std::span<const Request> requests,
+                    const GenerationSettings& settings, const CacheLimits& limits, const RandomStream& random) {
+  Batcher batcher(requests, settings, limits, random);
+  PassRunner runner(decoder, device, mesh, settings, limits);
+  BusyCount ranks(mesh.data.host());
+  GenerationCounts counts;
+  while (!batcher.done()) {
+    if (settings.lockstep) {
+      ranks.anyone_busy(true);
+    } else {
+      ranks.report_busy();
+    }
+    const Stopwatch watch;
+    const Pass pass = batcher.next_pass();
+    batcher.accept(runner.run(pass));
+    count_pass(counts, pass, watch.seconds());
   }
-  const KeyValueCache cache = decoder.new_cache(slots);
-  const RandomStream random = RandomStream(settings.seed).fork("sampling");
-  const int64_t vocabulary = decoder.config().vocabulary;
+  while (ranks.anyone_busy(false)) {
+    if (settings.lockstep) runner.run_idle();
+  }
+  return {batcher.take_completions(), counts};
+}
 
-  std::vector<Tokens> completions(prompts.size());
-  for (int64_t step = 0; step < settings.max_new_tokens && !running.empty(); ++step) {
-    PackedTokens packed;
-    std::vector<int32_t> last_tokens;
-    for (Text& text : running) {
-      const std::span<const int32_t> completion = completions[text.index];
-      append_after_cache(packed, text, step == 0 ? prompts[text.index].tokens : completion.last(1));
-      last_tokens.push_back(static_cast<int32_t>(packed.ids.size()) - 1);
-    }
-    const Decoder::Record record = decoder.forward(packed, Decoder::Keep::kOutputOnly, &cache);
-    const std::vector<float> logits = decoder.head().whole_logits(record.hidden(), last_tokens);
-    for (size_t i = 0; i < running.size(); ++i) {
-      const double draw = random.fork(prompts[running[i].index].number).uniform(step);
-      completions[running[i].index].push_back(
-          sample_token(std::span(logits).subspan(i * vocabulary, vocabulary), settings.sampling, draw));
-    }
-    std::erase_if(running, [&](const Text& text) {
-      return std::ranges::count(settings.end_tokens, completions[text.index].back()) > 0;
-    });
+void rehearse_generation(Decoder& decoder, Device& device, const Mesh& mesh, const GenerationSettings& settings,
+                         const CacheLimits& limits, int64_t longest_prompt) {
+  require(longest_prompt + settings.max_new_tokens <= limits.slots, "a prompt and an answer fit the cache");
+  PassRunner runner(decoder, device, mesh, settings, limits);
+  const int64_t sequences = std::min(limits.sequences, (limits.slots - 1) / settings.max_new_tokens);
+
+  // This comes first because it has the last position, for which the decoder keeps a table.
+  Pass step{.decodes = true};
+  for (int64_t i = 1; i <= sequences; ++i) {
+    const Range earlier{0, std::max<int64_t>(settings.max_new_tokens - 2, 0)};
+    step.append(Tokens{0}, earlier.shifted(limits.slots - i * settings.max_new_tokens), {0, longest_prompt});
+    step.draw_next({});
   }
-  return completions;
+  runner.run(step);
+
+  const int64_t tokens =
+      std::min({limits.prefill_tokens, limits.slots - settings.max_new_tokens, sequences * longest_prompt});
+  const int64_t prompts = std::min(sequences, tokens);
+  Pass prefill;
+  for (int64_t i = 0; i < prompts; ++i) {
+    const Range slots = split(tokens, prompts, i);
+    prefill.append(Tokens(slots.size()), {slots.begin, slots.begin});
+    prefill.draw_next({});
+  }
+  while (std::ssize(prefill.draws) < limits.sequences) prefill.draw_next({});
+  runner.run(prefill);
 }
 
 }  // namespace preftune

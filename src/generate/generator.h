@@ -1,27 +1,47 @@
-// Continues prompts through the decoder's own forward pass, with a key-value cache. Finished texts leave the batch.
+// Continues prompts through the decoder's own forward pass, with a key-value cache of a fixed size. A prompt is
+// computed once for all its samples. Finished sequences leave the batch, and waiting ones join.
 #pragma once
 
 #include <span>
 #include <vector>
 
-#include "generate/sampler.h"
+#include "base/random.h"
+#include "generate/request.h"
+#include "generate/settings.h"
 #include "model/decoder.h"
+#include "parallel/mesh.h"
 
 namespace preftune {
 
-struct GenerationSettings {
-  SamplingSettings sampling;
-  int64_t max_new_tokens = 0;
-  Tokens end_tokens;
-  uint64_t seed = 0;
+// This rank's work. The times include the head and the sampler.
+struct GenerationCounts {
+  double prefill_seconds = 0;
+  double decode_seconds = 0;
+  int64_t prefill_passes = 0;
+  int64_t prefill_tokens = 0;
+  int64_t decode_steps = 0;
+  int64_t decode_tokens = 0;  // A sample's first token is not among them: it comes from its prompt's pass.
+  int64_t keys_read = 0;      // By decode steps, in a layer with no window. A prompt counts for each of its samples.
 };
 
-struct Prompt {
-  Tokens tokens;
-  int64_t number = 0;  // With the seed and the position, it decides every draw.
+struct Generation {
+  std::vector<Completion> completions;  // The first request's samples in order, then the second's, and so on.
+  GenerationCounts counts;
 };
 
-// Returns the new tokens, an end token included. All ranks of a tensor group call this together, and agree.
-std::vector<Tokens> generate(Decoder& decoder, std::span<const Prompt> prompts, const GenerationSettings& settings);
+// Collective. The ranks of a tensor group give the same requests and get the same completions; each data rank has its
+// own, or none. The cache exists only during the call. Throws InputError if a prompt and one answer exceed the slots.
+Generation generate(Decoder& decoder, Device& device, const Mesh& mesh, std::span<const Request> requests,
+                    const GenerationSettings& settings, const CacheLimits& limits, const RandomStream& random);
+
+// The same, but all ranks give all the requests, which the data ranks divide, and get all the completions.
+Generation generate_everywhere(Decoder& decoder, Device& device, const Mesh& mesh, std::span<const Request> requests,
+                               const GenerationSettings& settings, const CacheLimits& limits,
+                               const RandomStream& random);
+
+// For the planner: takes the cache, and runs the largest decode step and the largest prefill pass that the limits
+// allow.
+void rehearse_generation(Decoder& decoder, Device& device, const Mesh& mesh, const GenerationSettings& settings,
+                         const CacheLimits& limits, int64_t longest_prompt);
 
 }  // namespace preftune

@@ -2,36 +2,110 @@
 
 #include <algorithm>
 #include <cmath>
-#include <functional>
-#include <numeric>
-#include <vector>
+#include <limits>
 
 #include "base/error.h"
+#include "generate/floor_search.h"
 
 namespace preftune {
+namespace {
 
-int32_t sample_token(std::span<const float> logits, const SamplingSettings& settings, double draw) {
-  if (!std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); })) {
-    throw Error("the model's logits are not finite. Its weights may be damaged; if not, try precision fp32.");
-  }
-  const auto likeliest = std::ranges::max_element(logits);
-  if (settings.temperature == 0) return static_cast<int32_t>(likeliest - logits.begin());
+// What a rank reports of a row: op::LogitDraw's columns, then op::LogitStatistics'.
+constexpr int64_t kLargest = op::LogitDraw::kColumns;
+constexpr int64_t kSumOfExponentials = kLargest + 1;
+constexpr int64_t kReportColumns = kLargest + 4;
 
-  std::vector<int32_t> tokens(logits.size());
-  std::iota(tokens.begin(), tokens.end(), 0);
-  if (settings.top_k > 0 || settings.top_p < 1) {
-    std::ranges::stable_sort(tokens, std::greater{}, [&](int32_t token) { return logits[token]; });
-    if (settings.top_k > 0) tokens.resize(std::min(std::ssize(tokens), settings.top_k));
+}  // namespace
+
+std::vector<Drawn> Sampler::sample(const Tensor& logits, std::span<const Draw> draws) const {
+  const SamplingSettings& sampling = settings_.sampling;
+  const Buffer barred = barred_columns(draws);
+  const op::Candidates candidates{logits, barred, soft_cap_, static_cast<float>(1 / sampling.temperature)};
+  Buffer keys;
+  Buffer floors;
+  if (!sampling.greedy) {
+    std::vector<int32_t> halves;
+    for (const Draw& draw : draws) {
+      halves.insert(halves.end(), {static_cast<int32_t>(draw.key), static_cast<int32_t>(draw.key >> 32)});
+    }
+    keys = device_.upload(view_of(halves).reshaped(logits.rows, 2));
+    if (sampling.top_k > 0 || sampling.top_p < 1) floors = filter_floors(candidates);
   }
-  std::vector<double> cumulative;
-  cumulative.reserve(tokens.size());
-  double total = 0;
-  for (const int32_t token : tokens) {
-    total += std::exp((logits[token] - *likeliest) / settings.temperature);
-    cumulative.push_back(total);
+  std::vector<Drawn> drawn;
+  for (const Winner& winner : pick(candidates, keys, floors)) drawn.push_back(winner.drawn);
+  return drawn;
+}
+
+Buffer Sampler::barred_columns(std::span<const Draw> draws) const {
+  if (settings_.min_new_tokens == 0) return {};
+  std::vector<int32_t> columns;
+  for (const Draw& draw : draws) {
+    for (const int32_t token : settings_.end_tokens) {
+      columns.push_back(!draw.may_end && share_.contains(token) ? static_cast<int32_t>(token - share_.begin) : -1);
+    }
   }
-  const auto last_kept = std::ranges::lower_bound(cumulative, settings.top_p * total);
-  return tokens[std::upper_bound(cumulative.begin(), last_kept, draw * *last_kept) - cumulative.begin()];
+  return device_.upload(view_of(columns).reshaped(std::ssize(draws), std::ssize(settings_.end_tokens)));
+}
+
+std::vector<Sampler::Winner> Sampler::pick(const op::Candidates& candidates, const Tensor& keys,
+                                           const Tensor& floors) const {
+  const int64_t rows = candidates.logits.rows;
+  const Buffer report = device_.empty(DType::kFp32, rows, kReportColumns);
+  const Buffer no_labels = device_.upload(view_of(std::vector<int32_t>(rows, -1)));
+  device_.run(
+      op::LogitDraw{report.slice_cols({0, kLargest}), candidates, keys, floors, static_cast<uint32_t>(share_.begin)});
+  device_.run(op::LogitStatistics{report.slice_cols({kLargest, kReportColumns}), candidates.logits, no_labels,
+                                  candidates.soft_cap, candidates.scale});
+  const std::vector<float> all = gather(report);
+
+  std::vector<Winner> winners;
+  for (int64_t row = 0; row < rows; ++row) {
+    const auto of = [&](int rank, int64_t column) { return all[(rank * rows + row) * kReportColumns + column]; };
+    int best = 0;  // The first of equals, since the ranks' shares ascend.
+    double largest = -std::numeric_limits<double>::infinity();
+    for (int rank = 0; rank < tensor_.size(); ++rank) {
+      if (of(rank, op::LogitDraw::kNotFinite) > 0) {
+        throw Error("the model's logits are not finite. Its weights may be damaged; if not, try precision fp32.");
+      }
+      if (of(rank, op::LogitDraw::kScore) > of(best, op::LogitDraw::kScore)) best = rank;
+      largest = std::max<double>(largest, of(rank, kLargest));
+    }
+    double sum = 0;
+    for (int rank = 0; rank < tensor_.size(); ++rank) {
+      sum += of(rank, kSumOfExponentials) * std::exp(of(rank, kLargest) - largest);
+    }
+    const auto token = static_cast<int32_t>(of(best, op::LogitDraw::kToken));
+    if (token < 0) throw InputError("every token ends an answer, so min_new_tokens cannot be met. Set it to 0.");
+    const float logit = of(best, op::LogitDraw::kLogit);
+    winners.push_back({{token, static_cast<float>(logit - largest - std::log(sum))}, logit});
+  }
+  return winners;
+}
+
+Buffer Sampler::filter_floors(const op::Candidates& candidates) const {
+  std::vector<float> largest;
+  for (const Winner& winner : pick(candidates, {}, {})) largest.push_back(winner.logit);
+  const Buffer shifts = device_.upload(view_of(largest));
+  const int64_t rows = candidates.logits.rows;
+  const auto tally = [&](std::span<const float> thresholds) {
+    const Buffer on_device = device_.upload(view_of(thresholds).reshaped(rows, op::LogitTally::kThresholds));
+    const Buffer mine = device_.empty(DType::kFp32, rows, 2 * on_device.cols);
+    const Range counts{0, on_device.cols};
+    device_.run(op::LogitTally{mine.slice_cols(counts), mine.slice_cols(counts.shifted(counts.size())), candidates,
+                               on_device, shifts});
+    const std::vector<float> all = gather(mine);
+    std::vector<double> sums(mine.size());
+    for (size_t i = 0; i < all.size(); ++i) sums[i % sums.size()] += all[i];
+    return sums;
+  };
+  return device_.upload(view_of(find_floors(largest, settings_.sampling, tally)));
+}
+
+std::vector<float> Sampler::gather(const Tensor& mine) const {
+  if (tensor_.size() == 1) return device_.download(mine);
+  const Buffer all = device_.empty(DType::kFp32, tensor_.size(), mine.size());
+  tensor_.device().all_gather(all, mine);
+  return device_.download(all);
 }
 
 }  // namespace preftune

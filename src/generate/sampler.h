@@ -1,18 +1,52 @@
-// Picks the next token from a row of logits.
+// Picks tokens from logits that stay on the device, divided among the ranks of a tensor group. A token is the largest
+// of logit + Gumbel noise, and the noise depends on the draw's key and the token alone, so the ranks need only compare
+// their winners.
 #pragma once
 
-#include <cstdint>
 #include <span>
+#include <vector>
+
+#include "backend/sampling_operations.h"
+#include "generate/settings.h"
+#include "parallel/mesh.h"
 
 namespace preftune {
 
-struct SamplingSettings {
-  double temperature = 1;  // Zero always picks the likeliest token.
-  int64_t top_k = 0;       // If positive, only so many of the likeliest tokens may be picked.
-  double top_p = 1;        // Of those, only the fewest whose probabilities add up to this.
+struct Draw {
+  uint64_t key = 0;
+  bool may_end = true;
 };
 
-// `draw` is uniform in [0, 1).
-int32_t sample_token(std::span<const float> logits, const SamplingSettings& settings, double draw);
+struct Drawn {
+  int32_t token = 0;
+  float logprob = 0;  // With no filter and no token barred.
+};
+
+class Sampler {
+ public:
+  // `share` is this rank's part of the vocabulary. The settings must outlive the sampler.
+  Sampler(Device& device, const Axis& tensor, Range share, float soft_cap, const GenerationSettings& settings)
+      : device_(device), tensor_(tensor), share_(share), soft_cap_(soft_cap), settings_(settings) {}
+
+  // `logits` are raw: fp32 [draws, share]. Collective. Throws Error if one is not finite.
+  std::vector<Drawn> sample(const Tensor& logits, std::span<const Draw> draws) const;
+
+ private:
+  struct Winner {
+    Drawn drawn;
+    float logit = 0;
+  };
+
+  Buffer barred_columns(std::span<const Draw> draws) const;
+  std::vector<Winner> pick(const op::Candidates& candidates, const Tensor& keys, const Tensor& floors) const;
+  Buffer filter_floors(const op::Candidates& candidates) const;
+  std::vector<float> gather(const Tensor& mine) const;
+
+  Device& device_;
+  const Axis& tensor_;
+  Range share_;
+  float soft_cap_;
+  const GenerationSettings& settings_;
+};
 
 }  // namespace preftune

@@ -1,1 +1,1 @@
-preftune_test(generate preftune::generate)
+preftune_test(generate preftune::generate preftune::cpu)

@@ -1,9 +1,68 @@
-#include "base/error.h"
+#include <cmath>
+#include <limits>
+
+#include "backend/sampling_operations.h"
+#include "operations/host_element.h"
 #include "operations/plain.h"
 
 namespace preftune::cases {
+namespace {
 
-void PlainBackend::run(const op::LogitDraw&) { require(false, "LogitDraw exists"); }
-void PlainBackend::run(const op::LogitTally&) { require(false, "LogitTally exists"); }
+constexpr double kLowest = -std::numeric_limits<double>::infinity();
+
+// As it counts, or kLowest for a column that is barred.
+double logit_of(const op::Candidates& candidates, int64_t row, int64_t col) {
+  for (int64_t i = 0; i < candidates.barred.cols; ++i) {
+    if (candidates.barred.row<int32_t>(row)[i] == col) return kLowest;
+  }
+  const double raw = get(candidates.logits, row, col);
+  const double cap = candidates.soft_cap;
+  return candidates.scale * (cap > 0 ? cap * std::tanh(raw / cap) : raw);
+}
+
+}  // namespace
+
+void PlainBackend::run(const op::LogitDraw& op) {
+  using enum op::LogitDraw::Column;
+  for (int64_t row = 0; row < op.out.rows; ++row) {
+    double best = kLowest;
+    set(op.out, row, kLogit, kLowest);
+    set(op.out, row, kToken, -1);
+    set(op.out, row, kNotFinite, 0);
+    for (int64_t col = 0; col < op.candidates.logits.cols; ++col) {
+      if (!std::isfinite(get(op.candidates.logits, row, col))) set(op.out, row, kNotFinite, 1);
+      const double logit = logit_of(op.candidates, row, col);
+      if (!op.floors.empty() && logit < get(op.floors, 0, row)) continue;
+      const auto token = static_cast<uint32_t>(op.first_token + col);
+      double score = logit;
+      if (!op.keys.empty()) {
+        const double uniform = op::noise_uniform(op.keys.row<uint32_t>(row)[0], op.keys.row<uint32_t>(row)[1], token);
+        score -= std::log(-std::log(1 - uniform));
+      }
+      if (score <= best) continue;
+      best = score;
+      set(op.out, row, kLogit, logit);
+      set(op.out, row, kToken, token);
+    }
+    set(op.out, row, kScore, best);
+  }
+}
+
+void PlainBackend::run(const op::LogitTally& op) {
+  for (int64_t row = 0; row < op.counts.rows; ++row) {
+    for (int t = 0; t < op::LogitTally::kThresholds; ++t) {
+      double count = 0;
+      double mass = 0;
+      for (int64_t col = 0; col < op.candidates.logits.cols; ++col) {
+        const double logit = logit_of(op.candidates, row, col);
+        if (logit < get(op.thresholds, row, t)) continue;
+        count += 1;
+        mass += std::exp(logit - get(op.largest, 0, row));
+      }
+      set(op.counts, row, t, count);
+      set(op.masses, row, t, mass);
+    }
+  }
+}
 
 }  // namespace preftune::cases

@@ -1,7 +1,82 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "backend/sampling_operations.h"
 #include "operations/table.h"
 
 namespace preftune::cases {
+namespace {
 
-void add_sampling_cases(const Table&) {}
+constexpr DType kFp32 = DType::kFp32;
+
+struct Logits {
+  int64_t rows = 0;
+  int64_t cols = 0;
+  Layout layout = Layout::kDense;
+  bool shaped = false;  // With a soft cap, a temperature and barred columns.
+};
+
+// Most of a short row is barred, so a back end that ignores the list picks one of those.
+op::Candidates candidates(Operands& operands, const Logits& shape, const Operands::Values& values) {
+  const Tensor logits = operands.input("logits", {kFp32, shape.rows, shape.cols}, values);
+  if (!shape.shaped) return {logits};
+  constexpr int64_t kBarred = 5;
+  std::vector<int32_t> barred(shape.rows * kBarred);
+  for (size_t i = 0; i < barred.size(); ++i) barred[i] = static_cast<int32_t>(i * 523 % (shape.cols + 1)) - 1;
+  return {logits, operands.integers("barred", barred).reshaped(shape.rows, kBarred), 5, 1.25F};
+}
+
+float spread(float draw) { return std::min(2 * draw, 7.0F); }
+
+// Rounded logits tie.
+Prepare greedy(Logits shape) {
+  return [=](Operands& operands) {
+    return op::LogitDraw{operands.output("out", {kFp32, shape.rows, op::LogitDraw::kColumns}),
+                         candidates(operands, shape, [](float draw) { return std::round(draw); })};
+  };
+}
+
+Prepare draw(Logits shape, bool with_floors) {
+  return [=](Operands& operands) {
+    return op::LogitDraw{operands.output("out", {kFp32, shape.rows, op::LogitDraw::kColumns}),
+                         candidates(operands, shape, spread), operands.random_bits("keys", shape.rows, 2),
+                         with_floors ? operands.input("floors", {kFp32, 1, shape.rows}, spread) : Tensor{}, 24};
+  };
+}
+
+Prepare tally(Logits shape) {
+  return [=](Operands& operands) {
+    const Shape out{kFp32, shape.rows, op::LogitTally::kThresholds};
+    const auto ascending = [next = 0](float draw) mutable {
+      return static_cast<float>(next++ % op::LogitTally::kThresholds) / 2 - 1 + std::tanh(draw) / 4;
+    };
+    return op::LogitTally{
+        operands.output("counts", out), operands.output("masses", out), candidates(operands, shape, spread),
+        operands.input("thresholds", out, ascending),
+        operands.input("largest", {kFp32, 1, shape.rows}, [](float draw) { return 8 + std::tanh(draw); })};
+  };
+}
+
+}  // namespace
+
+void add_sampling_cases(const Table& table) {
+  if (table.dtype != kFp32) return;
+  using enum Layout;
+  for (const Logits& shape : {Logits{0, 8},
+                              {3, 0, kPadded, true},
+                              {1, 1},
+                              {19, 7, kDense, true},
+                              {9, 65, kPadded},
+                              {6, 1031, kMisaligned, true},
+                              {3, 8209, kPadded}}) {
+    const std::string label = fmt::format("{}x{}", shape.rows, shape.cols);
+    table.add("logit_draw", label + "_greedy", shape.layout, greedy(shape));
+    table.add("logit_draw", label, shape.layout, draw(shape, false));
+    table.add("logit_draw", label + "_floors", shape.layout, draw(shape, true));
+    table.add("logit_tally", label, shape.layout, tally(shape));
+  }
+}
 
 }  // namespace preftune::cases

@@ -1,0 +1,12 @@
+// Reads the options that say how answers are sampled, for `generate`, PPO and GRPO.
+#pragma once
+
+#include "app/options.h"
+#include "generate/settings.h"
+
+namespace preftune {
+
+// Once the model is known, the caller completes them with fit_to_model().
+GenerationSettings generation_settings(const Options& options);
+
+}  // namespace preftune

@@ -1,0 +1,44 @@
+// How answers are sampled, and how much memory that may take.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "data/row.h"
+
+namespace preftune {
+
+struct SamplingSettings {
+  double temperature = 1;  // Positive. It divides the logits, also for the log-probability of a greedy pick.
+  int64_t top_k = 0;       // If positive, only so many of the likeliest tokens may be picked, and any that tie.
+  double top_p = 1;        // Of those, only the fewest that hold this share of their probability, and any that tie.
+  bool greedy = false;     // The likeliest token; on a tie, the lowest.
+};
+
+struct GenerationSettings {
+  SamplingSettings sampling;
+  int64_t max_new_tokens = 0;
+  int64_t min_new_tokens = 0;  // No end token is drawn until an answer has so many tokens.
+  Tokens end_tokens;
+  bool ends_with_model = false;           // Whether fit_to_model() adds the model's own end tokens.
+  std::optional<int64_t> most_sequences;  // The user's cap, which cache_limits() applies.
+  // For ZeRO-3, where a pass is a collective of the data group: all its ranks then run the same number of passes.
+  bool lockstep = false;
+
+  // Throws InputError if a given end token is not in the vocabulary.
+  void fit_to_model(const Tokens& model_end_tokens, int64_t vocabulary);
+};
+
+// Of one rank. A slot holds one token's keys and values. A sequence takes max_new_tokens slots, and its prompt, which
+// it shares with that prompt's other samples, one a token.
+struct CacheLimits {
+  int64_t slots = 0;
+  int64_t sequences = 0;          // That are decoded at once.
+  int64_t prefill_tokens = 2048;  // In one pass. A longer prompt takes several.
+};
+
+// Room for so many sequences at once, of which `samples_per_prompt` share each prompt.
+CacheLimits cache_limits(const GenerationSettings& settings, int64_t sequences, int64_t longest_prompt,
+                         int64_t samples_per_prompt = 1);
+
+}  // namespace preftune

@@ -1,0 +1,197 @@
+#include "generate/generator.h"
+
+#include <gmock/gmock.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/files.h"
+#include "cpu/cpu_backend.h"
+#include "generate/dealing.h"
+#include "generate/one_rank.h"
+#include "generate/slot_pool.h"
+#include "params/random_weights.h"
+
+namespace preftune {
+namespace {
+
+using testing::ElementsAre;
+
+const World* the_world = nullptr;
+
+ModelConfig config_of(const std::string& family) {
+  const std::string path = PREFTUNE_SOURCE_DIR "/tests/conformance/models/" + family + "/config.json";
+  return parse_model_config(read_file(path), path);
+}
+
+struct Model {
+  explicit Model(const std::string& family) : decoder({device, mesh.tensor, parameters, tuning}, config_of(family)) {
+    RandomWeights random(1, 0.2F);
+    parameters.allocate();
+    parameters.load_frozen(random);
+  }
+
+  Generation run(std::span<const Request> requests, const GenerationSettings& settings, const CacheLimits& limits) {
+    return generate(decoder, device, mesh, requests, settings, limits, RandomStream(3));
+  }
+
+  Device device{make_cpu_backend(1), DType::kFp32};
+  Mesh mesh{one_rank(), 1, device, Collectives::kMpi};
+  Parameters parameters{device, DType::kFp32};
+  Tuning tuning;
+  Decoder decoder;
+};
+
+constexpr int64_t kLongestPrompt = 19;
+constexpr int64_t kSamples = 14;
+
+std::vector<Request> some_requests() {
+  std::vector<Request> requests;
+  int64_t number = 0;
+  for (const auto& [length, samples] : {std::pair<int64_t, int>{7, 3}, {1, 1}, {kLongestPrompt, 7}, {4, 1}, {11, 2}}) {
+    Tokens prompt(length);
+    for (int64_t i = 0; i < length; ++i) prompt[i] = static_cast<int32_t>(RandomStream(number).bits(i) % 200);
+    requests.push_back({prompt, number, samples});
+    number += samples;
+  }
+  return requests;
+}
+
+// With so many end tokens, answers have all lengths from one token to the limit.
+GenerationSettings ragged() {
+  GenerationSettings settings{.max_new_tokens = 9};
+  for (int32_t token = 0; token < 280; token += 6) settings.end_tokens.push_back(token);
+  return settings;
+}
+
+std::vector<Tokens> tokens_of(const Generation& generation) {
+  std::vector<Tokens> tokens(generation.completions.size());
+  std::ranges::transform(generation.completions, tokens.begin(), &Completion::tokens);
+  return tokens;
+}
+
+TEST(Generator, LogProbabilitiesAreThoseOfTheTrainingPass) {
+  const std::vector<Request> requests = some_requests();
+  GenerationSettings settings = ragged();
+  settings.sampling.top_p = 0.9;
+  settings.min_new_tokens = 2;
+  for (const char* family : {"llama", "mistral", "mixtral", "gemma2", "phi"}) {
+    Model model(family);
+    const Generation generation = model.run(requests, settings, {.slots = 60, .sequences = 3, .prefill_tokens = 8});
+    auto completion = generation.completions.begin();
+    for (const Request& request : requests) {
+      Row row{.prompt = request.prompt};
+      std::vector<float> recorded;
+      for (int i = 0; i < request.samples; ++i, ++completion) {
+        row.answers.push_back(completion->tokens);
+        recorded.insert(recorded.end(), completion->logprobs.begin(), completion->logprobs.end());
+      }
+      const PackedBatch batch({&row}, Scored::kAnswers);
+      const Decoder::Record record = model.decoder.forward(batch.tokens(), Decoder::Keep::kOutputOnly);
+      EXPECT_THAT(recorded, testing::Pointwise(testing::FloatNear(2e-5F),
+                                               model.decoder.head().forward(record.hidden(), batch.targets()).logprobs))
+          << family;
+    }
+  }
+}
+
+TEST(Generator, TheLimitsChangeNoSampleAndEachPromptIsComputedOnce) {
+  Model model("llama");
+  const std::vector<Request> requests = some_requests();
+  const GenerationSettings settings = ragged();
+  const Generation roomy = model.run(requests, settings, cache_limits(settings, kSamples, kLongestPrompt));
+  EXPECT_EQ(roomy.counts.prefill_passes, 1);
+  EXPECT_EQ(roomy.counts.decode_steps, settings.max_new_tokens - 1);
+  for (const CacheLimits& limits : {CacheLimits{kLongestPrompt + 9, 8, 1}, {1000, 1, 5}, {50, 4, 64}, {70, 2, 16}}) {
+    const Generation tight = model.run(requests, settings, limits);
+    EXPECT_EQ(tokens_of(tight), tokens_of(roomy));
+    EXPECT_EQ(tight.counts.prefill_tokens, 7 + 1 + kLongestPrompt + 4 + 11);
+    EXPECT_EQ(tight.counts.decode_tokens, roomy.counts.decode_tokens);
+    EXPECT_EQ(tight.counts.keys_read, roomy.counts.keys_read);
+    EXPECT_GT(tight.counts.decode_steps, roomy.counts.decode_steps);
+  }
+  EXPECT_THROW(model.run(requests, settings, {kLongestPrompt + 8, 8}), InputError);
+}
+
+TEST(Generator, WaitingSamplesJoinAsSoonAsOthersLeave) {
+  Model model("llama");
+  const std::vector<Request> requests{{{5, 6, 7}, 0, 60}};
+  const GenerationSettings settings = ragged();
+  const GenerationCounts counts = model.run(requests, settings, cache_limits(settings, 4, 3, 60)).counts;
+  EXPECT_LT(counts.decode_steps, counts.decode_tokens / 4 + settings.max_new_tokens);
+}
+
+TEST(Generator, ASampleDependsOnItsNumberAndNotOnItsCompany) {
+  Model model("llama");
+  const std::vector<Request> requests = some_requests();
+  const std::vector<Tokens> all = tokens_of(model.run(requests, ragged(), {200, 8}));
+  const std::vector<Request> part{{requests[2].prompt, requests[2].first_number + 3, 2}};
+  EXPECT_THAT(tokens_of(model.run(part, ragged(), {200, 8})), ElementsAre(all[7], all[8]));
+  EXPECT_NE(all[7], all[8]);
+}
+
+TEST(Generator, AnAnswerEndsAtItsFirstEndTokenButNotBeforeTheMinimum) {
+  Model model("llama");
+  GenerationSettings settings = ragged();
+  const auto is_end = [&](int32_t token) { return std::ranges::count(settings.end_tokens, token) > 0; };
+  for (const int64_t minimum : {0, 3}) {
+    settings.min_new_tokens = minimum;
+    int64_t shortest = settings.max_new_tokens;
+    for (const Completion& one : model.run(std::vector<Request>{{{5}, 0, 60}}, settings, {200, 8}).completions) {
+      EXPECT_EQ(one.ended, is_end(one.tokens.back()));
+      EXPECT_EQ(std::ranges::count_if(one.tokens, is_end), one.ended ? 1 : 0);
+      EXPECT_TRUE(one.ended || std::ssize(one.tokens) == settings.max_new_tokens);
+      shortest = std::min(shortest, std::ssize(one.tokens));
+    }
+    EXPECT_EQ(shortest, minimum + 1);
+  }
+}
+
+TEST(Generator, TheRehearsalTakesAsMuchMemoryAsTheFullestRun) {
+  GenerationSettings settings{.sampling = {.top_k = 5}, .max_new_tokens = 20};
+  for (const int64_t prefill_tokens : {3, 40, 2048}) {
+    CacheLimits limits = cache_limits(settings, 6, kLongestPrompt);
+    limits.prefill_tokens = prefill_tokens;
+    Model rehearsed("llama");
+    rehearse_generation(rehearsed.decoder, rehearsed.device, rehearsed.mesh, settings, limits, kLongestPrompt);
+    Model real("llama");
+    real.run(std::vector<Request>(12, {Tokens(kLongestPrompt, 5)}), settings, limits);
+    EXPECT_EQ(real.device.pool().peak_bytes(), rehearsed.device.pool().peak_bytes());
+  }
+}
+
+TEST(SlotPool, JoinsWhatIsGivenBack) {
+  SlotPool pool(10);
+  EXPECT_EQ(pool.take_lowest(3), (Range{0, 3}));
+  EXPECT_EQ(pool.take_highest(4), (Range{6, 10}));
+  EXPECT_EQ(pool.take_lowest(4), std::nullopt);
+  EXPECT_EQ(pool.take_highest(3), (Range{3, 6}));
+  for (const Range slots : {Range{6, 10}, {0, 3}, {3, 6}}) pool.give_back(slots);
+  EXPECT_EQ(pool.take_highest(10), (Range{0, 10}));
+}
+
+TEST(Dealing, BalancesCostsAndSplitsAPromptOnlyForAnIdleRank) {
+  using Hand = std::vector<RequestPart>;
+  const std::vector<Request> requests{{Tokens(2), 0, 2}, {Tokens(2), 2, 5}, {Tokens(2), 7, 2}};
+  EXPECT_THAT(deal_requests(requests, 10, 2), ElementsAre(Hand{{1, {0, 5}}}, Hand{{0, {0, 2}}, {2, {0, 2}}}));
+  EXPECT_THAT(deal_requests(requests, 10, 4),
+              ElementsAre(Hand{{1, {0, 3}}}, Hand{{0, {0, 2}}}, Hand{{1, {3, 5}}}, Hand{{2, {0, 2}}}));
+  EXPECT_THAT(deal_requests(std::span(requests).first(1), 10, 3),
+              ElementsAre(Hand{{0, {0, 1}}}, Hand{{0, {1, 2}}}, Hand{}));
+}
+
+}  // namespace
+
+const World& one_rank() { return *the_world; }
+
+}  // namespace preftune
+
+int main(int argc, char** argv) {
+  testing::InitGoogleMock(&argc, argv);
+  int failures = 0;
+  const int status = preftune::World::run([&](const preftune::World& world) {
+    preftune::the_world = &world;
+    failures = RUN_ALL_TESTS();
+  });
+  return std::max(status, failures);
+}

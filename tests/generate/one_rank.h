@@ -1,0 +1,10 @@
+// MPI can be started only once in a process, so all of this folder's tests share one world.
+#pragma once
+
+#include "parallel/world.h"
+
+namespace preftune {
+
+const World& one_rank();
+
+}  // namespace preftune
