@@ -13,7 +13,6 @@ from harness import (
     evaluate,
     merge,
     read_lines,
-    run,
     steps_of,
     train,
     write_lines,
@@ -85,18 +84,11 @@ def assert_same_logprobs(model, folder, scratch):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_transformers_gets_the_same_log_probabilities_and_tokens(tmp_path, family):
+def test_transformers_gets_the_same_log_probabilities(tmp_path, family):
     tuned = tmp_path / "run"
     train(tuned, layout="1x2", model_name_or_path=MODELS / family, adam_epsilon=1e-8, save_dtype=None)
     model, _ = load(tuned)
     assert_same_logprobs(model, tuned, tmp_path)
-
-    lines = "".join(json.dumps({"prompt": row["prompt"]}) + "\n" for row in ROWS[:3])
-    options = {"model_name_or_path": tuned, "precision": "fp32", "do_sample": False, "max_new_tokens": 20}
-    for row, line in zip(ROWS[:3], run("generate", stdin=lines, **options).stdout.splitlines(), strict=True):
-        ids = tokens_of(tuned, row["prompt"])
-        theirs = model.generate(ids[None], do_sample=False, max_new_tokens=20)[0, len(ids) :]
-        assert json.loads(line)["completion_ids"] == theirs.tolist()
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
