@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "cpu/decode_attention.h"
 #include "cpu/kernels.h"
 #include "cpu/query_tile.h"
 
@@ -104,6 +105,9 @@ namespace preftune::cpu {
 HWY_EXPORT(attend);
 
 void run(Workers& workers, const op::AttentionForward& op) {
+  if (std::ranges::all_of(op.attention.segments, [](const op::Segment& segment) { return segment.query_count == 1; })) {
+    return decode_attention(workers, op);
+  }
   const std::vector<QueryTile> tiles = query_tiles(op.attention);
   const int64_t room = (3 * padded_head_size(op.attention) + kTileKeys) * std::max(kTileKeys, kTileQueries);
   auto* const memory = workers.scratch.take<float>(workers.threads * room);

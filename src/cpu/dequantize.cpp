@@ -1,3 +1,5 @@
+#include "cpu/dequantize.h"
+
 #include <algorithm>
 #include <bit>
 
@@ -55,10 +57,10 @@ struct RowScales {
 };
 
 // Vectors start at multiples of kLanes in the row, wherever blocks start. So a vector may need two blocks' scales.
-void dequantize(const op::Dequantize& op, Range rows) {
-  const int64_t last_word = (op.out.cols - 1) / kCodesInWord;
+void dequantize(const Tensor& to, const op::Dequantize& op, Range rows) {
+  const int64_t last_word = (to.cols - 1) / kCodesInWord;
   for (int64_t row = rows.begin; row < rows.end; ++row) {
-    const Row out = row_of(op.out, row);
+    const Row out = row_of(to, row - rows.begin);
     const auto* words = op.codes.row<const uint32_t>(row);
     const uint64_t first = op.first_index + row * op.global_cols;
     const RowScales scales{op.scales.address(row), op.scale_codes.empty() ? nullptr : op.scale_codes.row<float>(),
@@ -85,9 +87,13 @@ namespace preftune::cpu {
 
 HWY_EXPORT(dequantize);
 
+void dequantize_rows(const Tensor& out, const op::Dequantize& weight, Range rows) {
+  HWY_DYNAMIC_DISPATCH(dequantize)(out, weight, rows);
+}
+
 void run(Workers& workers, const op::Dequantize& op) {
   workers.for_blocks(Blocks::of_rows(op.out),
-                     [&](const Block& block) { HWY_DYNAMIC_DISPATCH(dequantize)(op, block.rows); });
+                     [&](const Block& block) { dequantize_rows(op.out.slice_rows(block.rows), op, block.rows); });
 }
 
 }  // namespace preftune::cpu

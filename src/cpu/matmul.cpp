@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/timer.h"
+#include "cpu/few_rows.h"
 #include "cpu/kernels.h"
 #include "cpu/primitives.h"
 
@@ -42,6 +43,7 @@ void Multiplier::run(const op::Matmul& op) {
     return;
   }
   require(op.a.dtype == op.b.dtype, "both factors have one type");
+  if (suits_few_rows(op, has_units_for(op.a.dtype))) return multiply_few_rows(workers_, op);
   if (!primitives_->try_run(op)) run_widened(op);
 }
 

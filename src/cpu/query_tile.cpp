@@ -9,11 +9,9 @@ namespace preftune::cpu {
 
 std::vector<QueryTile> query_tiles(const op::Attention& attention) {
   require(attention.head_size > 0 && attention.head_size % 2 == 0, "the head size is even");
-  const Range all_heads{0, attention.q.cols / attention.head_size};
   std::vector<QueryTile> tiles;
   for (int64_t kv_head = 0; kv_head < attention.k.cols / attention.head_size; ++kv_head) {
-    const Range heads =
-        intersect(Range{kv_head, kv_head + 1}.scaled(attention.group_size).shifted(-attention.head_offset), all_heads);
+    const Range heads = query_heads(attention, kv_head);
     for (const op::Segment& segment : attention.segments) {
       const int64_t count = segment.query_count * heads.size();
       for (int64_t begin = 0; begin < count; begin += kTileQueries) {

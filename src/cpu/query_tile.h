@@ -19,6 +19,12 @@ constexpr int64_t kTileKeys = 64;
 // Heads are padded with zeros to whole vectors on every target.
 constexpr int64_t padded_head_size(const op::Attention& attention) { return round_up(attention.head_size, 16); }
 
+// The query heads that use a key-value head.
+inline Range query_heads(const op::Attention& attention, int64_t kv_head) {
+  const Range group = Range{kv_head, kv_head + 1}.scaled(attention.group_size).shifted(-attention.head_offset);
+  return intersect(group, {0, attention.q.cols / attention.head_size});
+}
+
 // Some of the queries of one segment that share a key-value head.
 struct QueryTile {
   const op::Segment* segment = nullptr;

@@ -104,6 +104,27 @@ op::AttentionForward make_attention(Operands& operands, DType dtype, const Atten
            shape.soft_cap, shape.window}};
 }
 
+// Without `out`.
+op::Dequantize make_nf4(Operands& operands, Shape weight, Nf4Place place, bool double_quantised) {
+  int64_t blocks = 0;
+  for (int64_t row = 0; row < weight.rows && weight.cols > 0; ++row) {
+    const int64_t phase = (place.first_index + row * place.global_cols) % kNf4Block;
+    blocks = std::max(blocks, ceil_div(phase + weight.cols, kNf4Block));
+  }
+  op::Dequantize op{.codes = operands.random_bits("codes", weight.rows, ceil_div(weight.cols, 8)),
+                    .scales = double_quantised ? operands.random_bits("scales", weight.rows, ceil_div(blocks, 4))
+                                               : operands.input("scales", {kFp32, weight.rows, blocks}),
+                    .first_index = place.first_index,
+                    .global_cols = place.global_cols};
+  if (double_quantised) {
+    const int64_t end = place.first_index + weight.rows * place.global_cols;
+    op.scale_codes = operands.input("scale_codes", {kFp32, 1, 256});
+    op.scale_scales = operands.input("scale_scales", {kFp32, 1, ceil_div(end, kNf4Block * kNf4ScaleBlock)});
+    op.scale_offset = 0.37F;
+  }
+  return op;
+}
+
 }  // namespace
 
 std::vector<op::Segment> packed_segments(const std::vector<std::vector<int32_t>>& rows) {
@@ -116,6 +137,16 @@ std::vector<op::Segment> packed_segments(const std::vector<std::vector<int32_t>>
     for (size_t i = 1; i < lengths.size(); next += lengths[i++]) {
       segments.push_back({next, lengths[i], next, lengths[i], prompt, lengths[0], 0});
     }
+  }
+  return segments;
+}
+
+std::vector<op::Segment> decode_segments(int32_t prompts, int32_t samples, int32_t prompt_keys, int32_t own_keys) {
+  std::vector<op::Segment> segments;
+  segments.reserve(prompts * samples);
+  for (int32_t row = 0; row < prompts * samples; ++row) {
+    segments.push_back(
+        {row, 1, prompts * prompt_keys + row * own_keys, own_keys, row / samples * prompt_keys, prompt_keys});
   }
   return segments;
 }
@@ -164,25 +195,17 @@ Prepare dropout(Shape shape, float rate, uint32_t first_column, bool accumulate,
 }
 
 Prepare dequantize(Shape out, Nf4Place place, bool double_quantised) {
-  int64_t blocks = 0;
-  for (int64_t row = 0; row < out.rows && out.cols > 0; ++row) {
-    const int64_t phase = (place.first_index + row * place.global_cols) % kNf4Block;
-    blocks = std::max(blocks, ceil_div(phase + out.cols, kNf4Block));
-  }
   return [=](Operands& operands) {
-    op::Dequantize op{.out = operands.output("out", out, Accuracy::kExact),
-                      .codes = operands.random_bits("codes", out.rows, ceil_div(out.cols, 8)),
-                      .scales = double_quantised ? operands.random_bits("scales", out.rows, ceil_div(blocks, 4))
-                                                 : operands.input("scales", {kFp32, out.rows, blocks}),
-                      .first_index = place.first_index,
-                      .global_cols = place.global_cols};
-    if (double_quantised) {
-      const int64_t end = place.first_index + out.rows * place.global_cols;
-      op.scale_codes = operands.input("scale_codes", {kFp32, 1, 256});
-      op.scale_scales = operands.input("scale_scales", {kFp32, 1, ceil_div(end, kNf4Block * kNf4ScaleBlock)});
-      op.scale_offset = 0.37F;
-    }
+    op::Dequantize op = make_nf4(operands, out, place, double_quantised);
+    op.out = operands.output("out", out, Accuracy::kExact);
     return op;
+  };
+}
+
+Prepare quantised_matmul(DType dtype, Product p, Nf4Place place, bool double_quantised) {
+  return [=](Operands& operands) {
+    return op::QuantisedMatmul{operands.output("out", {dtype, p.m, p.n}), operands.input("in", {dtype, p.m, p.k}),
+                               make_nf4(operands, {dtype, p.n, p.k}, place, double_quantised)};
   };
 }
 

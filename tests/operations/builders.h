@@ -45,6 +45,8 @@ struct AttentionShape {
 
 // Packs rows without a cache. Each is the length of a prompt, and then those of its followers.
 std::vector<op::Segment> packed_segments(const std::vector<std::vector<int32_t>>& rows);
+// One query for each sample of each prompt, with a cache.
+std::vector<op::Segment> decode_segments(int32_t prompts, int32_t samples, int32_t prompt_keys, int32_t own_keys);
 
 Prepare zero(Shape shape);
 Prepare copy(Shape to, DType from);
@@ -53,6 +55,8 @@ Prepare row_dots(Shape shape);
 Prepare dropout(Shape shape, float rate, uint32_t first_column, bool accumulate, bool in_place);
 Prepare dequantize(Shape out, Nf4Place place, bool double_quantised);
 Prepare matmul(DType dtype, Product product);
+// Of the product, only the extents count.
+Prepare quantised_matmul(DType dtype, Product product, Nf4Place place, bool double_quantised);
 Prepare add_bias(Shape out);
 Prepare sum_rows(Shape in);
 Prepare gather_rows(Shape out, DType in, int64_t in_rows, float scale);

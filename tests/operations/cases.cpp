@@ -287,6 +287,7 @@ std::vector<Case> make_cases() {
     add_group_norm_cases(table);
     add_matmul_cases(table);
     add_attention_cases(table);
+    add_decode_cases(table);
     add_moment_cases(table);
     add_sampling_cases(table);
   }
