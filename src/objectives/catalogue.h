@@ -1,24 +1,22 @@
-// The objectives by name: their settings, what each asks of a job, and how to make one.
+// The objectives by name: what each asks of a job, and how to make one.
 #pragma once
 
 #include <memory>
 #include <optional>
 #include <string>
 
+#include "objectives/loss_type.h"
 #include "objectives/objective.h"
+#include "objectives/settings.h"
 
 namespace preftune {
-
-struct ObjectiveSettings {
-  std::string name;
-  double beta = 0;
-  double label_smoothing = 0;
-};
 
 struct ObjectiveKind {
   RowShape shape = RowShape::kPair;
   // The weight of the experts' balancing loss where the recipe gives none. Unset: the model's own, if it has one.
   std::optional<double> router_loss;
+  std::unique_ptr<Objective> (*make)(const ObjectiveSettings&) = nullptr;
+  std::vector<LossType> loss_types;  // None if it has no such choice.
 };
 
 const ObjectiveKind& objective_kind(const std::string& name);
@@ -26,7 +24,22 @@ const ObjectiveKind& objective_kind(const std::string& name);
 // An OnlineObjective where the rows are prompts.
 std::unique_ptr<Objective> make_objective(const ObjectiveSettings& settings);
 
+// What to tell the user if KTO's weights do not offset the imbalance of a data set with so many rows of each class.
+std::optional<std::string> kto_balance_warning(const ObjectiveSettings& settings, int64_t desirable,
+                                               int64_t undesirable);
+
 std::unique_ptr<Objective> make_orpo(const ObjectiveSettings& settings);
 std::unique_ptr<Objective> make_dpo(const ObjectiveSettings& settings);
+std::unique_ptr<Objective> make_cpo(const ObjectiveSettings& settings);
+std::unique_ptr<Objective> make_kto(const ObjectiveSettings& settings);
+std::unique_ptr<Objective> make_sft(const ObjectiveSettings& settings);
+std::unique_ptr<Objective> make_reward(const ObjectiveSettings& settings);
+std::unique_ptr<Objective> make_ppo(const ObjectiveSettings& settings);
+std::unique_ptr<Objective> make_grpo(const ObjectiveSettings& settings);
+
+std::vector<LossType> dpo_loss_types();
+std::vector<LossType> cpo_loss_types();
+std::vector<LossType> kto_loss_types();
+std::vector<LossType> grpo_loss_types();
 
 }  // namespace preftune

@@ -12,16 +12,11 @@ namespace {
 // A certain answer has infinite odds. Nearer to 0 than this, fp32 logits say nothing anyway.
 constexpr double kHighestMean = -1e-7;
 
-struct Odds {
-  explicit Odds(double mean) {
-    mean = std::min(mean, kHighestMean);
-    value = mean - (mean > -std::numbers::ln2 ? std::log(-std::expm1(mean)) : std::log1p(-std::exp(mean)));
-    slope = -1 / std::expm1(mean);
-  }
-
-  double value;
-  double slope;
-};
+Dual odds(Dual mean) {
+  const double at = std::min(mean.value, kHighestMean);
+  const double log_rest = at > -std::numbers::ln2 ? std::log(-std::expm1(at)) : std::log1p(-std::exp(at));
+  return mean.through(at - log_rest, -1 / std::expm1(at));
+}
 
 class Orpo final : public Objective {
  public:
@@ -32,32 +27,24 @@ class Orpo final : public Objective {
   Metrics prepare(const Batch& batch) override {
     size_t tokens = 0;
     for (const Row* row : batch) tokens += row->prompt.size() - 1 + row->answers[kChosen].size();
-    token_weight_ = 1 / static_cast<double>(tokens);
-    row_weight_ = 1 / static_cast<double>(batch.size());
+    token_weight_ = share_of(tokens);
+    row_weight_ = share_of(batch.size());
     return with_pair_metrics({{"loss", 0}, {"nll_loss", 0}, {"log_odds_ratio", 0}, {"log_odds_chosen", 0}});
   }
 
   void loss(const Row& row, const RowScores& scores, const RowGradients& gradients, Metrics& metrics) const override {
-    const TokenValues& logprobs = scores.logprobs;
-    const Pair length{static_cast<double>(row.answers[kChosen].size()),
-                      static_cast<double>(row.answers[kRejected].size())};
-    const double chosen_total = total_logprob(logprobs.answers[kChosen]);
-    const Pair mean{chosen_total / length.chosen, total_logprob(logprobs.answers[kRejected]) / length.rejected};
-    const Odds chosen(mean.chosen);
-    const Odds rejected(mean.rejected);
-    const double log_odds = chosen.value - rejected.value;
-    const double nll = -token_weight_ * (total_logprob(logprobs.prompt) + chosen_total);
+    const Pair totals = total_logprobs(scores);
+    const Pair means = per_token(totals, row);
+    const Dual log_odds = odds(means.chosen) - odds(means.rejected);
+    const Dual odds_loss = row_weight_ * softplus(-log_odds);
+    const Dual nll = -token_weight_ * (total_logprob(scores.logprobs.prompt) + totals.chosen);
 
-    metrics["loss"] += nll + beta_ * row_weight_ * softplus(-log_odds);
-    metrics["nll_loss"] += nll;
-    metrics["log_odds_ratio"] -= row_weight_ * softplus(-log_odds);
-    metrics["log_odds_chosen"] += row_weight_ * log_odds;
-    add_pair_metrics(metrics, row_weight_, mean, {beta_ * mean.chosen, beta_ * mean.rejected});
-
-    const double pull = beta_ * row_weight_ * sigmoid(-log_odds);
+    add_pair_loss(metrics, gradients, nll + beta_ * odds_loss);
     fill(gradients.logprobs.prompt, -token_weight_);
-    fill(gradients.logprobs.answers[kChosen], -token_weight_ - pull * chosen.slope / length.chosen);
-    fill(gradients.logprobs.answers[kRejected], pull * rejected.slope / length.rejected);
+    metrics["nll_loss"] += nll.value;
+    metrics["log_odds_ratio"] -= odds_loss.value;
+    metrics["log_odds_chosen"] += row_weight_ * log_odds.value;
+    add_pair_metrics(metrics, row_weight_, means, means * beta_);
   }
 
  private:

@@ -1,40 +1,61 @@
-// What the objectives on pairs share.
+// What the objectives on pairs share. In their Duals, the inputs are the chosen and the rejected log-probability.
 #pragma once
 
-#include <algorithm>
-#include <cmath>
-
+#include "objectives/dual.h"
 #include "objectives/objective.h"
+#include "objectives/shares.h"
 
 namespace preftune {
 
-inline double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
-
-// log(1 + exp(x)), without overflow.
-inline double softplus(double x) { return std::max(x, 0.0) + std::log1p(std::exp(-std::abs(x))); }
-
 struct Pair {
-  double chosen = 0;
-  double rejected = 0;
+  Dual chosen;
+  Dual rejected;
 
-  double margin() const { return chosen - rejected; }
+  Dual margin() const { return chosen - rejected; }
+  Pair operator*(double factor) const { return {chosen * factor, rejected * factor}; }
 };
 
+inline Pair total_logprobs(const RowScores& scores) {
+  return {Dual::first_input(total_logprob(scores.logprobs.answers[kChosen])),
+          Dual::second_input(total_logprob(scores.logprobs.answers[kRejected]))};
+}
+
+inline Pair per_token(const Pair& totals, const Row& row) {
+  return {totals.chosen / static_cast<double>(row.answers[kChosen].size()),
+          totals.rejected / static_cast<double>(row.answers[kRejected].size())};
+}
+
+inline size_t chosen_tokens(const Batch& batch) {
+  size_t tokens = 0;
+  for (const Row* row : batch) tokens += row->answers[kChosen].size();
+  return tokens;
+}
+
+// The Bradley-Terry loss of a margin, if a share `smoothing` of the labels is wrong.
+inline Dual logistic_loss(Dual margin, double smoothing) {
+  return (1 - smoothing) * softplus(-margin) + smoothing * softplus(margin);
+}
+
+// Takes a row's share of the batch's loss.
+inline void add_pair_loss(Metrics& metrics, const RowGradients& gradients, Dual loss) {
+  metrics["loss"] += loss.value;
+  fill(gradients.logprobs.answers[kChosen], loss.by_first);
+  fill(gradients.logprobs.answers[kRejected], loss.by_second);
+}
+
 // `weight` is one over the rows in the batch.
-inline void add_pair_metrics(Metrics& metrics, double weight, Pair logprobs, Pair rewards) {
-  metrics["logps/chosen"] += weight * logprobs.chosen;
-  metrics["logps/rejected"] += weight * logprobs.rejected;
-  metrics["rewards/chosen"] += weight * rewards.chosen;
-  metrics["rewards/rejected"] += weight * rewards.rejected;
-  metrics["rewards/margins"] += weight * rewards.margin();
-  metrics["rewards/accuracies"] += rewards.margin() > 0 ? weight : 0;
+inline void add_pair_metrics(Metrics& metrics, double weight, const Pair& logprobs, const Pair& rewards) {
+  metrics["logps/chosen"] += weight * logprobs.chosen.value;
+  metrics["logps/rejected"] += weight * logprobs.rejected.value;
+  metrics["rewards/chosen"] += weight * rewards.chosen.value;
+  metrics["rewards/rejected"] += weight * rewards.rejected.value;
+  metrics["rewards/margins"] += weight * rewards.margin().value;
+  metrics["rewards/accuracies"] += rewards.margin().value > 0 ? weight : 0;
 }
 
 inline Metrics with_pair_metrics(Metrics metrics) {
   add_pair_metrics(metrics, 0, {}, {});
   return metrics;
 }
-
-inline void fill(std::span<float> gradients, double value) { std::ranges::fill(gradients, static_cast<float>(value)); }
 
 }  // namespace preftune

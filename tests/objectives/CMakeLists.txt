@@ -1,1 +1,1 @@
-preftune_test(objectives preftune::objectives)
+preftune_test(objectives preftune::objectives nlohmann_json::nlohmann_json)

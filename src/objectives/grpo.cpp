@@ -1,0 +1,178 @@
+// GRPO. An answer's advantage is its reward less the mean of its prompt's group, scaled. With w the ratio of a token's
+// probability to that when it was sampled, a token costs f(w, advantage) + beta * KL estimate.
+#include <array>
+
+#include "objectives/catalogue.h"
+#include "objectives/rollout.h"
+#include "objectives/shares.h"
+
+namespace preftune {
+namespace {
+
+struct Token {
+  Dual logprob;
+  Dual ratio;
+  double advantage;
+};
+
+Dual clipped(const Token& t, const GrpoSettings& s) {
+  const Dual capped = s.delta ? smaller(t.ratio, *s.delta) : t.ratio;
+  return -smaller(capped * t.advantage, clip(t.ratio, 1 - s.epsilon, 1 + s.epsilon_high) * t.advantage);
+}
+
+Dual cispo(const Token& t, const GrpoSettings& s) {
+  return -std::min(t.ratio.value, s.epsilon_high) * t.advantage * t.logprob;
+}
+
+Dual sapo(const Token& t, const GrpoSettings& s) {
+  const double temperature = t.advantage > 0 ? s.sapo_temperature_pos : s.sapo_temperature_neg;
+  return -t.advantage * 4 / temperature * sigmoid(temperature * (t.ratio - 1));
+}
+
+// What the sum over tokens is divided by.
+enum class Divisor : uint8_t {
+  kTokens,       // The batch's tokens.
+  kOwnLength,    // The batch's answers, times the length of the token's own.
+  kLengthLimit,  // The batch's answers, times max_completion_length.
+};
+
+struct GrpoLoss {
+  LossType type;
+  Divisor divisor;
+  Dual (*of_token)(const Token&, const GrpoSettings&);
+};
+
+constexpr std::string_view kClipKeys = "epsilon epsilon_high delta";
+constexpr auto kLosses = std::to_array<GrpoLoss>({
+    {{"dapo", kClipKeys}, Divisor::kTokens, clipped},
+    {{"bnpo", kClipKeys}, Divisor::kTokens, clipped},
+    {{"grpo", kClipKeys}, Divisor::kOwnLength, clipped},
+    {{"dr_grpo", kClipKeys}, Divisor::kLengthLimit, clipped},
+    {{"cispo", "epsilon_high"}, Divisor::kTokens, cispo},
+    {{"sapo", "sapo_temperature_pos sapo_temperature_neg"}, Divisor::kOwnLength, sapo},
+});
+
+// Of each token. A sample's first use has no old log-probabilities, as they are the current ones.
+std::vector<double> log_ratios_of(const Sample& sample, std::span<const float> logprobs, bool sequence_level) {
+  std::vector<double> log_ratios(logprobs.size());
+  for (size_t t = 0; t < sample.old_logprobs.size(); ++t) {
+    log_ratios[t] = static_cast<double>(logprobs[t]) - sample.old_logprobs[t];
+  }
+  if (sequence_level) std::ranges::fill(log_ratios, Spread(log_ratios).mean);
+  return log_ratios;
+}
+
+class Grpo final : public OnlineObjective {
+ public:
+  explicit Grpo(const ObjectiveSettings& settings)
+      : settings_(settings.grpo),
+        loss_(loss_named(kLosses, settings.losses.at(0).type)),
+        beta_(settings.beta),
+        temperature_(static_cast<float>(settings.temperature)),
+        length_limit_(settings.max_completion_length) {}
+
+  Reading reading() const override { return {.temperature = temperature_}; }
+  bool needs_reference() const override { return beta_ > 0; }
+
+  Metrics judge(const Batch& rollout) override {
+    const std::vector<double> rewards = rewards_of(rollout);
+    const Spread all(rewards);
+    double without_spread = 0;
+    for (Row* row : rollout) {
+      const Spread group(rewards_of({row}));
+      const double deviation = (settings_.scale_rewards == RewardScale::kBatch ? all : group).deviation();
+      const double scale = settings_.scale_rewards == RewardScale::kNone ? 1 : deviation + 1e-4;
+      if (deviation < 1e-8) without_spread += static_cast<double>(row->samples.size());
+      for (size_t i = 0; i < row->samples.size(); ++i) {
+        Sample& sample = row->samples[i];
+        sample.advantages.assign(row->answers[i].size(), static_cast<float>((sample.reward - group.mean) / scale));
+      }
+    }
+    Metrics metrics = rollout_metrics(rollout);
+    metrics["frac_reward_zero_std"] = without_spread * share_of(rewards.size());
+    return metrics;
+  }
+
+  Metrics prepare(const Batch& batch) override {
+    size_t samples = 0;
+    size_t tokens = 0;
+    for (const Row* row : batch) {
+      samples += row->samples.size();
+      for (size_t i = 0; i < row->samples.size(); ++i) tokens += counts(row->samples[i]) ? row->answers[i].size() : 0;
+    }
+    sample_weight_ = share_of(samples);
+    token_weight_ = share_of(tokens);
+    Metrics metrics{{"loss", 0}, {"entropy", 0}};
+    if (needs_reference()) metrics["kl"] = 0;
+    add_clip_metrics(metrics, 0, {});
+    return metrics;
+  }
+
+  void loss(const Row& row, const RowScores& scores, const RowGradients& gradients, Metrics& metrics) const override {
+    for (size_t i = 0; i < row.samples.size(); ++i) {
+      if (!counts(row.samples[i])) continue;
+      add_sample(row.samples[i], scores.logprobs.answers[i], gradients.logprobs.answers[i], metrics);
+      for (const float entropy : scores.entropies.answers[i]) metrics["entropy"] += token_weight_ * entropy;
+    }
+  }
+
+ private:
+  bool counts(const Sample& sample) const { return sample.ended || !settings_.mask_truncated_completions; }
+
+  double weight_of_token(Divisor divisor, size_t length) const {
+    if (divisor == Divisor::kTokens) return token_weight_;
+    return sample_weight_ * share_of(divisor == Divisor::kOwnLength ? length : length_limit_);
+  }
+
+  // The Duals' inputs are a token's log-probability and its log ratio, which at sequence level depends on all tokens.
+  void add_sample(const Sample& sample, std::span<const float> logprobs, std::span<float> gradients,
+                  Metrics& metrics) const {
+    const size_t length = logprobs.size();
+    const bool shared_ratio = settings_.sequence_level;
+    const std::vector<double> log_ratios = log_ratios_of(sample, logprobs, shared_ratio);
+    const double weight = weight_of_token(loss_.divisor, length);
+    const double clip_weight = weight_of_token(shared_ratio ? Divisor::kOwnLength : Divisor::kTokens, length);
+    double by_shared_ratio = 0;
+    for (size_t t = 0; t < length; ++t) {
+      const Token token{Dual::first_input(logprobs[t]), tamed_exp(Dual::second_input(log_ratios[t])),
+                        sample.advantages[t]};
+      const Dual kl = needs_reference() ? k3_estimate(token.logprob, sample.reference_logprobs.at(t)) : 0;
+      const Dual loss = weight * (loss_.of_token(token, settings_) + beta_ * kl);
+      gradients[t] = static_cast<float>(loss.by_first + (shared_ratio ? 0 : loss.by_second));
+      by_shared_ratio += shared_ratio ? loss.by_second : 0;
+      metrics["loss"] += loss.value;
+      if (needs_reference()) metrics["kl"] += token_weight_ * kl.value;
+      add_clip_metrics(metrics, clip_weight, token);
+    }
+    for (float& gradient : gradients) gradient += static_cast<float>(by_shared_ratio * share_of(length));
+  }
+
+  void add_clip_metrics(Metrics& metrics, double weight, const Token& token) const {
+    const double ratio = token.ratio.value;
+    if (loss_.of_token == cispo) {
+      metrics["cispo_clip_ratio"] += token.advantage > 0 && ratio > settings_.epsilon_high ? weight : 0;
+    } else if (loss_.of_token == clipped) {
+      const double low = token.advantage < 0 && ratio < 1 - settings_.epsilon ? weight : 0;
+      const double high = token.advantage > 0 && ratio > 1 + settings_.epsilon_high ? weight : 0;
+      metrics["clip_ratio/low_mean"] += low;
+      metrics["clip_ratio/high_mean"] += high;
+      metrics["clip_ratio/region_mean"] += low + high;
+    }
+  }
+
+  GrpoSettings settings_;
+  GrpoLoss loss_;
+  double beta_;
+  float temperature_;
+  size_t length_limit_;
+  double sample_weight_ = 0;
+  double token_weight_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Objective> make_grpo(const ObjectiveSettings& settings) { return std::make_unique<Grpo>(settings); }
+
+std::vector<LossType> grpo_loss_types() { return types_in(kLosses); }
+
+}  // namespace preftune

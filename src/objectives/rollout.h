@@ -1,0 +1,33 @@
+// What PPO and GRPO share.
+#pragma once
+
+#include <span>
+
+#include "objectives/dual.h"
+#include "objectives/objective.h"
+
+namespace preftune {
+
+// The variance has the divisor count - 1, and is 0 for one value. Equal values have exactly themselves as their mean.
+struct Spread {
+  explicit Spread(std::span<const double> values);
+
+  double deviation() const { return std::sqrt(variance); }
+
+  double mean = 0;
+  double variance = 0;
+};
+
+// Of all samples, in order.
+std::vector<double> rewards_of(const Batch& rows);
+
+// The mean and the deviation of the rewards, the mean length, and the share that reached the length limit.
+Metrics rollout_metrics(const Batch& rollout);
+
+// An estimate of KL(policy, reference) from one token that is never negative.
+inline Dual k3_estimate(Dual logprob, double reference) {
+  const Dual log_ratio = reference - logprob;
+  return tamed_exp(log_ratio) - 1 - log_ratio;
+}
+
+}  // namespace preftune

@@ -1,0 +1,172 @@
+#include <functional>
+
+#include "objectives/harness.h"
+
+namespace preftune {
+namespace {
+
+using testing::Each;
+using testing::ElementsAre;
+using testing::FloatNear;
+using testing::Pointwise;
+
+ObjectiveSettings settings_of(const std::string& name, std::string_view loss_type = "dapo") {
+  return {.name = name,
+          .beta = 0.3,
+          .losses = {{std::string(loss_type)}},
+          .temperature = 0.5,
+          .max_completion_length = 4,
+          .ppo = {.kl_coef = 0.1, .gamma = 0.9, .lam = 0.8, .cliprange = 0.2, .cliprange_value = 0.3, .vf_coef = 0.5},
+          .grpo = {.epsilon = 0.2, .epsilon_high = 0.3, .sapo_temperature_pos = 1, .sapo_temperature_neg = 2}};
+}
+
+// An answer of four tokens is cut. Each token is 0.25 likelier, in logarithms, than under the reference.
+Row group_of(std::initializer_list<std::pair<size_t, double>> lengths_and_rewards) {
+  Row row{Tokens(2)};
+  for (const auto& [length, reward] : lengths_and_rewards) {
+    row.answers.emplace_back(length);
+    row.samples.push_back({.ended = length < 4,
+                           .reward = reward,
+                           .old_logprobs = std::vector<float>(length, -0.75),
+                           .reference_logprobs = std::vector<float>(length, -1),
+                           .old_values = std::vector<float>(length, 0.125)});
+  }
+  return row;
+}
+
+class OnlineTest : public testing::Test {
+ protected:
+  // Each on a rollout that it has judged.
+  void for_each_loss(const std::function<void(Objective&, const Batch&)>& check, std::string_view except = "") {
+    const auto visit = [&](const ObjectiveSettings& settings) {
+      SCOPED_TRACE(settings.name + " " + settings.losses[0].type);
+      const auto objective = make_online(settings);
+      objective->judge(batch_of(rows_));
+      check(*objective, batch_of(rows_));
+    };
+    visit(settings_of("ppo"));
+    for (const LossType& type : grpo_loss_types()) {
+      if (type.name == except) continue;
+      ObjectiveSettings settings = settings_of("grpo", type.name);
+      visit(settings);
+      settings.grpo.sequence_level = true;
+      settings.grpo.mask_truncated_completions = true;
+      settings.grpo.delta = 1.4;
+      visit(settings);
+    }
+  }
+
+  std::vector<Row> rows_{group_of({{4, 1}, {2, -1}, {3, 0.5}}), group_of({{1, 2}, {3, 0}, {2, 0.5}})};
+};
+
+TEST_F(OnlineTest, GradientsMatchFiniteDifferences) {
+  for_each_loss(expect_gradients_match_differences, "cispo");
+  // cispo holds its weight constant, which differences can confirm only where the cap does so too.
+  const auto cispo = make_online(settings_of("grpo", "cispo"));
+  cispo->judge(batch_of(rows_));
+  expect_gradients_match_differences(*cispo, batch_of(rows_));
+}
+
+TEST_F(OnlineTest, ExtremeScoresStayFinite) {
+  for_each_loss(expect_extremes_stay_finite);
+  rows_[0].samples[1].old_logprobs[0] = -1e5;
+  for_each_loss(expect_extremes_stay_finite);
+}
+
+TEST_F(OnlineTest, SamplesMayBeDividedAmongRowsInAnyWay) {
+  for_each_loss([](Objective& objective, const Batch& batch) {
+    std::vector<Row> single;
+    for (const Row* row : batch) {
+      for (size_t i = 0; i < row->samples.size(); ++i) {
+        single.push_back({.prompt = row->prompt, .answers = {row->answers[i]}, .samples = {row->samples[i]}});
+      }
+    }
+    const Scores scores = varied_scores(objective, batch);
+    const Outcome whole = run(objective, batch, scores);
+    const Outcome divided = run(objective, batch_of(single), scores);
+    expect_metrics(divided.metrics, whole.metrics);
+    EXPECT_EQ(divided.gradients.logprobs, whole.gradients.logprobs);
+    EXPECT_EQ(divided.gradients.scalars, whole.gradients.scalars);
+  });
+}
+
+TEST_F(OnlineTest, BothReportRewardsLengthsAndEntropy) {
+  for (const std::string name : {"ppo", "grpo"}) {
+    const auto objective = make_online(settings_of(name));
+    EXPECT_EQ(objective->reading().temperature, 0.5);
+    EXPECT_EQ(objective->reading().scalars, name == "ppo");
+    expect_metrics(objective->judge(batch_of(rows_)),
+                   {{"reward", 0.5}, {"completions/mean_length", 2.5}, {"completions/clipped_ratio", 1.0 / 6}});
+    Scores scores = varied_scores(*objective, batch_of(rows_));
+    std::ranges::fill(scores.logprobs, -1.25F);
+    const Metrics metrics = run(*objective, batch_of(rows_), scores).metrics;
+    expect_metrics(metrics, {{"entropy", 2.5}});
+    if (name == "ppo") expect_metrics(metrics, {{"policy/approxkl_avg", 0.125}, {"val/ratio", std::exp(-0.5)}});
+  }
+}
+
+TEST_F(OnlineTest, GrposFirstUseNeedsNoOldLogprobsAndWithoutBetaNoReference) {
+  ObjectiveSettings settings = settings_of("grpo");
+  settings.beta = 0;
+  const auto grpo = make_online(settings);
+  EXPECT_FALSE(grpo->needs_reference());
+  grpo->judge(batch_of(rows_));
+  const Scores scores{std::vector<float>(15, -0.75)};
+  const Outcome expected = run(*grpo, batch_of(rows_), scores);
+  for (Row& row : rows_) {
+    for (Sample& sample : row.samples) sample.old_logprobs = sample.reference_logprobs = {};
+  }
+  const Outcome first = run(*grpo, batch_of(rows_), scores);
+  EXPECT_EQ(first.metrics, expected.metrics);
+  EXPECT_EQ(first.gradients.logprobs, expected.gradients.logprobs);
+  EXPECT_LT(first.gradients.logprobs[0], 0);
+}
+
+TEST_F(OnlineTest, EqualRewardsGiveNoAdvantageEvenIfAllAnswersAreMasked) {
+  rows_ = {group_of({{4, 0.1}, {4, 0.1}, {4, 0.1}}), group_of({{4, 7}})};
+  ObjectiveSettings settings = settings_of("grpo");
+  settings.grpo.mask_truncated_completions = true;
+  const auto grpo = make_online(settings);
+  expect_metrics(grpo->judge(batch_of(rows_)), {{"frac_reward_zero_std", 1}, {"completions/clipped_ratio", 1}});
+  for (const Row& row : rows_) {
+    for (const Sample& sample : row.samples) EXPECT_THAT(sample.advantages, ElementsAre(0, 0, 0, 0));
+  }
+  const Outcome outcome = run(*grpo, batch_of(rows_), varied_scores(*grpo, batch_of(rows_)));
+  EXPECT_THAT(outcome.metrics, Each(testing::Pair(testing::_, 0)));
+  EXPECT_THAT(outcome.gradients.logprobs, Each(0));
+}
+
+TEST_F(OnlineTest, PpoWhitensARolloutOfOneTokenOrOneAnswer) {
+  ObjectiveSettings settings = settings_of("ppo");
+  settings.ppo.whiten_rewards = true;
+  const auto ppo = make_online(settings);
+  rows_ = {group_of({{1, 3}})};
+  expect_finite({ppo->judge(batch_of(rows_))});
+  EXPECT_THAT(rows_[0].samples[0].advantages, ElementsAre(0));
+  EXPECT_FLOAT_EQ(rows_[0].samples[0].returns[0], 3 - 0.1 * 0.25);
+  rows_ = {group_of({{2, 3}})};
+  ppo->judge(batch_of(rows_));
+  EXPECT_THAT(rows_[0].samples[0].advantages, Pointwise(FloatNear(1e-5F), {std::sqrt(0.5F), -std::sqrt(0.5F)}));
+}
+
+TEST_F(OnlineTest, TheAdaptiveCoefficientSeeksItsTargetAndSurvivesACheckpoint) {
+  const auto after_a_rollout = [&](std::optional<AdaptiveKl> adaptive) {
+    ObjectiveSettings settings = settings_of("ppo");
+    settings.ppo.adaptive_kl = adaptive;
+    const auto first = make_online(settings);
+    expect_metrics(first->judge(batch_of(rows_)), {{"objective/kl", 0.625}, {"objective/kl_coef", 0.1}});
+    const auto resumed = make_online(settings);
+    resumed->restore(first->state());
+    const Metrics metrics = resumed->judge(batch_of(rows_));
+    EXPECT_EQ(metrics, first->judge(batch_of(rows_)));
+    return -metrics.at("objective/non_score_reward") / 0.625;
+  };
+  EXPECT_NEAR(after_a_rollout(std::nullopt), 0.1, 1e-12);
+  EXPECT_NEAR(after_a_rollout({{6, 12}}), 0.09, 1e-12);
+  EXPECT_NEAR(after_a_rollout({{0.1, 12}}), 0.11, 1e-12);
+  EXPECT_NEAR(after_a_rollout({{0.625 / 1.1, 12}}), 0.105, 1e-12);
+  EXPECT_GT(after_a_rollout({{6, 1}}), 0);
+}
+
+}  // namespace
+}  // namespace preftune
