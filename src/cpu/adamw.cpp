@@ -1,3 +1,5 @@
+#include "cpu/adamw.h"
+
 #include <cmath>
 
 #include "cpu/kernels.h"
@@ -58,10 +60,11 @@ namespace preftune::cpu {
 
 HWY_EXPORT(adamw);
 
+void run_adamw(const op::AdamW& op, Range cols) { HWY_DYNAMIC_DISPATCH(adamw)(op, cols); }
+
 void run(Workers& workers, const op::AdamW& op) {
   if (op.master.empty()) return;
-  workers.for_blocks(Blocks::of_elements(op.master),
-                     [&](const Block& block) { HWY_DYNAMIC_DISPATCH(adamw)(op, block.cols); });
+  workers.for_blocks(Blocks::of_elements(op.master), [&](const Block& block) { run_adamw(op, block.cols); });
 }
 
 }  // namespace preftune::cpu
