@@ -57,9 +57,12 @@ constexpr uint32_t moment_scale(uint32_t largest) {
 // half for the second. Uniform noise thus rounds without bias, which lets a moment follow changes far smaller than a
 // step.
 constexpr uint16_t encode_moments(MomentBits values, MomentBits scales, uint32_t noise) {
-  const int32_t first = std::max(0, 127 - moment_codes::steps_to(values.first, scales.first, 64, noise & 0xFFFF));
-  const int32_t second = std::max(1, 255 - moment_codes::steps_to(values.second, scales.second, 128, noise >> 16));
-  return static_cast<uint16_t>((values.first >> 31 << 7) | first | (values.second == 0 ? 0 : second << 8));
+  const int32_t first = 127 - moment_codes::steps_to(values.first, scales.first, 64, noise & 0xFFFF);
+  const int32_t second = 255 - moment_codes::steps_to(values.second, scales.second, 128, noise >> 16);
+  const uint32_t low =
+      first <= 0 || (values.first & moment_codes::kMagnitude) == 0 ? 0 : (values.first >> 31 << 7) | first;
+  const uint32_t high = values.second == 0 ? 0 : std::max(1, second);
+  return static_cast<uint16_t>(high << 8 | low);
 }
 
 inline constexpr uint32_t kRoundToNearest = 0x80008000;

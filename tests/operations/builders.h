@@ -86,5 +86,6 @@ Prepare logit_gradient(Shape out, bool in_place, Logits logits = {});
 Prepare sum_squares(int64_t rows, int64_t cols);
 // With fp32 there is no rounded copy. `magnitude` is the size of a gradient.
 Prepare adamw(DType rounded, int64_t count, float magnitude);
+Prepare adamw8(DType rounded, int64_t count);
 
 }  // namespace preftune::cases

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "backend/moment_operations.h"
+#include "operations/builders.h"
 #include "operations/table.h"
 
 namespace preftune::cases {
@@ -64,6 +65,10 @@ op::AdamW8 make_update(Operands& operands, DType rounded, const MomentBlocks& bl
 }
 
 }  // namespace
+
+Prepare adamw8(DType rounded, int64_t count) {
+  return [=](Operands& operands) { return make_update(operands, rounded, {1, count, 0, count}, 0, Start::kRandom); };
+}
 
 void add_moment_cases(const Table& table) {
   const auto add = [&](const char* label, Layout layout, const MomentBlocks& blocks, int split_every,

@@ -27,7 +27,6 @@ std::vector<double> code_values(int moment, double scale) {
 
 // The code of a magnitude, with noise in [0, 1).
 int code_of(int moment, const std::vector<double>& values, double magnitude, double noise) {
-  if (values.back() == 0) return moment == 0 ? kLargestCode[0] : 0;
   if (magnitude == 0) return 0;
   const int above = static_cast<int>(std::ranges::lower_bound(values, magnitude) - values.begin());
   if (above == 1 && moment == 1) return 1;
@@ -110,8 +109,8 @@ void PlainBackend::run(const op::AdamW8& op) {
       for (int64_t col = slot.cols.begin; col < slot.cols.end; ++col) {
         const float value = slot.moments[moment][col - slot.cols.begin];
         const uint32_t noise = op::moment_noise(op.seed, state.blocks.index(slot.row, col)) >> (16 * moment) & 0xFFFF;
-        state.codes.row<uint8_t>(slot.row)[2 * col + moment] =
-            code_of(moment, values, std::abs(value), noise / 65536.0) + (std::signbit(value) ? 128 : 0);
+        const int code = code_of(moment, values, std::abs(value), noise / 65536.0);
+        state.codes.row<uint8_t>(slot.row)[2 * col + moment] = value < 0 && code > 0 ? code + 128 : code;
       }
     }
     if (is_split) ++split;

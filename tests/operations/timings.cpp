@@ -125,6 +125,7 @@ std::vector<Timing> timing_cases(ModelSize size, DType dtype) {
       logits * (4 + t));
   add("sum_squares", "embedding", sum_squares(1, weights), 0, weights * 4);
   add("adamw", "embedding", adamw(dtype, weights, 1), 0, weights * (dtype == DType::kFp32 ? 32 : 34));
+  add("adamw8", "embedding", adamw8(dtype, weights), 0, weights * (dtype == DType::kFp32 ? 20 : 22));
   return timings;
 }
 
