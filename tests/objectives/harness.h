@@ -26,6 +26,7 @@ inline std::unique_ptr<OnlineObjective> make_online(const ObjectiveSettings& set
 
 inline Batch batch_of(std::vector<Row>& rows) {
   Batch batch;
+  batch.reserve(rows.size());
   for (Row& row : rows) batch.push_back(&row);
   return batch;
 }
