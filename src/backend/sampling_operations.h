@@ -16,8 +16,8 @@ struct Candidates {
 // In (0, 1). It is finest near 0, where it decides whether an unlikely token wins.
 constexpr float noise_uniform(uint32_t key_low, uint32_t key_high, uint32_t token) {
   const auto bits = static_cast<int32_t>(mix_bits(mix_bits(token ^ key_low) + key_high) >> 1);
-  constexpr int32_t kLargest = 0x7FFFFF80;  // More would round to 1.
-  return (static_cast<float>(bits < kLargest ? bits : kLargest) + 0.5F) * 0x1p-31F;
+  // The highest values would round to 1. A comparison would keep the compiler from vectorising this.
+  return (static_cast<float>(bits - (bits >> 23)) + 0.5F) * 0x1p-31F;
 }
 
 // For each row, of the candidates whose logit is at least the floor, the first with the highest score:

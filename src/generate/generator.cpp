@@ -128,7 +128,9 @@ Generation generate(Decoder& decoder, Device& device, const Mesh& mesh, std::spa
     count_pass(counts, pass, watch.seconds());
   }
   while (ranks.anyone_busy(false)) {
-    if (settings.lockstep) runner.run_idle();
+    if (!settings.lockstep) continue;
+    runner.run_idle();
+    ++counts.idle_passes;
   }
   return {batcher.take_completions(), counts};
 }

@@ -21,6 +21,7 @@ struct GenerationCounts {
   int64_t prefill_tokens = 0;
   int64_t decode_steps = 0;
   int64_t decode_tokens = 0;  // A sample's first token is not among them: it comes from its prompt's pass.
+  int64_t idle_passes = 0;    // In lockstep, after this rank had finished.
   int64_t keys_read = 0;      // By decode steps, in a layer with no window. A prompt counts for each of its samples.
 };
 

@@ -18,8 +18,6 @@ struct Completion {
   Tokens tokens;                // With the end token, if one was drawn.
   std::vector<float> logprobs;  // Of each token, under logits / temperature with no filter and no token barred.
   bool ended = false;           // By an end token.
-
-  bool operator==(const Completion&) const = default;
 };
 
 }  // namespace preftune

@@ -8,8 +8,8 @@
 #include "base/files.h"
 #include "cpu/cpu_backend.h"
 #include "generate/dealing.h"
-#include "generate/one_rank.h"
 #include "generate/slot_pool.h"
+#include "generate/test_world.h"
 #include "params/random_weights.h"
 
 namespace preftune {
@@ -36,7 +36,7 @@ struct Model {
   }
 
   Device device{make_cpu_backend(1), DType::kFp32};
-  Mesh mesh{one_rank(), 1, device, Collectives::kMpi};
+  Mesh mesh{test_world(), 1, device, Collectives::kMpi};
   Parameters parameters{device, DType::kFp32};
   Tuning tuning;
   Decoder decoder;
@@ -160,6 +160,26 @@ TEST(Generator, TheRehearsalTakesAsMuchMemoryAsTheFullestRun) {
   }
 }
 
+TEST(Generator, InLockstepAllRanksRunAsManyPassesAndDrawTheSame) {
+  Model model("mixtral");
+  GenerationSettings settings = ragged();
+  const CacheLimits limits{.slots = 60, .sequences = 3, .prefill_tokens = 8};
+  for (const std::vector<Request>& requests : {some_requests(), {{{5, 6}, 0, 1}}}) {
+    const Generation alone = model.run(requests, ragged(), limits);
+    settings.lockstep = true;
+    const Generation shared =
+        generate_everywhere(model.decoder, model.device, model.mesh, requests, settings, limits, RandomStream(3));
+    ASSERT_EQ(tokens_of(shared), tokens_of(alone));
+    for (size_t i = 0; i < alone.completions.size(); ++i) {
+      EXPECT_EQ(shared.completions[i].ended, alone.completions[i].ended);
+      EXPECT_THAT(shared.completions[i].logprobs,
+                  testing::Pointwise(testing::FloatNear(2e-5F), alone.completions[i].logprobs));
+    }
+    const int64_t own = shared.counts.prefill_passes + shared.counts.decode_steps;
+    EXPECT_EQ(own + shared.counts.idle_passes, test_world().all().max(own));
+  }
+}
+
 TEST(SlotPool, JoinsWhatIsGivenBack) {
   SlotPool pool(10);
   EXPECT_EQ(pool.take_lowest(3), (Range{0, 3}));
@@ -182,7 +202,7 @@ TEST(Dealing, BalancesCostsAndSplitsAPromptOnlyForAnIdleRank) {
 
 }  // namespace
 
-const World& one_rank() { return *the_world; }
+const World& test_world() { return *the_world; }
 
 }  // namespace preftune
 

@@ -5,6 +5,6 @@
 
 namespace preftune {
 
-const World& one_rank();
+const World& test_world();
 
 }  // namespace preftune
