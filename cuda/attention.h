@@ -1,10 +1,12 @@
 // Attention on the GPU. bf16 and fp16 run on tensor cores where the head size is a multiple of 8 and all rows are
-// aligned to 16 bytes. All else runs in plain tiled kernels: fp32, and bf16 on Turing too.
+// aligned to 16 bytes. All else runs in plain tiled kernels: fp32, and bf16 on Turing too. A decode step has a
+// kernel of its own.
 #pragma once
 
 #include <cuda_runtime_api.h>
 
 #include "backend/operations.h"
+#include "cuda/kernels.h"
 
 namespace preftune::cuda {
 
@@ -16,7 +18,13 @@ struct AttentionLimits {
   int shared_bytes = 0;        // For one block, after opting in.
 };
 
-void attention_forward(const op::AttentionForward& forward, const AttentionLimits& limits, cudaStream_t stream);
+// Whether each segment has one query. The launches then depend on the number of segments, and not on what they say.
+bool is_decode_step(const op::Attention& attention);
+
+// The checks of attention_forward, which a replay of its launches leaves out.
+void check_attention(const op::AttentionForward& forward);
+
+void attention_forward(const op::AttentionForward& forward, const AttentionLimits& limits, const Context& context);
 void attention_backward(const op::AttentionBackward& backward, const AttentionLimits& limits, cudaStream_t stream);
 
 }  // namespace preftune::cuda

@@ -18,6 +18,8 @@ inline constexpr int kChunk = 8;
 void plain_attention_forward(const op::AttentionForward& forward, cudaStream_t stream);
 void plain_attention_backward(const op::AttentionBackward& backward, cudaStream_t stream);
 
+void decode_attention(const op::AttentionForward& forward, const Context& context);
+
 void flash_forward(const op::AttentionForward& forward, const AttentionLimits& limits, cudaStream_t stream);
 void flash_query_gradient(const op::AttentionBackward& backward, const AttentionLimits& limits, cudaStream_t stream);
 void flash_key_gradient(const op::AttentionBackward& backward, const AttentionLimits& limits, cudaStream_t stream);

@@ -9,6 +9,7 @@
 #include "cuda/attention_kernels.h"
 #include "cuda/attention_tiles.h"
 #include "cuda/device.cuh"
+#include "cuda/quad.cuh"
 
 namespace preftune::cuda {
 
@@ -160,19 +161,6 @@ class QueryWalk {
   int head_end_;
   int run_ = 0;
 };
-
-// Four neighbouring lanes share a row, in the plain kernels as in a tensor core's result.
-inline constexpr int kQuad = 4;
-
-__device__ __forceinline__ float quad_max(float value) {
-  value = fmaxf(value, __shfl_xor_sync(0xFFFFFFFF, value, 1));
-  return fmaxf(value, __shfl_xor_sync(0xFFFFFFFF, value, 2));
-}
-
-__device__ __forceinline__ float quad_sum(float value) {
-  value += __shfl_xor_sync(0xFFFFFFFF, value, 1);
-  return value + __shfl_xor_sync(0xFFFFFFFF, value, 2);
-}
 
 // A running maximum starts here. From -infinity, a row that has seen no key yet would give exp(NaN).
 inline constexpr float kLowestScore = -3e38F;

@@ -1,5 +1,6 @@
 // Zeroing, copying and converting. What is contiguous and keeps its type is left to the runtime.
 #include "cuda/elementwise.cuh"
+#include "cuda/handles.h"
 #include "cuda/kernels.h"
 
 namespace preftune::cuda {
@@ -53,10 +54,10 @@ void run(const op::Copy& op, const Context& context) {
   Tensor to = as_floating(op.to);
   Tensor from = as_floating(op.from);
   if (to.contiguous() && from.contiguous()) {
-    if (to.dtype == from.dtype) {
+    // Between two places in the host's memory, the runtime would make the host wait.
+    if (to.dtype == from.dtype && !(is_pinned(to.data) && is_pinned(from.data))) {
       if (to.data == from.data) return;
-      check(cudaMemcpyAsync(to.data, from.data, to.bytes(), cudaMemcpyDeviceToDevice, context.stream),
-            "cudaMemcpyAsync");
+      check(cudaMemcpyAsync(to.data, from.data, to.bytes(), cudaMemcpyDefault, context.stream), "cudaMemcpyAsync");
       return;
     }
     to = to.flat();

@@ -1,6 +1,7 @@
 #include "cuda/cuda_backend.h"
 
 #include <algorithm>
+#include <vector>
 
 #include "cuda/attention.h"
 #include "cuda/gpu.h"
@@ -8,12 +9,24 @@
 #include "cuda/kernels.h"
 #include "cuda/matmul.h"
 #include "cuda/nccl_group.h"
+#include "cuda/replay.h"
 #include "cuda/status.h"
 #include "cuda/streams.h"
 #include "cuda/transfers.h"
 
 namespace preftune::cuda {
 namespace {
+
+void* try_to_allocate(cudaError_t (*allocate)(void**, size_t), int64_t bytes, const char* what) {
+  void* memory = nullptr;
+  const cudaError_t status = allocate(&memory, std::max<int64_t>(bytes, 1));
+  if (status == cudaErrorMemoryAllocation) {
+    static_cast<void>(cudaGetLastError());  // Forgets the error.
+    return nullptr;
+  }
+  check(status, what);
+  return memory;
+}
 
 class CudaBackend final : public Backend {
  public:
@@ -32,20 +45,14 @@ class CudaBackend final : public Backend {
     return tensor_cores ? gpu_.tensor_core_flops : gpu_.fp32_flops;
   }
 
-  void* allocate(int64_t bytes) override {
-    void* memory = nullptr;
-    const cudaError_t status = cudaMalloc(&memory, std::max<int64_t>(bytes, 1));
-    if (status == cudaErrorMemoryAllocation) {
-      static_cast<void>(cudaGetLastError());  // Forgets the error.
-      return nullptr;
-    }
-    check(status, "cudaMalloc");
-    return memory;
-  }
+  void* allocate(int64_t bytes) override { return try_to_allocate(cudaMalloc, bytes, "cudaMalloc"); }
+  void* allocate_pinned(int64_t bytes) override { return try_to_allocate(cudaMallocHost, bytes, "cudaMallocHost"); }
+  void release(void* memory, int64_t /*bytes*/) noexcept override { give_back(DeviceMemory(memory)); }
+  void release_pinned(void* memory, int64_t /*bytes*/) noexcept override { give_back(PinnedMemory(memory)); }
 
-  void release(void* memory, int64_t /*bytes*/) noexcept override {
-    const DeviceMemory owner(memory);
-    streams_.settle();
+  void set_recurring(bool recurring) override {
+    recurring_ = recurring;
+    streams_.catch_up();
   }
 
   void upload(const Tensor& device, const Tensor& host) override { transfers_.upload(device, host); }
@@ -56,25 +63,25 @@ class CudaBackend final : public Backend {
     return connect_nccl(*this, streams_, rendezvous);
   }
 
-  void run(const op::Zero& op) override { cuda::run(op, next()); }
-  void run(const op::Copy& op) override { cuda::run(op, next()); }
-  void run(const op::Scale& op) override { cuda::run(op, next()); }
+  void run(const op::Zero& op) override { run_or_hold(op); }
+  void run(const op::Copy& op) override { run_or_hold(op); }
+  void run(const op::Scale& op) override { run_or_hold(op); }
   void run(const op::RowDots& op) override { cuda::run(op, next()); }
   void run(const op::Dropout& op) override { cuda::run(op, next()); }
-  void run(const op::Dequantize& op) override { cuda::run(op, next()); }
-  void run(const op::Matmul& op) override { multiplier_.run(op, next()); }
-  void run(const op::AddBias& op) override { cuda::run(op, next()); }
+  void run(const op::Dequantize& op) override { run_or_hold(op); }
+  void run(const op::Matmul& op) override { run_or_hold(op); }
+  void run(const op::AddBias& op) override { run_or_hold(op); }
   void run(const op::SumRows& op) override { cuda::run(op, next()); }
-  void run(const op::GatherRows& op) override { cuda::run(op, next()); }
-  void run(const op::ScatterAddRows& op) override { cuda::run(op, next()); }
-  void run(const op::NormForward& op) override { cuda::run(op, next()); }
+  void run(const op::GatherRows& op) override { run_or_hold(op); }
+  void run(const op::ScatterAddRows& op) override { run_or_hold(op); }
+  void run(const op::NormForward& op) override { run_or_hold(op); }
   void run(const op::NormBackward& op) override { cuda::run(op, next()); }
-  void run(const op::GroupNormForward& op) override { cuda::run(op, next()); }
+  void run(const op::GroupNormForward& op) override { run_or_hold(op); }
   void run(const op::GroupNormBackward& op) override { cuda::run(op, next()); }
-  void run(const op::Rotary& op) override { cuda::run(op, next()); }
-  void run(const op::ActivationForward& op) override { cuda::run(op, next()); }
+  void run(const op::Rotary& op) override { run_or_hold(op); }
+  void run(const op::ActivationForward& op) override { run_or_hold(op); }
   void run(const op::ActivationBackward& op) override { cuda::run(op, next()); }
-  void run(const op::AttentionForward& op) override { attention_forward(op, gpu_.limits, next().stream); }
+  void run(const op::AttentionForward& op) override;
   void run(const op::AttentionBackward& op) override { attention_backward(op, gpu_.limits, next().stream); }
   void run(const op::LogitStatistics& op) override { cuda::run(op, next()); }
   void run(const op::LogitGradient& op) override { cuda::run(op, next()); }
@@ -84,7 +91,7 @@ class CudaBackend final : public Backend {
   void run(const op::AdamW8& op) override { cuda::run(op, next()); }
   void run(const op::LogitDraw& op) override { cuda::run(op, next()); }
   void run(const op::LogitTally& op) override { cuda::run(op, next()); }
-  void run(const op::QuantisedMatmul& op) override { cuda::run(op, next()); }
+  void run(const op::QuantisedMatmul& op) override { run_or_hold(op); }
 
  private:
   // Where the next operation runs.
@@ -93,12 +100,48 @@ class CudaBackend final : public Backend {
     return {streams_.compute(), scratch_.get()};
   }
 
+  template <class Op>
+  void launch(const Op& op, const Context& context) {
+    cuda::run(op, context);
+  }
+  void launch(const op::Matmul& op, const Context& context) { multiplier_.run(op, context); }
+
+  // For the operations of a decode step. Any other ends the list that is being held, and runs by itself.
+  template <class Op>
+  void run_or_hold(const Op& op) {
+    if (!recurring_) return launch(op, next());
+    replay_.hold([this, op](const Context& context) { launch(op, context); }, op);
+  }
+
+  // The memory is freed on return, when neither the streams nor a graph can use it.
+  template <class Memory>
+  void give_back(const Memory& /*memory*/) noexcept {
+    streams_.settle();
+    replay_.forget();
+  }
+
   Gpu gpu_;  // First, since the others are made on the selected GPU.
   Streams streams_;
   Transfers transfers_{streams_};
   DeviceMemory scratch_ = make_device_memory(kScratchBytes);
   Multiplier multiplier_;
+  Replay replay_{streams_, scratch_.get()};
+  bool recurring_ = false;
 };
+
+void CudaBackend::run(const op::AttentionForward& op) {
+  if (!recurring_ || !is_decode_step(op.attention)) return attention_forward(op, gpu_.limits, next());
+  check_attention(op);
+  const auto& [q, k, v, segments, device_segments, head_size, group_size, head_offset, scale, soft_cap, window] =
+      op.attention;
+  replay_.hold(
+      [this, op = op, kept = std::vector(segments.begin(), segments.end())](const Context& context) mutable {
+        op.attention.segments = kept;
+        attention_forward(op, gpu_.limits, context);
+      },
+      op.out, op.log_sum_exp, q, k, v, segments.size(), device_segments, head_size, group_size, head_offset, scale,
+      soft_cap, window);
+}
 
 }  // namespace
 

@@ -48,7 +48,8 @@ Gpu select_gpu(int device) {
                    .identity = format_uuid(properties.uuid),
                    .fast_bf16 = capability >= 80,
                    .runs_bf16 = capability >= 80,
-                   .max_head_size = kMaxAttentionHeadSize},
+                   .max_head_size = kMaxAttentionHeadSize,
+                   .memory_bytes = static_cast<int64_t>(properties.totalGlobalMem)},
           .limits = {capability, static_cast<int>(properties.sharedMemPerBlockOptin)},
           .fp32_flops = cycles * (capability <= 80 ? 128 : 256),
           .tensor_core_flops = cycles * tensor_core_flops_per_cycle(capability, model)};

@@ -32,6 +32,12 @@ PinnedMemory make_pinned_memory(size_t bytes) {
   return PinnedMemory(memory);
 }
 
+bool is_pinned(const void* memory) {
+  cudaPointerAttributes attributes{};
+  check(cudaPointerGetAttributes(&attributes, memory), "cudaPointerGetAttributes");
+  return attributes.type == cudaMemoryTypeHost;
+}
+
 void record(const Event& event, cudaStream_t stream) { check(cudaEventRecord(event.get(), stream), "cudaEventRecord"); }
 
 void run_after(cudaStream_t stream, const Event& event) {

@@ -24,6 +24,7 @@ using Owner = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy<kDestroy>>;
 
 using Stream = Owner<cudaStream_t, cudaStreamDestroy>;
 using Event = Owner<cudaEvent_t, cudaEventDestroy>;
+using Graph = Owner<cudaGraphExec_t, cudaGraphExecDestroy>;
 // Freeing either kind of memory blocks until the device is idle.
 using DeviceMemory = Owner<void*, cudaFree>;
 using PinnedMemory = Owner<void*, cudaFreeHost>;
@@ -34,6 +35,10 @@ Stream make_stream(Priority priority);
 Event make_event();
 DeviceMemory make_device_memory(size_t bytes);
 PinnedMemory make_pinned_memory(size_t bytes);
+
+// Whether this is host memory from cudaMallocHost. With unified addressing, which every GPU that we take has, kernels
+// reach such memory under the host's own address.
+bool is_pinned(const void* memory);
 
 // Makes `event` stand for all that is on `stream` now.
 void record(const Event& event, cudaStream_t stream);

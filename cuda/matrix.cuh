@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <type_traits>
 
 #include "cuda/device.cuh"
@@ -41,9 +42,9 @@ struct Pack {
   __device__ float operator[](int i) const { return values[i]; }
 };
 
-// Elements that one instruction moves.
+// Elements that one instruction moves, or two.
 template <class T, int N>
-struct alignas(N * sizeof(T)) Vector {
+struct alignas(std::min<size_t>(N * sizeof(T), 16)) Vector {
   T elements[N];
 };
 
@@ -58,6 +59,35 @@ __device__ __forceinline__ Pack<N> load(const T* from) {
     for (int i = 0; i < kAtOnce; ++i) pack[first + i] = static_cast<float>(vector.elements[i]);
   }
   return pack;
+}
+
+// std::bit_cast, which CUDA's 16-bit types do not qualify for in every version.
+template <class To, class From>
+__device__ __forceinline__ To reinterpreted(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(static_cast<void*>(&to), &from, sizeof to);
+  return to;
+}
+
+// The first `count` of N elements as they are stored, and then zeros. If `whole`, they are aligned, and all or none.
+template <int N, class T>
+__device__ __forceinline__ Vector<T, N> load_first(const T* from, int count, bool whole) {
+  // As words, since nvcc would take 16-bit elements apart and put them together again.
+  using Words = Vector<uint32_t, N * sizeof(T) / 4>;
+  using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint16_t>;
+  constexpr int kInWord = 4 / sizeof(T);
+  Words words{};
+  if (whole) {
+    if (count > 0) words = *reinterpret_cast<const Words*>(from);
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (i < count)
+        words.elements[i / kInWord] |= uint32_t{reinterpret_cast<const Bits*>(from)[i]} << i % kInWord * 16;
+    }
+  }
+  return reinterpreted<Vector<T, N>>(words);
 }
 
 // The bits of the i-th 32-bit word of a pack, once it is rounded to T.

@@ -31,6 +31,20 @@ bool finished(cudaError_t status) {
 
 Streams::Streams() { std::ranges::generate(milestones_, make_event); }
 
+cudaStream_t Streams::compute() {
+  catch_up();
+  return compute_.get();
+}
+
+void Streams::defer(std::function<void()> work) {
+  catch_up();
+  deferred_ = std::move(work);
+}
+
+void Streams::catch_up() {
+  if (deferred_) std::exchange(deferred_, {})();
+}
+
 void Streams::add(Communicator& communicator, const Rendezvous& rendezvous) {
   members_.push_back({&communicator, rendezvous.watch});
 }
@@ -73,15 +87,15 @@ void Streams::wait_for(const Event& event) {
   poll([&] { return finished(cudaEventQuery(event.get())); });
 }
 
-bool Streams::idle() const {
-  return finished(cudaStreamQuery(compute())) && finished(cudaStreamQuery(communication()));
-}
+bool Streams::idle() { return finished(cudaStreamQuery(compute())) && finished(cudaStreamQuery(communication())); }
 
 void Streams::wait_until_idle() {
+  catch_up();
   poll([&] { return idle(); });
 }
 
 void Streams::pace() {
+  catch_up();
   if (++operations_ % kOperationsPerMilestone != 0) return;
   const Event& oldest = milestones_[operations_ / kOperationsPerMilestone % milestones_.size()];
   wait_for(oldest);

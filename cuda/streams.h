@@ -18,9 +18,14 @@ class Streams {
  public:
   Streams();
 
-  cudaStream_t compute() const { return compute_.get(); }
+  // With all deferred work on it.
+  cudaStream_t compute();
   // All groups share it. Communicators can deadlock unless every rank runs their collectives in one order.
   cudaStream_t communication() const { return communication_.get(); }
+
+  // Leaves `work` until the compute stream is next used, or waited for, or until catch_up().
+  void defer(std::function<void()> work);
+  void catch_up();
 
   // From add() to remove(), every wait looks for the communicator's errors and calls the rendezvous's `watch`.
   void add(Communicator& communicator, const Rendezvous& rendezvous);
@@ -45,7 +50,7 @@ class Streams {
   };
 
   void poll(const std::function<bool()>& done);
-  bool idle() const;
+  bool idle();
   void abort_all() noexcept;
 
   Stream compute_ = make_stream(Priority::kNormal);
@@ -53,6 +58,7 @@ class Streams {
   Stream communication_ = make_stream(Priority::kHighest);
   std::vector<Member> members_;  // The one that was called last is at the back.
   std::array<Event, 8> milestones_;
+  std::function<void()> deferred_;
   uint64_t operations_ = 0;
   std::exception_ptr failure_;  // Once set, results are worthless, and every wait throws it again.
 };

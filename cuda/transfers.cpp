@@ -11,10 +11,13 @@ namespace {
 
 constexpr int64_t kSlotBytes = int64_t{4} << 20;
 
-// Cuts both tensors alike, into rectangles that fit a slot.
-void for_each_piece(Tensor device, Tensor host, const std::function<void(const Tensor&, const Tensor&)>& visit) {
+void expect_alike(const Tensor& device, const Tensor& host) {
   require(device.rows == host.rows && device.cols == host.cols && device.dtype == host.dtype,
           "both sides of a transfer have one shape and type");
+}
+
+// Cuts both tensors alike, into rectangles that fit a slot.
+void for_each_piece(Tensor device, Tensor host, const std::function<void(const Tensor&, const Tensor&)>& visit) {
   if (device.empty()) return;
   if (device.contiguous() && host.contiguous()) {
     device = device.flat();
@@ -36,6 +39,14 @@ void for_each_piece(Tensor device, Tensor host, const std::function<void(const T
 
 Transfers::Transfers(Streams& streams) : streams_(streams), ring_(make_pinned_memory(kSlots * kSlotBytes)) {
   std::ranges::generate(copied_, make_event);
+}
+
+bool Transfers::copy_if_pinned(const Tensor& to, const Tensor& from, const Tensor& device) {
+  if (device.empty() || !is_pinned(device.data)) return false;
+  record(caught_up_, streams_.compute());
+  streams_.wait_for(caught_up_);
+  convert_on_host(to, from);
+  return true;
 }
 
 Tensor Transfers::reserve(const Tensor& piece) {
@@ -63,6 +74,8 @@ void Transfers::start_copy(const Tensor& to, const Tensor& from, cudaMemcpyKind 
 }
 
 void Transfers::upload(const Tensor& device, const Tensor& host) {
+  expect_alike(device, host);
+  if (copy_if_pinned(device, host, device)) return;
   for_each_piece(device, host, [&](const Tensor& to, const Tensor& from) {
     const Tensor staged = reserve(from);
     convert_on_host(staged, from);
@@ -71,6 +84,8 @@ void Transfers::upload(const Tensor& device, const Tensor& host) {
 }
 
 void Transfers::download(const Tensor& host, const Tensor& device) {
+  expect_alike(device, host);
+  if (copy_if_pinned(host, device, device)) return;
   // Each piece is unpacked while the next one travels.
   std::function<void()> unpack = [] {};
   for_each_piece(device, host, [&](const Tensor& from, const Tensor& to) {

@@ -1,5 +1,6 @@
 // Copies between host and device, through a ring of pinned memory. A copy from ordinary memory could block the host
-// until the stream has caught up; an upload here waits only when the whole ring is still on its way.
+// until the stream has caught up; an upload here waits only when the whole ring is still on its way. A tensor
+// that is itself in pinned memory is copied by the host, once the stream has caught up.
 #pragma once
 
 #include <array>
@@ -21,6 +22,8 @@ class Transfers {
  private:
   static constexpr int64_t kSlots = 8;
 
+  // False, with nothing done, unless `device` is in pinned memory.
+  bool copy_if_pinned(const Tensor& to, const Tensor& from, const Tensor& device);
   // Room in the ring for a dense copy of `piece`, in the slot that is current afterwards.
   Tensor reserve(const Tensor& piece);
   void start_copy(const Tensor& to, const Tensor& from, cudaMemcpyKind direction);
@@ -28,6 +31,7 @@ class Transfers {
   Streams& streams_;
   PinnedMemory ring_;
   std::array<Event, kSlots> copied_;  // For each slot, the last copy that uses it.
+  Event caught_up_ = make_event();
   int64_t slot_ = 0;
   int64_t used_bytes_ = 0;
 };

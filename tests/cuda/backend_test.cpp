@@ -69,6 +69,7 @@ TEST_F(CudaBackend, DescribesItsGpu) {
   EXPECT_THAT(info.name, ContainsRegex(R"(\(sm_[0-9]+\), [0-9a-f]{4}:)"));
   EXPECT_THAT(info.identity, ContainsRegex("^GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"));
   EXPECT_FALSE(info.host_memory);
+  EXPECT_GT(info.memory_bytes, int64_t{1} << 30);
   EXPECT_EQ(info.runs_bf16, info.name.find("sm_75") == std::string::npos);
   EXPECT_GT(gpu->peak_flops(DType::kFp32), 0);
   EXPECT_GT(gpu->peak_flops(DType::kFp16), gpu->peak_flops(DType::kFp32));
@@ -80,6 +81,27 @@ TEST_F(CudaBackend, GoesOnWorkingAfterMemoryRanOut) {
   EXPECT_EQ(reinterpret_cast<uintptr_t>(values->data) % 256, 0);
   gpu->run(op::AddBias{*values, *DeviceTensor(*gpu, counting(3))});
   EXPECT_THAT(values.download(), ElementsAre(0, 2, 4));
+}
+
+TEST_F(CudaBackend, WorksOnPinnedMemoryInPlaceAndInOrder) {
+  EXPECT_EQ(gpu->allocate_pinned(int64_t{1} << 44), nullptr);
+  constexpr int64_t kBytes = 12 * sizeof(float);
+  const std::shared_ptr<void> memory(gpu->allocate_pinned(kBytes), [&](void* p) { gpu->release_pinned(p, kBytes); });
+  EXPECT_EQ(reinterpret_cast<uintptr_t>(memory.get()) % 256, 0);
+  const Tensor pinned = Tensor::dense(memory.get(), DType::kFp32, 4, 3);
+  const auto row = [&](int64_t index) { return pinned.slice_rows({index, index + 1}); };
+  const DeviceTensor device(*gpu, std::vector<float>{7, 8, 9});
+
+  gpu->run(op::Zero{pinned});
+  gpu->upload(row(0), view_of(counting(3)));
+  gpu->run(op::Copy{row(1), *device});
+  gpu->run(op::Copy{row(2), row(0)});
+  gpu->run(op::Scale{row(2), row(2), 2});
+  gpu->run(op::Copy{*device, row(2)});
+  std::vector<float> host(12);
+  gpu->download(view_of(host).reshaped(4, 3), pinned);
+  EXPECT_THAT(host, ElementsAre(0, 1, 2, 7, 8, 9, 0, 2, 4, 0, 0, 0));
+  EXPECT_THAT(device.download(), ElementsAre(0, 2, 4));
 }
 
 TEST_F(CudaBackend, LeavesTheHostSideFreeAfterAnUpload) {

@@ -1,6 +1,7 @@
 // The table of cases, CUDA against the CPU.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <set>
 #include <string>
 #include <vector>
@@ -62,6 +63,31 @@ TEST_P(CudaOperation, RepeatsBitForBit) {
   first.reserve(cases.size());
   for (const Case& c : cases) first.push_back(run_case(c, *gpu));
   for (size_t i = cases.size(); i-- > 0;) EXPECT_TRUE(run_case(cases[i], *gpu) == first[i]) << cases[i].name;
+}
+
+// Three steps of three operations: one that is held back, one that is captured, and one that is replayed.
+TEST(CudaOperations, GiveTheSameBitsWhenTheyRecur) {
+  const auto gpu = module_under_test().open(0);
+  const auto repeat = [&](const Case& c, bool recurring) {
+    Operands operands(*gpu, c.layout);
+    const Operation operation = c.prepare(operands);
+    for (int step = 0; step < 3; ++step) {
+      gpu->set_recurring(recurring);
+      for (int i = 0; i < 3; ++i) run(*gpu, operation);
+      gpu->set_recurring(false);
+    }
+    return operands.download();
+  };
+  for (const char* name :
+       {"zero/fp16/33x64", "copy/fp16/33x64_from_fp16", "copy/fp16/5x7_from_fp32", "scale/fp16/5x7_add",
+        "dequantize/fp16/5x7_double", "add_bias/fp16/5x7", "gather_rows/fp16/5x7", "scatter_add_rows/fp16/5x7",
+        "norm_forward/fp16/5x7_in_place", "group_norm_forward/fp16/1x7_by7", "rotary/fp16/d24_first6",
+        "activation_forward/fp16/5x7_fused", "matmul/fp16/nn_add_64x64x64", "quantised_matmul/fp16/half_blocks_double",
+        "attention_forward/fp16/decode_d16_long_window"}) {
+    const auto c = std::ranges::find(all_cases(), name, &Case::name);
+    ASSERT_NE(c, all_cases().end()) << name;
+    EXPECT_TRUE(repeat(*c, true) == repeat(*c, false)) << name;
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Table, CudaOperation, testing::ValuesIn(operation_names()),

@@ -28,7 +28,7 @@ cudaError_t launch_grid(dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t
 }
 
 void expect_device_pointer(const void* pointer) {
-  if (pointer != nullptr && !is_device_pointer(pointer)) kernel_fault("a kernel was given a host pointer");
+  if (pointer != nullptr && !kernels_reach(pointer)) kernel_fault("a kernel was given a host pointer");
 }
 
 }  // namespace preftune::emulator

@@ -11,7 +11,7 @@ namespace preftune::emulator {
 // Queues the grid on the stream, unless its shape is beyond the emulated GPU's limits.
 cudaError_t launch_grid(dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream, std::function<void()> kernel);
 
-// A fault unless the pointer is null or in device memory.
+// A fault unless the pointer is null or in device or pinned memory.
 void expect_device_pointer(const void* pointer);
 
 }  // namespace preftune::emulator

@@ -114,10 +114,12 @@ bool free_device(void* memory) {
 }
 
 // The address just past an allocation counts, since an empty slice may start there.
-bool is_device_pointer(const void* pointer) { return holds(device_allocations, pointer, 0); }
+bool kernels_reach(const void* pointer) { return is_device_range(pointer, 0) || is_pinned_range(pointer, 0); }
 bool is_device_range(const void* first, size_t bytes) { return holds(device_allocations, first, bytes); }
 
-void* allocate_pinned(size_t bytes) { return map(pinned_allocations, bytes, PROT_READ | PROT_WRITE); }
+void* allocate_pinned(size_t bytes) {
+  return bytes > kDeviceBytes ? nullptr : map(pinned_allocations, bytes, PROT_READ | PROT_WRITE);
+}
 bool free_pinned(void* memory) { return unmap(pinned_allocations, memory) > 0; }
 bool is_pinned_range(const void* first, size_t bytes) { return holds(pinned_allocations, first, bytes); }
 

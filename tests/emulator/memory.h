@@ -22,6 +22,7 @@ void* allocate_device(size_t bytes);
 // False if `memory` is not the start of an allocation.
 bool free_device(void* memory);
 
+// Always open to the host. Null if it is larger than the device.
 void* allocate_pinned(size_t bytes);
 bool free_pinned(void* memory);
 bool is_pinned_range(const void* first, size_t bytes);

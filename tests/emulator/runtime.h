@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <string_view>
 
@@ -15,7 +16,19 @@ void enqueue(cudaStream_t stream, std::function<void()> work);
 // Runs all that is queued on a stream, and as much of other streams as it waits for.
 void drain(cudaStream_t stream);
 
-bool is_device_pointer(const void* pointer);
+// While a stream is being captured, a call that a graph could not repeat is refused, which also spoils the capture.
+bool capturing();
+cudaError_t refuse_in_capture();
+
+// How often the host has queued work by itself, and a whole graph.
+struct Launches {
+  int64_t single = 0;
+  int64_t graphs = 0;
+};
+Launches launches();
+
+// Device memory or pinned memory.
+bool kernels_reach(const void* pointer);
 
 // Whether all these bytes lie in one live allocation.
 bool is_device_range(const void* first, size_t bytes);

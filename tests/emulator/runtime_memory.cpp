@@ -10,37 +10,56 @@
 using namespace preftune::emulator;
 
 cudaError_t cudaMalloc(void** devPtr, size_t size) {
+  if (capturing()) return refuse_in_capture();
   *devPtr = size == 0 ? nullptr : allocate_device(size);
   return size == 0 || *devPtr != nullptr ? cudaSuccess : refuse("the device is full", cudaErrorMemoryAllocation);
 }
 
 cudaError_t cudaFree(void* devPtr) {
+  if (capturing()) return refuse_in_capture();
   if (devPtr == nullptr) return cudaSuccess;
   cudaDeviceSynchronize();
   return free_device(devPtr) ? cudaSuccess : refuse("cudaFree takes what cudaMalloc gave");
 }
 
 cudaError_t cudaMallocHost(void** ptr, size_t size) {
+  if (capturing()) return refuse_in_capture();
   *ptr = size == 0 ? nullptr : allocate_pinned(size);
-  return cudaSuccess;
+  return size == 0 || *ptr != nullptr ? cudaSuccess : refuse("the host is full", cudaErrorMemoryAllocation);
 }
 
 cudaError_t cudaFreeHost(void* ptr) {
+  if (capturing()) return refuse_in_capture();
   if (ptr == nullptr) return cudaSuccess;
   cudaDeviceSynchronize();
   return free_pinned(ptr) ? cudaSuccess : refuse("cudaFreeHost takes what cudaMallocHost gave");
 }
 
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* ptr) {
+  *attributes = {};
+  if (is_device_range(ptr, 1)) attributes->type = cudaMemoryTypeDevice;
+  if (is_pinned_range(ptr, 1)) attributes->type = cudaMemoryTypeHost;
+  return cudaSuccess;
+}
+
 cudaError_t cudaMemsetAsync(void* devPtr, int value, size_t count, cudaStream_t stream) {
   if (count == 0) return cudaSuccess;
-  if (!is_device_range(devPtr, count)) return refuse("cudaMemsetAsync must stay inside one allocation");
+  if (!is_device_range(devPtr, count) && !is_pinned_range(devPtr, count)) {
+    return refuse("cudaMemsetAsync must stay inside one allocation");
+  }
   enqueue(stream, [=] { std::memset(devPtr, value, count); });
   return cudaSuccess;
 }
 
 cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t count, cudaMemcpyKind kind, cudaStream_t stream) {
+  if (kind == cudaMemcpyDefault) {
+    const bool to_device = is_device_range(dst, 1);
+    const cudaMemcpyKind from_device = to_device ? cudaMemcpyDeviceToDevice : cudaMemcpyDeviceToHost;
+    const cudaMemcpyKind from_host = to_device ? cudaMemcpyHostToDevice : cudaMemcpyHostToHost;
+    kind = is_device_range(src, 1) ? from_device : from_host;
+  }
   if (kind != cudaMemcpyHostToDevice && kind != cudaMemcpyDeviceToHost && kind != cudaMemcpyDeviceToDevice) {
-    return refuse("a copy must name its direction, and involve the device", cudaErrorInvalidMemcpyDirection);
+    return refuse("a copy must involve the device, or it blocks the host", cudaErrorInvalidMemcpyDirection);
   }
   if (count == 0) return cudaSuccess;
   const bool to_host = kind == cudaMemcpyDeviceToHost;
@@ -56,13 +75,15 @@ cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t count, cudaMemcpy
   if (source < target + count && target < source + count) return refuse("the sides of a copy must not overlap");
 
   // Pageable memory is read, or written, before the call returns. Pinned memory is touched when the copy runs.
-  if (from_host && !is_pinned_range(src, count)) {
+  const bool pageable = (from_host && !is_pinned_range(src, count)) || (to_host && !is_pinned_range(dst, count));
+  if (pageable && capturing()) return refuse_in_capture();
+  if (pageable && from_host) {
     enqueue(stream,
             [dst, staged = std::vector(source, source + count)] { std::memcpy(dst, staged.data(), staged.size()); });
     return cudaSuccess;
   }
   enqueue(stream, [=] { std::memcpy(dst, src, count); });
-  if (to_host && !is_pinned_range(dst, count)) drain(stream);
+  if (pageable) drain(stream);
   return cudaSuccess;
 }
 

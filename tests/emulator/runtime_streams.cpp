@@ -1,10 +1,12 @@
-// The CUDA runtime's streams and events. Work runs only when the host waits for it, and then no more of it than the
-// wait covers, so a missing dependency leaves a result unwritten.
+// The CUDA runtime's streams, events and graphs. Work runs only when the host waits for it, and then no more of it than
+// the wait covers, so a missing dependency leaves a result unwritten.
 #include <cstdint>
 #include <deque>
 #include <map>
 #include <memory>
+#include <optional>
 #include <utility>
+#include <vector>
 
 #include "base/error.h"
 #include "emulator/memory.h"
@@ -43,12 +45,39 @@ struct CUevent_st {
   uint64_t position = 0;
 };
 
+struct CUgraph_st {
+  std::vector<std::function<void()>> work;
+};
+
+// It has its own copy, which a launch keeps alive.
+struct CUgraphExec_st {
+  std::shared_ptr<const CUgraph_st> graph;
+};
+
 namespace preftune::emulator {
 namespace {
 
 // The null handle is the default stream, which non-blocking streams do not wait for.
 std::map<cudaStream_t, std::shared_ptr<CUstream_st>> streams{{nullptr, std::make_shared<CUstream_st>()}};
 std::map<cudaEvent_t, std::unique_ptr<CUevent_st>> events;
+std::map<cudaGraph_t, std::unique_ptr<CUgraph_st>> graphs;
+std::map<cudaGraphExec_t, std::unique_ptr<CUgraphExec_st>> executables;
+
+struct Capture {
+  cudaStream_t stream = nullptr;
+  CUgraph_st graph;
+  bool spoilt = false;
+};
+std::optional<Capture> capture;
+Launches launch_counts;
+
+template <class T>
+T* keep(std::map<T*, std::unique_ptr<T>>& alive, T value) {
+  auto made = std::make_unique<T>(std::move(value));
+  T* const handle = made.get();
+  alive.emplace(handle, std::move(made));
+  return handle;
+}
 
 const std::shared_ptr<CUstream_st>& live(cudaStream_t stream) {
   require(streams.contains(stream), "the stream is alive");
@@ -62,7 +91,20 @@ CUevent_st& live(cudaEvent_t event) {
 
 }  // namespace
 
-void enqueue(cudaStream_t stream, std::function<void()> work) { live(stream)->queue.push_back(std::move(work)); }
+void enqueue(cudaStream_t stream, std::function<void()> work) {
+  if (capture && capture->stream == stream) return capture->graph.work.push_back(std::move(work));
+  ++launch_counts.single;
+  live(stream)->queue.push_back(std::move(work));
+}
+
+bool capturing() { return capture.has_value(); }
+
+cudaError_t refuse_in_capture() {
+  capture->spoilt = true;
+  return refuse("this call cannot be made while a stream is being captured", cudaErrorStreamCaptureUnsupported);
+}
+
+Launches launches() { return launch_counts; }
 
 void drain(cudaStream_t stream) { live(stream)->run_until(live(stream)->end()); }
 
@@ -95,19 +137,25 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   return cudaSuccess;
 }
 
-cudaError_t cudaStreamQuery(cudaStream_t stream) { return live(stream)->poll(live(stream)->end()); }
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  if (capturing()) return refuse_in_capture();
+  return live(stream)->poll(live(stream)->end());
+}
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  if (capturing()) return refuse_in_capture();
   drain(stream);
   return cudaSuccess;
 }
 
 cudaError_t cudaDeviceSynchronize() {
+  if (capturing()) return refuse_in_capture();
   for (const auto& [handle, stream] : streams) drain(handle);
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned int flags) {
+  if (capturing()) return refuse_in_capture();
   if (flags != 0) return refuse("cudaStreamWaitEvent is emulated without flags");
   // The wait is for the event as it stands now: recording it again changes nothing.
   if (live(event).stream) enqueue(stream, [now = *event] { now.stream->run_until(now.position); });
@@ -116,9 +164,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned int flags) {
   if (flags != cudaEventDisableTiming) return refuse("only events without timing are emulated");
-  auto made = std::make_unique<CUevent_st>();
-  *event = made.get();
-  events.emplace(*event, std::move(made));
+  *event = keep(events, {});
   return cudaSuccess;
 }
 
@@ -127,10 +173,53 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  if (capturing()) return refuse_in_capture();
   live(event) = {live(stream), live(stream)->end()};
   return cudaSuccess;
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
+  if (capturing()) return refuse_in_capture();
   return live(event).stream ? event->stream->poll(event->position) : cudaSuccess;
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
+  if (mode != cudaStreamCaptureModeThreadLocal) return refuse("only thread-local capture is emulated");
+  if (stream == nullptr) return refuse("the default stream cannot be captured", cudaErrorStreamCaptureUnsupported);
+  if (capture) return refuse("a stream is being captured already", cudaErrorIllegalState);
+  capture = Capture{live(stream).get()};
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* pGraph) {
+  *pGraph = nullptr;
+  if (!capture || capture->stream != stream) return refuse("the stream is not being captured", cudaErrorIllegalState);
+  Capture ended = *std::exchange(capture, std::nullopt);
+  if (ended.spoilt) return refuse("an earlier call has spoilt the capture", cudaErrorStreamCaptureInvalidated);
+  *pGraph = keep(graphs, std::move(ended.graph));
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+  return graphs.erase(graph) == 1 ? cudaSuccess : refuse("the graph is not alive");
+}
+
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* pGraphExec, cudaGraph_t graph, unsigned long long flags) {
+  if (flags != 0 || !graphs.contains(graph)) return refuse("only a live graph is instantiated, and without flags");
+  *pGraphExec = keep(executables, {std::make_shared<CUgraph_st>(*graph)});
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graphExec) {
+  return executables.erase(graphExec) == 1 ? cudaSuccess : refuse("the executable graph is not alive");
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t graphExec, cudaStream_t stream) {
+  if (capturing()) return refuse_in_capture();
+  if (!executables.contains(graphExec)) return refuse("the executable graph is not alive");
+  ++launch_counts.graphs;
+  live(stream)->queue.emplace_back([graph = graphExec->graph] {
+    for (const std::function<void()>& work : graph->work) work();
+  });
+  return cudaSuccess;
 }

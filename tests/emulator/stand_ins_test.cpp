@@ -93,11 +93,39 @@ TEST_F(StandIns, TheRuntimeRefusesBadArguments) {
   EXPECT_EQ(cudaMemcpyAsync(device + 1, pinned, kBytes, cudaMemcpyHostToDevice, stream), cudaErrorInvalidValue);
   EXPECT_EQ(cudaMemcpyAsync(device + 1, device, 8, cudaMemcpyDeviceToDevice, stream), cudaErrorInvalidValue);
   EXPECT_EQ(cudaMemcpy2DAsync(device, 4, pinned, 8, 8, 2, cudaMemcpyHostToDevice, stream), cudaErrorInvalidPitchValue);
-  EXPECT_EQ(cudaMemsetAsync(pinned, 0, 4, stream), cudaErrorInvalidValue);
+  EXPECT_EQ(cudaMemsetAsync(pinned + 1, 0, kBytes, stream), cudaErrorInvalidValue);
+  EXPECT_EQ(cudaMemcpyAsync(pinned + 1, pinned, 4, cudaMemcpyDefault, stream), cudaErrorInvalidMemcpyDirection);
   EXPECT_EQ(cudaFree(device + 1), cudaErrorInvalidValue);
   EXPECT_EQ(cudaSetDevice(1), cudaErrorInvalidDevice);
   EXPECT_EQ(cudaGetLastError(), cudaErrorInvalidDevice);
   EXPECT_EQ(cudaGetLastError(), cudaSuccess);
+}
+
+TEST_F(StandIns, CapturedWorkRunsOnlyWhenItsGraphIsLaunched) {
+  cudaGraph_t graph = nullptr;
+  cudaGraphExec_t executable = nullptr;
+  ASSERT_EQ(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), cudaSuccess);
+  put(1, stream);
+  ASSERT_EQ(cudaStreamEndCapture(stream, &graph), cudaSuccess);
+  ASSERT_EQ(cudaGraphInstantiateWithFlags(&executable, graph, 0), cudaSuccess);
+  ASSERT_EQ(cudaGraphDestroy(graph), cudaSuccess);
+  EXPECT_TRUE(std::isnan(get(stream)));
+
+  ASSERT_EQ(cudaGraphLaunch(executable, stream), cudaSuccess);
+  ASSERT_EQ(cudaGraphExecDestroy(executable), cudaSuccess);
+  EXPECT_EQ(get(stream), 1);
+  EXPECT_EQ(cudaGraphLaunch(executable, stream), cudaErrorInvalidValue);
+}
+
+TEST_F(StandIns, WaitingOrAllocatingSpoilsACapture) {
+  cudaGraph_t graph = nullptr;
+  void* memory = nullptr;
+  ASSERT_EQ(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), cudaSuccess);
+  EXPECT_EQ(cudaEventQuery(event), cudaErrorStreamCaptureUnsupported);
+  EXPECT_EQ(cudaMalloc(&memory, 4), cudaErrorStreamCaptureUnsupported);
+  EXPECT_EQ(cudaStreamEndCapture(stream, &graph), cudaErrorStreamCaptureInvalidated);
+  EXPECT_EQ(graph, nullptr);
+  EXPECT_EQ(cudaStreamQuery(stream), cudaSuccess);
 }
 
 TEST_F(StandIns, CublasLtHoldsTheCallerToTheAlignmentThatItPromised) {

@@ -1,0 +1,268 @@
+// Attention with one query in each segment, which is bound by reading the cache. A block takes up to 8 query heads of
+// one key-value head, and one share of the segment's keys. A team of lanes reads a key once for all those heads, and
+// keeps a softmax of its own. The teams' results are merged in order, and then the shares'.
+//
+// Only the device reads the segments, so the launches stay the same while the keys grow.
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "cuda/attention_kernels.h"
+#include "cuda/attention_walk.cuh"
+#include "cuda/reduce.cuh"
+
+namespace preftune::cuda {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kColumns = 8;  // Of a head, in one lane.
+constexpr int kMostHeads = 8;
+// A few blocks for each multiprocessor of a large GPU. It is a constant so that every GPU sums in the same order.
+constexpr int kWantedBlocks = 512;
+constexpr int kMostShares = 64;
+constexpr int kFewestKeysInShare = 128;
+static_assert(kMaxAttentionHeadSize <= kLanes * kColumns);
+static_assert(int64_t{kWantedBlocks} * kMostHeads * (kMaxAttentionHeadSize + 2) * sizeof(float) <= kScratchBytes);
+
+struct DecodePlan {
+  AttentionPlan attention;
+  int kv_heads;
+  int bundles;  // Blocks that share the heads of a group.
+  int shares;
+  int team_lanes;
+  bool aligned;
+  // With several shares: [segment, head, share, head_size + 2], the sums and then the largest score and the total.
+  float* partial;
+
+  __device__ float* partial_of(int64_t segment, int head, int share) const {
+    return partial + ((segment * attention.heads + head) * shares + share) * (attention.head_size + 2);
+  }
+};
+
+// The positions that a segment's query sees, cut into shares. Those beyond `used` are empty.
+struct VisibleKeys {
+  __device__ VisibleKeys(const DecodePlan& plan, const op::Segment& segment)
+      : end(segment.prefix_count + segment.key_count),
+        begin(max(0, end - plan.attention.window)),
+        in_share(max(kFewestKeysInShare, (end - begin + plan.shares - 1) / plan.shares)),
+        used((end - begin + in_share - 1) / in_share) {}
+
+  int end;
+  int begin;
+  int in_share;
+  int used;
+};
+
+__device__ __forceinline__ float exp_of(float x) { return fast_exp2(x * 1.44269504F); }
+
+// One column of one head: `total` and `sum` are in units of exp(largest).
+struct Merged {
+  float largest;
+  float total;
+  float sum;
+};
+
+template <class Part>
+__device__ __forceinline__ Merged merge(int count, const Part& part) {
+  Merged all{kLowestScore, 0, 0};
+  for (int i = 0; i < count; ++i) all.largest = fmaxf(all.largest, part(i).largest);
+  for (int i = 0; i < count; ++i) {
+    const Merged one = part(i);
+    const float weight = exp_of(one.largest - all.largest);
+    all.total += weight * one.total;
+    all.sum += weight * one.sum;
+  }
+  return all;
+}
+
+template <class T>
+struct Results {
+  __device__ void write(const AttentionPlan& plan, int row, int head, int col, const Merged& merged) const {
+    *out.at(row, plan.column(head) + col) = static_cast<T>(merged.sum / merged.total);
+    if (col == 0) *log_sum_exp.at(head, row) = merged.largest + logf(merged.total);
+  }
+
+  Matrix<T> out;
+  Matrix<float> log_sum_exp;
+};
+
+// A team's softmax for one head. A lane has its own columns of the query and of the sums.
+struct Head {
+  template <class T, int kKeys>
+  __device__ void add(float (&scores)[kKeys], const Vector<T, kColumns> (&values)[kKeys]) {
+    const float before = largest;
+#pragma unroll
+    for (const float score : scores) largest = fmaxf(largest, score);
+    const float kept = exp_of(before - largest);
+    total *= kept;
+#pragma unroll
+    for (float& sum : sums.values) sum *= kept;
+#pragma unroll
+    for (int key = 0; key < kKeys; ++key) {
+      const float weight = exp_of(scores[key] - largest);
+      total += weight;
+#pragma unroll
+      for (int i = 0; i < kColumns; ++i) sums[i] += weight * static_cast<float>(values[key].elements[i]);
+    }
+  }
+
+  Pack<kColumns> query;
+  Pack<kColumns> sums{};
+  float largest = kLowestScore;
+  float total = 0;
+};
+
+// The scores of all heads and keys at once, so that their shuffles overlap.
+template <class T, int kHeads, int kKeys>
+__device__ __forceinline__ void score(float (&scores)[kHeads][kKeys], const DecodePlan& plan,
+                                      const Head (&heads)[kHeads], const Vector<T, kColumns> (&keys)[kKeys]) {
+  const auto for_each = [&](const auto& body) {
+#pragma unroll
+    for (int i = 0; i < kHeads * kKeys; ++i) body(scores[i % kHeads][i / kHeads], i % kHeads, i / kHeads);
+  };
+  for_each([&](float& dot, int head, int key) {
+    dot = 0;
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i) dot += heads[head].query[i] * static_cast<float>(keys[key].elements[i]);
+  });
+  for (int distance = plan.team_lanes / 2; distance > 0; distance /= 2) {
+    for_each([&](float& dot, int, int) { dot += __shfl_xor_sync(0xFFFFFFFF, dot, distance); });
+  }
+  if (plan.attention.capped) for_each([&](float& dot, int, int) { dot = tanhf(plan.attention.inner_scale * dot); });
+  for_each([&](float& dot, int, int) { dot *= plan.attention.outer_scale; });
+}
+
+// Shared memory is [team, head, padded head size] of sums, and then [team, head, 2] of largest scores and totals.
+constexpr size_t shared_bytes(int heads, int team_lanes) {
+  return (kThreads * kColumns + 2 * kThreads / team_lanes) * heads * sizeof(float);
+}
+
+// Neighbouring blocks read the same keys, or other heads of the same rows.
+template <class T, int kHeads>
+__global__ void __launch_bounds__(kThreads)
+    decode_share(DecodePlan plan, Results<T> results, Matrix<T> q, Matrix<T> k, Matrix<T> v) {
+  constexpr int kKeys = kHeads == kMostHeads || sizeof(T) == 4 ? 2 : 4;  // In flight, as registers allow.
+  const AttentionPlan& attention = plan.attention;
+  const int share = blockIdx.y;
+  const int kv_head = blockIdx.x / plan.bundles % plan.kv_heads;
+  const int index = blockIdx.x / plan.bundles / plan.kv_heads;
+  const op::Segment segment = attention.data[index];
+  const VisibleKeys visible(plan, segment);
+  const int group_begin = kv_head * attention.group_size - attention.head_offset;
+  const int first_head = max(group_begin, 0) + static_cast<int>(blockIdx.x % plan.bundles) * kHeads;
+  const int head_count = min(min(group_begin + attention.group_size, attention.heads) - first_head, kHeads);
+  if (share >= visible.used || head_count <= 0) return;
+
+  const int teams = kThreads / plan.team_lanes;
+  const int team = threadIdx.x / plan.team_lanes;
+  const int col = threadIdx.x % plan.team_lanes * kColumns;
+  const auto load_head = [&](Matrix<T> from, int row, int head, bool wanted) {
+    return load_first<kColumns>(from.at(row, attention.column(head) + col), wanted ? attention.head_size - col : 0,
+                                plan.aligned);
+  };
+  Head heads[kHeads];
+#pragma unroll
+  for (int head = 0; head < kHeads; ++head) {
+    const auto query = load_head(q, segment.query_begin, first_head + head, head < head_count);
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i) heads[head].query[i] = static_cast<float>(query.elements[i]);
+  }
+
+  const int begin = visible.begin + share * visible.in_share;
+  const int end = min(begin + visible.in_share, visible.end);
+  for (int first = begin; first < end; first += kKeys * teams) {
+    Vector<T, kColumns> keys[kKeys];
+    Vector<T, kColumns> values[kKeys];
+#pragma unroll
+    for (int key = 0; key < kKeys; ++key) {
+      const int at = first + key * teams + team;
+      const int row =
+          at + (at < segment.prefix_count ? segment.prefix_begin : segment.key_begin - segment.prefix_count);
+      keys[key] = load_head(k, row, kv_head, at < end);
+      values[key] = load_head(v, row, kv_head, at < end);
+    }
+    float scores[kHeads][kKeys];
+    score(scores, plan, heads, keys);
+#pragma unroll
+    for (int head = 0; head < kHeads; ++head) {
+#pragma unroll
+      for (int key = 0; key < kKeys; ++key) {
+        if (first + key * teams + team >= end) scores[head][key] = -INFINITY;
+      }
+      heads[head].add(scores[head], values);
+    }
+  }
+
+  float* const sums = dyn_smem<float>();
+  auto* const statistics = reinterpret_cast<float2*>(sums + kThreads * kColumns * kHeads);
+  const int padded = plan.team_lanes * kColumns;
+#pragma unroll
+  for (int head = 0; head < kHeads; ++head) {
+    store_anywhere(sums + (team * kHeads + head) * padded + col, heads[head].sums);
+    if (col == 0) statistics[team * kHeads + head] = {heads[head].largest, heads[head].total};
+  }
+  __syncthreads();
+  for (int i = threadIdx.x; i < head_count * attention.head_size; i += kThreads) {
+    const int head = i / attention.head_size;
+    const int column = i % attention.head_size;
+    const Merged merged = merge(teams, [&](int other) {
+      const int at = other * kHeads + head;
+      return Merged{statistics[at].x, statistics[at].y, sums[at * padded + column]};
+    });
+    if (plan.shares == 1) {
+      results.write(attention, segment.query_begin, first_head + head, column, merged);
+      continue;
+    }
+    float* const partial = plan.partial_of(index, first_head + head, share);
+    partial[column] = merged.sum;
+    if (column > 0) continue;
+    partial[attention.head_size] = merged.largest;
+    partial[attention.head_size + 1] = merged.total;
+  }
+}
+
+// A block for each head of each segment, and a thread for each column.
+template <class T>
+__global__ void decode_merge(DecodePlan plan, Results<T> results) {
+  const int size = plan.attention.head_size;
+  const int head = blockIdx.x % plan.attention.heads;
+  const int index = blockIdx.x / plan.attention.heads;
+  const op::Segment segment = plan.attention.data[index];
+  const Merged merged = merge(VisibleKeys(plan, segment).used, [&](int share) {
+    const float* partial = plan.partial_of(index, head, share);
+    return Merged{partial[size], partial[size + 1], partial[threadIdx.x]};
+  });
+  results.write(plan.attention, segment.query_begin, head, threadIdx.x, merged);
+}
+
+}  // namespace
+
+void decode_attention(const op::AttentionForward& forward, const Context& context) {
+  const op::Attention& attention = forward.attention;
+  if (attention.q.empty()) return;
+  const auto segments = static_cast<int64_t>(attention.segments.size());
+  const int heads_at_once = attention.group_size <= kMostHeads / 2 ? kMostHeads / 2 : kMostHeads;
+  const auto kv_heads = static_cast<int>(attention.k.cols / attention.head_size);
+  const auto bundles = static_cast<int>(ceil_div(attention.group_size, heads_at_once));
+  const int64_t blocks = segments * kv_heads * bundles;
+  const int64_t most_shares = std::min<int64_t>(kMostShares, ceil_div(attention.k.rows, kFewestKeysInShare));
+  const DecodePlan plan{
+      .attention = AttentionPlan(attention),
+      .kv_heads = kv_heads,
+      .bundles = bundles,
+      .shares = static_cast<int>(std::clamp<int64_t>(kWantedBlocks / blocks, 1, most_shares)),
+      .team_lanes = static_cast<int>(std::bit_ceil<uint64_t>(ceil_div(attention.head_size, kColumns))),
+      .aligned = attention.head_size % kColumns == 0 && rows_aligned(kColumns, {attention.q, attention.k, attention.v}),
+      .partial = static_cast<float*>(context.scratch)};
+
+  with_type(attention.q.dtype, [&]<class T>() {
+    const Results<T> results{forward.out, forward.log_sum_exp};
+    launch(heads_at_once == kMostHeads ? decode_share<T, kMostHeads> : decode_share<T, kMostHeads / 2>,
+           dim3(blocks, plan.shares), kThreads, shared_bytes(heads_at_once, plan.team_lanes), context.stream, plan,
+           results, attention.q, attention.k, attention.v);
+    if (plan.shares == 1) return;
+    launch(decode_merge<T>, segments * plan.attention.heads, attention.head_size, 0, context.stream, plan, results);
+  });
+}
+
+}  // namespace preftune::cuda

@@ -1,0 +1,163 @@
+// When the back end launches a graph, which only the emulator can count, and that it never launches a stale one.
+#include "cuda/replay.h"
+
+#include <gmock/gmock.h>
+
+#include <cstring>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "base/error.h"
+#include "cuda/cuda_backend.h"
+#include "emulator/runtime.h"
+
+namespace preftune::cuda {
+namespace {
+
+using testing::Each;
+using testing::ElementsAre;
+using testing::Pair;
+
+class GraphReplay : public testing::Test {
+ protected:
+  Tensor on_device(const Tensor& host) {
+    Tensor tensor = host;
+    tensor.data = gpu->allocate(host.bytes());
+    memory.emplace_back(tensor.data, [this, bytes = host.bytes()](void* data) { gpu->release(data, bytes); });
+    gpu->upload(tensor, host);
+    return tensor;
+  }
+  Tensor floats(const std::vector<float>& values) { return on_device(view_of(values)); }
+
+  std::vector<float> values_of(const Tensor& tensor) const {
+    std::vector<float> values(tensor.size());
+    gpu->download(view_of(values), tensor);
+    return values;
+  }
+
+  // The single launches of a step, and its graphs.
+  std::pair<int64_t, int64_t> step(const std::function<void()>& work) const {
+    const emulator::Launches before = emulator::launches();
+    gpu->set_recurring(true);
+    work();
+    gpu->set_recurring(false);
+    const emulator::Launches after = emulator::launches();
+    return {after.single - before.single, after.graphs - before.graphs};
+  }
+
+  void add(const Tensor& to, float amount, int times) const {
+    for (int i = 0; i < times; ++i) gpu->run(op::Scale{to, one, amount, true});
+  }
+
+  std::unique_ptr<Backend> gpu = make_backend(0);
+  std::vector<std::shared_ptr<void>> memory;
+  Tensor one = floats({1});
+  Tensor total = floats({0});
+};
+
+TEST_F(GraphReplay, AStepIsOneGraphFromItsSecondTime) {
+  const auto work = [&] { add(total, 1, 5); };
+  EXPECT_THAT(step(work), Pair(5, 0));
+  EXPECT_THAT(step(work), Pair(0, 1));
+  gpu->upload(one, view_of(std::vector<float>{10}));
+  EXPECT_THAT(step(work), Pair(0, 1));
+  EXPECT_THAT(values_of(total), ElementsAre(60));
+}
+
+TEST_F(GraphReplay, AChangedArgumentIsNotReplayed) {
+  const Tensor other = floats({0, 0});
+  for (int i = 0; i < 2; ++i) step([&] { add(total, 1, 3); });
+  EXPECT_THAT(step([&] { add(total, 1, 2), add(total, 100, 1); }), Pair(3, 0));
+  EXPECT_THAT(step([&] { add(total, 1, 2), add(other.slice_cols({1, 2}), 1, 1); }), Pair(3, 0));
+  EXPECT_THAT(step([&] { add(total, 1, 4); }), Pair(4, 0));
+  EXPECT_THAT(step([&] { add(total, 1, 3); }), Pair(0, 1));
+  EXPECT_THAT(values_of(total), ElementsAre(117));
+  EXPECT_THAT(values_of(other), ElementsAre(0, 1));
+}
+
+TEST_F(GraphReplay, TransfersCollectivesAndOtherOperationsKeepTheirPlaces) {
+  const auto group = gpu->connect({0, 1, [](auto) {}, [](auto, double) {}});
+  const Tensor gathered = floats({0});
+  const Tensor squared = floats({0});
+  for (const int64_t graphs : {0, 4, 4}) {
+    const auto work = [&] {
+      gpu->upload(total, view_of(std::vector<float>{1}));
+      add(total, 1, 3);
+      EXPECT_THAT(values_of(total), ElementsAre(4));
+      add(total, 2, 3);
+      group->all_gather(gathered, total);
+      add(total, 3, 3);
+      gpu->run(op::SumSquares{squared, total});
+      add(total, 4, 3);
+    };
+    EXPECT_EQ(step(work).second, graphs);
+    EXPECT_THAT(values_of(gathered), ElementsAre(10));
+    EXPECT_THAT(values_of(squared), ElementsAre(19 * 19));
+    EXPECT_THAT(values_of(total), ElementsAre(31));
+  }
+}
+
+TEST_F(GraphReplay, AttentionIsReplayedWhileItsKeysGrow) {
+  // With equal scores, the result is the mean of the values, which count the rows.
+  constexpr int kKeys = 300;
+  std::vector<float> counting(kKeys);
+  for (int i = 0; i < kKeys; ++i) counting[i] = static_cast<float>(i);
+  const Tensor v = floats(counting).reshaped(kKeys, 1);
+  const Tensor q = floats({0});
+  const Tensor log_sum_exp = floats({0});
+  std::vector<int32_t> words(7);
+  const Tensor device_segments = on_device(view_of(words));
+  const auto attend_to = [&](int32_t keys) {
+    return step([&] {
+      std::vector<op::Segment> segments{{0, 1, 0, keys}};
+      std::memcpy(words.data(), segments.data(), sizeof(op::Segment));
+      gpu->upload(device_segments, view_of(words));
+      gpu->run(op::AttentionForward{total, log_sum_exp, {q, v, v, segments, device_segments, 1}});
+      segments[0].key_count = -1;  // The host's copy is free again.
+      add(total, 1, 2);
+    });
+  };
+  for (const int32_t keys : {1, 3, 129, 299}) {
+    EXPECT_EQ(attend_to(keys).second, keys > 1);
+    EXPECT_THAT(values_of(total), ElementsAre((keys - 1) / 2 + 2));
+  }
+  EXPECT_THROW(attend_to(kKeys + 1), Error);
+}
+
+TEST_F(GraphReplay, ALongStepIsSeveralGraphs) {
+  const auto work = [&] { add(total, 1, 2 * Replay::kLongestList + 1); };
+  step(work);
+  EXPECT_THAT(step(work), Pair(1, 2));
+  EXPECT_THAT(values_of(total), ElementsAre(4 * Replay::kLongestList + 2));
+}
+
+TEST_F(GraphReplay, GraphsAreForgottenWhenThereAreTooManyOrMemoryIsFreed) {
+  const auto work = [&] { add(total, 1, 3); };
+  step(work);
+  step([&] {
+    for (size_t i = 0; i < Replay::kMostOperations; ++i) gpu->run(op::Scale{.scale = static_cast<float>(i)});
+  });
+  EXPECT_THAT(step(work), Pair(3, 0));
+  EXPECT_THAT(step(work), Pair(0, 1));
+  floats({0});
+  memory.pop_back();
+  EXPECT_THAT(step(work), Pair(3, 0));
+  EXPECT_THAT(values_of(total), Each(12));
+}
+
+TEST(Signature, SeesEachFieldOfANestedOperationButNoPadding) {
+  const auto bytes_of = [](const op::QuantisedMatmul& op) {
+    Signature signature;
+    signature.add(op);
+    return signature.bytes();
+  };
+  op::QuantisedMatmul changed;
+  changed.weight.scale_offset = 1;
+  EXPECT_NE(bytes_of(changed), bytes_of({}));
+  // Seven tensors, two indices and the offset.
+  EXPECT_EQ(bytes_of({}).size(), 7 * (4 * sizeof(int64_t) + sizeof(DType)) + 2 * sizeof(int64_t) + sizeof(float));
+}
+
+}  // namespace
+}  // namespace preftune::cuda
