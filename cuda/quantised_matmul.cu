@@ -106,7 +106,7 @@ struct Sums<float> {
 };
 
 template <class T, bool kRegular>
-__global__ void __launch_bounds__(kMostWarps* kLanes)
+__global__ void __launch_bounds__(kMostWarps* kLanes, 2)
     quantised_matmul(Matrix<T> out, Matrix<T> in, Nf4Matrix weight, Extents extents) {
   __shared__ float table[kNf4Codes.size()];
   __shared__ float of_warp[kMostWarps][kInputRows][kWeightRows];

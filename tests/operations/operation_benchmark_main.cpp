@@ -1,4 +1,4 @@
-// Times each operation of a training step, on a CPU or a GPU.
+// Times each operation of a training step and of a decode step, on a CPU or a GPU.
 #include <boost/program_options.hpp>
 #include <ctime>
 #include <iostream>

@@ -87,6 +87,26 @@ std::vector<Timing> timing_cases(ModelSize size, DType dtype) {
   add("attention_forward", "pairs", attention_forward(dtype, attention), 4 * scores * q, 2 * tokens * (q + kv) * t);
   add("attention_backward", "pairs", attention_backward(dtype, attention), 10 * scores * q, 4 * tokens * (q + kv) * t);
 
+  // Decoding. Only the head's weight is too large for a CPU's cache, as all of a model's weights are together.
+  for (const int32_t rows : {1, 8, 16, 32}) {
+    add_product(fmt::format("decode_head_{}_rows", rows),
+                {rows, model.vocabulary, model.hidden, false, true, false, true});
+  }
+  for (const int32_t rows : {1, 8}) {
+    const Product p{rows, 2 * model.intermediate, model.hidden};
+    add("quantised_matmul", fmt::format("decode_{}_rows", rows), quantised_matmul(dtype, p, {0, p.k}, true),
+        2.0 * p.m * p.n * p.k, p.n * p.k * 33 / 64 + p.m * (p.n + p.k) * t);
+  }
+  constexpr int32_t kSamples = 8;
+  constexpr int32_t kKeys = 150;  // In a prompt, and in each of its answers.
+  for (const int32_t prompts : {1, 4, 32}) {
+    AttentionShape step = attention;
+    step.segments = decode_segments(prompts, kSamples, kKeys, kKeys);
+    step.fused = false;
+    add("attention_forward", fmt::format("decode_{}_rows", prompts * kSamples), attention_forward(dtype, step),
+        8.0 * prompts * kSamples * kKeys * q, 2 * prompts * (kSamples + 1) * kKeys * kv * t);
+  }
+
   const Shape stream{dtype, tokens, model.hidden};
   const Shape inner{dtype, tokens, model.intermediate};
   const int64_t in_stream = tokens * model.hidden;

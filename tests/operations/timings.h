@@ -1,4 +1,4 @@
-// The operations of one training step, at the sizes of a real model.
+// The operations of a training step and of a decode step, at the sizes of a real model.
 #pragma once
 
 #include <cstdint>
