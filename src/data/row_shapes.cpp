@@ -61,7 +61,8 @@ class Shaper {
       : record_(record),
         encoder_(encoder),
         settings_(settings),
-        renderer_(record, encoder.chat_template(), settings.assistant_only_loss) {}
+        renderer_(record, encoder.chat_template(),
+                  settings.shape == RowShape::kCompletion && settings.assistant_only_loss) {}
 
   ShapedRows shape() && {
     const bool pair = suits(record_, RowShape::kPair, "");

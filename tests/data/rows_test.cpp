@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "data/encoder.h"
 #include "data/row_files.h"
 #include "data/row_shapes.h"
 #include "support/errors.h"
@@ -12,17 +13,6 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 using testing::ElementsAre;
-
-constexpr const char* kTemplate =
-    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content or m.tool_calls[0].name }}</s>{% endfor %}"
-    "{% if add_generation_prompt %}[assistant]{% endif %}";
-
-RowEncoder make_encoder(const char* source = kTemplate, int64_t vocabulary = 301) {
-  Tokenizer tokenizer(PREFTUNE_SOURCE_DIR "/tests/conformance/models/llama");
-  std::optional<ChatTemplate> chat_template;
-  if (source != nullptr) chat_template.emplace(source, "the test's template", tokenizer);
-  return {std::move(tokenizer), std::move(chat_template), vocabulary, 1};
-}
 
 // The prompt, the chosen and the rejected answer, as the model sees them.
 std::vector<std::string> parts(const char* json, const RowEncoder& encoder = make_encoder()) {
