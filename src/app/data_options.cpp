@@ -1,5 +1,6 @@
 #include "app/data_options.h"
 
+#include <algorithm>
 #include <array>
 
 #include "app/read_settings.h"
@@ -15,26 +16,30 @@ constexpr int64_t kUsualPromptLength = 512;
 
 // clang-format off
 constexpr auto kRows = std::to_array<Option>({
-    {"dataset_name", kText, "", kRecipe, "A JSON Lines file, or a folder of splits. Required for training."},
-    {"dataset_train_split", kText, "train", kRecipe, "The split of that folder to train on."},
+    {"dataset_name", kText, "", kRecipe | kScore,
+     "A JSON Lines file, or a folder of splits. Required for training."},
+    {"dataset_train_split", kText, "train", kRecipe | kScore, "The split of that folder to train on."},
     {"dataset_test_split", kText, "test", kRecipe, "The split of that folder to hold out, if it has one."},
     {"eval_dataset_name", kText, "", kRecipe, "A held-out file of the same kind, or a folder with the test split.", "",
      "eval_dataset eval_file validation_file"},
     {"eval_fraction", kStepsOrZero, "0", kRecipe,
      "Hold out this share of the training rows, or from 1 this many. The seed draws them.", "",
      "val_set_size test_size"},
-    {"max_length", kSize, "1024", kRecipe, "The most tokens in a prompt and one answer. Longer rows are cut."},
-    {"max_prompt_length", kSize, "auto", kRecipe,
+    {"max_length", kSize, "1024", kRecipe | kScore,
+     "The most tokens in a prompt and one answer. Longer rows are cut."},
+    {"max_prompt_length", kSize, "auto", kRecipe | kScore,
      "What a prompt keeps of its newest tokens when a row is too long. auto: half of max_length. For ppo and grpo it "
      "is the longest prompt, and auto is 512, or max_length if that is changed.", "auto"},
     {"max_replies", kSize, "5", kRecipe, "How many of a ranking's replies are kept, from the best.", "", "", "reward"},
-    {"dataset_text_field", kText, "text", kRecipe, "The column that holds a whole text or conversation.", "", "", "sft"},
+    {"dataset_text_field", kText, "text", kRecipe, "The column that holds a whole text or conversation.", "", "",
+     "sft"},
     {"completion_only_loss", kBoolean, "true", kRecipe, "Where a row is a prompt and a completion, score only the "
      "completion.", "", "", "sft"},
     {"assistant_only_loss", kBoolean, "false", kRecipe, "Score only the assistant's turns of a conversation.", "", "",
      "sft"},
     {"shuffle", kBoolean, "true", kRecipe, "Draw a new order of the rows for each epoch."},
-    {"skip_bad_rows", kBoolean, "false", kRecipe, "Name and leave out malformed rows, instead of refusing the file."},
+    {"skip_bad_rows", kBoolean, "false", kRecipe | kScore,
+     "Name and leave out malformed rows, instead of refusing the file."},
     {"dump", kBoolean, "false", kData, "Print a JSON line for each row, with prompt_ids and the ids of its answers."},
 });
 // clang-format on
@@ -105,7 +110,8 @@ DatasetSettings dataset_settings(const Options& options, RowShape shape) {
   if (settings.max_replies < 2) options.refuse("max_replies", "but a ranking needs two replies.");
   refuse_split_of_file(options, "dataset_train_split", settings.train_file);
   settings.test_split = test_split(options, settings);
-  for (const std::string& name : split_words(options.find("objective", "").words)) {
+  for (const std::string& name :
+       split_words(std::ranges::find(objective_options(), "objective", &Option::name)->words)) {
     settings.objectives[name] = objective_kind(name).shape;
   }
   return settings;

@@ -123,7 +123,7 @@ def test_a_folder_gives_its_splits_in_order_on_any_ranks(tmp_path):
         {"eval_fraction": 0.1, "dataset_test_split": "dev"},
         {"dataset_test_split": "dev"},
         {"dataset_train_split": "dev"},
-        {"objective": "reward", "max_replies": 1},
+        {"max_replies": 1},
         {"objective": "dpo", "assistant_only_loss": True},
     ],
 )
@@ -157,7 +157,7 @@ def as_conversation(row):
         (read_lines(COMPLETIONS), {}),
         (read_lines(COMPLETIONS), {"completion_only_loss": False}),
         ([as_conversation(row) for row in read_lines(COMPLETIONS)], {}),
-        ([{"body": row["rejected"]} for row in ROWS], {"dataset_text_field": "body", "max_length": 20}),
+        ([{"text": row["rejected"]} for row in ROWS], {"max_length": 20}),
         (CHATS, {}),
         (CHATS, {"assistant_only_loss": True, "max_length": 60}),
     ],
