@@ -120,6 +120,7 @@ Cuts cut_to_fit(Row& row, const LengthLimits& limits) {
 
 Cuts cut_for_reward(Row& row, const LengthLimits& limits) {
   Tokens ends;
+  ends.reserve(row.answers.size());
   for (const Tokens& answer : row.answers) ends.push_back(answer.back());
   const Cuts cuts = cut_to_fit(row, limits);
   for (size_t i = 0; i < ends.size(); ++i) row.answers[i].back() = ends[i];

@@ -94,6 +94,7 @@ void RowRenderer::add_whole(RowText& text, const Json& messages) const {
 
 RowText RowRenderer::from_conversations(const Json& given, const Answers& answers) const {
   std::vector<Json> sides;
+  sides.reserve(answers.size());
   for (const Json* answer : answers) sides.push_back(as_messages(*answer, "assistant"));
   Json prompt = Json::array();
   // Many data sets repeat the question as a string beside whole conversations, which then say it all.

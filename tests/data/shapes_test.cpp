@@ -156,6 +156,7 @@ TEST(Dataset, AllThatBearsOnTheLossReachesOtherRanksAndTheFingerprint) {
 
 TEST(Dataset, OfEachThousandPairsTheRejectedAnswersComeLast) {
   std::vector<Row> rows;
+  rows.reserve(2004);
   for (int64_t i = 0; i < 2004; ++i) rows.push_back({.line = i / 2 + 1, .desirable = i % 2 == 0});
   part_pairs(rows);
   std::vector<int64_t> seen;
