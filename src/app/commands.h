@@ -8,6 +8,8 @@ namespace preftune {
 
 void run_train(const World& world, const Options& options);
 void run_eval(const World& world, const Options& options);
+void run_plan(const World& world, const Options& options);
+void run_score(const World& world, const Options& options);
 void run_data(const World& world, const Options& options);
 void run_generate(const World& world, const Options& options);
 

@@ -2,8 +2,10 @@
 #include "app/read_settings.h"
 #include "base/log.h"
 #include "base/output.h"
+#include "train/job_rows.h"
 #include "train/load_dataset.h"
 #include "train/metrics_log.h"
+#include "train/planner.h"
 #include "train/reference.h"
 
 namespace preftune {
@@ -12,30 +14,46 @@ void run_eval(const World& world, const Options& options) {
   JobSettings settings;
   world.together([&] {
     settings = job_settings(options);
-    if (!settings.data.has_held_out()) options.required("dataset_name");
+    if (settings.data.eval_file.empty()) options.required("dataset_name");
     if (options.given("resume_from_checkpoint")) {
       log_warning("resume_from_checkpoint is for training; this evaluates {}.", settings.model.name_or_path);
     }
   });
   // The reference is packed as the policy is, so that equal models give equal scores.
   settings.rows_per_micro_batch = settings.eval_rows_per_micro_batch;
-  const Runtime runtime(world, settings.runtime);
+  const std::unique_ptr<Objective> objective = make_objective(settings.objective);
+  Hardware hardware(world, settings.runtime);
   const ModelSource source = open_model(world, settings.model);
   const std::optional<ModelSource> reference = open_reference(world, settings, source);
   Dataset dataset =
       load_dataset(world, source, settings.data, settings.data.has_held_out() ? Part::kHeldOut : Part::kTraining);
+  const int64_t count = std::ssize(dataset.rows);
+  const std::optional<Dataset> mismatched = mismatched_rows(*objective, settings.data, dataset, count);
+
+  Trial plan;
+  world.together([&] {
+    const std::optional<Blueprint> second = reference ? std::optional(Blueprint(*reference)) : std::nullopt;
+    plan = plan_to_run({{settings},
+                        hardware.device().compute_type(),
+                        Blueprint(source),
+                        second,
+                        Workload::of(dataset, nullptr, count)},
+                       hardware.machine());
+  });
+  const Runtime runtime(std::move(hardware), plan.layout);
+  reserve_memory(runtime, plan.usage);
   LoadedModel model(runtime, source);
+  model.decoder.reserve_positions(plan.positions);
   runtime.announce();
 
-  const std::unique_ptr<Objective> objective = make_objective(settings.objective);
   const Batch rows = all_rows(dataset);
   if (objective->needs_reference()) {
     if (!reference) {
       log_warning("the model is its own reference, so all rewards are 0. Name another with ref_model_name_or_path.");
     }
-    score_reference(runtime, settings, reference, model, {rows}, nullptr);
+    score_reference(runtime, settings, reference, model, unscored({rows}), nullptr);
   }
-  const Metrics metrics = BatchRunner(runtime, settings, source.config).evaluate(model.decoder, *objective, rows);
+  const Metrics metrics = BatchRunner(runtime.place(), settings, model).evaluate(*objective, rows);
   if (world.is_first()) print_result(metrics_json(metrics));
 }
 

@@ -36,7 +36,8 @@ constexpr auto kAdapters = std::to_array<Option>({
      "target_modules"},
     {"lora_modules_to_save", kList, "", kRecipe, "The embedding, the head or norms, to be trained whole and saved too.",
      "", "modules_to_save"},
-    {"lora_task_type", kWord, "causal_lm", kRecipe, "What the adapter is for.", "causal_lm"},
+    {"lora_task_type", kWord, "causal_lm", kRecipe, "What the adapter is for. A reward model's is always seq_cls.",
+     "causal_lm seq_cls"},
     {"load_in_4bit", kBoolean, "false", kRuns, "Quantise the layers' matrices while they load (QLoRA)."},
     {"bnb_4bit_quant_type", kWord, "nf4", kRuns, "The 4-bit format.", "nf4"},
     {"bnb_4bit_use_double_quant", kBoolean, "false", kRuns, "Quantise the scales too, which saves 0.37 bits a weight.", "",
@@ -49,12 +50,18 @@ constexpr auto kAdapters = std::to_array<Option>({
 });
 
 constexpr auto kOptimiser = std::to_array<Option>({
-    {"optim", kWord, "adamw_torch", kRecipe, "Both names mean AdamW with fp32 master weights and moments.",
-     "adamw_torch adamw_torch_fused"},
+    {"optim", kWord, "adamw_torch", kRecipe,
+     "AdamW on fp32 master weights. The names with 8bit keep the moments in a byte each. Nothing is ever paged.",
+     "adamw_torch adamw_torch_fused paged_adamw_32bit adamw_bnb_8bit adamw_8bit paged_adamw_8bit"},
+    {"offload_optimizer", kBoolean, "false", kRecipe,
+     "Keep the moments, and in 16 bits the master weights, in pinned host memory."},
     {"learning_rate", kNonNegative, "1e-6", kRecipe, "The rate after warm-up.", "", "",
      "* sft=2e-5 reward=1e-4 ppo=3e-6"},
     {"lr_scheduler_type", kWord, "linear", kRecipe, "How the rate changes. constant has no warm-up.",
-     "linear cosine constant constant_with_warmup"},
+     "linear cosine cosine_with_min_lr constant constant_with_warmup"},
+    {"min_lr", kNonNegative, "", kRecipe, "Where a linear or cosine decay ends, if not at 0.", "", "min_learning_rate"},
+    {"min_lr_rate", kBelowOne, "", kRecipe, "The same, as a share of learning_rate.", "", "cosine_min_lr_ratio"},
+    {"warmup_ratio", kBelowOne, "0", kRecipe, "The share of the run that is warm-up, unless warmup_steps is set."},
     {"warmup_steps", kStepsOrZero, "0", kRecipe, "Steps over which the rate rises from 0; below 1, a share of the run."},
     {"weight_decay", kNonNegative, "0", kRecipe, "Decoupled decay of matrices. Biases and norm weights get none."},
     {"adam_beta1", kBelowOne, "0.9", kRecipe, "The decay of the first moment."},
@@ -64,30 +71,64 @@ constexpr auto kOptimiser = std::to_array<Option>({
 });
 
 constexpr auto kBatches = std::to_array<Option>({
-    {"num_train_epochs", kPositive, "3", kRecipe, "Passes over the rows."},
+    {"num_train_epochs", kPositive, "3", kRecipe, "Passes over the rows; need not be whole."},
     {"max_steps", kInteger, "-1", kRecipe, "If positive, the length of the run, in place of num_train_epochs."},
     {"global_batch_size", kSize, "auto", kRecipe,
      "Rows in a step. auto: that of the resumed run, else per_device_train_batch_size x gradient_accumulation_steps x "
      "ranks.", "auto"},
     {"per_device_train_batch_size", kSize, "8", kRecipe, "The most rows in a micro-batch."},
     {"gradient_accumulation_steps", kSize, "1", kRecipe, "A factor of the global batch, when that is auto."},
-    {"per_device_eval_batch_size", kSize, "8", kRecipe, "The most rows in a micro-batch of an evaluation."},
-    {"micro_batch_tokens", kSize, "auto", kRecipe,
-     "The most tokens in a micro-batch of several rows. It changes memory and speed, not results. auto: 1024 on a CPU, "
-     "8192 on a GPU.", "auto"},
+    {"per_device_eval_batch_size", kSize, "8", kRecipe | kScore, "The most rows in a micro-batch of an evaluation."},
 });
 
 constexpr auto kHardware = std::to_array<Option>({
     {"device", kWord, "auto", kRuns, "auto: cuda if there is a GPU.", "auto cpu cuda"},
     {"precision", kWord, "auto", kRuns,
-     "The type of products and activations. auto: bf16 where there are units for it, else fp32. fp16 cannot train.",
-     "auto fp32 bf16 fp16"},
-    {"tensor_parallel_size", kSize, "auto", kRuns, "Ranks that share one copy of the model. auto: 1.", "auto"},
-    {"zero_stage", kWord, "auto", kRecipe, "Each data-parallel rank keeps all its optimiser state.", "auto 0"},
-    {"recompute", kWord, "auto", kRecipe, "Activations are kept for the backward pass.", "auto none"},
+     "The type of products and activations. auto: bf16 where there are units for it, else fp16 on a GPU and fp32 on a "
+     "CPU. fp16 trains with dynamic loss scaling.", "auto fp32 bf16 fp16"},
+    {"device_memory", kBytes, "auto", kRecipe,
+     "What one rank may use, with CUDA's own needs. auto: all of its GPU, or its share of the host's memory.", "auto"},
     {"collectives", kWord, "auto", kRuns, "auto: nccl on GPUs. Under mpi, ranks may share a GPU.", "auto nccl mpi"},
     {"collective_timeout", kPositive, "300", kRuns,
      "Seconds in a collective before the missing ranks are named and the job ends. Loading and saving have no limit."},
+});
+
+constexpr auto kLayout = std::to_array<Option>({
+    {"tensor_parallel_size", kSize, "auto", kRuns,
+     "Ranks that share one copy of the model. auto, here and below: the planner's choice; 1 for generate and score.", "auto"},
+    {"zero_stage", kWord, "auto", kRecipe | kScore,
+     "Divide among data ranks: 1 the optimiser's state, 2 the gradients too, 3 the weights too.", "auto 0 1 2 3"},
+    {"zero_group_size", kSize, "auto", kRecipe,
+     "How many neighbouring data ranks divide one copy of that state. auto: all of them, or those of a node.", "auto",
+     "zero_hpz_partition_size"},
+    {"recompute", kWord, "auto", kRecipe,
+     "What the backward pass computes again: selective for norms and activation functions, full for whole layers.",
+     "auto none selective full"},
+    {"sequence_parallel", kBoolean, "true", kRecipe, "Divide the tokens of norms and residuals over a tensor group."},
+    {"micro_batch_tokens", kSize, "auto", kRecipe | kScore,
+     "The most tokens in a micro-batch of several rows. auto: at most 1024 on a CPU, and 8192 on a GPU.", "auto"},
+    {"logit_chunk_tokens", kSize, "auto", kRecipe, "The most tokens whose logits exist at once. auto: 2048, or 256.", "auto"},
+    {"ranks", kSize, "1", kPlan, "The ranks of the planned job."},
+    {"ranks_per_node", kSize, "8", kPlan, "The most ranks on one node."},
+    {"gpu", kText, "", kPlan, "The card, such as T4, A40 or H100. It gives the rates, and the memory unless that is set."},
+    {"json", kBoolean, "false", kPlan, "Print the plan as one JSON object."},
+});
+
+constexpr auto kEvaluation = std::to_array<Option>({
+    {"eval_strategy", kWord, "auto", kRecipe,
+     "When to evaluate the held-out rows. auto: steps if eval_steps is set, else epoch.", "auto steps epoch no",
+     "evaluation_strategy"},
+    {"eval_steps", kSteps, "", kRecipe, "Steps between evaluations, by default logging_steps; below 1, a share of the run."},
+    {"eval_on_start", kBoolean, "false", kRecipe, "Evaluate before the first step too."},
+    {"eval_samples", kCount, "4", kRecipe, "Held-out prompts whose answers go to samples.jsonl at each evaluation.", "",
+     "eval_table_size", "orpo dpo cpo kto sft ppo grpo"},
+    {"eval_max_new_tokens", kSize, "64", kRecipe, "The most tokens in such an answer.", "", "", "orpo dpo cpo kto sft"},
+    {"load_best_model_at_end", kBoolean, "false", kRecipe,
+     "Save a checkpoint at each best evaluation, and write the best model in place of the last."},
+    {"metric_for_best_model", kText, "", kRecipe, "A held-out metric, by default the loss; for PPO and GRPO, the reward."},
+    {"greater_is_better", kWord, "auto", kRecipe, "auto: true unless that metric's name ends in loss.", "auto true false"},
+    {"early_stopping_patience", kSize, "", kRecipe, "Stop after so many evaluations in a row without a gain."},
+    {"early_stopping_threshold", kNonNegative, "0", kRecipe, "A gain must be more than this."},
 });
 
 constexpr auto kOutput = std::to_array<Option>({
@@ -103,11 +144,8 @@ constexpr auto kOutput = std::to_array<Option>({
     {"save_dtype", kWord, "auto", kRecipe | kMerge,
      "The type of the written model. auto: that of the input model; fp32 for an adapter.",
      "auto fp32 bf16 fp16"},
-    {"eval_strategy", kWord, "auto", kRecipe,
-     "When to evaluate the held-out file. auto: steps if eval_steps is set, else epoch.", "auto steps epoch no",
-     "evaluation_strategy"},
-    {"eval_steps", kSteps, "", kRecipe, "Steps between evaluations, by default logging_steps."},
-    {"eval_on_start", kBoolean, "false", kRecipe, "Evaluate before the first step too."},
+    {"save_total_limit", kCount, "", kRecipe,
+     "If positive, keep only so many checkpoints. The newest and the best are always kept."},
     {"check", kBoolean, "false", kMerge, "Verify every checksum of the checkpoint."},
 });
 
@@ -126,6 +164,8 @@ std::span<const OptionGroup> option_groups() {
       OptionGroup{"Optimiser", kOptimiser},
       OptionGroup{"Batches", kBatches},
       OptionGroup{"Hardware", kHardware},
+      OptionGroup{"Layout", kLayout},
+      OptionGroup{"Evaluation", kEvaluation},
       OptionGroup{"Output", kOutput},
   };
   return groups;

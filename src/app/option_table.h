@@ -38,6 +38,7 @@ enum class ValueKind : uint8_t {
   kShare,        // A number in (0, 1].
   kSteps,        // A whole number of steps, or a share of the run below 1; not 0.
   kStepsOrZero,
+  kBytes,  // A positive number with a unit: "24GiB", "80GB".
 };
 
 struct Option {

@@ -18,12 +18,31 @@ namespace {
 constexpr double kLargestSize = std::numeric_limits<int32_t>::max();
 constexpr double kLargestInteger = 0x1p53;
 
+std::string lower_case(std::string text) {
+  std::ranges::transform(text, text.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  return text;
+}
+
 std::optional<double> parse_number(std::string_view text) {
   if (text.starts_with('+')) text.remove_prefix(1);
   double value = 0;
   const auto [end, failure] = std::from_chars(text.data(), text.data() + text.size(), value);
   if (failure != std::errc() || end != text.data() + text.size() || !std::isfinite(value)) return std::nullopt;
   return value;
+}
+
+std::optional<double> parse_bytes(std::string_view text) {
+  static const std::map<std::string_view, double> units{{"b", 1},        {"kib", 0x1p10}, {"mib", 0x1p20},
+                                                        {"gib", 0x1p30}, {"tib", 0x1p40}, {"kb", 1e3},
+                                                        {"mb", 1e6},     {"gb", 1e9},     {"tb", 1e12}};
+  const size_t unit = text.find_last_not_of("bikmgt") + 1;
+  const std::string_view digits = text.substr(0, unit);
+  const std::optional<double> number = parse_number(digits.substr(0, digits.find_last_not_of(' ') + 1));
+  const auto factor = units.find(text.substr(unit));
+  // A bare number is bytes, unless it is so small that a unit must have been forgotten.
+  if (number && unit == text.size() && *number >= 0x1p16) return number;
+  if (!number || factor == units.end()) return std::nullopt;
+  return *number * factor->second;
 }
 
 bool in_range(ValueKind kind, double value) {
@@ -60,9 +79,13 @@ std::optional<std::string> accepted(const Option& option, const std::string& val
     std::ranges::replace(word, ',', ' ');
     return word;
   }
-  std::ranges::transform(word, word.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  word = lower_case(word);
   const auto is_among = [&](std::string_view words) { return std::ranges::count(split_words(words), word) > 0; };
   if (is_among(option.words)) return word;
+  if (option.kind == ValueKind::kBytes) {
+    const std::optional<double> bytes = parse_bytes(word);
+    return bytes && *bytes >= 1 && *bytes < kLargestInteger ? std::optional(value) : std::nullopt;
+  }
   if (option.kind == ValueKind::kBoolean || option.kind == ValueKind::kWord) {
     if (is_among("true yes on 1")) word = "true";
     if (is_among("false no off 0")) word = "false";
@@ -118,6 +141,7 @@ std::string describe_values(const Option& option) {
       {ValueKind::kBelowOne, "a number from 0 and below 1"},
       {ValueKind::kShare, "a number above 0 and up to 1"},
       {ValueKind::kSteps, "a whole number from 1, or a share between 0 and 1"},
+      {ValueKind::kBytes, "a size with its unit, such as 24GiB or 80GB"},
       {ValueKind::kStepsOrZero, "a whole number from 0, or a share between 0 and 1"},
   };
   std::vector<std::string> choices = split_words(option.words);
@@ -207,6 +231,10 @@ void Options::refuse_those_of_other_objectives() const {
 }
 
 double Options::number(std::string_view name) const { return parse_number(text(name)).value(); }
+
+int64_t Options::bytes(std::string_view name) const {
+  return std::llround(parse_bytes(lower_case(text(name))).value());
+}
 
 std::optional<int64_t> Options::integer_unless_auto(std::string_view name) const {
   return text(name) == "auto" ? std::nullopt : std::optional(integer(name));

@@ -31,6 +31,7 @@ class Options {
   bool boolean(std::string_view name) const { return text(name) == "true"; }
   double number(std::string_view name) const;
   int64_t integer(std::string_view name) const { return static_cast<int64_t>(number(name)); }
+  int64_t bytes(std::string_view name) const;
   std::optional<int64_t> integer_unless_auto(std::string_view name) const;
 
   // Whether the chosen objective uses the option. True if none is chosen.

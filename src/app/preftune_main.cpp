@@ -30,9 +30,13 @@ void tokenize(const World& world, const Options& options) {
 }
 
 constexpr std::array kCommands{
-    CommandEntry{"train", kTrain, "[RECIPE.yaml] [--key value ...]", "Tunes a model on preference pairs.", run_train},
+    CommandEntry{"train", kTrain, "[RECIPE.yaml] [--key value ...]", "Tunes a model.", run_train},
+    CommandEntry{"plan", kPlan, "[RECIPE.yaml] --ranks N (--gpu NAME | --device_memory SIZE) [--json]",
+                 "Says whether and how a job fits, from config.json alone.", run_plan},
     CommandEntry{"eval", kEval, "[RECIPE.yaml] [--key value ...]",
-                 "Prints the objective's metrics on eval_dataset_name, or else dataset_name, as JSON.", run_eval},
+                 "Prints the objective's metrics on the held-out rows, or else on all, as JSON.", run_eval},
+    CommandEntry{"score", kScore, "--model_name_or_path MODEL --dataset_name FILE",
+                 "Prints a reward model's scores for each row, as JSON lines.", run_score},
     CommandEntry{"data", kData, "[RECIPE.yaml] [--dump]", "Checks the rows, and shows them as the model will see them.",
                  run_data},
     CommandEntry{"generate", kGenerate, "--model_name_or_path MODEL [--prompt TEXT]",

@@ -17,6 +17,7 @@ LoraSettings lora_settings(const Options& options) {
                                   .rslora = options.boolean("use_rslora"),
                                   .target_modules = split_words(options.text("lora_target_modules")),
                                   .modules_to_save = split_words(options.text("lora_modules_to_save"))}};
+  settings.asked.for_rewards = options.text("lora_task_type") == "seq_cls";
   const bool in_use = settings.enabled || !settings.model_dir.empty();
   for (const char* name :
        {"lora_r", "lora_alpha", "lora_dropout", "use_rslora", "lora_target_modules", "lora_modules_to_save"}) {
@@ -30,10 +31,10 @@ Interval interval(const std::string& strategy, double steps) {
   return {strategy == "epoch" ? Interval::Unit::kEpoch : Interval::Unit::kSteps, steps};
 }
 
-Interval evaluation_interval(const Options& options) {
+Interval evaluation_interval(const Options& options, const DatasetSettings& data) {
   std::string strategy = options.text("eval_strategy");
-  if (options.text("eval_dataset_name").empty()) {
-    const char* no_file = "but there are no held-out rows. Name their file with eval_dataset_name.";
+  if (!data.has_held_out()) {
+    const char* no_file = "but there are no held-out rows. Set eval_dataset_name, dataset_test_split or eval_fraction.";
     if (strategy == "steps" || strategy == "epoch") options.refuse("eval_strategy", no_file);
     if (strategy == "auto" && options.given("eval_steps")) options.refuse("eval_steps", no_file);
     if (options.boolean("eval_on_start")) options.refuse("eval_on_start", no_file);
@@ -41,6 +42,65 @@ Interval evaluation_interval(const Options& options) {
   }
   if (strategy == "auto") strategy = options.given("eval_steps") ? "steps" : "epoch";
   return interval(strategy, options.number(options.given("eval_steps") ? "eval_steps" : "logging_steps"));
+}
+
+BestModelSettings best_model_settings(const Options& options, const TrainSettings& train) {
+  std::string metric = options.text("metric_for_best_model");
+  if (metric.empty()) metric = train.job.data.shape == RowShape::kPrompt ? "reward" : "loss";
+  const std::string direction = options.text("greater_is_better");
+  BestModelSettings settings{.metric = metric.starts_with("eval_") ? metric : "eval_" + metric,
+                             .greater_is_better = direction == "auto" ? !metric.ends_with("loss") : direction == "true",
+                             .load_at_end = options.boolean("load_best_model_at_end"),
+                             .threshold = options.number("early_stopping_threshold")};
+  if (options.given("early_stopping_patience")) settings.patience = options.integer("early_stopping_patience");
+  if (settings.in_use() && train.evaluation.unit == Interval::Unit::kNever) {
+    options.refuse(settings.load_at_end ? "load_best_model_at_end" : "early_stopping_patience",
+                   "but nothing is evaluated during the run. Give it held-out rows and an eval_strategy.");
+  }
+  if (settings.load_at_end && train.saving.unit == Interval::Unit::kNever) {
+    options.refuse("load_best_model_at_end",
+                   "but save_strategy is no, and the best model waits in a checkpoint. Change one.");
+  }
+  if (!settings.patience && settings.threshold > 0)
+    options.refuse("early_stopping_threshold", "but early_stopping_patience is not set. Set it too.");
+  return settings;
+}
+
+double last_learning_rate(const Options& options) {
+  const std::string schedule = options.text("lr_scheduler_type");
+  const bool as_share = options.given("min_lr_rate");
+  const char* key = as_share ? "min_lr_rate" : "min_lr";
+  if (!options.given(key)) {
+    if (schedule == "cosine_with_min_lr")
+      options.refuse("lr_scheduler_type", "which needs min_lr or min_lr_rate. Set one.");
+    return 0;
+  }
+  if (as_share && options.given("min_lr")) options.refuse("min_lr", "and min_lr_rate is set too. Keep one of the two.");
+  if (schedule.starts_with("constant"))
+    options.refuse(key, "but a constant rate never falls. Remove it, or choose cosine or linear.");
+  const double rate = options.number(key) * (as_share ? options.number("learning_rate") : 1);
+  if (rate > options.number("learning_rate")) options.refuse(key, "which is above learning_rate. Lower it.");
+  return rate;
+}
+
+LayoutSettings layout_settings(const Options& options) {
+  const auto small = [&](const char* name) {
+    const std::optional<int64_t> value = options.integer_unless_auto(name);
+    return value ? std::optional(static_cast<int>(*value)) : std::nullopt;
+  };
+  const std::string recompute = options.text("recompute");
+  return {.tensor = small("tensor_parallel_size"),
+          .zero_stage = small("zero_stage"),
+          .zero_group = small("zero_group_size"),
+          .recompute = recompute == "auto" ? std::nullopt : std::optional(recompute_named(recompute)),
+          .micro_batch_tokens = options.integer_unless_auto("micro_batch_tokens"),
+          .logit_chunk = options.integer_unless_auto("logit_chunk_tokens"),
+          .sequence_parallel = options.boolean("sequence_parallel")};
+}
+
+Heads heads_for(const Options& options) {
+  if (options.command() == kScore || options.text("objective") == "reward") return Heads::kReward;
+  return options.text("objective") == "ppo" && options.command() != kEval ? Heads::kTokensAndValue : Heads::kTokens;
 }
 
 // Recipes for TRL often hold a key that another one overrides, so these get a note and not a refusal.
@@ -54,8 +114,16 @@ void note_overridden(const Options& options, const TrainSettings& settings) {
   note(settings.schedule == ScheduleKind::kConstant, "warmup_steps", "lr_scheduler_type");
   note(settings.saving.unit != Interval::Unit::kSteps, "save_steps", "save_strategy");
   note(settings.evaluation.unit != Interval::Unit::kSteps, "eval_steps", "eval_strategy");
-  note(settings.evaluation.unit == Interval::Unit::kNever && !settings.eval_on_start, "eval_dataset_name",
-       "eval_strategy");
+  for (const char* name : {"eval_dataset_name", "dataset_test_split"})
+    note(!settings.evaluates(), name, "eval_strategy");
+  note(settings.schedule == ScheduleKind::kConstant, "warmup_ratio", "lr_scheduler_type");
+  note(options.number("warmup_steps") > 0, "warmup_ratio", "warmup_steps");
+  for (const char* name : {"metric_for_best_model", "greater_is_better"})
+    note(!settings.best.in_use(), name, "load_best_model_at_end");
+  for (const char* name : {"eval_samples", "eval_max_new_tokens"}) {
+    if (!settings.evaluates() && options.changed(name))
+      log_warning("{} has no effect, because nothing is evaluated.", name);
+  }
 }
 
 std::optional<DType> precision_setting(const Options& options) {
@@ -87,9 +155,10 @@ std::optional<DType> dtype_unless_auto(const Options& options, std::string_view 
 RuntimeSettings runtime_settings(const Options& options) {
   RuntimeSettings settings{
       .precision = precision_setting(options),
-      .tensor_parallel_size = static_cast<int>(options.integer_unless_auto("tensor_parallel_size").value_or(1)),
+      .layout = layout_settings(options),
       .collective_timeout = options.number("collective_timeout"),
   };
+  if (options.text("device_memory") != "auto") settings.device_memory = options.bytes("device_memory");
   if (const std::string device = options.text("device"); device != "auto") {
     settings.device = device == "cpu" ? DeviceKind::kCpu : DeviceKind::kCuda;
   }
@@ -112,8 +181,11 @@ ModelSettings model_settings(const Options& options) {
           .lora = lora_settings(options),
           .load_in_4bit = options.boolean("load_in_4bit"),
           .double_quantised = options.boolean("bnb_4bit_use_double_quant"),
-          .training = options.command() == kTrain || options.command() == kData,
-          .dropout = !options.boolean("disable_dropout")};
+          .training = (options.command() & (kTrain | kData | kPlan)) != 0,
+          .dropout = !options.boolean("disable_dropout"),
+          .dropout_was_asked = options.changed("disable_dropout") && !options.boolean("disable_dropout"),
+          .residual_dropout = options.number("residual_dropout"),
+          .heads = heads_for(options)};
 }
 
 JobSettings job_settings(const Options& options) {
@@ -128,14 +200,14 @@ JobSettings job_settings(const Options& options) {
           .data = dataset_settings(options),
 
           .rows_per_micro_batch = options.integer("per_device_train_batch_size"),
-          .eval_rows_per_micro_batch = options.integer("per_device_eval_batch_size"),
-          .micro_batch_tokens = options.integer_unless_auto("micro_batch_tokens")};
+          .eval_rows_per_micro_batch = options.integer("per_device_eval_batch_size")};
 }
 
 TrainSettings train_settings(const Options& options) {
   static const std::map<std::string, ScheduleKind> schedules{
       {"linear", ScheduleKind::kLinear},
       {"cosine", ScheduleKind::kCosine},
+      {"cosine_with_min_lr", ScheduleKind::kCosine},
       {"constant", ScheduleKind::kConstant},
       {"constant_with_warmup", ScheduleKind::kConstantWithWarmup}};
   TrainSettings settings{
@@ -153,20 +225,25 @@ TrainSettings train_settings(const Options& options) {
                 .beta2 = options.number("adam_beta2"),
                 .epsilon = options.number("adam_epsilon"),
                 .weight_decay = options.number("weight_decay"),
-                .max_grad_norm = options.number("max_grad_norm")},
+                .max_grad_norm = options.number("max_grad_norm"),
+                .eight_bits = options.text("optim").ends_with("8bit"),
+                .memory = options.boolean("offload_optimizer") ? Memory::kPinned : Memory::kDevice},
       .schedule = schedules.at(options.text("lr_scheduler_type")),
       .learning_rate = options.number("learning_rate"),
-      .warmup_steps = options.number("warmup_steps"),
+      .last_learning_rate = last_learning_rate(options),
+      .warmup_steps = options.number(options.number("warmup_steps") > 0 ? "warmup_steps" : "warmup_ratio"),
       .logging = interval("steps", options.number("logging_steps")),
       .saving = interval(options.text("save_strategy"), options.number("save_steps")),
-      .evaluation = evaluation_interval(options),
+
       .eval_on_start = options.boolean("eval_on_start"),
+      .eval_samples = options.integer("eval_samples"),
+      .eval_max_new_tokens = options.integer("eval_max_new_tokens"),
   };
-  options.required("dataset_name");
-  if (settings.job.runtime.precision == DType::kFp16) {
-    options.refuse(options.given("bnb_4bit_compute_dtype") ? "bnb_4bit_compute_dtype" : "precision",
-                   "in which gradients underflow, as there is no loss scaling. Use bf16 or fp32.");
-  }
+  if (options.command() == kTrain) options.required("dataset_name");
+  settings.evaluation = evaluation_interval(options, settings.job.data);
+  settings.best = best_model_settings(options, settings);
+  if (options.given("save_total_limit") && options.integer("save_total_limit") > 0)
+    settings.save_total_limit = options.integer("save_total_limit");
   note_overridden(options, settings);
   return settings;
 }

@@ -23,11 +23,24 @@ YAML::Node load(const std::filesystem::path& file) {
   return documents[0];
 }
 
+// transformers keeps the schedule's own keys one level down.
+std::vector<std::pair<YAML::Node, YAML::Node>> entries_of(const YAML::Node& recipe) {
+  std::vector<std::pair<YAML::Node, YAML::Node>> entries;
+  for (const auto& entry : recipe) {
+    if (entry.first.Scalar() == "lr_scheduler_kwargs" && (entry.second.IsMap() || entry.second.IsNull())) {
+      for (const auto& inner : entry.second) entries.emplace_back(inner.first, inner.second);
+    } else {
+      entries.emplace_back(entry.first, entry.second);
+    }
+  }
+  return entries;
+}
+
 }  // namespace
 
 void read_recipe(const std::filesystem::path& file, Options& options) {
   std::map<std::string_view, int> line_of;
-  for (const auto& entry : load(file)) {
+  for (const auto& entry : entries_of(load(file))) {
     const int line = entry.first.Mark().line + 1;
     const std::string origin = fmt::format("{}, line {}", file.string(), line);
     const std::string& key = entry.first.Scalar();

@@ -10,9 +10,10 @@ namespace {
 Options resolved(Options options, const TrainSettings& settings, const Trainer& trainer) {
   const auto pin = [&](const char* name, const auto& value) { options.set(name, fmt::format("{}", value), "the run"); };
   pin("precision", name_of(trainer.runtime().device().compute_type()));
-  pin("tensor_parallel_size", settings.job.runtime.tensor_parallel_size);
-  pin("zero_stage", 0);
-  pin("recompute", "none");
+  const Layout& layout = trainer.runtime().layout();
+  pin("tensor_parallel_size", layout.tensor);
+  pin("zero_stage", layout.zero_stage);
+  pin("recompute", name_of(layout.recompute));
   pin("global_batch_size", trainer.global_batch_size());
   pin("gradient_accumulation_steps", 1);
   pin("max_prompt_length", settings.job.data.limits.prompt);

@@ -36,7 +36,8 @@ struct MicroBatchLimits {
   int64_t tokens = 0;  // A longer row is a micro-batch of its own.
 };
 
-// The micro-batches of data rank `rank`. All ranks get nearly the same number of tokens; some may get no rows.
+// The micro-batches of data rank `rank`, the largest first. All ranks get nearly the same number of tokens, in the same
+// number of micro-batches of nearly one size, so that they can also keep in step. Some of those may have no rows.
 std::vector<Batch> deal(const Batch& batch, int ranks, int rank, const MicroBatchLimits& limits);
 
 }  // namespace preftune

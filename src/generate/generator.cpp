@@ -57,7 +57,7 @@ class PassRunner {
   // Every pass calls the decoder and the head once, even with no source, since each may gather weights.
   Buffer logits_of(const Pass& pass, const KeyValueCache* cache) {
     if (pass.decodes) device_.backend().set_recurring(true);
-    const Decoder::Record record = decoder_.forward(pass.tokens, Decoder::Keep::kOutputOnly, cache);
+    const Decoder::Record record = decoder_.forward(pass.tokens, Keep::kOutputOnly, cache);
     if (pass.decodes) device_.backend().set_recurring(false);
     return decoder_.head().logits(record.hidden(), pass.sources);
   }

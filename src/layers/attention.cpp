@@ -84,11 +84,12 @@ Buffer Attention::forward(const Tensor& in, const TokenLayout& layout, const Cac
   record.mixed = device_.activations(in.rows, query_width_);
   record.log_sum_exp = device_.empty(DType::kFp32, heads_.query.size(), in.rows);
   device_.run(op::AttentionForward{record.mixed, record.log_sum_exp, describe(record.qkv, visible, layout)});
-  return out_.forward(record.mixed, layout.dropout_keys, record.out);
+  return layout.split.sum(out_.forward(record.mixed, layout.dropout_keys, record.out));
 }
 
-Buffer Attention::backward(Record record, const TokenLayout& layout, const Tensor& out_gradient) const {
-  const Buffer mixed_gradient = out_.backward(record.out, out_gradient);
+Buffer Attention::backward(Record record, const TokenLayout& layout, const Tensor& in,
+                           const Tensor& out_gradient) const {
+  Buffer mixed_gradient = out_.backward(record.out, record.mixed, out_gradient);
   record.out = {};
   const Buffer qkv_gradient = device_.activations(record.qkv.rows, record.qkv.cols);
   const Buffer scratch = device_.empty(DType::kFp32, heads_.query.size(), record.qkv.rows);
@@ -101,12 +102,15 @@ Buffer Attention::backward(Record record, const TokenLayout& layout, const Tenso
                                     .out = record.mixed,
                                     .log_sum_exp = record.log_sum_exp,
                                     .attention = describe(record.qkv, keys_and_values(record.qkv), layout)});
+  mixed_gradient = {};
+  record.mixed = {};
+  record.qkv = {};
   rotate(qkv_gradient, layout, /*inverse=*/true);
   if (q_norm_) {
     q_norm_->backward(gradients.q, queries(record.before_norms), gradients.q);
     k_norm_->backward(gradients.k, keys(record.before_norms), gradients.k);
   }
-  return qkv_.backward(record.project, qkv_gradient);
+  return qkv_.backward(record.project, in, qkv_gradient, &layout.split);
 }
 
 }  // namespace preftune

@@ -37,6 +37,7 @@ struct HeadShare {
 
 // Where the tokens of one pass stand. It serves all layers.
 struct TokenLayout {
+  TokenSplit split;
   std::span<const op::Segment> segments;
   Buffer device_segments;
   Buffer positions;
@@ -67,9 +68,9 @@ class Attention {
 
   int64_t cache_width() const { return 2 * key_width_; }
 
-  // `in`, the result and the gradients are [tokens, hidden]. `cache` may be null.
+  // `in` and `out_gradient` are [tokens, hidden]; the results are this rank's rows of such. `cache` may be null.
   Buffer forward(const Tensor& in, const TokenLayout& layout, const CacheAccess* cache, Record& record) const;
-  Buffer backward(Record record, const TokenLayout& layout, const Tensor& out_gradient) const;
+  Buffer backward(Record record, const TokenLayout& layout, const Tensor& in, const Tensor& out_gradient) const;
 
  private:
   Tensor queries(const Tensor& qkv) const { return qkv.slice_cols({0, query_width_}); }

@@ -1,7 +1,7 @@
 // What every layer is built on.
 //
 // A layer's forward() returns a record of what its backward() needs, and backward() adds to the parameters'
-// gradients. Activations between layers, and their gradients, are whole and equal on all ranks of a tensor group.
+// gradients. Between layers, activations and their gradients lie on a tensor group as a TokenSplit says.
 #pragma once
 
 #include "backend/device.h"
@@ -16,6 +16,10 @@ struct LayerContext {
   const Axis& tensor;
   Parameters& parameters;
   const Tuning& tuning;
+  bool sequence_parallel = false;
+
+  // Of a replicated parameter that acts between layers, such as a norm's weight.
+  Gradient between_layers() const { return sequence_parallel ? Gradient::kPartial : Gradient::kWhole; }
 
   Placement replicated(const TensorInfo& info, Gradient gradient) const {
     return replicate(info, tensor.rank(), gradient);

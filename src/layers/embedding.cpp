@@ -9,12 +9,11 @@ Buffer Embedding::forward(std::span<const int32_t> tokens) const {
   const Buffer rows = device.upload(view_of(table_.local_rows(tokens)));
   Buffer out = device.empty(DType::kFp32, std::ssize(tokens), table_.weight.value.cols);
   device.run(op::GatherRows{out, table_.weight.value, rows, scale_});
-  context_.tensor.device().all_reduce(out);
+
   return out;
 }
 
 void Embedding::backward(std::span<const int32_t> tokens, const Tensor& out_gradient) const {
-  if (table_.weight.role != Role::kTrained) return;
   std::vector<int32_t> rows = table_.local_rows(tokens);
   for (size_t i = 0; i < rows.size(); ++i) {
     if (tokens[i] == padding_token_) rows[i] = -1;

@@ -17,7 +17,10 @@ class Embedding {
 
   const VocabularyTable& table() const { return table_; }
 
-  Buffer forward(std::span<const int32_t> tokens) const;  // fp32 [tokens, hidden]
+  bool is_trained() const { return table_.weight.role == Role::kTrained; }
+
+  // fp32 [tokens, hidden], still to be summed over the tensor group.
+  Buffer forward(std::span<const int32_t> tokens) const;
   void backward(std::span<const int32_t> tokens, const Tensor& out_gradient) const;
 
  private:

@@ -15,15 +15,8 @@ Experts::Experts(const LayerContext& context, const std::string& block, int64_t 
       router_(context, block + spec.router, spec.count, hidden, router_inputs_, {.exact = true}) {
   experts_.reserve(spec.count);
   for (int i = 0; i < spec.count; ++i) {
-    experts_.emplace_back(context, fmt::format("{}{}{}.", block, spec.prefix, i), hidden, mlp, Summing::kByCaller);
+    experts_.emplace_back(context, fmt::format("{}{}{}.", block, spec.prefix, i), hidden, mlp);
   }
-}
-
-Buffer Experts::to_slots(const Tensor& of_tokens, const Routing& routing) const {
-  Device& device = context_.device;
-  Buffer of_slots = device.activations(std::ssize(routing.token_of_slot), of_tokens.cols);
-  device.run(op::GatherRows{of_slots, of_tokens, device.upload(view_of(routing.token_of_slot))});
-  return of_slots;
 }
 
 Buffer Experts::sum_by_token(const Tensor& of_slots, const Routing& routing) const {
@@ -36,8 +29,9 @@ Buffer Experts::forward(const Tensor& in, const Tensor& dropout_keys, std::span<
                         Record& record) const {
   Device& device = context_.device;
   const Buffer logits = router_.forward(in.slice_cols(router_inputs_), dropout_keys, record.router);
+  context_.tensor.device().all_reduce(logits);
   record.routing = Routing(device.download(logits), spec_.count, spec_.picks);
-  record.inputs = to_slots(in, record.routing);
+  record.inputs = gather_rows(device, in, record.routing.token_of_slot);
   record.weights = device.upload(view_of(record.routing.weight_of_slot));
   if (!host_keys.empty()) {
     std::vector<int32_t> keys = record.routing.token_of_slot;
@@ -56,14 +50,14 @@ Buffer Experts::forward(const Tensor& in, const Tensor& dropout_keys, std::span<
     device.run(op::Scale{
         .out = weighted.slice_rows(slots), .in = record.outputs[e], .row_scales = record.weights.slice_cols(slots)});
   }
-  Buffer out = sum_by_token(weighted, record.routing);
-  context_.tensor.device().all_reduce(out);
-  return out;
+  return sum_by_token(weighted, record.routing);
 }
 
-Buffer Experts::backward(Record record, const Tensor& out_gradient) const {
+Buffer Experts::backward(Record record, const Tensor& in, const Tensor& out_gradient) const {
   Device& device = context_.device;
-  const Buffer of_slots = to_slots(out_gradient, record.routing);  // First the outputs' gradient, then the inputs'.
+  if (record.inputs.empty()) record.inputs = gather_rows(device, in, record.routing.token_of_slot);
+  // First the outputs' gradient, then the inputs'.
+  const Buffer of_slots = gather_rows(device, out_gradient, record.routing.token_of_slot);
   const Buffer weight_gradients = device.empty(DType::kFp32, 1, of_slots.rows);
   for (int e = 0; e < spec_.count; ++e) {
     const Range slots = record.routing.slots_of_expert[e];
@@ -71,7 +65,8 @@ Buffer Experts::backward(Record record, const Tensor& out_gradient) const {
     const Tensor gradient = of_slots.slice_rows(slots);
     device.run(op::RowDots{weight_gradients.slice_cols(slots), gradient, record.outputs[e]});
     device.run(op::Scale{.out = gradient, .in = gradient, .row_scales = record.weights.slice_cols(slots)});
-    device.run(op::Copy{gradient, experts_[e].backward(std::move(record.experts[e]), gradient)});
+    device.run(op::Copy{gradient, experts_[e].backward(std::move(record.experts[e]), record.inputs.slice_rows(slots),
+                                                       gradient, nullptr)});
   }
   Buffer in_gradient = sum_by_token(of_slots, record.routing);
 
@@ -81,9 +76,9 @@ Buffer Experts::backward(Record record, const Tensor& out_gradient) const {
   const Buffer logit_gradients = device.activations(out_gradient.rows, spec_.count);
   device.run(op::Copy{logit_gradients.flat(), device.upload(view_of(on_host))});
   device.run(op::Scale{.out = in_gradient.slice_cols(router_inputs_),
-                       .in = router_.backward(record.router, logit_gradients),
+                       .in = router_.backward(record.router, in.slice_cols(router_inputs_), logit_gradients),
                        .accumulate = true});
-  context_.tensor.device().all_reduce(in_gradient);
+
   return in_gradient;
 }
 

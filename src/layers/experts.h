@@ -22,7 +22,7 @@ class Experts {
   struct Record {
     Linear::Record router;
     Routing routing;
-    Buffer inputs;        // [slots, hidden]
+    Buffer inputs;        // [slots, hidden]. It may be dropped: backward() makes it again.
     Buffer dropout_keys;  // [1, slots]
     Buffer weights;       // [1, slots]
     std::vector<Mlp::Record> experts;
@@ -33,13 +33,13 @@ class Experts {
   Experts(const LayerContext& context, const std::string& block, int64_t hidden, const ExpertsSpec& spec,
           const MlpSpec& mlp);
 
-  // `in`, the result and the gradients are [tokens, hidden]. The keys are given on the device and on the host.
+  // `in`, the result and the gradients are [tokens, hidden]. The results are still to be summed over the tensor
+  // group. The keys are given on the device and on the host.
   Buffer forward(const Tensor& in, const Tensor& dropout_keys, std::span<const int32_t> host_keys,
                  Record& record) const;
-  Buffer backward(Record record, const Tensor& out_gradient) const;
+  Buffer backward(Record record, const Tensor& in, const Tensor& out_gradient) const;
 
  private:
-  Buffer to_slots(const Tensor& of_tokens, const Routing& routing) const;
   Buffer sum_by_token(const Tensor& of_slots, const Routing& routing) const;
 
   LayerContext context_;

@@ -18,42 +18,38 @@ struct HeadSpec {
 class Head {
  public:
   struct Record {
-    std::vector<float> logprobs;  // One a target.
-    std::vector<float> log_sum_exp;
+    // One of each for a target. A hit is 1 where the label is the likeliest token.
+    std::vector<float> logprobs, entropies, hits, log_sum_exp;
+    float scale = 1;
     Buffer sources;      // [targets, hidden]
     Buffer labels;       // As rows of this rank's share.
     Buffer last_logits;  // The last chunk's, which the backward pass then need not compute again.
   };
 
-  // `chunk` is the most targets whose logits exist at once.
-  Head(const LayerContext& context, const VocabularyTable& table, const std::string& name, const HeadSpec& spec,
-       int64_t chunk);
+  Head(const LayerContext& context, const VocabularyTable& table, const std::string& name, const HeadSpec& spec);
 
-  // `hidden` and its gradient are [tokens, hidden]. `logprob_gradients` has one value a target.
-  Record forward(const Tensor& hidden, const Targets& targets) const;
-  Buffer backward(Record record, int64_t tokens, const Targets& targets,
-                  std::span<const float> logprob_gradients) const;
+  // `hidden` is [tokens, hidden]. `chunk` is the most targets whose logits exist at once.
+  Record forward(const Tensor& hidden, const Targets& targets, int64_t chunk, float temperature = 1) const;
+
+  // Adds to `hidden_gradient`, which is still to be summed over the tensor group. One gradient a target.
+  void backward(Record record, const Targets& targets, std::span<const float> logprob_gradients,
+                const Tensor& hidden_gradient) const;
 
   // This rank's share of the raw logits after each of a few tokens: fp32 [sources, share().size()].
   Buffer logits(const Tensor& hidden, std::span<const int32_t> sources) const;
   Range share() const { return table_.share; }
   float soft_cap() const { return soft_cap_; }
 
-  // The whole vocabulary's logits after each of a few tokens, on the host: [sources, vocabulary].
-  std::vector<float> whole_logits(const Tensor& hidden, std::span<const int32_t> sources) const;
-
  private:
-  Buffer gather(const Tensor& hidden, std::span<const int32_t> sources) const;
-  Buffer chunk_buffer(DType dtype, int64_t targets) const;
   Tensor chunk_view(const Tensor& buffer, Range chunk) const;
-  std::vector<Range> chunks(int64_t targets) const;
+
   void compute_logits(const Tensor& logits, const Tensor& sources) const;
   std::vector<float> gather_from_group(const Tensor& mine) const;
 
   LayerContext context_;
   VocabularyTable table_;
   float soft_cap_;
-  int64_t chunk_;
+
   const Parameter* bias_ = nullptr;
 };
 

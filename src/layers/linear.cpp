@@ -63,28 +63,31 @@ Linear::Linear(const LayerContext& context, const std::string& name, int64_t out
   low_rank_.emplace(context, std::vector{module}, share.begin);
 }
 
+Linear::Record Linear::record_of(const Tensor& in, const Tensor& dropout_keys) const {
+  return {dropout_keys, low_rank_ ? low_rank_->project(in, dropout_keys) : Buffer()};
+}
+
 Buffer Linear::forward(const Tensor& in, const Tensor& dropout_keys, Record& record) const {
   Device& device = context_.device;
-  record = {in, dropout_keys};
+  record = record_of(in, dropout_keys);
   Buffer out = device.empty(options_.exact ? DType::kFp32 : device.compute_type(), in.rows, weight_->placement.rows);
   multiply(device, out, in, *weight_);
-  if (low_rank_) record.low_rank = low_rank_->forward(out, in, dropout_keys);
+  if (low_rank_) low_rank_->add_update(out, record.low_rank);
   // A sum over the group must hold the bias once.
   if (bias_ != nullptr && (!splits_inputs_ || context_.tensor.rank() == 0)) device.run(op::AddBias{out, bias_->value});
-  if (splits_inputs_ && options_.summing == Summing::kHere) context_.tensor.device().all_reduce(out);
   return out;
 }
 
-Buffer Linear::backward(const Record& record, const Tensor& out_gradient) const {
+Buffer Linear::backward(const Record& record, const Tensor& in, const Tensor& out_gradient,
+                        const TokenSplit* split) const {
   Device& device = context_.device;
   Buffer gradient = device.activations(out_gradient.rows, weight_->placement.cols);
   multiply_back(device, gradient, out_gradient, *weight_);
-  if (low_rank_) low_rank_->backward(gradient, record.low_rank, record.in, record.dropout_keys, out_gradient);
-  const bool sums = !splits_inputs_ && options_.summing == Summing::kHere;
-  if (sums) context_.tensor.device().start_all_reduce(gradient);
-  add_gradients(device, *weight_, bias_, record.in, out_gradient);
-  if (sums) context_.tensor.device().finish_all();
-  return gradient;
+  if (low_rank_) low_rank_->backward(gradient, record.low_rank, in, record.dropout_keys, out_gradient);
+  Buffer result = split != nullptr ? split->start_sum(gradient) : std::move(gradient);
+  add_gradients(device, *weight_, bias_, in, out_gradient);
+  if (split != nullptr) split->finish();
+  return result;
 }
 
 }  // namespace preftune

@@ -7,11 +7,9 @@
 #include <vector>
 
 #include "layers/low_rank.h"
+#include "layers/token_split.h"
 
 namespace preftune {
-
-// Who sums a layer's partial results over the tensor group.
-enum class Summing : uint8_t { kHere, kByCaller };
 
 class Linear {
  public:
@@ -23,26 +21,30 @@ class Linear {
 
   struct Options {
     bool bias = false;
-    Summing summing = Summing::kHere;
+
     // A router's weight is never quantised and its output is fp32, since a rounding there changes the chosen experts.
     bool exact = false;
   };
 
   struct Record {
-    Tensor in;            // The caller keeps these two alive.
-    Tensor dropout_keys;  // int32 [1, tokens], or empty for no dropout
+    Tensor dropout_keys;  // int32 [1, tokens], or empty for no dropout. The caller keeps it alive.
     Buffer low_rank;
   };
 
   // Takes whole inputs, and gives this rank's share of the outputs of one or more modules, side by side.
   Linear(const LayerContext& context, const std::vector<Module>& modules, int64_t inputs, const Options& options);
 
-  // Takes this rank's share of the inputs, and gives whole outputs.
+  // Takes this rank's share of the inputs, and gives its share of a sum, which the caller completes.
   Linear(const LayerContext& context, const std::string& name, int64_t outputs, int64_t inputs, Range share,
          const Options& options);
 
   Buffer forward(const Tensor& in, const Tensor& dropout_keys, Record& record) const;
-  Buffer backward(const Record& record, const Tensor& out_gradient) const;
+  // The record of forward(), without its result.
+  Record record_of(const Tensor& in, const Tensor& dropout_keys) const;
+
+  // With `split`, the result is summed over the tensor group while the weight's gradient is computed.
+  Buffer backward(const Record& record, const Tensor& in, const Tensor& out_gradient,
+                  const TokenSplit* split = nullptr) const;
 
  private:
   Role weight_role(const std::vector<Module>& modules) const;

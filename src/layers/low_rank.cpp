@@ -24,7 +24,7 @@ void LowRank::drop(const Part& part, const Tensor& out, const Tensor& in, const 
   device_.run(op::Dropout{out, in, keys, part.seed, first_input_, dropout_, accumulate});
 }
 
-Buffer LowRank::forward(const Tensor& out, const Tensor& in, const Tensor& dropout_keys) const {
+Buffer LowRank::project(const Tensor& in, const Tensor& dropout_keys) const {
   Buffer inner = device_.activations(in.rows, a_->placement.rows);
   if (drops(dropout_keys)) {
     const Buffer dropped = device_.activations(in.rows, in.cols);
@@ -39,6 +39,10 @@ Buffer LowRank::forward(const Tensor& out, const Tensor& in, const Tensor& dropo
     multiply(device_, inner, in, *a_);
   }
   device_.run(op::Scale{inner, inner, scale_});
+  return inner;
+}
+
+void LowRank::add_update(const Tensor& out, const Tensor& inner) const {
   for (const Part& part : parts_) {
     device_.run(op::Matmul{.out = out.slice_cols(part.outputs),
                            .a = inner.slice_cols(part.inner),
@@ -46,7 +50,6 @@ Buffer LowRank::forward(const Tensor& out, const Tensor& in, const Tensor& dropo
                            .transpose_b = true,
                            .accumulate = true});
   }
-  return inner;
 }
 
 void LowRank::backward(const Tensor& in_gradient, const Tensor& inner, const Tensor& in, const Tensor& dropout_keys,

@@ -21,9 +21,11 @@ class LowRank {
   // `first_input` is where this rank's inputs begin among all, which decides their dropout.
   LowRank(const LayerContext& context, const std::vector<Module>& modules, int64_t first_input);
 
-  // Adds the update to `out`. Returns scale A dropout(x), [tokens, modules * rank], for the backward pass.
-  // `dropout_keys` has one key a token, or is empty for no dropout.
-  Buffer forward(const Tensor& out, const Tensor& in, const Tensor& dropout_keys) const;
+  // scale A dropout(x): [tokens, modules * rank]. `dropout_keys` has one key a token, or is empty for no dropout.
+  Buffer project(const Tensor& in, const Tensor& dropout_keys) const;
+
+  // out += B inner
+  void add_update(const Tensor& out, const Tensor& inner) const;
 
   // Adds to `in_gradient`.
   void backward(const Tensor& in_gradient, const Tensor& inner, const Tensor& in, const Tensor& dropout_keys,

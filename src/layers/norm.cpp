@@ -15,7 +15,19 @@ Norm::Record Norm::forward(const Tensor& residual, const Tensor& branch) const {
   Record record{.out = device_.activations(residual.rows, residual.cols),
                 .sum = device_.empty(DType::kFp32, residual.rows, residual.cols),
                 .inverse_scale = device_.empty(DType::kFp32, 1, residual.rows)};
-  device_.run(op::NormForward{.out = record.out,
+  run(record.out, record, residual, branch);
+  return record;
+}
+
+Buffer Norm::output_of(const Record& record) const {
+  if (!record.out.empty()) return Buffer::borrow(record.out);
+  Buffer out = device_.activations(record.sum.rows, record.sum.cols);
+  run(out, record, record.sum, {});
+  return out;
+}
+
+void Norm::run(const Tensor& out, const Record& record, const Tensor& residual, const Tensor& branch) const {
+  device_.run(op::NormForward{.out = out,
                               .inverse_scale = record.inverse_scale,
                               .sum = record.sum,
                               .residual = residual,
@@ -24,7 +36,6 @@ Norm::Record Norm::forward(const Tensor& residual, const Tensor& branch) const {
                               .epsilon = weights_.spec.epsilon,
                               .bias = weights_.bias_value(),
                               .kind = weights_.spec.kind});
-  return record;
 }
 
 void Norm::backward(const Record& record, const Tensor& gradient, const Tensor& residual_gradient) const {

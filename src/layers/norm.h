@@ -29,23 +29,25 @@ struct NormWeights {
 class Norm {
  public:
   struct Record {
-    Buffer out;  // [tokens, hidden]
+    Buffer out;  // [tokens, hidden]. It may be dropped: output_of() makes it again.
     Buffer sum;  // fp32 [tokens, hidden]: the residual stream from here on
     Buffer inverse_scale;
   };
 
   Norm(const LayerContext& context, const std::string& name, int64_t hidden, const NormSpec& spec)
-      : device_(context.device), weights_(context, name, hidden, spec, Gradient::kWhole) {}
-
-  const Parameter& weight() const { return weights_.weight; }
+      : device_(context.device), weights_(context, name, hidden, spec, context.between_layers()) {}
 
   // `branch` may be empty.
   Record forward(const Tensor& residual, const Tensor& branch) const;
+
+  Buffer output_of(const Record& record) const;
 
   // `gradient` comes in as that of `out`, and leaves as that of `branch`. `residual_gradient` is added to.
   void backward(const Record& record, const Tensor& gradient, const Tensor& residual_gradient) const;
 
  private:
+  void run(const Tensor& out, const Record& record, const Tensor& residual, const Tensor& branch) const;
+
   Device& device_;
   NormWeights weights_;
 };

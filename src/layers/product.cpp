@@ -13,7 +13,7 @@ void dequantize_rows(Device& device, const Tensor& tile, const Parameter& weight
     const Box part{intersect(local.rows, rows), local.cols};
     if (part.size() == 0) continue;
     const Range in_slice = part.rows.shifted(-local.rows.begin);
-    op::Dequantize op = weight.codes[i];
+    op::Dequantize op = weight.codes[i].op;
     op.out = view_of(tile, {part.rows.shifted(-rows.begin), part.cols});
     op.codes = op.codes.slice_rows(in_slice);
     op.scales = op.scales.slice_rows(in_slice);
@@ -52,6 +52,13 @@ void for_each_tile(Device& device, const Parameter& weight, const Use& use) {
 }  // namespace
 
 void multiply(Device& device, const Tensor& out, const Tensor& in, const Parameter& weight) {
+  if (weight.role == Role::kQuantised && in.rows <= op::QuantisedMatmul::kMostRows && in.cols > 0) {
+    for (size_t i = 0; i < weight.codes.size(); ++i) {
+      const Range rows = weight.placement.slices[i].local.rows;
+      if (!rows.empty()) device.run(op::QuantisedMatmul{out.slice_cols(rows), in, weight.codes[i].op});
+    }
+    return;
+  }
   for_each_tile(device, weight, [&](Range rows, const Tensor& tile) {
     device.run(op::Matmul{.out = out.slice_cols(rows), .a = in, .b = tile, .transpose_b = true});
   });

@@ -5,6 +5,12 @@
 
 namespace preftune {
 
+Buffer gather_rows(Device& device, const Tensor& in, std::span<const int32_t> index) {
+  Buffer out = device.empty(in.dtype, std::ssize(index), in.cols);
+  device.run(op::GatherRows{out, in, device.upload(view_of(index))});
+  return out;
+}
+
 RowScatter::RowScatter(Device& device, std::span<const int32_t> index) : device_(device) {
   std::vector<int32_t> sources;
   for (int32_t i = 0; i < std::ssize(index); ++i) {

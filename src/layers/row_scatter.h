@@ -1,5 +1,5 @@
-// The reverse of gathering rows by an index. The index is grouped on the host, so that the device can add without
-// atomics, in the same order every time.
+// Gathering rows by an index, and its reverse. For that the index is grouped on the host, so that the device can add
+// without atomics, in the same order every time.
 #pragma once
 
 #include <span>
@@ -7,6 +7,9 @@
 #include "backend/device.h"
 
 namespace preftune {
+
+// out[i] = in[index[i]]
+Buffer gather_rows(Device& device, const Tensor& in, std::span<const int32_t> index);
 
 class RowScatter {
  public:

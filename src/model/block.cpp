@@ -2,64 +2,140 @@
 
 #include <utility>
 
+#include "base/random.h"
+
 namespace preftune {
+namespace {
+
+void drop_cheap_results(Block::Record& record) {
+  record.attention_norm.out = {};
+  record.mlp_norm.out = {};
+  record.mlp.activated = {};
+  record.experts.inputs = {};
+  for (Mlp::Record& expert : record.experts.experts) expert.activated = {};
+}
+
+}  // namespace
 
 Block::Block(const LayerContext& context, const ModelConfig& config, int layer)
     : device_(context.device),
+      unit_(context.parameters.begin_unit()),
       parallel_(config.parallel_block),
+      dropout_(context.tuning.residual_dropout),
       attention_norm_(context, config.block_prefix(layer) + config.names.attention_norm, config.hidden, config.norm),
       attention_(context, config.block_prefix(layer), config.hidden, config.attention, config.norm,
                  config.windows.at(layer)) {
   const std::string prefix = config.block_prefix(layer);
   const DecoderNames& names = config.names;
+  const RandomStream seeds = RandomStream(0).fork("residual").fork(layer);
+  after_attention_.dropout_seed = static_cast<uint32_t>(seeds.bits(0));
+  after_mlp_.dropout_seed = static_cast<uint32_t>(seeds.bits(1));
   if (!names.after_attention.empty()) {
-    after_attention_.emplace(context, prefix + names.after_attention, config.hidden, config.norm, Gradient::kWhole);
-    after_mlp_.emplace(context, prefix + names.after_mlp, config.hidden, config.norm, Gradient::kWhole);
+    after_attention_.norm.emplace(context, prefix + names.after_attention, config.hidden, config.norm,
+                                  context.between_layers());
+    after_mlp_.norm.emplace(context, prefix + names.after_mlp, config.hidden, config.norm, context.between_layers());
   }
   if (!names.mlp_norm.empty()) mlp_norm_.emplace(context, prefix + names.mlp_norm, config.hidden, config.norm);
   if (config.experts.count > 0) {
     experts_.emplace(context, prefix, config.hidden, config.experts, config.mlp);
   } else {
-    mlp_.emplace(context, prefix, config.hidden, config.mlp, Summing::kHere);
+    mlp_.emplace(context, prefix, config.hidden, config.mlp);
   }
 }
 
-// The branch as it joins the residual stream. If a norm comes between, its input moves to `kept`.
-Buffer Block::after(const std::optional<GroupNorm>& norm, Buffer branch, Buffer& kept) const {
-  if (!norm) return branch;
-  kept = std::move(branch);
-  Buffer normed = device_.activations(kept.rows, kept.cols);
-  norm->forward(normed, kept);
-  return normed;
+void Block::drop(const Exit& exit, const TokenLayout& layout, const Tensor& out, const Tensor& in) const {
+  const Tensor keys = layout.dropout_keys.slice_cols(layout.split.mine(layout.dropout_keys.cols));
+  device_.run(op::Dropout{.out = out, .in = in, .row_keys = keys, .seed = exit.dropout_seed, .rate = dropout_});
 }
 
-Buffer Block::forward(const Tensor& residual, const Tensor& branch, const TokenLayout& layout, const CacheAccess* cache,
-                      Record& record) const {
-  record.attention_norm = attention_norm_.forward(residual, branch);
-  const Buffer attended =
-      after(after_attention_, attention_.forward(record.attention_norm.out, layout, cache, record.attention),
-            record.attended);
+// The branch as it joins the residual stream. If a norm comes between, its input moves to `kept`.
+Buffer Block::leave(const Exit& exit, const TokenLayout& layout, Buffer branch, Buffer& kept) const {
+  if (exit.norm) {
+    kept = std::exchange(branch, device_.activations(branch.rows, branch.cols));
+    exit.norm->forward(branch, kept);
+  }
+  if (drops(layout)) drop(exit, layout, branch, branch);
+  return branch;
+}
+
+// The way back: the gradient of the branch itself, for all tokens.
+Buffer Block::enter(const Exit& exit, const TokenLayout& layout, const Tensor& gradient, const Tensor& kept) const {
+  if (!exit.norm && !drops(layout)) return layout.split.gather(Buffer::borrow(gradient));
+  Buffer inner = device_.activations(gradient.rows, gradient.cols);
+  if (drops(layout)) drop(exit, layout, inner, gradient);
+  if (exit.norm) exit.norm->backward(inner, kept, drops(layout) ? inner : gradient);
+  return layout.split.gather(std::move(inner));
+}
+
+// From the first norm's record up to the second's. Returns attention's branch, if that has not yet joined the stream.
+Buffer Block::attend(const TokenLayout& layout, const CacheAccess* cache, Record& record) const {
+  Buffer attended = attention_.forward(layout.split.gather(attention_norm_.output_of(record.attention_norm)), layout,
+                                       cache, record.attention);
+  attended = leave(after_attention_, layout, std::move(attended), record.attended);
   if (mlp_norm_)
     record.mlp_norm = mlp_norm_->forward(record.attention_norm.sum, parallel_ ? Tensor{} : Tensor(attended));
-  const Tensor& in = mlp_norm_ ? record.mlp_norm.out : record.attention_norm.out;
-  Buffer fed = after(after_mlp_,
-                     mlp_ ? mlp_->forward(in, layout.dropout_keys, record.mlp)
-                          : experts_->forward(in, layout.dropout_keys, layout.host_dropout_keys, record.experts),
-                     record.fed);
-  if (parallel_) add(fed, attended);
-  return fed;
+  return parallel_ ? std::move(attended) : Buffer();
+}
+
+Buffer Block::mlp_input(const TokenLayout& layout, const Record& record) const {
+  return layout.split.gather(mlp_norm_ ? mlp_norm_->output_of(record.mlp_norm)
+                                       : attention_norm_.output_of(record.attention_norm));
+}
+
+Buffer Block::feed(const TokenLayout& layout, Record& record) const {
+  Buffer partial = mlp_ ? mlp_->forward(mlp_input(layout, record), layout.dropout_keys, record.mlp)
+                        : experts_->forward(mlp_input(layout, record), layout.dropout_keys, layout.host_dropout_keys,
+                                            record.experts);
+  return leave(after_mlp_, layout, layout.split.sum(std::move(partial)), record.fed);
+}
+
+Stream Block::forward(Stream in, const TokenLayout& layout, const CacheAccess* cache, Keep keep, Record& record) const {
+  record.attention_norm = attention_norm_.forward(in.residual, in.branch);
+  in = {};
+  const Buffer attended = attend(layout, cache, record);
+  if (keep <= Keep::kBlockInputs) record.attention = {};
+  Stream out{.branch = feed(layout, record)};
+  if (parallel_) add(out.branch, attended);
+
+  Buffer& residual = mlp_norm_ ? record.mlp_norm.sum : record.attention_norm.sum;
+  const bool stays = keep >= Keep::kProducts || (keep == Keep::kBlockInputs && !mlp_norm_);
+  out.residual = stays ? Buffer::borrow(residual) : std::move(residual);
+  if (keep == Keep::kEverything) return out;
+  drop_cheap_results(record);
+  if (keep == Keep::kProducts) return out;
+  Record thin;
+  thin.experts.routing = std::move(record.experts.routing);
+  if (keep == Keep::kBlockInputs) thin.attention_norm = std::move(record.attention_norm);
+  record = std::move(thin);
+  return out;
+}
+
+void Block::recompute(const TokenLayout& layout, Record& record) const {
+  record.attention_norm.out = attention_norm_.output_of(record.attention_norm);
+  attend(layout, nullptr, record);
+  if (mlp_ && !after_mlp_.norm) {
+    record.mlp = mlp_->record_of(mlp_input(layout, record), layout.dropout_keys);
+  } else {
+    feed(layout, record);
+  }
 }
 
 Buffer Block::backward(Record record, const TokenLayout& layout, Buffer branch_gradient,
                        const Tensor& residual_gradient) const {
-  if (after_mlp_) after_mlp_->backward(branch_gradient, record.fed, branch_gradient);
-  const Buffer through_mlp = mlp_ ? mlp_->backward(std::move(record.mlp), branch_gradient)
-                                  : experts_->backward(std::move(record.experts), branch_gradient);
+  Buffer through_mlp;
+  {
+    const Buffer fed_gradient = enter(after_mlp_, layout, branch_gradient, record.fed);
+    const Buffer in = mlp_input(layout, record);
+    through_mlp = mlp_ ? mlp_->backward(std::move(record.mlp), in, fed_gradient, &layout.split)
+                       : layout.split.sum(experts_->backward(std::move(record.experts), in, fed_gradient));
+  }
   if (mlp_norm_) mlp_norm_->backward(record.mlp_norm, through_mlp, residual_gradient);
+  record.mlp_norm = {};
 
-  const Tensor& attended_gradient = parallel_ ? branch_gradient : through_mlp;
-  if (after_attention_) after_attention_->backward(attended_gradient, record.attended, attended_gradient);
-  Buffer gradient = attention_.backward(std::move(record.attention), layout, attended_gradient);
+  const Buffer attended_gradient =
+      enter(after_attention_, layout, parallel_ ? branch_gradient : through_mlp, record.attended);
+  const Buffer in = layout.split.gather(attention_norm_.output_of(record.attention_norm));
+  Buffer gradient = attention_.backward(std::move(record.attention), layout, in, attended_gradient);
   if (!mlp_norm_) add(gradient, through_mlp);
   attention_norm_.backward(record.attention_norm, gradient, residual_gradient);
   return gradient;

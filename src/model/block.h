@@ -10,6 +10,20 @@
 
 namespace preftune {
 
+// What a forward pass keeps. The backward pass computes the rest again, with the same bits.
+enum class Keep : uint8_t {
+  kOutputOnly,   // There will be no backward pass.
+  kBlockInputs,  // Each block's input alone.
+  kProducts,     // All but the results of norms and activation functions.
+  kEverything,
+};
+
+// A block's input or output is the sum of these two: this rank's rows of [tokens, hidden].
+struct Stream {
+  Buffer residual;  // fp32
+  Buffer branch;    // May be empty.
+};
+
 class Block {
  public:
   struct Record {
@@ -20,39 +34,52 @@ class Block {
     Mlp::Record mlp;
     Experts::Record experts;
     Buffer fed;  // Before P2.
-
-    // The residual stream after this block, still without the branch that forward() returns.
-    const Tensor& residual() const { return mlp_norm.sum.empty() ? attention_norm.sum : mlp_norm.sum; }
   };
 
   Block(const LayerContext& context, const ModelConfig& config, int layer);
 
-  const Parameter& first_parameter() const { return attention_norm_.weight(); }
+  Unit& unit() const { return unit_; }
   int64_t cache_width() const { return attention_.cache_width(); }
 
-  // The input is residual + branch, both [tokens, hidden]. Returns the next branch.
-  Buffer forward(const Tensor& residual, const Tensor& branch, const TokenLayout& layout, const CacheAccess* cache,
-                 Record& record) const;
+  // The result may borrow from the record.
+  Stream forward(Stream in, const TokenLayout& layout, const CacheAccess* cache, Keep keep, Record& record) const;
+
+  // Makes a record of Keep::kBlockInputs whole again.
+  void recompute(const TokenLayout& layout, Record& record) const;
 
   // From the gradient of the branch that forward() returned to that of the one it took.
   Buffer backward(Record record, const TokenLayout& layout, Buffer branch_gradient,
                   const Tensor& residual_gradient) const;
 
  private:
-  Buffer after(const std::optional<GroupNorm>& norm, Buffer branch, Buffer& kept) const;
+  // What lies between a branch and the residual stream.
+  struct Exit {
+    std::optional<GroupNorm> norm;
+    uint32_t dropout_seed = 0;
+  };
+
+  Buffer attend(const TokenLayout& layout, const CacheAccess* cache, Record& record) const;
+  Buffer mlp_input(const TokenLayout& layout, const Record& record) const;
+  Buffer feed(const TokenLayout& layout, Record& record) const;
+  Buffer leave(const Exit& exit, const TokenLayout& layout, Buffer branch, Buffer& kept) const;
+  Buffer enter(const Exit& exit, const TokenLayout& layout, const Tensor& gradient, const Tensor& kept) const;
+  bool drops(const TokenLayout& layout) const { return dropout_ > 0 && !layout.dropout_keys.empty(); }
+  void drop(const Exit& exit, const TokenLayout& layout, const Tensor& out, const Tensor& in) const;
   void add(const Tensor& to, const Tensor& more) const {
     device_.run(op::Scale{.out = to, .in = more, .accumulate = true});
   }
 
   Device& device_;
+  Unit& unit_;
   bool parallel_;
+  float dropout_;
   Norm attention_norm_;
   Attention attention_;
-  std::optional<GroupNorm> after_attention_;
+  Exit after_attention_;
   std::optional<Norm> mlp_norm_;
   std::optional<Mlp> mlp_;  // This, or the experts.
   std::optional<Experts> experts_;
-  std::optional<GroupNorm> after_mlp_;
+  Exit after_mlp_;
 };
 
 }  // namespace preftune

@@ -6,13 +6,11 @@
 #include <optional>
 #include <utility>
 
+#include "backend/shape_backend.h"
 #include "base/error.h"
 
 namespace preftune {
 namespace {
-
-// Enough targets that a chunk's products outweigh their traffic to the head's gradient.
-constexpr int64_t kHeadChunk = 2048;
 
 std::vector<Block> make_blocks(const LayerContext& context, const ModelConfig& config) {
   std::vector<Block> blocks;
@@ -40,80 +38,137 @@ std::vector<int32_t> cache_slots(const PackedTokens& tokens) {
 }  // namespace
 
 Decoder::Decoder(const LayerContext& context, const ModelConfig& config)
-    : device_(context.device),
+    : context_(context),
       config_(config),
+      embedding_unit_(context.parameters.begin_unit()),
       embedding_(context, {context, config.names.embedding, config.vocabulary, config.hidden}, config.padding_token,
-                 embedding_scale(config, device_.compute_type())),
+                 embedding_scale(config, context.device.compute_type())),
       blocks_(make_blocks(context, config)),
-      final_norm_(context, config.names.final_norm, config.hidden, config.norm),
-      head_(context,
-            config.tied_head ? embedding_.table()
-                             : VocabularyTable(context, config.names.head, config.vocabulary, config.hidden),
-            config.names.head, config.head, kHeadChunk) {}
+      head_units_{&context.parameters.begin_unit()},
+      final_norm_(context, config.names.final_norm, config.hidden, config.norm) {
+  if (config.has_token_head) {
+    if (config.tied_head) head_units_.push_back(&embedding_unit_);
+    head_.emplace(context,
+                  config.tied_head ? embedding_.table()
+                                   : VocabularyTable(context, config.names.head, config.vocabulary, config.hidden),
+                  config.names.head, config.head);
+  }
+  if (const std::string& name = config.scalar_head; !name.empty()) {
+    scalar_head_.emplace(context, name, config.hidden, config.scalar_head_bias,
+                         name == kValueHead ? context.tuning.adapter_role() : context.tuning.role_of(name));
+  }
+}
 
-TokenLayout Decoder::lay_out(const PackedTokens& tokens) {
-  const auto needed = static_cast<uint64_t>(std::ranges::max(tokens.positions)) + 1;
-  if (std::cmp_greater(needed, rotary_table_.rows)) {
-    const auto positions = static_cast<int64_t>(std::bit_ceil(needed));
-    const std::vector<float> table = rotary_table(config_.rotary, positions);
-    rotary_table_ = device_.upload(view_of(table).reshaped(positions, config_.rotary.width));
+void Decoder::reserve_positions(int64_t positions) {
+  if (positions <= rotary_table_.rows) return;
+  Device& device = context_.device;
+  rotary_table_ = device.empty(DType::kFp32, positions, config_.rotary.width);
+  if (dynamic_cast<const ShapeBackend*>(&device.backend()) != nullptr) return;  // It would cost the planner dearly.
+  device.backend().upload(rotary_table_.flat(), view_of(rotary_table(config_.rotary, positions)));
+}
+
+Decoder::Record Decoder::begin_record(PackedTokens tokens, Keep keep, bool cached) {
+  Device& device = context_.device;
+  // A decode step has too few tokens to divide.
+  const TokenSplit split(device, context_.tensor, context_.sequence_parallel && !cached);
+  const int64_t count = std::ssize(tokens.ids);
+  for (int64_t i = count; i < round_up(count, split.parts()); ++i) tokens.append(Tokens{0});
+  if (!tokens.dropout_keys.empty()) tokens.dropout_keys.resize(tokens.ids.size());
+  if (const auto last = static_cast<uint64_t>(std::ranges::max(tokens.positions));
+      std::cmp_greater_equal(last, rotary_table_.rows)) {
+    reserve_positions(static_cast<int64_t>(std::bit_ceil(last + 1)));
   }
   const std::span<const int32_t> segment_fields(&tokens.segments.front().query_begin,
                                                 tokens.segments.size() * sizeof(op::Segment) / sizeof(int32_t));
-  return {tokens.segments,
-          device_.upload(view_of(segment_fields)),
-          device_.upload(view_of(tokens.positions)),
-          rotary_table_,
-          tokens.dropout_keys,
-          device_.upload(view_of(tokens.dropout_keys))};
+  TokenLayout layout{split,
+                     tokens.segments,
+                     device.upload(view_of(segment_fields)),
+                     device.upload(view_of(tokens.positions)),
+                     rotary_table_,
+                     tokens.dropout_keys,
+                     device.upload(view_of(tokens.dropout_keys))};
+  return {.tokens = std::move(tokens), .layout = std::move(layout), .keep = keep};
 }
 
+// Under ZeRO stage 3, each unit's values arrive while the one before it computes.
 Decoder::Record Decoder::forward(const PackedTokens& tokens, Keep keep, const KeyValueCache* cache) {
-  Record record{.layout = lay_out(tokens)};
+  Parameters& parameters = context_.parameters;
+  Record record = begin_record(tokens, keep, cache != nullptr);
+  const TokenLayout& layout = record.layout;
   std::optional<RowScatter> to_slots;
-  if (cache != nullptr) to_slots.emplace(device_, cache_slots(tokens));
+  if (cache != nullptr) to_slots.emplace(context_.device, cache_slots(tokens));
 
-  const Buffer embedded = embedding_.forward(tokens.ids);
-  Tensor residual = embedded;
-  Buffer branch;
+  Parameters::Hold current = parameters.hold(embedding_unit_);
+  parameters.await_values();
+  Parameters::Hold next = parameters.hold(blocks_.front().unit());
+  Stream stream{layout.split.sum(embedding_.forward(record.tokens.ids))};
+  record.blocks.resize(blocks_.size());
   for (size_t i = 0; i < blocks_.size(); ++i) {
+    current = std::exchange(next, nullptr);
+    parameters.await_values();
+    if (i + 1 < blocks_.size()) {
+      next = parameters.hold(blocks_[i + 1].unit());
+    } else {
+      for (Unit* unit : head_units_) record.head_units.push_back(parameters.hold(*unit));
+    }
     const CacheAccess access = cache == nullptr ? CacheAccess{} : CacheAccess{(*cache)[i], &*to_slots};
-    Block::Record block;
-    branch = blocks_[i].forward(residual, branch, record.layout, cache == nullptr ? nullptr : &access, block);
-    residual = block.residual();
-    if (config_.experts.count > 0) record.routings.push_back(block.experts.routing);
-    if (keep == Keep::kOutputOnly) record.blocks.clear();
-    record.blocks.push_back(std::move(block));
+    stream =
+        blocks_[i].forward(std::move(stream), layout, cache == nullptr ? nullptr : &access, keep, record.blocks[i]);
   }
-  record.final_norm = final_norm_.forward(residual, branch);
-  if (keep == Keep::kOutputOnly) record.blocks.clear();
+  current.reset();
+  parameters.await_values();
+  record.final_norm = final_norm_.forward(stream.residual, stream.branch);
+  record.output = layout.split.gather(std::move(record.final_norm.out));
+  if (keep == Keep::kOutputOnly) record.final_norm = {};
   return record;
 }
 
-void Decoder::backward(Record record, const PackedTokens& tokens, Buffer hidden_gradient, GradientSum* sum) const {
-  require(record.blocks.size() == blocks_.size(), "the forward pass kept its records");
-  Buffer gradient = std::move(hidden_gradient);
-  const Buffer residual_gradient = device_.zeros(DType::kFp32, gradient.rows, gradient.cols);
+void Decoder::backward(Record record, const std::function<void(const Tensor&)>& through_heads, GradientSum& sum) const {
+  require(record.keep != Keep::kOutputOnly, "the forward pass kept its records");
+  Device& device = context_.device;
+  Parameters& parameters = context_.parameters;
+  const TokenLayout& layout = record.layout;
+
+  Parameters::Hold next = parameters.hold(blocks_.back().unit());
+  Buffer gradient = std::move(record.output);  // The heads have kept the rows that they need.
+  device.run(op::Zero{gradient});
+  for (Unit* unit : head_units_) sum.open(*unit);
+  through_heads(gradient);
+  record.head_units.clear();
+  for (Unit* unit : head_units_) sum.close(*unit, /*done=*/unit != &embedding_unit_);
+
+  gradient = layout.split.sum(std::move(gradient));
+  Buffer residual_gradient = device.zeros(DType::kFp32, gradient.rows, gradient.cols);
   final_norm_.backward(record.final_norm, gradient, residual_gradient);
-  if (sum != nullptr) sum->ready_from(final_norm_.weight());
+  record.final_norm = {};
   for (size_t i = blocks_.size(); i-- > 0;) {
+    const Block& block = blocks_[i];
+    const Parameters::Hold current = std::exchange(next, nullptr);
+    parameters.await_values();
+    if (i > 0) next = parameters.hold(blocks_[i - 1].unit());
+    if (record.keep == Keep::kBlockInputs) block.recompute(layout, record.blocks[i]);
     record.blocks[i].experts.probability_gradients = record.probability_gradients;
-    gradient = blocks_[i].backward(std::move(record.blocks[i]), record.layout, std::move(gradient), residual_gradient);
-    if (sum != nullptr) sum->ready_from(blocks_[i].first_parameter());
+    sum.open(block.unit());
+    gradient = block.backward(std::move(record.blocks[i]), layout, std::move(gradient), residual_gradient);
+    sum.close(block.unit());
   }
-  embedding_.backward(tokens.ids, residual_gradient);
+  sum.open(embedding_unit_);
+  if (embedding_.is_trained())
+    embedding_.backward(record.tokens.ids, layout.split.gather(std::move(residual_gradient)));
+  sum.close(embedding_unit_);
 }
 
 KeyValueCache Decoder::new_cache(int64_t slots) const {
+  Device& device = context_.device;
   KeyValueCache cache;
-  for (const Block& block : blocks_) cache.push_back(device_.zeros(device_.compute_type(), slots, block.cache_width()));
+  for (const Block& block : blocks_) cache.push_back(device.zeros(device.compute_type(), slots, block.cache_width()));
   return cache;
 }
 
-double training_flops(const ModelConfig& config, const Row& row, bool score_prompt, bool frozen) {
+double training_flops(const ModelConfig& config, const Row& row, Scored scored, bool frozen) {
   const int64_t prompt = std::ssize(row.prompt);
-  int64_t targets = score_prompt ? prompt - 1 : 0;
-  for (const Tokens& answer : row.answers) targets += std::ssize(answer);
+  int64_t targets = scored == Scored::kPromptsAndAnswers ? prompt - 1 : 0;
+  if (scored != Scored::kEnds) targets += row.tokens() - prompt - std::ranges::count(row.carries_loss, false);
   int64_t visible_pairs = 0;
   for (const int window : config.windows) {
     const auto in_text_of = [&](int64_t length) {

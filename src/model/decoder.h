@@ -2,11 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <optional>
 #include <vector>
 
 #include "data/packing.h"
 #include "layers/embedding.h"
 #include "layers/head.h"
+#include "layers/scalar_head.h"
 #include "model/block.h"
 #include "params/gradient_sum.h"
 
@@ -17,47 +20,56 @@ using KeyValueCache = std::vector<Buffer>;
 
 class Decoder {
  public:
+  // The heads may be used for as long as it lives.
   struct Record {
+    PackedTokens tokens;  // With any padding that the split needs, as last segments of a token each.
     TokenLayout layout;
+    Keep keep;
     std::vector<Block::Record> blocks;
     Norm::Record final_norm;
-    std::vector<Routing> routings;             // Each layer's, in a mixture of experts.
+    Buffer output;
     std::vector<float> probability_gradients;  // Of each layer's routing, if there is a loss on it.
+    std::vector<Parameters::Hold> head_units;
 
-    const Tensor& hidden() const { return final_norm.out; }  // [tokens, hidden]
+    const Tensor& hidden() const { return output; }  // [tokens, hidden]
   };
-
-  enum class Keep : uint8_t { kOutputOnly, kForBackward };
 
   // Declares its parameters in `context`; the caller then allocates and loads them.
   Decoder(const LayerContext& context, const ModelConfig& config);
 
   const ModelConfig& config() const { return config_; }
-  const Head& head() const { return head_; }
+  const Head& head() const { return head_.value(); }
+  const ScalarHead& scalar_head() const { return scalar_head_.value(); }
+
+  // Makes the rotary table long enough now, so that it need not grow in the middle of a run.
+  void reserve_positions(int64_t positions);
 
   // With a cache, a segment's keys count slots of the cache, and its queries are written to the last of them.
-  // `tokens` must outlive the record.
   Record forward(const PackedTokens& tokens, Keep keep, const KeyValueCache* cache = nullptr);
 
-  // In a step's last micro-batch, `sum` is told as soon as gradients are final. Otherwise it is null.
-  void backward(Record record, const PackedTokens& tokens, Buffer hidden_gradient, GradientSum* sum) const;
+  // `through_heads` runs the heads' backward passes, which add to the tensor that it is given.
+  void backward(Record record, const std::function<void(const Tensor& hidden_gradient)>& through_heads,
+                GradientSum& sum) const;
 
   KeyValueCache new_cache(int64_t slots) const;
 
  private:
-  TokenLayout lay_out(const PackedTokens& tokens);
+  Record begin_record(PackedTokens tokens, Keep keep, bool cached);
 
-  Device& device_;
+  LayerContext context_;
   ModelConfig config_;
+  Unit& embedding_unit_;
   Embedding embedding_;
   std::vector<Block> blocks_;
+  std::vector<Unit*> head_units_;  // Their own, and then the embedding's if that is tied.
   Norm final_norm_;
-  Head head_;
-  Buffer rotary_table_;  // Grows with the longest text so far.
+  std::optional<Head> head_;
+  std::optional<ScalarHead> scalar_head_;
+  Buffer rotary_table_;
 };
 
 // The floating-point operations of the matrix products that training on this row needs. Frozen weights need no
 // gradient of their own, and an adapter's few products are left out.
-double training_flops(const ModelConfig& config, const Row& row, bool score_prompt, bool frozen);
+double training_flops(const ModelConfig& config, const Row& row, Scored scored, bool frozen);
 
 }  // namespace preftune

@@ -5,39 +5,27 @@
 
 namespace preftune {
 
-AdamW::AdamW(const Parameters& parameters, Device& device, const AdamWSettings& settings)
-    : parameters_(parameters),
-      device_(device),
-      settings_(settings),
-      first_moment_(parameters.new_flat_array()),
-      second_moment_(parameters.new_flat_array()) {}
+AdamW::AdamW(Parameters& parameters, const Mesh& mesh, Device& device, const AdamWSettings& settings)
+    : parameters_(parameters), settings_(settings) {
+  const int64_t before = device.pool().live_bytes();
+  moments_ = settings.eight_bits ? make_quantised_moments(parameters, mesh, device, settings.memory)
+                                 : make_fp32_moments(parameters, device, settings.memory);
+  bytes_ = device.pool().live_bytes() - before;
+}
 
-bool AdamW::update(double rate, double gradient_norm) {
-  if (!std::isfinite(gradient_norm)) {
-    device_.run(op::Zero{parameters_.gradients()});
-    return false;
-  }
+void AdamW::update(double rate, double gradient_norm, double loss_scale) {
   ++updates_;
   const double clip = settings_.max_grad_norm > 0 ? std::min(1.0, settings_.max_grad_norm / (gradient_norm + 1e-6)) : 1;
-  for (const Parameter& parameter : parameters_.trained()) {
-    const Range extent = parameter.extent();
-    device_.run(op::AdamW{
-        .master = parameters_.master().slice_cols(extent),
-        .first_moment = first_moment_.slice_cols(extent),
-        .second_moment = second_moment_.slice_cols(extent),
-        .gradient = parameter.gradient.flat(),
-        .rounded = parameter.value.dtype == DType::kFp32 ? Tensor{} : parameter.value.flat(),
-        .gradient_scale = static_cast<float>(clip),
-        .rate = static_cast<float>(rate),
-        .beta1 = settings_.beta1,
-        .beta2 = settings_.beta2,
-        .correction1 = static_cast<float>(1 - std::pow(settings_.beta1, updates_)),
-        .correction2 = static_cast<float>(1 - std::pow(settings_.beta2, updates_)),
-        .epsilon = static_cast<float>(settings_.epsilon),
-        .weight_decay = parameter.placement.is_vector() ? 0 : static_cast<float>(settings_.weight_decay),
-    });
-  }
-  return true;
+  moments_->update({.gradient_scale = static_cast<float>(clip / loss_scale),
+                    .rate = static_cast<float>(rate),
+                    .beta1 = settings_.beta1,
+                    .beta2 = settings_.beta2,
+                    .correction1 = static_cast<float>(1 - std::pow(settings_.beta1, updates_)),
+                    .correction2 = static_cast<float>(1 - std::pow(settings_.beta2, updates_)),
+                    .epsilon = static_cast<float>(settings_.epsilon),
+                    .weight_decay = static_cast<float>(settings_.weight_decay)},
+                   updates_);
+  parameters_.share_values();
 }
 
 }  // namespace preftune

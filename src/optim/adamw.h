@@ -2,8 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 
-#include "params/parameters.h"
+#include "optim/moments.h"
 
 namespace preftune {
 
@@ -13,28 +14,28 @@ struct AdamWSettings {
   double epsilon = 0;
   double weight_decay = 0;   // Vectors (biases and norm weights) get none.
   double max_grad_norm = 0;  // Zero means no clipping.
+  bool eight_bits = false;
+  Memory memory = Memory::kDevice;
 };
 
 class AdamW {
  public:
-  AdamW(const Parameters& parameters, Device& device, const AdamWSettings& settings);
+  // Collective, as is update().
+  AdamW(Parameters& parameters, const Mesh& mesh, Device& device, const AdamWSettings& settings);
 
-  // Uses up the gradients, whose norm over the whole model is given. If that is not finite, nothing else changes,
-  // and the result is false.
-  bool update(double rate, double gradient_norm);
+  // Uses up the gradients, which are `loss_scale` times too large. Their true norm over the whole model is given.
+  void update(double rate, double gradient_norm, double loss_scale);
 
-  // The state. The moments are flat arrays of `parameters`.
-  const Tensor& first_moment() const { return first_moment_; }
-  const Tensor& second_moment() const { return second_moment_; }
+  Moments& moments() const { return *moments_; }
+  int64_t bytes() const { return bytes_; }  // Of the moments, on the device.
   int64_t updates() const { return updates_; }
   void set_updates(int64_t updates) { updates_ = updates; }
 
  private:
-  const Parameters& parameters_;
-  Device& device_;
+  Parameters& parameters_;
   AdamWSettings settings_;
-  Buffer first_moment_;
-  Buffer second_moment_;
+  std::unique_ptr<Moments> moments_;
+  int64_t bytes_ = 0;
   int64_t updates_ = 0;
 };
 

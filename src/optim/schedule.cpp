@@ -13,7 +13,9 @@ double Schedule::rate_at(int64_t step) const {
   if (done < warmup) return peak_rate * (done / warmup);
   if (kind == ScheduleKind::kConstantWithWarmup) return peak_rate;
   const double progress = (done - warmup) / std::max(1.0, static_cast<double>(total_steps) - warmup);
-  return peak_rate * (kind == ScheduleKind::kLinear ? 1 - progress : (1 + std::cos(std::numbers::pi * progress)) / 2);
+  return last_rate +
+         (peak_rate - last_rate) *
+             (kind == ScheduleKind::kLinear ? 1 - progress : (1 + std::cos(std::numbers::pi * progress)) / 2);
 }
 
 }  // namespace preftune

@@ -12,6 +12,7 @@ struct Schedule {
   double peak_rate = 0;
   int64_t warmup_steps = 0;
   int64_t total_steps = 0;
+  double last_rate = 0;  // Where a linear or cosine decay ends.
 
   // Steps count from 1. With warm-up, the first has rate 0.
   double rate_at(int64_t step) const;

@@ -1,8 +1,11 @@
 // The ranks as a data x tensor grid. A tensor group shares one copy of the model, and is made of neighbouring ranks
-// because it talks the most. A data group holds the same slice of every copy.
+// because it talks the most. A data group holds the same slice of every copy. It is in turn a grid of replicas x
+// shards: neighbours in it divide ZeRO's state, and the same part of that state lies on every member of a replica
+// group.
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 
 #include "backend/device.h"
@@ -16,6 +19,8 @@ enum class Collectives : uint8_t { kMpi, kNccl };
 class Axis {
  public:
   Axis(const World& world, int colour, const std::string& name, Device& device, Collectives collectives);
+  // One that is only imagined.
+  Axis(int rank, int size, std::unique_ptr<Group> group) : host_(rank, size), device_(std::move(group)) {}
 
   int rank() const { return host_.rank(); }
   int size() const { return host_.size(); }
@@ -27,14 +32,25 @@ class Axis {
   std::unique_ptr<Group> device_;
 };
 
+// tensor * shard divides the number of ranks.
+struct MeshShape {
+  int tensor = 1;
+  int shard = 1;
+};
+
 struct Mesh {
-  // `tensor_size` divides the number of ranks.
-  Mesh(const World& world, int tensor_size, Device& device, Collectives collectives)
-      : tensor(world, world.rank() / tensor_size, "the tensor group", device, collectives),
-        data(world, world.rank() % tensor_size, "the data group", device, collectives) {}
+  Mesh(const World& world, MeshShape shape, Device& device, Collectives collectives);
+
+  // The mesh of a job that is only planned, as a rank of its first tensor group would see it. `make_group` is told a
+  // group's size, and how far apart its members' ranks are.
+  Mesh(int ranks, MeshShape shape, int tensor_rank,
+       const std::function<std::unique_ptr<Group>(int size, int stride)>& make_group);
 
   Axis tensor;
-  Axis data;
+  Axis shard;
+  Axis replica;
+  Axis data;          // Tensors travel over its two parts, so it takes none of NCCL's memory.
+  Communicator copy;  // Tensor x shard: the ranks that between them hold one copy of all state.
 };
 
 }  // namespace preftune

@@ -1,72 +1,119 @@
 #include "params/gradient_sum.h"
 
-#include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 namespace preftune {
-namespace {
 
-// Large enough to reach a link's bandwidth, and small enough that the first bucket leaves early.
-constexpr int64_t kHostBucketValues = int64_t{1} << 20;
-constexpr int64_t kDeviceBucketValues = int64_t{1} << 24;
+GradientSum::GradientSum(Parameters& parameters, const Mesh& mesh, Device& device)
+    : parameters_(parameters), mesh_(mesh), device_(device) {}
 
-}  // namespace
+void GradientSum::open(Unit& unit) {
+  if (unit.gradients.keeps_whole()) return;
+  if (travelling_ == &unit) settle();
+  unit.gradients.open(device_);
+  device_.run(op::Zero{unit.gradients.whole()});
+  unit.bind();
+}
 
-GradientSum::GradientSum(const Parameters& parameters, const Mesh& mesh, Device& device)
-    : parameters_(parameters), mesh_(mesh), device_(device), unsent_(parameters.gradients().cols) {}
-
-void GradientSum::start_buckets_from(int64_t offset) {
-  const int64_t bucket = device_.backend().info().host_memory ? kHostBucketValues : kDeviceBucketValues;
-  while (unsent_ > 0) {
-    const int64_t begin = std::max<int64_t>(0, unsent_ - bucket);
-    if (begin < offset) return;
-    mesh_.data.device().start_all_reduce(parameters_.gradients().slice_cols({begin, unsent_}));
-    unsent_ = begin;
+void GradientSum::close(Unit& unit, bool done) {
+  const bool final = last_ && done;
+  sent_ |= final;
+  if (!final && !parameters_.scatters_gradients()) return;
+  sum_partial_gradients(unit);
+  if (unit.trained_length == 0) return;
+  settle();
+  travelling_ = &unit;
+  travelling_is_final_ = final;
+  const Tensor& whole = unit.gradients.whole();
+  if (mesh_.shard.size() == 1) {
+    settle();
+  } else {
+    mesh_.shard.device().start_reduce_scatter(whole.slice_cols(unit.my_trained), whole);
   }
+}
+
+// Waiting here, just before the next unit sets out, lets each sum run beside a whole unit's computation.
+void GradientSum::settle() {
+  parameters_.finish_traffic();
+  Unit* const unit = std::exchange(travelling_, nullptr);
+  if (unit == nullptr) return;
+  ShardedArray& gradients = unit->gradients;
+  const Range mine = unit->my_trained;
+  if (gradients.keeps_whole()) {
+    device_.run(op::Zero{gradients.whole().slice_cols({0, mine.begin})});
+    device_.run(op::Zero{gradients.whole().slice_cols({mine.end, unit->trained_length})});
+  } else {
+    device_.run(op::Scale{.out = gradients.mine(), .in = gradients.whole().slice_cols(mine), .accumulate = true});
+    gradients.close();
+    unit->bind();
+  }
+  if (travelling_is_final_) mesh_.replica.device().start_all_reduce(gradients.mine());
 }
 
 double GradientSum::finish() {
-  start_buckets_from(0);
-  mesh_.data.device().finish_all();
-  unsent_ = parameters_.gradients().cols;
-  for (const Parameter& parameter : parameters_.trained()) sum_partial_gradients(parameter);
+  std::deque<Unit>& units = parameters_.units();
+  last_ = true;
+  if (!sent_) {
+    for (size_t i = units.size(); --i > 0;) close(units[i]);
+  }
+  sent_ = false;
+  settle();
+  const Unit& vectors = units.front();
+  sum_partial_gradients(vectors);
+  mesh_.shard.device().all_reduce(vectors.gradients.whole());
+  mesh_.replica.device().all_reduce(vectors.gradients.whole());
   return norm();
 }
 
-// The ranks that share a slice differ from slice to slice, so the sum runs over the whole global tensor.
-void GradientSum::sum_partial_gradients(const Parameter& parameter) {
-  const std::vector<Slice>& slices = parameter.placement.slices;
-  for (auto first = slices.begin(), last = first; first != slices.end(); first = last) {
-    last = std::find_if(first, slices.end(), [&](const Slice& slice) { return slice.tensor != first->tensor; });
-    if (!first->partial_gradient || mesh_.tensor.size() == 1) continue;
-    const Buffer whole = device_.zeros(DType::kFp32, first->tensor.rows(), first->tensor.cols());
-    for (const Slice& slice : std::span(first, last)) {
-      device_.run(op::Copy{view_of(whole, slice.global), view_of(parameter.gradient, slice.local)});
-    }
-    mesh_.tensor.device().all_reduce(whole);
-    for (const Slice& slice : std::span(first, last)) {
-      device_.run(op::Copy{view_of(parameter.gradient, slice.local), view_of(whole, slice.global)});
+void GradientSum::discard() {
+  for (const Stretch& stretch : parameters_.stretches()) device_.run(op::Zero{stretch.gradient});
+}
+
+// The ranks that share a slice differ from slice to slice, so the sum runs over whole global tensors, laid end to end.
+void GradientSum::sum_partial_gradients(const Unit& unit) {
+  if (mesh_.tensor.size() == 1) return;
+  struct Part {
+    const Slice* slice;
+    Tensor gradient;
+    Range tensor;
+  };
+  std::vector<Part> parts;
+  Range tensor;
+  for (const Parameter* parameter : unit.members) {
+    for (const Slice& slice : parameter->placement.slices) {
+      if (parameter->role != Role::kTrained || !slice.partial_gradient) continue;
+      if (parts.empty() || parts.back().slice->tensor != slice.tensor)
+        tensor = Range{0, slice.tensor.rows() * slice.tensor.cols()}.shifted(tensor.end);
+      parts.push_back({&slice, view_of(parameter->gradient, slice.local), tensor});
     }
   }
+  if (parts.empty()) return;
+  const Buffer all = device_.zeros(DType::kFp32, 1, tensor.end);
+  const auto place_of = [&](const Part& part) {
+    const TensorInfo& info = part.slice->tensor;
+    return view_of(all.slice_cols(part.tensor).reshaped(info.rows(), info.cols()), part.slice->global);
+  };
+  for (const Part& part : parts) device_.run(op::Copy{place_of(part), part.gradient});
+  mesh_.tensor.device().all_reduce(all);
+  for (const Part& part : parts) device_.run(op::Copy{part.gradient, place_of(part)});
 }
 
 double GradientSum::norm() {
-  std::vector<Tensor> owned;
-  for (const Parameter& parameter : parameters_.trained()) {
-    for (const Slice& slice : parameter.placement.slices) {
-      if (slice.owned) owned.push_back(view_of(parameter.gradient, slice.local));
-    }
-  }
-  // The members of a data group now hold the same gradients, so they divide the work.
-  const Buffer squares = device_.zeros(DType::kFp32, 1, std::ssize(owned));
-  for (int64_t i = mesh_.data.rank(); i < squares.cols; i += mesh_.data.size()) {
-    device_.run(op::SumSquares{squares.slice_cols({i, i + 1}), owned[i]});
+  // Replicas now hold the same gradients, so they divide the work.
+  const std::vector<Piece>& pieces = parameters_.pieces();
+  const Buffer squares = device_.zeros(DType::kFp32, 1, std::ssize(pieces));
+  for (int64_t i = mesh_.replica.rank(); i < squares.cols; i += mesh_.replica.size()) {
+    const Piece& piece = pieces[i];
+    if (!piece.owned) continue;
+    device_.run(
+        op::SumSquares{squares.slice_cols({i, i + 1}), piece.in(parameters_.stretches()[piece.stretch].gradient)});
   }
   std::vector<float> parts = device_.download(squares);
-  mesh_.data.host().overlay(parts);
+  mesh_.replica.host().overlay(parts);
   double total = std::accumulate(parts.begin(), parts.end(), 0.0);
-  mesh_.tensor.host().sum(std::span(&total, 1));
+  mesh_.copy.sum(std::span(&total, 1));
   return std::sqrt(total);
 }
 

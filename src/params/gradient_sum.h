@@ -1,32 +1,43 @@
-// Turns each rank's gradients into those of the global batch. The sum over the data group goes in buckets, from the
-// last parameter to the first, and starts while the backward pass is still running.
+// Turns each rank's gradients into those of the global batch, a unit at a time, while the backward pass goes on. A
+// unit's gradients are summed over the tensor group where they are partial, then scattered over the shard group, and
+// this rank's part is then summed over its replicas.
 #pragma once
 
-#include "parallel/mesh.h"
 #include "params/parameters.h"
 
 namespace preftune {
 
 class GradientSum {
  public:
-  GradientSum(const Parameters& parameters, const Mesh& mesh, Device& device);
+  GradientSum(Parameters& parameters, const Mesh& mesh, Device& device);
 
-  // Says that this step will add nothing more to `first` or to any later parameter. Buckets have fixed bounds, so a
-  // rank with no rows need not call this.
-  void ready_from(const Parameter& first) { start_buckets_from(first.offset); }
+  // Unless the parameters scatter gradients, nothing travels before a step's last micro-batch, and a rank with no rows
+  // need call nothing but finish().
+  void begin_micro_batch(bool last) { last_ = last; }
+
+  // The backward pass adds to a unit's gradients between these two calls, from the last unit to the first. One that
+  // will be opened again in this micro-batch, as a tied embedding is, is not `done`.
+  void open(Unit& unit);
+  void close(Unit& unit, bool done = true);
 
   // Completes the sums, and returns the norm of the whole model's gradient: the same bits on every rank.
   double finish();
 
+  // In place of an update, which would have used them up.
+  void discard();
+
  private:
-  void start_buckets_from(int64_t offset);
-  void sum_partial_gradients(const Parameter& parameter);
+  void sum_partial_gradients(const Unit& unit);
+  void settle();
   double norm();
 
-  const Parameters& parameters_;
+  Parameters& parameters_;
   const Mesh& mesh_;
   Device& device_;
-  int64_t unsent_;  // The gradients before this offset are not yet on their way.
+  bool last_ = false;
+  bool sent_ = false;           // Whether a backward pass has sent the final gradients.
+  Unit* travelling_ = nullptr;  // Over the shard group.
+  bool travelling_is_final_ = false;
 };
 
 }  // namespace preftune

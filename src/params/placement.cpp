@@ -66,6 +66,29 @@ Slice restrict_rows(Slice slice, Range global_rows) {
   return slice;
 }
 
+std::vector<Slice> slices_within(const Placement& placement, Range elements) {
+  std::vector<Slice> parts;
+  const int64_t cols = placement.cols;
+  // The end of a row, whole rows, and the start of a row.
+  for (elements = intersect(elements, {0, placement.rows * cols}); !elements.empty();) {
+    const int64_t row = elements.begin / cols;
+    const int64_t col = elements.begin % cols;
+    const Box box = col == 0 && elements.size() >= cols
+                        ? Box{{row, elements.end / cols}, {0, cols}}
+                        : Box{{row, row + 1}, {col, std::min(cols, col + elements.size())}};
+    elements.begin += box.size();
+    for (const Slice& slice : placement.slices) {
+      const Box local{intersect(slice.local.rows, box.rows), intersect(slice.local.cols, box.cols)};
+      if (local.size() == 0) continue;
+      Slice& part = parts.emplace_back(slice);
+      part.local = local;
+      part.global = {local.rows.shifted(slice.global.rows.begin - slice.local.rows.begin),
+                     local.cols.shifted(slice.global.cols.begin - slice.local.cols.begin)};
+    }
+  }
+  return parts;
+}
+
 std::vector<Range> staging_runs(Range rows, int64_t cols) {
   const int64_t most = std::max<int64_t>(1, kStagedValues / std::max<int64_t>(1, cols));
   std::vector<Range> runs;

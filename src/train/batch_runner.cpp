@@ -1,5 +1,6 @@
 #include "train/batch_runner.h"
 
+#include <algorithm>
 #include <map>
 #include <utility>
 
@@ -9,37 +10,90 @@
 namespace preftune {
 namespace {
 
-// Enough tokens for products to run at full speed. More would only take memory.
-constexpr int64_t kCpuMicroBatchTokens = 1024;
-constexpr int64_t kGpuMicroBatchTokens = 8192;
-
-// The ranks meet after each micro-batch. So however many rows there are, a wait longer than collective_timeout means
-// that a rank is stuck, and not that they have drifted apart.
-template <class Work>
-void in_rounds(const Axis& data, const std::vector<Batch>& micro_batches, const Work& work) {
-  const int64_t mine = std::ssize(micro_batches);
-  for (int64_t round = 0; data.host().max(mine) > round; ++round) {
-    if (round < mine) work(micro_batches[round], round + 1);
-  }
-}
-
-// As in TRL, DPO has this loss unless the recipe says otherwise, and ORPO only where the model asks for it.
 double router_loss_coefficient(const JobSettings& settings, const ModelConfig& model) {
   if (model.experts.count == 0) return 0;
-  return settings.router_aux_loss_coef.value_or(settings.objective.name == "dpo" ? 0.001
-                                                                                 : model.router_loss.value_or(0));
+  return settings.router_aux_loss_coef.value_or(
+      objective_kind(settings.objective.name).router_loss.value_or(model.router_loss.value_or(0)));
+}
+
+Keep kept_under(Recompute recompute) {
+  if (recompute == Recompute::kNone) return Keep::kEverything;
+  return recompute == Recompute::kSelective ? Keep::kProducts : Keep::kBlockInputs;
+}
+
+int64_t targets_of(const Row& row, const Tokens& answer, Scored scored) {
+  return scored == Scored::kEnds ? 1 : std::ssize(answer) - std::ranges::count(row.carries_loss, false);
 }
 
 }  // namespace
 
-BatchRunner::BatchRunner(const Runtime& runtime, const JobSettings& settings, const ModelConfig& model)
-    : runtime_(runtime),
+// One micro-batch, between its forward pass and its backward pass.
+struct BatchRunner::Pass {
+  TokenValues of_row(size_t index, std::vector<float>& values) const {
+    return values.empty() ? TokenValues{} : packed.values_of(index, values);
+  }
+
+  PackedBatch packed;
+  Decoder::Record trunk;
+  Head::Record tokens;
+  ScalarHead::Record scalars;
+  std::vector<float> logprob_gradients;
+  std::vector<float> scalar_gradients;
+};
+
+BatchRunner::BatchRunner(const Place& place, const JobSettings& settings, LoadedModel& model)
+    : place_(place),
+      model_(model),
       train_rows_(settings.rows_per_micro_batch),
       eval_rows_(settings.eval_rows_per_micro_batch),
-      tokens_(settings.micro_batch_tokens.value_or(runtime.kind() == DeviceKind::kCpu ? kCpuMicroBatchTokens
-                                                                                      : kGpuMicroBatchTokens)),
-      router_loss_(router_loss_coefficient(settings, model)) {
-  if (settings.model.dropout) dropout_ = RandomStream(settings.model.seed).fork("dropout");
+      router_loss_(router_loss_coefficient(settings, model.blueprint.config)) {}
+
+// A rank with no rows that must join the others' collectives runs a stand-in, whose gradients stay zero.
+BatchRunner::Pass BatchRunner::forward(const Batch& rows, const Reading& reading, const Dropout& dropout,
+                                       Keep keep) const {
+  Decoder& decoder = model_.decoder;
+  Row stand_in{{0}, {{0}}};
+  PackedBatch packed(rows.empty() ? Batch{&stand_in} : rows, reading.scored, dropout);
+  Decoder::Record trunk = decoder.forward(packed.tokens(), keep);
+  Pass pass{std::move(packed), std::move(trunk)};
+  const Targets& targets = pass.packed.targets();
+  if (reading.tokens)
+    pass.tokens = decoder.head().forward(pass.trunk.hidden(), targets, place_.layout.logit_chunk, reading.temperature);
+  if (reading.scalars) pass.scalars = decoder.scalar_head().forward(pass.trunk.hidden(), targets.sources);
+  pass.logprob_gradients.resize(pass.tokens.logprobs.size());
+  pass.scalar_gradients.resize(pass.scalars.scalars.size());
+  return pass;
+}
+
+void BatchRunner::add_loss(Pass& pass, const Objective& objective, const Batch& rows, size_t batch_rows,
+                           double loss_scale, Metrics& metrics) const {
+  for (size_t i = 0; i < rows.size(); ++i) {
+    objective.loss(*rows[i],
+                   {pass.of_row(i, pass.tokens.logprobs), pass.of_row(i, pass.tokens.entropies),
+                    pass.of_row(i, pass.tokens.hits), pass.of_row(i, pass.scalars.scalars)},
+                   {pass.of_row(i, pass.logprob_gradients), pass.of_row(i, pass.scalar_gradients)}, metrics);
+  }
+  for (float& gradient : pass.logprob_gradients) gradient *= static_cast<float>(loss_scale);
+  for (float& gradient : pass.scalar_gradients) gradient *= static_cast<float>(loss_scale);
+  if (router_loss_ == 0 || rows.empty()) return;
+  const double row_weight = 1 / static_cast<double>(batch_rows);
+  const double share = row_weight * add_router_loss(pass.trunk, loss_scale * router_loss_ * row_weight);
+  metrics["aux_loss"] += share;
+  metrics["loss"] += router_loss_ * share;
+}
+
+void BatchRunner::backward(Pass pass, GradientSum& sum) const {
+  const Decoder& decoder = model_.decoder;
+  const Targets& targets = pass.packed.targets();
+  const auto through_heads = [&](const Tensor& hidden_gradient) {
+    if (!pass.logprob_gradients.empty())
+      decoder.head().backward(std::move(pass.tokens), targets, pass.logprob_gradients, hidden_gradient);
+    if (!pass.scalar_gradients.empty()) {
+      decoder.scalar_head().backward(std::exchange(pass.scalars, {}), targets.sources, pass.scalar_gradients,
+                                     hidden_gradient);
+    }
+  };
+  decoder.backward(std::move(pass.trunk), through_heads, sum);
 }
 
 Metrics BatchRunner::prepare(Objective& objective, const Batch& batch) const {
@@ -48,64 +102,65 @@ Metrics BatchRunner::prepare(Objective& objective, const Batch& batch) const {
   return metrics;
 }
 
-// Adds the rows' shares to `metrics`. `sum` is as in Decoder::backward.
-void BatchRunner::run(const Pass& pass, const Batch& rows, Metrics& metrics, GradientSum* sum) const {
-  Decoder& decoder = pass.decoder;
-  const PackedBatch packed(rows, pass.objective.reading().scored, pass.dropout);
-  Decoder::Record record =
-      decoder.forward(packed.tokens(), pass.backward ? Decoder::Keep::kForBackward : Decoder::Keep::kOutputOnly);
-  Head::Record scores = decoder.head().forward(record.hidden(), packed.targets());
-  std::vector<float> gradients(scores.logprobs.size());
-  for (size_t i = 0; i < rows.size(); ++i) {
-    pass.objective.loss(*rows[i], {packed.values_of(i, scores.logprobs)}, {packed.values_of(i, gradients)}, metrics);
-  }
-  if (router_loss_ > 0) {
-    const double share = pass.row_weight * add_router_loss(record, router_loss_ * pass.row_weight);
-    metrics["aux_loss"] += share;
-    metrics["loss"] += router_loss_ * share;
-  }
-  if (!pass.backward) return;
-  Buffer hidden_gradient =
-      decoder.head().backward(std::move(scores), record.hidden().rows, packed.targets(), gradients);
-  decoder.backward(std::move(record), packed.tokens(), std::move(hidden_gradient), sum);
+std::vector<Batch> BatchRunner::my_micro_batches(const Batch& batch, int64_t most_rows) const {
+  const Axis& data = place_.mesh.data;
+  return deal(batch, data.size(), data.rank(), {.rows = most_rows, .tokens = place_.layout.micro_batch_tokens});
 }
 
-std::vector<Batch> BatchRunner::my_micro_batches(const Batch& batch, int64_t most_rows) const {
-  const Axis& data = runtime_.mesh().data;
-  return deal(batch, data.size(), data.rank(), {.rows = most_rows, .tokens = tokens_});
+// The ranks meet before each micro-batch. So however many rows there are, a wait longer than collective_timeout means
+// that a rank is stuck, and not that they have drifted apart. `task` names a progress bar, or is null.
+void BatchRunner::in_rounds(const Batch& batch, int64_t most_rows, const char* task,
+                            const std::function<void(const Batch&)>& work) const {
+  const std::vector<Batch> micro_batches = my_micro_batches(batch, most_rows);
+  std::optional<Progress> progress;
+  if (task != nullptr) progress.emplace(task, std::ssize(micro_batches));
+  for (int64_t done = 0; const Batch& rows : micro_batches) {
+    done = place_.mesh.data.host().max(done) + 1;
+    if (!rows.empty() || model_.parameters.gathers_values()) work(rows);
+    if (progress) progress->update(done, fmt::format("{}/{}", done, micro_batches.size()));
+  }
 }
 
 void BatchRunner::add_up(Metrics& metrics) const {
-  std::vector<double> values;
-  for (const auto& [name, value] : metrics) values.push_back(value);
-  runtime_.mesh().data.host().sum(std::span(values));
-  auto total = values.begin();
-  for (auto& [name, value] : metrics) value = *total++;
+  const auto sign_of_extreme = [](const std::string& name) {
+    return name.starts_with("max_") ? 1 : name.starts_with("min_") ? -1 : 0;
+  };
+  std::vector<double> sums;
+  std::vector<double> maxima;
+  for (const auto& [name, value] : metrics) {
+    const int sign = sign_of_extreme(name);
+    (sign == 0 ? sums : maxima).push_back(sign < 0 ? -value : value);
+  }
+  place_.mesh.data.host().sum(std::span(sums));
+  place_.mesh.data.host().max(std::span(maxima));
+  auto sum = sums.begin();
+  auto maximum = maxima.begin();
+  for (auto& [name, value] : metrics) {
+    const int sign = sign_of_extreme(name);
+    value = sign == 0 ? *sum++ : sign * *maximum++;
+  }
 }
 
-Metrics BatchRunner::train(Decoder& decoder, Objective& objective, const Batch& batch, int64_t step,
+Metrics BatchRunner::train(Objective& objective, const Batch& batch, const Dropout& dropout, double loss_scale,
                            GradientSum& sum) const {
   Metrics metrics = prepare(objective, batch);
-  const Pass pass{decoder, objective, 1 / static_cast<double>(batch.size()), true,
-                  dropout_ ? std::optional(dropout_->fork(step)) : std::nullopt};
-  const std::vector<Batch> micro_batches = my_micro_batches(batch, train_rows_);
+  std::vector<Batch> micro_batches = my_micro_batches(batch, train_rows_);
+  if (!model_.parameters.scatters_gradients()) std::erase(micro_batches, Batch{});
   for (const Batch& rows : micro_batches) {
-    run(pass, rows, metrics, &rows == &micro_batches.back() ? &sum : nullptr);
+    Pass pass = forward(rows, objective.reading(), dropout, kept_under(place_.layout.recompute));
+    add_loss(pass, objective, rows, batch.size(), loss_scale, metrics);
+    sum.begin_micro_batch(&rows == &micro_batches.back());
+    backward(std::move(pass), sum);
   }
-  const double norm = sum.finish();
-  add_up(metrics);
-  metrics["grad_norm"] = norm;
   return metrics;
 }
 
-Metrics BatchRunner::evaluate(Decoder& decoder, Objective& objective, const Batch& rows) const {
+Metrics BatchRunner::evaluate(Objective& objective, const Batch& rows) const {
+  score(objective.previewed(rows), &Row::preview);
   Metrics metrics = prepare(objective, rows);
-  const Pass pass{decoder, objective, 1 / static_cast<double>(rows.size()), false};
-  const std::vector<Batch> micro_batches = my_micro_batches(rows, eval_rows_);
-  Progress progress("evaluation", std::ssize(micro_batches));
-  in_rounds(runtime_.mesh().data, micro_batches, [&](const Batch& micro_batch, int64_t done) {
-    run(pass, micro_batch, metrics, nullptr);
-    progress.update(done, fmt::format("{}/{}", done, micro_batches.size()));
+  in_rounds(rows, eval_rows_, "evaluation", [&](const Batch& micro_batch) {
+    Pass pass = forward(micro_batch, objective.reading(), {}, Keep::kOutputOnly);
+    add_loss(pass, objective, micro_batch, rows.size(), 1, metrics);
   });
   add_up(metrics);
   Metrics named;
@@ -113,25 +168,50 @@ Metrics BatchRunner::evaluate(Decoder& decoder, Objective& objective, const Batc
   return named;
 }
 
-void BatchRunner::score_reference(Decoder& decoder, const Batch& batch) const {
-  std::map<const Row*, size_t> first_score;
-  size_t count = 0;
-  for (const Row* row : batch) first_score[row] = std::exchange(count, count + row->answers.size());
-
-  std::vector<float> scores(count);
-  in_rounds(runtime_.mesh().data, my_micro_batches(batch, train_rows_), [&](const Batch& rows, int64_t) {
-    const PackedBatch packed(rows, Scored::kAnswers);
-    const Decoder::Record record = decoder.forward(packed.tokens(), Decoder::Keep::kOutputOnly);
-    std::vector<float> logprobs = decoder.head().forward(record.hidden(), packed.targets()).logprobs;
+std::vector<std::vector<AnswerScores>> BatchRunner::read(const Batch& batch, const Reading& reading,
+                                                         const Dropout& dropout) const {
+  std::map<const Row*, int64_t> first_target;
+  int64_t count = 0;
+  for (const Row* row : batch) {
+    if (!first_target.emplace(row, count).second) continue;
+    for (const Tokens& answer : row->answers) count += targets_of(*row, answer, reading.scored);
+  }
+  std::vector<float> logprobs(reading.tokens ? count : 0);
+  std::vector<float> scalars(reading.scalars ? count : 0);
+  in_rounds(batch, train_rows_, nullptr, [&](const Batch& rows) {
+    Pass pass = forward(rows, reading, dropout, Keep::kOutputOnly);
     for (size_t i = 0; i < rows.size(); ++i) {
-      size_t at = first_score[rows[i]];
-      for (const std::span<float> answer : packed.values_of(i, logprobs).answers) scores[at++] = total_logprob(answer);
+      for (const auto& [mine, all] : {std::pair{&pass.tokens.logprobs, &logprobs}, {&pass.scalars.scalars, &scalars}}) {
+        int64_t at = first_target[rows[i]];
+        for (const std::span<float> answer : pass.of_row(i, *mine).answers) {
+          std::ranges::copy(answer, all->begin() + std::exchange(at, at + std::ssize(answer)));
+        }
+      }
     }
   });
-  runtime_.mesh().data.host().overlay(scores);
-  for (Row* row : batch) {
-    const auto mine = std::span(scores).subspan(first_score[row], row->answers.size());
-    row->reference.assign(mine.begin(), mine.end());
+  place_.mesh.data.host().overlay(logprobs);
+  place_.mesh.data.host().overlay(scalars);
+
+  std::vector<std::vector<AnswerScores>> scores;
+  for (const Row* row : batch) {
+    Range targets{0, first_target[row]};
+    const auto part_of = [&](const std::vector<float>& all) {
+      return all.empty() ? all : std::vector(all.begin() + targets.begin, all.begin() + targets.end);
+    };
+    scores.emplace_back();
+    for (const Tokens& answer : row->answers) {
+      targets = {targets.end, targets.end + targets_of(*row, answer, reading.scored)};
+      scores.back().push_back({part_of(logprobs), part_of(scalars)});
+    }
+  }
+  return scores;
+}
+
+void BatchRunner::score(const Batch& batch, std::vector<float> Row::* totals, const Dropout& dropout) const {
+  const std::vector<std::vector<AnswerScores>> scores = read(batch, {}, dropout);
+  for (size_t i = 0; i < batch.size(); ++i) {
+    (batch[i]->*totals).clear();
+    for (const AnswerScores& answer : scores[i]) (batch[i]->*totals).push_back(total_logprob(answer.logprobs));
   }
 }
 

@@ -3,46 +3,60 @@
 #pragma once
 
 #include "data/order.h"
-#include "model/decoder.h"
 #include "objectives/objective.h"
-#include "train/runtime.h"
+#include "train/loaded_model.h"
 
 namespace preftune {
 
+// One value for each of an answer's targets, of what the Reading asks for.
+struct AnswerScores {
+  std::vector<float> logprobs;
+  std::vector<float> scalars;
+};
+
 class BatchRunner {
  public:
-  BatchRunner(const Runtime& runtime, const JobSettings& settings, const ModelConfig& model);
+  using Dropout = std::optional<RandomStream>;
 
-  // Leaves the batch's gradient in the model's parameters. The metrics include "grad_norm".
-  Metrics train(Decoder& decoder, Objective& objective, const Batch& batch, int64_t step, GradientSum& sum) const;
+  BatchRunner(const Place& place, const JobSettings& settings, LoadedModel& model);
 
-  // All the rows are one batch, so each counts once. The keys begin with "eval_".
-  Metrics evaluate(Decoder& decoder, Objective& objective, const Batch& rows) const;
+  // The weight of the experts' balancing loss, which is computed for each row.
+  double router_loss() const { return router_loss_; }
 
-  // Sets each row's reference scores. They are packed as train() packs them, which makes the rounding the same.
-  void score_reference(Decoder& decoder, const Batch& batch) const;
+  // The forward and backward passes, with the loss times `loss_scale`. Returns this rank's share of the metrics: the
+  // caller finishes `sum`, and then adds them up.
+  Metrics train(Objective& objective, const Batch& batch, const Dropout& dropout, double loss_scale,
+                GradientSum& sum) const;
 
- private:
-  // What is the same for all the micro-batches of one batch.
-  struct Pass {
-    Decoder& decoder;
-    const Objective& objective;
-    double row_weight;
-    bool backward;
-    std::optional<RandomStream> dropout;
-  };
-
-  Metrics prepare(Objective& objective, const Batch& batch) const;
-  void run(const Pass& pass, const Batch& rows, Metrics& metrics, GradientSum* sum) const;
-  std::vector<Batch> my_micro_batches(const Batch& batch, int64_t most_rows) const;
   void add_up(Metrics& metrics) const;
 
-  const Runtime& runtime_;
+  // All the rows are one batch, so each counts once. The keys begin with "eval_".
+  Metrics evaluate(Objective& objective, const Batch& rows) const;
+
+  // For each row and answer, with no gradient. The rows are packed as train() packs them, so they round alike.
+  std::vector<std::vector<AnswerScores>> read(const Batch& batch, const Reading& reading,
+                                              const Dropout& dropout = {}) const;
+
+  // Sets `totals`, which is Row::reference or Row::preview, to each answer's log-probability.
+  void score(const Batch& batch, std::vector<float> Row::* totals, const Dropout& dropout = {}) const;
+
+ private:
+  struct Pass;
+
+  Pass forward(const Batch& rows, const Reading& reading, const Dropout& dropout, Keep keep) const;
+  void add_loss(Pass& pass, const Objective& objective, const Batch& rows, size_t batch_rows, double loss_scale,
+                Metrics& metrics) const;
+  void backward(Pass pass, GradientSum& sum) const;
+  Metrics prepare(Objective& objective, const Batch& batch) const;
+  std::vector<Batch> my_micro_batches(const Batch& batch, int64_t most_rows) const;
+  void in_rounds(const Batch& batch, int64_t most_rows, const char* task,
+                 const std::function<void(const Batch&)>& work) const;
+
+  Place place_;
+  LoadedModel& model_;
   int64_t train_rows_;
   int64_t eval_rows_;
-  int64_t tokens_;
-  std::optional<RandomStream> dropout_;
-  double router_loss_ = 0;  // Its coefficient.
+  double router_loss_;
 };
 
 Batch all_rows(Dataset& dataset);

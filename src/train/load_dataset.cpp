@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "base/error.h"
-#include "base/log.h"
+#include "base/words.h"
 #include "data/row_files.h"
 #include "data/row_shapes.h"
 
@@ -30,10 +30,6 @@ constexpr auto kWarnings = std::to_array<Warning>({
     {Remark::kSingleReply, "only one reply to rank, or none", "Such rows are dropped."},
     {Remark::kNothingScored, "no token of the assistant's within max_length", "Such rows are dropped."},
 });
-
-std::string counted(size_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", format_count(static_cast<int64_t>(count)), noun, count == 1 ? "" : "s");
-}
 
 // Empty if no row has the remark.
 std::string describe(const Warning& warning, const Dataset& dataset) {

@@ -42,11 +42,15 @@ void check_adapter_fits(const ModelSource& source, const std::vector<TensorInfo>
   }
 }
 
-// Frozen weights stay in their stored type where that is narrower. Inference, whose products may have a single row,
-// cannot afford to widen them each time.
-DType frozen_type(const Runtime& runtime, const ModelSource& source) {
-  const DType compute = runtime.device().compute_type();
-  return compute == DType::kFp32 && source.tuning.training ? source.stored_type : compute;
+Storage storage_of(const Place& place, const Blueprint& model) {
+  // Frozen weights stay in their stored type where that is narrower. Inference, whose products may have a single row,
+  // cannot afford to widen them each time.
+  const DType compute = place.device.compute_type();
+  return {.frozen_type = compute == DType::kFp32 && model.tuning.training ? model.stored_type : compute,
+          .double_quantised = model.double_quantised,
+          .zero_stage = place.layout.zero_stage,
+          .masters = model.masters,
+          .keeps_reference = model.keeps_reference};
 }
 
 std::string count_of(const std::vector<TensorInfo>& tensors) {
@@ -73,23 +77,37 @@ void announce(const ModelSource& source, const Parameters& parameters) {
 
 }  // namespace
 
-LoadedModel::LoadedModel(const Runtime& runtime, const ModelSource& source, TensorSource* trained)
-    : source(source),
-      parameters(runtime.device(), frozen_type(runtime, source)),
-      decoder({runtime.device(), runtime.mesh().tensor, parameters, source.tuning}, source.config) {
+LoadedModel::LoadedModel(const Place& place, Blueprint plan)
+    : blueprint(std::move(plan)),
+      parameters(place.device, place.mesh, storage_of(place, blueprint)),
+      decoder({place.device, place.mesh.tensor, parameters, blueprint.tuning, place.layout.sequence_parallel},
+              blueprint.config) {
+  parameters.allocate();
+}
+
+void LoadedModel::load(const Runtime& runtime, const ModelSource& source, TensorSource* trained) {
   runtime.world().together([&] {
     const std::vector<TensorInfo> tensors = parameters.global_tensors();
     check_head_size(source, runtime.device().backend().info());
     check_nothing_is_left_over(source, tensors);
     check_adapter_fits(source, tensors);
-    // Empty reads find a missing or misshapen tensor before any memory is taken.
+    // Empty reads find a missing or misshapen tensor before the long ones begin.
     for (const TensorInfo& tensor : tensors) source.weights->read(tensor, {}, {});
     announce(source, parameters);
-    parameters.allocate();
-    parameters.load_trained(trained != nullptr ? *trained : *source.weights);
     parameters.load_frozen(*source.weights);
   });
-  parameters.load_quantised(*source.weights, source.double_quantised, runtime.world(), runtime.mesh().tensor);
+  parameters.load_quantised(*source.weights, runtime.world());
+  if (blueprint.keeps_reference) {
+    load_trained(runtime.world(), *source.weights);
+    parameters.keep_as_reference();
+    if (trained == nullptr) return;
+  }
+  load_trained(runtime.world(), trained != nullptr ? *trained : *source.weights);
+}
+
+void LoadedModel::load_trained(const World& world, TensorSource& weights) {
+  world.together([&] { parameters.load_trained(weights); });
+  parameters.share_values();
 }
 
 }  // namespace preftune

@@ -26,7 +26,8 @@ std::string metrics_json(const Metrics& metrics) {
   return line.dump();
 }
 
-void MetricsLog::start_after(int64_t step) const {
+void StepLog::start_after(int64_t step) const {
+  if (!std::filesystem::exists(file_)) return;
   std::string kept;
   std::ifstream earlier(file_);
   for (std::string text; step > 0 && std::getline(earlier, text);) {
@@ -36,21 +37,31 @@ void MetricsLog::start_after(int64_t step) const {
   write_file(file_, kept);
 }
 
-void MetricsLog::append(int64_t step, Metrics metrics) const {
+void StepLog::append(int64_t step, Metrics metrics) const {
   metrics["step"] = static_cast<double>(step);
+  append(metrics_json(metrics));
+}
+
+void StepLog::append(const std::string& line) const {
   std::ofstream file(file_, std::ios::app);
-  file << metrics_json(metrics) + "\n";
+  file << line + "\n";
   file.close();
   if (!file) throw Error("{}: cannot be written ({}).", file_.string(), last_system_error());
 }
 
-void StepTotals::add(const StepTotals& more) {
-  for (const auto& [name, value] : more.sums) sums[name] += value;
-  steps += more.steps;
-  rows += more.rows;
-  tokens += more.tokens;
-  flops += more.flops;
-  seconds += more.seconds;
+void StepTotals::add(const StepTotals& step) {
+  for (const auto& [name, value] : sums) {
+    if (!step.sums.contains(name)) absences[name] += static_cast<double>(step.steps);
+  }
+  for (const auto& [name, value] : step.sums) {
+    if (steps > 0 && !sums.contains(name)) absences[name] = static_cast<double>(steps);
+    sums[name] += value;
+  }
+  steps += step.steps;
+  rows += step.rows;
+  tokens += step.tokens;
+  flops += step.flops;
+  seconds += step.seconds;
 }
 
 Metrics StepTotals::summary(double peak_flops) const {
@@ -58,20 +69,27 @@ Metrics StepTotals::summary(double peak_flops) const {
                   {"samples_per_second", static_cast<double>(rows) / seconds},
                   {"tokens_per_second", static_cast<double>(tokens) / seconds},
                   {"mfu", flops / seconds / peak_flops}};
-  for (const auto& [name, sum] : sums) metrics[name] = sum / static_cast<double>(steps);
+  for (const auto& [name, sum] : sums) {
+    metrics[name] = sum / (static_cast<double>(steps) - (absences.contains(name) ? absences.at(name) : 0));
+  }
   return metrics;
 }
 
 std::string StepTotals::serialize() const {
-  return Json{{"sums", sums},     {"steps", steps}, {"rows", rows},
-              {"tokens", tokens}, {"flops", flops}, {"seconds", seconds}}
+  return Json{{"sums", sums},     {"absences", absences}, {"steps", steps},    {"rows", rows},
+              {"tokens", tokens}, {"flops", flops},       {"seconds", seconds}}
       .dump();
 }
 
 StepTotals StepTotals::parse(const std::string& text) {
   const Json stored = Json::parse(text);
-  StepTotals totals{
-      {}, stored.at("steps"), stored.at("rows"), stored.at("tokens"), stored.at("flops"), stored.at("seconds")};
+  StepTotals totals{{},
+                    stored.value("absences", Metrics{}),
+                    stored.at("steps"),
+                    stored.at("rows"),
+                    stored.at("tokens"),
+                    stored.at("flops"),
+                    stored.at("seconds")};
   for (const auto& sum : stored.at("sums").items()) {
     totals.sums[sum.key()] =
         sum.value().is_null() ? std::numeric_limits<double>::quiet_NaN() : sum.value().get<double>();

@@ -12,12 +12,14 @@ namespace preftune {
 // One object, with "step" first if there is one. A value that is not finite becomes null.
 std::string metrics_json(const Metrics& metrics);
 
-class MetricsLog {
+// A file of JSON lines, each with its "step".
+class StepLog {
  public:
-  explicit MetricsLog(const std::filesystem::path& output_dir) : file_(output_dir / "metrics.jsonl") {}
+  explicit StepLog(std::filesystem::path file) : file_(std::move(file)) {}
 
-  // Starts the file, keeping the lines up to `step` that an earlier run left, if that is positive.
+  // Keeps only the lines up to `step` that an earlier run left, and none unless that is positive.
   void start_after(int64_t step) const;
+  void append(const std::string& line) const;
   void append(int64_t step, Metrics metrics) const;
 
  private:
@@ -27,13 +29,14 @@ class MetricsLog {
 // What some steps did and cost.
 struct StepTotals {
   Metrics sums;
+  Metrics absences;  // In how many of the steps a metric was left out, where it was.
   int64_t steps = 0;
   int64_t rows = 0;
   int64_t tokens = 0;
   double flops = 0;
   double seconds = 0;
 
-  void add(const StepTotals& more);
+  void add(const StepTotals& step);
 
   // Means of the metrics, and rates. `peak_flops` is that of all ranks together.
   Metrics summary(double peak_flops) const;

@@ -136,6 +136,29 @@ void OutputFolder::open(const std::string& recipe) const {
   });
 }
 
+fs::path OutputFolder::earlier_checkpoint(int64_t step) const {
+  const bool inherited = resumed_ && step <= resumed_->state().step;
+  return inherited ? resumed_->folder() / ".." / checkpoint(step).filename() : checkpoint(step);
+}
+
+void OutputFolder::prune(std::optional<int64_t> kept_step) const {
+  if (!settings_.save_total_limit) return;
+  world_.on_first_rank([&] {
+    std::vector<fs::path> older = list_checkpoints(settings_.output_dir);
+    older.erase(older.begin());
+    int64_t room = *settings_.save_total_limit - 1;
+    if (kept_step) room -= static_cast<int64_t>(std::erase(older, checkpoint(*kept_step)));
+    for (const fs::path& folder : older) {
+      if (room-- > 0) continue;
+      // Under another name, what a crash leaves of it is not taken for a checkpoint.
+      const fs::path doomed = settings_.output_dir / ".removed-checkpoint";
+      fs::remove_all(doomed);
+      publish(folder, doomed);
+      fs::remove_all(doomed);
+    }
+  });
+}
+
 fs::path OutputFolder::checkpoint(int64_t step) const {
   return settings_.output_dir / fmt::format("{}{}", kCheckpointPrefix, step);
 }

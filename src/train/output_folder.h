@@ -23,6 +23,11 @@ class OutputFolder {
   void open(const std::string& recipe) const;
 
   std::filesystem::path checkpoint(int64_t step) const;
+  // Where this run, or the one that it goes on from, has left the checkpoint of an earlier step.
+  std::filesystem::path earlier_checkpoint(int64_t step) const;
+  // Collective. Removes the oldest checkpoints beyond save_total_limit, but never the newest, nor that of `kept_step`.
+  void prune(std::optional<int64_t> kept_step) const;
+
   // Where an unfinished reference pass keeps its scores.
   std::filesystem::path reference_scores() const { return settings_.output_dir / "reference-scores"; }
 

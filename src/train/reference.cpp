@@ -7,7 +7,8 @@
 #include <set>
 
 #include "base/error.h"
-#include "base/log.h"
+#include "base/words.h"
+#include "io/boxes.h"
 #include "train/saving.h"
 
 namespace preftune {
@@ -19,8 +20,6 @@ constexpr const char* kSection = "reference";
 TensorInfo scores_tensor(const Dataset& dataset) {
   return {dataset.fingerprint(), {std::ssize(dataset.rows), std::ssize(dataset.rows.front().answers)}};
 }
-
-Box whole(const TensorInfo& tensor) { return {{0, tensor.rows()}, {0, tensor.cols()}}; }
 
 void check_same_tokens(const ModelSource& model, const ModelSource& reference) {
   const Tokenizer& ours = model.encoder->tokenizer();
@@ -39,6 +38,13 @@ void check_same_tokens(const ModelSource& model, const ModelSource& reference) {
 
 std::vector<Batch> unscored(std::vector<Batch> batches) {
   std::set<const Row*> seen;
+  for (size_t i = 0, count = batches.size(); i < count; ++i) {
+    if (batches[i].front()->mismatched == nullptr) continue;
+    // A batch of their own, so that they are packed as their previews will be.
+    Batch mismatched = batches[i];
+    for (Row*& row : mismatched) row = row->mismatched;
+    batches.push_back(std::move(mismatched));
+  }
   for (Batch& batch : batches) {
     std::erase_if(batch, [&](const Row* row) { return !row->reference.empty() || !seen.insert(row).second; });
   }
@@ -48,9 +54,7 @@ std::vector<Batch> unscored(std::vector<Batch> batches) {
 
 std::optional<ModelSource> open_reference(const World& world, const JobSettings& settings, const ModelSource& source) {
   if (settings.reference_name_or_path.empty()) return std::nullopt;
-  ModelSource reference = open_model(world, {.name_or_path = settings.reference_name_or_path,
-                                             .load_in_4bit = settings.model.load_in_4bit,
-                                             .double_quantised = settings.model.double_quantised});
+  ModelSource reference = open_model(world, settings.reference_model());
   world.together([&] { check_same_tokens(source, reference); });
   return reference;
 }
@@ -62,14 +66,17 @@ void score_reference(const Runtime& runtime, const JobSettings& settings, const 
   if (separate) other.emplace(runtime, *separate);
   LoadedModel& reference = other ? *other : model;
   const int64_t total = std::ssize(batches);
-  log_info("reference  {}{}, as loaded; scoring {} batches", reference.source.name,
-           reference.source.loaded_adapter ? " with its adapter" : "", format_count(total));
+  log_info("reference  {}, as loaded; scoring {}",
+           separate                      ? separate->name
+           : model.blueprint.tuning.lora ? "the model with its adapter"
+                                         : "the model",
+           counted(total, "batch"));
 
-  const BatchRunner runner(runtime, settings, reference.source.config);
+  const BatchRunner runner(runtime.place(), settings, reference);
   Progress progress("reference", total);
   int64_t done = 0;
   for (const Batch& batch : batches) {
-    runner.score_reference(reference.decoder, batch);
+    runner.score(batch, &Row::reference);
     ++done;
     progress.update(done, fmt::format("{}/{}", done, total));
     if (after_batch) after_batch(done);

@@ -11,7 +11,7 @@
 
 namespace preftune {
 
-// Each row that has no scores yet, in the first batch that holds it.
+// Each row or mismatched row that has no scores yet, in the first batch that holds it.
 std::vector<Batch> unscored(std::vector<Batch> batches);
 
 // Collective. The reference that the settings name, if they name one.

@@ -17,7 +17,15 @@ const std::string& note(const Checkpoint& checkpoint, const std::string& name) {
                    checkpoint.folder().string(), name);
 }
 
+std::string hardware_of(const Machine& machine) {
+  return fmt::format("{} x {}, {} a node", machine.ranks, machine.name, machine.ranks_per_node);
+}
+
 }  // namespace
+
+std::string optional_note(const Checkpoint& checkpoint, const std::string& name) {
+  return checkpoint.state().notes.contains(name) ? note(checkpoint, name) : "";
+}
 
 Notes RunIdentity::notes() const {
   return {{"objective", objective},
@@ -77,6 +85,26 @@ Notes base_notes(const ModelSource& source, const Parameters& parameters) {
     list += (list.empty() ? "" : " ") + tensor.name;
   }
   return notes;
+}
+
+Notes layout_notes(const Machine& machine, const Layout& layout) {
+  return {{"hardware", hardware_of(machine)}, {"layout", LayoutSettings::record(layout)}};
+}
+
+std::string recorded_layout(const Checkpoint& checkpoint, const Machine& machine) {
+  return optional_note(checkpoint, "hardware") == hardware_of(machine) ? optional_note(checkpoint, "layout") : "";
+}
+
+Notes loss_scale_notes(const LossScale& scale) {
+  if (!scale.dynamic) return {};
+  return {{"loss_scale", fmt::format("{}", scale.value)},
+          {"updates_at_loss_scale", std::to_string(scale.clean_updates)}};
+}
+
+void restore_loss_scale(const Checkpoint& checkpoint, LossScale& scale) {
+  if (!scale.dynamic || optional_note(checkpoint, "loss_scale").empty()) return;
+  scale.value = std::stod(note(checkpoint, "loss_scale"));
+  scale.clean_updates = std::stoll(note(checkpoint, "updates_at_loss_scale"));
 }
 
 int64_t start_time_of(const Checkpoint& checkpoint) { return std::stoll(note(checkpoint, kStartedNote)); }

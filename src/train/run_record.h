@@ -6,6 +6,8 @@
 #include <string>
 
 #include "io/checkpoint.h"
+#include "optim/loss_scale.h"
+#include "train/machine.h"
 #include "train/metrics_log.h"
 #include "train/model_source.h"
 
@@ -39,6 +41,9 @@ struct RunPosition {
   static RunPosition of(const Checkpoint& checkpoint);
 };
 
+// Empty where a checkpoint has no such note, as those of earlier releases may not.
+std::string optional_note(const Checkpoint& checkpoint, const std::string& name);
+
 // For RunIdentity.
 std::string describe(const AdapterConfig& adapter);
 std::string fingerprint(const ModelSource& source);
@@ -47,6 +52,13 @@ std::string fingerprint(const ModelSource& source);
 Notes base_notes(const ModelSource& source, const Parameters& parameters);
 
 int64_t global_batch_size_of(const Checkpoint& checkpoint);
+
+// A run's layout is used again where its hardware is the same.
+Notes layout_notes(const Machine& machine, const Layout& layout);
+std::string recorded_layout(const Checkpoint& checkpoint, const Machine& machine);  // Empty if it is not.
+
+Notes loss_scale_notes(const LossScale& scale);
+void restore_loss_scale(const Checkpoint& checkpoint, LossScale& scale);
 
 // When the run first started, in seconds since 1970.
 inline constexpr const char* kStartedNote = "started";

@@ -1,40 +1,34 @@
-// This rank's device and its place in the mesh, with every `auto` decided alike on all ranks.
+// This rank's device, and its place in the mesh.
 #pragma once
 
 #include <memory>
-#include <string>
 
-#include "backend/device.h"
-#include "parallel/mesh.h"
-#include "parallel/world.h"
-#include "train/settings.h"
+#include "train/hardware.h"
 
 namespace preftune {
 
 class Runtime {
  public:
-  // Collective.
-  Runtime(const World& world, const RuntimeSettings& settings);
+  // Both are collective. The second takes the simplest layout that the settings allow.
+  Runtime(Hardware hardware, const Layout& layout);
+  Runtime(const World& world, const RuntimeSettings& settings) : Runtime(Hardware(world, settings), settings.layout) {}
 
-  const World& world() const { return world_; }
-  Device& device() const { return *device_; }
-  const Mesh& mesh() const { return *mesh_; }
-  DeviceKind kind() const { return kind_; }
+  const World& world() const { return hardware_.world(); }
+  Device& device() const { return hardware_.device(); }
+  const Machine& machine() const { return hardware_.machine(); }
+  const Mesh& mesh() const { return mesh_; }
+  const Layout& layout() const { return layout_; }
+  Place place() const { return {device(), mesh_, layout_}; }
 
   // Collective. Tells the user the ranks, the devices and the layout.
   void announce() const;
 
  private:
-  std::unique_ptr<Backend> open_backend(const RuntimeSettings& settings);
-  DType choose_precision(const RuntimeSettings& settings, const DeviceInfo& info) const;
-  Collectives choose_collectives(const RuntimeSettings& settings) const;
+  Runtime(Hardware&& hardware, const LayoutSettings& settings);
 
-  const World& world_;
-  DeviceKind kind_ = DeviceKind::kCpu;
-  std::string why_no_gpu_;
-  Collectives collectives_ = Collectives::kMpi;
-  std::unique_ptr<Device> device_;
-  std::unique_ptr<Mesh> mesh_;
+  Layout layout_;
+  Hardware hardware_;
+  Mesh mesh_;
 };
 
 }  // namespace preftune

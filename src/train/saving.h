@@ -7,7 +7,7 @@
 #include <string>
 
 #include "io/checkpoint.h"
-#include "params/parameters.h"
+#include "train/learner.h"
 #include "train/runtime.h"
 
 namespace preftune {
@@ -16,9 +16,12 @@ namespace preftune {
 void save_checkpoint(const World& world, const std::filesystem::path& folder, const CheckpointState& state,
                      const std::function<void(ShardWriter&)>& fill);
 
-// This rank's part of a flat array of `parameters`. The copies in a data group each write a share of the rows.
-void write_flat_array(ShardWriter& shard, const std::string& section, const Tensor& flat, const Parameters& parameters,
-                      const Runtime& runtime);
+// This rank's part of the master weights and the moments. Replicas each write a share of the rows.
+void write_learner(ShardWriter& shard, const Learner& learner, const Runtime& runtime);
+
+// What write_learner() stored, on whatever layout.
+std::unique_ptr<TensorSource> trained_weights(const Checkpoint& checkpoint);
+void read_moments(const Checkpoint& checkpoint, Moments& moments);
 
 // Collective. Writes the master weights as a Hugging Face folder.
 void export_model(const Runtime& runtime, const Parameters& parameters, const std::filesystem::path& folder,

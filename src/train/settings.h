@@ -12,7 +12,7 @@
 #include "objectives/catalogue.h"
 #include "optim/adamw.h"
 #include "optim/schedule.h"
-#include "parallel/mesh.h"
+#include "train/layout.h"
 
 namespace preftune {
 
@@ -23,7 +23,8 @@ struct RuntimeSettings {
   std::optional<DeviceKind> device;
   std::optional<DType> precision;
   std::optional<Collectives> collectives;
-  int tensor_parallel_size = 1;
+  LayoutSettings layout;
+  std::optional<int64_t> device_memory;  // What one rank may use.
   double collective_timeout = 0;
 };
 
@@ -48,7 +49,8 @@ struct ModelSettings {
   bool load_in_4bit = false;
   bool double_quantised = false;
   bool training = false;
-  bool dropout = false;  // LoRA's.
+  bool dropout = false;            // LoRA's.
+  bool dropout_was_asked = false;  // And is not just the objective's default.
   double residual_dropout = 0;
   Heads heads = Heads::kTokens;
 };
@@ -63,7 +65,12 @@ struct JobSettings {
   DatasetSettings data;
   int64_t rows_per_micro_batch = 0;
   int64_t eval_rows_per_micro_batch = 0;
-  std::optional<int64_t> micro_batch_tokens;
+
+  ModelSettings reference_model() const {
+    return {.name_or_path = reference_name_or_path,
+            .load_in_4bit = model.load_in_4bit,
+            .double_quantised = model.double_quantised};
+  }
 };
 
 // When something recurs.
@@ -72,6 +79,17 @@ struct Interval {
 
   Unit unit = Unit::kNever;
   double steps = 0;  // Below 1, a share of the run.
+};
+
+// Which evaluation was the best, and what follows from that.
+struct BestModelSettings {
+  std::string metric;  // With its "eval_".
+  bool greater_is_better = false;
+  bool load_at_end = false;
+  std::optional<int64_t> patience;  // Evaluations without a gain, after which the run stops.
+  double threshold = 0;             // The least that counts as a gain.
+
+  bool in_use() const { return load_at_end || patience; }
 };
 
 struct TrainSettings {
@@ -90,12 +108,22 @@ struct TrainSettings {
   AdamWSettings adamw;
   ScheduleKind schedule = ScheduleKind::kLinear;
   double learning_rate = 0;
+  double last_learning_rate = 0;
   double warmup_steps = 0;  // Below 1, a share of the run.
 
   Interval logging;
   Interval saving;
   Interval evaluation;
   bool eval_on_start = false;
+  int64_t eval_samples = 0;  // Answers that are written at each evaluation.
+  int64_t eval_max_new_tokens = 0;
+  BestModelSettings best;
+  std::optional<int64_t> save_total_limit;
+
+  bool evaluates() const { return evaluation.unit != Interval::Unit::kNever || eval_on_start; }
+  int64_t batch_size_on(int ranks) const {
+    return global_batch_size.value_or(job.rows_per_micro_batch * gradient_accumulation_steps * ranks);
+  }
 };
 
 }  // namespace preftune

@@ -5,25 +5,19 @@
 
 #include "base/error.h"
 #include "base/timer.h"
+#include "base/words.h"
 #include "text/template_clock.h"
-#include "train/load_dataset.h"
+
 #include "train/reference.h"
+#include "train/sample_answers.h"
 #include "train/saving.h"
 #include "train/stop_request.h"
 
 namespace preftune {
 namespace {
 
-constexpr const char* kFirstMoment = "first_moment";
-constexpr const char* kSecondMoment = "second_moment";
 constexpr int kMostSkippedInARow = 5;
 constexpr const char* kHowToGoOn = "on request. To go on, run it again with --resume_from_checkpoint auto.";
-
-Dataset load_rows(const World& world, const TrainSettings& settings, ModelSource& source, Part part) {
-  Dataset dataset = load_dataset(world, source, settings.job.data, part);
-  source.make_room_for(dataset);
-  return dataset;
-}
 
 // Also makes it the time that chat templates see.
 int64_t agree_on_start_time(const World& world, const Checkpoint* resumed) {
@@ -34,9 +28,30 @@ int64_t agree_on_start_time(const World& world, const Checkpoint* resumed) {
   return started;
 }
 
-std::optional<Dataset> load_held_out(const World& world, const TrainSettings& settings, ModelSource& source) {
-  if (settings.evaluation.unit == Interval::Unit::kNever && !settings.eval_on_start) return std::nullopt;
-  return load_rows(world, settings, source, Part::kHeldOut);
+int64_t choose_batch_size(const World& world, const TrainSettings& settings, const Checkpoint* resumed) {
+  int64_t rows = settings.batch_size_on(world.size());
+  if (resumed != nullptr && !settings.global_batch_size) world.together([&] { rows = global_batch_size_of(*resumed); });
+  return rows;
+}
+
+// "loss 0.6931  accuracy 0.50", with whichever second metric says most about this objective.
+std::string headline(const Metrics& metrics, const std::string& prefix) {
+  std::string text = fmt::format("loss {:.4f}", metrics.at(prefix + "loss"));
+  for (const auto& [name, title] : {std::pair{"rewards/accuracies", "accuracy"},
+                                    {"accuracy", "accuracy"},
+                                    {"mean_token_accuracy", "accuracy"},
+                                    {"rewards/margins", "margin"}}) {
+    if (metrics.contains(prefix + name)) return fmt::format("{}  {} {:.3f}", text, title, metrics.at(prefix + name));
+  }
+  return text;
+}
+
+// Those that an evaluation of these rows will give.
+Metrics metric_names(Objective& objective, const Batch& rows) {
+  for (Row* row : objective.previewed(rows)) row->preview.resize(row->answers.size());
+  Metrics names;
+  for (const auto& [name, value] : objective.prepare(rows)) names["eval_" + name] = value;
+  return names;
 }
 
 std::string lines_of(const Batch& batch) {
@@ -49,44 +64,72 @@ std::string lines_of(const Batch& batch) {
 
 }  // namespace
 
-Trainer::Trainer(const World& world, const TrainSettings& settings)
-    : world_(world),
+Trainer::Trainer(Hardware hardware, const TrainSettings& settings)
+    : world_(hardware.world()),
       settings_(settings),
-      runtime_(world, settings.job.runtime),
-      source_(open_model(world, settings.job.model)),
-      output_(world, settings),
-      started_(agree_on_start_time(world, output_.resumed())),
-      train_rows_(load_rows(world, settings, source_, Part::kTraining)),
-      eval_rows_(load_held_out(world, settings, source_)),
-      reference_(open_reference(world, settings.job, source_)),
+      objective_(make_objective(settings.job.objective)),
+      source_(open_model(world_, settings.job.model)),
+      output_(world_, settings),
+      started_(agree_on_start_time(world_, output_.resumed())),
+      batch_size_(choose_batch_size(world_, settings, output_.resumed())),
+      rows_(world_, settings, source_, *objective_, batch_size_),
+      reference_(open_reference(world_, settings.job, source_)),
       identity_(identify()),
-      order_(train_rows_.rows, identity_.global_batch_size,
+      order_(rows_.training.rows, batch_size_,
              settings.shuffle ? std::optional(settings.job.model.seed) : std::nullopt),
       calendar_(settings, order_.steps_per_epoch()),
       schedule_{settings.schedule, settings.learning_rate, calendar_.steps_in(settings.warmup_steps),
-                calendar_.total_steps()},
-      objective_(make_objective(settings.job.objective)),
-      model_(runtime_, source_, resumed_weights().get()),
-      gradient_sum_(model_.parameters, runtime_.mesh(), runtime_.device()),
-      runner_(runtime_, settings.job, source_.config),
-      log_(settings.output_dir) {
-  world.together([&] {
-    optimizer_.emplace(model_.parameters, runtime_.device(), settings.adamw);
+                calendar_.total_steps(), settings.last_learning_rate},
+      best_(settings.best, output_.resumed()),
+      plan_(plan(hardware)),
+      runtime_(std::move(hardware), plan_.layout),
+      metrics_log_(settings.output_dir / "metrics.jsonl"),
+      samples_log_(settings.output_dir / "samples.jsonl") {
+  check_best_model();
+  Device& device = runtime_.device();
+  reserve_memory(runtime_, plan_.usage);
+  learner_.emplace(runtime_.place(), settings, Blueprint(source_));
+  learner_->model.decoder.reserve_positions(plan_.positions);
+  learner_->model.load(runtime_, source_, resumed_weights().get());
+  world_.together([&] {
     if (output_.resumed() != nullptr) restore(*output_.resumed());
-    peak_flops_ = runtime_.device().backend().peak_flops(runtime_.device().compute_type());
+    peak_flops_ = device.backend().peak_flops(device.compute_type());
   });
-  world.all().sum(std::span(&peak_flops_, 1));
+  world_.all().sum(std::span(&peak_flops_, 1));
+}
+
+Trial Trainer::plan(const Hardware& hardware) const {
+  const PlannedJob job{settings_, hardware.device().compute_type(), Blueprint(source_),
+                       reference_ ? std::optional(Blueprint(*reference_)) : std::nullopt,
+                       Workload::of(rows_.training, rows_.held_out ? &*rows_.held_out : nullptr, batch_size_)};
+  const Checkpoint* resumed = output_.resumed();
+  Trial trial;
+  world_.together([&] {
+    trial =
+        plan_to_run(job, hardware.machine(), resumed != nullptr ? recorded_layout(*resumed, hardware.machine()) : "");
+  });
+  return trial;
+}
+
+void Trainer::check_best_model() {
+  if (!settings_.best.in_use()) return;
+  world_.together([&] {
+    best_.check_is_among(metric_names(*objective_, all_rows(rows_.held_out.value())));
+    const std::optional<int64_t> step = best_.step();
+    if (!settings_.best.load_at_end || !step || std::filesystem::exists(output_.earlier_checkpoint(*step))) return;
+    throw InputError("the best model so far was in {}, which is gone. Restore it, or unset load_best_model_at_end.",
+                     output_.earlier_checkpoint(*step).lexically_normal().string());
+  });
 }
 
 RunIdentity Trainer::identify() const {
   RunIdentity identity;
   world_.together([&] {
     const Checkpoint* resumed = output_.resumed();
-    const int64_t by_ranks = settings_.job.rows_per_micro_batch * settings_.gradient_accumulation_steps * world_.size();
     identity = {
         .objective = settings_.job.objective.name,
-        .dataset = train_rows_.fingerprint(),
-        .global_batch_size = settings_.global_batch_size.value_or(resumed ? global_batch_size_of(*resumed) : by_ranks),
+        .dataset = rows_.training.fingerprint(),
+        .global_batch_size = batch_size_,
         .row_order = settings_.shuffle ? fmt::format("shuffle with seed {}", settings_.job.model.seed) : "no shuffle",
     };
     identity.adapter = source_.adapter ? describe(*source_.adapter) : "";
@@ -99,7 +142,7 @@ RunIdentity Trainer::identify() const {
 
 std::unique_ptr<TensorSource> Trainer::resumed_weights() const {
   std::unique_ptr<TensorSource> weights;
-  if (output_.resumed() != nullptr) world_.together([&] { weights = output_.resumed()->section(kWeightsSection); });
+  if (output_.resumed() != nullptr) world_.together([&] { weights = trained_weights(*output_.resumed()); });
   return weights;
 }
 
@@ -109,46 +152,64 @@ void Trainer::restore(const Checkpoint& checkpoint) {
     throw InputError("{} is at step {}, past this run's end at step {}. Raise max_steps or num_train_epochs.",
                      checkpoint.folder().string(), position_.step, calendar_.total_steps());
   }
-  model_.parameters.load(optimizer_->first_moment(), *checkpoint.section(kFirstMoment));
-  model_.parameters.load(optimizer_->second_moment(), *checkpoint.section(kSecondMoment));
-  optimizer_->set_updates(position_.updates);
+  read_moments(checkpoint, learner_->optimizer.moments());
+  learner_->optimizer.set_updates(position_.updates);
+  restore_loss_scale(checkpoint, learner_->loss_scale);
   read_reference_scores(checkpoint, scored_datasets());
 }
 
 void Trainer::run(const std::string& recipe) {
   runtime_.announce();
-  log_info("training   {}: {} steps of {} rows ({:.3g} epochs), into {}", identity_.objective,
-           format_count(calendar_.total_steps()), identity_.global_batch_size,
+  log_info("memory     {} of {} reserved on each rank", format_bytes(plan_.usage.reserve),
+           format_bytes(runtime_.machine().memory));
+  log_info("training   {}: {} of {} ({:.3g} epochs), into {}", identity_.objective,
+           counted(calendar_.total_steps(), "step"), counted(batch_size_, "row"),
            calendar_.epoch_at(calendar_.total_steps()), settings_.output_dir.string());
   if (settings_.job.router_aux_loss_coef > 0 && source_.config.experts.count == 0) {
     log_warning("router_aux_loss_coef has no effect, because the model has no experts.");
   }
   if (output_.resumed() != nullptr) log_info("resuming   {}", output_.resumed()->folder().string());
   output_.open(recipe);
-  world_.on_first_rank([&] { log_.start_after(position_.step); });
+  world_.on_first_rank([&] {
+    metrics_log_.start_after(position_.step);
+    samples_log_.start_after(position_.step);
+  });
 
   if (objective_->needs_reference()) prepare_reference();
   if (settings_.eval_on_start && position_.step == 0) evaluate();
-  {
-    Progress progress("step", calendar_.total_steps(), position_.step);
-    while (position_.step < calendar_.total_steps()) {
-      take_step();
-      report(progress);
-      if (calendar_.is_due(settings_.evaluation, position_.step)) evaluate();
-      const bool stopping = stop_requested(world_) && position_.step < calendar_.total_steps();
-      if (stopping || calendar_.is_due(settings_.saving, position_.step)) save();
-      if (stopping) World::stop(kHowToGoOn);
-    }
+  for (Progress progress("step", calendar_.total_steps(), position_.step); !is_finished();) {
+    take_step();
+    const int64_t step = position_.step;
+    const bool logs = calendar_.is_due(settings_.logging, step);
+    report(progress, logs);
+    if (calendar_.is_due(settings_.evaluation, step)) evaluate();
+    if (is_finished() && !logs) report(progress, true);
+    const bool stopping = stop_requested(world_) && !is_finished();
+    const bool is_kept = (is_finished() && settings_.saving.unit != Interval::Unit::kNever) ||
+                         (settings_.best.load_at_end && best_.step() == step);
+    if (stopping || is_kept || calendar_.is_due(settings_.saving, step)) save();
+    if (stopping) World::stop(kHowToGoOn);
   }
-  export_model(runtime_, model_.parameters, settings_.output_dir, source_.files, save_dtype());
+  finish();
+}
+
+void Trainer::finish() {
+  if (position_.step < calendar_.total_steps()) {
+    log_info("stopping early, at step {}. The best was {}.", position_.step, best_.describe());
+  }
+  if (const std::optional<int64_t> step = best_.step(); settings_.best.load_at_end && step && step != position_.step) {
+    log_info("loading the best model: {}", best_.describe());
+    std::unique_ptr<TensorSource> weights;
+    world_.together([&] { weights = trained_weights(Checkpoint(output_.earlier_checkpoint(*step))); });
+    learner_->model.load_trained(world_, *weights);
+  }
+  export_model(runtime_, learner_->model.parameters, settings_.output_dir, source_.files, save_dtype());
   world_.on_first_rank([&] { std::filesystem::remove_all(output_.reference_scores()); });
   log_info("done: the tuned {} is in {}", source_.adapter ? "adapter" : "model", settings_.output_dir.string());
 }
 
 std::vector<Dataset*> Trainer::scored_datasets() {
-  if (!objective_->needs_reference()) return {};
-  if (!eval_rows_) return {&train_rows_};
-  return {&train_rows_, &*eval_rows_};
+  return objective_->needs_reference() ? rows_.all() : std::vector<Dataset*>{};
 }
 
 void Trainer::prepare_reference() {
@@ -158,7 +219,7 @@ void Trainer::prepare_reference() {
       std::min(calendar_.total_steps(), round_up(position_.step, order_.steps_per_epoch()) + order_.steps_per_epoch());
   std::vector<Batch> batches;
   for (int64_t step = position_.step + 1; step <= last; ++step) batches.push_back(order_.batch(step));
-  if (eval_rows_) std::ranges::move(in_batches(*eval_rows_, identity_.global_batch_size), std::back_inserter(batches));
+  if (rows_.held_out) std::ranges::move(in_batches(*rows_.held_out, batch_size_), std::back_inserter(batches));
 
   Notes identity = identity_.notes();
   identity["lora_model_dir"] = settings_.job.model.lora.model_dir;
@@ -169,27 +230,28 @@ void Trainer::prepare_reference() {
 
   // A resumed model becomes its starting self for a while, so that there is never a second one.
   const std::unique_ptr<TensorSource> resumed = reference_ ? nullptr : resumed_weights();
-  if (resumed) world_.together([&] { model_.parameters.load_trained(*source_.weights); });
-  score_reference(runtime_, settings_.job, reference_, model_, batches, [&](int64_t done) {
+  if (resumed) learner_->model.load_trained(world_, *source_.weights);
+  score_reference(runtime_, settings_.job, reference_, learner_->model, batches, [&](int64_t done) {
     const bool stopping = stop_requested(world_);
     if (stopping || calendar_.is_due(settings_.saving, done)) kept.save();
     if (stopping) World::stop(kHowToGoOn);
   });
-  if (resumed) world_.together([&] { model_.parameters.load_trained(*resumed); });
+  if (resumed) learner_->model.load_trained(world_, *resumed);
   unlogged_reference_seconds_ = stopwatch.seconds();
 }
 
 void Trainer::take_step() {
   const Stopwatch stopwatch;
   const Batch batch = order_.batch(++position_.step);
-  last_step_ = {.sums = runner_.train(model_.decoder, *objective_, batch, position_.step, gradient_sum_),
+  const RandomStream dropout = RandomStream(settings_.job.model.seed).fork("dropout").fork(position_.step);
+  last_step_ = {.sums = learner_->update(*objective_, batch, dropout, schedule_.rate_at(position_.step)),
                 .steps = 1,
                 .rows = std::ssize(batch)};
-  if (optimizer_->update(schedule_.rate_at(position_.step), last_step_.sums["grad_norm"])) {
+  if (std::isfinite(last_step_.sums["grad_norm"])) {
     skipped_in_a_row_ = 0;
   } else {
     log_warning("step {} is skipped: its gradient is not finite. Its rows are at lines {} of {}.", position_.step,
-                lines_of(batch), train_rows_.origin);
+                lines_of(batch), rows_.training.origin);
     ++skipped_in_a_row_;
     world_.together([&] {
       // A short run must not end as a success with nothing learnt.
@@ -202,21 +264,18 @@ void Trainer::take_step() {
 
   for (const Row* row : batch) {
     last_step_.tokens += row->tokens();
-    last_step_.flops += training_flops(source_.config, *row, objective_->reading().scored == Scored::kPromptsAndAnswers,
-                                       source_.adapter.has_value());
+    last_step_.flops += training_flops(source_.config, *row, objective_->reading().scored, source_.adapter.has_value());
   }
   last_step_.seconds = stopwatch.seconds();
-  position_.updates = optimizer_->updates();
+  position_.updates = learner_->optimizer.updates();
   position_.tokens += last_step_.tokens;
   position_.unlogged.add(last_step_);
 }
 
-void Trainer::report(Progress& progress) {
-  const bool due = calendar_.is_due(settings_.logging, position_.step);
+void Trainer::report(Progress& progress, bool due) {
   Metrics metrics = (due ? position_.unlogged : last_step_).summary(peak_flops_);
   progress.update(position_.step,
-                  fmt::format("{}/{}  loss {:.4f}  accuracy {:.2f}  {} tokens/s", position_.step,
-                              calendar_.total_steps(), metrics["loss"], metrics["rewards/accuracies"],
+                  fmt::format("{}/{}  {}  {} tokens/s", position_.step, calendar_.total_steps(), headline(metrics, ""),
                               format_count(std::llround(metrics["tokens_per_second"]))),
                   due);
   if (!due) return;
@@ -225,16 +284,25 @@ void Trainer::report(Progress& progress) {
   metrics["epoch"] = calendar_.epoch_at(position_.step);
   metrics["num_tokens"] = static_cast<double>(position_.tokens);
   metrics["peak_memory_bytes"] = static_cast<double>(world_.all().max(runtime_.device().pool().peak_bytes()));
+  metrics["reserved_memory_bytes"] = static_cast<double>(world_.all().max(runtime_.device().pool().reserved_bytes()));
+  if (learner_->loss_scale.dynamic) metrics["loss_scale"] = learner_->loss_scale.value;
   if (const auto seconds = std::exchange(unlogged_reference_seconds_, {})) metrics["reference_seconds"] = *seconds;
-  if (world_.is_first()) log_.append(position_.step, metrics);
+  if (world_.is_first()) metrics_log_.append(position_.step, metrics);
   position_.unlogged = {};
 }
 
 void Trainer::evaluate() {
-  Metrics metrics = runner_.evaluate(model_.decoder, *objective_, all_rows(*eval_rows_));
-  log_info("held out at step {}: loss {:.4f}  accuracy {:.3f}", position_.step, metrics["eval_loss"],
-           metrics["eval_rewards/accuracies"]);
-  if (world_.is_first()) log_.append(position_.step, metrics);
+  Dataset& rows = rows_.held_out.value();
+  const Metrics metrics = learner_->runner.evaluate(*objective_, all_rows(rows));
+  log_info("held out at step {}: {}", position_.step, headline(metrics, "eval_"));
+  // The model before the first step has no checkpoint to go back to.
+  if (position_.step > 0) best_.observe(position_.step, metrics);
+  const std::vector<std::string> answers =
+      sample_answers(runtime_.place(), settings_, source_, learner_->model, rows, position_.step);
+  world_.on_first_rank([&] {
+    metrics_log_.append(position_.step, metrics);
+    for (const std::string& answer : answers) samples_log_.append(answer);
+  });
 }
 
 void Trainer::save() {
@@ -242,15 +310,17 @@ void Trainer::save() {
       .step = position_.step, .save_dtype = save_dtype(), .model_files = source_.files, .notes = identity_.notes()};
   state.notes[kStartedNote] = std::to_string(started_);
   state.notes.merge(position_.notes());
-  state.notes.merge(base_notes(source_, model_.parameters));
+  state.notes.merge(base_notes(source_, learner_->model.parameters));
+  state.notes.merge(layout_notes(runtime_.machine(), runtime_.layout()));
+  state.notes.merge(loss_scale_notes(learner_->loss_scale));
+  state.notes.merge(best_.notes());
   const Stopwatch stopwatch;
   save_checkpoint(world_, output_.checkpoint(position_.step), state, [&](ShardWriter& shard) {
-    write_flat_array(shard, kWeightsSection, model_.parameters.master(), model_.parameters, runtime_);
-    write_flat_array(shard, kFirstMoment, optimizer_->first_moment(), model_.parameters, runtime_);
-    write_flat_array(shard, kSecondMoment, optimizer_->second_moment(), model_.parameters, runtime_);
+    write_learner(shard, *learner_, runtime_);
     if (world_.is_first()) write_reference_scores(shard, scored_datasets());
   });
   log_info("saved {} in {:.1f} s", output_.checkpoint(position_.step).string(), stopwatch.seconds());
+  output_.prune(settings_.best.load_at_end ? best_.step() : std::nullopt);
 }
 
 }  // namespace preftune

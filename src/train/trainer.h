@@ -1,4 +1,4 @@
-// The training loop. Making a Trainer checks and loads everything, and writes nothing; run() then trains.
+// The training loop. Making a Trainer checks, plans and loads everything, and writes nothing; run() then trains.
 #pragma once
 
 #include <memory>
@@ -6,21 +6,22 @@
 #include <string>
 
 #include "base/log.h"
-#include "train/batch_runner.h"
+#include "train/best_model.h"
 #include "train/calendar.h"
-#include "train/loaded_model.h"
+#include "train/job_rows.h"
 #include "train/output_folder.h"
-#include "train/run_record.h"
+#include "train/planner.h"
 
 namespace preftune {
 
 class Trainer {
  public:
   // Collective, as is run().
-  Trainer(const World& world, const TrainSettings& settings);
+  Trainer(const World& world, const TrainSettings& settings)
+      : Trainer(Hardware(world, settings.job.runtime), settings) {}
 
   const Runtime& runtime() const { return runtime_; }
-  int64_t global_batch_size() const { return identity_.global_batch_size; }
+  int64_t global_batch_size() const { return batch_size_; }
   const ModelSource& source() const { return source_; }
   // PEFT keeps adapters in fp32 whatever their base's type.
   DType save_dtype() const {
@@ -31,36 +32,41 @@ class Trainer {
   void run(const std::string& recipe);
 
  private:
+  Trainer(Hardware hardware, const TrainSettings& settings);
+
   RunIdentity identify() const;
+  Trial plan(const Hardware& hardware) const;
   std::unique_ptr<TensorSource> resumed_weights() const;
   void restore(const Checkpoint& checkpoint);
+  void check_best_model();
   std::vector<Dataset*> scored_datasets();
   void prepare_reference();
+  bool is_finished() const { return position_.step >= calendar_.total_steps() || best_.out_of_patience(); }
   void take_step();
-  void report(Progress& progress);
+  void report(Progress& progress, bool due);
   void evaluate();
   void save();
+  void finish();
 
   const World& world_;
   const TrainSettings& settings_;
-  Runtime runtime_;
+  std::unique_ptr<Objective> objective_;
   ModelSource source_;
   OutputFolder output_;
   int64_t started_;
-  Dataset train_rows_;
-  std::optional<Dataset> eval_rows_;
+  int64_t batch_size_;
+  JobRows rows_;
   std::optional<ModelSource> reference_;
   RunIdentity identity_;
   RowOrder order_;
   Calendar calendar_;
   Schedule schedule_;
-  std::unique_ptr<Objective> objective_;
-
-  LoadedModel model_;
-  std::optional<AdamW> optimizer_;
-  GradientSum gradient_sum_;
-  BatchRunner runner_;
-  MetricsLog log_;
+  BestModel best_;
+  Trial plan_;
+  Runtime runtime_;
+  std::optional<Learner> learner_;
+  StepLog metrics_log_;
+  StepLog samples_log_;
 
   RunPosition position_;
   StepTotals last_step_;

@@ -36,8 +36,8 @@ struct Model {
   }
 
   Device device{make_cpu_backend(1), DType::kFp32};
-  Mesh mesh{test_world(), 1, device, Collectives::kMpi};
-  Parameters parameters{device, DType::kFp32};
+  Mesh mesh{test_world(), {}, device, Collectives::kMpi};
+  Parameters parameters{device, mesh, {}};
   Tuning tuning;
   Decoder decoder;
 };
@@ -87,9 +87,9 @@ TEST(Generator, LogProbabilitiesAreThoseOfTheTrainingPass) {
         recorded.insert(recorded.end(), completion->logprobs.begin(), completion->logprobs.end());
       }
       const PackedBatch batch({&row}, Scored::kAnswers);
-      const Decoder::Record record = model.decoder.forward(batch.tokens(), Decoder::Keep::kOutputOnly);
+      const Decoder::Record record = model.decoder.forward(batch.tokens(), Keep::kOutputOnly);
       EXPECT_THAT(recorded, testing::Pointwise(testing::FloatNear(2e-5F),
-                                               model.decoder.head().forward(record.hidden(), batch.targets()).logprobs))
+                                               model.decoder.head().forward(record.hidden(), batch.targets(), 64).logprobs))
           << family;
     }
   }

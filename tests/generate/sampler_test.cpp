@@ -25,7 +25,7 @@ std::vector<float> random_logits(int count, float deviation) {
 std::vector<Drawn> sample(const std::vector<float>& logits, const GenerationSettings& settings, int count = 1,
                           bool may_end = true, float soft_cap = 0) {
   Device device(make_cpu_backend(1), DType::kFp32);
-  const Mesh mesh(test_world(), 1, device, Collectives::kMpi);
+  const Mesh mesh(test_world(), {}, device, Collectives::kMpi);
   std::vector<Draw> draws(count);
   for (int i = 0; i < count; ++i) draws[i] = {RandomStream(1).bits(i), may_end};
   const Tensor repeated{view_of(logits).data, DType::kFp32, count, std::ssize(logits), 0};

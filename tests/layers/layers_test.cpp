@@ -34,12 +34,13 @@ std::vector<float> run_head(const World& world, int64_t chunk) {
   constexpr int64_t kTokens = 9;
   constexpr int64_t kHidden = 12;
   Device device(make_cpu_backend(1), DType::kFp32);
-  const Mesh mesh(world, 1, device, Collectives::kMpi);
-  Parameters parameters(device, DType::kFp32);
+  const Mesh mesh(world, {}, device, Collectives::kMpi);
+  Parameters parameters(device, mesh, {});
+  parameters.begin_unit();
   const Tuning tuning{.training = true};
   const LayerContext context{device, mesh.tensor, parameters, tuning};
   const VocabularyTable table(context, "head", 37, kHidden);
-  const Head head(context, table, "head", {}, chunk);
+  const Head head(context, table, "head", {});
   RandomWeights random(1, 0.5F);
   parameters.allocate();
   parameters.load_trained(random);
@@ -47,10 +48,10 @@ std::vector<float> run_head(const World& world, int64_t chunk) {
   random.read({"hidden", {kTokens, kHidden}}, {{0, kTokens}, {0, kHidden}}, hidden);
 
   const Targets targets{{0, 1, 1, 3, 4, 5, 7, 8}, {36, 0, 5, 5, 20, 1, 2, 30}};
-  Head::Record record = head.forward(hidden, targets);
+  Head::Record record = head.forward(hidden, targets, chunk);
   std::vector<float> results = record.logprobs;
-  const Buffer gradient =
-      head.backward(std::move(record), kTokens, targets, std::vector<float>{1, -2, 3, 1, 0, 2, -1, 4});
+  const Buffer gradient = device.zeros(DType::kFp32, kTokens, kHidden);
+  head.backward(std::move(record), targets, std::vector<float>{1, -2, 3, 1, 0, 2, -1, 4}, gradient);
   for (const Tensor& tensor : {Tensor(gradient), table.weight.gradient}) {
     std::ranges::copy(device.download(tensor), std::back_inserter(results));
   }

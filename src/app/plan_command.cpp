@@ -1,0 +1,57 @@
+#include "app/commands.h"
+#include "app/plan_report.h"
+#include "app/read_settings.h"
+#include "base/output.h"
+#include "train/remedies.h"
+
+namespace preftune {
+namespace {
+
+Machine machine_of(const Options& options, const RuntimeSettings& runtime) {
+  Machine machine = runtime.device == DeviceKind::kCpu ? cpu_machine() : typical_gpu_machine();
+  if (options.given("gpu")) {
+    if (!machine.gpu) options.refuse("gpu", "but device is cpu. Keep one of the two.");
+    const std::optional<Machine> card = gpu_machine(options.text("gpu"));
+    if (!card)
+      options.refuse("gpu",
+                     fmt::format("which is not among {}. Name the nearest, and set device_memory.", known_gpus()));
+    machine = *card;
+  }
+  machine.ranks = static_cast<int>(options.integer("ranks"));
+  machine.ranks_per_node = static_cast<int>(options.integer("ranks_per_node"));
+  if (!machine.gpu) machine.memory /= std::min(machine.ranks, machine.ranks_per_node);
+  machine.memory = runtime.device_memory.value_or(machine.memory);
+  return machine;
+}
+
+DType precision_on(const Machine& machine, const RuntimeSettings& runtime) {
+  if (runtime.precision == DType::kBf16 && !machine.runs_bf16) {
+    throw InputError("the {} cannot compute in bf16. Set precision to auto, fp16 or fp32.", machine.name);
+  }
+  return runtime.precision.value_or(machine.runs_bf16 ? DType::kBf16 : DType::kFp16);
+}
+
+}  // namespace
+
+void run_plan(const World& world, const Options& options) {
+  TrainSettings settings;
+  Machine machine;
+  world.together([&] {
+    settings = train_settings(options);
+    machine = machine_of(options, settings.job.runtime);
+  });
+  const Blueprint model(open_model(world, settings.job.model, ModelParts::kConfig));
+  std::optional<Blueprint> reference;
+  if (!settings.job.reference_name_or_path.empty()) {
+    reference.emplace(open_model(world, settings.job.reference_model(), ModelParts::kConfig));
+  }
+  world.on_first_rank([&] {
+    const PlannedJob job{settings, precision_on(machine, settings.job.runtime), model, reference,
+                         Workload::at_most(settings.job, settings.batch_size_on(machine.ranks))};
+    const Plan plan = make_plan(job, machine);
+    const PlanReport report{job, machine, plan, plan.fits ? std::vector<std::string>{} : remedies(job, machine)};
+    print_result(options.boolean("json") ? report.json() : report.text());
+  });
+}
+
+}  // namespace preftune

@@ -1,0 +1,101 @@
+#include "app/plan_report.h"
+
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "base/words.h"
+
+namespace preftune {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr size_t kRunnersUpShown = 4;
+
+// All that is not kept from step to step, gathered weights and the key-value cache included.
+int64_t activations_of(const Usage& usage) {
+  return usage.peak - usage.state.weights - usage.state.gradients - usage.state.optimizer;
+}
+
+Json json_of(const Trial& trial) {
+  const Layout& layout = trial.layout;
+  const Usage& usage = trial.usage;
+  return {{"layout",
+           {{"data_parallel_size", layout.data},
+            {"tensor_parallel_size", layout.tensor},
+            {"zero_stage", layout.zero_stage},
+            {"recompute", name_of(layout.recompute)},
+            {"zero_group_size", layout.zero_group},
+            {"sequence_parallel", layout.sequence_parallel},
+            {"micro_batch_tokens", layout.micro_batch_tokens},
+            {"logit_chunk_tokens", layout.logit_chunk}}},
+          {"bytes_per_rank",
+           {{"weights", usage.state.weights},
+            {"gradients", usage.state.gradients},
+            {"optimizer", usage.state.optimizer},
+            {"activations", activations_of(usage)},
+            {"total", usage.peak}}},
+          {"reserved_bytes", usage.reserve},
+          {"overhead_bytes", trial.overhead},
+          {"pinned_host_bytes", usage.pinned},
+          {"bytes_sent_per_step",
+           {{"tensor", std::llround(usage.tensor_traffic)}, {"data", std::llround(usage.data_traffic)}}},
+          {"step_seconds", usage.step_seconds}};
+}
+
+}  // namespace
+
+std::string PlanReport::json() const {
+  Json report{{"fits", plan.fits},
+              {"parameters", plan.chosen.usage.parameters},
+              {"trained_parameters", plan.chosen.usage.trained_parameters},
+              {"precision", name_of(job.precision)},
+              {"device_memory", machine.memory}};
+  report.update(json_of(plan.chosen));
+  report["runners_up"] = Json::array();
+  for (const Trial& trial : plan.runners_up) report["runners_up"].push_back(json_of(trial));
+  report["remedies"] = remedies;
+  return report.dump();
+}
+
+std::string PlanReport::text() const {
+  const Trial& trial = plan.chosen;
+  const Usage& usage = trial.usage;
+  std::string text =
+      fmt::format("{}: {}, {} parameters, of which {} are trained\n", job.settings.job.objective.name,
+                  job.model.config.family, format_count(usage.parameters), format_count(usage.trained_parameters));
+  text +=
+      fmt::format("{} of {} each, at the rates of: {}, in {}\n{} a step, of up to {} tokens each\n\n",
+                  counted(machine.ranks, "rank"), format_bytes(machine.memory), machine.name, name_of(job.precision),
+                  counted(job.workload.batch_rows, "row"), format_count(job.workload.longest_row));
+  text += fmt::format("{}\n  {}\n\nThe fullest rank:\n",
+                      plan.fits ? "It fits, with" : "It does not fit. The nearest is", describe(trial.layout));
+  const auto line = [&](const char* title, int64_t bytes) {
+    text += fmt::format("  {:<24}{:>12}\n", title, format_bytes(bytes));
+  };
+  line("weights", usage.state.weights);
+  line("gradients", usage.state.gradients);
+  line("optimizer", usage.state.optimizer);
+  line("activations", activations_of(usage));
+  line("total", usage.peak);
+  line("gaps between tensors", usage.reserve - usage.peak);
+  if (trial.overhead > 0) line("CUDA and NCCL", trial.overhead);
+  line(plan.fits ? "free" : "missing", std::abs(machine.memory - trial.needed()));
+  if (usage.pinned > 0) line("pinned on the host", usage.pinned);
+  text += fmt::format(
+      "\nIn a step it sends {} in its tensor group and {} to other data ranks.\nA step takes about {:.3g} s, by the "
+      "data sheet.",
+      format_bytes(std::llround(usage.tensor_traffic)), format_bytes(std::llround(usage.data_traffic)),
+      usage.step_seconds);
+  if (!plan.runners_up.empty()) text += "\n\nRunners-up:";
+  for (size_t i = 0; i < plan.runners_up.size() && i < kRunnersUpShown; ++i) {
+    const Trial& other = plan.runners_up[i];
+    text += fmt::format("\n  {:>8.3g} s {:>10}  {}", other.usage.step_seconds, format_bytes(other.usage.peak),
+                        describe(other.layout));
+  }
+  if (!remedies.empty()) text += "\n\nIt would fit with any one of these:";
+  for (const std::string& remedy : remedies) text += "\n  " + remedy;
+  return text;
+}
+
+}  // namespace preftune

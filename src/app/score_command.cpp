@@ -1,0 +1,7 @@
+#include "app/commands.h"
+
+namespace preftune {
+
+void run_score(const World&, const Options&) {}
+
+}  // namespace preftune

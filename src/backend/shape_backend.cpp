@@ -1,0 +1,104 @@
+#include "backend/shape_backend.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <utility>
+
+namespace preftune {
+namespace {
+
+constexpr int64_t kDeviceAddresses = int64_t{1} << 56;
+constexpr int64_t kPinnedAddresses = int64_t{1} << 60;
+// Of the rate of plain matrix products.
+constexpr double kAttentionEfficiency = 0.5;
+
+}  // namespace
+
+// A ring: each member sends all parts but its own, once to gather or to scatter, and twice to do both.
+class ShapeBackend::ShapeGroup final : public Group {
+ public:
+  ShapeGroup(ShapeBackend& backend, int size, const Link& link, double& sent)
+      : backend_(backend), size_(size), link_(link), sent_(sent) {}
+
+  void start_all_reduce(const Tensor& values) override { send(2 * values.bytes()); }
+  void start_all_gather(const Tensor& all, const Tensor&) override { send(all.bytes()); }
+  void start_reduce_scatter(const Tensor&, const Tensor& all) override { send(all.bytes()); }
+  void finish_all() override { backend_.clock_ = std::max(backend_.clock_, over_); }
+
+ private:
+  void send(int64_t whole) {
+    if (size_ == 1 || whole == 0) return;
+    const double bytes = static_cast<double>(whole) * (size_ - 1) / size_;
+    sent_ += bytes;
+    over_ = backend_.wire_clock_ = std::max(backend_.clock_, backend_.wire_clock_) +
+                                   link_.latency_seconds * std::log2(size_) + bytes / link_.bytes_per_second;
+    if (!link_.overlaps) finish_all();
+  }
+
+  ShapeBackend& backend_;
+  int size_;
+  Link link_;
+  double& sent_;
+  double over_ = 0;
+};
+
+std::unique_ptr<Group> ShapeBackend::imagine_group(int size, const Link& link, double& sent) {
+  return std::make_unique<ShapeGroup>(*this, size, link, sent);
+}
+
+void* ShapeBackend::allocate(int64_t bytes) {
+  return std::bit_cast<void*>(kDeviceAddresses + std::exchange(allocated_, allocated_ + bytes));
+}
+
+void* ShapeBackend::allocate_pinned(int64_t bytes) {
+  return std::bit_cast<void*>(kPinnedAddresses + std::exchange(allocated_, allocated_ + bytes));
+}
+
+void ShapeBackend::download(const Tensor& host, const Tensor&) {
+  for (int64_t row = 0; row < host.rows && host.cols > 0; ++row)
+    std::memset(host.address(row), 0, host.cols * size_of(host.dtype));
+  clock_ += 4 * rates_.launch_seconds;  // The queue runs dry.
+}
+
+void ShapeBackend::move(std::initializer_list<Tensor> tensors, double arithmetic_seconds) {
+  double seconds = 0;
+  for (const Tensor& tensor : tensors) {
+    const bool pinned = std::bit_cast<int64_t>(tensor.data) >= kPinnedAddresses;
+    seconds += static_cast<double>(tensor.bytes()) / (pinned ? rates_.bus : rates_.memory);
+  }
+  if (seconds > 0) clock_ += rates_.launch_seconds + std::max(seconds, arithmetic_seconds);
+}
+
+void ShapeBackend::run(const op::Matmul& op) {
+  const int64_t products = op.out.size() * (op.transpose_a ? op.a.rows : op.a.cols);
+  move({op.out, op.accumulate ? op.out : Tensor{}, op.a, op.b},
+       2 * static_cast<double>(products) / peak_flops(op.a.dtype));
+}
+
+void ShapeBackend::attend(const op::Attention& attention, int products) {
+  double pairs = 0;
+  double keys = 0;
+  for (const op::Segment& segment : attention.segments) {
+    double seen = segment.prefix_count + segment.key_count - (segment.query_count - 1) / 2.0;
+    if (attention.window > 0) seen = std::min<double>(seen, attention.window);
+    pairs += seen * segment.query_count;
+    keys += seen;
+  }
+  const Tensor read = Tensor::dense(nullptr, attention.k.dtype, std::llround(keys), attention.k.cols);
+  move({attention.q, attention.q, read, read}, 2 * products * pairs * static_cast<double>(attention.q.cols) /
+                                                   (kAttentionEfficiency * peak_flops(attention.q.dtype)));
+}
+
+void ShapeBackend::run(const op::AdamW& op) {
+  move({op.master, op.master, op.first_moment, op.first_moment, op.second_moment, op.second_moment, op.gradient,
+        op.gradient, op.rounded});
+}
+
+void ShapeBackend::run(const op::AdamW8& op) {
+  const op::AdamW& step = op.step;
+  move({step.master, step.master, op.moments.codes, op.moments.codes, step.gradient, step.gradient, step.rounded});
+}
+
+}  // namespace preftune

@@ -1,0 +1,92 @@
+// A back end with no memory and no values, on which the planner runs the real step. Its tensors have addresses that
+// lead nowhere, a download gives zeros, and each operation only moves a clock.
+#pragma once
+
+#include <initializer_list>
+#include <memory>
+
+#include "backend/backend.h"
+#include "backend/moment_operations.h"
+#include "backend/sampling_operations.h"
+
+namespace preftune {
+
+// Rates that can be reached, in FLOP/s and bytes a second.
+struct DeviceRates {
+  double flops_16_bits = 0;
+  double flops_fp32 = 0;
+  double memory = 0;
+  double bus = 0;  // To pinned host memory.
+  double launch_seconds = 0;
+};
+
+struct Link {
+  double bytes_per_second = 0;
+  double latency_seconds = 0;  // For each doubling of a group.
+  bool overlaps = false;       // Whether the device computes meanwhile.
+};
+
+class ShapeBackend final : public Backend {
+ public:
+  explicit ShapeBackend(const DeviceRates& rates) : rates_(rates) {}
+
+  double seconds() const { return clock_; }
+
+  // A group that adds to `sent` the bytes that each member sends.
+  std::unique_ptr<Group> imagine_group(int size, const Link& link, double& sent);
+
+  const DeviceInfo& info() const override { return info_; }
+  double peak_flops(DType dtype) override { return dtype == DType::kFp32 ? rates_.flops_fp32 : rates_.flops_16_bits; }
+  void* allocate(int64_t bytes) override;
+  void* allocate_pinned(int64_t bytes) override;
+  void release(void*, int64_t) noexcept override {}
+  void upload(const Tensor&, const Tensor&) override { clock_ += rates_.launch_seconds; }
+  void download(const Tensor& host, const Tensor& device) override;
+  void synchronize() override {}
+  std::unique_ptr<Group> connect(const Rendezvous&) override { return nullptr; }
+
+  void run(const op::Zero& op) override { move({op.to}); }
+  void run(const op::Copy& op) override { move({op.to, op.from}); }
+  void run(const op::Scale& op) override { move({op.out, op.in}); }
+  void run(const op::RowDots& op) override { move({op.a, op.b}); }
+  void run(const op::Dropout& op) override { move({op.out, op.in}); }
+  void run(const op::Dequantize& op) override { move({op.out, op.codes}); }
+  void run(const op::Matmul& op) override;
+  void run(const op::QuantisedMatmul& op) override { move({op.weight.codes, op.weight.scales}); }
+  void run(const op::AddBias& op) override { move({op.out, op.out}); }
+  void run(const op::SumRows& op) override { move({op.in}); }
+  void run(const op::GatherRows& op) override { move({op.out, op.out}); }
+  void run(const op::ScatterAddRows& op) override { move({op.in, op.in, op.in}); }
+  void run(const op::NormForward& op) override { move({op.out, op.sum, op.residual, op.branch}); }
+  void run(const op::NormBackward& op) override { move({op.sum, op.sum, op.sum, op.out_gradient, op.branch_gradient}); }
+  void run(const op::GroupNormForward& op) override { move({op.out, op.in}); }
+  void run(const op::GroupNormBackward& op) override { move({op.in_gradient, op.out_gradient, op.in}); }
+  void run(const op::Rotary& op) override { move({op.heads, op.heads}); }
+  void run(const op::ActivationForward& op) override { move({op.out, op.gate, op.up}); }
+  void run(const op::ActivationBackward& op) override { move({op.out_gradient, op.gate, op.gate, op.up, op.up}); }
+  void run(const op::AttentionForward& op) override { attend(op.attention, 2); }
+  void run(const op::AttentionBackward& op) override { attend(op.attention, 7); }
+  void run(const op::LogitStatistics& op) override { move({op.logits}); }
+  void run(const op::LogitGradient& op) override { move({op.out, op.logits}); }
+  void run(const op::SumSquares& op) override { move({op.in}); }
+  void run(const op::AdamW& op) override;
+  void run(const op::MomentScales& op) override { move({op.moments.split_scales}); }
+  void run(const op::AdamW8& op) override;
+  void run(const op::LogitDraw& op) override { move({op.candidates.logits}); }
+  void run(const op::LogitTally& op) override { move({op.candidates.logits}); }
+
+ private:
+  class ShapeGroup;
+
+  // One launch, which lasts as long as the slower of its traffic and its arithmetic.
+  void move(std::initializer_list<Tensor> tensors, double arithmetic_seconds = 0);
+  void attend(const op::Attention& attention, int products);
+
+  DeviceRates rates_;
+  DeviceInfo info_{.name = "the planned device", .fast_bf16 = true, .runs_bf16 = true};
+  int64_t allocated_ = 0;
+  double clock_ = 0;
+  double wire_clock_ = 0;  // When the last collective will be over. They run one after another.
+};
+
+}  // namespace preftune

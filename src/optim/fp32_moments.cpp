@@ -1,0 +1,56 @@
+#include "optim/moments.h"
+
+namespace preftune {
+namespace {
+
+class Fp32Moments final : public Moments {
+ public:
+  Fp32Moments(const Parameters& parameters, Device& device, Memory memory)
+      : parameters_(parameters),
+        device_(device),
+        both_(device.zeros(DType::kFp32, 2, parameters.state_length(), memory)) {}
+
+  void update(const op::AdamW& step, int64_t /*number*/) override {
+    for (const Stretch& stretch : parameters_.stretches()) {
+      op::AdamW op = step;
+      op.master = stretch.master;
+      op.first_moment = of(Moment::kFirst, stretch);
+      op.second_moment = of(Moment::kSecond, stretch);
+      op.gradient = stretch.gradient;
+      op.rounded = stretch.rounded;
+      if (stretch.vectors) op.weight_decay = 0;
+      device_.run(op);
+    }
+  }
+
+  std::vector<float> read(Moment moment, const Piece& piece, Range rows) const override {
+    return device_.download(of(moment, piece).slice_rows(rows));
+  }
+
+  void load(TensorSource& first, TensorSource& second) override {
+    for (const Piece& piece : parameters_.pieces()) {
+      load_box(device_, of(Moment::kFirst, piece), first, piece.tensor, piece.box);
+      load_box(device_, of(Moment::kSecond, piece), second, piece.tensor, piece.box);
+    }
+  }
+
+ private:
+  Tensor of(Moment moment, const Stretch& stretch) const {
+    return view_of(both_, {Range{0, 1}.shifted(moment == Moment::kFirst ? 0 : 1), stretch.extent}).flat();
+  }
+  Tensor of(Moment moment, const Piece& piece) const {
+    return piece.in(of(moment, parameters_.stretches()[piece.stretch]));
+  }
+
+  const Parameters& parameters_;
+  Device& device_;
+  Buffer both_;
+};
+
+}  // namespace
+
+std::unique_ptr<Moments> make_fp32_moments(const Parameters& parameters, Device& device, Memory memory) {
+  return std::make_unique<Fp32Moments>(parameters, device, memory);
+}
+
+}  // namespace preftune

@@ -1,0 +1,50 @@
+#include "train/best_model.h"
+
+#include <cmath>
+#include <limits>
+#include <utility>
+
+#include "base/error.h"
+
+namespace preftune {
+
+BestModel::BestModel(BestModelSettings settings, const Checkpoint* resumed) : settings_(std::move(settings)) {
+  if (resumed == nullptr || optional_note(*resumed, "best_metric") != settings_.metric) return;
+  step_ = std::stoll(optional_note(*resumed, "best_step"));
+  value_ = std::stod(optional_note(*resumed, "best_value"));
+  without_gain_ = std::stoll(optional_note(*resumed, "evaluations_without_gain"));
+}
+
+void BestModel::check_is_among(const Metrics& metrics) const {
+  if (!settings_.in_use() || metrics.contains(settings_.metric)) return;
+  std::string names;
+  for (const auto& [name, value] : metrics) names += (names.empty() ? "" : ", ") + name;
+  throw InputError("metric_for_best_model is {}, which this objective does not give. Choose among {}.",
+                   settings_.metric, names);
+}
+
+// As in transformers, any gain makes a new best, and only one above the threshold restores the patience.
+void BestModel::observe(int64_t step, const Metrics& metrics) {
+  if (!settings_.in_use()) return;
+  const double value = metrics.at(settings_.metric);
+  double gain = step_ ? (value - value_) * (settings_.greater_is_better ? 1 : -1) : std::numeric_limits<double>::max();
+  if (!std::isfinite(value)) gain = 0;
+  without_gain_ = gain > settings_.threshold ? 0 : without_gain_ + 1;
+  if (gain <= 0) return;
+  step_ = step;
+  value_ = value;
+}
+
+std::string BestModel::describe() const {
+  return step_ ? fmt::format("{} {:.4f}, at step {}", settings_.metric, value_, *step_) : "none";
+}
+
+Notes BestModel::notes() const {
+  if (!step_) return {};
+  return {{"best_metric", settings_.metric},
+          {"best_step", std::to_string(*step_)},
+          {"best_value", fmt::format("{}", value_)},
+          {"evaluations_without_gain", std::to_string(without_gain_)}};
+}
+
+}  // namespace preftune

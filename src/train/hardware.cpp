@@ -1,0 +1,108 @@
+#include "train/hardware.h"
+
+#include <algorithm>
+#include <map>
+
+#include "backend/cuda_module.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "cpu/cpu_backend.h"
+#include "parallel/cores.h"
+
+namespace preftune {
+
+Hardware::Hardware(const World& world, const RuntimeSettings& settings) : world_(world) {
+  world.all().watchdog().set_timeout(settings.collective_timeout);
+  world.together([&] { possible_layouts(settings.layout, world.size(), 1); });
+  std::unique_ptr<Backend> backend = open_backend(settings);
+  const DType precision = choose_precision(settings, backend->info());
+  device_ = std::make_unique<Device>(std::move(backend), precision);
+  // CPUs have no identity, so all the ranks of a node share one.
+  const std::vector<std::string> devices = world.node().all_gather_text(device_->backend().info().identity);
+  const int64_t sharers = std::ranges::count(devices, devices[world.node().rank()]);
+  collectives_ = choose_collectives(settings, sharers);
+  machine_ = survey(settings, sharers);
+}
+
+std::unique_ptr<Backend> Hardware::open_backend(const RuntimeSettings& settings) {
+  CudaModule* module = nullptr;
+  int gpus = 0;
+  world_.together([&] {
+    if (settings.device == DeviceKind::kCpu) return;
+    module = load_cuda_module(default_cuda_module(), why_no_gpu_);
+    if (module != nullptr) gpus = module->device_count(why_no_gpu_);
+  });
+  const bool some_rank_has_one = world_.all().max(gpus) > 0;
+  kind_ = settings.device.value_or(some_rank_has_one ? DeviceKind::kCuda : DeviceKind::kCpu);
+  const int threads = threads_for_this_rank(world_.node());
+
+  std::unique_ptr<Backend> backend;
+  world_.together([&] {
+    if (kind_ == DeviceKind::kCpu) {
+      backend = make_cpu_backend(threads);
+      return;
+    }
+    if (gpus == 0) {
+      throw InputError("no GPU can be used: {}. Give every rank a GPU, or set device to cpu.", why_no_gpu_);
+    }
+    backend = module->open(world_.node().rank() % gpus);
+  });
+  return backend;
+}
+
+DType Hardware::choose_precision(const RuntimeSettings& settings, const DeviceInfo& info) const {
+  const bool all_have_bf16_units = world_.all().max(info.fast_bf16 ? 0 : 1) == 0;
+  const DType otherwise = kind_ == DeviceKind::kCuda ? DType::kFp16 : DType::kFp32;
+  const DType precision = settings.precision.value_or(all_have_bf16_units ? DType::kBf16 : otherwise);
+  world_.together([&] {
+    if (precision == DType::kBf16 && !info.runs_bf16) {
+      throw InputError("{} cannot compute in bf16. Set precision to auto, fp16 or fp32.", info.name);
+    }
+  });
+  return precision;
+}
+
+Collectives Hardware::choose_collectives(const RuntimeSettings& settings, int64_t sharers) const {
+  const bool on_gpus = kind_ == DeviceKind::kCuda;
+  const Collectives collectives = settings.collectives.value_or(on_gpus ? Collectives::kNccl : Collectives::kMpi);
+
+  world_.together([&] {
+    if (collectives != Collectives::kNccl) return;
+    if (!on_gpus) throw InputError("collectives is nccl, but the job runs on CPUs. Set it to auto or mpi.");
+    if (sharers > 1) {
+      throw InputError(
+          "{} ranks would share the GPU {}, which NCCL does not allow. Start one rank for each GPU, or set "
+          "collectives to mpi.",
+          sharers, device_->backend().info().name);
+    }
+  });
+  return collectives;
+}
+
+Machine Hardware::survey(const RuntimeSettings& settings, int64_t sharers) const {
+  const DeviceInfo& info = device_->backend().info();
+  const std::string name = world_.all().broadcast_text(info.name);
+  Machine machine = kind_ == DeviceKind::kCpu ? cpu_machine() : gpu_machine(name).value_or(typical_gpu_machine());
+  const int64_t mine = (machine.gpu ? info.memory_bytes : machine.memory) / sharers;
+  machine.memory = -world_.all().max(-std::min(mine, settings.device_memory.value_or(mine)));
+  machine.ranks = world_.size();
+  machine.ranks_per_node = static_cast<int>(world_.all().max(world_.node().size()));
+  return machine;
+}
+
+void Hardware::announce() const {
+  constexpr int kMostLines = 8;
+  std::map<std::string, int> ranks_on;
+  for (const std::string& name : world_.all().all_gather_text(device_->backend().info().name)) ++ranks_on[name];
+  log_info("ranks      {} on {} node{}, collectives by {}", world_.size(), world_.nodes(),
+           world_.nodes() == 1 ? "" : "s", collectives_ == Collectives::kNccl ? "NCCL" : "MPI");
+  log_info("device     {}, in {}{}", kind_ == DeviceKind::kCuda ? "cuda" : "cpu", name_of(device_->compute_type()),
+           why_no_gpu_.empty() ? "" : fmt::format(" (no GPU: {})", why_no_gpu_));
+  int lines = 0;
+  for (const auto& [name, ranks] : ranks_on) {
+    if (++lines <= kMostLines) log_info("           {} x {}", ranks, name);
+  }
+  if (lines > kMostLines) log_info("           and {} more", lines - kMostLines);
+}
+
+}  // namespace preftune

@@ -1,0 +1,42 @@
+// This rank's device, with each `auto` that does not depend on the job decided alike on all ranks.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "backend/device.h"
+#include "parallel/world.h"
+#include "train/machine.h"
+#include "train/settings.h"
+
+namespace preftune {
+
+class Hardware {
+ public:
+  // Collective.
+  Hardware(const World& world, const RuntimeSettings& settings);
+
+  const World& world() const { return world_; }
+  Device& device() const { return *device_; }
+  Collectives collectives() const { return collectives_; }
+  // The same on all ranks: the first one's kind of device, and the smallest memory.
+  const Machine& machine() const { return machine_; }
+
+  // Collective. Tells the user the devices.
+  void announce() const;
+
+ private:
+  std::unique_ptr<Backend> open_backend(const RuntimeSettings& settings);
+  DType choose_precision(const RuntimeSettings& settings, const DeviceInfo& info) const;
+  Collectives choose_collectives(const RuntimeSettings& settings, int64_t sharers) const;
+  Machine survey(const RuntimeSettings& settings, int64_t sharers) const;
+
+  const World& world_;
+  DeviceKind kind_ = DeviceKind::kCpu;
+  std::string why_no_gpu_;
+  Collectives collectives_ = Collectives::kMpi;
+  std::unique_ptr<Device> device_;
+  Machine machine_;
+};
+
+}  // namespace preftune

@@ -1,0 +1,67 @@
+// How a job lies on its ranks, and what it trades for memory. No choice here changes a result by more than rounding.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "parallel/mesh.h"
+
+namespace preftune {
+
+enum class Recompute : uint8_t { kNone, kSelective, kFull };
+
+std::string_view name_of(Recompute recompute);
+Recompute recompute_named(std::string_view name);
+
+// Enough targets that a chunk's products outweigh their traffic to the head's gradient.
+inline constexpr int64_t kLargestLogitChunk = 2048;
+
+struct Layout {
+  // These decide what stays on a device.
+  int data = 1;
+  int tensor = 1;
+  int zero_stage = 0;
+  int zero_group = 1;  // Data ranks that divide one copy of the state.
+  bool sequence_parallel = false;
+
+  // These may change from pass to pass.
+  Recompute recompute = Recompute::kNone;
+  int64_t micro_batch_tokens = 0;  // A longer row is a micro-batch of its own.
+  int64_t logit_chunk = kLargestLogitChunk;
+
+  MeshShape mesh() const { return {tensor, zero_group}; }
+};
+
+// "2 data x 4 tensor, ZeRO 3, selective recomputation, micro-batches of 4,096 tokens"
+std::string describe(const Layout& layout);
+
+// What is unset is the planner's to choose.
+struct LayoutSettings {
+  std::optional<int> tensor;
+  std::optional<int> zero_stage;
+  std::optional<int> zero_group;
+  std::optional<Recompute> recompute;
+  std::optional<int64_t> micro_batch_tokens;
+  std::optional<int64_t> logit_chunk;
+  bool sequence_parallel = true;
+
+  // For a checkpoint. These settings with the recorded choices, if none that is set disagrees.
+  static std::string record(const Layout& layout);
+  std::optional<LayoutSettings> with_recorded(const std::string& text) const;
+};
+
+// The ways to place state that the settings allow, the simplest first, with the other choices at their defaults.
+// Throws an InputError that names the nearest settings which can work, if there is none.
+std::vector<Layout> possible_layouts(const LayoutSettings& settings, int ranks, int ranks_per_node);
+
+// Where a model is built: on a rank of a job, or on one that the planner imagines.
+struct Place {
+  Device& device;
+  const Mesh& mesh;
+  const Layout& layout;
+};
+
+}  // namespace preftune

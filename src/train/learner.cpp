@@ -1,0 +1,53 @@
+#include "train/learner.h"
+
+#include <cmath>
+#include <utility>
+
+namespace preftune {
+namespace {
+
+Blueprint for_training(Blueprint blueprint, const TrainSettings& settings) {
+  blueprint.masters = settings.adamw.memory;
+  blueprint.keeps_reference = objective_kind(settings.job.objective.name).shape == RowShape::kPrompt &&
+                              make_objective(settings.job.objective)->needs_reference();
+  return blueprint;
+}
+
+bool has_dropout(const Tuning& tuning) {
+  return tuning.residual_dropout > 0 || (tuning.lora && tuning.lora->dropout > 0);
+}
+
+}  // namespace
+
+Learner::Learner(const Place& place, const TrainSettings& settings, Blueprint blueprint)
+    : model(place, for_training(std::move(blueprint), settings)),
+      optimizer(model.parameters, place.mesh, place.device, settings.adamw),
+      gradient_sum(model.parameters, place.mesh, place.device),
+      runner(place, settings.job, model),
+      loss_scale(place.device.compute_type()) {}
+
+Metrics Learner::update(Objective& objective, const Batch& batch, const RandomStream& random, double rate,
+                        const std::function<void()>& after_passes) {
+  const BatchRunner::Dropout dropout = has_dropout(model.blueprint.tuning) ? std::optional(random) : std::nullopt;
+  runner.score(objective.previewed(batch), &Row::preview, dropout);
+  // All ranks see the same norm, so after an overflow they all try again, with half the scale.
+  for (const LossScale before = loss_scale;;) {
+    Metrics metrics = runner.train(objective, batch, dropout, loss_scale.value, gradient_sum);
+    if (after_passes) after_passes();
+    const double norm = gradient_sum.finish() / loss_scale.value;
+    runner.add_up(metrics);
+    metrics["grad_norm"] = norm;
+    if (std::isfinite(norm)) {
+      optimizer.update(rate, norm, loss_scale.value);
+      loss_scale.count_update();
+      return metrics;
+    }
+    gradient_sum.discard();
+    if (!std::isfinite(metrics["loss"]) || !loss_scale.lower()) {
+      loss_scale = before;  // It was not to blame.
+      return metrics;
+    }
+  }
+}
+
+}  // namespace preftune

@@ -1,0 +1,29 @@
+// A model with all that training it keeps on a device, and one update of it. The trainer loads one, and the planner
+// runs one as it is made.
+#pragma once
+
+#include <functional>
+
+#include "optim/adamw.h"
+#include "optim/loss_scale.h"
+#include "train/batch_runner.h"
+
+namespace preftune {
+
+struct Learner {
+  // Collective, as is update().
+  Learner(const Place& place, const TrainSettings& settings, Blueprint blueprint);
+
+  // The metrics include "grad_norm". If that is not finite, nothing has changed. `random` decides the dropout.
+  // `after_passes` is called when the micro-batches are done, and what happens once a step begins.
+  Metrics update(Objective& objective, const Batch& batch, const RandomStream& random, double rate,
+                 const std::function<void()>& after_passes = nullptr);
+
+  LoadedModel model;
+  AdamW optimizer;
+  GradientSum gradient_sum;
+  BatchRunner runner;
+  LossScale loss_scale;
+};
+
+}  // namespace preftune

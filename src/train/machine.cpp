@@ -1,0 +1,125 @@
+#include "train/machine.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <cmath>
+#include <filesystem>
+#include <fstream>
+#include <set>
+#include <utility>
+
+namespace preftune {
+namespace {
+
+constexpr int64_t kMebibyte = int64_t{1} << 20;
+constexpr int64_t kContextBytes = 768 * kMebibyte;
+constexpr int64_t kGroupBytes = 256 * kMebibyte;
+
+// The shares of a data sheet's rates that good kernels reach.
+constexpr double kProductEfficiency = 0.65;
+constexpr double kTrafficEfficiency = 0.75;
+
+struct Card {
+  std::string_view name;
+  double gibibytes;          // As CUDA reports them.
+  double teraflops_16_bits;  // Dense, with fp32 sums.
+  double teraflops_fp32;
+  double memory_rate;  // GB/s, as are the next two: each one way.
+  double peer_rate;
+  double bus_rate;
+  double network_rate;  // A typical share for one GPU.
+  bool runs_bf16 = true;
+};
+
+// The first match wins, so a variant stands before its plain name.
+// clang-format off
+constexpr std::array kCards{
+    Card{"T4",         14.5,   65,   8,  320,   8, 16,  3, false},
+    Card{"L4",         22,    121,  30,  300,  16, 32,  3},
+    Card{"A10",        22,    125,  31,  600,  16, 32,  3},
+    Card{"A10G",       22,     70,  31,  600,  16, 32,  3},
+    Card{"RTX 3090",   23.5,   71,  36,  936,  12, 32,  1},
+    Card{"RTX 4090",   23.5,  165,  83, 1008,  12, 32,  1},
+    Card{"A40",        44.3,  150,  37,  696,  16, 32,  3},
+    Card{"A6000",      47.4,  155,  39,  768,  16, 32,  3},
+    Card{"L40S",       44.3,  362,  92,  864,  16, 32,  6},
+    Card{"A100 40GB",  39.4,  312,  19, 1555, 300, 32, 25},
+    Card{"A100",       79.1,  312,  19, 2039, 300, 32, 25},
+    Card{"H100 PCIe",  79.1,  756,  51, 2000,  32, 64, 25},
+    Card{"H100",       79.1,  989,  67, 3350, 450, 64, 50},
+    Card{"H200",      139.7,  989,  67, 4800, 450, 64, 50},
+    Card{"B200",      178.3, 2250,  75, 8000, 900, 64, 50},
+};
+// clang-format on
+
+// In lower case, with "rtx" left out, since people write both "RTX 3090" and "3090".
+std::set<std::string> words_of(std::string_view name) {
+  std::set<std::string> words;
+  std::string word;
+  for (const char letter : std::string(name) + " ") {
+    if (std::isalnum(static_cast<unsigned char>(letter)) != 0) word += static_cast<char>(std::tolower(letter));
+    if (word == "rtx") word.clear();
+    if (std::isalnum(static_cast<unsigned char>(letter)) == 0 && !word.empty()) words.insert(std::exchange(word, {}));
+  }
+  return words;
+}
+
+Machine machine_of(const Card& card) {
+  const double traffic = 1e9 * kTrafficEfficiency;
+  return {.name = std::string(card.name),
+          .runs_bf16 = card.runs_bf16,
+          .memory = std::llround(card.gibibytes * 1024) * kMebibyte,
+          .rates = {card.teraflops_16_bits * 1e12 * kProductEfficiency, card.teraflops_fp32 * 1e12 * kProductEfficiency,
+                    card.memory_rate * traffic, card.bus_rate * traffic, 4e-6},
+          .in_node = {card.peer_rate * traffic, 1e-5, true},
+          .between_nodes = {card.network_rate * traffic, 2e-5, true}};
+}
+
+}  // namespace
+
+int64_t Machine::overhead(int groups) const { return gpu ? kContextBytes + groups * kGroupBytes : 0; }
+
+Machine cpu_machine() {
+  return {.name = "CPU",
+          .gpu = false,
+          .memory = host_memory_bytes(),
+          .rates = {2e11, 1e11, 1e10, 1e10, 2e-6},
+          .in_node = {2e9, 2e-5, false},
+          .between_nodes = {1e9, 5e-5, false}};
+}
+
+std::optional<Machine> gpu_machine(std::string_view name) {
+  const std::set<std::string> words = words_of(name);
+  for (const Card& card : kCards) {
+    if (std::ranges::includes(words, words_of(card.name))) return machine_of(card);
+  }
+  return std::nullopt;
+}
+
+Machine typical_gpu_machine() { return gpu_machine("A100").value(); }
+
+std::string known_gpus() {
+  std::string names;
+  for (const Card& card : kCards) names += (names.empty() ? "" : ", ") + std::string(card.name);
+  return names;
+}
+
+int64_t host_memory_bytes() {
+  int64_t bytes = int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
+  // Slurm and containers set memory.max on this process's group or on one above it. Without a limit it reads "max".
+  std::ifstream groups("/proc/self/cgroup");
+  for (std::string line; std::getline(groups, line);) {
+    if (!line.starts_with("0::/")) continue;
+    for (std::filesystem::path group = line.substr(4);; group = group.parent_path()) {
+      if (int64_t limit = 0; std::ifstream("/sys/fs/cgroup" / group / "memory.max") >> limit)
+        bytes = std::min(bytes, limit);
+      if (group.empty()) break;
+    }
+  }
+  return bytes;
+}
+
+}  // namespace preftune

@@ -1,0 +1,198 @@
+#include "train/planner.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <limits>
+#include <list>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "train/remedies.h"
+
+namespace preftune {
+namespace {
+
+// The estimates are rough, so a simpler layout wins unless another is this much faster.
+constexpr double kWorthwhileGain = 1.03;
+constexpr int64_t kSmallestLogitChunk = 256;
+
+// The first rank has the largest share of everything, except perhaps of the key-value heads.
+std::vector<int> fullest_ranks(const AttentionSpec& attention, int tensor) {
+  const auto held = [&](int rank) { return HeadShare(attention, tensor, rank).key_value.held.size(); };
+  int most = 0;
+  for (int rank = 1; rank < tensor; ++rank) most = held(rank) > held(most) ? rank : most;
+  return most == 0 ? std::vector{0} : std::vector{0, most};
+}
+
+// One way to place the state, on which the choices for a pass are tried.
+class Candidate {
+ public:
+  Candidate(const PlannedJob& job, const Machine& machine, const Layout& layout)
+      : job_(job), machine_(machine), settings_(job.settings.job.runtime.layout), layout_(layout) {
+    for (const int rank : fullest_ranks(job.model.config.attention, layout.tensor))
+      ranks_.emplace_back(job, machine, layout, rank);
+    const std::array sizes{layout.tensor, layout.zero_group, layout.data / layout.zero_group};
+    overhead_ = machine.overhead(static_cast<int>(std::ranges::count_if(sizes, [](int size) { return size > 1; })));
+  }
+
+  int64_t at_rest() { return ranks_.front().resting_bytes() + overhead_; }
+
+  Trial leanest() {
+    const std::vector<Layout> passes = passes_with(recomputations().back());
+    return attempt(passes.back());
+  }
+
+  // If leanest() fits.
+  Trial fastest(Trial best) {
+    for (const Recompute recompute : recomputations()) {
+      const std::vector<Layout> passes = passes_with(recompute);
+      for (const Layout& pass : passes) {
+        const Trial trial = attempt(pass);
+        if (trial.needed() > machine_.memory) {
+          if (&pass == &passes.front() && attempt(passes.back()).needed() > machine_.memory) break;
+          continue;
+        }
+        if (trial.usage.step_seconds <=
+            best.usage.step_seconds * (recompute < best.layout.recompute ? kWorthwhileGain : 1))
+          best = trial;
+        if (&pass == &passes.front()) return best;  // More recomputation can only be slower.
+        break;
+      }
+    }
+    return best;
+  }
+
+ private:
+  std::vector<Recompute> recomputations() const {
+    if (settings_.recompute) return {*settings_.recompute};
+    if (!job_.model.tuning.training) return {Recompute::kNone};
+    return {Recompute::kNone, Recompute::kSelective, Recompute::kFull};
+  }
+
+  // From the largest to the smallest: micro-batches shrink to one row, and then the head's chunks do.
+  std::vector<Layout> passes_with(Recompute recompute) const {
+    const int64_t longest = job_.workload.longest_row;
+    const auto whole_rows = [&](int64_t tokens) {
+      return std::max(longest, job_.workload.uniform ? tokens / longest * longest : tokens);
+    };
+    Layout pass = layout_;
+    pass.recompute = recompute;
+    pass.logit_chunk = settings_.logit_chunk.value_or(kLargestLogitChunk);
+    pass.micro_batch_tokens = settings_.micro_batch_tokens.value_or(
+        std::min(machine_.enough_tokens(),
+                 whole_rows(std::min(machine_.enough_tokens(), rows_in_micro_batch(job_, layout_) * longest))));
+    std::vector passes{pass};
+    while (!settings_.micro_batch_tokens && pass.micro_batch_tokens > longest) {
+      pass.micro_batch_tokens = whole_rows(pass.micro_batch_tokens / 2);
+      passes.push_back(pass);
+    }
+    if (!settings_.logit_chunk && job_.model.config.has_token_head && longest > kSmallestLogitChunk) {
+      pass.logit_chunk = kSmallestLogitChunk;
+      passes.push_back(pass);
+    }
+    return passes;
+  }
+
+  Trial attempt(const Layout& pass) {
+    const auto same = [&](const Trial& trial) {
+      return LayoutSettings::record(trial.layout) == LayoutSettings::record(pass);
+    };
+    if (const auto known = std::ranges::find_if(tried_, same); known != tried_.end()) return *known;
+    Trial trial{.layout = pass, .positions = job_.positions(), .overhead = overhead_};
+    for (Rehearsal& rank : ranks_) {
+      const Usage usage = rank.run(pass);
+      const int64_t reserve = std::max(usage.reserve, trial.usage.reserve);
+      if (usage.peak > trial.usage.peak) trial.usage = usage;
+      trial.usage.reserve = reserve;
+    }
+    return tried_.emplace_back(trial);
+  }
+
+  const PlannedJob& job_;
+  const Machine& machine_;
+  const LayoutSettings& settings_;
+  Layout layout_;
+  std::list<Rehearsal> ranks_;
+  int64_t overhead_ = 0;
+  std::vector<Trial> tried_;
+};
+
+// More ranks than heads would leave some idle, so that is tried only if it is asked for.
+std::vector<Layout> layouts_of(const PlannedJob& job, const Machine& machine) {
+  const LayoutSettings& settings = job.settings.job.runtime.layout;
+  std::vector<Layout> layouts = possible_layouts(settings, machine.ranks, machine.ranks_per_node);
+  std::erase_if(layouts, [&](const Layout& layout) {
+    const bool pointless = !job.model.tuning.training && (layout.zero_stage == 1 || layout.zero_stage == 2);
+    return (!settings.tensor && layout.tensor > job.model.config.attention.heads) ||
+           (!settings.zero_stage && !settings.zero_group && pointless);
+  });
+  return layouts;
+}
+
+}  // namespace
+
+// Only those that divide the most can be the leanest.
+bool can_fit(const PlannedJob& job, const Machine& machine) {
+  const std::vector<Layout> layouts = layouts_of(job, machine);
+  for (size_t i = layouts.size(); i-- > 0;) {
+    if (i + 1 < layouts.size() && layouts[i].tensor == layouts[i + 1].tensor) continue;
+    Candidate candidate(job, machine, layouts[i]);
+    if (candidate.at_rest() <= machine.memory && candidate.leanest().needed() <= machine.memory) return true;
+  }
+  return false;
+}
+
+Plan make_plan(const PlannedJob& job, const Machine& machine) {
+  Plan plan;
+  int64_t least = std::numeric_limits<int64_t>::max();
+  std::vector<Layout> layouts = layouts_of(job, machine);
+  std::ranges::reverse(layouts);  // The leanest come first, and spare the hopeless ones a rehearsal.
+  for (const Layout& layout : layouts) {
+    Candidate candidate(job, machine, layout);
+    if (candidate.at_rest() > std::max(least, machine.memory)) continue;
+    const Trial leanest = candidate.leanest();
+    if (leanest.needed() < least) plan.chosen = leanest;
+    least = std::min(least, leanest.needed());
+    if (leanest.needed() <= machine.memory) plan.runners_up.insert(plan.runners_up.begin(), candidate.fastest(leanest));
+  }
+  plan.fits = !plan.runners_up.empty();
+  if (!plan.fits) return plan;
+  const auto seconds = [](const Trial& trial) { return trial.usage.step_seconds; };
+  const double best = seconds(std::ranges::min(plan.runners_up, {}, seconds));
+  const auto simplest = std::ranges::find_if(
+      plan.runners_up, [&](const Trial& trial) { return seconds(trial) <= kWorthwhileGain * best; });
+  plan.chosen = *simplest;
+  plan.runners_up.erase(simplest);
+  std::ranges::stable_sort(plan.runners_up, {}, seconds);
+  return plan;
+}
+
+Trial plan_to_run(const PlannedJob& job, const Machine& machine, const std::string& recorded) {
+  if (const auto pinned = job.settings.job.runtime.layout.with_recorded(recorded)) {
+    PlannedJob as_before = job;
+    as_before.settings.job.runtime.layout = *pinned;
+    if (const Plan plan = make_plan(as_before, machine); plan.fits) return plan.chosen;
+  }
+  const Plan plan = make_plan(job, machine);
+  if (plan.fits) return plan.chosen;
+  throw InputError("the job does not fit: a rank needs at least {} and has {}. It would fit with any one of these: {}.",
+                   format_bytes(plan.chosen.needed()), format_bytes(machine.memory),
+                   fmt::join(remedies(job, machine), "; "));
+}
+
+void reserve_memory(const Runtime& runtime, const Usage& usage) {
+  Device& device = runtime.device();
+  runtime.world().together([&] {
+    if (!device.pool().reserve(usage.reserve)) {
+      throw Error("{} has not {} free. If other processes must share it, set device_memory to what they leave.",
+                  device.backend().info().name, format_bytes(usage.reserve));
+    }
+    if (!device.pool(Memory::kPinned).reserve(usage.pinned)) {
+      throw Error("the host has not {} for offload_optimizer to pin. Ask for more memory, or use more ranks.",
+                  format_bytes(usage.pinned));
+    }
+  });
+}
+
+}  // namespace preftune

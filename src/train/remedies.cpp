@@ -1,0 +1,90 @@
+#include "train/remedies.h"
+
+#include <fmt/format.h>
+
+#include <functional>
+
+#include "train/planner.h"
+
+namespace preftune {
+namespace {
+
+constexpr int64_t kShortestText = 128;
+constexpr int kMostRanksFactor = 64;
+
+struct Change {
+  std::string words;
+  bool applies;
+  std::function<void(PlannedJob&)> make;
+};
+
+bool pins_something(const LayoutSettings& layout) {
+  return layout.tensor || layout.zero_stage || layout.zero_group || layout.recompute || layout.micro_batch_tokens ||
+         layout.logit_chunk || !layout.sequence_parallel;
+}
+
+void use_lora(PlannedJob& job) {
+  Tuning& tuning = job.model.tuning;
+  if (tuning.lora || !tuning.training) return;
+  const ModelConfig& config = job.model.config;
+  tuning.lora = {.rank = job.settings.job.model.lora.asked.rank, .scale = 1, .targets = config.default_lora_targets};
+  if (!config.scalar_head.empty()) tuning.lora->modules_to_save = {config.scalar_head};
+}
+
+void use_4_bits(PlannedJob& job) {
+  use_lora(job);
+  job.model.tuning.quantises = [](const std::string&) { return true; };
+  job.model.double_quantised = true;
+}
+
+std::vector<Change> changes_to(const PlannedJob& job) {
+  const Tuning& tuning = job.model.tuning;
+  const AdamWSettings& adamw = job.settings.adamw;
+  const std::string peft = tuning.lora || !tuning.training ? "" : "use_peft, ";
+  return {
+      {"auto for tensor_parallel_size, zero_stage, recompute and the other keys of the layout",
+       pins_something(job.settings.job.runtime.layout),
+       [](PlannedJob& changed) { changed.settings.job.runtime.layout = {}; }},
+      {"a 16-bit precision", job.precision == DType::kFp32,
+       [](PlannedJob& changed) { changed.precision = DType::kBf16; }},
+      {"optim adamw_bnb_8bit", tuning.training && !adamw.eight_bits,
+       [](PlannedJob& changed) { changed.settings.adamw.eight_bits = true; }},
+      {"use_peft", !peft.empty(), use_lora},
+      {peft + (tuning.quantises ? "" : "load_in_4bit with ") + "bnb_4bit_use_double_quant", !job.model.double_quantised,
+       use_4_bits},
+  };
+}
+
+}  // namespace
+
+std::vector<std::string> remedies(const PlannedJob& job, const Machine& machine) {
+  std::vector<Change> changes = changes_to(job);
+  changes.push_back({"offload_optimizer",
+                     machine.gpu && job.model.tuning.training && job.settings.adamw.memory == Memory::kDevice,
+                     [](PlannedJob& changed) { changed.settings.adamw.memory = Memory::kPinned; }});
+  std::vector<std::string> found;
+  for (const Change& change : changes) {
+    if (!change.applies) continue;
+    PlannedJob changed = job;
+    change.make(changed);
+    if (can_fit(changed, machine)) found.push_back(change.words);
+  }
+
+  for (PlannedJob shorter = job; shorter.workload.longest_text / 2 >= kShortestText;) {
+    shorter.workload = shorter.workload.cut_to(shorter.workload.longest_text / 2);
+    if (!can_fit(shorter, machine)) continue;
+    found.push_back(fmt::format("max_length {}", shorter.workload.longest_text));
+    break;
+  }
+  // Ranks that share a host's memory gain nothing from company.
+  for (Machine larger = machine; machine.gpu && larger.ranks < kMostRanksFactor * machine.ranks;) {
+    larger.ranks *= 2;
+    if (!can_fit(job, larger)) continue;
+    found.push_back(fmt::format("{} ranks", larger.ranks));
+    break;
+  }
+  found.emplace_back("more memory for each rank");
+  return found;
+}
+
+}  // namespace preftune

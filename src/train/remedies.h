@@ -1,0 +1,14 @@
+// What to change in a job that does not fit.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "train/rehearsal.h"
+
+namespace preftune {
+
+// Each has been rehearsed, and is enough by itself. There is always one: more memory.
+std::vector<std::string> remedies(const PlannedJob& job, const Machine& machine);
+
+}  // namespace preftune

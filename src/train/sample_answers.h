@@ -1,0 +1,19 @@
+// The model's likeliest answers to the first held-out prompts, so that people can read what it is turning into.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "train/loaded_model.h"
+
+namespace preftune {
+
+// Collective. One JSON object an answer, with "step", "prompt" and "completion". None for a reward model.
+std::vector<std::string> sample_answers(const Place& place, const TrainSettings& settings, const ModelSource& source,
+                                        LoadedModel& model, const Dataset& held_out, int64_t step);
+
+// For the planner.
+void rehearse_sample_answers(const Place& place, const TrainSettings& settings, LoadedModel& model,
+                             int64_t longest_prompt);
+
+}  // namespace preftune
