@@ -160,11 +160,15 @@ void multiply_panels(const Tensor& out, const float* packed, const Tensor& b, bo
   }
 }
 
-// With more rows, oneDNN's copy of `b` pays for itself.
+// With more rows, oneDNN's copy of `b` pays for itself, and soon if it multiplies in faster units than we do.
 int64_t most_rows(DType dtype, bool has_units) {
   if (kLanes == 1) return 0;
-  const bool widens_needlessly = has_units && dtype != DType::kFp32 && !in_pairs(dtype);
-  return widens_needlessly ? 16 : 64;
+#if defined(HWY_AVX3_SPR) && HWY_TARGET == HWY_AVX3_SPR
+  const bool same_units = false;  // Such a CPU has AMX.
+#else
+  const bool same_units = in_pairs(dtype);
+#endif
+  return dtype == DType::kFp32 || same_units || !has_units ? 128 : 16;
 }
 
 }  // namespace
