@@ -1,10 +1,254 @@
+// Moments of a byte each (tensor/moment_codes.h). Blocks and rounding noise are indexed in the global tensors, so the
+// layout changes neither.
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "backend/moment_operations.h"
 #include "base/error.h"
+#include "base/random.h"
 #include "optim/moments.h"
+#include "optim/split_blocks.h"
 
 namespace preftune {
+namespace {
 
-std::unique_ptr<Moments> make_quantised_moments(const Parameters&, const Mesh&, Device&, Memory) {
-  throw InputError("8-bit AdamW is not built.");
+MomentBlocks blocks_of(const Piece& piece) {
+  const int64_t cols = piece.tensor.cols();
+  return {piece.box.rows.size(), piece.box.cols.size(), piece.box.rows.begin * cols + piece.box.cols.begin, cols};
+}
+
+// Whole rows that follow each other count as one long row, so that only the blocks at its two ends can be split.
+BlockedRectangle rectangle_of(const Piece& piece) {
+  MomentBlocks blocks = blocks_of(piece);
+  if (blocks.cols == blocks.global_cols && blocks.cols == piece.stride) {
+    blocks = {1, piece.box.size(), blocks.first_index, piece.box.size()};
+  }
+  return {blocks, RandomStream(0).fork(piece.tensor.name).bits(0), piece.tensor.rows() * piece.tensor.cols()};
+}
+
+// A piece that is not empty, and its state.
+struct Part {
+  const Piece* piece;
+  BlockedRectangle rectangle;
+  Tensor codes;
+  Tensor scales;
+
+  bool joined() const { return rectangle.blocks.rows != piece->box.rows.size(); }
+
+  Tensor in(const Tensor& of_stretch) const {
+    const Tensor view = piece->in(of_stretch);
+    return joined() && !view.empty() ? view.flat() : view;
+  }
+
+  // The slot of an element of the piece.
+  int64_t slot(int64_t row, int64_t col) const {
+    const MomentBlocks box = blocks_of(*piece);
+    const int64_t own_row = joined() ? 0 : row;
+    return own_row * (scales.cols / 2) + box.index(row, col) / kMomentBlock - box.index(own_row) / kMomentBlock;
+  }
+
+  Range slots(Range rows) const { return {slot(rows.begin, 0), slot(rows.end - 1, piece->box.cols.size() - 1) + 1}; }
+  Tensor scales_of(Range slots) const { return scales.flat().slice_cols(slots.scaled(2)); }
+
+  // In the shape of the piece. Any 16-bit type serves, since transfers do not convert.
+  Tensor codes_of(Range rows) const {
+    const int64_t cols = piece->box.cols.size();
+    return Tensor{codes.data, DType::kBf16, piece->box.rows.size(), cols, joined() ? cols : 2 * codes.stride}
+        .slice_rows(rows);
+  }
+
+  // visit(row, columns) for each run of the piece's elements that lies in one row and one block.
+  template <class Visit>
+  void for_each_run(Range rows, const Visit& visit) const {
+    const MomentBlocks box = blocks_of(*piece);
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      for (int64_t slot = 0; !box.columns(row, slot).empty(); ++slot) visit(row, box.columns(row, slot));
+    }
+  }
+};
+
+// Some rows of a part, on the host.
+struct Staged {
+  Staged(const Part& part, Range rows)
+      : rows(rows),
+        slots(part.slots(rows)),
+        cols(part.piece->box.cols.size()),
+        codes(rows.size() * cols),
+        scales(slots.size()) {}
+
+  Tensor code_view() { return Tensor::dense(codes.data(), DType::kBf16, rows.size(), cols); }
+  Tensor scale_view() { return Tensor::dense(scales.data(), DType::kFp32, 1, 2 * slots.size()); }
+  int64_t place(int64_t row, int64_t col) const { return (row - rows.begin) * cols + col; }
+
+  Range rows;
+  Range slots;
+  int64_t cols;
+  std::vector<uint16_t> codes;
+  std::vector<MomentBits> scales;
+};
+
+// The fp32 moments of every block that touches some rows of a part, whole, so that no rank need ask for a scale.
+class WholeBlocks {
+ public:
+  WholeBlocks(const Part& part, Range rows, TensorSource& first, TensorSource& second)
+      : global_cols_(part.piece->tensor.cols()), box_(around(part, rows)), first_(box_.size()), second_(box_.size()) {
+    first.read(part.piece->tensor, box_, view_of(first_).reshaped(box_.rows.size(), box_.cols.size()));
+    second.read(part.piece->tensor, box_, view_of(second_).reshaped(box_.rows.size(), box_.cols.size()));
+  }
+
+  // Where the element with this index in the global tensor is. The rest of its block lies beside it.
+  int64_t place(int64_t index) const {
+    return (index / global_cols_ - box_.rows.begin) * box_.cols.size() + index % global_cols_ - box_.cols.begin;
+  }
+
+  MomentBits at(int64_t place) const {
+    return {std::bit_cast<uint32_t>(first_[place]), std::bit_cast<uint32_t>(second_[place]) & moment_codes::kMagnitude};
+  }
+
+  MomentBits scales(Range block) const {
+    MomentBits largest;
+    for (int64_t i = place(block.begin), end = i + block.size(); i < end; ++i) {
+      largest = {std::max(largest.first, at(i).first & moment_codes::kMagnitude),
+                 std::max(largest.second, at(i).second)};
+    }
+    return {moment_scale(largest.first), moment_scale(largest.second)};
+  }
+
+ private:
+  static Box around(const Part& part, Range rows) {
+    const Box& own = part.piece->box;
+    if (part.rectangle.aligned() && !part.joined()) return {rows.shifted(own.rows.begin), own.cols};
+    const MomentBlocks box = blocks_of(*part.piece);
+    const int64_t begin = part.rectangle.extent_of(box.index(rows.begin) / kMomentBlock).begin;
+    const int64_t end = part.rectangle.extent_of(box.index(rows.end - 1, box.cols - 1) / kMomentBlock).end;
+    return {{begin / box.global_cols, ceil_div(end, box.global_cols)}, {0, box.global_cols}};
+  }
+
+  int64_t global_cols_;
+  Box box_;
+  std::vector<float> first_;
+  std::vector<float> second_;
+};
+
+std::vector<BlockedRectangle> rectangles_of(const Parameters& parameters) {
+  std::vector<BlockedRectangle> rectangles;
+  for (const Piece& piece : parameters.pieces()) {
+    if (piece.box.size() > 0) rectangles.push_back(rectangle_of(piece));
+  }
+  return rectangles;
+}
+
+class QuantisedMoments final : public Moments {
+ public:
+  QuantisedMoments(const Parameters& parameters, const Mesh& mesh, Device& device, Memory memory)
+      : parameters_(parameters), device_(device), splits_(rectangles_of(parameters), mesh.copy, device) {
+    // Each part's codes start where a warp's accesses are whole lines.
+    constexpr int64_t kLineWords = 32;
+    int64_t words = 0;
+    int64_t floats = 0;
+    for (const Piece& piece : parameters.pieces()) {
+      if (piece.box.size() == 0) continue;
+      const BlockedRectangle rectangle = rectangle_of(piece);
+      const MomentBlocks& blocks = rectangle.blocks;
+      const Part& part = parts_.emplace_back(
+          Part{&piece, rectangle, Tensor::dense(nullptr, DType::kInt32, blocks.rows, ceil_div(blocks.cols, 2)),
+               Tensor::dense(nullptr, DType::kFp32, blocks.rows, 2 * blocks.slots_in_row())});
+      words += round_up(part.codes.size(), kLineWords);
+      floats += part.scales.size();
+    }
+    codes_ = device.zeros(DType::kInt32, 1, words, memory);
+    scales_ = device.zeros(DType::kFp32, 1, floats, memory);
+    words = floats = 0;
+    for (Part& part : parts_) {
+      part.codes.data = codes_.address(0, words);
+      part.scales.data = scales_.address(0, floats);
+      words += round_up(part.codes.size(), kLineWords);
+      floats += part.scales.size();
+    }
+  }
+
+  void update(const op::AdamW& step, int64_t number) override {
+    for (size_t i = 0; i < parts_.size(); ++i) {
+      if (!splits_.slots(i).empty()) device_.run(op::MomentScales{step_of(parts_[i], step), moments_of(i)});
+    }
+    splits_.agree();
+    for (size_t i = 0; i < parts_.size(); ++i) {
+      const auto seed = static_cast<uint32_t>(RandomStream(parts_[i].rectangle.tensor_key).bits(number));
+      device_.run(op::AdamW8{step_of(parts_[i], step), moments_of(i), seed});
+    }
+  }
+
+  std::vector<float> read(Moment moment, const Piece& piece, Range rows) const override {
+    std::vector<float> values(rows.size() * piece.box.cols.size());
+    if (values.empty()) return values;
+    const auto part = std::ranges::find(parts_, &piece, &Part::piece);
+    require(part != parts_.end(), "a piece is one of the parameters' own");
+    Staged staged(*part, rows);
+    device_.backend().download(staged.code_view(), part->codes_of(rows));
+    device_.backend().download(staged.scale_view(), part->scales_of(staged.slots));
+    part->for_each_run(rows, [&](int64_t row, Range cols) {
+      const MomentBits scales = staged.scales[part->slot(row, cols.begin) - staged.slots.begin];
+      for (int64_t i = staged.place(row, cols.begin); i < staged.place(row, cols.end); ++i) {
+        const MomentBits bits = decode_moments(staged.codes[i], scales);
+        values[i] = std::bit_cast<float>(moment == Moment::kFirst ? bits.first : bits.second);
+      }
+    });
+    return values;
+  }
+
+  void load(TensorSource& first, TensorSource& second) override {
+    for (const Part& part : parts_) {
+      const MomentBlocks box = blocks_of(*part.piece);
+      for (const Range rows : staging_runs({0, box.rows}, box.global_cols)) {
+        const WholeBlocks source(part, rows, first, second);
+        Staged staged(part, rows);
+        int64_t last_block = -1;
+        MomentBits scales;
+        part.for_each_run(rows, [&](int64_t row, Range cols) {
+          const int64_t index = box.index(row, cols.begin);
+          const int64_t block = index / kMomentBlock;
+          if (std::exchange(last_block, block) != block) scales = source.scales(part.rectangle.extent_of(block));
+          staged.scales[part.slot(row, cols.begin) - staged.slots.begin] = scales;
+          const int64_t from = source.place(index);
+          const int64_t to = staged.place(row, cols.begin);
+          for (int64_t i = 0; i < cols.size(); ++i) {
+            staged.codes[to + i] = encode_moments(source.at(from + i), scales, kRoundToNearest);
+          }
+        });
+        device_.backend().upload(part.codes_of(rows), staged.code_view());
+        device_.backend().upload(part.scales_of(staged.slots), staged.scale_view());
+      }
+    }
+  }
+
+ private:
+  op::AdamW step_of(const Part& part, op::AdamW step) const {
+    const Stretch& stretch = parameters_.stretches()[part.piece->stretch];
+    step.master = part.in(stretch.master);
+    step.gradient = part.in(stretch.gradient);
+    step.rounded = part.in(stretch.rounded);
+    if (stretch.vectors) step.weight_decay = 0;
+    return step;
+  }
+
+  op::QuantisedMoments moments_of(size_t i) const {
+    return {parts_[i].rectangle.blocks, parts_[i].codes, parts_[i].scales, splits_.slots(i), splits_.scales(i)};
+  }
+
+  const Parameters& parameters_;
+  Device& device_;
+  SplitBlocks splits_;
+  std::vector<Part> parts_;
+  Buffer codes_;
+  Buffer scales_;
+};
+
+}  // namespace
+
+std::unique_ptr<Moments> make_quantised_moments(const Parameters& parameters, const Mesh& mesh, Device& device,
+                                                Memory memory) {
+  return std::make_unique<QuantisedMoments>(parameters, mesh, device, memory);
 }
 
 }  // namespace preftune
