@@ -13,12 +13,6 @@ namespace fs = std::filesystem;
 
 bool holds_adapter(const Checkpoint& checkpoint) { return checkpoint.state().model_files.contains(kAdapterConfigFile); }
 
-std::vector<TensorInfo> tuned_tensors(const Checkpoint& checkpoint) {
-  std::vector<TensorInfo> tensors = checkpoint.tensors(kWeightsSection);
-  std::erase_if(tensors, [](const TensorInfo& tensor) { return tensor.name.starts_with(kValueHeadPrefix); });
-  return tensors;
-}
-
 std::vector<MergeInput> inputs_of(const Checkpoint& checkpoint) {
   std::vector<MergeInput> inputs{{checkpoint.folder(), "the checkpoint"},
                                  {checkpoint.folder() / kModelFilesFolder, "the checkpoint"}};
@@ -30,7 +24,7 @@ std::vector<MergeInput> inputs_of(const Checkpoint& checkpoint) {
 }
 
 void merge_checkpoint(const Checkpoint& checkpoint, const fs::path& out, DType dtype) {
-  const std::vector<TensorInfo> tensors = tuned_tensors(checkpoint);
+  const std::vector<TensorInfo> tensors = checkpoint.tensors(kWeightsSection);
   if (tensors.empty() || !checkpoint.state().model_files.contains(kConfigFile)) {
     throw InputError("{}: holds no model. Merge another checkpoint.", checkpoint.folder().string());
   }

@@ -11,11 +11,6 @@ namespace preftune {
 
 bool holds_adapter(const Checkpoint& checkpoint);
 
-inline constexpr std::string_view kValueHeadPrefix = "v_head.";
-
-// The checkpoint's weights without PPO's value head, which is no part of the tuned model.
-std::vector<TensorInfo> tuned_tensors(const Checkpoint& checkpoint);
-
 // Holds a few rows of one tensor at a time. A merge that fails leaves `out` as it was.
 void merge_checkpoint(const Checkpoint& checkpoint, const std::filesystem::path& out, DType dtype);
 

@@ -139,7 +139,7 @@ void merge_lora_checkpoint(const Checkpoint& checkpoint, const fs::path& out, co
   Base base(find_base(adapter, note(kBaseFolderNote), settings));
   check_same_network(base, config);
 
-  MergePlan plan = base.plan(adapter, tuned_tensors(checkpoint));
+  MergePlan plan = base.plan(adapter, checkpoint.tensors(kWeightsSection));
   // A base that is given in place of the first may store its head.
   plan.head_from_embedding = !note(kBaseTiedHeadNote).empty() && is_tied(base.config);
   plan.tied = is_tied(config);

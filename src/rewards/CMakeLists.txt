@@ -1,1 +1,1 @@
-preftune_library(rewards PUBLIC preftune::base PRIVATE nlohmann_json::nlohmann_json)
+preftune_library(rewards PUBLIC preftune::data)

@@ -5,13 +5,10 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "io/architecture.h"
-#include "io/merge.h"
 #include "io/special_tokens.h"
 
 namespace preftune {
 namespace {
-
-static_assert(std::string_view(kValueHead).starts_with(kValueHeadPrefix));
 
 bool adapter_holds(const ModelSource& source, const AdapterConfig* existing, const std::string& module) {
   if (existing == nullptr) return false;

@@ -98,7 +98,6 @@ void set_up_lora(const ModelSettings& settings, const AdapterConfig* existing, M
   source.tuning.lora = {adapter.rank, static_cast<float>(adapter.scale()),
                         settings.dropout ? static_cast<float>(adapter.dropout) : 0, adapter.target_modules,
                         adapter.modules_to_save};
-  if (config.scalar_head == kValueHead) source.tuning.lora->modules_to_save.emplace_back(kValueHead);
 
   // PEFT trains a copy of a module that it saves, so a tied pair comes apart.
   source.untied = config.tied_head && std::ranges::any_of(adapter.modules_to_save, [&](const std::string& entry) {
@@ -126,8 +125,10 @@ void check_tuning(const ModelSettings& settings, const ModelSource& source) {
                      settings.load_in_4bit ? "load_in_4bit" : source.name);
   }
   if (settings.dropout && !source.config.dropout_key.empty()) {
-    log_warning("{} asks for {}, which is not applied: only lora_dropout and residual_dropout are.",
-                (source.folder / kConfigFile).string(), source.config.dropout_key);
+    const std::string fault = fmt::format("{}: asks for {}, but only lora_dropout and residual_dropout are applied.",
+                                          (source.folder / kConfigFile).string(), source.config.dropout_key);
+    if (settings.dropout_was_asked) throw InputError("{} Set that key to 0, or set disable_dropout.", fault);
+    log_warning("{}", fault);
   }
   if (source.adapter && !settings.dropout && given.contains("lora_dropout") && source.adapter->dropout > 0) {
     log_warning("lora_dropout has no effect, because disable_dropout is true, as it is by default in TRL.");
@@ -206,6 +207,12 @@ void configure(const ModelSettings& settings, const AdapterConfig* existing, Mod
 }
 
 }  // namespace
+
+void ModelSource::check_length(int64_t tokens, std::string_view key) const {
+  if (tokens <= config.longest_text.value_or(tokens)) return;
+  throw InputError("{} uses dynamic rope scaling, which is supported up to {} tokens. Lower {} to that.", name,
+                   *config.longest_text, key);
+}
 
 void ModelSource::resize_vocabulary(int64_t size) {
   config.vocabulary = size;

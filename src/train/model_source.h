@@ -31,6 +31,9 @@ struct ModelSource {
   std::unique_ptr<StartingWeights> weights;  // Null unless all parts were asked for.
   DType stored_type = DType::kFp32;
 
+  // Throws InputError if the model cannot take texts so long. `key` is the option that allows them.
+  void check_length(int64_t tokens, std::string_view key) const;
+
   void resize_vocabulary(int64_t size);
   // If these rows use tokens that the tokenizer has and the embedding lacks, makes room for all such tokens.
   void make_room_for(const Dataset& dataset);

@@ -1,0 +1,59 @@
+#include "rewards/reward_rows.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "data/columns.h"
+#include "data/json_lines.h"
+
+namespace preftune {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+// Empty if the record is one text.
+Answers listed_answers(const Json& record) {
+  if (has_column(record, "completion")) return {};
+  if (suits(record, RowShape::kPair, "")) return {&text_column(record, "chosen"), &text_column(record, "rejected")};
+  const std::string_view name = replies_column(record);
+  if (name.empty()) return {};
+  const Json& replies = column(record, name);
+  if (!replies.is_array() || replies.empty()) throw InputError("\"{}\" must list at least one reply", name);
+  Answers answers;
+  for (const Json& reply : replies) {
+    check_text(reply, fmt::format("item {} of \"{}\"", answers.size() + 1, name));
+    answers.push_back(&reply);
+  }
+  return answers;
+}
+
+}  // namespace
+
+RewardTexts reward_texts(std::string_view record, const RowEncoder& encoder, const LengthLimits& limits) {
+  const Json columns = parse_json_line(record);
+  const Answers answers = listed_answers(columns);
+  Row whole = answers.empty() ? encoder.encode_completion(columns)
+                              : encoder.encode_row(RowRenderer(columns, encoder.chat_template()).prompt_with(answers));
+  RewardTexts texts{.listed = !answers.empty()};
+  for (Tokens& answer : whole.answers) {
+    Row& row = texts.rows.emplace_back(Row{.prompt = whole.prompt, .answers = {std::move(answer)}});
+    const Cuts cuts = cut_for_reward(row, limits);
+    texts.cut |= cuts.prompt || cuts.answer;
+  }
+  return texts;
+}
+
+std::vector<Row> share_prompts(std::vector<Row> rows, int64_t most_tokens) {
+  std::vector<Row> joined;
+  for (Row& row : rows) {
+    const int64_t added = row.tokens() - std::ssize(row.prompt);
+    if (joined.empty() || joined.back().prompt != row.prompt || joined.back().tokens() + added > most_tokens) {
+      joined.push_back(std::move(row));
+    } else {
+      std::ranges::move(row.answers, std::back_inserter(joined.back().answers));
+    }
+  }
+  return joined;
+}
+
+}  // namespace preftune

@@ -1,0 +1,26 @@
+// From JSON records to the rows that a reward model reads.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "data/row_encoder.h"
+
+namespace preftune {
+
+struct RewardTexts {
+  std::vector<Row>
+      rows;             // One for each text, with one answer. Each is cut on its own, so no reward depends on another.
+  bool listed = false;  // The record is a pair or a ranking.
+  bool cut = false;
+};
+
+// The texts of a record: its "completion" if it has one, else "chosen" and "rejected", else a ranking's replies as they
+// are listed, else "messages" or "text". Throws InputError, which does not name the place.
+RewardTexts reward_texts(std::string_view record, const RowEncoder& encoder, const LengthLimits& limits);
+
+// Joins neighbours that have the same prompt, which is then computed once, into rows of at most so many tokens. The
+// answers keep their order.
+std::vector<Row> share_prompts(std::vector<Row> rows, int64_t most_tokens);
+
+}  // namespace preftune

@@ -1,0 +1,102 @@
+#include "train/reward_model.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/error.h"
+#include "rewards/reward_rows.h"
+
+namespace preftune {
+
+RewardModel::RewardModel(const Place& place, Blueprint blueprint, const RewardModelSettings& settings)
+    : place_(place), settings_(settings), model_(place, std::move(blueprint)) {
+  require(!model_.blueprint.config.has_token_head, "a reward model is opened as one");
+  model_.decoder.reserve_positions(settings.limits.row);
+}
+
+void RewardModel::rehearse() {
+  const int64_t longest = settings_.limits.row;
+  const int64_t tokens =
+      std::min(settings_.rows_per_micro_batch * longest, std::max(place_.layout.micro_batch_tokens, longest));
+  const int64_t count = ceil_div(tokens, longest);
+  const Row row{.prompt = {0}, .answers = {Tokens(std::max<int64_t>(1, tokens / count - 1))}};
+  read(std::vector(count * place_.layout.data, row));
+}
+
+void RewardModel::load(const Runtime& runtime, const ModelSource& source) {
+  world_ = &runtime.world();
+  source_ = &source;
+  world_->together([&] { source.check_length(settings_.limits.row, "max_length"); });
+  model_.load(runtime, source);
+}
+
+std::vector<float> RewardModel::read(std::vector<Row> rows) {
+  Dataset dataset{.rows = std::move(rows)};
+  const JobSettings job{.objective = {.name = "reward"}, .rows_per_micro_batch = settings_.rows_per_micro_batch};
+  const Reading ends{.scored = Scored::kEnds, .tokens = false, .scalars = true};
+  std::vector<float> rewards;
+  for (const auto& answers : BatchRunner(place_, job, model_).read(all_rows(dataset), ends)) {
+    for (const AnswerScores& answer : answers) rewards.push_back(answer.scalars.front());
+  }
+  return rewards;
+}
+
+// Each rank encodes a part. A row's line is its record's index, and a record that has no row is among the skipped.
+Dataset RewardModel::encode(std::span<const std::string> records) const {
+  require(source_ != nullptr, "a reward model is loaded before it scores");
+  Dataset mine;
+  const Range part = split(std::ssize(records), world_->size(), world_->rank());
+  for (int64_t index = part.begin; index < part.end; ++index) {
+    try {
+      RewardTexts texts = reward_texts(records[index], *source_->encoder, settings_.limits);
+      if (texts.cut) mine.remarks.push_back({index, Remark::kAnswerCut});
+      for (Row& row : texts.rows) {
+        row.line = index;
+        row.ranked = texts.listed;
+        mine.rows.push_back(std::move(row));
+      }
+    } catch (const InputError& failure) {
+      mine.skipped.emplace_back(failure.what());
+    }
+  }
+  Dataset all;
+  for (const std::string& bytes : world_->all().all_gather_text(mine.serialize())) all.append_serialized(bytes);
+  return all;
+}
+
+std::vector<RecordRewards> RewardModel::score_records(std::span<const std::string> records) {
+  const Dataset texts = encode(records);
+  // No longer than one text may be, so that sharing never adds to the memory that was planned.
+  const std::vector<float> rewards = read(share_prompts(texts.rows, settings_.limits.row));
+  std::vector<RecordRewards> results(records.size());
+  for (auto reward = rewards.begin(); const Row& row : texts.rows) {
+    results[row.line].rewards.push_back(*reward++);
+    results[row.line].listed = row.ranked;
+  }
+  for (const LineRemark& cut : texts.remarks) results[cut.line].cut = true;
+  for (auto fault = texts.skipped.begin(); RecordRewards& result : results) {
+    if (result.rewards.empty()) result.fault = *fault++;
+  }
+  return results;
+}
+
+std::vector<double> RewardModel::score(std::span<const std::string> samples) {
+  const std::vector<RecordRewards> results = score_records(samples);
+  std::vector<double> rewards;
+  world_->together([&] {
+    for (const RecordRewards& result : results) {
+      if (!result.fault.empty()) {
+        throw InputError("the reward model {} cannot read a sample: {}\n  The sample: {:.2000}", source_->name,
+                         result.fault, samples[rewards.size()]);
+      }
+      if (!std::isfinite(result.rewards.front())) {
+        throw Error("the reward model {} gave {} for a sample. Try a wider precision.\n  The sample: {:.2000}",
+                    source_->name, result.rewards.front(), samples[rewards.size()]);
+      }
+      rewards.push_back(result.rewards.front());
+    }
+  });
+  return rewards;
+}
+
+}  // namespace preftune
