@@ -151,7 +151,7 @@ void Communicator::wait_for_all() const {
 }
 
 void Communicator::wait(std::vector<MPI_Request>& pending, std::string_view operation, bool patiently) const {
-  if (all_done(pending)) return;
+  if (pending.empty() || all_done(pending)) return;
   const std::string waiting_in = fmt::format("{} of {}", operation, name_);
   for (const Stopwatch waited; !all_done(pending);) {
     const double seconds = waited.seconds();
