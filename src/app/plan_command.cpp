@@ -8,7 +8,7 @@ namespace preftune {
 namespace {
 
 Machine machine_of(const Options& options, const RuntimeSettings& runtime) {
-  Machine machine = runtime.device == DeviceKind::kCpu ? cpu_machine() : typical_gpu_machine();
+  Machine machine = runtime.device == DeviceKind::kCpu ? cpu_machine() : typical_gpu_machine(runtime.device_memory);
   if (options.given("gpu")) {
     if (!machine.gpu) options.refuse("gpu", "but device is cpu. Keep one of the two.");
     const std::optional<Machine> card = gpu_machine(options.text("gpu"));

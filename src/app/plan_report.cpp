@@ -13,9 +13,7 @@ using Json = nlohmann::ordered_json;
 constexpr size_t kRunnersUpShown = 4;
 
 // All that is not kept from step to step, gathered weights and the key-value cache included.
-int64_t activations_of(const Usage& usage) {
-  return usage.peak - usage.state.weights - usage.state.gradients - usage.state.optimizer;
-}
+int64_t activations_of(const Usage& usage) { return usage.peak - usage.state.total(); }
 
 Json json_of(const Trial& trial) {
   const Layout& layout = trial.layout;
@@ -78,7 +76,7 @@ std::string PlanReport::text() const {
   line("optimizer", usage.state.optimizer);
   line("activations", activations_of(usage));
   line("total", usage.peak);
-  line("gaps between tensors", usage.reserve - usage.peak);
+  line("room for gaps", usage.reserve - usage.peak);
   if (trial.overhead > 0) line("CUDA and NCCL", trial.overhead);
   line(plan.fits ? "free" : "missing", std::abs(machine.memory - trial.needed()));
   if (usage.pinned > 0) line("pinned on the host", usage.pinned);

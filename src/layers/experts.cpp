@@ -19,6 +19,13 @@ Experts::Experts(const LayerContext& context, const std::string& block, int64_t 
   }
 }
 
+template <class Work>
+void Experts::for_each_busy_expert(const Routing& routing, const Work& work) const {
+  for (int e = 0; e < spec_.count; ++e) {
+    if (!routing.slots_of_expert[e].empty()) work(e, routing.slots_of_expert[e]);
+  }
+}
+
 Buffer Experts::sum_by_token(const Tensor& of_slots, const Routing& routing) const {
   Buffer of_tokens = context_.device.zeros(of_slots.dtype, of_slots.rows / spec_.picks, of_slots.cols);
   RowScatter(context_.device, routing.token_of_slot).add(of_tokens, of_slots);
@@ -39,35 +46,51 @@ Buffer Experts::forward(const Tensor& in, const Tensor& dropout_keys, std::span<
     record.dropout_keys = device.upload(view_of(keys));
   }
 
+  const auto keys_of = [&](Range slots) {
+    return host_keys.empty() ? Tensor{} : record.dropout_keys.slice_cols(slots);
+  };
+  const Mlp& any = experts_.front();
+  record.widen.resize(spec_.count);
+  record.down.resize(spec_.count);
+  record.widened = device.activations(record.inputs.rows, any.widen().outputs());
+  for_each_busy_expert(record.routing, [&](int e, Range slots) {
+    record.widen[e] = experts_[e].widen().forward_into(record.widened.slice_rows(slots),
+                                                       record.inputs.slice_rows(slots), keys_of(slots));
+  });
+  record.activated = any.activate(record.widened);
+  record.outputs = device.activations(record.inputs.rows, in.cols);
+  for_each_busy_expert(record.routing, [&](int e, Range slots) {
+    record.down[e] = experts_[e].down().forward_into(record.outputs.slice_rows(slots),
+                                                     record.activated.slice_rows(slots), keys_of(slots));
+  });
   const Buffer weighted = device.activations(record.inputs.rows, in.cols);
-  record.experts.resize(spec_.count);
-  record.outputs.resize(spec_.count);
-  for (int e = 0; e < spec_.count; ++e) {
-    const Range slots = record.routing.slots_of_expert[e];
-    if (slots.empty()) continue;
-    const Tensor keys = host_keys.empty() ? Tensor{} : record.dropout_keys.slice_cols(slots);
-    record.outputs[e] = experts_[e].forward(record.inputs.slice_rows(slots), keys, record.experts[e]);
-    device.run(op::Scale{
-        .out = weighted.slice_rows(slots), .in = record.outputs[e], .row_scales = record.weights.slice_cols(slots)});
-  }
+  device.run(op::Scale{.out = weighted, .in = record.outputs, .row_scales = record.weights});
   return sum_by_token(weighted, record.routing);
 }
 
 Buffer Experts::backward(Record record, const Tensor& in, const Tensor& out_gradient) const {
   Device& device = context_.device;
-  if (record.inputs.empty()) record.inputs = gather_rows(device, in, record.routing.token_of_slot);
+  const Mlp& any = experts_.front();
   // First the outputs' gradient, then the inputs'.
   const Buffer of_slots = gather_rows(device, out_gradient, record.routing.token_of_slot);
   const Buffer weight_gradients = device.empty(DType::kFp32, 1, of_slots.rows);
-  for (int e = 0; e < spec_.count; ++e) {
-    const Range slots = record.routing.slots_of_expert[e];
-    if (slots.empty()) continue;
-    const Tensor gradient = of_slots.slice_rows(slots);
-    device.run(op::RowDots{weight_gradients.slice_cols(slots), gradient, record.outputs[e]});
-    device.run(op::Scale{.out = gradient, .in = gradient, .row_scales = record.weights.slice_cols(slots)});
-    device.run(op::Copy{gradient, experts_[e].backward(std::move(record.experts[e]), record.inputs.slice_rows(slots),
-                                                       gradient, nullptr)});
+  device.run(op::RowDots{weight_gradients, of_slots, record.outputs});
+  device.run(op::Scale{.out = of_slots, .in = of_slots, .row_scales = record.weights});
+  record.outputs = {};
+  {
+    const Buffer activated = record.activated.empty() ? any.activate(record.widened) : std::move(record.activated);
+    const Buffer gradient = device.activations(activated.rows, activated.cols);
+    for_each_busy_expert(record.routing, [&](int e, Range slots) {
+      experts_[e].down().backward_into(gradient.slice_rows(slots), record.down[e], activated.slice_rows(slots),
+                                       of_slots.slice_rows(slots));
+    });
+    any.activate_back(record.widened, gradient);
   }
+  if (record.inputs.empty()) record.inputs = gather_rows(device, in, record.routing.token_of_slot);
+  for_each_busy_expert(record.routing, [&](int e, Range slots) {
+    experts_[e].widen().backward_into(of_slots.slice_rows(slots), record.widen[e], record.inputs.slice_rows(slots),
+                                      record.widened.slice_rows(slots));
+  });
   Buffer in_gradient = sum_by_token(of_slots, record.routing);
 
   context_.tensor.device().all_reduce(weight_gradients);

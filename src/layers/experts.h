@@ -1,4 +1,5 @@
 // A mixture of experts. Each expert is an MLP that is split over the tensor group, and computes only its own tokens.
+// They share their buffers, so that memory does not depend on where the tokens go.
 #pragma once
 
 #include <span>
@@ -22,11 +23,12 @@ class Experts {
   struct Record {
     Linear::Record router;
     Routing routing;
-    Buffer inputs;        // [slots, hidden]. It may be dropped: backward() makes it again.
     Buffer dropout_keys;  // [1, slots]
     Buffer weights;       // [1, slots]
-    std::vector<Mlp::Record> experts;
-    std::vector<Buffer> outputs;               // Each expert's, before the weights and the sum over the group.
+    // [slots, ...]. The first and the third may be dropped: backward() makes them again.
+    Buffer inputs, widened, activated;
+    Buffer outputs;  // Before the weights and the sum over the group.
+    std::vector<Linear::Record> widen, down;
     std::vector<float> probability_gradients;  // A balancing loss may set these: [tokens, experts].
   };
 
@@ -40,6 +42,8 @@ class Experts {
   Buffer backward(Record record, const Tensor& in, const Tensor& out_gradient) const;
 
  private:
+  template <class Work>
+  void for_each_busy_expert(const Routing& routing, const Work& work) const;
   Buffer sum_by_token(const Tensor& of_slots, const Routing& routing) const;
 
   LayerContext context_;

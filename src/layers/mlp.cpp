@@ -19,37 +19,40 @@ Mlp::Mlp(const LayerContext& context, const std::string& prefix, int64_t hidden,
       widen_(context, widening_modules(prefix, spec, share_), hidden, {spec.bias}),
       down_(context, prefix + spec.down, hidden, spec.inner, share_, {spec.bias}) {}
 
-void Mlp::activate(Record& record) const {
-  record.activated = device_.activations(record.widened.rows, share_.size());
-  device_.run(op::ActivationForward{record.activated, activation_input(record), multiplier(record), activation_});
+Buffer Mlp::activate(const Tensor& widened) const {
+  Buffer activated = device_.activations(widened.rows, share_.size());
+  device_.run(op::ActivationForward{activated, activation_input(widened), multiplier(widened), activation_});
+  return activated;
+}
+
+void Mlp::activate_back(const Tensor& widened, const Tensor& activated_gradient) const {
+  device_.run(op::ActivationBackward{.gate_gradient = activation_input(widened),
+                                     .up_gradient = multiplier(widened),
+                                     .out_gradient = activated_gradient,
+                                     .gate = activation_input(widened),
+                                     .up = multiplier(widened),
+                                     .activation = activation_});
 }
 
 Buffer Mlp::forward(const Tensor& in, const Tensor& dropout_keys, Record& record) const {
   record.widened = widen_.forward(in, dropout_keys, record.widen);
-  activate(record);
+  record.activated = activate(record.widened);
   return down_.forward(record.activated, dropout_keys, record.down);
 }
 
 Mlp::Record Mlp::record_of(const Tensor& in, const Tensor& dropout_keys) const {
   Record record;
   record.widened = widen_.forward(in, dropout_keys, record.widen);
-  activate(record);
+  record.activated = activate(record.widened);
   record.down = down_.record_of(record.activated, dropout_keys);
   return record;
 }
 
-Buffer Mlp::backward(Record record, const Tensor& in, const Tensor& out_gradient, const TokenSplit* split) const {
-  if (record.activated.empty()) activate(record);
-  Buffer activated_gradient = down_.backward(record.down, record.activated, out_gradient);
+Buffer Mlp::backward(Record record, const Tensor& in, const Tensor& out_gradient, const TokenSplit& split) const {
+  if (record.activated.empty()) record.activated = activate(record.widened);
+  activate_back(record.widened, down_.backward(record.down, record.activated, out_gradient));
   record.activated = {};
-  device_.run(op::ActivationBackward{.gate_gradient = activation_input(record),
-                                     .up_gradient = multiplier(record),
-                                     .out_gradient = activated_gradient,
-                                     .gate = activation_input(record),
-                                     .up = multiplier(record),
-                                     .activation = activation_});
-  activated_gradient = {};
-  return widen_.backward(record.widen, in, record.widened, split);
+  return widen_.backward(record.widen, in, record.widened, &split);
 }
 
 }  // namespace preftune

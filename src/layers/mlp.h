@@ -27,20 +27,22 @@ class Mlp {
 
   Mlp(const LayerContext& context, const std::string& prefix, int64_t hidden, const MlpSpec& spec);
 
-  // `in`, the result and the gradients are [tokens, hidden]. The result is still to be summed over the tensor group,
-  // and so is the gradient unless there is a `split`.
+  // `in`, the result and `out_gradient` are [tokens, hidden]. The result is still to be summed over the tensor group.
   Buffer forward(const Tensor& in, const Tensor& dropout_keys, Record& record) const;
-  Buffer backward(Record record, const Tensor& in, const Tensor& out_gradient, const TokenSplit* split) const;
+  Buffer backward(Record record, const Tensor& in, const Tensor& out_gradient, const TokenSplit& split) const;
 
   // The record of forward(), without the last product.
   Record record_of(const Tensor& in, const Tensor& dropout_keys) const;
 
+  // Its three steps, for a mixture whose experts share their buffers. In the last, `widened` becomes its gradient.
+  const Linear& widen() const { return widen_; }
+  const Linear& down() const { return down_; }
+  Buffer activate(const Tensor& widened) const;
+  void activate_back(const Tensor& widened, const Tensor& activated_gradient) const;
+
  private:
-  void activate(Record& record) const;
-  Tensor activation_input(const Record& record) const { return record.widened.slice_cols({0, share_.size()}); }
-  Tensor multiplier(const Record& record) const {
-    return record.widened.slice_cols({share_.size(), record.widened.cols});
-  }
+  Tensor activation_input(const Tensor& widened) const { return widened.slice_cols({0, share_.size()}); }
+  Tensor multiplier(const Tensor& widened) const { return widened.slice_cols({share_.size(), widened.cols}); }
 
   Device& device_;
   op::Activation activation_;

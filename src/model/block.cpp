@@ -12,7 +12,7 @@ void drop_cheap_results(Block::Record& record) {
   record.mlp_norm.out = {};
   record.mlp.activated = {};
   record.experts.inputs = {};
-  for (Mlp::Record& expert : record.experts.experts) expert.activated = {};
+  record.experts.activated = {};
 }
 
 }  // namespace
@@ -126,7 +126,7 @@ Buffer Block::backward(Record record, const TokenLayout& layout, Buffer branch_g
   {
     const Buffer fed_gradient = enter(after_mlp_, layout, branch_gradient, record.fed);
     const Buffer in = mlp_input(layout, record);
-    through_mlp = mlp_ ? mlp_->backward(std::move(record.mlp), in, fed_gradient, &layout.split)
+    through_mlp = mlp_ ? mlp_->backward(std::move(record.mlp), in, fed_gradient, layout.split)
                        : layout.split.sum(experts_->backward(std::move(record.experts), in, fed_gradient));
   }
   if (mlp_norm_) mlp_norm_->backward(record.mlp_norm, through_mlp, residual_gradient);

@@ -52,6 +52,8 @@ struct StateBytes {
   int64_t weights = 0;
   int64_t gradients = 0;
   int64_t optimizer = 0;
+
+  int64_t total() const { return weights + gradients + optimizer; }
 };
 
 // Fills a device tensor with a box of a global one, a few rows at a time.

@@ -82,7 +82,8 @@ Collectives Hardware::choose_collectives(const RuntimeSettings& settings, int64_
 Machine Hardware::survey(const RuntimeSettings& settings, int64_t sharers) const {
   const DeviceInfo& info = device_->backend().info();
   const std::string name = world_.all().broadcast_text(info.name);
-  Machine machine = kind_ == DeviceKind::kCpu ? cpu_machine() : gpu_machine(name).value_or(typical_gpu_machine());
+  Machine machine =
+      kind_ == DeviceKind::kCpu ? cpu_machine() : gpu_machine(name).value_or(typical_gpu_machine(info.memory_bytes));
   const int64_t mine = (machine.gpu ? info.memory_bytes : machine.memory) / sharers;
   machine.memory = -world_.all().max(-std::min(mine, settings.device_memory.value_or(mine)));
   machine.ranks = world_.size();

@@ -16,7 +16,10 @@ namespace {
 
 constexpr int64_t kMebibyte = int64_t{1} << 20;
 constexpr int64_t kContextBytes = 768 * kMebibyte;
+// NCCL's buffers grow with its channels, of which it opens many more over NVLink.
 constexpr int64_t kGroupBytes = 256 * kMebibyte;
+constexpr int64_t kNvlinkGroupBytes = 768 * kMebibyte;
+constexpr double kSlowestNvlink = 5e10;
 
 // The shares of a data sheet's rates that good kernels reach.
 constexpr double kProductEfficiency = 0.65;
@@ -80,7 +83,10 @@ Machine machine_of(const Card& card) {
 
 }  // namespace
 
-int64_t Machine::overhead(int groups) const { return gpu ? kContextBytes + groups * kGroupBytes : 0; }
+int64_t Machine::overhead(int groups) const {
+  if (!gpu) return 0;
+  return kContextBytes + groups * (in_node.bytes_per_second < kSlowestNvlink ? kGroupBytes : kNvlinkGroupBytes);
+}
 
 Machine cpu_machine() {
   return {.name = "CPU",
@@ -99,7 +105,10 @@ std::optional<Machine> gpu_machine(std::string_view name) {
   return std::nullopt;
 }
 
-Machine typical_gpu_machine() { return gpu_machine("A100").value(); }
+Machine typical_gpu_machine(std::optional<int64_t> memory) {
+  const Machine workstation = gpu_machine("A6000").value();
+  return memory && *memory < workstation.memory + 1024 * kMebibyte ? workstation : gpu_machine("A100").value();
+}
 
 std::string known_gpus() {
   std::string names;

@@ -32,8 +32,8 @@ Machine cpu_machine();
 
 // The card whose name is part of `name`, in any spelling: "h100", "NVIDIA A100-SXM4-80GB".
 std::optional<Machine> gpu_machine(std::string_view name);
-// For a card that has no name, or none that is known.
-Machine typical_gpu_machine();
+// For a card that has no name, or none that is known: a common one with about that much memory.
+Machine typical_gpu_machine(std::optional<int64_t> memory);
 std::string known_gpus();
 
 // All that a node's processes may use, within the limits of their control group.

@@ -15,6 +15,7 @@ namespace {
 
 // The estimates are rough, so a simpler layout wins unless another is this much faster.
 constexpr double kWorthwhileGain = 1.03;
+constexpr int64_t kPage = 4096;
 constexpr int64_t kSmallestLogitChunk = 256;
 
 // The first rank has the largest share of everything, except perhaps of the key-value heads.
@@ -164,6 +165,10 @@ Plan make_plan(const PlannedJob& job, const Machine& machine) {
       plan.runners_up, [&](const Trial& trial) { return seconds(trial) <= kWorthwhileGain * best; });
   plan.chosen = *simplest;
   plan.runners_up.erase(simplest);
+  // Memory that would lie idle is a free guard against gaps between tensors.
+  Usage& usage = plan.chosen.usage;
+  usage.reserve +=
+      std::min((usage.peak - usage.state.total()) / 4, machine.memory - plan.chosen.needed()) / kPage * kPage;
   std::ranges::stable_sort(plan.runners_up, {}, seconds);
   return plan;
 }

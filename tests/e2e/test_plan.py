@@ -129,8 +129,8 @@ def test_a_t4_gets_fp16_and_refuses_bf16(large):
 def test_train_chooses_a_leaner_layout_when_memory_is_short_and_refuses_when_there_is_none(tmp_path):
     train(tmp_path / "free", layout="2x1")
     reserved = read_lines(tmp_path / "free/metrics.jsonl")[-1]["reserved_memory_bytes"]
-    train(tmp_path / "short", layout="2x1", device_memory=f"{reserved // 2}B")
-    assert read_lines(tmp_path / "short/metrics.jsonl")[-1]["reserved_memory_bytes"] <= reserved // 2
+    train(tmp_path / "short", layout="2x1", device_memory=f"{reserved * 2 // 3}B")
+    assert read_lines(tmp_path / "short/metrics.jsonl")[-1]["reserved_memory_bytes"] <= reserved * 2 // 3
     assert steps_of(tmp_path / "short")[-1] == pytest.approx(steps_of(tmp_path / "free")[-1], rel=1e-4, abs=1e-4)
     assert "does not fit" in the_error(train(tmp_path / "none", layout="2x1", device_memory="100KiB", status=2))
     assert not (tmp_path / "none").exists()

@@ -20,7 +20,7 @@ ModelSource source_of(const std::string& family) {
   config.attention.heads = 32;
   config.attention.kv_heads = config.attention.fused_qkv.empty() ? 8 : 32;
   config.attention.head_size = 128;
-  config.windows.resize(config.layers = getenv("LAYERS") ? atoi(getenv("LAYERS")) : 6);
+  config.windows.resize(config.layers = 6);
   source.tuning.training = true;
   return source;
 }
@@ -31,7 +31,8 @@ std::vector<Row> ragged_rows(const RandomStream& random, int64_t tokens, int64_t
   tokens -= static_cast<int64_t>(std::pow(random.uniform(0), 3) * static_cast<double>(tokens - 3));
   for (uint64_t i = 1; tokens >= 3; i += 3) {
     const int64_t length = std::min<int64_t>(tokens, longest_row - random.bits(i) % (longest_row / 2));
-    const int64_t prompt = 1 + static_cast<int64_t>(std::pow(random.uniform(i + 1), 2) * static_cast<double>(length - 3));
+    const int64_t prompt =
+        1 + static_cast<int64_t>(std::pow(random.uniform(i + 1), 2) * static_cast<double>(length - 3));
     const int64_t first = (length - prompt) / 2;
     rows.push_back({Tokens(prompt), {Tokens(first), Tokens(length - prompt - first)}, 1, {0, 0}});
     tokens -= length;
@@ -39,43 +40,42 @@ std::vector<Row> ragged_rows(const RandomStream& random, int64_t tokens, int64_t
   return rows;
 }
 
-// The share of the reservation that the most awkward of many micro-batches reaches into.
+// The share of the least reservation that the most awkward of many micro-batches reaches into.
 double worst_reach(const PlannedJob& job, const Machine& machine) {
-  const Trial plan = make_plan(job, machine).chosen;
+  const Layout layout = make_plan(job, machine).chosen.layout;
+  const Usage usage = Rehearsal(job, machine, layout, 0).run(layout);
   auto owned = std::make_unique<ShapeBackend>(machine.rates);
   ShapeBackend& backend = *owned;
   Device device(std::move(owned), job.precision);
-  device.pool().reserve(2 * plan.usage.reserve);
+  device.pool().reserve(2 * usage.reserve);
   double sent = 0;
-  const Mesh mesh(machine.ranks, plan.layout.mesh(), 0,
+  const Mesh mesh(machine.ranks, layout.mesh(), 0,
                   [&](int size, int) { return backend.imagine_group(size, machine.in_node, sent); });
-  Learner learner({device, mesh, plan.layout}, job.settings, job.model);
-  learner.model.decoder.reserve_positions(plan.positions);
-  const int64_t rest = device.pool().live_bytes();
+  Learner learner({device, mesh, layout}, job.settings, job.model);
+  learner.model.decoder.reserve_positions(job.positions());
   const auto objective = make_objective(job.settings.job.objective);
   for (uint64_t step = 0; step < 100; ++step) {
-    std::vector<Row> rows = ragged_rows(RandomStream(step), plan.layout.micro_batch_tokens, job.workload.longest_row);
+    std::vector<Row> rows = ragged_rows(RandomStream(step), layout.micro_batch_tokens, job.workload.longest_row);
     Batch batch;
-    for (int rank = 0; rank < plan.layout.data; ++rank) {
+    for (int rank = 0; rank < layout.data; ++rank) {
       for (Row& row : rows) batch.push_back(&row);
     }
     learner.update(*objective, batch, RandomStream(0), 0);
   }
-  double w = plan.usage.peak - rest;
-  printf("%s z%d tp%d %s q%d: work %.0f MiB planned reach %.3f real peak %.3f real reach %.3f  ratio %.3f\n", job.model.config.family.c_str(), plan.layout.zero_stage, plan.layout.tensor, name_of(plan.layout.recompute).data(), (int)job.model.double_quantised, w/1048576, (plan.usage.reserve - rest)/w*16/17, (device.pool().peak_bytes()-rest)/w, (device.pool().reach_bytes()-rest)/w, (device.pool().reach_bytes()-rest)/((plan.usage.reserve - rest)*16./17));
-  return static_cast<double>(device.pool().reach_bytes()) / static_cast<double>(plan.usage.reserve);
+  return static_cast<double>(device.pool().reach_bytes()) / static_cast<double>(usage.reserve);
 }
 
 TEST(Planner, RaggedMicroBatchesStayInsideTheReservation) {
-  Machine machine = typical_gpu_machine();
+  Machine machine = gpu_machine("A100").value();
   machine.ranks = 4;
   machine.memory = int64_t{1} << 40;
   for (const char* family : {"llama", "gemma2", "gpt_neox"}) {
     for (const bool qlora : {false, true}) {
       for (const char* recompute : {"none", "selective", "full"}) {
         for (const auto& [stage, tensor] : {std::pair{"0", "1"}, {"3", "1"}, {"2", "2"}}) {
-          const CommandLine line(kPlan, {"--objective=dpo", "--model_name_or_path=unused", "--recompute", recompute, "--zero_stage", stage,
-                                         "--tensor_parallel_size", tensor, "--micro_batch_tokens=4094"});
+          const CommandLine line(
+              kPlan, {"--objective=dpo", "--model_name_or_path=unused", "--recompute", recompute, "--zero_stage", stage,
+                      "--tensor_parallel_size", tensor, "--micro_batch_tokens=4094"});
           const TrainSettings settings = train_settings(line.options());
           Blueprint model(source_of(family));
           if (qlora) {
