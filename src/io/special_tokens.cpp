@@ -1,11 +1,13 @@
 #include "io/special_tokens.h"
 
 #include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "io/model_json.h"
+#include "text/unicode.h"
 
 namespace preftune {
 namespace {
@@ -46,27 +48,33 @@ std::optional<int32_t> id_of_role(const Tokenizer& tokenizer, const char* role) 
 struct Candidate {
   int32_t id;
   std::string text;
+
+  bool is_named(const char* word) const { return to_lower(text).find(word) != std::string::npos; }
 };
 
-// Best first. Only a token that is special already can take the role without changing how a text is split, and only
-// one that is meant for padding, is unused, or opens a text is sure not to close one.
+// Best first. Only a token that is special already can take the role without changing how a text is split.
 std::vector<Candidate> padding_candidates(const ModelFiles& files, const Tokenizer& tokenizer) {
   std::vector<Candidate> candidates;
   const auto add_role = [&](const char* role) {
     if (const auto id = id_of_role(tokenizer, role)) candidates.push_back({*id, tokenizer.special_tokens().at(role)});
   };
-  add_role("pad_token");
   const Json added = json_of(files, kTokenizerFile).value("added_tokens", Json::array());
-  for (const char* word : {"pad", "PAD", "reserved", "unused"}) {
+  const auto add_named = [&](const char* word) {
     for (const Json& token : added) {
       const Candidate candidate{token.at("id").get<int32_t>(), token.at("content").get<std::string>()};
-      if (tokenizer.is_special(candidate.id) && candidate.text.find(word) != std::string::npos) {
-        candidates.push_back(candidate);
-      }
+      if (tokenizer.is_special(candidate.id) && candidate.is_named(word)) candidates.push_back(candidate);
     }
-  }
+  };
+  add_role("pad_token");
+  for (const char* word : {"pad", "reserved", "unused"}) add_named(word);
   add_role("unk_token");
   add_role("bos_token");
+  add_named("");
+  // Another template, or a user's own code, may close a text with such a token.
+  std::erase_if(candidates, [](const Candidate& token) {
+    return std::ranges::any_of(std::array{"end", "eos", "eot", "eom", "</"},
+                               [&](const char* word) { return token.is_named(word); });
+  });
   return candidates;
 }
 

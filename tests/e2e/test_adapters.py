@@ -167,3 +167,23 @@ def test_dpo_with_lora_on_experts_in_bf16_follows_fp32_when_no_choice_of_experts
     for rounded, exact in zip(steps_of(tmp_path / "bf16"), steps_of(tmp_path / "fp32"), strict=True):
         for key in ("loss", "grad_norm", "rewards/chosen", "rewards/rejected"):
             assert rounded[key] == pytest.approx(exact[key], rel=0.05, abs=0.1), (exact["step"], key)
+
+
+def test_a_plan_takes_an_adapter_from_its_config_or_else_from_the_recipe(tmp_path):
+    def plan(adapter, **options):
+        options |= {"objective": "dpo", "model_name_or_path": MODEL, "ranks": 1, "device_memory": "24GiB"}
+        done = run("plan", json=True, lora_model_dir=adapter, **options)
+        return json.loads(done.stdout)["trained_parameters"], "stand in" in done.stderr
+
+    whole, warned = plan(MODELS / "llama-adapter")
+    assert not warned
+    (tmp_path / "adapter_config.json").write_text((MODELS / "llama-adapter/adapter_config.json").read_text())
+    assert plan(tmp_path) == (whole, False)
+    assert plan(tmp_path / "later", lora_r=4, lora_target_modules="all-linear") == (whole // 2, True)
+
+
+def test_a_models_own_dropout_is_refused_only_if_the_user_asks_for_dropout(tmp_path):
+    options = {"model_name_or_path": copy_model(tmp_path / "model", attention_dropout=0.1), "max_steps": 1}
+    assert "attention_dropout" in the_error(train(tmp_path / "asked", status=2, disable_dropout=False, **options))
+    rows = write_lines(tmp_path / "rows", [{"text": "good layer"}])
+    assert "attention_dropout" in train(tmp_path / "default", objective="sft", dataset_name=rows, **options).stderr

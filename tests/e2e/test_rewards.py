@@ -2,6 +2,7 @@
 
 import json
 import statistics
+import sys
 
 import pytest
 
@@ -13,6 +14,7 @@ from harness import (
     assert_same_run,
     copy_model,
     evaluate,
+    execute,
     merge,
     read_lines,
     read_weights,
@@ -229,3 +231,10 @@ def test_an_open_assistant_model_scores_with_its_bias(tmp_path):
     train(tmp_path / "run", model_name_or_path=model, use_peft=True, **QUICK)
     merge(tmp_path / "run", tmp_path / "merged", "--merge_lora", "--save_dtype", "fp32")
     assert rewards_of(tmp_path / "merged", tmp_path) == same(rewards_of(tmp_path / "run", tmp_path))
+
+
+def test_the_example_program_prefers_short_finished_and_correct_answers():
+    completions = ["", "word " * 40, "It is Lyon", "It is Lyon.", "It is Paris."]
+    lines = "".join(json.dumps({"prompt": "?", "answer": "paris", "completion": text}) + "\n" for text in completions)
+    rewards = execute([sys.executable, ROOT / "inputs/brevity_reward.py"], stdin=lines).stdout.split()
+    assert list(map(float, rewards)) == [-1, 0.5, 1, 1.5, 2.5]
