@@ -2,13 +2,30 @@
 #include "app/read_settings.h"
 #include "base/log.h"
 #include "base/output.h"
+#include "objectives/rollout.h"
 #include "train/job_rows.h"
 #include "train/load_dataset.h"
 #include "train/metrics_log.h"
 #include "train/planner.h"
 #include "train/reference.h"
+#include "train/rollouts.h"
+#include "train/steps.h"
 
 namespace preftune {
+namespace {
+
+// A tuned model comes with neither its reference nor its value head, so there is no KL and no loss.
+Metrics evaluate_samples(const World& world, Rollouts& rollouts, Dataset& prompts) {
+  Dataset sampled;
+  try {
+    sampled.rows = rollouts.of_held_out(prompts).rows;
+  } catch (const RewardCommandError& failure) {
+    world.together([&] { throw InputError("{}", failure.what()); });
+  }
+  return as_evaluation(rollout_metrics(all_rows(sampled)));
+}
+
+}  // namespace
 
 void run_eval(const World& world, const Options& options) {
   JobSettings settings;
@@ -25,6 +42,7 @@ void run_eval(const World& world, const Options& options) {
   Hardware hardware(world, settings.runtime);
   const ModelSource source = open_model(world, settings.model);
   const std::optional<ModelSource> reference = open_reference(world, settings, source);
+  const std::optional<ModelSource> reward_model = open_reward_model(world, settings);
   Dataset dataset =
       load_dataset(world, source, settings.data, settings.data.has_held_out() ? Part::kHeldOut : Part::kTraining);
   const int64_t count = std::ssize(dataset.rows);
@@ -32,12 +50,12 @@ void run_eval(const World& world, const Options& options) {
 
   Trial plan;
   world.together([&] {
-    const std::optional<Blueprint> second = reference ? std::optional(Blueprint(*reference)) : std::nullopt;
     plan = plan_to_run({{settings},
                         hardware.device().compute_type(),
                         Blueprint(source),
-                        second,
-                        Workload::of(dataset, nullptr, count)},
+                        blueprint_of(reference),
+                        Workload::of(dataset, nullptr, count).with_samples(settings, source),
+                        blueprint_of(reward_model)},
                        hardware.machine());
   });
   const Runtime runtime(std::move(hardware), plan.layout);
@@ -46,14 +64,20 @@ void run_eval(const World& world, const Options& options) {
   model.decoder.reserve_positions(plan.positions);
   runtime.announce();
 
-  const Batch rows = all_rows(dataset);
-  if (objective->needs_reference()) {
-    if (!reference) {
-      log_warning("the model is its own reference, so all rewards are 0. Name another with ref_model_name_or_path.");
+  Metrics metrics;
+  if (settings.online) {
+    Rollouts rollouts(runtime, settings, source, model, reward_model, dataset.rows.front());
+    metrics = evaluate_samples(world, rollouts, dataset);
+  } else {
+    const Batch rows = all_rows(dataset);
+    if (objective->needs_reference()) {
+      if (!reference) {
+        log_warning("the model is its own reference, so all rewards are 0. Name another with ref_model_name_or_path.");
+      }
+      score_reference(runtime, settings, reference, model, unscored({rows}), nullptr);
     }
-    score_reference(runtime, settings, reference, model, unscored({rows}), nullptr);
+    metrics = BatchRunner(runtime.place(), settings, model).evaluate(*objective, rows);
   }
-  const Metrics metrics = BatchRunner(runtime.place(), settings, model).evaluate(*objective, rows);
   if (world.is_first()) print_result(metrics_json(metrics));
 }
 

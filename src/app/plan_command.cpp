@@ -3,6 +3,7 @@
 #include "app/read_settings.h"
 #include "base/output.h"
 #include "train/remedies.h"
+#include "train/rewards.h"
 
 namespace preftune {
 namespace {
@@ -40,14 +41,16 @@ void run_plan(const World& world, const Options& options) {
     settings = train_settings(options);
     machine = machine_of(options, settings.job.runtime);
   });
-  const Blueprint model(open_model(world, settings.job.model, ModelParts::kConfig));
+  const ModelSource model = open_model(world, settings.job.model, ModelParts::kConfig);
   std::optional<Blueprint> reference;
   if (!settings.job.reference_name_or_path.empty()) {
     reference.emplace(open_model(world, settings.job.reference_model(), ModelParts::kConfig));
   }
+  const std::optional<ModelSource> reward_model = open_reward_model(world, settings.job, ModelParts::kConfig);
   world.on_first_rank([&] {
-    const PlannedJob job{settings, precision_on(machine, settings.job.runtime), model, reference,
-                         Workload::at_most(settings.job, settings.batch_size_on(machine.ranks))};
+    const Workload workload = Workload::at_most(settings.job, settings.batch_size_on(machine.ranks));
+    const PlannedJob job{settings,  precision_on(machine, settings.job.runtime), Blueprint(model),
+                         reference, workload.with_samples(settings.job, model),  blueprint_of(reward_model)};
     const Plan plan = make_plan(job, machine);
     const PlanReport report{job, machine, plan, plan.fits ? std::vector<std::string>{} : remedies(job, machine)};
     print_result(options.boolean("json") ? report.json() : report.text());

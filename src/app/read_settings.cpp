@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "app/online_options.h"
 #include "base/error.h"
 #include "base/log.h"
 
@@ -121,7 +122,7 @@ void note_overridden(const Options& options, const TrainSettings& settings) {
   for (const char* name : {"metric_for_best_model", "greater_is_better"})
     note(!settings.best.in_use(), name, "load_best_model_at_end");
   for (const char* name : {"eval_samples", "eval_max_new_tokens"}) {
-    if (!settings.evaluates() && options.changed(name))
+    if (!settings.evaluates() && !settings.job.online && options.changed(name))
       log_warning("{} has no effect, because nothing is evaluated.", name);
   }
 }
@@ -190,17 +191,19 @@ ModelSettings model_settings(const Options& options) {
 
 JobSettings job_settings(const Options& options) {
   options.refuse_those_of_other_objectives();
-  return {.runtime = runtime_settings(options),
-          .model = model_settings(options),
-          .reference_name_or_path = options.text("ref_model_name_or_path"),
-          .objective = objective_settings(options),
-          .router_aux_loss_coef = options.given("router_aux_loss_coef")
-                                      ? std::optional(options.number("router_aux_loss_coef"))
-                                      : std::nullopt,
-          .data = dataset_settings(options),
+  JobSettings settings{.runtime = runtime_settings(options),
+                       .model = model_settings(options),
+                       .reference_name_or_path = options.text("ref_model_name_or_path"),
+                       .objective = objective_settings(options),
+                       .router_aux_loss_coef = options.given("router_aux_loss_coef")
+                                                   ? std::optional(options.number("router_aux_loss_coef"))
+                                                   : std::nullopt,
+                       .data = dataset_settings(options),
 
-          .rows_per_micro_batch = options.integer("per_device_train_batch_size"),
-          .eval_rows_per_micro_batch = options.integer("per_device_eval_batch_size")};
+                       .rows_per_micro_batch = options.integer("per_device_train_batch_size"),
+                       .eval_rows_per_micro_batch = options.integer("per_device_eval_batch_size")};
+  if (settings.data.shape == RowShape::kPrompt) settings.online = online_settings(options, settings.runtime.layout);
+  return settings;
 }
 
 TrainSettings train_settings(const Options& options) {

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/words.h"
 
 namespace preftune {
 namespace {
@@ -65,12 +66,18 @@ std::string describe(const Layout& layout) {
   text += fmt::format(", recompute {}, micro-batches of {} tokens", name_of(layout.recompute),
                       format_count(layout.micro_batch_tokens));
   if (layout.logit_chunk != kLargestLogitChunk) text += fmt::format(", logits for {} at a time", layout.logit_chunk);
+  if (layout.concurrent_samples == 0) return text;
+  text += fmt::format(", {} at a time", counted(layout.concurrent_samples, "sample"));
+  if (layout.zero_stage == 3 && layout.zero_group > 1)
+    text += layout.gathers_to_sample ? " from gathered weights" : " in lockstep";
   return text;
 }
 
 std::string LayoutSettings::record(const Layout& layout) {
-  return fmt::format("{} {} {} {} {} {}", layout.tensor, layout.zero_stage, layout.zero_group,
-                     name_of(layout.recompute), layout.micro_batch_tokens, layout.logit_chunk);
+  const std::string sampling = fmt::format(" {} {:d}", layout.concurrent_samples, layout.gathers_to_sample);
+  return fmt::format("{} {} {} {} {} {}{}", layout.tensor, layout.zero_stage, layout.zero_group,
+                     name_of(layout.recompute), layout.micro_batch_tokens, layout.logit_chunk,
+                     layout.concurrent_samples > 0 ? sampling : "");
 }
 
 std::optional<LayoutSettings> LayoutSettings::with_recorded(const std::string& text) const {
@@ -87,7 +94,10 @@ std::optional<LayoutSettings> LayoutSettings::with_recorded(const std::string& t
       agrees(pinned.tensor, then.tensor) && agrees(pinned.zero_stage, then.zero_stage) &&
       agrees(pinned.zero_group, then.zero_group) && agrees(pinned.recompute, recompute_named(recompute_name)) &&
       agrees(pinned.micro_batch_tokens, then.micro_batch_tokens) && agrees(pinned.logit_chunk, then.logit_chunk);
-  return same ? std::optional(pinned) : std::nullopt;
+  const bool samples_alike = !(fields >> then.concurrent_samples >> then.gathers_to_sample) ||
+                             (agrees(pinned.concurrent_samples, then.concurrent_samples) &&
+                              agrees(pinned.gathers_to_sample, then.gathers_to_sample));
+  return same && samples_alike ? std::optional(pinned) : std::nullopt;
 }
 
 std::vector<Layout> possible_layouts(const LayoutSettings& settings, int ranks, int ranks_per_node) {

@@ -31,6 +31,8 @@ struct Layout {
   Recompute recompute = Recompute::kNone;
   int64_t micro_batch_tokens = 0;  // A longer row is a micro-batch of its own.
   int64_t logit_chunk = kLargestLogitChunk;
+  int64_t concurrent_samples = 0;  // On a data rank, where answers are sampled.
+  bool gathers_to_sample = false;  // Under ZeRO stage 3: all weights once a round, and not each for every token.
 
   MeshShape mesh() const { return {tensor, zero_group}; }
 };
@@ -47,6 +49,8 @@ struct LayoutSettings {
   std::optional<int64_t> micro_batch_tokens;
   std::optional<int64_t> logit_chunk;
   bool sequence_parallel = true;
+  std::optional<int64_t> concurrent_samples;
+  std::optional<bool> gathers_to_sample;
 
   // For a checkpoint. These settings with the recorded choices, if none that is set disagrees.
   static std::string record(const Layout& layout);

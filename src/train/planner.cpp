@@ -40,6 +40,7 @@ class Candidate {
   int64_t at_rest() { return ranks_.front().resting_bytes() + overhead_; }
 
   Trial leanest() {
+    choose_sampling();
     const std::vector<Layout> passes = passes_with(recomputations().back());
     return attempt(passes.back());
   }
@@ -65,6 +66,25 @@ class Candidate {
   }
 
  private:
+  // Sampling and training never hold memory at the same time, so the choices for the one do not bear on the other.
+  void choose_sampling() {
+    const std::vector<std::vector<Layout>> ways = ways_to_sample(job_, layout_);
+    if (!ways.empty()) layout_ = ways.back().back();
+    double least = std::numeric_limits<double>::infinity();
+    for (const std::vector<Layout>& choices : ways) {
+      Usage usage;
+      const auto first_to_fit = std::ranges::find_if(choices, [&](const Layout& choice) {
+        return std::ranges::all_of(ranks_, [&](Rehearsal& rank) {
+          usage = rank.run_sampling(choice);
+          return usage.reserve + overhead_ <= machine_.memory;
+        });
+      });
+      if (first_to_fit == choices.end() || usage.step_seconds >= least) continue;
+      least = usage.step_seconds;
+      layout_ = *first_to_fit;
+    }
+  }
+
   std::vector<Recompute> recomputations() const {
     if (settings_.recompute) return {*settings_.recompute};
     if (!job_.model.tuning.training) return {Recompute::kNone};

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "generate/generator.h"
+#include "train/online_steps.h"
 #include "train/sample_answers.h"
 
 namespace preftune {
@@ -11,6 +13,8 @@ namespace {
 constexpr int64_t kEndlessBytes = int64_t{1} << 52;
 // Other rows than the worst leave other gaps between tensors. This share of the working memory allows for them.
 constexpr int64_t kGapsDivisor = 16;
+// With so many sequences a decode step is no longer bound by reading the weights, so more would only take memory.
+constexpr int64_t kEnoughSequences = 256;
 
 int64_t answers_in_row(const JobSettings& settings) {
   const RowShape shape = objective_kind(settings.objective.name).shape;
@@ -18,9 +22,35 @@ int64_t answers_in_row(const JobSettings& settings) {
   return shape == RowShape::kPair ? 2 : 1;
 }
 
+int64_t prompts_in_step(const PlannedJob& job) {
+  return job.workload.batch_rows * job.workload.answers / job.settings.job.samples_per_row();
+}
+
+// The most that a data rank is dealt, in a step or in an evaluation.
+int64_t most_samples_of_rank(const PlannedJob& job, const Layout& layout) {
+  const int64_t prompts = std::max(prompts_in_step(job), job.workload.held_out_rows);
+  return samples_of_a_rank(prompts, job.settings.job.samples_per_row(), layout.data);
+}
+
+// In the workload's rows.
+int64_t micro_batch_limit(const PlannedJob& job, int64_t setting) {
+  return job.settings.job.online ? std::max<int64_t>(1, setting / job.workload.answers) : setting;
+}
+
+int64_t most_rows_of_rank(const PlannedJob& job, const Layout& layout, int64_t batch_rows) {
+  // Samples that share a prompt are dealt together, so a rank may get a group more than its share.
+  const int64_t together = job.settings.job.online ? job.settings.job.online->group / job.workload.answers : 1;
+  return std::min({micro_batch_limit(job, job.settings.job.rows_per_micro_batch), batch_rows,
+                   ceil_div(batch_rows, layout.data) + (together > 1 && layout.data > 1 ? together : 0)});
+}
+
 }  // namespace
 
 Workload Workload::at_most(const JobSettings& settings, int64_t batch_rows) {
+  if (settings.online) {
+    const int64_t prompt = settings.data.limits.prompt;
+    return {batch_rows / settings.online->group, 0, prompt, 0, static_cast<double>(prompt)};
+  }
   const int64_t answers = answers_in_row(settings);
   const int64_t longest = 1 + answers * (settings.data.limits.row - 1);
   return {batch_rows, answers, longest, settings.data.limits.row, static_cast<double>(longest), true};
@@ -28,7 +58,8 @@ Workload Workload::at_most(const JobSettings& settings, int64_t batch_rows) {
 
 Workload Workload::of(const Dataset& rows, const Dataset* held_out, int64_t batch_rows) {
   Workload workload{.batch_rows = std::min(batch_rows, std::ssize(rows.rows)),
-                    .mean_row = static_cast<double>(rows.tokens()) / static_cast<double>(rows.rows.size())};
+                    .mean_row = static_cast<double>(rows.tokens()) / static_cast<double>(rows.rows.size()),
+                    .held_out_rows = held_out == nullptr ? 0 : std::ssize(held_out->rows)};
   const auto meet = [&](const Row& row) {
     workload.answers = std::max(workload.answers, std::ssize(row.answers));
     workload.longest_row = std::max(workload.longest_row, row.tokens());
@@ -45,14 +76,76 @@ Workload Workload::of(const Dataset& rows, const Dataset* held_out, int64_t batc
   return workload;
 }
 
+Workload Workload::with_samples(const JobSettings& settings, const ModelSource& model) const {
+  if (!settings.online) return *this;
+  const int64_t group = settings.online->group;
+  Workload workload = *this;
+  workload.new_tokens = settings.online->generation.max_new_tokens;
+  workload.longest_text = longest_row + workload.new_tokens;
+  model.check_length(workload.longest_text, "the sum of max_prompt_length and max_completion_length");
+  workload.answers = settings.divides_groups(model.config) ? 1 : group;
+  workload.batch_rows *= group / workload.answers;
+  workload.longest_row += workload.answers * workload.new_tokens;
+  workload.mean_row = static_cast<double>(workload.answers) *
+                      (mean_row / static_cast<double>(group) + static_cast<double>(workload.new_tokens));
+  return workload;
+}
+
 Workload Workload::cut_to(int64_t text) const {
-  const int64_t row = std::min(longest_row, 1 + answers * (text - 1));
-  return {batch_rows, answers, row, text, std::min(mean_row, static_cast<double>(row)), uniform};
+  Workload cut = *this;
+  cut.longest_text = text;
+  cut.longest_row = std::min(longest_row, 1 + answers * (text - 1));
+  if (new_tokens > 0) {
+    cut.new_tokens = std::max<int64_t>(1, new_tokens * text / longest_text);
+    cut.longest_row = text + (answers - 1) * cut.new_tokens;
+  }
+  cut.mean_row = std::min(mean_row, static_cast<double>(cut.longest_row));
+  return cut;
+}
+
+std::string Workload::limits() const {
+  if (new_tokens == 0) return fmt::format("max_length {}", longest_text);
+  return fmt::format("max_prompt_length {} with max_completion_length {}", longest_text - new_tokens, new_tokens);
+}
+
+std::optional<Blueprint> blueprint_of(const std::optional<ModelSource>& source) {
+  return source ? std::optional(Blueprint(*source)) : std::nullopt;
 }
 
 int64_t rows_in_micro_batch(const PlannedJob& job, const Layout& layout) {
-  return std::min(job.settings.job.rows_per_micro_batch, ceil_div(job.workload.batch_rows, layout.data));
+  return most_rows_of_rank(job, layout, job.workload.batch_rows);
 }
+
+std::vector<std::vector<Layout>> ways_to_sample(const PlannedJob& job, Layout layout) {
+  if (!job.settings.job.online) return {};
+  const LayoutSettings& settings = job.settings.job.runtime.layout;
+  const bool can_gather = layout.zero_stage == 3 && layout.zero_group > 1;
+  std::vector<std::vector<Layout>> ways;
+  for (const bool gathers : {true, false}) {
+    if (settings.gathers_to_sample ? gathers != *settings.gathers_to_sample : gathers && !can_gather) continue;
+    layout.gathers_to_sample = gathers;
+    layout.concurrent_samples =
+        settings.concurrent_samples.value_or(std::min(kEnoughSequences, most_samples_of_rank(job, layout)));
+    ways.push_back({layout});
+    while (!settings.concurrent_samples && layout.concurrent_samples > 1) {
+      layout.concurrent_samples = ceil_div(layout.concurrent_samples, 2);
+      ways.back().push_back(layout);
+    }
+  }
+  return ways;
+}
+
+struct Rehearsal::Cost {
+  Cost operator+(const Cost& other) const {
+    return {seconds + other.seconds, tensor + other.tensor, data + other.data};
+  }
+  Cost operator*(double times) const { return {times * seconds, times * tensor, times * data}; }
+  Cost operator-(const Cost& other) const { return *this + other * -1; }
+
+  double seconds = 0;
+  double tensor = 0;  // Bytes that are sent.
+  double data = 0;
+};
 
 // One micro-batch for each data rank, all of copies of one row.
 struct Rehearsal::Rows {
@@ -85,6 +178,11 @@ Rehearsal::Rehearsal(const PlannedJob& job, const Machine& machine, const Layout
   const Parameters& parameters = model().parameters;
   at_rest_.state = parameters.bytes();
   if (learner_) at_rest_.state.optimizer += learner_->optimizer.bytes();
+  if (job.reward_model) {
+    const int64_t before = resting_bytes();
+    reward_model_.emplace(place_, *job.reward_model, reward_model_settings(job.settings.job, job.reward_model->config));
+    at_rest_.state.weights += resting_bytes() - before;
+  }
   for (const TensorInfo& tensor : parameters.global_tensors()) {
     const bool added = tensor.name.find(".lora_") != std::string::npos || tensor.name.starts_with(kValueHead);
     if (!added) at_rest_.parameters += tensor.rows() * tensor.cols();
@@ -106,57 +204,126 @@ Rehearsal::Rows Rehearsal::worst_micro_batches(int64_t most_rows) const {
     row->answers.emplace_back(split(length - 1, workload.answers, i).size());
   row->ranked = workload.answers > 2;
   row->mismatched = row.get();
+  if (job_.settings.job.online) imagine_samples(*row);
   Batch batch(count * layout_.data, row.get());
   return {std::move(row), std::move(batch), count * length};
 }
 
-// What one micro-batch costs is multiplied by their number, and what follows them counts once.
-void Rehearsal::take_step(Usage& usage) {
+Rehearsal::Cost Rehearsal::cost_of(const std::function<void()>& work) {
+  const Cost before{backend().seconds(), tensor_traffic_, data_traffic_};
+  work();
+  return Cost{backend().seconds(), tensor_traffic_, data_traffic_} - before;
+}
+
+double Rehearsal::micro_batches_in(int64_t batch_rows, const Rows& each) const {
+  return std::max(1.0, static_cast<double>(ceil_div(batch_rows, layout_.data)) * job_.workload.mean_row /
+                           static_cast<double>(each.tokens_of_rank));
+}
+
+// Of a whole batch.
+Rehearsal::Cost Rehearsal::read(const Reading& reading) {
   const Rows rows = worst_micro_batches(rows_in_micro_batch(job_, layout_));
+  return cost_of([&] { BatchRunner(place_, job_.settings.job, model()).read(rows.batch, reading); }) *
+         micro_batches_in(job_.workload.batch_rows, rows);
+}
+
+// What one micro-batch costs is multiplied by their number, and what follows them counts once.
+Rehearsal::Cost Rehearsal::update(int64_t batch_rows) {
+  const Rows rows = worst_micro_batches(most_rows_of_rank(job_, layout_, batch_rows));
+  const Cost before{backend().seconds(), tensor_traffic_, data_traffic_};
+  Cost passes;
+  const auto after_passes = [&] { passes = Cost{backend().seconds(), tensor_traffic_, data_traffic_} - before; };
+  const Cost once = cost_of([&] { learner_->update(*objective_, rows.batch, RandomStream(0), 0, after_passes); });
+  if (!model().parameters.scatters_gradients()) passes.data = 0;
+  return once + passes * (micro_batches_in(batch_rows, rows) - 1);
+}
+
+// Every answer is taken to reach the limit.
+Rehearsal::Cost Rehearsal::sample() {
   const Workload& workload = job_.workload;
-  const double micro_batches = std::max(1.0, static_cast<double>(ceil_div(workload.batch_rows, layout_.data)) *
-                                                 workload.mean_row / static_cast<double>(rows.tokens_of_rank));
-  const double started = backend().seconds();
-  tensor_traffic_ = data_traffic_ = 0;
-  const auto count_further_micro_batches = [&] {
-    usage.step_seconds = (micro_batches - 1) * (backend().seconds() - started);
-    usage.tensor_traffic = (micro_batches - 1) * tensor_traffic_;
-    if (model().parameters.scatters_gradients()) usage.data_traffic = (micro_batches - 1) * data_traffic_;
+  const int64_t group = job_.settings.job.online->group;
+  const int64_t prompt = workload.longest_text - workload.new_tokens;
+  GenerationSettings settings = job_.settings.job.online->generation;
+  settings.max_new_tokens = workload.new_tokens;
+  std::optional<SamplingSetup> setup;
+  const Cost gathering = cost_of([&] { setup.emplace(place_, model(), settings); });
+  const auto decode_and_prefill = [&](int64_t sequences, int64_t prefill_tokens) {
+    CacheLimits limits = cache_limits(settings, sequences, prompt, group);
+    limits.prefill_tokens = std::min(limits.prefill_tokens, prefill_tokens);
+    return cost_of([&] { rehearse_generation(model().decoder, device_, mesh_, setup->settings, limits, prompt); });
   };
-  if (learner_) {
-    learner_->update(*objective_, rows.batch, RandomStream(0), 0, count_further_micro_batches);
-  } else {
-    BatchRunner(place_, job_.settings.job, model()).read(rows.batch, objective_->reading());
-    count_further_micro_batches();
+  const int64_t prefill_tokens = CacheLimits().prefill_tokens;
+  decode_and_prefill(std::min(layout_.concurrent_samples, most_samples_of_rank(job_, layout_)), prefill_tokens);
+
+  // A prefill pass of one token costs as much as a decode step of one sequence, which tells the two kinds apart.
+  const int64_t samples = samples_of_a_rank(prompts_in_step(job_), group, layout_.data);
+  const int64_t waves = ceil_div(samples, layout_.concurrent_samples);
+  const Cost one_token = decode_and_prefill(1, 1) * 0.5;
+  const Cost decode_step = decode_and_prefill(ceil_div(samples, waves), 1) - one_token;
+  const Cost prefill_pass = decode_and_prefill(1, prefill_tokens) - one_token;
+  return gathering + decode_step * static_cast<double>(waves * (workload.new_tokens - 1)) +
+         prefill_pass * static_cast<double>(ceil_div(samples, group) * ceil_div(prompt, prefill_tokens));
+}
+
+// The reward program's time is unknown.
+Rehearsal::Cost Rehearsal::take_round() {
+  const OnlineSettings& online = *job_.settings.job.online;
+  const Workload& workload = job_.workload;
+  Cost cost = sample();
+  if (reward_model_) {
+    const int64_t longest = reward_model_settings(job_.settings.job, job_.reward_model->config).limits.row;
+    const int64_t tokens =
+        std::min(job_.settings.job.eval_rows_per_micro_batch * longest, std::max(layout_.micro_batch_tokens, longest));
+    const double of_rank = static_cast<double>(ceil_div(workload.batch_rows, layout_.data)) * workload.mean_row;
+    cost = cost + cost_of([&] { reward_model_->rehearse(); }) * (of_rank / static_cast<double>(tokens));
   }
-  usage.step_seconds += backend().seconds() - started;
-  usage.tensor_traffic += tensor_traffic_;
-  usage.data_traffic += data_traffic_;
+  if (!learner_) return cost;
+  const int passes = scores_before_updates(online, *objective_) + objective_->needs_reference();
+  if (passes > 0) cost = cost + read(objective_->reading()) * passes;
+  return cost + update(online.mini_batch(workload.batch_rows, 0).size()) *
+                    static_cast<double>(online.epochs * online.updates_in_epoch(workload.batch_rows));
+}
+
+void Rehearsal::begin(const Layout& layout) {
+  layout_ = layout;
+  device_.pool().forget_peaks();
+}
+
+Usage Rehearsal::usage_with(const Cost& step) {
+  const MemoryPool& pool = device_.pool();
+  Usage usage = at_rest_;
+  usage.peak = pool.peak_bytes();
+  usage.reserve = pool.reach_bytes() + (pool.reach_bytes() - pool.live_bytes()) / kGapsDivisor;
+  usage.pinned = device_.pool(Memory::kPinned).reach_bytes();
+  usage.step_seconds = step.seconds;
+  usage.tensor_traffic = step.tensor;
+  usage.data_traffic = step.data;
+  return usage;
+}
+
+Usage Rehearsal::run_sampling(const Layout& layout) {
+  begin(layout);
+  return usage_with(sample());
 }
 
 Usage Rehearsal::run(const Layout& layout) {
-  layout_ = layout;
-  MemoryPool& pool = device_.pool();
-  pool.forget_peaks();
+  begin(layout);
   const JobSettings& settings = job_.settings.job;
-  Usage usage = at_rest_;
-
   if (job_.reference) {
     LoadedModel reference(place_, *job_.reference);
     BatchRunner(place_, settings, reference).read(worst_micro_batches(settings.rows_per_micro_batch).batch, {});
   }
-  take_step(usage);
+  const Cost step = settings.online ? take_round()
+                    : learner_      ? update(job_.workload.batch_rows)
+                                    : read(objective_->reading());
   if (learner_ && job_.settings.evaluates()) {
     JobSettings evaluation = settings;
-    evaluation.rows_per_micro_batch = settings.eval_rows_per_micro_batch;
+    evaluation.rows_per_micro_batch = micro_batch_limit(job_, settings.eval_rows_per_micro_batch);
     BatchRunner(place_, evaluation, model())
         .read(worst_micro_batches(evaluation.rows_per_micro_batch).batch, objective_->reading());
-    rehearse_sample_answers(place_, job_.settings, model(), job_.workload.longest_text);
+    if (!settings.online) rehearse_sample_answers(place_, job_.settings, model(), job_.workload.longest_text);
   }
-  usage.peak = pool.peak_bytes();
-  usage.reserve = pool.reach_bytes() + (pool.reach_bytes() - pool.live_bytes()) / kGapsDivisor;
-  usage.pinned = device_.pool(Memory::kPinned).reach_bytes();
-  return usage;
+  return usage_with(step);
 }
 
 }  // namespace preftune

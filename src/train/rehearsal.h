@@ -1,10 +1,13 @@
 // Runs a job's real code, on its worst rows, as one rank of an imagined mesh on the shape-only back end.
 #pragma once
 
+#include <functional>
 #include <optional>
+#include <string>
 
 #include "train/learner.h"
 #include "train/machine.h"
+#include "train/reward_model.h"
 
 namespace preftune {
 
@@ -15,8 +18,13 @@ struct Workload {
   // `held_out` may be null.
   static Workload of(const Dataset& rows, const Dataset* held_out, int64_t batch_rows);
 
-  // With a lower max_length.
+  // Where answers are sampled, the two above give only prompts. This adds the longest answers, and makes a row of each
+  // sample, or of each group that is not divided. Throws InputError if that is too long for the model.
+  Workload with_samples(const JobSettings& settings, const ModelSource& model) const;
+
+  // With lower limits on lengths, which limits() names.
   Workload cut_to(int64_t text) const;
+  std::string limits() const;
 
   int64_t batch_rows = 0;
   int64_t answers = 0;  // In a row, at most.
@@ -24,7 +32,11 @@ struct Workload {
   int64_t longest_text = 0;
   double mean_row = 0;
   bool uniform = false;  // So a micro-batch holds a whole number of the longest rows.
+  int64_t held_out_rows = 0;
+  int64_t new_tokens = 0;  // Of a sampled answer.
 };
+
+std::optional<Blueprint> blueprint_of(const std::optional<ModelSource>& source);
 
 struct PlannedJob {
   TrainSettings settings;
@@ -32,9 +44,10 @@ struct PlannedJob {
   Blueprint model;                     // Only evaluated, unless its tuning is for training.
   std::optional<Blueprint> reference;  // A separate one.
   Workload workload;
+  std::optional<Blueprint> reward_model;
 
   int64_t positions() const {
-    return workload.longest_text + (settings.evaluates() ? settings.eval_max_new_tokens : 0);
+    return workload.longest_text + (settings.evaluates() && !settings.job.online ? settings.eval_max_new_tokens : 0);
   }
 };
 
@@ -60,14 +73,24 @@ class Rehearsal {
 
   // A step, and whatever else the job does. `layout` differs from the first only in what may change from pass to pass.
   Usage run(const Layout& layout);
+  // Only a step's sampling, which holds no memory while the rest runs.
+  Usage run_sampling(const Layout& layout);
 
  private:
   struct Rows;
+  struct Cost;
 
   ShapeBackend& backend() { return dynamic_cast<ShapeBackend&>(device_.backend()); }
   LoadedModel& model() { return learner_ ? learner_->model : *frozen_; }
   Rows worst_micro_batches(int64_t most_rows) const;
-  void take_step(Usage& usage);
+  Cost cost_of(const std::function<void()>& work);
+  double micro_batches_in(int64_t batch_rows, const Rows& each) const;
+  Cost read(const Reading& reading);
+  Cost update(int64_t batch_rows);
+  Cost sample();
+  Cost take_round();
+  void begin(const Layout& layout);
+  Usage usage_with(const Cost& step);
 
   const PlannedJob& job_;
   Layout layout_;
@@ -79,10 +102,15 @@ class Rehearsal {
   std::unique_ptr<Objective> objective_;
   std::optional<Learner> learner_;
   std::optional<LoadedModel> frozen_;
+  std::optional<RewardModel> reward_model_;
   Usage at_rest_;
 };
 
 // The most rows that a rank is given for one micro-batch of a step.
 int64_t rows_in_micro_batch(const PlannedJob& job, const Layout& layout);
+
+// `layout` with each way to sample that the settings allow. Within a list, each is slower and leaner than the one
+// before it, and the last of the last list is the leanest. There is no list if nothing is sampled.
+std::vector<std::vector<Layout>> ways_to_sample(const PlannedJob& job, Layout layout);
 
 }  // namespace preftune

@@ -28,17 +28,21 @@ std::string optional_note(const Checkpoint& checkpoint, const std::string& name)
 }
 
 Notes RunIdentity::notes() const {
-  return {{"objective", objective},
-          {"dataset", dataset},
-          {"global_batch_size", std::to_string(global_batch_size)},
-          {"row_order", row_order},
-          {"adapter", adapter},
-          {"base_model", base_model},
-          {"reference_model", reference_model}};
+  Notes notes{{"objective", objective},
+              {"dataset", dataset},
+              {"global_batch_size", std::to_string(global_batch_size)},
+              {"row_order", row_order},
+              {"adapter", adapter},
+              {"base_model", base_model},
+              {"reference_model", reference_model}};
+  notes.insert(rounds.begin(), rounds.end());
+  return notes;
 }
 
 void RunIdentity::check_continues(const Checkpoint& checkpoint) const {
+  const bool same_objective = note(checkpoint, "objective") == objective;
   for (const auto& [name, now] : notes()) {
+    if (!same_objective && name != "objective") continue;
     const std::string& then = note(checkpoint, name);
     if (then == now) continue;
     const std::string change =
@@ -52,12 +56,15 @@ void RunIdentity::check_continues(const Checkpoint& checkpoint) const {
 }
 
 Notes RunPosition::notes() const {
-  return {{"updates", std::to_string(updates)}, {"tokens", std::to_string(tokens)}, {"unlogged", unlogged.serialize()}};
+  Notes notes{
+      {"updates", std::to_string(updates)}, {"tokens", std::to_string(tokens)}, {"unlogged", unlogged.serialize()}};
+  if (unevaluated) notes["unevaluated"] = "true";
+  return notes;
 }
 
 RunPosition RunPosition::of(const Checkpoint& checkpoint) {
   return {checkpoint.state().step, std::stoll(note(checkpoint, "updates")), std::stoll(note(checkpoint, "tokens")),
-          StepTotals::parse(note(checkpoint, "unlogged"))};
+          StepTotals::parse(note(checkpoint, "unlogged")), !optional_note(checkpoint, "unevaluated").empty()};
 }
 
 std::string describe(const AdapterConfig& adapter) {
@@ -72,6 +79,30 @@ std::string describe(const AdapterConfig& adapter) {
 std::string fingerprint(const ModelSource& source) {
   const char* format = !source.tuning.quantises ? "" : source.double_quantised ? " in double NF4" : " in NF4";
   return source.weights->base_fingerprint() + format;
+}
+
+Notes round_notes(const JobSettings& settings, const std::optional<ModelSource>& reward_model) {
+  if (!settings.online) return {};
+  const OnlineSettings& online = *settings.online;
+  const SamplingSettings& sampling = online.generation.sampling;
+  const auto text = [](const auto& value) { return fmt::format("{}", value); };
+  Notes notes{{"seed", text(settings.model.seed)},
+              {"max_completion_length", text(online.generation.max_new_tokens)},
+              {"min_new_tokens", text(online.generation.min_new_tokens)},
+              {"do_sample", text(!sampling.greedy)},
+              {"temperature", text(sampling.temperature)},
+              {"top_k", text(sampling.top_k)},
+              {"top_p", text(sampling.top_p)},
+              {"reward_model_path", reward_model ? fingerprint(*reward_model) : ""},
+              {"reward_weights", fmt::format("{} {}", online.rewards.model_weight, online.rewards.program_weight)}};
+  if (online.group > 1) {
+    notes.insert({{"num_generations", text(online.group)}, {"num_iterations", text(online.epochs)}});
+  } else {
+    notes.insert({{"num_ppo_epochs", text(online.epochs)},
+                  {"num_mini_batches", text(online.mini_batches)},
+                  {"mini_batch_size", online.mini_batch_size ? text(*online.mini_batch_size) : ""}});
+  }
+  return notes;
 }
 
 Notes base_notes(const ModelSource& source, const Parameters& parameters) {

@@ -24,6 +24,7 @@ struct RunIdentity {
   std::string adapter;          // Empty where all weights are trained.
   std::string base_model;       // Its fingerprint, and how it is quantised.
   std::string reference_model;  // The same of a separate reference, if there is one.
+  Notes rounds;                 // PPO's and GRPO's, by their options' names.
 
   Notes notes() const;
 
@@ -36,6 +37,7 @@ struct RunPosition {
   int64_t updates = 0;  // Steps, less those that were skipped.
   int64_t tokens = 0;
   StepTotals unlogged;
+  bool unevaluated = false;  // The step's evaluation was begun, and its reward program failed.
 
   Notes notes() const;
   static RunPosition of(const Checkpoint& checkpoint);
@@ -47,6 +49,8 @@ std::string optional_note(const Checkpoint& checkpoint, const std::string& name)
 // For RunIdentity.
 std::string describe(const AdapterConfig& adapter);
 std::string fingerprint(const ModelSource& source);
+// The reward program is not among them, so that one which has failed can be mended.
+Notes round_notes(const JobSettings& settings, const std::optional<ModelSource>& reward_model);
 
 // What merging needs to know of a LoRA run's base.
 Notes base_notes(const ModelSource& source, const Parameters& parameters);

@@ -8,13 +8,17 @@
 #include <string>
 
 #include "data/dataset.h"
+#include "generate/settings.h"
 #include "io/adapter.h"
 #include "objectives/catalogue.h"
 #include "optim/adamw.h"
 #include "optim/schedule.h"
+#include "rewards/reward_command.h"
 #include "train/layout.h"
 
 namespace preftune {
+
+struct ModelConfig;
 
 enum class DeviceKind : uint8_t { kCpu, kCuda };
 
@@ -55,6 +59,29 @@ struct ModelSettings {
   Heads heads = Heads::kTokens;
 };
 
+struct RewardSettings {
+  std::string model_path;  // Empty: there is no reward model.
+  std::optional<int64_t> model_max_length;
+  bool model_in_4bit = false;
+  double model_weight = 0;
+  RewardCommandSettings program;  // Its command is empty if there is none.
+  double program_weight = 0;
+};
+
+// A round of PPO or GRPO.
+struct OnlineSettings {
+  GenerationSettings generation;
+  int64_t group = 1;   // Samples of each prompt.
+  int64_t epochs = 1;  // Passes over them.
+  int64_t mini_batches = 1;
+  std::optional<int64_t> mini_batch_size;  // Wins if it is set.
+  RewardSettings rewards;
+
+  // For a round of so many rows.
+  int64_t updates_in_epoch(int64_t rows) const;
+  Range mini_batch(int64_t rows, int64_t index) const;
+};
+
 // What training and evaluation share.
 struct JobSettings {
   RuntimeSettings runtime;
@@ -63,8 +90,15 @@ struct JobSettings {
   ObjectiveSettings objective;
   std::optional<double> router_aux_loss_coef;
   DatasetSettings data;
-  int64_t rows_per_micro_batch = 0;
+  int64_t rows_per_micro_batch = 0;  // Where answers are sampled, these two and the batch size count samples.
   int64_t eval_rows_per_micro_batch = 0;
+  std::optional<OnlineSettings> online;
+
+  int64_t samples_per_row() const { return online ? online->group : 1; }
+  // The same, for a BatchRunner, in whose rows a prompt has all its samples or as many as a micro-batch may hold.
+  JobSettings counting_rows() const;
+  // Whether a prompt's samples may lie in several rows. The experts' balancing loss, which is by row, forbids it.
+  bool divides_groups(const ModelConfig& config) const;
 
   ModelSettings reference_model() const {
     return {.name_or_path = reference_name_or_path,
@@ -115,15 +149,14 @@ struct TrainSettings {
   Interval saving;
   Interval evaluation;
   bool eval_on_start = false;
-  int64_t eval_samples = 0;  // Answers that are written at each evaluation.
+  int64_t eval_samples = 0;  // Answers that are written at each evaluation, and of a logged step's samples.
   int64_t eval_max_new_tokens = 0;
   BestModelSettings best;
   std::optional<int64_t> save_total_limit;
 
   bool evaluates() const { return evaluation.unit != Interval::Unit::kNever || eval_on_start; }
-  int64_t batch_size_on(int ranks) const {
-    return global_batch_size.value_or(job.rows_per_micro_batch * gradient_accumulation_steps * ranks);
-  }
+  // Says so if it rounds. Throws InputError if there are too few samples for the mini-batches.
+  int64_t batch_size_on(int ranks) const;
 };
 
 }  // namespace preftune

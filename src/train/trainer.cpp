@@ -8,8 +8,8 @@
 #include "base/words.h"
 #include "text/template_clock.h"
 
+#include "train/online_steps.h"
 #include "train/reference.h"
-#include "train/sample_answers.h"
 #include "train/saving.h"
 #include "train/stop_request.h"
 
@@ -29,13 +29,24 @@ int64_t agree_on_start_time(const World& world, const Checkpoint* resumed) {
 }
 
 int64_t choose_batch_size(const World& world, const TrainSettings& settings, const Checkpoint* resumed) {
-  int64_t rows = settings.batch_size_on(world.size());
-  if (resumed != nullptr && !settings.global_batch_size) world.together([&] { rows = global_batch_size_of(*resumed); });
+  int64_t rows = 0;
+  world.together([&] {
+    const bool inherits = resumed != nullptr && !settings.global_batch_size;
+    rows = inherits ? global_batch_size_of(*resumed) : settings.batch_size_on(world.size());
+  });
   return rows;
 }
 
-// "loss 0.6931  accuracy 0.50", with whichever second metric says most about this objective.
+// "loss 0.6931  accuracy 0.50", with whichever second metric says most about this objective. The loss on sampled
+// answers says little, so they show their reward.
 std::string headline(const Metrics& metrics, const std::string& prefix) {
+  if (metrics.contains(prefix + "completions/mean_length")) {
+    std::string text = fmt::format("reward {:.4f}", metrics.at(prefix + "reward"));
+    for (const char* name : {"objective/kl", "kl"}) {
+      if (metrics.contains(prefix + name)) text += fmt::format("  KL {:.4f}", metrics.at(prefix + name));
+    }
+    return fmt::format("{}  length {:.1f}", text, metrics.at(prefix + "completions/mean_length"));
+  }
   std::string text = fmt::format("loss {:.4f}", metrics.at(prefix + "loss"));
   for (const auto& [name, title] : {std::pair{"rewards/accuracies", "accuracy"},
                                     {"accuracy", "accuracy"},
@@ -44,14 +55,6 @@ std::string headline(const Metrics& metrics, const std::string& prefix) {
     if (metrics.contains(prefix + name)) return fmt::format("{}  {} {:.3f}", text, title, metrics.at(prefix + name));
   }
   return text;
-}
-
-// Those that an evaluation of these rows will give.
-Metrics metric_names(Objective& objective, const Batch& rows) {
-  for (Row* row : objective.previewed(rows)) row->preview.resize(row->answers.size());
-  Metrics names;
-  for (const auto& [name, value] : objective.prepare(rows)) names["eval_" + name] = value;
-  return names;
 }
 
 std::string lines_of(const Batch& batch) {
@@ -74,8 +77,9 @@ Trainer::Trainer(Hardware hardware, const TrainSettings& settings)
       batch_size_(choose_batch_size(world_, settings, output_.resumed())),
       rows_(world_, settings, source_, *objective_, batch_size_),
       reference_(open_reference(world_, settings.job, source_)),
+      reward_model_(open_reward_model(world_, settings.job)),
       identity_(identify()),
-      order_(rows_.training.rows, batch_size_,
+      order_(rows_.training.rows, batch_size_ / settings.job.samples_per_row(),
              settings.shuffle ? std::optional(settings.job.model.seed) : std::nullopt),
       calendar_(settings, order_.steps_per_epoch()),
       schedule_{settings.schedule, settings.learning_rate, calendar_.steps_in(settings.warmup_steps),
@@ -88,9 +92,11 @@ Trainer::Trainer(Hardware hardware, const TrainSettings& settings)
   check_best_model();
   Device& device = runtime_.device();
   reserve_memory(runtime_, plan_.usage);
-  learner_.emplace(runtime_.place(), settings, Blueprint(source_));
+  learner_.emplace(runtime_.place(), TrainSettings{.job = settings.job.counting_rows(), .adamw = settings.adamw},
+                   Blueprint(source_));
   learner_->model.decoder.reserve_positions(plan_.positions);
   learner_->model.load(runtime_, source_, resumed_weights().get());
+  steps_ = make_steps();
   world_.together([&] {
     if (output_.resumed() != nullptr) restore(*output_.resumed());
     peak_flops_ = device.backend().peak_flops(device.compute_type());
@@ -98,13 +104,26 @@ Trainer::Trainer(Hardware hardware, const TrainSettings& settings)
   world_.all().sum(std::span(&peak_flops_, 1));
 }
 
+std::unique_ptr<Steps> Trainer::make_steps() {
+  if (auto* online = dynamic_cast<OnlineObjective*>(objective_.get())) {
+    return std::make_unique<OnlineSteps>(runtime_, settings_, source_, *learner_, *online, reward_model_,
+                                         rows_.training.rows.front());
+  }
+  return std::make_unique<OfflineSteps>(runtime_.place(), settings_, source_, *learner_, *objective_);
+}
+
 Trial Trainer::plan(const Hardware& hardware) const {
-  const PlannedJob job{settings_, hardware.device().compute_type(), Blueprint(source_),
-                       reference_ ? std::optional(Blueprint(*reference_)) : std::nullopt,
-                       Workload::of(rows_.training, rows_.held_out ? &*rows_.held_out : nullptr, batch_size_)};
   const Checkpoint* resumed = output_.resumed();
   Trial trial;
   world_.together([&] {
+    const Workload workload = Workload::of(rows_.training, rows_.held_out ? &*rows_.held_out : nullptr,
+                                           batch_size_ / settings_.job.samples_per_row());
+    const PlannedJob job{settings_,
+                         hardware.device().compute_type(),
+                         Blueprint(source_),
+                         blueprint_of(reference_),
+                         workload.with_samples(settings_.job, source_),
+                         blueprint_of(reward_model_)};
     trial =
         plan_to_run(job, hardware.machine(), resumed != nullptr ? recorded_layout(*resumed, hardware.machine()) : "");
   });
@@ -114,7 +133,7 @@ Trial Trainer::plan(const Hardware& hardware) const {
 void Trainer::check_best_model() {
   if (!settings_.best.in_use()) return;
   world_.together([&] {
-    best_.check_is_among(metric_names(*objective_, all_rows(rows_.held_out.value())));
+    best_.check_is_among(evaluation_keys(settings_.job.objective, all_rows(rows_.held_out.value())));
     const std::optional<int64_t> step = best_.step();
     if (!settings_.best.load_at_end || !step || std::filesystem::exists(output_.earlier_checkpoint(*step))) return;
     throw InputError("the best model so far was in {}, which is gone. Restore it, or unset load_best_model_at_end.",
@@ -135,6 +154,7 @@ RunIdentity Trainer::identify() const {
     identity.adapter = source_.adapter ? describe(*source_.adapter) : "";
     identity.base_model = fingerprint(source_);
     identity.reference_model = reference_ ? fingerprint(*reference_) : "";
+    identity.rounds = round_notes(settings_.job, reward_model_);
     if (resumed != nullptr) identity.check_continues(*resumed);
   });
   return identity;
@@ -156,6 +176,11 @@ void Trainer::restore(const Checkpoint& checkpoint) {
   learner_->optimizer.set_updates(position_.updates);
   restore_loss_scale(checkpoint, learner_->loss_scale);
   read_reference_scores(checkpoint, scored_datasets());
+  steps_->restore(checkpoint);
+  if (std::filesystem::exists(output_.checkpoint(position_.step)) &&
+      std::filesystem::equivalent(checkpoint.folder(), output_.checkpoint(position_.step))) {
+    saved_step_ = position_.step;
+  }
 }
 
 void Trainer::run(const std::string& recipe) {
@@ -163,7 +188,7 @@ void Trainer::run(const std::string& recipe) {
   log_info("memory     {} of {} reserved on each rank", format_bytes(plan_.usage.reserve),
            format_bytes(runtime_.machine().memory));
   log_info("training   {}: {} of {} ({:.3g} epochs), into {}", identity_.objective,
-           counted(calendar_.total_steps(), "step"), counted(batch_size_, "row"),
+           counted(calendar_.total_steps(), "step"), counted(batch_size_, settings_.job.online ? "sample" : "row"),
            calendar_.epoch_at(calendar_.total_steps()), settings_.output_dir.string());
   if (settings_.job.router_aux_loss_coef > 0 && source_.config.experts.count == 0) {
     log_warning("router_aux_loss_coef has no effect, because the model has no experts.");
@@ -175,8 +200,26 @@ void Trainer::run(const std::string& recipe) {
     samples_log_.start_after(position_.step);
   });
 
-  if (objective_->needs_reference()) prepare_reference();
-  if (settings_.eval_on_start && position_.step == 0) evaluate();
+  if (precomputes_reference()) prepare_reference();
+  try {
+    train();
+  } catch (const RewardCommandError& failure) {
+    if (saved_step_ != position_.step) save();
+    world_.together([&] {
+      throw InputError("{}\n  The run is kept in {}. Mend the program, and go on with --resume_from_checkpoint auto.",
+                       failure.what(), output_.checkpoint(position_.step).string());
+    });
+  }
+  finish();
+}
+
+void Trainer::train() {
+  if (settings_.eval_on_start && position_.step == 0) {
+    evaluate();
+  } else if (std::exchange(position_.unevaluated, false) && rows_.held_out) {
+    evaluate();
+    save();
+  }
   for (Progress progress("step", calendar_.total_steps(), position_.step); !is_finished();) {
     take_step();
     const int64_t step = position_.step;
@@ -190,7 +233,6 @@ void Trainer::run(const std::string& recipe) {
     if (stopping || is_kept || calendar_.is_due(settings_.saving, step)) save();
     if (stopping) World::stop(kHowToGoOn);
   }
-  finish();
 }
 
 void Trainer::finish() {
@@ -209,7 +251,7 @@ void Trainer::finish() {
 }
 
 std::vector<Dataset*> Trainer::scored_datasets() {
-  return objective_->needs_reference() ? rows_.all() : std::vector<Dataset*>{};
+  return precomputes_reference() ? rows_.all() : std::vector<Dataset*>{};
 }
 
 void Trainer::prepare_reference() {
@@ -242,12 +284,12 @@ void Trainer::prepare_reference() {
 
 void Trainer::take_step() {
   const Stopwatch stopwatch;
-  const Batch batch = order_.batch(++position_.step);
-  const RandomStream dropout = RandomStream(settings_.job.model.seed).fork("dropout").fork(position_.step);
-  last_step_ = {.sums = learner_->update(*objective_, batch, dropout, schedule_.rate_at(position_.step)),
-                .steps = 1,
-                .rows = std::ssize(batch)};
-  if (std::isfinite(last_step_.sums["grad_norm"])) {
+  const int64_t step = position_.step + 1;
+  const Batch batch = order_.batch(step);
+  last_step_ = steps_->take(batch, step, schedule_.rate_at(step));
+  position_.step = step;
+  StepTotals& totals = last_step_.figures;
+  if (std::isfinite(totals.sums["grad_norm"])) {
     skipped_in_a_row_ = 0;
   } else {
     log_warning("step {} is skipped: its gradient is not finite. Its rows are at lines {} of {}.", position_.step,
@@ -262,24 +304,20 @@ void Trainer::take_step() {
   }
   runtime_.device().backend().synchronize();
 
-  for (const Row* row : batch) {
-    last_step_.tokens += row->tokens();
-    last_step_.flops += training_flops(source_.config, *row, objective_->reading().scored, source_.adapter.has_value());
-  }
-  last_step_.seconds = stopwatch.seconds();
+  totals.seconds = stopwatch.seconds();
   position_.updates = learner_->optimizer.updates();
-  position_.tokens += last_step_.tokens;
-  position_.unlogged.add(last_step_);
+  position_.tokens += totals.tokens;
+  position_.unlogged.add(totals);
 }
 
 void Trainer::report(Progress& progress, bool due) {
-  Metrics metrics = (due ? position_.unlogged : last_step_).summary(peak_flops_);
+  Metrics metrics = (due ? position_.unlogged : last_step_.figures).summary(peak_flops_);
   progress.update(position_.step,
                   fmt::format("{}/{}  {}  {} tokens/s", position_.step, calendar_.total_steps(), headline(metrics, ""),
                               format_count(std::llround(metrics["tokens_per_second"]))),
                   due);
   if (!due) return;
-  metrics["grad_norm"] = last_step_.sums["grad_norm"];
+  metrics["grad_norm"] = last_step_.figures.sums["grad_norm"];
   metrics["learning_rate"] = schedule_.rate_at(position_.step);
   metrics["epoch"] = calendar_.epoch_at(position_.step);
   metrics["num_tokens"] = static_cast<double>(position_.tokens);
@@ -287,22 +325,23 @@ void Trainer::report(Progress& progress, bool due) {
   metrics["reserved_memory_bytes"] = static_cast<double>(world_.all().max(runtime_.device().pool().reserved_bytes()));
   if (learner_->loss_scale.dynamic) metrics["loss_scale"] = learner_->loss_scale.value;
   if (const auto seconds = std::exchange(unlogged_reference_seconds_, {})) metrics["reference_seconds"] = *seconds;
-  if (world_.is_first()) metrics_log_.append(position_.step, metrics);
+  if (world_.is_first()) write_logs(metrics, last_step_.answers);
   position_.unlogged = {};
 }
 
+void Trainer::write_logs(const Metrics& metrics, const std::vector<std::string>& answers) const {
+  metrics_log_.append(position_.step, metrics);
+  for (const std::string& answer : answers) samples_log_.append(answer);
+}
+
 void Trainer::evaluate() {
-  Dataset& rows = rows_.held_out.value();
-  const Metrics metrics = learner_->runner.evaluate(*objective_, all_rows(rows));
-  log_info("held out at step {}: {}", position_.step, headline(metrics, "eval_"));
+  position_.unevaluated = true;
+  const Steps::Outcome<Metrics> outcome = steps_->evaluate(rows_.held_out.value(), position_.step);
+  position_.unevaluated = false;
+  log_info("held out at step {}: {}", position_.step, headline(outcome.figures, "eval_"));
   // The model before the first step has no checkpoint to go back to.
-  if (position_.step > 0) best_.observe(position_.step, metrics);
-  const std::vector<std::string> answers =
-      sample_answers(runtime_.place(), settings_, source_, learner_->model, rows, position_.step);
-  world_.on_first_rank([&] {
-    metrics_log_.append(position_.step, metrics);
-    for (const std::string& answer : answers) samples_log_.append(answer);
-  });
+  if (position_.step > 0) best_.observe(position_.step, outcome.figures);
+  world_.on_first_rank([&] { write_logs(outcome.figures, outcome.answers); });
 }
 
 void Trainer::save() {
@@ -314,11 +353,13 @@ void Trainer::save() {
   state.notes.merge(layout_notes(runtime_.machine(), runtime_.layout()));
   state.notes.merge(loss_scale_notes(learner_->loss_scale));
   state.notes.merge(best_.notes());
+  state.notes.merge(steps_->notes());
   const Stopwatch stopwatch;
   save_checkpoint(world_, output_.checkpoint(position_.step), state, [&](ShardWriter& shard) {
     write_learner(shard, *learner_, runtime_);
     if (world_.is_first()) write_reference_scores(shard, scored_datasets());
   });
+  saved_step_ = position_.step;
   log_info("saved {} in {:.1f} s", output_.checkpoint(position_.step).string(), stopwatch.seconds());
   output_.prune(settings_.best.load_at_end ? best_.step() : std::nullopt);
 }

@@ -11,6 +11,7 @@
 #include "train/job_rows.h"
 #include "train/output_folder.h"
 #include "train/planner.h"
+#include "train/steps.h"
 
 namespace preftune {
 
@@ -42,8 +43,12 @@ class Trainer {
   std::vector<Dataset*> scored_datasets();
   void prepare_reference();
   bool is_finished() const { return position_.step >= calendar_.total_steps() || best_.out_of_patience(); }
+  bool precomputes_reference() const { return objective_->needs_reference() && !settings_.job.online; }
+  std::unique_ptr<Steps> make_steps();
+  void train();
   void take_step();
   void report(Progress& progress, bool due);
+  void write_logs(const Metrics& metrics, const std::vector<std::string>& answers) const;
   void evaluate();
   void save();
   void finish();
@@ -57,6 +62,7 @@ class Trainer {
   int64_t batch_size_;
   JobRows rows_;
   std::optional<ModelSource> reference_;
+  std::optional<ModelSource> reward_model_;
   RunIdentity identity_;
   RowOrder order_;
   Calendar calendar_;
@@ -65,11 +71,13 @@ class Trainer {
   Trial plan_;
   Runtime runtime_;
   std::optional<Learner> learner_;
+  std::unique_ptr<Steps> steps_;
   StepLog metrics_log_;
   StepLog samples_log_;
 
   RunPosition position_;
-  StepTotals last_step_;
+  Steps::Outcome<StepTotals> last_step_;
+  std::optional<int64_t> saved_step_;
   int skipped_in_a_row_ = 0;
   double peak_flops_ = 0;  // Of all ranks together.
   std::optional<double> unlogged_reference_seconds_;

@@ -1,0 +1,12 @@
+// Reads the options of PPO's and GRPO's rounds and rewards.
+#pragma once
+
+#include "app/options.h"
+#include "train/settings.h"
+
+namespace preftune {
+
+// The choices that would otherwise be the planner's go into `layout`.
+OnlineSettings online_settings(const Options& options, LayoutSettings& layout);
+
+}  // namespace preftune

@@ -1,0 +1,40 @@
+// PPO's and GRPO's step, which is a round: sample, reward, score, judge, and then update once or several times.
+#pragma once
+
+#include "train/rollout_watch.h"
+#include "train/rollouts.h"
+#include "train/steps.h"
+
+namespace preftune {
+
+// If the reward program fails, every rank throws its RewardCommandError, and nothing has changed.
+class OnlineSteps final : public Steps {
+ public:
+  // Collective. `learner` was made with JobSettings::counting_rows(). The last two are for Rollouts.
+  OnlineSteps(const Runtime& runtime, const TrainSettings& settings, const ModelSource& source, Learner& learner,
+              OnlineObjective& objective, const std::optional<ModelSource>& reward_model, const Row& example);
+
+  Outcome<StepTotals> take(const Batch& rows, int64_t step, double rate) override;
+  Outcome<Metrics> evaluate(Dataset& rows, int64_t step) override;
+  Notes notes() const override;
+  void restore(const Checkpoint& checkpoint) override;
+
+ private:
+  std::vector<Row> divided(const std::vector<Row>& groups, int64_t most_samples) const;
+  void score(std::vector<Row>& groups, const BatchRunner& runner, int64_t most_samples,
+             const BatchRunner::Dropout& dropout) const;
+  Metrics update(std::vector<Row> rows, int64_t step, double rate);
+
+  Place place_;
+  const TrainSettings& settings_;
+  const OnlineSettings& online_;
+  Learner& learner_;
+  OnlineObjective& objective_;
+  Rollouts rollouts_;
+  RolloutWatch watch_;
+};
+
+// Whether a round has a pass for the log-probabilities at sampling time. GRPO's first update finds them by itself.
+bool scores_before_updates(const OnlineSettings& settings, const Objective& objective);
+
+}  // namespace preftune

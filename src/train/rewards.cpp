@@ -1,0 +1,61 @@
+#include "train/rewards.h"
+
+#include <algorithm>
+
+namespace preftune {
+
+std::optional<ModelSource> open_reward_model(const World& world, const JobSettings& settings, ModelParts parts) {
+  if (!settings.online || settings.online->rewards.model_path.empty()) return std::nullopt;
+  const RewardSettings& rewards = settings.online->rewards;
+  ModelSource source = open_model(
+      world, {.name_or_path = rewards.model_path, .load_in_4bit = rewards.model_in_4bit, .heads = Heads::kReward},
+      parts);
+  world.together([&] { source.check_length(rewards.model_max_length.value_or(0), "reward_model_max_length"); });
+  return source;
+}
+
+RewardModelSettings reward_model_settings(const JobSettings& settings, const ModelConfig& reward_model) {
+  // Another tokenizer may need more tokens for the same text.
+  const int64_t ample = 2 * (settings.data.limits.prompt + settings.online->generation.max_new_tokens);
+  const int64_t longest =
+      settings.online->rewards.model_max_length.value_or(std::min(ample, reward_model.longest_text.value_or(ample)));
+  return {{.row = longest, .prompt = longest / 2}, settings.eval_rows_per_micro_batch};
+}
+
+Rewards::Rewards(const Runtime& runtime, const JobSettings& settings, const std::optional<ModelSource>& model,
+                 const std::string& example)
+    : world_(runtime.world()), settings_(settings.online->rewards) {
+  if (!settings_.program.command.empty()) world_.on_first_rank([&] { program_.emplace(settings_.program); });
+  if (!model) return;
+  model_.emplace(runtime.place(), Blueprint(*model), reward_model_settings(settings, model->config));
+  model_->load(runtime, *model);
+  model_->score({&example, 1});
+}
+
+// The other ranks wait with no time limit, because the program has its own.
+std::vector<double> Rewards::ask_program(std::span<const std::string> samples) {
+  std::vector<double> rewards(samples.size());
+  std::string fault;
+  world_.on_first_rank([&] {
+    try {
+      rewards = program_->score(samples);
+    } catch (const RewardCommandError& failure) {
+      fault = failure.what();
+    }
+  });
+  if (fault = world_.all().broadcast_text(fault); !fault.empty()) throw RewardCommandError("{}", fault);
+  world_.all().broadcast(std::as_writable_bytes(std::span(rewards)));
+  return rewards;
+}
+
+std::vector<double> Rewards::of(std::span<const std::string> samples) {
+  std::vector<double> totals(samples.size());
+  const auto add = [&](double weight, const std::vector<double>& rewards) {
+    for (size_t i = 0; i < totals.size(); ++i) totals[i] += weight * rewards[i];
+  };
+  if (model_) add(settings_.model_weight, model_->score(samples));
+  if (!settings_.program.command.empty()) add(settings_.program_weight, ask_program(samples));
+  return totals;
+}
+
+}  // namespace preftune

@@ -1,0 +1,39 @@
+// What sampled answers are worth: by a reward model, by a program of the user's, or by a weighted sum of the two.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "rewards/reward_command.h"
+#include "train/reward_model.h"
+
+namespace preftune {
+
+// Collective. The reward model that the settings name, if they name one.
+std::optional<ModelSource> open_reward_model(const World& world, const JobSettings& settings,
+                                             ModelParts parts = ModelParts::kAll);
+
+RewardModelSettings reward_model_settings(const JobSettings& settings, const ModelConfig& reward_model);
+
+class Rewards {
+ public:
+  // Collective, as is of(). Loads the model and starts the program. `model` must outlive this. The model is tried on
+  // `example`, a line from reward_sample().
+  Rewards(const Runtime& runtime, const JobSettings& settings, const std::optional<ModelSource>& model,
+          const std::string& example);
+
+  // Of lines from reward_sample(). If the program fails, every rank throws its RewardCommandError.
+  std::vector<double> of(std::span<const std::string> samples);
+
+ private:
+  std::vector<double> ask_program(std::span<const std::string> samples);
+
+  const World& world_;
+  RewardSettings settings_;
+  std::optional<RewardCommand> program_;  // On the first rank.
+  std::optional<RewardModel> model_;
+};
+
+}  // namespace preftune

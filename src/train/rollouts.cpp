@@ -1,0 +1,126 @@
+#include "train/rollouts.h"
+
+#include <algorithm>
+#include <array>
+#include <nlohmann/json.hpp>
+
+#include "base/timer.h"
+#include "generate/completion_text.h"
+#include "generate/generator.h"
+#include "train/folder_files.h"
+
+namespace preftune {
+namespace {
+
+// Of all data ranks together, over the time that the slowest took.
+void add_decode_rate(Metrics& metrics, const Communicator& data, const GenerationCounts& mine) {
+  std::array tokens{static_cast<double>(mine.decode_tokens)};
+  std::array seconds{mine.decode_seconds};
+  data.sum(tokens);
+  data.max(seconds);
+  if (tokens[0] > 0) metrics["decode_tokens_per_second"] = tokens[0] / seconds[0];
+}
+
+}  // namespace
+
+Rollouts::Rollouts(const Runtime& runtime, const JobSettings& settings, const ModelSource& source, LoadedModel& model,
+                   const std::optional<ModelSource>& reward_model, const Row& example)
+    : place_(runtime.place()),
+      tokenizer_(source.encoder->tokenizer()),
+      model_(model),
+      generation_(settings.online->generation),
+      group_(settings.online->group),
+      random_(settings.model.seed),
+      rewards_(runtime, settings, reward_model, reward_sample(example.columns, "An answer.")) {
+  runtime.world().together(
+      [&] { generation_.fit_to_model(end_tokens(source.files, tokenizer_), source.config.vocabulary); });
+}
+
+Rollout Rollouts::of_step(const Batch& prompts, int64_t step) {
+  Rollout rollout = sample(prompts, random_.fork("samples").fork(step));
+  reward(rollout, prompts);
+  return rollout;
+}
+
+Rollout Rollouts::of_held_out(Dataset& prompts) {
+  Rollout rollout = sample(all_rows(prompts), random_.fork("held-out samples"));
+  reward(rollout, all_rows(prompts));
+  return rollout;
+}
+
+Rollout Rollouts::sample(const Batch& prompts, const RandomStream& random) {
+  const Stopwatch stopwatch;
+  std::vector<Request> requests;
+  int64_t longest = 0;
+  for (const Row* row : prompts) {
+    requests.push_back({row->prompt, std::ssize(requests) * group_, static_cast<int>(group_)});
+    longest = std::max(longest, std::ssize(row->prompt));
+  }
+  const int64_t sequences =
+      std::min(place_.layout.concurrent_samples, samples_of_a_rank(std::ssize(prompts), group_, place_.layout.data));
+  const SamplingSetup setup(place_, model_, generation_);
+  Generation generation = generate_everywhere(model_.decoder, place_.device, place_.mesh, requests, setup.settings,
+                                              cache_limits(setup.settings, sequences, longest, group_), random);
+  Rollout rollout;
+  for (int64_t number = 0; Completion& completion : generation.completions) {
+    const Row& prompt = *prompts[number / group_];
+    if (number % group_ == 0) rollout.rows.push_back({.prompt = prompt.prompt, .line = prompt.line});
+    rollout.rows.back().answers.push_back(std::move(completion.tokens));
+    rollout.rows.back().samples.push_back({.number = number++, .ended = completion.ended});
+  }
+  add_decode_rate(rollout.costs, place_.mesh.data.host(), generation.counts);
+  rollout.costs["sampling_seconds"] = stopwatch.seconds();
+  return rollout;
+}
+
+void Rollouts::reward(Rollout& rollout, const Batch& prompts) {
+  const Stopwatch stopwatch;
+  std::vector<std::string> samples;
+  for (size_t i = 0; i < prompts.size(); ++i) {
+    for (const Tokens& answer : rollout.rows[i].answers)
+      samples.push_back(reward_sample(prompts[i]->columns, completion_text(tokenizer_, prompts[i]->prompt, answer)));
+  }
+  const std::vector<double> rewards = rewards_.of(samples);
+  for (Row& row : rollout.rows) {
+    for (Sample& sample : row.samples) sample.reward = rewards[sample.number];
+  }
+  rollout.costs["reward_seconds"] = stopwatch.seconds();
+}
+
+std::vector<std::string> Rollouts::answers_in(const Rollout& rollout, int64_t count, int64_t step,
+                                              bool held_out) const {
+  const int64_t prompts = std::ssize(rollout.rows);
+  std::vector<std::string> lines;
+  for (int64_t i = 0; i < std::min(count, prompts * group_); ++i) {
+    const Row& row = rollout.rows[i % prompts];
+    const Sample& sample = row.samples[i / prompts];
+    const nlohmann::ordered_json line{{"step", step},
+                                      {"held_out", held_out},
+                                      {"prompt", tokenizer_.decode(row.prompt, false)},
+                                      {"completion", completion_text(tokenizer_, row.prompt, row.answers[i / prompts])},
+                                      {"ended", sample.ended},
+                                      {"reward", sample.reward}};
+    lines.push_back(line.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
+  }
+  return lines;
+}
+
+SamplingSetup::SamplingSetup(const Place& place, LoadedModel& model, GenerationSettings asked)
+    : settings(std::move(asked)) {
+  if (!model.parameters.gathers_values()) return;
+  settings.lockstep = !place.layout.gathers_to_sample;
+  if (!settings.lockstep) weights = model.parameters.hold_all();
+}
+
+int64_t samples_of_a_rank(int64_t prompts, int64_t group, int data_ranks) {
+  return prompts >= data_ranks ? ceil_div(prompts, data_ranks) * group : ceil_div(group, data_ranks / prompts);
+}
+
+void imagine_samples(Row& row) {
+  for (const Tokens& answer : row.answers) {
+    const std::vector<float> zeros(answer.size());
+    row.samples.push_back({std::ssize(row.samples), true, 0, zeros, zeros, zeros, zeros, zeros});
+  }
+}
+
+}  // namespace preftune

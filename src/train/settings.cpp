@@ -1,0 +1,45 @@
+#include "train/settings.h"
+
+#include <algorithm>
+
+#include "base/log.h"
+#include "model/config.h"
+
+namespace preftune {
+
+int64_t OnlineSettings::updates_in_epoch(int64_t rows) const {
+  return mini_batch_size ? ceil_div(rows, *mini_batch_size) : std::min(rows, mini_batches);
+}
+
+Range OnlineSettings::mini_batch(int64_t rows, int64_t index) const {
+  if (!mini_batch_size) return split(rows, updates_in_epoch(rows), index);
+  return {index * *mini_batch_size, std::min(rows, (index + 1) * *mini_batch_size)};
+}
+
+JobSettings JobSettings::counting_rows() const {
+  JobSettings settings = *this;
+  for (int64_t* most : {&settings.rows_per_micro_batch, &settings.eval_rows_per_micro_batch})
+    *most = std::max<int64_t>(1, *most / samples_per_row());
+  return settings;
+}
+
+bool JobSettings::divides_groups(const ModelConfig& config) const {
+  return config.experts.count == 0 ||
+         router_aux_loss_coef.value_or(objective_kind(objective.name).router_loss.value_or(0)) == 0;
+}
+
+int64_t TrainSettings::batch_size_on(int ranks) const {
+  const int64_t asked = global_batch_size.value_or(job.rows_per_micro_batch * gradient_accumulation_steps * ranks);
+  if (!job.online) return asked;
+  const OnlineSettings& online = *job.online;
+  const int64_t samples = round_up(asked, online.group);
+  if (samples != asked)
+    log_info("batch      rounded up from {} to {} samples, a multiple of num_generations", asked, samples);
+  if (const int64_t least = online.mini_batch_size.value_or(online.mini_batches); least > samples) {
+    throw InputError("{} is {}, which is more than a step's samples. Lower it to {}, or raise global_batch_size.",
+                     online.mini_batch_size ? "mini_batch_size" : "num_mini_batches", least, samples);
+  }
+  return samples;
+}
+
+}  // namespace preftune

@@ -1,0 +1,46 @@
+#include "train/steps.h"
+
+#include "train/rollouts.h"
+#include "train/sample_answers.h"
+
+namespace preftune {
+
+Steps::Outcome<StepTotals> OfflineSteps::take(const Batch& rows, int64_t step, double rate) {
+  StepTotals totals{.sums = learner_.update(objective_, rows, dropout_of_step(settings_.job, step), rate),
+                    .steps = 1,
+                    .rows = std::ssize(rows)};
+  for (const Row* row : rows) {
+    totals.tokens += row->tokens();
+    totals.flops += training_flops(source_.config, *row, objective_.reading().scored, source_.adapter.has_value());
+  }
+  return {totals};
+}
+
+Steps::Outcome<Metrics> OfflineSteps::evaluate(Dataset& rows, int64_t step) {
+  return {learner_.runner.evaluate(objective_, all_rows(rows)),
+          sample_answers(place_, settings_, source_, learner_.model, rows, step)};
+}
+
+RandomStream dropout_of_step(const JobSettings& settings, int64_t step) {
+  return RandomStream(settings.model.seed).fork("dropout").fork(step);
+}
+
+Metrics evaluation_keys(const ObjectiveSettings& settings, const Batch& rows) {
+  const std::unique_ptr<Objective> objective = make_objective(settings);
+  for (Row* row : objective->previewed(rows)) row->preview.resize(row->answers.size());
+  Metrics metrics = objective->prepare(rows);
+  if (auto* online = dynamic_cast<OnlineObjective*>(objective.get())) {
+    Row row{{0}, {{0}}};
+    imagine_samples(row);
+    metrics.merge(online->judge({&row}));
+  }
+  return as_evaluation(metrics);
+}
+
+Metrics as_evaluation(const Metrics& metrics) {
+  Metrics named;
+  for (const auto& [name, value] : metrics) named["eval_" + name] = value;
+  return named;
+}
+
+}  // namespace preftune
