@@ -12,13 +12,15 @@
 namespace preftune {
 namespace {
 
-// Of all data ranks together, over the time that the slowest took.
-void add_decode_rate(Metrics& metrics, const Communicator& data, const GenerationCounts& mine) {
+// The tokens are those of all data ranks, and the seconds and steps those of the rank that has the most.
+Metrics decode_costs(const Communicator& data, const GenerationCounts& mine) {
   std::array tokens{static_cast<double>(mine.decode_tokens)};
-  std::array seconds{mine.decode_seconds};
+  std::array most{mine.decode_seconds, static_cast<double>(mine.decode_steps)};
   data.sum(tokens);
-  data.max(seconds);
-  if (tokens[0] > 0) metrics["decode_tokens_per_second"] = tokens[0] / seconds[0];
+  data.max(most);
+  Metrics costs{{"decode_tokens", tokens[0]}, {"decode_seconds", most[0]}, {"decode_steps", most[1]}};
+  if (tokens[0] > 0) costs["decode_tokens_per_second"] = tokens[0] / most[0];
+  return costs;
 }
 
 }  // namespace
@@ -61,14 +63,13 @@ Rollout Rollouts::sample(const Batch& prompts, const RandomStream& random) {
   const SamplingSetup setup(place_, model_, generation_);
   Generation generation = generate_everywhere(model_.decoder, place_.device, place_.mesh, requests, setup.settings,
                                               cache_limits(setup.settings, sequences, longest, group_), random);
-  Rollout rollout;
+  Rollout rollout{.costs = decode_costs(place_.mesh.data.host(), generation.counts)};
   for (int64_t number = 0; Completion& completion : generation.completions) {
     const Row& prompt = *prompts[number / group_];
     if (number % group_ == 0) rollout.rows.push_back({.prompt = prompt.prompt, .line = prompt.line});
     rollout.rows.back().answers.push_back(std::move(completion.tokens));
     rollout.rows.back().samples.push_back({.number = number++, .ended = completion.ended});
   }
-  add_decode_rate(rollout.costs, place_.mesh.data.host(), generation.counts);
   rollout.costs["sampling_seconds"] = stopwatch.seconds();
   return rollout;
 }

@@ -1,0 +1,350 @@
+"""PPO and GRPO: their rounds on any layout, their rewards, their evaluations, and how they stop and go on."""
+
+import json
+import math
+import shlex
+import shutil
+import statistics
+import sys
+
+import pytest
+
+from harness import (
+    EMULATED_BIN,
+    MODELS,
+    PAIRS,
+    RECIPE,
+    ROOT,
+    assert_same_run,
+    command,
+    copy_model,
+    evaluate,
+    execute,
+    read_lines,
+    read_weights,
+    run,
+    steps_of,
+    the_error,
+    train,
+    write_lines,
+)
+
+slow = pytest.mark.slow
+LETTERS = "sum(map(str.islower, text)) / 10"
+EVERY_SAMPLE = 100
+OBJECTIVES = {
+    "ppo": {"global_batch_size": 5, "num_ppo_epochs": 2, "num_mini_batches": 2, "adap_kl_ctrl": True, "horizon": 10},
+    "grpo": {"global_batch_size": 12, "num_generations": 4, "num_iterations": 2, "beta": 0.1},
+}
+QLORA = {"model_name_or_path": MODELS / "mixtral", "use_peft": True, "load_in_4bit": True}
+
+
+def program(reward=LETTERS):
+    """A reward_command. The expression sees the `sample`, its completion as `text`, and its number `i`."""
+    source = "import json, sys, time\nfor i, line in enumerate(sys.stdin):\n"
+    source += f" sample = json.loads(line); text = sample['completion']; print({reward}, flush=True)"
+    return shlex.join([sys.executable, "-S", "-c", source])
+
+
+def recipe(objective, **options):
+    # A tenth of the tokens end an answer, so that the answers differ in length.
+    ends = ",".join(map(str, range(1, 300, 10)))
+    sampling = {"max_prompt_length": 12, "max_completion_length": 8, "stop_token_id": ends}
+    shared = {"objective": objective, "reward_command": program(), "eval_samples": EVERY_SAMPLE, "save_steps": 1}
+    return shared | sampling | OBJECTIVES[objective] | options
+
+
+def tune(output, objective, **options):
+    return train(output, **recipe(objective, **options))
+
+
+def samples_of(output, held_out=False):
+    return [line for line in read_lines(output / "samples.jsonl") if line["held_out"] == held_out]
+
+
+def evaluations_of(output):
+    return [line for line in read_lines(output / "metrics.jsonl") if "eval_reward" in line]
+
+
+def assert_same_rounds(got, expected):
+    assert samples_of(got) == samples_of(expected) != []
+    assert samples_of(got, held_out=True) == samples_of(expected, held_out=True)
+    for ours, theirs in zip(evaluations_of(got), evaluations_of(expected), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-4)
+    assert_same_run(got, expected)
+
+
+def assert_memory_was_planned(output):
+    lines = [line for line in read_lines(output / "metrics.jsonl") if "loss" in line]
+    assert len({line["reserved_memory_bytes"] for line in lines}) == 1
+    assert lines[-1]["peak_memory_bytes"] <= lines[-1]["reserved_memory_bytes"]
+
+
+@pytest.fixture(scope="module")
+def held_out(tmp_path_factory):
+    rows = [{"prompt": row["prompt"]} for row in read_lines(PAIRS)[-3:]]
+    return {"eval_dataset_name": write_lines(tmp_path_factory.mktemp("rows") / "held-out.jsonl", rows), "eval_steps": 2}
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory, held_out):
+    """The run of each objective on one rank."""
+    outputs = {objective: tmp_path_factory.mktemp(objective) for objective in OBJECTIVES}
+    for objective, output in outputs.items():
+        tune(output, objective, **held_out)
+    return outputs
+
+
+@pytest.mark.parametrize(
+    ("objective", "variant"),
+    [
+        ("ppo", {"layout": "2x1", "zero_stage": 3, "ds3_gather_for_generation": False}),
+        ("ppo", {"layout": "1x2"}),
+        ("grpo", {"layout": "2x1", "zero_stage": 3, "ds3_gather_for_generation": True}),
+        ("grpo", {"layout": "1x2"}),
+        ("grpo", {"micro_batch_tokens": 24, "max_concurrent_samples": 3, "recompute": "full"}),
+        pytest.param("ppo", {"layout": "2x1", "zero_stage": 0}, marks=slow),
+        pytest.param("ppo", {"layout": "2x2", "zero_stage": 3, "ds3_gather_for_generation": True}, marks=slow),
+        pytest.param("grpo", {"layout": "2x1", "zero_stage": 2, "per_device_train_batch_size": 3}, marks=slow),
+        pytest.param("grpo", {"layout": "4x1", "zero_stage": 3, "ds3_gather_for_generation": False}, marks=slow),
+    ],
+)
+def test_every_layout_draws_the_same_samples_and_learns_the_same(tmp_path, plain, held_out, objective, variant):
+    log = tune(tmp_path, objective, **held_out | variant).stderr
+    assert_same_rounds(tmp_path, plain[objective])
+    assert_memory_was_planned(tmp_path)
+    gathers = variant.get("ds3_gather_for_generation")
+    assert ("from gathered weights" in log, "in lockstep" in log) == (gathers is True, gathers is False)
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_a_resumed_run_is_the_same_bit_for_bit(tmp_path, plain, held_out, objective):
+    output = shutil.copytree(plain[objective], tmp_path / "run")
+    (output / "model.safetensors").unlink()
+    tune(output, objective, resume_from_checkpoint=output / "checkpoint-1", **held_out)
+    assert steps_of(output) == steps_of(plain[objective])
+    assert evaluations_of(output) == evaluations_of(plain[objective])
+    assert read_lines(output / "samples.jsonl") == read_lines(plain[objective] / "samples.jsonl")
+    assert read_weights(output) == read_weights(plain[objective])
+
+
+@slow
+@pytest.mark.parametrize(("objective", "layout"), [("ppo", "1x2"), ("grpo", "2x1")])
+def test_a_run_resumes_on_another_layout(tmp_path, plain, held_out, objective, layout):
+    output = shutil.copytree(plain[objective], tmp_path / "run")
+    tune(output, objective, resume_from_checkpoint=output / "checkpoint-1", layout=layout, **held_out)
+    assert_same_rounds(output, plain[objective])
+
+
+@pytest.mark.parametrize(("key", "value"), [("num_generations", 2), ("temperature", 0.5), ("num_iterations", 1)])
+def test_a_run_does_not_resume_with_other_rounds(tmp_path, plain, key, value):
+    done = tune(tmp_path, "grpo", resume_from_checkpoint=plain["grpo"] / "checkpoint-1", status=2, **{key: value})
+    assert f"was trained with {key}" in the_error(done)
+
+
+def test_the_log_agrees_with_the_samples(plain):
+    for objective, output in plain.items():
+        for line in read_lines(output / "metrics.jsonl"):
+            prefix = "" if "loss" in line else "eval_"
+            samples = [sample for sample in samples_of(output, bool(prefix)) if sample["step"] == line["step"]]
+            rewards = [sum(map(str.islower, sample["completion"])) / 10 for sample in samples]
+            assert [sample["reward"] for sample in samples] == rewards
+            assert line[prefix + "reward"] == pytest.approx(statistics.mean(rewards))
+            cut = statistics.mean(not sample["ended"] for sample in samples)
+            assert line[prefix + "completions/clipped_ratio"] == pytest.approx(cut)
+            if not prefix:
+                assert len(samples) == OBJECTIVES[objective]["global_batch_size"]
+                assert line["decode_tokens"] == pytest.approx(len(samples) * (line["completions/mean_length"] - 1))
+                parts = [line[f"{part}_seconds"] for part in ("sampling", "reward", "training")]
+                assert min(parts) > 0 and sum(parts) <= line["step_seconds"]
+
+
+def test_only_steps_move_the_kl_coefficient(plain):
+    # Each step's KL is far below the target, so the coefficient falls by 0.2 x 5 samples / horizon.
+    assert [line["objective/kl_coef"] for line in steps_of(plain["ppo"])] == pytest.approx([0.05, 0.045, 0.0405])
+
+
+def test_eval_repeats_the_last_evaluation_of_a_run(plain, held_out):
+    output = plain["grpo"]
+    metrics = evaluate(**recipe("grpo", model_name_or_path=output, layout="2x1", **held_out))
+    assert metrics["eval_reward"] > 0
+    assert metrics == {key: evaluations_of(output)[-1][key] for key in metrics}
+
+
+def test_the_best_model_is_the_one_with_the_highest_reward(tmp_path, held_out):
+    options = held_out | {"eval_steps": 1, "load_best_model_at_end": True}
+    # Each step has 5 samples and each evaluation 3, so the second evaluation's are 13 to 15.
+    log = tune(tmp_path, "ppo", reward_command=program("9 if 13 <= i <= 15 else i % 3"), **options).stderr
+    assert "loading the best model: eval_reward 9.0000, at step 2" in log
+
+
+def test_the_first_step_has_no_kl_and_a_ratio_of_one(tmp_path):
+    # The adapter has been trained, so it is part of the reference, and its dropout shows in the scores.
+    shared = {"lora_model_dir": MODELS / "llama-adapter", "max_steps": 2}
+    tune(tmp_path / "ppo", "ppo", num_ppo_epochs=1, num_mini_batches=1, **shared)
+    first, second = steps_of(tmp_path / "ppo")
+    assert (first["objective/kl"], first["policy/approxkl_avg"], first["val/ratio"]) == (0, 0, pytest.approx(1))
+    assert second["objective/kl"] != 0
+    tune(tmp_path / "grpo", "grpo", lora_dropout=0.5, learning_rate=0, epsilon=1e-6, **shared)
+    assert [(line["kl"], line["clip_ratio/region_mean"]) for line in steps_of(tmp_path / "grpo")] == [(0, 0)] * 2
+
+
+@pytest.mark.parametrize(("objective", "options"), [("ppo", {"kl_coef": 0.001}), ("grpo", {"beta": 0})])
+def test_the_reward_rises(tmp_path, objective, options):
+    options = options | {"global_batch_size": 32, "max_steps": 12, "adam_epsilon": 1e-8, "save_steps": None}
+    options |= {"stop_token_id": None, "max_prompt_length": 4, "max_completion_length": 4}
+    tune(tmp_path, objective, **options)
+    rewards = [line["reward"] for line in steps_of(tmp_path)]
+    assert statistics.mean(rewards[-2:]) > 1.5 * statistics.mean(rewards[:2])
+
+
+@pytest.mark.parametrize(("objective", "layout"), [("ppo", "1x2"), ("grpo", "2x1")])
+def test_experts_in_4_bits_learn_the_same_on_emulated_gpus(tmp_path, objective, layout):
+    options = QLORA | {"max_steps": 2, "global_batch_size": 4, "max_prompt_length": 5, "max_completion_length": 4}
+    tune(tmp_path / "cpu", objective, **options)
+    tune(tmp_path / "cuda", objective, folder=EMULATED_BIN, device="cuda", layout=layout, **options)
+    assert_same_rounds(tmp_path / "cuda", tmp_path / "cpu")
+    assert_memory_was_planned(tmp_path / "cuda")
+    assert all(line["grad_norm"] > 0 for line in steps_of(tmp_path / "cuda"))
+
+
+@pytest.mark.parametrize(
+    ("objective", "options"),
+    [
+        ("ppo", {"global_batch_size": 1, "num_mini_batches": None, "mini_batch_size": 1}),
+        pytest.param("grpo", {"global_batch_size": 4, "use_peft": True, "lora_dropout": 0.3}, marks=slow),
+    ],
+)
+def test_a_batch_of_one_row_works_on_two_ranks(tmp_path, objective, options):
+    tune(tmp_path / "one", objective, **options)
+    tune(tmp_path / "two", objective, layout="2x1", zero_stage=2, **options)
+    assert_same_rounds(tmp_path / "two", tmp_path / "one")
+    assert all(line["grad_norm"] > 0 for line in steps_of(tmp_path / "two"))
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_fp16_follows_fp32(tmp_path, plain, objective):
+    tune(tmp_path, objective, precision="fp16")
+    first, expected = steps_of(tmp_path)[0], steps_of(plain[objective])[0]
+    assert first["loss_scale"] > 1
+    assert first["reward"] == expected["reward"]
+    assert first["grad_norm"] == pytest.approx(expected["grad_norm"], rel=0.05)
+    assert all(math.isfinite(line["grad_norm"]) for line in steps_of(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"), [({}, "Check the reward"), ({"min_new_tokens": 8}, "Raise max_completion_length")]
+)
+def test_equal_rewards_teach_nothing_and_say_so_once(tmp_path, options, advice):
+    log = tune(tmp_path, "grpo", reward_command=program("0.3"), beta=0, **options).stderr
+    outcomes = [(line["loss"], line["grad_norm"], line["frac_reward_zero_std"]) for line in steps_of(tmp_path)]
+    assert outcomes == [(0, 0, 1)] * 3
+    assert log.count("nothing is being learned") == 1 and advice in log
+
+
+def test_a_reward_model_reads_text_and_adds_to_the_program(tmp_path):
+    judge = copy_model(tmp_path / "judge", "llama-reward")
+    tokenizer = json.loads((judge / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    letters = [token for token in vocabulary if len(token) == 1]
+    vocabulary |= dict(zip(letters, [vocabulary[token] for token in reversed(letters)], strict=True))
+    (judge / "tokenizer.json").write_text(json.dumps(tokenizer))
+    prompts = write_lines(tmp_path / "prompts.jsonl", [{"prompt": "good node:", "bonus": 3}])
+
+    output = tmp_path / "run"
+    rewards = {"reward_model_path": judge, "reward_command": program("sample['bonus']"), "reward_weights": "2,-0.5"}
+    tune(output, "grpo", dataset_name=prompts, layout="2x1", zero_stage=3, max_steps=2, **rewards)
+    assert_memory_was_planned(output)
+    rows = [{"prompt": "good node:", "completion": sample["completion"]} for sample in samples_of(output)]
+    texts = write_lines(tmp_path / "texts.jsonl", rows)
+    scored = run("score", model_name_or_path=judge, dataset_name=texts, device="cpu", precision="fp32").stdout
+    expected = [2 * json.loads(line)["reward"] - 1.5 for line in scored.splitlines()]
+    assert [sample["reward"] for sample in samples_of(output)] == pytest.approx(expected, abs=1e-4)
+    assert len(set(expected)) > 2
+
+
+@pytest.mark.parametrize(
+    ("fault", "sample", "layout", "words", "kept"),
+    [
+        ("sys.exit('out of luck')", 7, "2x1", "out of luck", 1),
+        ("'nan'", 0, "1x1", "not a finite number", 0),
+        ("'good'", 11, "1x1", "not a finite number", 2),  # In the evaluation at step 2.
+        pytest.param("time.sleep(60)", 14, "1x2", "gave no answer within 3 s", 2, marks=slow),
+    ],
+)
+def test_a_failing_program_leaves_a_checkpoint_to_go_on_from(
+    tmp_path, plain, held_out, fault, sample, layout, words, kept
+):
+    options = held_out | {"save_strategy": "no", "save_steps": None, "reward_timeout": 3}
+    failing = program(f"{fault} if i == {sample} else {LETTERS}")
+    done = tune(tmp_path, "ppo", reward_command=failing, layout=layout, status=2, **options)
+    assert the_error(done).startswith("error: reward_command")
+    assert words in done.stderr.split("flush=True)'`")[-1] and '"completion"' in done.stderr
+    assert [path.name for path in tmp_path.glob("checkpoint-*")] == [f"checkpoint-{kept}"]
+    tune(tmp_path, "ppo", resume_from_checkpoint="auto", **options)
+    assert_same_rounds(tmp_path, plain["ppo"])
+
+
+@slow
+def test_a_slow_program_is_not_taken_for_a_stuck_rank(tmp_path):
+    sleepy = program(f"time.sleep(4) or {LETTERS}")
+    tune(tmp_path, "ppo", reward_command=sleepy, reward_workers=3, layout="2x1", collective_timeout=2, max_steps=1)
+    assert 8 <= read_lines(tmp_path / "metrics.jsonl")[0]["reward_seconds"]
+
+
+def test_an_automatic_batch_is_rounded_up_to_whole_groups(tmp_path):
+    log = tune(tmp_path, "grpo", global_batch_size=None, num_generations=3, max_steps=1).stderr
+    assert "rounded up from 8 to 9 samples" in log
+    assert len(samples_of(tmp_path)) == 9
+
+
+@pytest.mark.parametrize(
+    ("objective", "options", "words"),
+    [
+        ("grpo", {"global_batch_size": 10}, "Use 8 or 12"),
+        ("grpo", {"num_generations": 1}, "at least 2"),
+        ("ppo", {"reward_command": None}, "needs a reward"),
+        ("ppo", {"reward_weights": "1,2"}, "there is one reward"),
+        ("ppo", {"num_mini_batches": 6}, "more than a step's samples"),
+        ("ppo", {"mini_batch_size": 2}, "Keep one of the two"),
+        ("ppo", {"reward_model_path": MODELS / "llama"}, "has no reward head"),
+    ],
+)
+def test_rounds_that_cannot_work_are_refused(tmp_path, objective, options, words):
+    assert words in the_error(tune(tmp_path, objective, status=2, **options))
+
+
+def test_an_answer_may_not_run_past_the_models_longest_text(tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    model = copy_model(tmp_path / "model", rope_parameters=rope, max_position_embeddings=16)
+    done = tune(tmp_path / "run", "ppo", model_name_or_path=model, status=2)
+    assert "max_prompt_length and max_completion_length" in the_error(done)
+
+
+def plan(**options):
+    return json.loads(run("plan", json=True, **RECIPE | recipe("grpo", reward_command=None, **options)).stdout)
+
+
+def test_a_plan_counts_the_cache_the_reference_and_the_reward_model():
+    bare = plan(beta=0)
+    weights = bare["bytes_per_rank"]["weights"]
+    assert plan()["bytes_per_rank"]["weights"] == 2 * weights
+    assert plan(beta=0, reward_model_path=MODELS / "llama-reward")["bytes_per_rank"]["weights"] > 1.9 * weights
+
+    wide = {"global_batch_size": 256, "max_completion_length": 400, "beta": 0}
+    cache = 256 * 400 * 2 * 2 * 3 * 64 * 4  # Samples, tokens, layers, keys and values, heads, their size, bytes.
+    roomy = plan(**wide)
+    assert cache < roomy["bytes_per_rank"]["activations"] < 1.1 * cache
+    tight = plan(device_memory=f"{cache // 2**22}MiB", **wide)
+    assert tight["fits"] and tight["step_seconds"] > roomy["step_seconds"]
+    assert not plan(device_memory=f"{cache // 2**22}MiB", max_concurrent_samples=256, **wide)["fits"]
+
+
+@pytest.mark.parametrize(("ranks", "memory"), [pytest.param(8, "79GiB", marks=slow), (2, "45GiB")])
+def test_the_recipe_for_mixtral_fits(tmp_path, ranks, memory):
+    shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 32000}
+    shape |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "num_local_experts": 8}
+    model = copy_model(tmp_path / "model", "mixtral", num_experts_per_tok=2, **shape)
+    options = {"model_name_or_path": model, "ranks": ranks, "device_memory": memory, "json": True}
+    report = json.loads(execute([*command("plan", **options), ROOT / "inputs/mixtral-qlora-ppo.yaml"]).stdout)
+    assert report["fits"] and round(report["parameters"] / 1e8) == 467
