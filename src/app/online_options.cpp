@@ -13,6 +13,8 @@ namespace {
 
 using enum ValueKind;
 
+constexpr int kMostWorkers = 1024;  // They all run on one host.
+
 // clang-format off
 constexpr auto kOnline = std::to_array<Option>({
     {"reward_model_path", kText, "", kRecipe, "A reward model: a folder or a Hub name. It may have another tokenizer.",
@@ -57,6 +59,8 @@ std::vector<double> reward_weights(const Options& options, size_t sources) {
 }
 
 RewardSettings reward_settings(const Options& options) {
+  if (options.integer("reward_workers") > kMostWorkers)
+    options.refuse("reward_workers", fmt::format("but may be at most {}.", kMostWorkers));
   RewardSettings settings{
       .model_path = options.text("reward_model_path"),
       .model_max_length = options.integer_unless_auto("reward_model_max_length"),

@@ -51,7 +51,10 @@ OnlineSteps::OnlineSteps(const Runtime& runtime, const TrainSettings& settings, 
       learner_(learner),
       objective_(objective),
       rollouts_(runtime, settings.job, source, learner.model, reward_model, example),
-      watch_(settings.job) {}
+      watch_(settings.job) {
+  if (objective.needs_reference())
+    log_info("reference  the model{}, as it was before step 1", source.adapter ? " with its adapter" : "");
+}
 
 // Each group becomes the fewest rows, of nearly equal numbers of samples, that fit a micro-batch and occupy the data
 // ranks. The samples keep their order.

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/log.h"
+
 namespace preftune {
 
 std::optional<ModelSource> open_reward_model(const World& world, const JobSettings& settings, ModelParts parts) {
@@ -25,9 +27,15 @@ RewardModelSettings reward_model_settings(const JobSettings& settings, const Mod
 Rewards::Rewards(const Runtime& runtime, const JobSettings& settings, const std::optional<ModelSource>& model,
                  const std::string& example)
     : world_(runtime.world()), settings_(settings.online->rewards) {
-  if (!settings_.program.command.empty()) world_.on_first_rank([&] { program_.emplace(settings_.program); });
+  if (!settings_.program.command.empty()) {
+    log_info("reward     {:g} x `{}`", settings_.program_weight, settings_.program.command);
+    world_.on_first_rank([&] { program_.emplace(settings_.program); });
+  }
   if (!model) return;
-  model_.emplace(runtime.place(), Blueprint(*model), reward_model_settings(settings, model->config));
+  const RewardModelSettings scoring = reward_model_settings(settings, model->config);
+  log_info("reward     {:g} x this model, which reads up to {} tokens of a text:", settings_.model_weight,
+           format_count(scoring.limits.row));
+  model_.emplace(runtime.place(), Blueprint(*model), scoring);
   model_->load(runtime, *model);
   model_->score({&example, 1});
 }

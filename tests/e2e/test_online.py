@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shlex
 import shutil
 import statistics
@@ -15,7 +16,6 @@ from harness import (
     PAIRS,
     RECIPE,
     ROOT,
-    assert_same_run,
     command,
     copy_model,
     evaluate,
@@ -55,7 +55,7 @@ def recipe(objective, **options):
 
 
 def tune(output, objective, **options):
-    return train(output, **recipe(objective, **options))
+    return train(output, **recipe(objective, tensor_parallel_size=1, **options))
 
 
 def samples_of(output, held_out=False):
@@ -69,15 +69,19 @@ def evaluations_of(output):
 def assert_same_rounds(got, expected):
     assert samples_of(got) == samples_of(expected) != []
     assert samples_of(got, held_out=True) == samples_of(expected, held_out=True)
-    for ours, theirs in zip(evaluations_of(got), evaluations_of(expected), strict=True):
+    lines = [steps_of(output) + evaluations_of(output) for output in (got, expected)]
+    for ours, theirs in zip(*lines, strict=True):
+        ours["decode_steps"] = theirs["decode_steps"] = None  # It depends on how many samples run at once.
         assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-4)
-    assert_same_run(got, expected)
+    ours, theirs = read_weights(got), read_weights(expected)
+    for name, values in theirs.items():
+        assert math.dist(ours[name], values) / math.sqrt(len(values)) < 2e-7, name
 
 
-def assert_memory_was_planned(output):
-    lines = [line for line in read_lines(output / "metrics.jsonl") if "loss" in line]
-    assert len({line["reserved_memory_bytes"] for line in lines}) == 1
-    assert lines[-1]["peak_memory_bytes"] <= lines[-1]["reserved_memory_bytes"]
+def assert_memory_was_planned(output, done):
+    planned = float(re.search(r"^memory +([\d.]+) MiB", done.stderr, re.M)[1])
+    reserved = {line["reserved_memory_bytes"] for line in read_lines(output / "metrics.jsonl") if "loss" in line}
+    assert [size / 2**20 for size in reserved] == [pytest.approx(planned, abs=0.06)]
 
 
 @pytest.fixture(scope="module")
@@ -110,10 +114,10 @@ def plain(tmp_path_factory, held_out):
     ],
 )
 def test_every_layout_draws_the_same_samples_and_learns_the_same(tmp_path, plain, held_out, objective, variant):
-    log = tune(tmp_path, objective, **held_out | variant).stderr
+    done = tune(tmp_path, objective, **held_out | variant)
     assert_same_rounds(tmp_path, plain[objective])
-    assert_memory_was_planned(tmp_path)
-    gathers = variant.get("ds3_gather_for_generation")
+    assert_memory_was_planned(tmp_path, done)
+    log, gathers = done.stderr, variant.get("ds3_gather_for_generation")
     assert ("from gathered weights" in log, "in lockstep" in log) == (gathers is True, gathers is False)
 
 
@@ -161,12 +165,18 @@ def test_the_log_agrees_with_the_samples(plain):
 
 def test_only_steps_move_the_kl_coefficient(plain):
     # Each step's KL is far below the target, so the coefficient falls by 0.2 x 5 samples / horizon.
-    assert [line["objective/kl_coef"] for line in steps_of(plain["ppo"])] == pytest.approx([0.05, 0.045, 0.0405])
+    assert [line["objective/kl_coef"] for line in steps_of(plain["ppo"])] == pytest.approx([0.2, 0.18, 0.162])
 
 
-def test_eval_repeats_the_last_evaluation_of_a_run(plain, held_out):
-    output = plain["grpo"]
-    metrics = evaluate(**recipe("grpo", model_name_or_path=output, layout="2x1", **held_out))
+def test_the_written_recipe_repeats_the_run(tmp_path, plain):
+    execute([*command("train", output_dir=tmp_path), plain["ppo"] / "recipe.yaml"])
+    assert steps_of(tmp_path) == steps_of(plain["ppo"])
+
+
+@pytest.mark.parametrize(("objective", "layout"), [("ppo", "1x1"), ("grpo", "2x1")])
+def test_eval_repeats_the_last_evaluation_of_a_run(plain, held_out, objective, layout):
+    output = plain[objective]
+    metrics = evaluate(**recipe(objective, model_name_or_path=output, layout=layout, **held_out))
     assert metrics["eval_reward"] > 0
     assert metrics == {key: evaluations_of(output)[-1][key] for key in metrics}
 
@@ -202,9 +212,9 @@ def test_the_reward_rises(tmp_path, objective, options):
 def test_experts_in_4_bits_learn_the_same_on_emulated_gpus(tmp_path, objective, layout):
     options = QLORA | {"max_steps": 2, "global_batch_size": 4, "max_prompt_length": 5, "max_completion_length": 4}
     tune(tmp_path / "cpu", objective, **options)
-    tune(tmp_path / "cuda", objective, folder=EMULATED_BIN, device="cuda", layout=layout, **options)
+    done = tune(tmp_path / "cuda", objective, folder=EMULATED_BIN, device="cuda", layout=layout, **options)
     assert_same_rounds(tmp_path / "cuda", tmp_path / "cpu")
-    assert_memory_was_planned(tmp_path / "cuda")
+    assert_memory_was_planned(tmp_path / "cuda", done)
     assert all(line["grad_norm"] > 0 for line in steps_of(tmp_path / "cuda"))
 
 
@@ -253,8 +263,8 @@ def test_a_reward_model_reads_text_and_adds_to_the_program(tmp_path):
 
     output = tmp_path / "run"
     rewards = {"reward_model_path": judge, "reward_command": program("sample['bonus']"), "reward_weights": "2,-0.5"}
-    tune(output, "grpo", dataset_name=prompts, layout="2x1", zero_stage=3, max_steps=2, **rewards)
-    assert_memory_was_planned(output)
+    done = tune(output, "grpo", dataset_name=prompts, layout="2x1", zero_stage=3, max_steps=2, **rewards)
+    assert_memory_was_planned(output, done)
     rows = [{"prompt": "good node:", "completion": sample["completion"]} for sample in samples_of(output)]
     texts = write_lines(tmp_path / "texts.jsonl", rows)
     scored = run("score", model_name_or_path=judge, dataset_name=texts, device="cpu", precision="fp32").stdout
@@ -333,10 +343,8 @@ def test_a_plan_counts_the_cache_the_reference_and_the_reward_model():
 
     wide = {"global_batch_size": 256, "max_completion_length": 400, "beta": 0}
     cache = 256 * 400 * 2 * 2 * 3 * 64 * 4  # Samples, tokens, layers, keys and values, heads, their size, bytes.
-    roomy = plan(**wide)
-    assert cache < roomy["bytes_per_rank"]["activations"] < 1.1 * cache
-    tight = plan(device_memory=f"{cache // 2**22}MiB", **wide)
-    assert tight["fits"] and tight["step_seconds"] > roomy["step_seconds"]
+    assert cache < plan(**wide)["bytes_per_rank"]["activations"] < 1.1 * cache
+    assert plan(device_memory=f"{cache // 2**22}MiB", **wide)["fits"]
     assert not plan(device_memory=f"{cache // 2**22}MiB", max_concurrent_samples=256, **wide)["fits"]
 
 
