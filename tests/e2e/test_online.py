@@ -79,9 +79,9 @@ def assert_same_rounds(got, expected):
 
 
 def assert_memory_was_planned(output, done):
-    planned = float(re.search(r"^memory +([\d.]+) MiB", done.stderr, re.M)[1])
+    planned, unit = re.search(r"^memory +([\d.]+) ([KM])iB", done.stderr, re.M).groups()
     reserved = {line["reserved_memory_bytes"] for line in read_lines(output / "metrics.jsonl") if "loss" in line}
-    assert [size / 2**20 for size in reserved] == [pytest.approx(planned, abs=0.06)]
+    assert [size / {"K": 2**10, "M": 2**20}[unit] for size in reserved] == [pytest.approx(float(planned), abs=0.06)]
 
 
 @pytest.fixture(scope="module")
@@ -299,7 +299,7 @@ def test_a_failing_program_leaves_a_checkpoint_to_go_on_from(
 def test_a_slow_program_is_not_taken_for_a_stuck_rank(tmp_path):
     sleepy = program(f"time.sleep(4) or {LETTERS}")
     tune(tmp_path, "ppo", reward_command=sleepy, reward_workers=3, layout="2x1", collective_timeout=2, max_steps=1)
-    assert 8 <= read_lines(tmp_path / "metrics.jsonl")[0]["reward_seconds"]
+    assert read_lines(tmp_path / "metrics.jsonl")[0]["reward_seconds"] >= 8
 
 
 def test_an_automatic_batch_is_rounded_up_to_whole_groups(tmp_path):
@@ -348,7 +348,7 @@ def test_a_plan_counts_the_cache_the_reference_and_the_reward_model():
     assert not plan(device_memory=f"{cache // 2**22}MiB", max_concurrent_samples=256, **wide)["fits"]
 
 
-@pytest.mark.parametrize(("ranks", "memory"), [pytest.param(8, "79GiB", marks=slow), (2, "45GiB")])
+@pytest.mark.parametrize(("ranks", "memory"), [(8, "79GiB"), pytest.param(2, "45GiB", marks=slow)])
 def test_the_recipe_for_mixtral_fits(tmp_path, ranks, memory):
     shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 32000}
     shape |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "num_local_experts": 8}
