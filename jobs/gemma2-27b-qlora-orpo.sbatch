@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# Trains inputs/gemma2-27b-qlora-orpo.yaml on 2 x A40. From the repository's root:
+#
+#   . build/env.sh
+#   sbatch jobs/gemma2-27b-qlora-orpo.sbatch --dataset_name FILE [--key value ...]
+
+#SBATCH --job-name=gemma2-27b-qlora-orpo
+#SBATCH --nodes=1
+#SBATCH --gpus-per-node=2
+#SBATCH --ntasks-per-node=2
+#SBATCH --cpus-per-task=4
+#SBATCH --time=12:00:00
+#SBATCH --signal=B:USR1@600
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+exec jobs/train.sbatch inputs/gemma2-27b-qlora-orpo.yaml "$@"

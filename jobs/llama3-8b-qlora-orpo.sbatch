@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# Trains inputs/llama3-8b-qlora-orpo.yaml on 4 x T4. From the repository's root:
+#
+#   . build/env.sh
+#   sbatch jobs/llama3-8b-qlora-orpo.sbatch --dataset_name FILE [--key value ...]
+
+#SBATCH --job-name=llama3-8b-qlora-orpo
+#SBATCH --nodes=1
+#SBATCH --gpus-per-node=4
+#SBATCH --ntasks-per-node=4
+#SBATCH --cpus-per-task=4
+#SBATCH --time=12:00:00
+#SBATCH --signal=B:USR1@600
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+exec jobs/train.sbatch inputs/llama3-8b-qlora-orpo.yaml "$@"

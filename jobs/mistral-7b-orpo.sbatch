@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# Trains inputs/mistral-7b-orpo.yaml on 4 x A6000. From the repository's root:
+#
+#   . build/env.sh
+#   sbatch jobs/mistral-7b-orpo.sbatch --dataset_name FILE [--key value ...]
+
+#SBATCH --job-name=mistral-7b-orpo
+#SBATCH --nodes=1
+#SBATCH --gpus-per-node=4
+#SBATCH --ntasks-per-node=4
+#SBATCH --cpus-per-task=4
+#SBATCH --time=12:00:00
+#SBATCH --signal=B:USR1@600
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+exec jobs/train.sbatch inputs/mistral-7b-orpo.yaml "$@"
