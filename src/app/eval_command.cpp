@@ -59,7 +59,7 @@ void run_eval(const World& world, const Options& options) {
                        hardware.machine());
   });
   const Runtime runtime(std::move(hardware), plan.layout);
-  reserve_memory(runtime, plan.usage);
+  reserve_memory(runtime, plan);
   LoadedModel model(runtime, source);
   model.decoder.reserve_positions(plan.positions);
   runtime.announce();

@@ -33,7 +33,7 @@ Json json_of(const Trial& trial) {
             {"optimizer", usage.state.optimizer},
             {"activations", activations_of(usage)},
             {"total", usage.peak}}},
-          {"reserved_bytes", usage.reserve},
+          {"reserved_bytes", usage.reserve + trial.spare},
           {"overhead_bytes", trial.overhead},
           {"pinned_host_bytes", usage.pinned},
           {"bytes_sent_per_step",

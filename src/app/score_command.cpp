@@ -132,7 +132,7 @@ void run_score(const World& world, const Options& options) {
                        hardware.machine());
   });
   const Runtime runtime(std::move(hardware), plan.layout);
-  reserve_memory(runtime, plan.usage);
+  reserve_memory(runtime, plan);
   RewardModel model(runtime.place(), Blueprint(source), {settings.data.limits, settings.rows_per_micro_batch});
   model.load(runtime, source);
   runtime.announce();

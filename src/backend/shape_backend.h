@@ -89,4 +89,7 @@ class ShapeBackend final : public Backend {
   double wire_clock_ = 0;  // When the last collective will be over. They run one after another.
 };
 
+// False for the planner, which then spares itself long host work whose results nothing could use.
+inline bool has_values(const Backend& backend) { return dynamic_cast<const ShapeBackend*>(&backend) == nullptr; }
+
 }  // namespace preftune

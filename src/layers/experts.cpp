@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "backend/shape_backend.h"
 #include "base/error.h"
 #include "layers/row_scatter.h"
 
@@ -37,7 +38,8 @@ Buffer Experts::forward(const Tensor& in, const Tensor& dropout_keys, std::span<
   Device& device = context_.device;
   const Buffer logits = router_.forward(in.slice_cols(router_inputs_), dropout_keys, record.router);
   context_.tensor.device().all_reduce(logits);
-  record.routing = Routing(device.download(logits), spec_.count, spec_.picks);
+  record.routing = has_values(device.backend()) ? Routing(device.download(logits), spec_.count, spec_.picks)
+                                                : Routing::lopsided(in.rows, spec_.count, spec_.picks);
   record.inputs = gather_rows(device, in, record.routing.token_of_slot);
   record.weights = device.upload(view_of(record.routing.weight_of_slot));
   if (!host_keys.empty()) {
@@ -94,10 +96,13 @@ Buffer Experts::backward(Record record, const Tensor& in, const Tensor& out_grad
   Buffer in_gradient = sum_by_token(of_slots, record.routing);
 
   context_.tensor.device().all_reduce(weight_gradients);
-  const std::vector<float> on_host =
-      record.routing.backward(device.download(weight_gradients), record.probability_gradients);
   const Buffer logit_gradients = device.activations(out_gradient.rows, spec_.count);
-  device.run(op::Copy{logit_gradients.flat(), device.upload(view_of(on_host))});
+  const Buffer unrounded = device.empty(DType::kFp32, 1, logit_gradients.size());
+  if (has_values(device.backend())) {
+    device.backend().upload(
+        unrounded, view_of(record.routing.backward(device.download(weight_gradients), record.probability_gradients)));
+  }
+  device.run(op::Copy{logit_gradients.flat(), unrounded});
   device.run(op::Scale{.out = in_gradient.slice_cols(router_inputs_),
                        .in = router_.backward(record.router, in.slice_cols(router_inputs_), logit_gradients),
                        .accumulate = true});

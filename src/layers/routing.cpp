@@ -36,6 +36,17 @@ Routing::Routing(std::span<const float> logits, int experts, int picks)
   }
 }
 
+Routing Routing::lopsided(int64_t tokens, int experts, int picks) {
+  Routing routing;
+  routing.experts = experts;
+  routing.slots_of_expert.push_back({0, tokens});
+  for (int e = 1; e < experts; ++e)
+    routing.slots_of_expert.push_back(split(tokens * (picks - 1), experts - 1, e - 1).shifted(tokens));
+  routing.token_of_slot.resize(tokens * picks);
+  routing.weight_of_slot.resize(tokens * picks);
+  return routing;
+}
+
 std::vector<float> Routing::backward(std::span<const float> weight_gradients,
                                      std::span<const float> probability_gradients) const {
   // The weights are a softmax over the picked experts' logits alone.

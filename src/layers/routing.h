@@ -15,6 +15,9 @@ struct Routing {
   // `logits` is [tokens, experts]. A token picks its likeliest experts, whose probabilities are scaled to sum to 1.
   Routing(std::span<const float> logits, int experts, int picks);
 
+  // For the planner: only sizes. The first expert has every token, and the others share the remaining picks.
+  static Routing lopsided(int64_t tokens, int experts, int picks);
+
   // The gradient of the logits, from that of each slot's weight and, unless it is empty, of each probability.
   std::vector<float> backward(std::span<const float> weight_gradients,
                               std::span<const float> probability_gradients) const;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "backend/shape_backend.h"
+
 namespace preftune {
 
 Buffer gather_rows(Device& device, const Tensor& in, std::span<const int32_t> index) {
@@ -11,7 +13,9 @@ Buffer gather_rows(Device& device, const Tensor& in, std::span<const int32_t> in
   return out;
 }
 
-RowScatter::RowScatter(Device& device, std::span<const int32_t> index) : device_(device) {
+RowScatter::RowScatter(Device& device, std::span<const int32_t> index)
+    : device_(device), memory_(device.empty(DType::kInt32, 1, 3 * std::ssize(index) + 1)) {
+  if (!has_values(device.backend())) return;
   std::vector<int32_t> sources;
   for (int32_t i = 0; i < std::ssize(index); ++i) {
     if (index[i] >= 0) sources.push_back(i);
@@ -26,9 +30,14 @@ RowScatter::RowScatter(Device& device, std::span<const int32_t> index) : device_
     offsets.push_back(j);
   }
   offsets.push_back(static_cast<int32_t>(sources.size()));
-  targets_ = device.upload(view_of(targets));
-  offsets_ = device.upload(view_of(offsets));
-  sources_ = device.upload(view_of(sources));
+  Range used;
+  std::vector<int32_t> all;
+  for (const auto& [tensor, values] : {std::pair{&targets_, &targets}, {&offsets_, &offsets}, {&sources_, &sources}}) {
+    used = {used.end, used.end + std::ssize(*values)};
+    *tensor = memory_.slice_cols(used);
+    all.insert(all.end(), values->begin(), values->end());
+  }
+  device.backend().upload(memory_.slice_cols({0, used.end}), view_of(all));
 }
 
 }  // namespace preftune

@@ -22,9 +22,10 @@ class RowScatter {
 
  private:
   Device& device_;
-  Buffer targets_;
-  Buffer offsets_;
-  Buffer sources_;
+  Buffer memory_;  // For the three below. Its size does not depend on the index's values.
+  Tensor targets_;
+  Tensor offsets_;
+  Tensor sources_;
 };
 
 }  // namespace preftune

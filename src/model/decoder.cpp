@@ -63,8 +63,8 @@ void Decoder::reserve_positions(int64_t positions) {
   if (positions <= rotary_table_.rows) return;
   Device& device = context_.device;
   rotary_table_ = device.empty(DType::kFp32, positions, config_.rotary.width);
-  if (dynamic_cast<const ShapeBackend*>(&device.backend()) != nullptr) return;  // It would cost the planner dearly.
-  device.backend().upload(rotary_table_.flat(), view_of(rotary_table(config_.rotary, positions)));
+  if (has_values(device.backend()))
+    device.backend().upload(rotary_table_.flat(), view_of(rotary_table(config_.rotary, positions)));
 }
 
 Decoder::Record Decoder::begin_record(PackedTokens tokens, Keep keep, bool cached) {

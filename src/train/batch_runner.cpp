@@ -75,7 +75,7 @@ void BatchRunner::add_loss(Pass& pass, const Objective& objective, const Batch& 
   }
   for (float& gradient : pass.logprob_gradients) gradient *= static_cast<float>(loss_scale);
   for (float& gradient : pass.scalar_gradients) gradient *= static_cast<float>(loss_scale);
-  if (router_loss_ == 0 || rows.empty()) return;
+  if (router_loss_ == 0 || rows.empty() || !has_values(place_.device.backend())) return;
   const double row_weight = 1 / static_cast<double>(batch_rows);
   const double share = row_weight * add_router_loss(pass.trunk, loss_scale * router_loss_ * row_weight);
   metrics["aux_loss"] += share;

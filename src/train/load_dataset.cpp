@@ -78,11 +78,8 @@ Dataset load_dataset(const World& world, const ModelSource& model, const Dataset
   std::string mine;
   world.together([&] {
     const bool prompts = settings.shape == RowShape::kPrompt;
-    const auto longest = model.config.longest_text;
-    if (longest && (prompts ? settings.limits.prompt : settings.limits.row) > *longest) {
-      throw InputError("{} uses dynamic rope scaling, which is supported up to {} tokens. Lower {} to that.",
-                       model.name, *longest, prompts ? "max_prompt_length" : "max_length");
-    }
+    model.check_length(prompts ? settings.limits.prompt : settings.limits.row,
+                       prompts ? "max_prompt_length" : "max_length");
     mine = files.emplace(settings, part).read(*model.encoder, world.rank(), world.size()).serialize();
   });
   Dataset dataset;

@@ -15,7 +15,7 @@ namespace {
 
 // The estimates are rough, so a simpler layout wins unless another is this much faster.
 constexpr double kWorthwhileGain = 1.03;
-constexpr int64_t kPage = 4096;
+
 constexpr int64_t kSmallestLogitChunk = 256;
 
 // The first rank has the largest share of everything, except perhaps of the key-value heads.
@@ -185,10 +185,9 @@ Plan make_plan(const PlannedJob& job, const Machine& machine) {
       plan.runners_up, [&](const Trial& trial) { return seconds(trial) <= kWorthwhileGain * best; });
   plan.chosen = *simplest;
   plan.runners_up.erase(simplest);
-  // Memory that would lie idle is a free guard against gaps between tensors.
-  Usage& usage = plan.chosen.usage;
-  usage.reserve +=
-      std::min((usage.peak - usage.state.total()) / 4, machine.memory - plan.chosen.needed()) / kPage * kPage;
+  // Memory that would lie idle is a free guard against gaps between tensors. Half is left to the libraries.
+  const Usage& usage = plan.chosen.usage;
+  plan.chosen.spare = std::min((usage.peak - usage.state.total()) / 4, (machine.memory - plan.chosen.needed()) / 2);
   std::ranges::stable_sort(plan.runners_up, {}, seconds);
   return plan;
 }
@@ -206,10 +205,11 @@ Trial plan_to_run(const PlannedJob& job, const Machine& machine, const std::stri
                    fmt::join(remedies(job, machine), "; "));
 }
 
-void reserve_memory(const Runtime& runtime, const Usage& usage) {
+void reserve_memory(const Runtime& runtime, const Trial& plan) {
+  const Usage& usage = plan.usage;
   Device& device = runtime.device();
   runtime.world().together([&] {
-    if (!device.pool().reserve(usage.reserve)) {
+    if (!device.pool().reserve(usage.reserve + plan.spare) && !device.pool().reserve(usage.reserve)) {
       throw Error("{} has not {} free. If other processes must share it, set device_memory to what they leave.",
                   device.backend().info().name, format_bytes(usage.reserve));
     }

@@ -14,6 +14,8 @@ struct Trial {
   int64_t positions = 0;  // In the rotary table.
   int64_t overhead = 0;   // Outside the pool.
 
+  int64_t spare = 0;  // Reserved too, if the device has it.
+
   int64_t needed() const { return usage.reserve + overhead; }
 };
 
@@ -34,6 +36,6 @@ bool can_fit(const PlannedJob& job, const Machine& machine);
 Trial plan_to_run(const PlannedJob& job, const Machine& machine, const std::string& recorded = "");
 
 // Collective. Takes all the memory that the job will need.
-void reserve_memory(const Runtime& runtime, const Usage& usage);
+void reserve_memory(const Runtime& runtime, const Trial& plan);
 
 }  // namespace preftune

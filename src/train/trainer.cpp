@@ -91,7 +91,7 @@ Trainer::Trainer(Hardware hardware, const TrainSettings& settings)
       samples_log_(settings.output_dir / "samples.jsonl") {
   check_best_model();
   Device& device = runtime_.device();
-  reserve_memory(runtime_, plan_.usage);
+  reserve_memory(runtime_, plan_);
   learner_.emplace(runtime_.place(), TrainSettings{.job = settings.job.counting_rows(), .adamw = settings.adamw},
                    Blueprint(source_));
   learner_->model.decoder.reserve_positions(plan_.positions);
@@ -185,7 +185,7 @@ void Trainer::restore(const Checkpoint& checkpoint) {
 
 void Trainer::run(const std::string& recipe) {
   runtime_.announce();
-  log_info("memory     {} of {} reserved on each rank", format_bytes(plan_.usage.reserve),
+  log_info("memory     {} of {} reserved on each rank", format_bytes(runtime_.device().pool().reserved_bytes()),
            format_bytes(runtime_.machine().memory));
   log_info("training   {}: {} of {} ({:.3g} epochs), into {}", identity_.objective,
            counted(calendar_.total_steps(), "step"), counted(batch_size_, settings_.job.online ? "sample" : "row"),

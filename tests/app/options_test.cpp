@@ -51,29 +51,51 @@ TEST_F(OptionsTest, MistakesAreNamedWithTheirPlace) {
   EXPECT_THAT([&] { parse("beta: [1, 2]\n"); }, RefusesWith("line 1", "one value"));
   EXPECT_THAT([&] { parse("beta: [1\n"); }, RefusesWith("recipe.yaml", "YAML"));
   EXPECT_THAT([&] { parse("just words"); }, RefusesWith("key: value"));
-  EXPECT_THAT([&] { parse("", "--top_k 3"); }, RefusesWith("another command"));
+  EXPECT_THAT([&] { parse("", "--prompt x"); }, RefusesWith("another command"));
   EXPECT_THAT([&] { parse("", "--beta --seed 1"); }, RefusesWith("--beta needs a value"));
   EXPECT_THAT([&] { parse("", "other.yaml"); }, RefusesWith("at most one recipe"));
-  for (const char* line :
-       {"beta: nan", "beta: 1x", "max_length: 0", "max_length: 1.5", "max_length: 1e30", "shuffle: 2", "adam_beta2: 1",
-        "save_steps: 0", "save_steps: 2.5", "device: tpu", "zero_stage: 3"}) {
+  for (const char* line : {"beta: nan", "beta: 1x", "max_length: 0", "max_length: 1.5", "max_length: 1e30",
+                           "shuffle: 2", "adam_beta2: 1", "save_steps: 0", "save_steps: 2.5", "device: tpu",
+                           "zero_stage: 4", "device_memory: 24", "device_memory: GiB", "device_memory: -1GB"}) {
     EXPECT_THAT([&] { parse(line); }, RefusesWith("line 1", "must be")) << line;
   }
 }
 
 TEST_F(OptionsTest, WhatWouldBeIgnoredIsRefused) {
-  EXPECT_THAT([&] { settings("--label_smoothing 0.1"); }, RefusesWith("label_smoothing", "dpo"));
+  EXPECT_THAT([&] { settings("--top_k 3"); }, RefusesWith("top_k", "grpo"));
   EXPECT_THAT([&] { settings("--eval_steps 2"); }, RefusesWith("eval_steps", "eval_dataset_name"));
   EXPECT_THAT([&] { settings("--max_length 8 --max_prompt_length 8"); }, RefusesWith("no room for an answer"));
-  EXPECT_THAT([&] { settings("--precision fp16"); }, RefusesWith("loss scaling"));
+  EXPECT_THAT([&] { settings("--load_best_model_at_end"); }, RefusesWith("nothing is evaluated"));
+  EXPECT_THAT([&] { settings("--eval_fraction 0.1 --load_best_model_at_end --save_strategy no"); },
+              RefusesWith("save_strategy"));
+  EXPECT_THAT([&] { settings("--early_stopping_threshold 0.1"); }, RefusesWith("early_stopping_patience"));
+  EXPECT_THAT([&] { settings("--min_lr 1e-7 --lr_scheduler_type constant"); }, RefusesWith("never falls"));
+  EXPECT_THAT([&] { settings("--min_lr 1"); }, RefusesWith("above learning_rate"));
+  EXPECT_THAT([&] { settings("--lr_scheduler_type cosine_with_min_lr"); }, RefusesWith("min_lr_rate"));
   EXPECT_THAT([&] { train_settings(parse("model_name_or_path: m")); },
-              RefusesWith("objective is missing", "orpo or dpo"));
+              RefusesWith("objective is missing", "orpo, dpo"));
 }
 
 TEST_F(OptionsTest, TheComputeTypeOfBitsandbytesIsThePrecision) {
   EXPECT_EQ(settings("--bnb_4bit_compute_dtype bfloat16").job.runtime.precision, DType::kBf16);
   EXPECT_THAT([&] { settings("--bnb_4bit_compute_dtype bfloat16 --precision fp32"); },
               RefusesWith("precision is fp32"));
+}
+
+TEST_F(OptionsTest, SizesTakeBinaryAndDecimalUnits) {
+  EXPECT_EQ(parse("device_memory: 14.5 GiB").bytes("device_memory"), int64_t{29} << 29);
+  EXPECT_EQ(parse("device_memory: 80gb").bytes("device_memory"), 80'000'000'000);
+  EXPECT_EQ(parse("device_memory: 1000000").bytes("device_memory"), 1'000'000);
+}
+
+TEST_F(OptionsTest, TheScheduleTakesTransformersKeys) {
+  const TrainSettings nested =
+      train_settings(parse("objective: sft\nmodel_name_or_path: m\ndataset_name: d\nwarmup_ratio: "
+                           "0.1\nlr_scheduler_type: cosine_with_min_lr\n"
+                           "lr_scheduler_kwargs:\n  min_lr_rate: 0.5\n"));
+  EXPECT_EQ(nested.last_learning_rate, 1e-5);
+  EXPECT_EQ(nested.warmup_steps, 0.1);
+  EXPECT_EQ(settings("--warmup_ratio 0.1 --warmup_steps 7").warmup_steps, 7);
 }
 
 TEST_F(OptionsTest, DefaultsAreTrls) {

@@ -64,6 +64,31 @@ TEST(Deal, EachRowGoesToOneRankWithinTheLimitsAndLoadsAreEven) {
   }
 }
 
+TEST(Deal, AllRanksGetAsManyMicroBatchesTheLargestFirst) {
+  std::vector<Row> rows = rows_of(40);
+  const Batch batch = RowOrder(rows, 40, std::nullopt).batch(1);
+  const auto tokens_in = [](const Batch& micro_batch) {
+    int64_t tokens = 0;
+    for (const Row* row : micro_batch) tokens += row->tokens();
+    return tokens;
+  };
+  for (const int ranks : {2, 7, 64}) {
+    const size_t count = deal(batch, ranks, 0, {.rows = 3, .tokens = 40}).size();
+    for (int rank = 0; rank < ranks; ++rank) {
+      const std::vector<Batch> mine = deal(batch, ranks, rank, {.rows = 3, .tokens = 40});
+      EXPECT_EQ(mine.size(), count);
+      EXPECT_TRUE(std::ranges::is_sorted(mine, std::greater{}, tokens_in));
+    }
+  }
+}
+
+TEST(Deal, ALongRowHasARankToItself) {
+  std::vector<Row> rows(7, Row{Tokens(5), {Tokens(5)}});
+  rows[3].prompt.resize(55);
+  const Batch batch = RowOrder(rows, 7, std::nullopt).batch(1);
+  EXPECT_THAT(deal(batch, 2, 0, {.rows = 8, .tokens = 100}), ElementsAre(ElementsAre(&rows[3])));
+}
+
 TEST(PackedBatch, ThePromptIsStoredOnceAndItsLastTokenPredictsBothAnswers) {
   Row first{{9}, {{8}, {7}}};
   Row second{{1, 2, 3}, {{4, 5}, {6}}};

@@ -44,8 +44,8 @@ def command(name, layout="1x1", folder=BIN, **options):
     """An option that is None is left out."""
     data, tensor = map(int, layout.split("x"))
     launcher = ["mpirun", "--oversubscribe", "--bind-to", "none", "-np", data * tensor] if data * tensor > 1 else []
-    if tensor > 1:
-        options["tensor_parallel_size"] = tensor
+    if data * tensor > 1:
+        options.setdefault("tensor_parallel_size", tensor)
     flags = [word for key, value in options.items() if value is not None for word in (f"--{key}", value)]
     return [str(word) for word in (*launcher, folder / "preftune", *name.split(), *flags)]
 

@@ -1,15 +1,15 @@
 """Each step and the final weights against TRL's, on the CPU and through the emulated CUDA module."""
 
 import sys
+from itertools import product
 
 import pytest
 
 from harness import BIN, CONFORMANCE, EMULATED_BIN, execute
 
 LLAMA = ["orpo-llama", "dpo-llama"]
-OTHERS = sorted(
-    {case.stem for kind in ("orpo", "lora", "qlora") for case in CONFORMANCE.glob(f"cases/{kind}-*.yaml")} - set(LLAMA)
-)
+OTHERS = sorted({case.stem for case in CONFORMANCE.glob("cases/*.yaml")} - set(LLAMA))
+STAGES, RECOMPUTE = range(4), ["none", "selective", "full"]
 PRECISIONS = pytest.mark.parametrize("precision", ["fp32", "bf16"])
 
 
@@ -17,9 +17,22 @@ def slow(layout):
     return pytest.param(layout, marks=pytest.mark.slow)
 
 
-def check(case, layout, precision, device, *more):
+def check(case, layout, precision, device, *more, flags=()):
     folder = EMULATED_BIN if device == "cuda" else BIN
-    words = [case, "--bin", folder, "--layout", layout, "--precision", precision, *more, "--", "--device", device]
+    words = [
+        case,
+        "--bin",
+        folder,
+        "--layout",
+        layout,
+        "--precision",
+        precision,
+        *more,
+        "--",
+        "--device",
+        device,
+        *flags,
+    ]
     assert execute([sys.executable, CONFORMANCE / "check", *words]).stdout.endswith("1 passed, 0 failed\n")
 
 
@@ -30,26 +43,57 @@ def test_llama_matches_trl_and_resumes_on_another_layout(case, precision, layout
     check(case, layout, precision, "cpu", "--resume", "3x1")
 
 
+def leaner(stage, recompute):
+    return "--zero_stage", stage, "--recompute", recompute
+
+
+def in_turn(case):
+    """Between them, the cases meet every stage with every way to recompute."""
+    index = OTHERS.index(case)
+    return leaner(STAGES[index % 4], RECOMPUTE[index % 3])
+
+
+@pytest.mark.parametrize("case", OTHERS)
+@pytest.mark.parametrize("layout", [slow("1x1"), slow("3x1"), "2x2"])
+def test_the_other_cases_match_trl_and_resume(case, layout):
+    check(case, layout, "fp32", "cpu", "--resume", "1x3", flags=in_turn(case))
+
+
 # lora-dpo-mixtral has no bf16 run here. Its last step is a single row, whose reward depends on near-ties between
 # experts: in bf16 that exceeds the limit by chance, in PyTorch too (docs/models.md). test_adapters.py has the same
 # training without that discontinuity.
 @pytest.mark.parametrize(
     ("case", "precision"),
-    [(case, "fp32") for case in OTHERS] + [(case, "bf16") for case in OTHERS if case != "lora-dpo-mixtral"],
+    [(case, "fp16") for case in LLAMA + OTHERS] + [(case, "bf16") for case in OTHERS if case != "lora-dpo-mixtral"],
 )
-@pytest.mark.parametrize("layout", [slow("1x1"), slow("2x1"), slow("1x2"), "2x2"])
-def test_other_families_and_adapters_match_trl_and_resume(case, precision, layout):
-    check(case, layout, precision, "cpu", "--resume", "1x3")
+@pytest.mark.parametrize("layout", ["2x1", slow("2x2")])
+def test_every_case_matches_trl_in_16_bits(case, precision, layout):
+    check(case, layout, precision, "cpu")
 
 
-@PRECISIONS
-@pytest.mark.parametrize("case", LLAMA)
-@pytest.mark.parametrize("layout", ["1x1", "2x2"])
-def test_llama_matches_trl_through_the_cuda_sources(case, precision, layout):
-    check(case, layout, precision, "cuda")
+@pytest.mark.slow
+@pytest.mark.parametrize("case", LLAMA + OTHERS)
+@pytest.mark.parametrize("layout", ["2x1", "2x2"])
+@pytest.mark.parametrize(("stage", "recompute"), list(product(STAGES, RECOMPUTE)))
+def test_every_case_matches_trl_with_every_stage_and_recomputation(case, layout, stage, recompute):
+    check(case, layout, "fp32", "cpu", flags=leaner(stage, recompute))
+
+
+@pytest.mark.parametrize(
+    ("case", "precision", "layout", "flags"),
+    [
+        ("orpo-llama", "fp32", "1x1", ()),
+        ("dpo-llama", "bf16", "1x1", ()),
+        ("orpo-llama", "fp16", "2x2", leaner(3, "full")),
+        ("orpo-llama", "bf16", "2x2", leaner(1, "selective")),
+        ("dpo-llama", "fp32", "2x2", leaner(2, "none")),
+    ],
+)
+def test_llama_matches_trl_through_the_cuda_sources(case, precision, layout, flags):
+    check(case, layout, precision, "cuda", flags=flags)
 
 
 @pytest.mark.parametrize("case", OTHERS)
-@pytest.mark.parametrize("layout", [slow("1x1"), "1x2"])
-def test_other_families_and_adapters_match_trl_through_the_cuda_sources(case, layout):
-    check(case, layout, "fp32", "cuda")
+@pytest.mark.parametrize("layout", [slow("1x1"), "1x2", slow("2x1")])
+def test_the_other_cases_match_trl_through_the_cuda_sources(case, layout):
+    check(case, layout, "fp32", "cuda", flags=in_turn(case))

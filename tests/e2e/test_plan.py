@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harness import MODELS, RECIPE, ROOT, copy_model, read_lines, run, steps_of, the_error, train, write_lines
+from harness import MODELS, RECIPE, copy_model, read_lines, run, steps_of, the_error, train, write_lines
 
 LORA = {"use_peft": "true", "lora_target_modules": "all-linear", "lora_r": 4}
 QLORA = LORA | {"load_in_4bit": "true", "bnb_4bit_use_double_quant": "true"}
@@ -43,7 +43,10 @@ def large(tmp_path_factory):
 def longest_rows(tmp_path_factory):
     """A one-token prompt, and two answers that are cut to max_length."""
     words = [row["chosen"] for row in read_lines(RECIPE["dataset_name"])]
-    rows = [{"prompt": "", "chosen": "a " + " ".join(words[i:]), "rejected": "the " + " ".join(words[i:][::-1])} for i in range(8)]
+    rows = [
+        {"prompt": "", "chosen": "a " + " ".join(words[i:]), "rejected": "the " + " ".join(words[i:][::-1])}
+        for i in range(8)
+    ]
     return write_lines(tmp_path_factory.mktemp("rows") / "rows.jsonl", rows)
 
 
@@ -104,7 +107,12 @@ def test_recomputation_and_sequence_parallelism_save_activations(large):
     job |= {"device_memory": "1TiB", "micro_batch_tokens": 8192}
     none, selective, full, whole_tokens = (
         plan(**job, **more)["bytes_per_rank"]["activations"]
-        for more in ({}, {"recompute": "selective"}, {"recompute": "full"}, {"recompute": "full", "sequence_parallel": "false"})
+        for more in (
+            {},
+            {"recompute": "selective"},
+            {"recompute": "full"},
+            {"recompute": "full", "sequence_parallel": "false"},
+        )
     )
     assert full < selective / 3 < 0.85 * none / 3
     assert full < whole_tokens / 3

@@ -67,5 +67,26 @@ TEST(RandomWeights, ASliceIsPartOfTheWhole) {
   EXPECT_NE(part[0], part[1]);
 }
 
+TEST(Placement, AnyCutOfTheElementsGivesEachValueOnceInItsPlace) {
+  const TensorInfo first{"first", {6, 5}};
+  const TensorInfo second{"second", {9, 5}};
+  const Placement placement = fuse({split_outputs(first, {{2, 5}}), split_outputs(second, {{7, 9}})});
+  for (int64_t cut = 0; cut <= 25; ++cut) {
+    std::vector<int64_t> global_index(25, -1);
+    for (const Range elements : {Range{-3, cut}, Range{cut, 40}}) {
+      for (const Slice& slice : slices_within(placement, elements)) {
+        for (int64_t i = 0; i < slice.local.size(); ++i) {
+          const auto index_in = [&](const Box& box) {
+            return (box.rows.begin + i / box.cols.size()) * 5 + box.cols.begin + i % box.cols.size();
+          };
+          ASSERT_TRUE(elements.contains(index_in(slice.local)));
+          ASSERT_EQ(std::exchange(global_index[index_in(slice.local)], index_in(slice.global)), -1);
+        }
+      }
+    }
+    for (int64_t i = 0; i < 25; ++i) EXPECT_EQ(global_index[i], i < 15 ? 10 + i : 20 + i);
+  }
+}
+
 }  // namespace
 }  // namespace preftune
