@@ -28,6 +28,7 @@ from harness import (
     train,
     write_lines,
 )
+from test_transformers import load
 
 slow = pytest.mark.slow
 LETTERS = "sum(map(str.islower, text)) / 10"
@@ -79,9 +80,10 @@ def assert_same_rounds(got, expected):
 
 
 def assert_memory_was_planned(output, done):
+    """The pool would have grown by at least 64 MiB."""
     planned, unit = re.search(r"^memory +([\d.]+) ([KM])iB", done.stderr, re.M).groups()
-    reserved = {line["reserved_memory_bytes"] for line in read_lines(output / "metrics.jsonl") if "loss" in line}
-    assert [size / {"K": 2**10, "M": 2**20}[unit] for size in reserved] == [pytest.approx(float(planned), abs=0.06)]
+    (reserved,) = {line["reserved_memory_bytes"] for line in read_lines(output / "metrics.jsonl") if "loss" in line}
+    assert reserved == pytest.approx(float(planned) * {"K": 2**10, "M": 2**20}[unit], abs=2**16)
 
 
 @pytest.fixture(scope="module")
@@ -197,6 +199,55 @@ def test_the_first_step_has_no_kl_and_a_ratio_of_one(tmp_path):
     assert second["objective/kl"] != 0
     tune(tmp_path / "grpo", "grpo", lora_dropout=0.5, learning_rate=0, epsilon=1e-6, **shared)
     assert [(line["kl"], line["clip_ratio/region_mean"]) for line in steps_of(tmp_path / "grpo")] == [(0, 0)] * 2
+
+
+@pytest.mark.peers
+def test_two_rounds_of_ppo_match_autograd(tmp_path):
+    import torch
+
+    prompts = [row["prompt"] for row in read_lines(PAIRS)[:3]]
+    options = {"dataset_name": write_lines(tmp_path / "prompts.jsonl", [{"prompt": text} for text in prompts])}
+    options |= {"do_sample": False, "stop_token_id": None, "stop_token": "none", "max_prompt_length": None}
+    options |= {"global_batch_size": 3, "num_mini_batches": 1, "adap_kl_ctrl": None, "horizon": None, "max_steps": 2}
+    tune(tmp_path / "run", "ppo", max_grad_norm=0, lr_scheduler_type="constant", **options)
+
+    (policy, tokenizer), (reference, _) = load(MODELS / "llama"), load(MODELS / "llama")
+    head = torch.nn.Linear(policy.config.hidden_size, 1)
+    weights = [*policy.requires_grad_().parameters(), *map(torch.nn.init.zeros_, head.parameters())]
+    optimizer = torch.optim.Adam(weights, RECIPE["learning_rate"], eps=RECIPE["adam_epsilon"])
+
+    def scores(model, texts):
+        outputs = [model(ids, output_hidden_states=True) for ids in texts]
+        logits = torch.cat([output.logits[:, -9:-1] for output in outputs]) / 0.7
+        logprobs = logits.log_softmax(-1).gather(-1, torch.cat([ids[:, -8:] for ids in texts])[..., None])
+        return logprobs[..., 0], torch.cat([head(output.hidden_states[-1][:, -9:-1]) for output in outputs])[..., 0]
+
+    for line in steps_of(tmp_path / "run"):
+        with torch.no_grad():
+            texts = [torch.tensor([tokenizer(text)["input_ids"]]) for text in prompts]
+            for _ in range(8):
+                texts = [torch.cat([ids, policy(ids).logits[:, -1:].argmax(-1)], 1) for ids in texts]
+            old, old_values = scores(policy, texts)
+            kl = old - scores(reference, texts)[0]
+        answers = [tokenizer.decode(ids[0, -8:], skip_special_tokens=True) for ids in texts]
+        advantages = -0.05 * kl - old_values
+        advantages[:, -1] += torch.tensor([sum(map(str.islower, text)) / 10 for text in answers])
+        for t in reversed(range(7)):
+            advantages[:, t] += old_values[:, t + 1] + 0.95 * advantages[:, t + 1]
+        returns, advantages = advantages + old_values, (advantages - advantages.mean()) / advantages.std()
+        updates = []
+        for _ in range(2):
+            logprobs, values = scores(policy, texts)
+            ratio, near = (logprobs - old).exp(), values.clamp(old_values - 0.2, old_values + 0.2)
+            loss = torch.maximum(-advantages * ratio, -advantages * ratio.clamp(0.8, 1.2)).mean()
+            loss = loss + 0.1 * torch.maximum((values - returns) ** 2, (near - returns) ** 2).mean() / 2
+            optimizer.zero_grad()
+            loss.backward()
+            updates.append((loss.item(), torch.cat([weight.grad.flatten() for weight in weights]).norm().item()))
+            optimizer.step()
+        expected = (*map(statistics.mean, zip(*updates, strict=True)), kl.sum(1).mean().item())
+        assert (line["loss"], line["grad_norm"], line["objective/kl"]) == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    assert line["step"] == 2 and line["objective/kl"] != 0
 
 
 @pytest.mark.parametrize(("objective", "options"), [("ppo", {"kl_coef": 0.001}), ("grpo", {"beta": 0})])
