@@ -1,13 +1,17 @@
-"""Writes what both sides of tools/benchmark train on: FOLDER/model, with random weights, and FOLDER/pairs.jsonl."""
+"""Writes what both sides of tools/benchmark train on, and prints its sizes as JSON.
+
+FOLDER gets model and reward-model, with random weights, and pairs, prompts, rankings and unshared-rankings as .jsonl.
+"""
 
 import argparse
 import json
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from statistics import NormalDist
+from typing import Any
 
 import torch
 import transformers
@@ -22,6 +26,8 @@ ANSWER_LENGTHS = (1, 23, 55, 106, 190, 288, 400, 520, 960)
 ANSWER_CORRELATION = 0.6
 # Each is one token, with the space before it.
 WORDS = ("the", "of", "and", "water", "light", "small", "model", "house", "runs", "over", "green", "time", "with")
+RANKING_PROMPT_LENGTH = 768
+RANKING_REPLY_LENGTHS = (48, 64, 80, 60)
 
 
 def text_at(quantile: float, octiles: tuple[int, ...], generator: random.Random) -> str:
@@ -67,16 +73,59 @@ def select(pairs: Iterator[Pair], count: int, max_length: int, length: Callable[
     )
     selected = list(islice(fitting, count))
     if len(selected) < count:
-        sys.exit(f"only {len(selected)} pairs fit {max_length} tokens: lower --pairs")
+        sys.exit(f"only {len(selected)} pairs fit {max_length} tokens: lower --pairs or --steps")
     return selected
+
+
+def write_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def write_rankings(folder: Path, count: int) -> None:
+    """The same texts twice. Only a row's prompt is shared, so in the second file that is the first word alone."""
+    generator = random.Random(0)
+
+    def words(length: int) -> str:
+        return "".join(f" {word}" for word in generator.choices(WORDS, k=length))
+
+    rows = [
+        (words(1), words(RANKING_PROMPT_LENGTH - 1), [words(length) for length in RANKING_REPLY_LENGTHS])
+        for _ in range(count)
+    ]
+    shared = ({"prompt": first + rest, "replies": replies} for first, rest, replies in rows)
+    unshared = ({"prompt": first, "replies": [rest + reply for reply in replies]} for first, rest, replies in rows)
+    write_lines(folder / "rankings.jsonl", shared)
+    write_lines(folder / "unshared-rankings.jsonl", unshared)
+
+
+def write_models(folder: Path, name: str, tokenizer: Any) -> dict[str, int]:
+    """Returns the sizes that decoding's limit follows from."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder / "model")
+    tokenizer.save_pretrained(folder / "model")
+
+    config.num_labels, config.pad_token_id = 1, tokenizer.pad_token_id
+    classifier = transformers.AutoModelForSequenceClassification.from_config(config, dtype=torch.bfloat16)
+    classifier.save_pretrained(folder / "reward-model")
+    tokenizer.save_pretrained(folder / "reward-model")
+
+    heads = config.num_attention_heads
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return {
+        "matrix_weights": sum(part.weight.numel() for part in model.modules() if isinstance(part, torch.nn.Linear)),
+        "query_values": config.num_hidden_layers * heads * head_size,
+        "key_values": config.num_hidden_layers * getattr(config, "num_key_value_heads", heads) * head_size,
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", required=True)
-    parser.add_argument("--pairs", type=int, required=True)
-    parser.add_argument("--max_length", type=int, required=True)
+    for count in ("--pairs", "--prompts", "--rankings", "--max_length"):
+        parser.add_argument(count, type=int, required=True)
     parser.add_argument("--data", type=Path)
     arguments = parser.parse_args()
 
@@ -85,20 +134,25 @@ def main() -> None:
     def length(messages: Messages, opens_answer: bool = False) -> int:
         return len(tokenizer.apply_chat_template(messages, add_generation_prompt=opens_answer, return_dict=False))
 
-    source = pairs_in(arguments.data) if arguments.data else generated_pairs()
-    pairs = select(source, arguments.pairs, arguments.max_length, length)
-    (arguments.folder / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    def prompt_length(pair: Pair) -> int:
+        return length(pair["prompt"], opens_answer=True)
 
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.from_pretrained(arguments.model)
-    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(
-        arguments.folder / "model"
-    )
-    tokenizer.save_pretrained(arguments.folder / "model")
+    source = pairs_in(arguments.data) if arguments.data else generated_pairs()
+    selected = select(source, max(arguments.pairs, arguments.prompts), arguments.max_length, length)
+    pairs = selected[: arguments.pairs]
+    # TRL pads a step's prompts to the longest, so it is given neighbours in length.
+    prompts = sorted(selected[: arguments.prompts], key=prompt_length)
+    write_lines(arguments.folder / "pairs.jsonl", pairs)
+    write_lines(arguments.folder / "prompts.jsonl", ({"prompt": pair["prompt"]} for pair in prompts))
+    write_rankings(arguments.folder, arguments.rankings)
 
     sides = [[length(pair["prompt"] + pair[side]) for side in ("chosen", "rejected")] for pair in pairs]
-    packed = sum(map(sum, sides)) - sum(length(pair["prompt"], opens_answer=True) for pair in pairs)
-    print(f"{packed:,} tokens with each prompt counted once; {sum(2 * max(both) for both in sides):,} as padded pairs")
+    sizes = {
+        "packed_tokens": sum(map(sum, sides)) - sum(map(prompt_length, pairs)),
+        "padded_tokens": sum(2 * max(both) for both in sides),
+        "prompt_lengths": list(map(prompt_length, prompts)),
+    }
+    print(json.dumps(sizes | write_models(arguments.folder, arguments.model, tokenizer)))
 
 
 if __name__ == "__main__":

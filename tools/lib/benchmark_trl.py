@@ -4,6 +4,8 @@ The settings are the fastest of those tried; docs/benchmark.md lists the others.
 """
 
 import json
+import runpy
+import shlex
 import sys
 import time
 from pathlib import Path
@@ -19,15 +21,21 @@ from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
 # Recipe keys that TRL reads under the same name.
 SHARED_KEYS = (
-    "beta",
     "learning_rate",
     "logging_steps",
     "lr_scheduler_type",
-    "max_length",
     "max_steps",
     "output_dir",
     "save_strategy",
 )
+OBJECTIVE_KEYS = {
+    "orpo": ("beta", "max_length"),
+    "dpo": ("beta", "max_length"),
+    "reward": ("max_length",),
+    "grpo": ("num_generations", "max_completion_length"),
+}
+# A CPU is saturated by one pair, and a second only adds padding. GRPO's samples are shorter, and all of one length.
+CPU_MICRO_BATCH = {"orpo": 1, "dpo": 1, "reward": 1, "grpo": 4}
 
 
 def now() -> float:
@@ -60,6 +68,28 @@ class TimedDPOTrainer(trl.DPOTrainer):  # type: ignore[misc]
         return scores
 
 
+class TimedGRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
+    """Times sampling, and casts each weight to bf16 once a rollout, where TRL would cast it for every token."""
+
+    def _generate_single_turn(self, *arguments: Any, **keywords: Any) -> Any:
+        start = now()
+        # Autocast keeps its casts until the outermost context ends.
+        with torch.autocast(self.accelerator.device.type, torch.bfloat16, enabled=self.args.bf16):
+            samples = super()._generate_single_turn(*arguments, **keywords)
+        self._metrics["train"]["sampling_seconds"].append(now() - start)
+        return samples
+
+
+def reward_function(command: str) -> Any:
+    """The `reward` of the program that preftune runs, which TRL calls in its own process."""
+    reward = runpy.run_path(shlex.split(command)[-1])["reward"]
+
+    def rewards(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
+        return [reward(messages[0]["content"], None) for messages in completions]
+
+    return rewards
+
+
 def adapter_config(recipe: dict[str, Any]) -> Any:
     if not recipe.get("use_peft"):
         return None
@@ -72,12 +102,11 @@ def adapter_config(recipe: dict[str, Any]) -> Any:
     )
 
 
-def main() -> None:
-    recipe = json.loads(Path(sys.argv[1]).read_text())
+def common_settings(recipe: dict[str, Any]) -> dict[str, Any]:
     on_cpu = recipe["device"] == "cpu"
-    # A CPU is saturated by one pair, and a second only adds padding. A GPU needs the whole step at once.
-    micro_batch = 1 if on_cpu else recipe["global_batch_size"]
-    settings = {key: recipe[key] for key in SHARED_KEYS} | {
+    # A GPU needs the whole step at once.
+    micro_batch = CPU_MICRO_BATCH[recipe["objective"]] if on_cpu else recipe["global_batch_size"]
+    return {key: recipe[key] for key in SHARED_KEYS + OBJECTIVE_KEYS[recipe["objective"]]} | {
         "per_device_train_batch_size": micro_batch,
         "gradient_accumulation_steps": recipe["global_batch_size"] // micro_batch,
         "train_sampling_strategy": "sequential",
@@ -88,25 +117,41 @@ def main() -> None:
         "disable_tqdm": True,
         "report_to": "none",
     }
-    if recipe["objective"] == "orpo":
-        trainer_type, config = ORPOTrainer, ORPOConfig(**settings, remove_unused_columns=False)
-    else:
-        # Precomputing saves a copy of the model, but TRL does it in fp32 whatever the precision.
-        precompute = recipe["precision"] == "fp32"
-        trainer_type, config = TimedDPOTrainer, trl.DPOConfig(**settings, precompute_ref_log_probs=precompute)
 
+
+def trainer_for(recipe: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The trainer's class, and the arguments that depend on the objective."""
+    settings = common_settings(recipe)
+    match recipe["objective"]:
+        case "orpo":
+            return ORPOTrainer, {"args": ORPOConfig(**settings, remove_unused_columns=False)}
+        case "dpo":
+            # Precomputing saves a copy of the model, but TRL does it in fp32 whatever the precision.
+            return TimedDPOTrainer, {"args": trl.DPOConfig(**settings, precompute_ref_log_probs=not settings["bf16"])}
+        case "reward":
+            return trl.RewardTrainer, {"args": trl.RewardConfig(**settings)}
+        case _:
+            generation = {"use_cache": True, "min_new_tokens": recipe["min_new_tokens"]}
+            config = trl.GRPOConfig(**settings, shuffle_dataset=False, generation_kwargs=generation)
+            return TimedGRPOTrainer, {"args": config, "reward_funcs": reward_function(recipe["reward_command"])}
+
+
+def main() -> None:
+    recipe = json.loads(Path(sys.argv[1]).read_text())
+    trainer_type, arguments = trainer_for(recipe)
     folder, timer = recipe["model_name_or_path"], StepTimer()
     adapter = adapter_config(recipe)
     # A frozen base needs no master weights. PEFT keeps the adapters in fp32.
-    dtype = torch.bfloat16 if adapter and settings["bf16"] else torch.float32
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="sdpa")
+    dtype = torch.bfloat16 if adapter and recipe["precision"] == "bf16" else torch.float32
+    scalar = recipe["objective"] == "reward"
+    model_type = transformers.AutoModelForSequenceClassification if scalar else transformers.AutoModelForCausalLM
     trainer = trainer_type(
-        model=model,
-        args=config,
+        model=model_type.from_pretrained(folder, dtype=dtype, attn_implementation="sdpa"),
         train_dataset=datasets.Dataset.from_json(recipe["dataset_name"], cache_dir=recipe["output_dir"]),
         processing_class=transformers.AutoTokenizer.from_pretrained(folder),
         callbacks=[timer],
         peft_config=adapter,
+        **arguments,
     )
     # PEFT would widen each adapter's input to fp32, only for autocast to narrow it again.
     with disable_input_dtype_casting(trainer.model):
