@@ -69,13 +69,24 @@ class TimedDPOTrainer(trl.DPOTrainer):  # type: ignore[misc]
 
 
 class TimedGRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
-    """Times sampling, and casts each weight to bf16 once a rollout, where TRL would cast it for every token."""
+    """Times sampling. In bf16 it samples from a bf16 copy, where TRL would cast every weight for every token."""
+
+    model_wrapped: Any  # What TRL samples from.
+
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.sampler = self.model
+        if self.args.bf16:
+            self.sampler = type(self.model).from_pretrained(self.model.name_or_path, dtype=torch.bfloat16)
+            self.sampler.to(self.accelerator.device)
 
     def _generate_single_turn(self, *arguments: Any, **keywords: Any) -> Any:
         start = now()
-        # Autocast keeps its casts until the outermost context ends.
-        with torch.autocast(self.accelerator.device.type, torch.bfloat16, enabled=self.args.bf16):
-            samples = super()._generate_single_turn(*arguments, **keywords)
+        if self.sampler is not self.model:
+            self.sampler.load_state_dict(self.model.state_dict())
+        trained, self.model_wrapped = self.model_wrapped, self.sampler
+        samples = super()._generate_single_turn(*arguments, **keywords)
+        self.model_wrapped = trained
         self._metrics["train"]["sampling_seconds"].append(now() - start)
         return samples
 
