@@ -140,6 +140,17 @@ std::optional<int32_t> end_of_turn(const ChatTemplate& chat_template, const Toke
 
 void assign_role(ModelFiles& files, const char* role, const std::string& token) { set_role(files, role, token); }
 
+void pin_tokenizer_pipeline(ModelFiles& files) {
+  Json config = json_of(files, kTokenizerConfigFile);
+  config["tokenizer_class"] = "PreTrainedTokenizerFast";
+  // That class would otherwise add token_type_ids, which decoders do not take.
+  config["model_input_names"] = {"input_ids", "attention_mask"};
+  // It would also rebuild the post-processor from these.
+  config.erase("add_bos_token");
+  config.erase("add_eos_token");
+  store_json(files, kTokenizerConfigFile, config);
+}
+
 std::optional<int32_t> settle_padding(ModelFiles& files, const Tokenizer& tokenizer, const ChatTemplate* chat_template,
                                       int64_t limit) {
   const Ids last = last_tokens(files, tokenizer, chat_template);

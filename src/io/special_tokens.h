@@ -26,4 +26,8 @@ void assign_role(ModelFiles& files, const char* role, const std::string& token);
 std::optional<int32_t> settle_padding(ModelFiles& files, const Tokenizer& tokenizer, const ChatTemplate* chat_template,
                                       int64_t limit);
 
+// Makes transformers' AutoTokenizer follow tokenizer.json as we do. For a named class it builds a pipeline of its own,
+// and a reward model would then score other tokens than it was trained on.
+void pin_tokenizer_pipeline(ModelFiles& files);
+
 }  // namespace preftune

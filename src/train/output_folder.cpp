@@ -83,11 +83,11 @@ void OutputFolder::check_usable() const {
   std::vector<fs::path> replaced = list_checkpoints(folder);
   replaced.push_back(folder);
   const ModelSettings& model = settings_.job.model;
-  for (const std::string& input :
-       {model.name_or_path, model.lora.model_dir, model.tokenizer_name_or_path, settings_.job.reference_name_or_path}) {
+  const JobSettings& job = settings_.job;
+  for (const std::string& input : {model.name_or_path, model.lora.model_dir, model.tokenizer_name_or_path,
+                                   job.reference_name_or_path, job.online ? job.online->rewards.model_path : ""}) {
     if (std::ranges::none_of(replaced, [&](const fs::path& path) { return same_folder(path, input); })) continue;
-    throw InputError("output_dir {} would replace {}, which is part of the model to be tuned. Choose another.",
-                     folder.string(), input);
+    throw InputError("output_dir {} would replace {}, which this job reads. Choose another.", folder.string(), input);
   }
   if (settings_.overwrite_output_dir || continues_own_run()) return;
   const bool has_model = holds_model_weights(folder);

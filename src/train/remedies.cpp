@@ -20,7 +20,7 @@ struct Change {
 
 bool pins_something(const LayoutSettings& layout) {
   return layout.tensor || layout.zero_stage || layout.zero_group || layout.recompute || layout.micro_batch_tokens ||
-         layout.logit_chunk || !layout.sequence_parallel;
+         layout.logit_chunk || !layout.sequence_parallel || layout.concurrent_samples || layout.gathers_to_sample;
 }
 
 void use_lora(PlannedJob& job) {
@@ -73,7 +73,7 @@ std::vector<std::string> remedies(const PlannedJob& job, const Machine& machine)
   for (PlannedJob shorter = job; shorter.workload.longest_text / 2 >= kShortestText;) {
     shorter.workload = shorter.workload.cut_to(shorter.workload.longest_text / 2);
     if (!can_fit(shorter, machine)) continue;
-    found.push_back(fmt::format("max_length {}", shorter.workload.longest_text));
+    found.push_back(shorter.workload.limits());
     break;
   }
   // Ranks that share a host's memory gain nothing from company.
