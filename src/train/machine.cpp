@@ -91,7 +91,7 @@ int64_t Machine::overhead(int groups) const {
 Machine cpu_machine() {
   return {.name = "CPU",
           .gpu = false,
-          .memory = host_memory_bytes(),
+          .memory = host_memory_bytes() / 16 * 15,  // The rest is for the programs, their rows and the system.
           .rates = {2e11, 1e11, 1e10, 1e10, 2e-6},
           .in_node = {2e9, 2e-5, false},
           .between_nodes = {1e9, 5e-5, false}};

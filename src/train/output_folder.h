@@ -40,6 +40,7 @@ class OutputFolder {
   const World& world_;
   const TrainSettings& settings_;
   std::optional<Checkpoint> resumed_;
+  std::filesystem::path resumed_from_;  // The folder that holds it.
 };
 
 }  // namespace preftune

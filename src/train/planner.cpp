@@ -15,7 +15,6 @@ namespace {
 
 // The estimates are rough, so a simpler layout wins unless another is this much faster.
 constexpr double kWorthwhileGain = 1.03;
-
 constexpr int64_t kSmallestLogitChunk = 256;
 
 // The first rank has the largest share of everything, except perhaps of the key-value heads.
@@ -45,24 +44,19 @@ class Candidate {
     return attempt(passes.back());
   }
 
-  // If leanest() fits.
-  Trial fastest(Trial best) {
+  // If leanest() fits. Each way to recompute gets the largest micro-batches that fit.
+  Trial fastest() {
+    const auto fits = [&](const Layout& pass) { return attempt(pass).needed() <= machine_.memory; };
+    std::optional<Trial> best;
     for (const Recompute recompute : recomputations()) {
       const std::vector<Layout> passes = passes_with(recompute);
-      for (const Layout& pass : passes) {
-        const Trial trial = attempt(pass);
-        if (trial.needed() > machine_.memory) {
-          if (&pass == &passes.front() && attempt(passes.back()).needed() > machine_.memory) break;
-          continue;
-        }
-        if (trial.usage.step_seconds <=
-            best.usage.step_seconds * (recompute < best.layout.recompute ? kWorthwhileGain : 1))
-          best = trial;
-        if (&pass == &passes.front()) return best;  // More recomputation can only be slower.
-        break;
-      }
+      if (!fits(passes.front()) && !fits(passes.back())) continue;
+      const auto largest = std::ranges::find_if(passes, fits);
+      const Trial trial = attempt(*largest);
+      if (!best || kWorthwhileGain * trial.usage.step_seconds < best->usage.step_seconds) best = trial;
+      if (largest == passes.begin()) break;  // More recomputation can only be slower.
     }
-    return best;
+    return best.value();
   }
 
  private:
@@ -175,7 +169,7 @@ Plan make_plan(const PlannedJob& job, const Machine& machine) {
     const Trial leanest = candidate.leanest();
     if (leanest.needed() < least) plan.chosen = leanest;
     least = std::min(least, leanest.needed());
-    if (leanest.needed() <= machine.memory) plan.runners_up.insert(plan.runners_up.begin(), candidate.fastest(leanest));
+    if (leanest.needed() <= machine.memory) plan.runners_up.insert(plan.runners_up.begin(), candidate.fastest());
   }
   plan.fits = !plan.runners_up.empty();
   if (!plan.fits) return plan;

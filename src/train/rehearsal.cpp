@@ -215,9 +215,10 @@ Rehearsal::Cost Rehearsal::cost_of(const std::function<void()>& work) {
   return Cost{backend().seconds(), tensor_traffic_, data_traffic_} - before;
 }
 
+// Below 1 where the usual rows of a step are less than the worst micro-batch.
 double Rehearsal::micro_batches_in(int64_t batch_rows, const Rows& each) const {
-  return std::max(1.0, static_cast<double>(ceil_div(batch_rows, layout_.data)) * job_.workload.mean_row /
-                           static_cast<double>(each.tokens_of_rank));
+  return static_cast<double>(ceil_div(batch_rows, layout_.data)) * job_.workload.mean_row /
+         static_cast<double>(each.tokens_of_rank);
 }
 
 // Of a whole batch.

@@ -137,7 +137,7 @@ void Trainer::check_best_model() {
     const std::optional<int64_t> step = best_.step();
     if (!settings_.best.load_at_end || !step || std::filesystem::exists(output_.earlier_checkpoint(*step))) return;
     throw InputError("the best model so far was in {}, which is gone. Restore it, or unset load_best_model_at_end.",
-                     output_.earlier_checkpoint(*step).lexically_normal().string());
+                     output_.earlier_checkpoint(*step).string());
   });
 }
 
@@ -187,7 +187,7 @@ void Trainer::run(const std::string& recipe) {
   runtime_.announce();
   log_info("memory     {} of {} reserved on each rank", format_bytes(runtime_.device().pool().reserved_bytes()),
            format_bytes(runtime_.machine().memory));
-  log_info("training   {}: {} of {} ({:.3g} epochs), into {}", identity_.objective,
+  log_info("training   {}: {} of {} (to epoch {:.3g}), into {}", identity_.objective,
            counted(calendar_.total_steps(), "step"), counted(batch_size_, settings_.job.online ? "sample" : "row"),
            calendar_.epoch_at(calendar_.total_steps()), settings_.output_dir.string());
   if (settings_.job.router_aux_loss_coef > 0 && source_.config.experts.count == 0) {

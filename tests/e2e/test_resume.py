@@ -89,7 +89,7 @@ def test_an_interrupted_reference_pass_goes_on_where_it_was(tmp_path, unbroken):
     assert "rank-00000.h5" in the_error(done)
     assert "scoring 5 batches" in done.stderr
     assert not list(tmp_path.glob("checkpoint-*"))
-    assert "scoring 1 batches" in train(tmp_path, resume_from_checkpoint="auto", **RUN).stderr
+    assert "scoring 1 batch\n" in train(tmp_path, resume_from_checkpoint="auto", **RUN).stderr
     assert_same_run(tmp_path, unbroken)
     assert not (tmp_path / "reference-scores").exists()
 

@@ -153,10 +153,9 @@ def load(folder, **options):
 
 
 def tokenizer_of(folder):
-    """By tokenizer.json as it stands: AutoTokenizer replaces the tiny models' tokenizer by some families' own."""
-    from transformers import PreTrainedTokenizerFast
+    from transformers import AutoTokenizer
 
-    return PreTrainedTokenizerFast.from_pretrained(folder)
+    return AutoTokenizer.from_pretrained(folder)
 
 
 def their_rewards(model, folder, batched=True):
