@@ -191,17 +191,18 @@ Rehearsal::Rehearsal(const PlannedJob& job, const Machine& machine, const Layout
     at_rest_.trained_parameters += tensor.rows() * tensor.cols();
 }
 
-// The most tokens, with as many of them as can be in answers.
-Rehearsal::Rows Rehearsal::worst_micro_batches(int64_t most_rows) const {
+// The most tokens, all of which but a prompt of up to this length are in answers.
+Rehearsal::Rows Rehearsal::worst_micro_batches(int64_t most_rows, int64_t prompt) const {
   const Workload& workload = job_.workload;
   const int64_t longest = workload.longest_row;
   const int64_t tokens = std::min(most_rows * longest, std::max(layout_.micro_batch_tokens, longest));
   const int64_t count = workload.uniform ? tokens / longest : ceil_div(tokens, longest);
   const int64_t length = std::max(workload.answers + 1, std::min(longest, tokens / count));
 
-  auto row = std::make_unique<Row>(Row{.prompt = {0}, .reference = std::vector<float>(workload.answers)});
+  prompt = std::min(prompt, length - workload.answers);
+  auto row = std::make_unique<Row>(Row{.prompt = Tokens(prompt), .reference = std::vector<float>(workload.answers)});
   for (int64_t i = 0; i < workload.answers; ++i)
-    row->answers.emplace_back(split(length - 1, workload.answers, i).size());
+    row->answers.emplace_back(split(length - prompt, workload.answers, i).size());
   row->ranked = workload.answers > 2;
   row->mismatched = row.get();
   if (job_.settings.job.online) imagine_samples(*row);
@@ -281,8 +282,12 @@ Rehearsal::Cost Rehearsal::take_round() {
   if (!learner_) return cost;
   const int passes = scores_before_updates(online, *objective_) + objective_->needs_reference();
   if (passes > 0) cost = cost + read(objective_->reading()) * passes;
-  return cost + update(online.mini_batch(workload.batch_rows, 0).size()) *
-                    static_cast<double>(online.epochs * online.updates_in_epoch(workload.batch_rows));
+  const int64_t mini_batch = online.mini_batch(workload.batch_rows, 0).size();
+  // Long prompts need less memory than long answers do, but they leave other gaps.
+  const Rows prompted =
+      worst_micro_batches(most_rows_of_rank(job_, layout_, mini_batch), workload.longest_text - workload.new_tokens);
+  learner_->update(*objective_, prompted.batch, RandomStream(0), 0);
+  return cost + update(mini_batch) * static_cast<double>(online.epochs * online.updates_in_epoch(workload.batch_rows));
 }
 
 void Rehearsal::begin(const Layout& layout) {
