@@ -22,6 +22,8 @@ constexpr auto kOnline = std::to_array<Option>({
     {"reward_model_max_length", kSize, "auto", kRecipe,
      "The longest text that it reads, in its own tokens. auto: twice max_prompt_length plus twice "
      "max_completion_length.", "auto", "", "ppo grpo"},
+    {"reward_model_chat_template", kText, "", kRecipe, "A Jinja file, in place of the reward model's own template.", "",
+     "", "ppo grpo"},
     {"reward_model_load_in_4bit", kBoolean, "false", kRecipe, "Quantise the reward model while it loads.", "", "",
      "ppo grpo"},
     {"reward_command", kText, "", kRecipe,
@@ -64,6 +66,7 @@ RewardSettings reward_settings(const Options& options) {
   RewardSettings settings{
       .model_path = options.text("reward_model_path"),
       .model_max_length = options.integer_unless_auto("reward_model_max_length"),
+      .model_chat_template = options.text("reward_model_chat_template"),
       .model_in_4bit = options.boolean("reward_model_load_in_4bit"),
       .program = {options.text("reward_command"), static_cast<int>(options.integer("reward_workers")),
                   options.number("reward_timeout")}};
@@ -73,7 +76,7 @@ RewardSettings reward_settings(const Options& options) {
     if (options.command() != kTrain && options.command() != kEval) return settings;
     throw InputError("{} needs a reward. Set reward_model_path, reward_command, or both.", options.text("objective"));
   }
-  for (const char* name : {"reward_model_max_length", "reward_model_load_in_4bit"}) {
+  for (const char* name : {"reward_model_max_length", "reward_model_chat_template", "reward_model_load_in_4bit"}) {
     if (!has_model && options.changed(name)) options.refuse(name, "but there is no reward_model_path. Remove it.");
   }
   for (const char* name : {"reward_workers", "reward_timeout"}) {

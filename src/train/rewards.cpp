@@ -9,9 +9,12 @@ namespace preftune {
 std::optional<ModelSource> open_reward_model(const World& world, const JobSettings& settings, ModelParts parts) {
   if (!settings.online || settings.online->rewards.model_path.empty()) return std::nullopt;
   const RewardSettings& rewards = settings.online->rewards;
-  ModelSource source = open_model(
-      world, {.name_or_path = rewards.model_path, .load_in_4bit = rewards.model_in_4bit, .heads = Heads::kReward},
-      parts);
+  ModelSource source = open_model(world,
+                                  {.name_or_path = rewards.model_path,
+                                   .chat_template = rewards.model_chat_template,
+                                   .load_in_4bit = rewards.model_in_4bit,
+                                   .heads = Heads::kReward},
+                                  parts);
   world.together([&] { source.check_length(rewards.model_max_length.value_or(0), "reward_model_max_length"); });
   return source;
 }

@@ -62,6 +62,7 @@ struct ModelSettings {
 struct RewardSettings {
   std::string model_path;  // Empty: there is no reward model.
   std::optional<int64_t> model_max_length;
+  std::filesystem::path model_chat_template;  // Empty: its own.
   bool model_in_4bit = false;
   double model_weight = 0;
   RewardCommandSettings program;  // Its command is empty if there is none.

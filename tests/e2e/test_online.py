@@ -324,6 +324,15 @@ def test_a_reward_model_reads_text_and_adds_to_the_program(tmp_path):
     assert len(set(expected)) > 2
 
 
+def test_a_reward_model_reads_the_sampled_turn_of_a_pair_of_conversations(tmp_path):
+    template = ROOT / "inputs/plain-chat.jinja"
+    options = {"dataset_name": ROOT / "inputs/demo/train.jsonl", "chat_template": template, "max_steps": 1}
+    options |= {"reward_command": None, "reward_model_path": MODELS / "llama-reward"}
+    assert "no chat template" in the_error(tune(tmp_path, "grpo", status=2, **options))
+    tune(tmp_path, "grpo", reward_model_chat_template=template, **options)
+    assert steps_of(tmp_path)[0]["frac_reward_zero_std"] == 0
+
+
 @pytest.mark.parametrize(
     ("fault", "sample", "layout", "words", "kept"),
     [
