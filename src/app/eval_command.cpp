@@ -6,9 +6,9 @@
 #include "train/job_rows.h"
 #include "train/load_dataset.h"
 #include "train/metrics_log.h"
-#include "train/planner.h"
+#include "train/online/rollouts.h"
+#include "train/plan/planner.h"
 #include "train/reference.h"
-#include "train/rollouts.h"
 #include "train/steps.h"
 
 namespace preftune {

@@ -1,9 +1,10 @@
 #include "app/commands.h"
 #include "app/plan_report.h"
 #include "app/read_settings.h"
+#include "base/log.h"
 #include "base/output.h"
-#include "train/remedies.h"
-#include "train/rewards.h"
+#include "train/online/rewards.h"
+#include "train/plan/remedies.h"
 
 namespace preftune {
 namespace {
@@ -41,6 +42,10 @@ void run_plan(const World& world, const Options& options) {
     settings = train_settings(options);
     machine = machine_of(options, settings.job.runtime);
   });
+  if (settings.job.data.shape == RowShape::kRanking && !options.given("max_replies")) {
+    log_info("rows       taken to be pairs. For rankings, set max_replies.");
+    settings.job.data.max_replies = 2;
+  }
   const ModelSource model = open_model(world, settings.job.model, ModelParts::kConfig);
   std::optional<Blueprint> reference;
   if (!settings.job.reference_name_or_path.empty()) {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "train/planner.h"
+#include "train/plan/planner.h"
 
 namespace preftune {
 

@@ -11,7 +11,7 @@
 #include "base/output.h"
 #include "data/json_lines.h"
 #include "data/splits.h"
-#include "train/planner.h"
+#include "train/plan/planner.h"
 #include "train/reward_model.h"
 
 namespace preftune {

@@ -1,6 +1,6 @@
 #include "train/steps.h"
 
-#include "train/rollouts.h"
+#include "train/online/rollouts.h"
 #include "train/sample_answers.h"
 
 namespace preftune {

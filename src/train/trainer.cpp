@@ -8,7 +8,7 @@
 #include "base/words.h"
 #include "text/template_clock.h"
 
-#include "train/online_steps.h"
+#include "train/online/online_steps.h"
 #include "train/reference.h"
 #include "train/saving.h"
 #include "train/stop_request.h"

@@ -10,7 +10,7 @@
 #include "train/calendar.h"
 #include "train/job_rows.h"
 #include "train/output_folder.h"
-#include "train/planner.h"
+#include "train/plan/planner.h"
 #include "train/steps.h"
 
 namespace preftune {

@@ -1,4 +1,4 @@
-#include "train/planner.h"
+#include "train/plan/planner.h"
 
 #include <gmock/gmock.h>
 

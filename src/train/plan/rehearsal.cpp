@@ -1,9 +1,9 @@
-#include "train/rehearsal.h"
+#include "train/plan/rehearsal.h"
 
 #include <algorithm>
 
 #include "generate/generator.h"
-#include "train/online_steps.h"
+#include "train/online/online_steps.h"
 #include "train/sample_answers.h"
 
 namespace preftune {
@@ -15,12 +15,6 @@ constexpr int64_t kEndlessBytes = int64_t{1} << 52;
 constexpr int64_t kGapsDivisor = 16;
 // With so many sequences a decode step is no longer bound by reading the weights, so more would only take memory.
 constexpr int64_t kEnoughSequences = 256;
-
-int64_t answers_in_row(const JobSettings& settings) {
-  const RowShape shape = objective_kind(settings.objective.name).shape;
-  if (shape == RowShape::kRanking) return settings.data.max_replies;
-  return shape == RowShape::kPair ? 2 : 1;
-}
 
 int64_t prompts_in_step(const PlannedJob& job) {
   return job.workload.batch_rows * job.workload.answers / job.settings.job.samples_per_row();
@@ -45,68 +39,6 @@ int64_t most_rows_of_rank(const PlannedJob& job, const Layout& layout, int64_t b
 }
 
 }  // namespace
-
-Workload Workload::at_most(const JobSettings& settings, int64_t batch_rows) {
-  if (settings.online) {
-    const int64_t prompt = settings.data.limits.prompt;
-    return {batch_rows / settings.online->group, 0, prompt, 0, static_cast<double>(prompt)};
-  }
-  const int64_t answers = answers_in_row(settings);
-  const int64_t longest = 1 + answers * (settings.data.limits.row - 1);
-  return {batch_rows, answers, longest, settings.data.limits.row, static_cast<double>(longest), true};
-}
-
-Workload Workload::of(const Dataset& rows, const Dataset* held_out, int64_t batch_rows) {
-  Workload workload{.batch_rows = std::min(batch_rows, std::ssize(rows.rows)),
-                    .mean_row = static_cast<double>(rows.tokens()) / static_cast<double>(rows.rows.size()),
-                    .held_out_rows = held_out == nullptr ? 0 : std::ssize(held_out->rows)};
-  const auto meet = [&](const Row& row) {
-    workload.answers = std::max(workload.answers, std::ssize(row.answers));
-    workload.longest_row = std::max(workload.longest_row, row.tokens());
-    for (const Tokens& answer : row.answers) {
-      workload.longest_text = std::max(workload.longest_text, std::ssize(row.prompt) + std::ssize(answer));
-    }
-  };
-  for (const Dataset* dataset : {&rows, held_out == nullptr ? &rows : held_out}) {
-    for (const Row& row : dataset->rows) {
-      meet(row);
-      if (row.mismatched != nullptr) meet(*row.mismatched);
-    }
-  }
-  return workload;
-}
-
-Workload Workload::with_samples(const JobSettings& settings, const ModelSource& model) const {
-  if (!settings.online) return *this;
-  const int64_t group = settings.online->group;
-  Workload workload = *this;
-  workload.new_tokens = settings.online->generation.max_new_tokens;
-  workload.longest_text = longest_row + workload.new_tokens;
-  model.check_length(workload.longest_text, "the sum of max_prompt_length and max_completion_length");
-  workload.answers = settings.divides_groups(model.config) ? 1 : group;
-  workload.batch_rows *= group / workload.answers;
-  workload.longest_row += workload.answers * workload.new_tokens;
-  workload.mean_row = static_cast<double>(workload.answers) *
-                      (mean_row / static_cast<double>(group) + static_cast<double>(workload.new_tokens));
-  return workload;
-}
-
-Workload Workload::cut_to(int64_t text) const {
-  Workload cut = *this;
-  cut.longest_text = text;
-  cut.longest_row = std::min(longest_row, 1 + answers * (text - 1));
-  if (new_tokens > 0) {
-    cut.new_tokens = std::max<int64_t>(1, new_tokens * text / longest_text);
-    cut.longest_row = text + (answers - 1) * cut.new_tokens;
-  }
-  cut.mean_row = std::min(mean_row, static_cast<double>(cut.longest_row));
-  return cut;
-}
-
-std::string Workload::limits() const {
-  if (new_tokens == 0) return fmt::format("max_length {}", longest_text);
-  return fmt::format("max_prompt_length {} with max_completion_length {}", longest_text - new_tokens, new_tokens);
-}
 
 std::optional<Blueprint> blueprint_of(const std::optional<ModelSource>& source) {
   return source ? std::optional(Blueprint(*source)) : std::nullopt;

@@ -1,4 +1,4 @@
-#include "train/rewards.h"
+#include "train/online/rewards.h"
 
 #include <algorithm>
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "train/rewards.h"
+#include "train/online/rewards.h"
 
 namespace preftune {
 

@@ -1,4 +1,4 @@
-#include "train/rollout_watch.h"
+#include "train/online/rollout_watch.h"
 
 #include <fmt/format.h>
 

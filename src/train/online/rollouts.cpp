@@ -1,4 +1,4 @@
-#include "train/rollouts.h"
+#include "train/online/rollouts.h"
 
 #include <algorithm>
 #include <array>

@@ -1,10 +1,10 @@
-#include "train/remedies.h"
+#include "train/plan/remedies.h"
 
 #include <fmt/format.h>
 
 #include <functional>
 
-#include "train/planner.h"
+#include "train/plan/planner.h"
 
 namespace preftune {
 namespace {

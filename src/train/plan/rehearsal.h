@@ -3,38 +3,14 @@
 
 #include <functional>
 #include <optional>
-#include <string>
+#include <vector>
 
 #include "train/learner.h"
 #include "train/machine.h"
+#include "train/plan/workload.h"
 #include "train/reward_model.h"
 
 namespace preftune {
-
-// The rows that a job will meet. A row's length counts its prompt once, and all its answers.
-struct Workload {
-  // Every row is as long as the limits allow.
-  static Workload at_most(const JobSettings& settings, int64_t batch_rows);
-  // `held_out` may be null.
-  static Workload of(const Dataset& rows, const Dataset* held_out, int64_t batch_rows);
-
-  // Where answers are sampled, the two above give only prompts. This adds the longest answers, and makes a row of each
-  // sample, or of each group that is not divided. Throws InputError if that is too long for the model.
-  Workload with_samples(const JobSettings& settings, const ModelSource& model) const;
-
-  // With lower limits on lengths, which limits() names.
-  Workload cut_to(int64_t text) const;
-  std::string limits() const;
-
-  int64_t batch_rows = 0;
-  int64_t answers = 0;  // In a row, at most.
-  int64_t longest_row = 0;
-  int64_t longest_text = 0;
-  double mean_row = 0;
-  bool uniform = false;  // So a micro-batch holds a whole number of the longest rows.
-  int64_t held_out_rows = 0;
-  int64_t new_tokens = 0;  // Of a sampled answer.
-};
 
 std::optional<Blueprint> blueprint_of(const std::optional<ModelSource>& source);
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "train/rehearsal.h"
+#include "train/plan/rehearsal.h"
 
 namespace preftune {
 

@@ -1,4 +1,4 @@
-#include "train/planner.h"
+#include "train/plan/planner.h"
 
 #include <fmt/ranges.h>
 
@@ -8,7 +8,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "train/remedies.h"
+#include "train/plan/remedies.h"
 
 namespace preftune {
 namespace {

@@ -1,4 +1,4 @@
-#include "train/online_steps.h"
+#include "train/online/online_steps.h"
 
 #include <algorithm>
 #include <cmath>

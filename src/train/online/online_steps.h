@@ -1,8 +1,8 @@
 // PPO's and GRPO's step, which is a round: sample, reward, score, judge, and then update once or several times.
 #pragma once
 
-#include "train/rollout_watch.h"
-#include "train/rollouts.h"
+#include "train/online/rollout_watch.h"
+#include "train/online/rollouts.h"
 #include "train/steps.h"
 
 namespace preftune {
