@@ -42,8 +42,8 @@ int64_t choose_batch_size(const World& world, const TrainSettings& settings, con
 std::string headline(const Metrics& metrics, const std::string& prefix) {
   if (metrics.contains(prefix + "completions/mean_length")) {
     std::string text = fmt::format("reward {:.4f}", metrics.at(prefix + "reward"));
-    for (const char* name : {"objective/kl", "kl"}) {
-      if (metrics.contains(prefix + name)) text += fmt::format("  KL {:.4f}", metrics.at(prefix + name));
+    for (const auto& [name, unit] : {std::pair{"objective/kl", "an answer"}, {"kl", "a token"}}) {
+      if (metrics.contains(prefix + name)) text += fmt::format("  KL {:.4f} {}", metrics.at(prefix + name), unit);
     }
     return fmt::format("{}  length {:.1f}", text, metrics.at(prefix + "completions/mean_length"));
   }

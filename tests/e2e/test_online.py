@@ -362,6 +362,11 @@ def test_a_slow_program_is_not_taken_for_a_stuck_rank(tmp_path):
     assert read_lines(tmp_path / "metrics.jsonl")[0]["reward_seconds"] >= 8
 
 
+def test_shared_prompts_do_not_make_the_planner_recompute(tmp_path):
+    log = tune(tmp_path, "grpo", global_batch_size=8, num_generations=8, max_prompt_length=64, max_steps=1).stderr
+    assert "recompute none" in log
+
+
 def test_an_automatic_batch_is_rounded_up_to_whole_groups(tmp_path):
     log = tune(tmp_path, "grpo", global_batch_size=None, num_generations=3, max_steps=1).stderr
     assert "rounded up from 8 to 9 samples" in log

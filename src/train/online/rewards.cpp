@@ -36,7 +36,7 @@ Rewards::Rewards(const Runtime& runtime, const JobSettings& settings, const std:
   }
   if (!model) return;
   const RewardModelSettings scoring = reward_model_settings(settings, model->config);
-  log_info("reward     {:g} x this model, which reads up to {} tokens of a text:", settings_.model_weight,
+  log_info("reward     {:g} x {}, which reads up to {} tokens of a text", settings_.model_weight, model->name,
            format_count(scoring.limits.row));
   model_.emplace(runtime.place(), Blueprint(*model), scoring);
   model_->load(runtime, *model);
