@@ -3,6 +3,7 @@
 #include "app/read_settings.h"
 #include "base/log.h"
 #include "base/output.h"
+#include "cpu/cpu_backend.h"
 #include "train/online/rewards.h"
 #include "train/plan/remedies.h"
 
@@ -30,6 +31,8 @@ DType precision_on(const Machine& machine, const RuntimeSettings& runtime) {
   if (runtime.precision == DType::kBf16 && !machine.runs_bf16) {
     throw InputError("the {} cannot compute in bf16. Set precision to auto, fp16 or fp32.", machine.name);
   }
+  // For CPUs, the nodes are taken to be like this host.
+  if (!machine.gpu && !runtime.precision && !make_cpu_backend(1)->info().fast_bf16) return DType::kFp32;
   return runtime.precision.value_or(machine.runs_bf16 ? DType::kBf16 : DType::kFp16);
 }
 

@@ -79,9 +79,12 @@ std::string PlanReport::text() const {
   line("activations", activations_of(usage));
   line("total", usage.peak);
   line("room for gaps", usage.reserve - usage.peak);
-  if (trial.overhead > 0) line("CUDA and NCCL", trial.overhead);
+  if (trial.overhead > 0) line(machine.gpu ? "CUDA and NCCL" : "offloaded", trial.overhead);
   line(plan.fits ? "free" : "missing", std::abs(machine.memory - trial.needed()));
-  if (usage.pinned > 0) line("pinned on the host", usage.pinned);
+  if (machine.gpu && usage.pinned > 0) {
+    text += fmt::format("\nA node needs {} of host memory to pin.",
+                        format_bytes(usage.pinned * std::min(machine.ranks, machine.ranks_per_node)));
+  }
   text += fmt::format(
       "\nIn a step it sends {} in its tensor group and {} to other data ranks.\nA step takes about {:.3g} s, by the "
       "data sheet.",

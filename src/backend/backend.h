@@ -78,11 +78,11 @@ class Backend {
   virtual void run(const op::LogitGradient& op) = 0;
   virtual void run(const op::SumSquares& op) = 0;
   virtual void run(const op::AdamW& op) = 0;
-  virtual void run(const op::MomentScales&) { throw 0; }
-  virtual void run(const op::AdamW8&) { throw 0; }
-  virtual void run(const op::LogitDraw&) { throw 0; }
-  virtual void run(const op::LogitTally&) { throw 0; }
-  virtual void run(const op::QuantisedMatmul&) { throw 0; }
+  virtual void run(const op::MomentScales& op) = 0;
+  virtual void run(const op::AdamW8& op) = 0;
+  virtual void run(const op::LogitDraw& op) = 0;
+  virtual void run(const op::LogitTally& op) = 0;
+  virtual void run(const op::QuantisedMatmul& op) = 0;
 };
 
 }  // namespace preftune

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <iterator>
 
+#include "backend/shape_backend.h"
+
 namespace preftune {
 namespace {
 
@@ -50,6 +52,17 @@ std::vector<int64_t> union_over(const Communicator& members, std::vector<int64_t
 
 SplitBlocks::SplitBlocks(std::span<const BlockedRectangle> rectangles, const Communicator& members, Device& device)
     : members_(members), device_(device) {
+  if (!has_values(device.backend())) {
+    // The planner needs only the sizes, and takes both ends of each row to be cut.
+    Range slots;
+    for (const BlockedRectangle& rectangle : rectangles) {
+      const int64_t in_row = rectangle.aligned() ? 0 : std::min<int64_t>(2, rectangle.blocks.slots_in_row());
+      ranges_.push_back(slots = {slots.end, slots.end + rectangle.blocks.rows * in_row});
+    }
+    slots_ = device.empty(DType::kInt32, 1, slots.end);
+    scales_ = device.empty(DType::kFp32, slots.end, 2);
+    return;
+  }
   // A block that is whole here counts too if it is cut elsewhere: on a rank that has a copy of a part of it.
   const std::vector<int64_t> keys = union_over(members, cut_blocks(rectangles));
   block_count_ = keys.size();

@@ -15,6 +15,11 @@ class GradientSum {
   // need call nothing but finish().
   void begin_micro_batch(bool last) { last_ = last; }
 
+  // Frees the last whole gradients, so that each micro-batch begins with the same memory.
+  void end_micro_batch() {
+    if (parameters_.scatters_gradients()) settle();
+  }
+
   // The backward pass adds to a unit's gradients between these two calls, from the last unit to the first. One that
   // will be opened again in this micro-batch, as a tied embedding is, is not `done`.
   void open(Unit& unit);

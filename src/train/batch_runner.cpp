@@ -151,6 +151,7 @@ Metrics BatchRunner::train(Objective& objective, const Batch& batch, const Dropo
     add_loss(pass, objective, rows, batch.size(), loss_scale, metrics);
     sum.begin_micro_batch(&rows == &micro_batches.back());
     backward(std::move(pass), sum);
+    sum.end_micro_batch();
   }
   return metrics;
 }

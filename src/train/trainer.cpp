@@ -92,6 +92,7 @@ Trainer::Trainer(Hardware hardware, const TrainSettings& settings)
   check_best_model();
   Device& device = runtime_.device();
   reserve_memory(runtime_, plan_);
+  most_reserved_ = world_.all().max(device.pool().reserved_bytes());
   learner_.emplace(runtime_.place(), TrainSettings{.job = settings.job.counting_rows(), .adamw = settings.adamw},
                    Blueprint(source_));
   learner_->model.decoder.reserve_positions(plan_.positions);
@@ -322,7 +323,11 @@ void Trainer::report(Progress& progress, bool due) {
   metrics["epoch"] = calendar_.epoch_at(position_.step);
   metrics["num_tokens"] = static_cast<double>(position_.tokens);
   metrics["peak_memory_bytes"] = static_cast<double>(world_.all().max(runtime_.device().pool().peak_bytes()));
-  metrics["reserved_memory_bytes"] = static_cast<double>(world_.all().max(runtime_.device().pool().reserved_bytes()));
+  const int64_t reserved = world_.all().max(runtime_.device().pool().reserved_bytes());
+  metrics["reserved_memory_bytes"] = static_cast<double>(reserved);
+  if (reserved > std::exchange(most_reserved_, std::max(most_reserved_, reserved))) {
+    log_warning("a rank has had to take more memory than was planned, and now holds {}.", format_bytes(reserved));
+  }
   if (learner_->loss_scale.dynamic) metrics["loss_scale"] = learner_->loss_scale.value;
   if (const auto seconds = std::exchange(unlogged_reference_seconds_, {})) metrics["reference_seconds"] = *seconds;
   if (world_.is_first()) write_logs(metrics, last_step_.answers);

@@ -79,6 +79,7 @@ class Trainer {
   Steps::Outcome<StepTotals> last_step_;
   std::optional<int64_t> saved_step_;
   int skipped_in_a_row_ = 0;
+  int64_t most_reserved_ = 0;
   double peak_flops_ = 0;  // Of all ranks together.
   std::optional<double> unlogged_reference_seconds_;
 };

@@ -54,6 +54,7 @@ def execute(words, status=0, stdin="", **keywords):
     words = [str(word) for word in words]
     done = subprocess.run(words, input=stdin, capture_output=True, text=True, env=ENVIRONMENT, timeout=600, **keywords)
     assert done.returncode == status, done.stdout + done.stderr
+    assert "more memory than was planned" not in done.stderr
     return done
 
 

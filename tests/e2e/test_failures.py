@@ -75,7 +75,9 @@ def test_bad_input_is_refused_once_by_all_ranks(tmp_path, name):
 def test_an_output_folder_that_cannot_serve_is_refused(tmp_path):
     model = copy_model(tmp_path / "model")
     assert "not a folder" in the_error(train(model / "config.json/out", status=2))
-    assert "which this job reads" in the_error(train(model, status=2, model_name_or_path=model, overwrite_output_dir=True))
+    assert "which this job reads" in the_error(
+        train(model, status=2, model_name_or_path=model, overwrite_output_dir=True)
+    )
 
 
 def test_cuda_without_a_gpu_is_refused_and_auto_says_what_it_chose(tmp_path):

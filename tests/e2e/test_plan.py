@@ -90,6 +90,39 @@ def test_ragged_rows_evaluations_and_saves_stay_inside_the_reservation(tmp_path,
     assert lines[-1]["peak_memory_bytes"] <= lines[-1]["reserved_memory_bytes"] < 2 * lines[-1]["peak_memory_bytes"]
 
 
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_large_embeddings_gradient_does_not_linger_into_the_next_micro_batch(tmp_path, longest_rows, stage):
+    model = copy_model(tmp_path / "model", vocab_size=16000, tie_word_embeddings=False)
+    options = RECIPE | {
+        "model_name_or_path": model,
+        "random_init": "true",
+        "dataset_name": longest_rows,
+        "max_length": 16,
+    }
+    options |= {
+        "zero_stage": stage,
+        "per_device_train_batch_size": 1,
+        "global_batch_size": 4,
+        "max_steps": 1,
+        "save_strategy": "no",
+    }
+    train(tmp_path / "out", layout="2x1", **options)
+    peak = read_lines(tmp_path / "out/metrics.jsonl")[-1]["peak_memory_bytes"]
+    assert peak == pytest.approx(plan(ranks=2, tensor_parallel_size=1, **options)["bytes_per_rank"]["total"], rel=0.01)
+
+
+def test_on_a_cpu_offloading_makes_no_room(large):
+    job = {
+        "model_name_or_path": large,
+        "objective": "orpo",
+        "precision": "bf16",
+        "offload_optimizer": "true",
+        "device_memory": "600GiB",
+    }
+    assert plan(**job)["fits"]
+    assert not plan(device="cpu", **job)["fits"]
+
+
 def test_each_stage_divides_what_it_should(large):
     job = {"model_name_or_path": large, "objective": "orpo", "ranks": 8, "tensor_parallel_size": 1, "gpu": "h100"}
     plans = [plan(zero_stage=stage, recompute="full", **job) for stage in range(4)]

@@ -121,6 +121,7 @@ class Candidate {
       if (usage.peak > trial.usage.peak) trial.usage = usage;
       trial.usage.reserve = reserve;
     }
+    if (!machine_.gpu) trial.overhead += trial.usage.pinned;
     return tried_.emplace_back(trial);
   }
 
@@ -207,9 +208,12 @@ void reserve_memory(const Runtime& runtime, const Trial& plan) {
       throw Error("{} has not {} free. If other processes must share it, set device_memory to what they leave.",
                   device.backend().info().name, format_bytes(usage.reserve));
     }
-    if (!device.pool(Memory::kPinned).reserve(usage.pinned)) {
-      throw Error("the host has not {} for offload_optimizer to pin. Ask for more memory, or use more ranks.",
-                  format_bytes(usage.pinned));
+    // Pinning more than there is would not fail, but would call the kernel's out-of-memory killer.
+    const int64_t of_node = usage.pinned * runtime.world().node().size();
+    if (of_node > host_memory_bytes() || !device.pool(Memory::kPinned).reserve(usage.pinned)) {
+      throw InputError(
+          "offload_optimizer must pin {} on this node, which has {}. Ask for more memory, or use more nodes.",
+          format_bytes(of_node), format_bytes(host_memory_bytes()));
     }
   });
 }

@@ -12,7 +12,7 @@ struct Trial {
   Layout layout;
   Usage usage;            // Of the fullest rank.
   int64_t positions = 0;  // In the rotary table.
-  int64_t overhead = 0;   // Outside the pool.
+  int64_t overhead = 0;   // Outside the pool. On a CPU, that is what is offloaded.
 
   int64_t spare = 0;  // Reserved too, if the device has it.
 

@@ -59,7 +59,7 @@ std::vector<Change> changes_to(const PlannedJob& job) {
 
 std::vector<std::string> remedies(const PlannedJob& job, const Machine& machine) {
   std::vector<Change> changes = changes_to(job);
-  changes.push_back({"offload_optimizer",
+  changes.push_back({"offload_optimizer, if the hosts have the memory",
                      machine.gpu && job.model.tuning.training && job.settings.adamw.memory == Memory::kDevice,
                      [](PlannedJob& changed) { changed.settings.adamw.memory = Memory::kPinned; }});
   std::vector<std::string> found;
