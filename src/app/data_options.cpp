@@ -26,7 +26,7 @@ constexpr auto kRows = std::to_array<Option>({
      "Hold out this share of the training rows, or from 1 this many. The seed draws them.", "",
      "val_set_size test_size"},
     {"max_length", kSize, "1024", kRecipe | kScore,
-     "The most tokens in a prompt and one answer. Longer rows are cut."},
+     "The most tokens in a prompt and one answer. Longer rows are cut. For PPO and GRPO, it bounds the prompt alone."},
     {"max_prompt_length", kSize, "auto", kRecipe | kScore,
      "What a prompt keeps of its newest tokens when a row is too long. auto: half of max_length. For ppo and grpo it "
      "is the longest prompt, and auto is 512, or max_length if that is changed.", "auto"},

@@ -19,7 +19,7 @@ Metrics evaluate_samples(const World& world, Rollouts& rollouts, Dataset& prompt
   Dataset sampled;
   try {
     sampled.rows = rollouts.of_held_out(prompts).rows;
-  } catch (const RewardCommandError& failure) {
+  } catch (const RewardError& failure) {
     world.together([&] { throw InputError("{}", failure.what()); });
   }
   return as_evaluation(rollout_metrics(all_rows(sampled)));

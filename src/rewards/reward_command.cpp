@@ -122,9 +122,9 @@ class RewardCommand::Worker {
     errors_.add(process_.read_errors());
     errors_.flush();
     const std::string last_lines = errors_.last_lines();
-    throw RewardCommandError("reward_command `{}` {}. {}\n  The sample: {}\n  {}{}", settings_.command, fault, advice,
-                             shortened(trimmed(line_)),
-                             last_lines.empty() ? "It wrote no error output." : "Its error output ended:", last_lines);
+    throw RewardError("reward_command `{}` {}. {}\n  The sample: {}\n  {}{}", settings_.command, fault, advice,
+                      shortened(trimmed(line_)),
+                      last_lines.empty() ? "It wrote no error output." : "Its error output ended:", last_lines);
   }
 
   const RewardCommandSettings& settings_;

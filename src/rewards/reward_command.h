@@ -18,8 +18,8 @@ struct RewardCommandSettings {
   double timeout = 0;  // Seconds for one sample. A worker's first includes its start.
 };
 
-// The program died, hung, or gave something other than a finite number. The model is unharmed, and can be saved.
-class RewardCommandError : public InputError {
+// A reward died, hung, or gave something other than a finite number. The policy is unharmed, and can be saved.
+class RewardError : public InputError {
  public:
   using InputError::InputError;
 };
@@ -35,7 +35,7 @@ class RewardCommand {
   ~RewardCommand();
 
   // The rewards of lines from reward_sample(), in their order. Each goes to the first worker that is free. What the
-  // programs write to their error output is logged. After a RewardCommandError they are gone, and this is of no use.
+  // programs write to their error output is logged. After a RewardError they are gone, and this is of no use.
   std::vector<double> score(std::span<const std::string> samples);
 
  private:

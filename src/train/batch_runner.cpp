@@ -10,12 +10,6 @@
 namespace preftune {
 namespace {
 
-double router_loss_coefficient(const JobSettings& settings, const ModelConfig& model) {
-  if (model.experts.count == 0) return 0;
-  return settings.router_aux_loss_coef.value_or(
-      objective_kind(settings.objective.name).router_loss.value_or(model.router_loss.value_or(0)));
-}
-
 Keep kept_under(Recompute recompute) {
   if (recompute == Recompute::kNone) return Keep::kEverything;
   return recompute == Recompute::kSelective ? Keep::kProducts : Keep::kBlockInputs;
@@ -214,6 +208,12 @@ void BatchRunner::score(const Batch& batch, std::vector<float> Row::* totals, co
     (batch[i]->*totals).clear();
     for (const AnswerScores& answer : scores[i]) (batch[i]->*totals).push_back(total_logprob(answer.logprobs));
   }
+}
+
+double router_loss_coefficient(const JobSettings& settings, const ModelConfig& model) {
+  if (model.experts.count == 0) return 0;
+  return settings.router_aux_loss_coef.value_or(
+      objective_kind(settings.objective.name).router_loss.value_or(model.router_loss.value_or(0)));
 }
 
 Batch all_rows(Dataset& dataset) {

@@ -20,9 +20,6 @@ class BatchRunner {
 
   BatchRunner(const Place& place, const JobSettings& settings, LoadedModel& model);
 
-  // The weight of the experts' balancing loss, which is computed for each row.
-  double router_loss() const { return router_loss_; }
-
   // The forward and backward passes, with the loss times `loss_scale`. Returns this rank's share of the metrics: the
   // caller finishes `sum`, and then adds them up.
   Metrics train(Objective& objective, const Batch& batch, const Dropout& dropout, double loss_scale,
@@ -58,6 +55,9 @@ class BatchRunner {
   int64_t eval_rows_;
   double router_loss_;
 };
+
+// The weight of the experts' balancing loss, which is computed for each row.
+double router_loss_coefficient(const JobSettings& settings, const ModelConfig& model);
 
 Batch all_rows(Dataset& dataset);
 

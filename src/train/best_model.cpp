@@ -5,11 +5,28 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/log.h"
 
 namespace preftune {
 
-BestModel::BestModel(BestModelSettings settings, const Checkpoint* resumed) : settings_(std::move(settings)) {
-  if (resumed == nullptr || optional_note(*resumed, "best_metric") != settings_.metric) return;
+BestModel::BestModel(BestModelSettings settings, const Dataset* held_out, const Checkpoint* resumed)
+    : settings_(std::move(settings)) {
+  if (settings_.in_use()) {
+    criterion_ = fmt::format("the {} {} on the rows {}", settings_.greater_is_better ? "highest" : "lowest",
+                             settings_.metric, held_out->fingerprint());
+  }
+  const std::string then = resumed != nullptr ? optional_note(*resumed, "best_criterion") : "";
+  if (then.empty()) return;
+  checkpoint_ = optional_note(*resumed, "best_checkpoint");
+  if (then != criterion_) {
+    log_warning("{} was the best by {}, which this run does not follow. It is no longer spared by save_total_limit.",
+                checkpoint_.string(), then);
+    return;
+  }
+  // A run's folder may have been moved or copied.
+  const std::filesystem::path beside =
+      std::filesystem::canonical(resumed->folder()).parent_path() / checkpoint_.filename();
+  if (std::filesystem::exists(beside)) checkpoint_ = beside;
   step_ = std::stoll(optional_note(*resumed, "best_step"));
   value_ = std::stod(optional_note(*resumed, "best_value"));
   without_gain_ = std::stoll(optional_note(*resumed, "evaluations_without_gain"));
@@ -24,7 +41,7 @@ void BestModel::check_is_among(const Metrics& metrics) const {
 }
 
 // As in transformers, any gain makes a new best, and only one above the threshold restores the patience.
-void BestModel::observe(int64_t step, const Metrics& metrics) {
+void BestModel::observe(int64_t step, const Metrics& metrics, const std::filesystem::path& checkpoint) {
   if (!settings_.in_use()) return;
   const double value = metrics.at(settings_.metric);
   double gain = step_ ? (value - value_) * (settings_.greater_is_better ? 1 : -1) : std::numeric_limits<double>::max();
@@ -32,6 +49,7 @@ void BestModel::observe(int64_t step, const Metrics& metrics) {
   without_gain_ = gain > settings_.threshold ? 0 : without_gain_ + 1;
   if (gain <= 0) return;
   step_ = step;
+  checkpoint_ = std::filesystem::absolute(checkpoint);
   value_ = value;
 }
 
@@ -41,7 +59,8 @@ std::string BestModel::describe() const {
 
 Notes BestModel::notes() const {
   if (!step_) return {};
-  return {{"best_metric", settings_.metric},
+  return {{"best_criterion", criterion_},
+          {"best_checkpoint", checkpoint_.string()},
           {"best_step", std::to_string(*step_)},
           {"best_value", fmt::format("{}", value_)},
           {"evaluations_without_gain", std::to_string(without_gain_)}};

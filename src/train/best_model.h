@@ -9,15 +9,18 @@ namespace preftune {
 
 class BestModel {
  public:
-  // `resumed` may be null.
-  BestModel(BestModelSettings settings, const Checkpoint* resumed);
+  // `held_out` is null only if the settings are not in use. `resumed` may be null. Its best is forgotten, with a
+  // warning, if it was chosen by another criterion or on other rows.
+  BestModel(BestModelSettings settings, const Dataset* held_out, const Checkpoint* resumed);
 
   // Throws InputError unless the metric is among these.
   void check_is_among(const Metrics& metrics) const;
 
-  void observe(int64_t step, const Metrics& metrics);
+  // `checkpoint` is where this step will be saved, if it is the best.
+  void observe(int64_t step, const Metrics& metrics, const std::filesystem::path& checkpoint);
 
   std::optional<int64_t> step() const { return step_; }
+  const std::filesystem::path& checkpoint() const { return checkpoint_; }
   bool out_of_patience() const { return settings_.patience && without_gain_ >= *settings_.patience; }
   std::string describe() const;  // "eval_loss 0.4321, at step 200"
 
@@ -25,7 +28,9 @@ class BestModel {
 
  private:
   BestModelSettings settings_;
+  std::string criterion_;
   std::optional<int64_t> step_;
+  std::filesystem::path checkpoint_;
   double value_ = 0;
   int64_t without_gain_ = 0;
 };

@@ -49,7 +49,6 @@ OutputFolder::OutputFolder(const World& world, const TrainSettings& settings) : 
   } else if (!settings.resume_from_checkpoint.empty()) {
     world.together([&] { resumed_.emplace(settings.resume_from_checkpoint); });
   }
-  if (resumed_) world.together([&] { resumed_from_ = fs::canonical(resumed_->folder()).parent_path(); });
   world.on_first_rank([&] { check_usable(); });
 }
 
@@ -74,7 +73,9 @@ void OutputFolder::find_newest_whole_checkpoint() {
   }
 }
 
-bool OutputFolder::continues_own_run() const { return resumed_ && same_folder(resumed_from_, settings_.output_dir); }
+bool OutputFolder::continues_own_run() const {
+  return resumed_ && same_folder(resumed_->folder() / "..", settings_.output_dir);
+}
 
 void OutputFolder::check_usable() const {
   const fs::path& folder = settings_.output_dir;
@@ -133,11 +134,6 @@ void OutputFolder::open(const std::string& recipe) const {
     throw InputError("output_dir {} is not shared by all nodes. Choose a folder on a shared file system.",
                      folder.string());
   });
-}
-
-fs::path OutputFolder::earlier_checkpoint(int64_t step) const {
-  const bool inherited = resumed_ && step <= resumed_->state().step;
-  return inherited ? resumed_from_ / checkpoint(step).filename() : checkpoint(step);
 }
 
 void OutputFolder::prune(std::optional<int64_t> kept_step) const {

@@ -23,8 +23,6 @@ class OutputFolder {
   void open(const std::string& recipe) const;
 
   std::filesystem::path checkpoint(int64_t step) const;
-  // Where this run, or the one that it goes on from, has left the checkpoint of an earlier step.
-  std::filesystem::path earlier_checkpoint(int64_t step) const;
   // Collective. Removes the oldest checkpoints beyond save_total_limit, but never the newest, nor that of `kept_step`.
   void prune(std::optional<int64_t> kept_step) const;
 
@@ -40,7 +38,6 @@ class OutputFolder {
   const World& world_;
   const TrainSettings& settings_;
   std::optional<Checkpoint> resumed_;
-  std::filesystem::path resumed_from_;  // The folder that holds it.
 };
 
 }  // namespace preftune

@@ -2,8 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "base/error.h"
+#include "base/log.h"
+#include "rewards/reward_command.h"
 #include "rewards/reward_rows.h"
 
 namespace preftune {
@@ -83,19 +86,23 @@ std::vector<RecordRewards> RewardModel::score_records(std::span<const std::strin
 std::vector<double> RewardModel::score(std::span<const std::string> samples) {
   const std::vector<RecordRewards> results = score_records(samples);
   std::vector<double> rewards;
-  world_->together([&] {
-    for (const RecordRewards& result : results) {
-      if (!result.fault.empty()) {
-        throw InputError("the reward model {} cannot read a sample: {}\n  The sample: {:.2000}", source_->name,
-                         result.fault, samples[rewards.size()]);
-      }
-      if (!std::isfinite(result.rewards.front())) {
-        throw Error("the reward model {} gave {} for a sample. Try a wider precision.\n  The sample: {:.2000}",
-                    source_->name, result.rewards.front(), samples[rewards.size()]);
-      }
-      rewards.push_back(result.rewards.front());
+  for (const RecordRewards& result : results) {
+    if (!result.fault.empty()) {
+      throw RewardError(
+          "the reward model {} cannot read a sample: {}\n  Its own template is reward_model_chat_template. The sample: "
+          "{:.2000}",
+          source_->name, result.fault, samples[rewards.size()]);
     }
-  });
+    if (!std::isfinite(result.rewards.front())) {
+      throw RewardError("the reward model {} gave {} for a sample. Try a wider precision.\n  The sample: {:.2000}",
+                        source_->name, result.rewards.front(), samples[rewards.size()]);
+    }
+    if (result.cut && !std::exchange(has_cut_, true)) {
+      log_warning("the reward model sees only {} tokens of some texts. reward_model_max_length gives it more.",
+                  settings_.limits.row);
+    }
+    rewards.push_back(result.rewards.front());
+  }
   return rewards;
 }
 

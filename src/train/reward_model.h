@@ -36,8 +36,8 @@ class RewardModel {
   // Records are JSON objects, of any shape that reward_texts() takes.
   std::vector<RecordRewards> score_records(std::span<const std::string> records);
 
-  // Of JSON objects with "prompt" and "completion", as reward_sample() makes them. One that the model cannot read ends
-  // the job as bad input, so try one at start-up.
+  // Of JSON objects with "prompt" and "completion", as reward_sample() makes them. If the model cannot read one, or
+  // gives no finite number, every rank throws a RewardError.
   std::vector<double> score(std::span<const std::string> samples);
 
  private:
@@ -49,6 +49,7 @@ class RewardModel {
   LoadedModel model_;
   const World* world_ = nullptr;
   const ModelSource* source_ = nullptr;
+  bool has_cut_ = false;
 };
 
 }  // namespace preftune

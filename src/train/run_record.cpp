@@ -89,6 +89,8 @@ Notes round_notes(const JobSettings& settings, const std::optional<ModelSource>&
   Notes notes{{"seed", text(settings.model.seed)},
               {"max_completion_length", text(online.generation.max_new_tokens)},
               {"min_new_tokens", text(online.generation.min_new_tokens)},
+              {"stop_token", fmt::format("{} [{}]", online.generation.ends_with_model ? "eos" : "none",
+                                         fmt::join(online.generation.end_tokens, " "))},
               {"do_sample", text(!sampling.greedy)},
               {"temperature", text(sampling.temperature)},
               {"top_k", text(sampling.top_k)},

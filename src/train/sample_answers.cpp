@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "base/error.h"
 #include "generate/completion_text.h"
 #include "generate/generator.h"
 #include "train/folder_files.h"
@@ -22,10 +23,34 @@ GenerationSettings greedy(const TrainSettings& settings, const LoadedModel& mode
 }
 
 // Long prompts take turns, so that a few samples never need more memory than training does.
-CacheLimits limits_for(const Place& place, const TrainSettings& settings, int64_t longest_prompt) {
-  return {.slots = longest_prompt + settings.eval_samples * settings.eval_max_new_tokens,
-          .sequences = settings.eval_samples,
+CacheLimits limits_for(const Place& place, const TrainSettings& settings, int64_t prompts, int64_t longest_prompt) {
+  return {.slots = longest_prompt + prompts * settings.eval_max_new_tokens,
+          .sequences = prompts,
           .prefill_tokens = std::min({CacheLimits().prefill_tokens, place.layout.micro_batch_tokens, longest_prompt})};
+}
+
+// What the template writes to open an answer. Empty if there is none, or if it refuses so plain a conversation.
+Tokens answer_opening(const RowEncoder& encoder) {
+  const ChatTemplate* chat_template = encoder.chat_template();
+  if (chat_template == nullptr) return {};
+  const auto question = nlohmann::ordered_json::array({{{"role", "user"}, {"content", "A question"}}});
+  try {
+    const std::string open = chat_template->render(question, true);
+    const std::string closed = chat_template->render(question, false);
+    return open.starts_with(closed) ? encoder.tokenizer().encode(open.substr(closed.size()), false) : Tokens{};
+  } catch (const InputError&) {
+    return {};
+  }
+}
+
+// A row that is one whole text is asked for its last answer, or else for its second half.
+Tokens prompt_of(const Row& row, const Tokens& opening) {
+  if (row.prompt.size() > 1 || row.answers.size() > 1) return row.prompt;
+  Tokens text = row.prompt;
+  text.insert(text.end(), row.answers.front().begin(), row.answers.front().end());
+  const auto last = std::ranges::find_end(text, opening);
+  text.resize(last.empty() ? text.size() / 2 : last.end() - text.begin());
+  return text;
 }
 
 }  // namespace
@@ -35,17 +60,20 @@ std::vector<std::string> sample_answers(const Place& place, const TrainSettings&
   if (!writes_samples(settings, model)) return {};
   std::vector<Request> requests;
   int64_t longest = 0;
+  const Tokens opening = answer_opening(*source.encoder);
   for (const Row& row : held_out.rows) {
     if (std::ssize(requests) == settings.eval_samples) break;
-    if (std::ranges::count(requests, row.prompt, &Request::prompt) > 0) continue;
-    requests.push_back({row.prompt, std::ssize(requests), 1});
-    longest = std::max(longest, std::ssize(row.prompt));
+    Tokens prompt = prompt_of(row, opening);
+    if (std::ranges::count(requests, prompt, &Request::prompt) > 0) continue;
+    longest = std::max(longest, std::ssize(prompt));
+    requests.push_back({std::move(prompt), std::ssize(requests), 1});
   }
   const Tokenizer& tokenizer = source.encoder->tokenizer();
   GenerationSettings generation = greedy(settings, model);
   generation.fit_to_model(end_tokens(source.files, tokenizer), source.config.vocabulary);
-  const Generation answers = generate_everywhere(model.decoder, place.device, place.mesh, requests, generation,
-                                                 limits_for(place, settings, longest), RandomStream(0));
+  const Generation answers =
+      generate_everywhere(model.decoder, place.device, place.mesh, requests, generation,
+                          limits_for(place, settings, std::ssize(requests), longest), RandomStream(0));
   std::vector<std::string> lines;
   for (size_t i = 0; i < requests.size(); ++i) {
     const Tokens& prompt = requests[i].prompt;
@@ -59,10 +87,11 @@ std::vector<std::string> sample_answers(const Place& place, const TrainSettings&
 }
 
 void rehearse_sample_answers(const Place& place, const TrainSettings& settings, LoadedModel& model,
-                             int64_t longest_prompt) {
+                             int64_t held_out_rows, int64_t longest_prompt) {
   if (!writes_samples(settings, model)) return;
+  const int64_t prompts = held_out_rows > 0 ? std::min(held_out_rows, settings.eval_samples) : settings.eval_samples;
   rehearse_generation(model.decoder, place.device, place.mesh, greedy(settings, model),
-                      limits_for(place, settings, longest_prompt), longest_prompt);
+                      limits_for(place, settings, prompts, longest_prompt), longest_prompt);
 }
 
 }  // namespace preftune

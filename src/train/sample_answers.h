@@ -12,8 +12,8 @@ namespace preftune {
 std::vector<std::string> sample_answers(const Place& place, const TrainSettings& settings, const ModelSource& source,
                                         LoadedModel& model, const Dataset& held_out, int64_t step);
 
-// For the planner.
+// For the planner. `held_out_rows` is zero if it is not known.
 void rehearse_sample_answers(const Place& place, const TrainSettings& settings, LoadedModel& model,
-                             int64_t longest_prompt);
+                             int64_t held_out_rows, int64_t longest_prompt);
 
 }  // namespace preftune

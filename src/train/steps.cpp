@@ -1,5 +1,7 @@
 #include "train/steps.h"
 
+#include <algorithm>
+
 #include "train/online/rollouts.h"
 #include "train/sample_answers.h"
 
@@ -25,10 +27,20 @@ RandomStream dropout_of_step(const JobSettings& settings, int64_t step) {
   return RandomStream(settings.model.seed).fork("dropout").fork(step);
 }
 
-Metrics evaluation_keys(const ObjectiveSettings& settings, const Batch& rows) {
-  const std::unique_ptr<Objective> objective = make_objective(settings);
-  for (Row* row : objective->previewed(rows)) row->preview.resize(row->answers.size());
+Metrics evaluation_keys(const JobSettings& settings, const ModelConfig& model, const Dataset& held_out) {
+  // Which keys there are depends on the kinds of rows, and not on their scores, which are still unknown.
+  std::vector<Row> kinds;
+  for (const Row& row : held_out.rows) {
+    if (std::ranges::count(kinds, row.desirable, &Row::desirable) == 0) kinds.push_back(row);
+  }
+  Batch rows;
+  for (Row& row : kinds) {
+    row.reference = row.preview = std::vector<float>(row.answers.size());
+    rows.push_back(row.mismatched = &row);
+  }
+  const std::unique_ptr<Objective> objective = make_objective(settings.objective);
   Metrics metrics = objective->prepare(rows);
+  if (router_loss_coefficient(settings, model) > 0) metrics["aux_loss"] = 0;
   if (auto* online = dynamic_cast<OnlineObjective*>(objective.get())) {
     Row row{{0}, {{0}}};
     imagine_samples(row);

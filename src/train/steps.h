@@ -52,7 +52,7 @@ class OfflineSteps final : public Steps {
 RandomStream dropout_of_step(const JobSettings& settings, int64_t step);
 
 // The keys that an evaluation of these rows will give.
-Metrics evaluation_keys(const ObjectiveSettings& settings, const Batch& rows);
+Metrics evaluation_keys(const JobSettings& settings, const ModelConfig& model, const Dataset& held_out);
 
 // The same metrics, with "eval_" before each name.
 Metrics as_evaluation(const Metrics& metrics);

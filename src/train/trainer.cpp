@@ -7,7 +7,6 @@
 #include "base/timer.h"
 #include "base/words.h"
 #include "text/template_clock.h"
-
 #include "train/online/online_steps.h"
 #include "train/reference.h"
 #include "train/saving.h"
@@ -84,7 +83,7 @@ Trainer::Trainer(Hardware hardware, const TrainSettings& settings)
       calendar_(settings, order_.steps_per_epoch()),
       schedule_{settings.schedule, settings.learning_rate, calendar_.steps_in(settings.warmup_steps),
                 calendar_.total_steps(), settings.last_learning_rate},
-      best_(settings.best, output_.resumed()),
+      best_(settings.best, rows_.held_out ? &*rows_.held_out : nullptr, output_.resumed()),
       plan_(plan(hardware)),
       runtime_(std::move(hardware), plan_.layout),
       metrics_log_(settings.output_dir / "metrics.jsonl"),
@@ -134,11 +133,10 @@ Trial Trainer::plan(const Hardware& hardware) const {
 void Trainer::check_best_model() {
   if (!settings_.best.in_use()) return;
   world_.together([&] {
-    best_.check_is_among(evaluation_keys(settings_.job.objective, all_rows(rows_.held_out.value())));
-    const std::optional<int64_t> step = best_.step();
-    if (!settings_.best.load_at_end || !step || std::filesystem::exists(output_.earlier_checkpoint(*step))) return;
+    best_.check_is_among(evaluation_keys(settings_.job, source_.config, rows_.held_out.value()));
+    if (!settings_.best.load_at_end || !best_.step() || std::filesystem::exists(best_.checkpoint())) return;
     throw InputError("the best model so far was in {}, which is gone. Restore it, or unset load_best_model_at_end.",
-                     output_.earlier_checkpoint(*step).string());
+                     best_.checkpoint().string());
   });
 }
 
@@ -204,10 +202,10 @@ void Trainer::run(const std::string& recipe) {
   if (precomputes_reference()) prepare_reference();
   try {
     train();
-  } catch (const RewardCommandError& failure) {
+  } catch (const RewardError& failure) {
     if (saved_step_ != position_.step) save();
     world_.together([&] {
-      throw InputError("{}\n  The run is kept in {}. Mend the program, and go on with --resume_from_checkpoint auto.",
+      throw InputError("{}\n  The run is kept in {}. Mend the reward, and go on with --resume_from_checkpoint auto.",
                        failure.what(), output_.checkpoint(position_.step).string());
     });
   }
@@ -243,7 +241,7 @@ void Trainer::finish() {
   if (const std::optional<int64_t> step = best_.step(); settings_.best.load_at_end && step && step != position_.step) {
     log_info("loading the best model: {}", best_.describe());
     std::unique_ptr<TensorSource> weights;
-    world_.together([&] { weights = trained_weights(Checkpoint(output_.earlier_checkpoint(*step))); });
+    world_.together([&] { weights = trained_weights(Checkpoint(best_.checkpoint())); });
     learner_->model.load_trained(world_, *weights);
   }
   export_model(runtime_, learner_->model.parameters, settings_.output_dir, source_.files, save_dtype());
@@ -345,7 +343,7 @@ void Trainer::evaluate() {
   position_.unevaluated = false;
   log_info("held out at step {}: {}", position_.step, headline(outcome.figures, "eval_"));
   // The model before the first step has no checkpoint to go back to.
-  if (position_.step > 0) best_.observe(position_.step, outcome.figures);
+  if (position_.step > 0) best_.observe(position_.step, outcome.figures, output_.checkpoint(position_.step));
   world_.on_first_rank([&] { write_logs(outcome.figures, outcome.answers); });
 }
 

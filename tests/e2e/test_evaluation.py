@@ -8,6 +8,7 @@ from harness import (
     CONFORMANCE,
     MODELS,
     PAIRS,
+    ROOT,
     evaluate,
     read_lines,
     read_weights,
@@ -117,11 +118,50 @@ def test_the_run_stops_early_and_leaves_the_best_model_also_across_a_resume(tmp_
     written = evaluate(**overfitting | {"model_name_or_path": whole})
     assert written["eval_loss"] == pytest.approx(min(losses), rel=1e-5)
 
-    broken = tmp_path / "broken"
-    train(broken, **options | {"max_steps": best + 1})
-    train(broken, resume_from_checkpoint="auto", **options)
-    assert evaluations(broken) == evaluations(whole)
-    assert read_weights(broken) == read_weights(whole)
+    first, second = tmp_path / "first", tmp_path / "second"
+    train(first, **options | {"max_steps": best + 1})
+    train(second, resume_from_checkpoint=first / f"checkpoint-{best + 1}", **options | {"max_steps": best + 2})
+    for folder in (second, first):
+        train(folder, resume_from_checkpoint="auto", **options)
+        assert evaluations(folder)[-2:] == evaluations(whole)[-2:]
+        assert read_weights(folder) == read_weights(whole)
+
+
+def test_a_best_by_another_criterion_is_not_compared_with(tmp_path, overfitting):
+    options = overfitting | {"load_best_model_at_end": "true"}
+    train(tmp_path / "out", **options | {"max_steps": 2})
+    options |= {"max_steps": 4, "greater_is_better": "true", "resume_from_checkpoint": "auto"}
+    done = train(tmp_path / "out", **options)
+    assert "was the best by the lowest eval_loss" in done.stderr
+    assert "loading the best model" in done.stderr and "at step 3\n" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"objective": "kto", "dataset_name": UNPAIRED, "metric_for_best_model": "rewards/margins"},
+        {"objective": "dpo", "loss_type": "aot_unpaired"},
+        {"objective": "dpo", "model_name_or_path": MODELS / "mixtral", "metric_for_best_model": "aux_loss"},
+    ],
+)
+def test_any_metric_of_any_objective_can_choose_the_best(tmp_path, options):
+    train(
+        tmp_path, eval_fraction=8, eval_samples=0, load_best_model_at_end="true", max_steps=1, max_length=32, **options
+    )
+    assert checkpoints(tmp_path) == [1]
+
+
+def test_whole_conversations_are_asked_for_their_last_turn(tmp_path):
+    turns = [("user", "the sky"), ("assistant", "is blue"), ("user", "the sea"), ("assistant", "is too")]
+    rows = [{"messages": [{"role": role, "content": f"{i} {text}"} for role, text in turns]} for i in range(2)]
+    file = write_lines(tmp_path / "rows.jsonl", rows)
+    options = {"dataset_name": file, "eval_dataset_name": file, "chat_template": ROOT / "inputs/plain-chat.jinja"}
+    train(tmp_path / "out", objective="sft", max_steps=1, eval_samples=100000, eval_max_new_tokens=2, **options)
+    prompts = [sample["prompt"] for sample in read_lines(tmp_path / "out/samples.jsonl")]
+    assert len(prompts) == 2
+    assert (
+        "1 the sea" in prompts[1] and "is too" not in prompts[1] and prompts[1].rstrip().lower().endswith("assistant:")
+    )
 
 
 def test_the_best_may_be_the_greatest_of_another_metric(tmp_path, overfitting):

@@ -142,7 +142,9 @@ def test_a_run_resumes_on_another_layout(tmp_path, plain, held_out, objective, l
     assert_same_rounds(output, plain[objective])
 
 
-@pytest.mark.parametrize(("key", "value"), [("num_generations", 2), ("temperature", 0.5), ("num_iterations", 1)])
+@pytest.mark.parametrize(
+    ("key", "value"), [("stop_token", "none"), ("num_generations", 2), ("temperature", 0.5), ("num_iterations", 1)]
+)
 def test_a_run_does_not_resume_with_other_rounds(tmp_path, plain, key, value):
     done = tune(tmp_path, "grpo", resume_from_checkpoint=plain["grpo"] / "checkpoint-1", status=2, **{key: value})
     assert f"was trained with {key}" in the_error(done)
@@ -331,6 +333,16 @@ def test_a_reward_model_reads_the_sampled_turn_of_a_pair_of_conversations(tmp_pa
     assert "no chat template" in the_error(tune(tmp_path, "grpo", status=2, **options))
     tune(tmp_path, "grpo", reward_model_chat_template=template, **options)
     assert steps_of(tmp_path)[0]["frac_reward_zero_std"] == 0
+
+
+def test_a_sample_that_the_reward_model_cannot_read_leaves_a_checkpoint(tmp_path):
+    rows = [{"prompt": "good node:"}, {"prompt": [{"role": "user", "content": "good node"}]}]
+    options = {"dataset_name": write_lines(tmp_path / "rows.jsonl", rows), "shuffle": False, "global_batch_size": 1}
+    options |= {"chat_template": ROOT / "inputs/plain-chat.jinja", "num_mini_batches": 1, "save_strategy": "no"}
+    options |= {"reward_command": None, "reward_model_path": MODELS / "llama-reward", "save_steps": None}
+    done = tune(tmp_path / "run", "ppo", status=2, layout="2x1", **options)
+    assert "cannot read a sample" in the_error(done)
+    assert (tmp_path / "run/checkpoint-1").is_dir()
 
 
 @pytest.mark.parametrize(

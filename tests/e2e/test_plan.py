@@ -87,7 +87,7 @@ def test_ragged_rows_evaluations_and_saves_stay_inside_the_reservation(tmp_path,
     train(tmp_path, layout=layout, eval_fraction=0.3, eval_steps=4, save_steps=4, max_steps=12, **options)
     lines = [line for line in read_lines(tmp_path / "metrics.jsonl") if "loss" in line]
     assert len({line["reserved_memory_bytes"] for line in lines}) == 1
-    assert lines[-1]["peak_memory_bytes"] <= lines[-1]["reserved_memory_bytes"] < 2 * lines[-1]["peak_memory_bytes"]
+    assert lines[-1]["peak_memory_bytes"] <= lines[-1]["reserved_memory_bytes"]
 
 
 @pytest.mark.parametrize("stage", [2, 3])

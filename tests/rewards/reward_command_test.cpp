@@ -29,7 +29,7 @@ std::vector<double> score(const std::string& command, const Samples& samples, in
 
 template <class... Parts>
 auto FailsWith(const Parts&... parts) {
-  return testing::ThrowsMessage<RewardCommandError>(testing::AllOf(HasSubstr(parts)...));
+  return testing::ThrowsMessage<RewardError>(testing::AllOf(HasSubstr(parts)...));
 }
 
 // A process that nobody reaps stays listed, in the state Z.

@@ -7,7 +7,7 @@
 
 namespace preftune {
 
-// If the reward program fails, every rank throws its RewardCommandError, and nothing has changed.
+// If a reward fails, every rank throws a RewardError, and nothing has changed.
 class OnlineSteps final : public Steps {
  public:
   // Collective. `learner` was made with JobSettings::counting_rows(). The last two are for Rollouts.

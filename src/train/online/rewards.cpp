@@ -40,7 +40,11 @@ Rewards::Rewards(const Runtime& runtime, const JobSettings& settings, const std:
            format_count(scoring.limits.row));
   model_.emplace(runtime.place(), Blueprint(*model), scoring);
   model_->load(runtime, *model);
-  model_->score({&example, 1});
+  try {
+    model_->score({&example, 1});
+  } catch (const RewardError& failure) {
+    world_.together([&] { throw InputError("{}", failure.what()); });
+  }
 }
 
 // The other ranks wait with no time limit, because the program has its own.
@@ -50,11 +54,11 @@ std::vector<double> Rewards::ask_program(std::span<const std::string> samples) {
   world_.on_first_rank([&] {
     try {
       rewards = program_->score(samples);
-    } catch (const RewardCommandError& failure) {
+    } catch (const RewardError& failure) {
       fault = failure.what();
     }
   });
-  if (fault = world_.all().broadcast_text(fault); !fault.empty()) throw RewardCommandError("{}", fault);
+  if (fault = world_.all().broadcast_text(fault); !fault.empty()) throw RewardError("{}", fault);
   world_.all().broadcast(std::as_writable_bytes(std::span(rewards)));
   return rewards;
 }

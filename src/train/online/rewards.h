@@ -24,7 +24,7 @@ class Rewards {
   Rewards(const Runtime& runtime, const JobSettings& settings, const std::optional<ModelSource>& model,
           const std::string& example);
 
-  // Of lines from reward_sample(). If the program fails, every rank throws its RewardCommandError.
+  // Of lines from reward_sample(). If the program or the model fails, every rank throws a RewardError.
   std::vector<double> of(std::span<const std::string> samples);
 
  private:

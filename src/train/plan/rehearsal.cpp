@@ -11,8 +11,10 @@ namespace {
 
 // More than any device has, so that everything lies in one slab, as it will.
 constexpr int64_t kEndlessBytes = int64_t{1} << 52;
-// Other rows than the worst leave other gaps between tensors. This share of the working memory allows for them.
-constexpr int64_t kGapsDivisor = 16;
+// Other rows than the worst leave other gaps between tensors. A sixteenth of the working memory allows for them. A
+// small job has fewer tensors, so each gap weighs more.
+int64_t room_for_gaps(int64_t working) { return std::max(working / 16, std::min(working / 4, int64_t{64} << 20)); }
+
 // With so many sequences a decode step is no longer bound by reading the weights, so more would only take memory.
 constexpr int64_t kEnoughSequences = 256;
 
@@ -231,7 +233,7 @@ Usage Rehearsal::usage_with(const Cost& step) {
   const MemoryPool& pool = device_.pool();
   Usage usage = at_rest_;
   usage.peak = pool.peak_bytes();
-  usage.reserve = pool.reach_bytes() + (pool.reach_bytes() - pool.live_bytes()) / kGapsDivisor;
+  usage.reserve = pool.reach_bytes() + room_for_gaps(pool.reach_bytes() - pool.live_bytes());
   usage.pinned = device_.pool(Memory::kPinned).reach_bytes();
   usage.step_seconds = step.seconds;
   usage.tensor_traffic = step.tensor;
@@ -259,7 +261,8 @@ Usage Rehearsal::run(const Layout& layout) {
     evaluation.rows_per_micro_batch = micro_batch_limit(job_, settings.eval_rows_per_micro_batch);
     BatchRunner(place_, evaluation, model())
         .read(worst_micro_batches(evaluation.rows_per_micro_batch).batch, objective_->reading());
-    if (!settings.online) rehearse_sample_answers(place_, job_.settings, model(), job_.workload.longest_text);
+    if (!settings.online)
+      rehearse_sample_answers(place_, job_.settings, model(), job_.workload.held_out_rows, job_.workload.longest_text);
   }
   return usage_with(step);
 }
