@@ -146,10 +146,11 @@ void multiply_panel(float* panel, const float* packed, int64_t rows, Tensor b, R
 void multiply_panels(const Tensor& out, const float* packed, const Tensor& b, bool accumulate, float* spare) {
   const Tile panel{spare, kWeightPanel};
   spare += round_up(out.rows, kRowsInVector) * kWeightPanel;
+  auto* multiply = multiply_panel<false>;
+  if (in_pairs(b.dtype)) multiply = multiply_panel<kHasPairs>;
   for (int64_t first = 0; first < out.cols; first += kWeightPanel) {
     const Range cols{first, std::min(first + kWeightPanel, out.cols)};
-    (in_pairs(b.dtype) ? multiply_panel<kHasPairs> : multiply_panel<false>)(panel.data, packed, out.rows, b, cols,
-                                                                            spare);
+    multiply(panel.data, packed, out.rows, b, cols, spare);
     for (int64_t row = 0; row < out.rows; ++row) {
       const Row to = row_of(out, row, cols);
       for (int64_t i = 0; i < to.size; i += kLanes) {

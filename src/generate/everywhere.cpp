@@ -1,5 +1,4 @@
 // Generation over all data ranks: each samples its hand of the requests, and they exchange the completions.
-#include <cstring>
 #include <string>
 
 #include "generate/dealing.h"
@@ -16,7 +15,7 @@ void write(std::string& bytes, const std::vector<T>& values) {
 template <class T>
 std::vector<T> read(std::string_view& bytes, size_t count) {
   std::vector<T> values(count);
-  std::memcpy(values.data(), bytes.data(), count * sizeof(T));
+  bytes.copy(reinterpret_cast<char*>(values.data()), count * sizeof(T));
   bytes.remove_prefix(count * sizeof(T));
   return values;
 }

@@ -142,6 +142,7 @@ void Parameters::release(Unit& unit) noexcept {
 
 std::vector<Parameters::Hold> Parameters::hold_all() {
   std::vector<Hold> holds;
+  holds.reserve(units_.size());
   for (Unit& unit : units_) holds.push_back(hold(unit));
   await_values();
   return holds;

@@ -1,5 +1,6 @@
 #include "train/metrics_log.h"
 
+#include <cstdlib>
 #include <fstream>
 #include <limits>
 #include <nlohmann/json.hpp>
@@ -12,6 +13,9 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
+// The last digits of a sum of shares are noise, and would let an accuracy exceed 1.
+double rounded(double value) { return std::strtod(fmt::format("{:.13g}", value).c_str(), nullptr); }
+
 }  // namespace
 
 std::string metrics_json(const Metrics& metrics) {
@@ -21,7 +25,7 @@ std::string metrics_json(const Metrics& metrics) {
   }
   for (const auto& [name, value] : metrics) {
     const bool is_count = name == "step" || name == "num_tokens" || name.ends_with("_bytes");
-    line[name] = is_count ? Json(static_cast<int64_t>(value)) : Json(value);
+    line[name] = is_count ? Json(static_cast<int64_t>(value)) : Json(rounded(value));
   }
   return line.dump();
 }

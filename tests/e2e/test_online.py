@@ -143,7 +143,7 @@ def test_a_run_resumes_on_another_layout(tmp_path, plain, held_out, objective, l
 
 
 @pytest.mark.parametrize(
-    ("key", "value"), [("stop_token", "none"), ("num_generations", 2), ("temperature", 0.5), ("num_iterations", 1)]
+    ("key", "value"), [("stop_token", "eos"), ("num_generations", 2), ("temperature", 0.5), ("num_iterations", 1)]
 )
 def test_a_run_does_not_resume_with_other_rounds(tmp_path, plain, key, value):
     done = tune(tmp_path, "grpo", resume_from_checkpoint=plain["grpo"] / "checkpoint-1", status=2, **{key: value})
