@@ -95,7 +95,7 @@ constexpr auto kHardware = std::to_array<Option>({
 
 constexpr auto kLayout = std::to_array<Option>({
     {"tensor_parallel_size", kSize, "auto", kRuns,
-     "Ranks that share one copy of the model. auto, here and below: the planner's choice; 1 for generate and score.", "auto"},
+     "Ranks that share one copy of the model. auto, here and below: the planner's choice; 1 for generate.", "auto"},
     {"zero_stage", kWord, "auto", kRecipe | kScore,
      "Divide among data ranks: 1 the optimiser's state, 2 the gradients too, 3 the weights too.", "auto 0 1 2 3"},
     {"zero_group_size", kSize, "auto", kRecipe,
