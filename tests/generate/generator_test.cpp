@@ -88,8 +88,9 @@ TEST(Generator, LogProbabilitiesAreThoseOfTheTrainingPass) {
       }
       const PackedBatch batch({&row}, Scored::kAnswers);
       const Decoder::Record record = model.decoder.forward(batch.tokens(), Keep::kOutputOnly);
-      EXPECT_THAT(recorded, testing::Pointwise(testing::FloatNear(2e-5F),
-                                               model.decoder.head().forward(record.hidden(), batch.targets(), 64).logprobs))
+      EXPECT_THAT(recorded,
+                  testing::Pointwise(testing::FloatNear(2e-5F),
+                                     model.decoder.head().forward(record.hidden(), batch.targets(), 64).logprobs))
           << family;
     }
   }
