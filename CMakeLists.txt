@@ -3,6 +3,7 @@ project(preftune VERSION 0.1.0 LANGUAGES C CXX)
 
 option(PREFTUNE_TESTS "Build the tests and the emulated CUDA module" OFF)
 option(PREFTUNE_WERROR "Treat compiler warnings as errors" OFF)
+option(PREFTUNE_BATCHES "Compile several source files at a time" ON)
 set(PREFTUNE_SANITIZE "" CACHE STRING "Sanitizers for the host code: address,undefined or thread")
 
 include(tools/cmake/settings.cmake)

@@ -1,6 +1,6 @@
 find_package(Boost REQUIRED CONFIG COMPONENTS program_options GLOBAL)
 preftune_library(app PUBLIC preftune::train preftune::generate
-  PRIVATE preftune::doctor Boost::program_options yaml-cpp::yaml-cpp)
+  PRIVATE preftune::doctor Boost::program_options yaml-cpp::yaml-cpp APART dialects)
 
 add_executable(preftune preftune_main.cpp)
 target_link_libraries(preftune PRIVATE preftune::app)

@@ -12,8 +12,6 @@
 namespace preftune::cases {
 namespace {
 
-constexpr DType kFp32 = DType::kFp32;
-
 Operands::Values normal(float mean, float deviation) {
   return [=](float draw) { return mean + deviation * draw; };
 }

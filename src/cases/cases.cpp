@@ -11,7 +11,6 @@
 namespace preftune::cases {
 namespace {
 
-constexpr DType kFp32 = DType::kFp32;
 using enum Layout;
 
 struct Size {

@@ -9,8 +9,6 @@
 namespace preftune::cases {
 namespace {
 
-constexpr DType kFp32 = DType::kFp32;
-
 enum class Start : uint8_t { kRandom, kZeroMoments, kAllZero };
 
 // Three significant bits, of either sign, over some thirty octaves below 2^3, and now and then zero.

@@ -13,6 +13,8 @@
 
 namespace preftune::cases {
 
+constexpr DType kFp32 = DType::kFp32;
+
 enum class Layout : uint8_t {
   kDense,       // Contiguous, from a multiple of 256 bytes.
   kPadded,      // Each row starts at a multiple of 16 bytes, after a gap.

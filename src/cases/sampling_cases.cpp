@@ -9,9 +9,7 @@
 namespace preftune::cases {
 namespace {
 
-constexpr DType kFp32 = DType::kFp32;
-
-struct Logits {
+struct LogitShape {
   int64_t rows = 0;
   int64_t cols = 0;
   Layout layout = Layout::kDense;
@@ -19,7 +17,7 @@ struct Logits {
 };
 
 // Most of a short row is barred, so a back end that ignores the list picks one of those.
-op::Candidates candidates(Operands& operands, const Logits& shape, const Operands::Values& values) {
+op::Candidates candidates(Operands& operands, const LogitShape& shape, const Operands::Values& values) {
   const Tensor logits = operands.input("logits", {kFp32, shape.rows, shape.cols}, values);
   if (!shape.shaped) return {logits};
   constexpr int64_t kBarred = 5;
@@ -31,14 +29,14 @@ op::Candidates candidates(Operands& operands, const Logits& shape, const Operand
 float spread(float draw) { return std::min(2 * draw, 7.0F); }
 
 // Rounded logits tie.
-Prepare greedy(Logits shape) {
+Prepare greedy(LogitShape shape) {
   return [=](Operands& operands) {
     return op::LogitDraw{operands.output("out", {kFp32, shape.rows, op::LogitDraw::kColumns}),
                          candidates(operands, shape, [](float draw) { return std::round(draw); })};
   };
 }
 
-Prepare draw(Logits shape, bool with_floors) {
+Prepare draw(LogitShape shape, bool with_floors) {
   return [=](Operands& operands) {
     return op::LogitDraw{operands.output("out", {kFp32, shape.rows, op::LogitDraw::kColumns}),
                          candidates(operands, shape, spread), operands.random_bits("keys", shape.rows, 2),
@@ -46,7 +44,7 @@ Prepare draw(Logits shape, bool with_floors) {
   };
 }
 
-Prepare tally(Logits shape) {
+Prepare tally(LogitShape shape) {
   return [=](Operands& operands) {
     const Shape out{kFp32, shape.rows, op::LogitTally::kThresholds};
     const auto ascending = [next = 0](float draw) mutable {
@@ -64,13 +62,13 @@ Prepare tally(Logits shape) {
 void add_sampling_cases(const Table& table) {
   if (table.dtype != kFp32) return;
   using enum Layout;
-  for (const Logits& shape : {Logits{0, 8},
-                              {3, 0, kPadded, true},
-                              {1, 1},
-                              {19, 7, kDense, true},
-                              {9, 65, kPadded},
-                              {6, 1031, kMisaligned, true},
-                              {3, 8209, kPadded}}) {
+  for (const LogitShape& shape : {LogitShape{0, 8},
+                                  {3, 0, kPadded, true},
+                                  {1, 1},
+                                  {19, 7, kDense, true},
+                                  {9, 65, kPadded},
+                                  {6, 1031, kMisaligned, true},
+                                  {3, 8209, kPadded}}) {
     const std::string label = fmt::format("{}x{}", shape.rows, shape.cols);
     table.add("logit_draw", label + "_greedy", shape.layout, greedy(shape));
     table.add("logit_draw", label, shape.layout, draw(shape, false));

@@ -4,7 +4,7 @@ find_package(hwy REQUIRED GLOBAL)
 find_library(DNNL_LIBRARY dnnl REQUIRED)
 find_path(DNNL_INCLUDE_DIR oneapi/dnnl/dnnl.hpp REQUIRED)
 
-preftune_library(cpu PUBLIC preftune::backend PRIVATE ${DNNL_LIBRARY} hwy::hwy OpenMP::OpenMP_CXX)
+preftune_library(cpu PUBLIC preftune::backend PRIVATE ${DNNL_LIBRARY} hwy::hwy OpenMP::OpenMP_CXX APART cpu)
 target_include_directories(preftune_cpu SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
 
 # Highway compiles a file once for each target, so there are few: AVX2, AVX-512, NEON, and one value at a time for the

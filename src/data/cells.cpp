@@ -15,7 +15,7 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 constexpr std::string_view kSpaces = " \t\r\n";
-constexpr int kDeepestNesting = 32;
+constexpr int kDeepestCell = 32;
 
 char lower(char letter) { return letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter; }
 
@@ -65,7 +65,7 @@ std::string python_as_json(std::string_view text) {
 
 Json parse_shallow(std::string_view text) {
   bool deep = false;
-  const auto shallow = [&](int depth, Json::parse_event_t, Json&) { return !(deep |= depth > kDeepestNesting); };
+  const auto shallow = [&](int depth, Json::parse_event_t, Json&) { return !(deep |= depth > kDeepestCell); };
   Json value = Json::parse(text, shallow, /*allow_exceptions=*/false);
   if (deep || !value.is_structured()) value = nullptr;
   return value;

@@ -16,7 +16,7 @@ struct CpoLoss {
 };
 
 // clang-format off
-constexpr auto kLosses = std::to_array<CpoLoss>({
+constexpr auto kCpoLosses = std::to_array<CpoLoss>({
     {{"sigmoid", "label_smoothing"}, false,
      [](Dual u, const ObjectiveSettings& s) { return logistic_loss(u, s.label_smoothing); }},
     {{"hinge"}, false, [](Dual u, const ObjectiveSettings&) { return larger(0, 1 - u); }},
@@ -29,7 +29,7 @@ constexpr auto kLosses = std::to_array<CpoLoss>({
 class Cpo final : public Objective {
  public:
   explicit Cpo(const ObjectiveSettings& settings)
-      : settings_(settings), loss_(loss_named(kLosses, settings.losses.at(0).type)) {}
+      : settings_(settings), loss_(loss_named(kCpoLosses, settings.losses.at(0).type)) {}
 
   Metrics prepare(const Batch& batch) override {
     row_weight_ = share_of(batch.size());
@@ -60,6 +60,6 @@ class Cpo final : public Objective {
 
 std::unique_ptr<Objective> make_cpo(const ObjectiveSettings& settings) { return std::make_unique<Cpo>(settings); }
 
-std::vector<LossType> cpo_loss_types() { return types_in(kLosses); }
+std::vector<LossType> cpo_loss_types() { return types_in(kCpoLosses); }
 
 }  // namespace preftune

@@ -32,7 +32,7 @@ Dual discopop(const DpoTerms& t) {
 }
 
 // clang-format off
-constexpr auto kLosses = std::to_array<DpoLoss>({
+constexpr auto kDpoLosses = std::to_array<DpoLoss>({
     {{"sigmoid", "label_smoothing"}, logistic},
     {{"sigmoid_norm"}, [](const DpoTerms& t) { return softplus(-t.settings.beta * t.token_gains.margin()); }},
     {{"hinge"}, [](const DpoTerms& t) { return larger(0, 1 - t.u); }},
@@ -54,8 +54,8 @@ constexpr auto kLosses = std::to_array<DpoLoss>({
 
 }  // namespace
 
-const DpoLoss& dpo_loss(std::string_view name) { return loss_named(kLosses, name); }
+const DpoLoss& dpo_loss(std::string_view name) { return loss_named(kDpoLosses, name); }
 
-std::vector<LossType> dpo_loss_types() { return types_in(kLosses); }
+std::vector<LossType> dpo_loss_types() { return types_in(kDpoLosses); }
 
 }  // namespace preftune

@@ -43,7 +43,7 @@ struct GrpoLoss {
 };
 
 constexpr std::string_view kClipKeys = "epsilon epsilon_high delta";
-constexpr auto kLosses = std::to_array<GrpoLoss>({
+constexpr auto kGrpoLosses = std::to_array<GrpoLoss>({
     {{"dapo", kClipKeys}, Divisor::kTokens, clipped},
     {{"bnpo", kClipKeys}, Divisor::kTokens, clipped},
     {{"grpo", kClipKeys}, Divisor::kOwnLength, clipped},
@@ -66,7 +66,7 @@ class Grpo final : public OnlineObjective {
  public:
   explicit Grpo(const ObjectiveSettings& settings)
       : settings_(settings.grpo),
-        loss_(loss_named(kLosses, settings.losses.at(0).type)),
+        loss_(loss_named(kGrpoLosses, settings.losses.at(0).type)),
         beta_(settings.beta),
         temperature_(static_cast<float>(settings.temperature)),
         length_limit_(settings.max_completion_length) {}
@@ -173,6 +173,6 @@ class Grpo final : public OnlineObjective {
 
 std::unique_ptr<Objective> make_grpo(const ObjectiveSettings& settings) { return std::make_unique<Grpo>(settings); }
 
-std::vector<LossType> grpo_loss_types() { return types_in(kLosses); }
+std::vector<LossType> grpo_loss_types() { return types_in(kGrpoLosses); }
 
 }  // namespace preftune

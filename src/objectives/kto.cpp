@@ -15,12 +15,12 @@ struct KtoLoss {
   bool has_kl;
 };
 
-constexpr auto kLosses = std::to_array<KtoLoss>({{{"kto"}, true}, {{"apo_zero_unpaired"}, false}});
+constexpr auto kKtoLosses = std::to_array<KtoLoss>({{{"kto"}, true}, {{"apo_zero_unpaired"}, false}});
 
 class Kto final : public Objective {
  public:
   explicit Kto(const ObjectiveSettings& settings)
-      : settings_(settings), has_kl_(loss_named(kLosses, settings.losses.at(0).type).has_kl) {}
+      : settings_(settings), has_kl_(loss_named(kKtoLosses, settings.losses.at(0).type).has_kl) {}
 
   bool needs_reference() const override { return true; }
 
@@ -80,7 +80,7 @@ class Kto final : public Objective {
 
 std::unique_ptr<Objective> make_kto(const ObjectiveSettings& settings) { return std::make_unique<Kto>(settings); }
 
-std::vector<LossType> kto_loss_types() { return types_in(kLosses); }
+std::vector<LossType> kto_loss_types() { return types_in(kKtoLosses); }
 
 std::optional<std::string> kto_balance_warning(const ObjectiveSettings& settings, int64_t desirable,
                                                int64_t undesirable) {

@@ -10,7 +10,7 @@ using testing::ElementsAre;
 using testing::FloatNear;
 using testing::Pointwise;
 
-ObjectiveSettings settings_of(const std::string& name, std::string_view loss_type = "dapo") {
+ObjectiveSettings online_settings(const std::string& name, std::string_view loss_type = "dapo") {
   return {.name = name,
           .beta = 0.3,
           .losses = {{std::string(loss_type)}},
@@ -44,10 +44,10 @@ class OnlineTest : public testing::Test {
       objective->judge(batch_of(rows_));
       check(*objective, batch_of(rows_));
     };
-    visit(settings_of("ppo"));
+    visit(online_settings("ppo"));
     for (const LossType& type : grpo_loss_types()) {
       if (type.name == except) continue;
-      ObjectiveSettings settings = settings_of("grpo", type.name);
+      ObjectiveSettings settings = online_settings("grpo", type.name);
       visit(settings);
       settings.grpo.sequence_level = true;
       settings.grpo.mask_truncated_completions = true;
@@ -62,7 +62,7 @@ class OnlineTest : public testing::Test {
 TEST_F(OnlineTest, GradientsMatchFiniteDifferences) {
   for_each_loss(expect_gradients_match_differences, "cispo");
   // cispo holds its weight constant, which differences can confirm only where the cap does so too.
-  const auto cispo = make_online(settings_of("grpo", "cispo"));
+  const auto cispo = make_online(online_settings("grpo", "cispo"));
   cispo->judge(batch_of(rows_));
   expect_gradients_match_differences(*cispo, batch_of(rows_));
 }
@@ -92,7 +92,7 @@ TEST_F(OnlineTest, SamplesMayBeDividedAmongRowsInAnyWay) {
 
 TEST_F(OnlineTest, BothReportRewardsLengthsAndEntropy) {
   for (const std::string name : {"ppo", "grpo"}) {
-    const auto objective = make_online(settings_of(name));
+    const auto objective = make_online(online_settings(name));
     EXPECT_EQ(objective->reading().temperature, 0.5);
     EXPECT_EQ(objective->reading().scalars, name == "ppo");
     expect_metrics(objective->judge(batch_of(rows_)),
@@ -106,7 +106,7 @@ TEST_F(OnlineTest, BothReportRewardsLengthsAndEntropy) {
 }
 
 TEST_F(OnlineTest, GrposFirstUseNeedsNoOldLogprobsAndWithoutBetaNoReference) {
-  ObjectiveSettings settings = settings_of("grpo");
+  ObjectiveSettings settings = online_settings("grpo");
   settings.beta = 0;
   const auto grpo = make_online(settings);
   EXPECT_FALSE(grpo->needs_reference());
@@ -124,7 +124,7 @@ TEST_F(OnlineTest, GrposFirstUseNeedsNoOldLogprobsAndWithoutBetaNoReference) {
 
 TEST_F(OnlineTest, EqualRewardsGiveNoAdvantageEvenIfAllAnswersAreMasked) {
   rows_ = {group_of({{4, 0.1}, {4, 0.1}, {4, 0.1}}), group_of({{4, 7}})};
-  ObjectiveSettings settings = settings_of("grpo");
+  ObjectiveSettings settings = online_settings("grpo");
   settings.grpo.mask_truncated_completions = true;
   const auto grpo = make_online(settings);
   expect_metrics(grpo->judge(batch_of(rows_)), {{"frac_reward_zero_std", 1}, {"completions/clipped_ratio", 1}});
@@ -137,7 +137,7 @@ TEST_F(OnlineTest, EqualRewardsGiveNoAdvantageEvenIfAllAnswersAreMasked) {
 }
 
 TEST_F(OnlineTest, PpoWhitensARolloutOfOneTokenOrOneAnswer) {
-  ObjectiveSettings settings = settings_of("ppo");
+  ObjectiveSettings settings = online_settings("ppo");
   settings.ppo.whiten_rewards = true;
   const auto ppo = make_online(settings);
   rows_ = {group_of({{1, 3}})};
@@ -151,7 +151,7 @@ TEST_F(OnlineTest, PpoWhitensARolloutOfOneTokenOrOneAnswer) {
 
 TEST_F(OnlineTest, TheAdaptiveCoefficientSeeksItsTargetAndSurvivesACheckpoint) {
   const auto after_a_rollout = [&](std::optional<AdaptiveKl> adaptive) {
-    ObjectiveSettings settings = settings_of("ppo");
+    ObjectiveSettings settings = online_settings("ppo");
     settings.ppo.adaptive_kl = adaptive;
     const auto first = make_online(settings);
     expect_metrics(first->judge(batch_of(rows_)), {{"objective/kl", 0.625}, {"objective/kl_coef", 0.1}});

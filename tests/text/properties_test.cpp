@@ -19,7 +19,7 @@ using Json = nlohmann::ordered_json;
 using Ids = std::vector<int32_t>;
 using Texts = std::vector<std::string>;
 
-constexpr const char* kLlama = PREFTUNE_SOURCE_DIR "/tests/conformance/models/llama";
+constexpr const char* kByteLevel = PREFTUNE_SOURCE_DIR "/tests/conformance/models/llama";
 
 class Property : public testing::Test {
  protected:
@@ -52,7 +52,7 @@ class Property : public testing::Test {
     return ChatTemplate(source, "test", byte_level_).render(messages, false);
   }
 
-  const Tokenizer byte_level_{kLlama};
+  const Tokenizer byte_level_{kByteLevel};
 
  private:
   ScratchFolder folder_;

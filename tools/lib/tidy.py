@@ -6,6 +6,7 @@ CMake lists a .cu file twice, for nvcc and for the emulator. Only the second ent
 import argparse
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -21,8 +22,17 @@ def compiler_of(entry: Entry) -> str:
     return next(word for word in shlex.split(entry["command"]) if Path(word).name != "ccache")
 
 
+def one_for_each_file(entry: Entry) -> list[Entry]:
+    batch = entry["file"]
+    if Path(batch).parent.name != "Unity":
+        return [entry]
+    files = re.findall(r'^#include "(.*)"$', Path(batch).read_text(), re.MULTILINE)
+    return [entry | {"file": file, "command": entry["command"].replace(batch, file)} for file in files]
+
+
 def host_entries() -> dict[Path, Entry]:
-    entries: list[Entry] = json.loads(Path("build/compile_commands.json").read_text())
+    listed: list[Entry] = json.loads(Path("build/compile_commands.json").read_text())
+    entries = [entry for batch in listed for entry in one_for_each_file(batch)]
     return {Path(entry["file"]).resolve(): entry for entry in entries if Path(compiler_of(entry)).name != "nvcc"}
 
 
