@@ -14,14 +14,14 @@
 namespace preftune {
 namespace {
 
-using Json = nlohmann::ordered_json;
+using OrderedJson = nlohmann::ordered_json;
 
 jinja::Value to_string_value(const std::string& text) {
   if (find_invalid_utf8(text) != std::string::npos) throw InputError("the conversation is not valid UTF-8");
   return text;
 }
 
-jinja::Value to_value(const Json& json, int depth) {
+jinja::Value to_value(const OrderedJson& json, int depth) {
   if (depth == jinja::Value::kMaxDepth) throw InputError("the conversation is nested more than {} deep", depth);
   if (json.is_string()) return to_string_value(json.get_ref<const std::string&>());
   if (json.is_boolean()) return json.get<bool>();
@@ -31,12 +31,12 @@ jinja::Value to_value(const Json& json, int depth) {
   if (json.is_number()) return json.get<int64_t>();
   if (json.is_array()) {
     jinja::List items;
-    for (const Json& item : json) items.push_back(to_value(item, depth + 1));
+    for (const OrderedJson& item : json) items.push_back(to_value(item, depth + 1));
     return jinja::Value(std::move(items));
   }
   if (!json.is_object()) return nullptr;
   jinja::Dict entries;
-  for (const auto& [key, member] : json.get_ref<const Json::object_t&>()) {
+  for (const auto& [key, member] : json.get_ref<const OrderedJson::object_t&>()) {
     entries.emplace_back(to_string_value(key), to_value(member, depth + 1));
   }
   return jinja::Value(std::move(entries));
@@ -74,11 +74,11 @@ std::optional<ChatTemplate> ChatTemplate::from_folder(const std::filesystem::pat
 
 bool ChatTemplate::has_generation_blocks() const { return holds_generation_block(*statements_); }
 
-std::string ChatTemplate::render(const Json& messages, bool add_generation_prompt) const {
-  return render(messages, add_generation_prompt, Json::object());
+std::string ChatTemplate::render(const OrderedJson& messages, bool add_generation_prompt) const {
+  return render(messages, add_generation_prompt, OrderedJson::object());
 }
 
-std::string ChatTemplate::render(const Json& messages, bool add_generation_prompt, const Json& variables,
+std::string ChatTemplate::render(const OrderedJson& messages, bool add_generation_prompt, const OrderedJson& variables,
                                  std::vector<Range>* generated) const {
   if (!messages.is_array()) throw InputError("the messages must be a list, not {}", messages.type_name());
   if (!variables.is_object() && !variables.is_null()) {
