@@ -14,6 +14,20 @@ Placement outputs_of(const TensorInfo& tensor, const std::vector<Share>& shares)
   return fuse(parts);
 }
 
+std::vector<Linear::Module> with_namesakes_joined(const std::vector<Linear::Module>& modules) {
+  std::vector<Linear::Module> joined;
+  for (const Linear::Module& module : modules) {
+    if (joined.empty() || joined.back().name != module.name) joined.push_back({module.name});
+    Linear::Module& whole = joined.back();
+    for (Share share : module.shares) {
+      share.held = share.held.shifted(whole.outputs);
+      whole.shares.push_back(share);
+    }
+    whole.outputs += module.outputs;
+  }
+  return joined;
+}
+
 }  // namespace
 
 Role Linear::weight_role(const std::vector<Module>& modules) const {
@@ -30,7 +44,7 @@ Linear::Linear(const LayerContext& context, const std::vector<Module>& modules, 
   std::vector<Placement> biases;
   std::vector<LowRank::Module> adapted;
   Range outputs;
-  for (const auto& [name, count, shares] : modules) {
+  for (const auto& [name, count, shares] : with_namesakes_joined(modules)) {
     weights.push_back(outputs_of({name + ".weight", {count, inputs}}, shares));
     biases.push_back(outputs_of({name + ".bias", {count}}, shares));
     outputs = {outputs.end, outputs.end + weights.back().rows};

@@ -32,6 +32,7 @@ class Linear {
   };
 
   // Takes whole inputs, and gives this rank's share of the outputs of one or more modules, side by side.
+  // Neighbours with the same name are parts of one stored module, which holds their outputs one after the other.
   Linear(const LayerContext& context, const std::vector<Module>& modules, int64_t inputs, const Options& options);
 
   // Takes this rank's share of the inputs, and gives its share of a sum, which the caller completes.

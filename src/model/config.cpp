@@ -194,7 +194,8 @@ std::vector<std::string> ModelConfig::linear_modules() const {
   for (int layer = 0; layer < layers; ++layer) {
     const auto add = [&](const std::string& prefix, std::initializer_list<std::string> ends) {
       for (const std::string& end : ends) {
-        if (!end.empty()) modules.push_back(block_prefix(layer) + prefix + end);
+        const std::string name = block_prefix(layer) + prefix + end;
+        if (!end.empty() && (modules.empty() || modules.back() != name)) modules.push_back(name);
       }
     };
     if (attention.fused_qkv.empty()) add("", {attention.q, attention.k, attention.v});
