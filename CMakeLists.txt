@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(preftune VERSION 0.1.0 LANGUAGES C CXX)
+project(preftune VERSION 0.1.0 DESCRIPTION "Preference tuning of language models" LANGUAGES C CXX)
 
 option(PREFTUNE_TESTS "Build the tests and the emulated CUDA module" OFF)
 option(PREFTUNE_WERROR "Treat compiler warnings as errors" OFF)
@@ -12,9 +12,11 @@ include(tools/cmake/library.cmake)
 # A folder may link only to those before it in this list.
 foreach(folder
     src/base src/tensor src/backend src/cpu cuda src/parallel src/params src/text src/io src/data
-    src/layers src/model src/optim src/generate src/objectives src/rewards src/train src/cases src/doctor src/app)
+    src/layers src/model src/optim src/generate src/objectives src/rewards src/train src/cases src/doctor
+    src/version src/app)
   add_subdirectory(${folder})
 endforeach()
+include(tools/cmake/install.cmake)
 
 if(PREFTUNE_TESTS)
   enable_testing()

@@ -10,6 +10,14 @@ function(preftune_cuda_module target folder)
   target_link_options(${target} PRIVATE LINKER:--version-script=${exports} LINKER:--no-undefined LINKER:--build-id)
 endfunction()
 
+# For a library whose header defines PREFIX_MAJOR, PREFIX_MINOR and PREFIX_PATCH, in that order.
+function(built_with_header name header prefix)
+  file(STRINGS ${header} numbers REGEX "^#define ${prefix}_(MAJOR|MINOR|PATCH) ")
+  list(TRANSFORM numbers REPLACE ".* " "")
+  list(JOIN numbers . version)
+  preftune_built_with(${name} "${version}")
+endfunction()
+
 find_package(CUDAToolkit 12 QUIET GLOBAL)
 find_path(CUBLASLT_INCLUDE_DIR cublasLt.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
 find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${NCCL_ROOT} ENV NCCL_ROOT ENV NCCL_HOME ${CUDAToolkit_INCLUDE_DIRS}
@@ -57,13 +65,16 @@ if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
 endif()
 enable_language(CUDA)
 message(STATUS "CUDA back end: nvcc ${CMAKE_CUDA_COMPILER_VERSION}, architectures ${CMAKE_CUDA_ARCHITECTURES}")
+preftune_built_with(CUDA "${CMAKE_CUDA_COMPILER_VERSION}")
+built_with_header(cuBLAS ${CUBLASLT_INCLUDE_DIR}/cublas_api.h CUBLAS_VER)
+built_with_header(NCCL ${NCCL_INCLUDE_DIR}/nccl.h NCCL)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp *.cu)
 add_library(preftune_cuda MODULE ${sources})
 preftune_cuda_module(preftune_cuda ${PROJECT_BINARY_DIR})
 set_target_properties(preftune_cuda PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON CUDA_RUNTIME_LIBRARY None)
 target_link_libraries(preftune_cuda PRIVATE
-  preftune::backend cuda_headers CUDA::cudart_static CUDA::cublasLt ${NCCL_LIBRARY})
+  preftune::backend cuda_headers CUDA::cudart_static CUDA::cublasLt ${NCCL_LIBRARY} ${CMAKE_DL_LIBS})
 target_compile_options(preftune_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
 if(PREFTUNE_WERROR)
   target_compile_options(preftune_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>")

@@ -3,11 +3,10 @@ preftune_library(app PUBLIC preftune::train preftune::generate
   PRIVATE preftune::doctor Boost::program_options yaml-cpp::yaml-cpp APART dialects)
 
 add_executable(preftune preftune_main.cpp)
-target_link_libraries(preftune PRIVATE preftune::app)
-target_compile_definitions(preftune PRIVATE PREFTUNE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(preftune PRIVATE preftune::app preftune::version)
 target_link_options(preftune PRIVATE LINKER:--build-id) # The ranks compare it.
 add_executable(preftune-merge merge_main.cpp)
-target_link_libraries(preftune-merge PRIVATE preftune::app)
+target_link_libraries(preftune-merge PRIVATE preftune::app preftune::version)
 # The merge tool starts without MPI and oneDNN, which it does not call.
 target_link_options(preftune-merge PRIVATE LINKER:--as-needed)
-install(TARGETS preftune preftune-merge)
+install(TARGETS preftune preftune-merge DESTINATION bin)

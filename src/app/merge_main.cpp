@@ -10,6 +10,7 @@
 #include "io/merge_lora.h"
 #include "io/model_weights.h"
 #include "train/starting_weights.h"
+#include "version/version.h"
 
 namespace preftune {
 namespace {
@@ -79,6 +80,10 @@ void merge_from_checkpoint(const Options& options, const std::vector<std::string
 }
 
 void merge(const std::vector<std::string>& arguments) {
+  if (!arguments.empty() && arguments.front() == "--version") {
+    print_result(version_report(), "");
+    return;
+  }
   if (asks_for_help(arguments)) {
     print_result(fmt::format("preftune-merge {}\n\nTurns a sharded checkpoint into a Hugging Face folder, or a LoRA "
                              "checkpoint into a PEFT adapter.\n{}",

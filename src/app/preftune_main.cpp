@@ -4,6 +4,7 @@
 
 #include "app/command_line.h"
 #include "app/commands.h"
+#include "app/completion.h"
 #include "app/doctor_command.h"
 #include "app/exit_status.h"
 #include "app/help.h"
@@ -13,6 +14,8 @@
 #include "parallel/agreement.h"
 #include "train/same_files.h"
 #include "train/stop_request.h"
+#include "version/build_facts.h"
+#include "version/version.h"
 
 namespace preftune {
 namespace {
@@ -58,7 +61,16 @@ std::string overview() {
   for (const CommandEntry& entry : kCommands) {
     text += fmt::format("  preftune {} {}\n      {}\n", entry.name, entry.arguments, entry.summary);
   }
-  return text + "\n`preftune COMMAND --help` lists a command's options, and `preftune options` all of them.";
+  return text +
+         "\n`preftune COMMAND --help` lists a command's options, and `preftune options` all of them.\n"
+         "`preftune --version` describes this build, and `preftune completion` prints a completion script for bash.";
+}
+
+std::string completion_script() {
+  std::vector<std::pair<std::string_view, Command>> commands;
+  commands.reserve(kCommands.size());
+  for (const CommandEntry& entry : kCommands) commands.emplace_back(entry.name, entry.command);
+  return bash_completion(commands, "options completion help --help --version");
 }
 
 [[noreturn]] void refuse_command(const std::string& word) {
@@ -86,7 +98,7 @@ Request read_request(const CommandEntry& entry, const std::vector<std::string>& 
 void require_same_start(const World& world, const CommandEntry& entry, const Options& options) {
   if (world.size() == 1) return;
   const World::Phase phase(world, "starting");
-  require_same(world, {{"the version", PREFTUNE_VERSION}, {"the build id", build_id(&kCommands)}}, "build",
+  require_same(world, {{"the version", kBuild.version}, {"the build id", build_id(&kCommands)}}, "build",
                "Install one build where all hosts see it.");
   Facts recipe{{"the command", std::string(entry.name)}};
   for (const OptionGroup& group : option_groups()) {
@@ -116,7 +128,8 @@ void run_command(const World& world, const CommandEntry& entry, const Request& r
 // The answer to a question about the program itself, which needs no MPI.
 std::optional<std::string> answer(const std::string& word, const CommandEntry* entry,
                                   const std::vector<std::string>& rest) {
-  if (word == "--version") return "preftune " PREFTUNE_VERSION "\n";
+  if (word == "--version") return version_report(training_libraries());
+  if (word == "completion") return completion_script();
   if (word == "options") return options_reference();
   if (word == "help" || asks_for_help({word})) return overview() + "\n";
   if (entry == nullptr || !asks_for_help(rest)) return std::nullopt;

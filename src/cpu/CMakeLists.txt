@@ -1,5 +1,6 @@
 find_package(OpenMP REQUIRED GLOBAL COMPONENTS CXX)
 find_package(hwy REQUIRED GLOBAL)
+preftune_built_with(Highway "${hwy_VERSION}")
 # Debian's CMake package for oneDNN demands the OpenCL headers, which the CPU engine has no use for.
 find_library(DNNL_LIBRARY dnnl REQUIRED)
 find_path(DNNL_INCLUDE_DIR oneapi/dnnl/dnnl.hpp REQUIRED)

@@ -1,4 +1,5 @@
 find_package(nlohmann_json 3.11 REQUIRED GLOBAL)
+preftune_built_with(nlohmann_json "${nlohmann_json_VERSION}")
 
 # Debian ships no CMake package for either of these.
 find_path(PCRE2_INCLUDE_DIR pcre2.h REQUIRED)

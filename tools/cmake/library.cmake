@@ -34,3 +34,9 @@ function(preftune_library name)
   target_include_directories(preftune_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(preftune_${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
 endfunction()
+
+# preftune_built_with(NAME VERSION) names in `--version` a library that the programs cannot ask at run time.
+function(preftune_built_with name version)
+  string(STRIP "${name} ${version}" entry)
+  set_property(GLOBAL APPEND PROPERTY PREFTUNE_BUILT_WITH "${entry}")
+endfunction()
