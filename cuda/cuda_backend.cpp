@@ -13,6 +13,7 @@
 #include "cuda/replay.h"
 #include "cuda/status.h"
 #include "cuda/streams.h"
+#include "cuda/timeline.h"
 #include "cuda/transfers.h"
 
 namespace preftune::cuda {
@@ -54,6 +55,7 @@ class CudaBackend final : public Backend {
   void upload(const Tensor& device, const Tensor& host) override { transfers_.upload(device, host); }
   void download(const Tensor& host, const Tensor& device) override { transfers_.download(host, device); }
   void synchronize() override { streams_.wait_until_idle(); }
+  Timeline* timeline() override { return &timeline_; }
 
   std::unique_ptr<Group> connect(const Rendezvous& rendezvous) override {
     return connect_nccl(*this, streams_, rendezvous);
@@ -119,6 +121,7 @@ class CudaBackend final : public Backend {
   Gpu gpu_;  // First, since the others are made on the selected GPU.
   Streams streams_;
   Transfers transfers_{streams_};
+  EventTimeline timeline_{streams_};
   DeviceMemory scratch_ = make_device_memory(kScratchBytes);
   Multiplier multiplier_;
   Replay replay_{streams_, scratch_.get()};

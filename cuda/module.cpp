@@ -11,6 +11,11 @@
 #include "cuda/status.h"
 #include "cuda/streams.h"
 
+// The toolkit has this header, but some ways of installing that in parts leave it out.
+#if __has_include(<nvtx3/nvToolsExt.h>)
+#include <nvtx3/nvToolsExt.h>
+#endif
+
 namespace preftune::cuda {
 namespace {
 
@@ -56,6 +61,14 @@ class Module final : public CudaModule {
   std::unique_ptr<Backend> open(int device) override { return make_backend(device); }
 
   void watch_gpus(std::function<void(double)> watch) override { Streams::watch_gpus(std::move(watch)); }
+
+#ifdef NVTX_VERSION
+  void begin_range(const char* name) override { nvtxRangePushA(name); }
+  void end_range() override { nvtxRangePop(); }
+#else
+  void begin_range(const char* /*name*/) override {}
+  void end_range() override {}
+#endif
 
   bool has_peer_access(int device, int peer) override {
     int access = 0;

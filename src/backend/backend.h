@@ -13,6 +13,8 @@
 
 namespace preftune {
 
+class Timeline;
+
 struct DeviceInfo {
   std::string name;          // For people: "NVIDIA H100 (sm_90), 0000:1b:00.0"
   std::string identity;      // A GPU's UUID. Empty for a CPU.
@@ -50,6 +52,9 @@ class Backend {
   virtual void upload(const Tensor& device, const Tensor& host) = 0;
   virtual void download(const Tensor& host, const Tensor& device) = 0;
   virtual void synchronize() = 0;
+
+  // Null if work is over when its call returns.
+  virtual Timeline* timeline() { return nullptr; }
 
   // A group over the device's own collective library, which must not outlive the back end. Null if there is none.
   virtual std::unique_ptr<Group> connect(const Rendezvous& rendezvous) = 0;

@@ -24,6 +24,10 @@ class CudaModule {
   // `watch` is called over and over while a back end waits for its GPU and for no other rank. It may throw.
   virtual void watch_gpus(std::function<void(double seconds)> watch) = 0;
 
+  // NVTX ranges, which nest. They cost nothing unless a profiler listens.
+  virtual void begin_range(const char* name) = 0;
+  virtual void end_range() = 0;
+
   // Whether one GPU can read and write another's memory.
   virtual bool has_peer_access(int device, int peer) = 0;
 

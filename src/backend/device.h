@@ -8,6 +8,7 @@
 
 #include "backend/backend.h"
 #include "backend/memory_pool.h"
+#include "backend/meter.h"
 
 namespace preftune {
 
@@ -43,19 +44,27 @@ class Buffer : public Tensor {
 
 class Device {
  public:
-  Device(std::unique_ptr<Backend> backend, DType compute_type)
+  // Without `timers`, as in the planner, its work is not counted.
+  Device(std::unique_ptr<Backend> backend, DType compute_type, Timers* timers = nullptr)
       : backend_(std::move(backend)),
         pool_(*backend_, Memory::kDevice),
         pinned_(*backend_, Memory::kPinned),
-        compute_type_(compute_type) {}
+        compute_type_(compute_type),
+        meter_(timers == nullptr ? nullptr : std::make_unique<Meter>(*timers, backend_->timeline())) {}
 
   Backend& backend() { return *backend_; }
   MemoryPool& pool(Memory kind = Memory::kDevice) { return kind == Memory::kPinned ? pinned_ : pool_; }
   DType compute_type() const { return compute_type_; }
+  Meter* meter() { return meter_.get(); }
+
+  // Lasts as long as the result lives.
+  [[nodiscard]] Timers::Phase phase(std::string_view name) { return {meter_ ? &meter_->timers() : nullptr, name}; }
 
   template <class Operation>
   void run(const Operation& operation) {
+    if (meter_) meter_->begin_operation(cost_of(operation));
     backend_->run(operation);
+    if (meter_) meter_->end();
   }
 
   Buffer empty(DType dtype, int64_t rows, int64_t cols) { return {pool_, dtype, rows, cols}; }
@@ -70,6 +79,7 @@ class Device {
   MemoryPool pool_;
   MemoryPool pinned_;
   DType compute_type_;
+  std::unique_ptr<Meter> meter_;
 };
 
 }  // namespace preftune

@@ -6,6 +6,8 @@
 #include <cstring>
 #include <utility>
 
+#include "base/timers.h"
+
 namespace preftune {
 namespace {
 
@@ -30,7 +32,7 @@ class ShapeBackend::ShapeGroup final : public Group {
  private:
   void send(int64_t whole) {
     if (size_ == 1 || whole == 0) return;
-    const double bytes = static_cast<double>(whole) * (size_ - 1) / size_;
+    const double bytes = ring_bytes(whole, size_);
     sent_ += bytes;
     over_ = backend_.wire_clock_ = std::max(backend_.clock_, backend_.wire_clock_) +
                                    link_.latency_seconds * std::log2(size_) + bytes / link_.bytes_per_second;
@@ -62,43 +64,18 @@ void ShapeBackend::download(const Tensor& host, const Tensor&) {
   clock_ += 4 * rates_.launch_seconds;  // The queue runs dry.
 }
 
-void ShapeBackend::move(std::initializer_list<Tensor> tensors, double arithmetic_seconds) {
+void ShapeBackend::spend(const Cost& cost, double flops_per_second) {
   double seconds = 0;
-  for (const Tensor& tensor : tensors) {
-    const bool pinned = std::bit_cast<int64_t>(tensor.data) >= kPinnedAddresses;
-    seconds += static_cast<double>(tensor.bytes()) / (pinned ? rates_.bus : rates_.memory);
+  for (const Cost::Traffic& traffic : cost.traffic) {
+    const bool pinned = std::bit_cast<int64_t>(traffic.memory) >= kPinnedAddresses;
+    seconds += static_cast<double>(traffic.bytes) / (pinned ? rates_.bus : rates_.memory);
   }
-  if (seconds > 0) clock_ += rates_.launch_seconds + std::max(seconds, arithmetic_seconds);
+  if (seconds == 0) return;
+  clock_ += rates_.launch_seconds + std::max(seconds, flops_per_second > 0 ? cost.flops / flops_per_second : 0);
 }
 
-void ShapeBackend::run(const op::Matmul& op) {
-  const int64_t products = op.out.size() * (op.transpose_a ? op.a.rows : op.a.cols);
-  move({op.out, op.accumulate ? op.out : Tensor{}, op.a, op.b},
-       2 * static_cast<double>(products) / peak_flops(op.a.dtype));
-}
-
-void ShapeBackend::attend(const op::Attention& attention, int products) {
-  double pairs = 0;
-  double keys = 0;
-  for (const op::Segment& segment : attention.segments) {
-    double seen = segment.prefix_count + segment.key_count - (segment.query_count - 1) / 2.0;
-    if (attention.window > 0) seen = std::min<double>(seen, attention.window);
-    pairs += seen * segment.query_count;
-    keys += seen;
-  }
-  const Tensor read = Tensor::dense(nullptr, attention.k.dtype, std::llround(keys), attention.k.cols);
-  move({attention.q, attention.q, read, read}, 2 * products * pairs * static_cast<double>(attention.q.cols) /
-                                                   (kAttentionEfficiency * peak_flops(attention.q.dtype)));
-}
-
-void ShapeBackend::run(const op::AdamW& op) {
-  move({op.master, op.master, op.first_moment, op.first_moment, op.second_moment, op.second_moment, op.gradient,
-        op.gradient, op.rounded});
-}
-
-void ShapeBackend::run(const op::AdamW8& op) {
-  const op::AdamW& step = op.step;
-  move({step.master, step.master, op.moments.codes, op.moments.codes, step.gradient, step.gradient, step.rounded});
+double ShapeBackend::attention_rate(const op::Attention& attention) {
+  return kAttentionEfficiency * peak_flops(attention.q.dtype);
 }
 
 }  // namespace preftune

@@ -2,10 +2,10 @@
 // lead nowhere, a download gives zeros, and each operation only moves a clock.
 #pragma once
 
-#include <initializer_list>
 #include <memory>
 
 #include "backend/backend.h"
+#include "backend/cost.h"
 #include "backend/moment_operations.h"
 #include "backend/sampling_operations.h"
 
@@ -45,42 +45,43 @@ class ShapeBackend final : public Backend {
   void synchronize() override {}
   std::unique_ptr<Group> connect(const Rendezvous&) override { return nullptr; }
 
-  void run(const op::Zero& op) override { move({op.to}); }
-  void run(const op::Copy& op) override { move({op.to, op.from}); }
-  void run(const op::Scale& op) override { move({op.out, op.in}); }
-  void run(const op::RowDots& op) override { move({op.a, op.b}); }
-  void run(const op::Dropout& op) override { move({op.out, op.in}); }
-  void run(const op::Dequantize& op) override { move({op.out, op.codes}); }
-  void run(const op::Matmul& op) override;
-  void run(const op::QuantisedMatmul& op) override { move({op.weight.codes, op.weight.scales}); }
-  void run(const op::AddBias& op) override { move({op.out, op.out}); }
-  void run(const op::SumRows& op) override { move({op.in}); }
-  void run(const op::GatherRows& op) override { move({op.out, op.out}); }
-  void run(const op::ScatterAddRows& op) override { move({op.in, op.in, op.in}); }
-  void run(const op::NormForward& op) override { move({op.out, op.sum, op.residual, op.branch}); }
-  void run(const op::NormBackward& op) override { move({op.sum, op.sum, op.sum, op.out_gradient, op.branch_gradient}); }
-  void run(const op::GroupNormForward& op) override { move({op.out, op.in}); }
-  void run(const op::GroupNormBackward& op) override { move({op.in_gradient, op.out_gradient, op.in}); }
-  void run(const op::Rotary& op) override { move({op.heads, op.heads}); }
-  void run(const op::ActivationForward& op) override { move({op.out, op.gate, op.up}); }
-  void run(const op::ActivationBackward& op) override { move({op.out_gradient, op.gate, op.gate, op.up, op.up}); }
-  void run(const op::AttentionForward& op) override { attend(op.attention, 2); }
-  void run(const op::AttentionBackward& op) override { attend(op.attention, 7); }
-  void run(const op::LogitStatistics& op) override { move({op.logits}); }
-  void run(const op::LogitGradient& op) override { move({op.out, op.logits}); }
-  void run(const op::SumSquares& op) override { move({op.in}); }
-  void run(const op::AdamW& op) override;
-  void run(const op::MomentScales& op) override { move({op.moments.split_scales}); }
-  void run(const op::AdamW8& op) override;
-  void run(const op::LogitDraw& op) override { move({op.candidates.logits}); }
-  void run(const op::LogitTally& op) override { move({op.candidates.logits}); }
+  void run(const op::Zero& op) override { spend(cost_of(op)); }
+  void run(const op::Copy& op) override { spend(cost_of(op)); }
+  void run(const op::Scale& op) override { spend(cost_of(op)); }
+  void run(const op::RowDots& op) override { spend(cost_of(op)); }
+  void run(const op::Dropout& op) override { spend(cost_of(op)); }
+  void run(const op::Dequantize& op) override { spend(cost_of(op)); }
+  void run(const op::Matmul& op) override { spend(cost_of(op), peak_flops(op.a.dtype)); }
+  void run(const op::QuantisedMatmul& op) override { spend(cost_of(op)); }
+  void run(const op::AddBias& op) override { spend(cost_of(op)); }
+  void run(const op::SumRows& op) override { spend(cost_of(op)); }
+  void run(const op::GatherRows& op) override { spend(cost_of(op)); }
+  void run(const op::ScatterAddRows& op) override { spend(cost_of(op)); }
+  void run(const op::NormForward& op) override { spend(cost_of(op)); }
+  void run(const op::NormBackward& op) override { spend(cost_of(op)); }
+  void run(const op::GroupNormForward& op) override { spend(cost_of(op)); }
+  void run(const op::GroupNormBackward& op) override { spend(cost_of(op)); }
+  void run(const op::Rotary& op) override { spend(cost_of(op)); }
+  void run(const op::ActivationForward& op) override { spend(cost_of(op)); }
+  void run(const op::ActivationBackward& op) override { spend(cost_of(op)); }
+  void run(const op::AttentionForward& op) override { spend(cost_of(op), attention_rate(op.attention)); }
+  // The kernels make seven products for the four that count.
+  void run(const op::AttentionBackward& op) override { spend(cost_of(op), attention_rate(op.attention) * 4 / 7); }
+  void run(const op::LogitStatistics& op) override { spend(cost_of(op)); }
+  void run(const op::LogitGradient& op) override { spend(cost_of(op)); }
+  void run(const op::SumSquares& op) override { spend(cost_of(op)); }
+  void run(const op::AdamW& op) override { spend(cost_of(op)); }
+  void run(const op::MomentScales& op) override { spend(cost_of(op)); }
+  void run(const op::AdamW8& op) override { spend(cost_of(op)); }
+  void run(const op::LogitDraw& op) override { spend(cost_of(op)); }
+  void run(const op::LogitTally& op) override { spend(cost_of(op)); }
 
  private:
   class ShapeGroup;
 
-  // One launch, which lasts as long as the slower of its traffic and its arithmetic.
-  void move(std::initializer_list<Tensor> tensors, double arithmetic_seconds = 0);
-  void attend(const op::Attention& attention, int products);
+  // One launch, which lasts as long as the slower of its traffic and its arithmetic, if that has a rate.
+  void spend(const Cost& cost, double flops_per_second = 0);
+  double attention_rate(const op::Attention& attention);
 
   DeviceRates rates_;
   DeviceInfo info_{.name = "the planned device", .fast_bf16 = true, .runs_bf16 = true};

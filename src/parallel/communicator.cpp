@@ -32,8 +32,8 @@ bool all_done(std::vector<MPI_Request>& pending) {
 
 }  // namespace
 
-Communicator::Communicator(MPI_Comm handle, std::string name, Watchdog& watchdog)
-    : handle_(handle), name_(std::move(name)), watchdog_(&watchdog) {
+Communicator::Communicator(MPI_Comm handle, std::string name, Watchdog& watchdog, Timers& timers)
+    : handle_(handle), name_(std::move(name)), watchdog_(&watchdog), timers_(&timers) {
   check_mpi(MPI_Comm_rank(handle_, &rank_), "MPI_Comm_rank");
   check_mpi(MPI_Comm_size(handle_, &size_), "MPI_Comm_size");
 }
@@ -47,7 +47,7 @@ Communicator Communicator::split(int colour, std::string name) const {
   MPI_Comm part = MPI_COMM_NULL;
   watchdog_->watch_call("forming " + name,
                         [&] { check_mpi(MPI_Comm_split(handle_, colour, rank_, &part), "MPI_Comm_split"); });
-  return {part, std::move(name), *watchdog_};
+  return {part, std::move(name), *watchdog_, *timers_};
 }
 
 Communicator Communicator::split_by_node() const {
@@ -55,7 +55,7 @@ Communicator Communicator::split_by_node() const {
   watchdog_->watch_call("finding each node's ranks", [&] {
     check_mpi(MPI_Comm_split_type(handle_, MPI_COMM_TYPE_SHARED, rank_, MPI_INFO_NULL, &part), "MPI_Comm_split_type");
   });
-  return {part, "this node's ranks", *watchdog_};
+  return {part, "this node's ranks", *watchdog_, *timers_};
 }
 
 template <class T>
@@ -70,6 +70,7 @@ void Communicator::start_reduction(std::span<T> values, MPI_Datatype type, MPI_O
 
 template <class T>
 void Communicator::reduce(std::span<T> values, MPI_Datatype type, MPI_Op op) const {
+  const Timers::Wait timing = timed("all_reduce", 2 * ring_bytes(std::ssize(std::as_bytes(values)), size_));
   std::vector<MPI_Request> pending;
   start_reduction(values, type, op, pending);
   wait(pending, "an all-reduce");
@@ -82,6 +83,7 @@ void Communicator::overlay(std::span<float> values) const { reduce(values, MPI_U
 void Communicator::max(std::span<double> values) const { reduce(values, MPI_DOUBLE, MPI_MAX); }
 
 void Communicator::sum_to(std::span<float> values, int root) const {
+  const Timers::Wait timing = timed("reduce", ring_bytes(std::ssize(std::as_bytes(values)), size_));
   std::vector<MPI_Request> pending;
   for (size_t done = 0; !is_alone() && done < values.size(); done += kLargestPiece) {
     check_mpi(MPI_Ireduce(rank_ == root ? MPI_IN_PLACE : &values[done], rank_ == root ? &values[done] : nullptr,
@@ -102,6 +104,7 @@ void Communicator::start_sum(std::span<float> values, std::vector<MPI_Request>& 
 }
 
 void Communicator::broadcast(std::span<std::byte> bytes, int root) const {
+  const Timers::Wait timing = timed("broadcast", ring_bytes(std::ssize(bytes), size_));
   std::vector<MPI_Request> pending;
   for (size_t done = 0; !is_alone() && done < bytes.size(); done += kLargestPiece) {
     check_mpi(
@@ -127,6 +130,7 @@ void Communicator::all_gather(std::span<std::byte> all, std::span<const std::byt
       std::ranges::copy(mine, part(member).begin());
   }
   if (is_alone()) return;
+  const Timers::Wait timing = timed("all_gather", ring_bytes(std::ssize(all), size_));
   if (mine.size() > kLargestPiece) {
     for (int member = 0; member < size_; ++member) broadcast(part(member), member);
     return;
@@ -151,8 +155,31 @@ std::vector<std::string> Communicator::all_gather_text(const std::string& mine) 
   return texts;
 }
 
+std::string Communicator::send_to_first(std::string text, int from) const {
+  if (from == 0 || (rank_ != 0 && rank_ != from)) return rank_ == 0 ? std::move(text) : "";
+  const Timers::Wait timing = timed("send", rank_ == 0 ? 0 : static_cast<double>(text.size()));
+  const auto pass = [&](std::span<std::byte> bytes) {
+    std::vector<MPI_Request> pending;
+    for (size_t done = 0; done < bytes.size(); done += kLargestPiece) {
+      const int count = piece_size(bytes.size(), done);
+      if (rank_ == 0) {
+        check_mpi(MPI_Irecv(&bytes[done], count, MPI_BYTE, from, 0, handle_, &pending.emplace_back()), "MPI_Irecv");
+      } else {
+        check_mpi(MPI_Isend(&bytes[done], count, MPI_BYTE, 0, 0, handle_, &pending.emplace_back()), "MPI_Isend");
+      }
+    }
+    wait(pending, "a message to the first");
+  };
+  size_t length = text.size();
+  pass(std::as_writable_bytes(std::span(&length, 1)));
+  text.resize(length);
+  pass(std::as_writable_bytes(std::span(text)));
+  return rank_ == 0 ? std::move(text) : "";
+}
+
 void Communicator::wait_for_all() const {
   if (is_alone()) return;
+  const Timers::Wait timing = timed("barrier", 0);
   std::vector<MPI_Request> pending(1);
   check_mpi(MPI_Ibarrier(handle_, pending.data()), "MPI_Ibarrier");
   wait(pending, "a barrier", /*patiently=*/true);

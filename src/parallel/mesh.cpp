@@ -3,34 +3,45 @@
 #include "backend/group_check.h"
 #include "base/error.h"
 #include "parallel/mpi_group.h"
+#include "parallel/timed_group.h"
 
 namespace preftune {
 namespace {
 
 constexpr int64_t kValuesChecked = 16;
 
+std::unique_ptr<Group> connect_by_mpi(const Communicator& members, Device& device) {
+  auto group = std::make_unique<MpiGroup>(members, device);
+  if (members.size() > 1) {
+    check_collectives(*group, device.backend(), members.rank(), members.size(), kValuesChecked,
+                      "The MPI library or the network is at fault.");
+  }
+  return group;
+}
+
+std::unique_ptr<Group> connect_by_device(const Communicator& members, const std::string& name, Device& device) {
+  std::unique_ptr<Group> group = device.backend().connect({
+      .rank = members.rank(),
+      .size = members.size(),
+      .broadcast = [&members](std::span<std::byte> bytes) { members.broadcast(bytes); },
+      .watch =
+          [&watchdog = members.watchdog(), name](std::string_view in, double seconds) {
+            watchdog.watch(Activity::kCollective, fmt::format("{} of {}", in, name), seconds);
+          },
+  });
+  require(group != nullptr, "the device has a collective library");
+  return group;
+}
+
 }  // namespace
 
 Axis::Axis(const World& world, int colour, const std::string& name, Device& device, Collectives collectives)
     : host_(world.all().split(colour, name)) {
-  if (collectives == Collectives::kMpi || size() == 1) {
-    device_ = std::make_unique<MpiGroup>(host_, device);
-    if (size() > 1) {
-      check_collectives(*device_, device.backend(), rank(), size(), kValuesChecked,
-                        "The MPI library or the network is at fault.");
-    }
-    return;
-  }
-  device_ = device.backend().connect({
-      .rank = rank(),
-      .size = size(),
-      .broadcast = [this](std::span<std::byte> bytes) { host_.broadcast(bytes); },
-      .watch =
-          [&watchdog = host_.watchdog(), name](std::string_view in, double seconds) {
-            watchdog.watch(Activity::kCollective, fmt::format("{} of {}", in, name), seconds);
-          },
-  });
-  require(device_ != nullptr, "the device has a collective library");
+  const Timers::Phase phase = device.phase("device");
+  const bool by_device = collectives == Collectives::kNccl && size() > 1;
+  device_ = by_device ? connect_by_device(host_, name, device) : connect_by_mpi(host_, device);
+  if (size() > 1 && device.meter() != nullptr)
+    device_ = timed_group(std::move(device_), name, size(), *device.meter(), by_device);
 }
 
 Mesh::Mesh(const World& world, MeshShape shape, Device& device, Collectives collectives)

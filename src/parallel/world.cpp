@@ -54,7 +54,8 @@ MPI_Comm duplicate_world(Watchdog& watchdog) {
   return copy;
 }
 
-void start_mpi(double timeout) {
+void start_mpi(double timeout, Timers& timers) {
+  const Timers::Phase phase(&timers, "start");
   const Deadline deadline = limit(timeout, "MPI_Init",
                                   "A rank that does not report the same has not started, or cannot be reached. If the "
                                   "job is only slow, raise collective_timeout.");
@@ -78,8 +79,8 @@ void refuse_unconnected_tasks(int size) {
 
 }  // namespace
 
-World::World(Watchdog& watchdog)
-    : all_(duplicate_world(watchdog), "all ranks", watchdog),
+World::World(Watchdog& watchdog, Timers& timers)
+    : all_(duplicate_world(watchdog), "all ranks", watchdog, timers),
       hosts_(all_.all_gather_text(host_name())),
       node_(all_.split_by_node()) {
   watchdog.set_hosts(hosts_);
@@ -88,6 +89,7 @@ World::World(Watchdog& watchdog)
 int World::nodes() const { return static_cast<int>(std::set(hosts_.begin(), hosts_.end()).size()); }
 
 int World::run(const std::function<void(World&)>& program, const std::function<void(double&)>& prepare) {
+  Timers timers;
   skip_network_probes_on_one_node();
   mute_log(launched_as() != "0");
   double timeout = kDefaultTimeout;
@@ -100,7 +102,7 @@ int World::run(const std::function<void(World&)>& program, const std::function<v
   }
 
   const double timeout_for_mpi = std::max(timeout, kShortestTimeoutForMpi);
-  start_mpi(timeout_for_mpi);
+  start_mpi(timeout_for_mpi, timers);
   int rank = 0;
   int size = 1;
   check_mpi(MPI_Comm_rank(MPI_COMM_WORLD, &rank), "MPI_Comm_rank");
@@ -111,7 +113,7 @@ int World::run(const std::function<void(World&)>& program, const std::function<v
   int status = 0;
   try {
     refuse_unconnected_tasks(size);
-    status = run_watched(watchdog, [&](World& world) {
+    status = run_watched(watchdog, timers, [&](World& world) {
       world.together([&] {
         if (unprepared) std::rethrow_exception(unprepared);
       });
@@ -131,8 +133,8 @@ int World::run(const std::function<void(World&)>& program, const std::function<v
   return status;
 }
 
-int World::run_watched(Watchdog& watchdog, const std::function<void(World&)>& program) {
-  World world(watchdog);
+int World::run_watched(Watchdog& watchdog, Timers& timers, const std::function<void(World&)>& program) {
+  World world(watchdog, timers);
   int status = 0;
   try {
     program(world);

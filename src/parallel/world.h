@@ -20,16 +20,20 @@ struct SharedFailure : std::runtime_error {
 
 class World {
  public:
-  // While it lives, the watchdog's messages say that this rank is doing `name`: "saving checkpoint-40". Phases nest.
+  // A phase that also tells the watchdog what this rank is `doing`: "saving checkpoint-40". Without a `name` for the
+  // timers, its time stays with the phase around it.
   class Phase {
    public:
-    Phase(const World& world, std::string name)
-        : watchdog_(world.all().watchdog()), outer_(watchdog_.set_phase(std::move(name))) {}
+    Phase(const World& world, std::string doing, std::string_view name = {})
+        : timed_(name.empty() ? nullptr : &world.timers(), name),
+          watchdog_(world.all().watchdog()),
+          outer_(watchdog_.set_phase(std::move(doing))) {}
     Phase(const Phase&) = delete;
     Phase& operator=(const Phase&) = delete;
     ~Phase() { watchdog_.set_phase(std::move(outer_)); }
 
    private:
+    Timers::Phase timed_;
     Watchdog& watchdog_;
     std::string outer_;
   };
@@ -46,6 +50,7 @@ class World {
 
   const Communicator& all() const { return all_; }
   const Communicator& node() const { return node_; }
+  Timers& timers() const { return all_.timers(); }
 
   // Runs `work`, which must not communicate, on every rank. If it throws on any, all ranks throw that error. It may
   // take any time, as long as it shows signs of life.
@@ -57,9 +62,9 @@ class World {
   [[noreturn]] static void stop(const std::string& message, int status = 75);
 
  private:
-  explicit World(Watchdog& watchdog);
+  World(Watchdog& watchdog, Timers& timers);
 
-  static int run_watched(Watchdog& watchdog, const std::function<void(World&)>& program);
+  static int run_watched(Watchdog& watchdog, Timers& timers, const std::function<void(World&)>& program);
 
   Communicator all_;
   std::vector<std::string> hosts_;

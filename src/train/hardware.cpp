@@ -14,14 +14,21 @@
 namespace preftune {
 
 Hardware::Hardware(const World& world, const RuntimeSettings& settings) : world_(world) {
-  const World::Phase phase(world, "opening the device");
+  const World::Phase phase(world, "opening the device", "device");
   world.together([&] { possible_layouts(settings.layout, world.size(), 1); });
   std::unique_ptr<Backend> backend = open_backend(settings);
   const DType precision = choose_precision(settings, backend->info());
-  device_ = std::make_unique<Device>(std::move(backend), precision);
+  device_ = std::make_unique<Device>(std::move(backend), precision, &world.timers());
   const std::vector<int> sharers = ranks_on_this_device();
   collectives_ = choose_collectives(settings, sharers);
-  machine_ = survey(settings, std::ssize(sharers));
+  sharers_ = std::ssize(sharers);
+  machine_ = survey(settings);
+}
+
+// A CPU's rate is measured on this rank's own cores, while the other ranks do the same.
+double Hardware::peak_flops() const {
+  const double peak = device_->backend().peak_flops(device_->compute_type());
+  return kind_ == DeviceKind::kCuda ? peak / static_cast<double>(sharers_) : peak;
 }
 
 std::unique_ptr<Backend> Hardware::open_backend(const RuntimeSettings& settings) {
@@ -50,6 +57,8 @@ std::unique_ptr<Backend> Hardware::open_backend(const RuntimeSettings& settings)
     }
     gpu_ = world_.node().rank() % gpus;
     backend = module->open(*gpu_);
+    world_.timers().mark_phases([module](const char* name) { module->begin_range(name); },
+                                [module] { module->end_range(); });
   });
   if (kind_ == DeviceKind::kCuda) {
     require_same(world_,
@@ -100,12 +109,12 @@ Collectives Hardware::choose_collectives(const RuntimeSettings& settings, const 
   return collectives;
 }
 
-Machine Hardware::survey(const RuntimeSettings& settings, int64_t sharers) const {
+Machine Hardware::survey(const RuntimeSettings& settings) const {
   const DeviceInfo& info = device_->backend().info();
   const std::string name = world_.all().broadcast_text(info.name);
   Machine machine =
       kind_ == DeviceKind::kCpu ? cpu_machine() : gpu_machine(name).value_or(typical_gpu_machine(info.memory_bytes));
-  const int64_t mine = (machine.gpu ? info.memory_bytes : machine.memory) / sharers;
+  const int64_t mine = (machine.gpu ? info.memory_bytes : machine.memory) / sharers_;
   machine.memory = -world_.all().max(-std::min(mine, settings.device_memory.value_or(mine)));
   machine.ranks = world_.size();
   machine.ranks_per_node = static_cast<int>(world_.all().max(world_.node().size()));

@@ -24,6 +24,8 @@ class Hardware {
   std::optional<int> gpu() const { return gpu_; }  // Its number, among those that this rank sees.
   // The same on all ranks: the first one's kind of device, and the smallest memory.
   const Machine& machine() const { return machine_; }
+  // This rank's share of its device's best rate in the compute type.
+  double peak_flops() const;
 
   // Collective. Tells the user the devices.
   void announce() const;
@@ -33,11 +35,12 @@ class Hardware {
   DType choose_precision(const RuntimeSettings& settings, const DeviceInfo& info) const;
   std::vector<int> ranks_on_this_device() const;
   Collectives choose_collectives(const RuntimeSettings& settings, const std::vector<int>& sharers) const;
-  Machine survey(const RuntimeSettings& settings, int64_t sharers) const;
+  Machine survey(const RuntimeSettings& settings) const;
 
   const World& world_;
   DeviceKind kind_ = DeviceKind::kCpu;
   std::optional<int> gpu_;
+  int64_t sharers_ = 1;  // The ranks on this device.
   std::string why_no_gpu_;
   Collectives collectives_ = Collectives::kMpi;
   std::unique_ptr<Device> device_;

@@ -72,7 +72,7 @@ std::optional<ModelSource> open_reference(const World& world, const JobSettings&
 void score_reference(const Runtime& runtime, const JobSettings& settings, const std::optional<ModelSource>& separate,
                      LoadedModel& model, const std::vector<StoredBatch>& batches,
                      const std::function<void(int64_t)>& after_batch) {
-  const World::Phase phase(runtime.world(), "scoring the reference");
+  const World::Phase phase(runtime.world(), "scoring the reference", "reference");
   std::optional<LoadedModel> other;
   if (separate) other.emplace(runtime, *separate);
   LoadedModel& reference = other ? *other : model;

@@ -16,6 +16,7 @@ class Runtime {
   const World& world() const { return hardware_.world(); }
   Device& device() const { return hardware_.device(); }
   const Machine& machine() const { return hardware_.machine(); }
+  double peak_flops() const { return hardware_.peak_flops(); }
   const Mesh& mesh() const { return mesh_; }
   const Layout& layout() const { return layout_; }
   Place place() const { return {device(), mesh_, layout_}; }

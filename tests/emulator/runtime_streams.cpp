@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/timer.h"
 #include "emulator/memory.h"
 #include "emulator/runtime.h"
 #include "emulator/stall.h"
@@ -57,6 +58,7 @@ struct CUstream_st {
 struct CUevent_st {
   std::shared_ptr<CUstream_st> stream;  // Null until the event is recorded.
   uint64_t position = 0;
+  std::shared_ptr<double> time;  // When the stream got there. Null in an event without timing.
 };
 
 struct CUgraph_st {
@@ -194,8 +196,8 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned int flags) {
-  if (flags != cudaEventDisableTiming) return refuse("only events without timing are emulated");
-  *event = keep(events, {});
+  if (flags != cudaEventDefault && flags != cudaEventDisableTiming) return refuse("these flags are not emulated");
+  *event = keep(events, {.time = flags == cudaEventDefault ? std::make_shared<double>() : nullptr});
   return cudaSuccess;
 }
 
@@ -205,7 +207,19 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   if (capturing()) return refuse_in_capture();
-  live(event) = {live(stream), live(stream)->end()};
+  const std::shared_ptr<double> time = live(event).time ? std::make_shared<double>() : nullptr;
+  if (time) live(stream)->queue.emplace_back([time] { *time = preftune::now_seconds(); });
+  *event = {live(stream), live(stream)->end(), time};
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t end) {
+  if (capturing()) return refuse_in_capture();
+  for (const CUevent_st* event : {&live(start), &live(end)}) {
+    if (!event->time || !event->stream) return refuse("the event has no time", cudaErrorInvalidResourceHandle);
+    if (event->stream->started < event->position) return cudaErrorNotReady;
+  }
+  *ms = static_cast<float>(1e3 * (*end->time - *start->time));
   return cudaSuccess;
 }
 

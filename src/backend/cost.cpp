@@ -1,0 +1,126 @@
+#include "backend/cost.h"
+
+#include <algorithm>
+
+#include "backend/moment_operations.h"
+#include "backend/sampling_operations.h"
+#include "base/error.h"
+
+namespace preftune {
+namespace {
+
+// Two for each term: a multiplication and an addition.
+double product_flops(const Tensor& out, int64_t inner) { return 2 * static_cast<double>(out.size() * inner); }
+
+// Of one of attention's products, which has a term for each key that a query sees.
+double attention_product_flops(const op::Attention& attention) {
+  int64_t pairs = 0;
+  for (const op::Segment& segment : attention.segments) {
+    const int64_t end = segment.prefix_count + segment.key_count;
+    pairs += visible_pairs(end, attention.window) - visible_pairs(end - segment.query_count, attention.window);
+  }
+  return 2 * static_cast<double>(pairs * attention.q.cols);
+}
+
+// Stands for the keys, or the values, that the segments read.
+Tensor keys_read(const op::Attention& attention) {
+  int64_t keys = 0;
+  for (const op::Segment& segment : attention.segments) {
+    const int64_t all = segment.prefix_count + segment.key_count;
+    keys += attention.window > 0 ? std::min(all, int64_t{attention.window} + segment.query_count - 1) : all;
+  }
+  return Tensor::dense(nullptr, attention.k.dtype, keys, attention.k.cols);
+}
+
+}  // namespace
+
+Cost::Cost(std::string_view name, std::initializer_list<Tensor> tensors, double flops) : name(name), flops(flops) {
+  require(tensors.size() <= traffic.size(), "a cost has room for its tensors");
+  std::ranges::transform(tensors, traffic.begin(), [](const Tensor& one) { return Traffic{one.data, one.bytes()}; });
+}
+
+double Cost::bytes() const {
+  int64_t sum = 0;
+  for (const Traffic& one : traffic) sum += one.bytes;
+  return static_cast<double>(sum);
+}
+
+int64_t visible_pairs(int64_t length, int window) {
+  const int64_t widest = window > 0 ? std::min<int64_t>(window, length) : length;
+  return widest * (widest + 1) / 2 + (length - widest) * widest;
+}
+
+Cost cost_of(const op::Zero& op) { return {"zero", {op.to}}; }
+Cost cost_of(const op::Copy& op) { return {"copy", {op.to, op.from}}; }
+Cost cost_of(const op::Scale& op) { return {"scale", {op.out, op.in}}; }
+Cost cost_of(const op::RowDots& op) { return {"row_dots", {op.a, op.b}}; }
+Cost cost_of(const op::Dropout& op) { return {"dropout", {op.out, op.in}}; }
+Cost cost_of(const op::Dequantize& op) { return {"dequantize", {op.out, op.codes}}; }
+Cost cost_of(const op::AddBias& op) { return {"add_bias", {op.out, op.out}}; }
+Cost cost_of(const op::SumRows& op) { return {"sum_rows", {op.in}}; }
+Cost cost_of(const op::GatherRows& op) { return {"gather_rows", {op.out, op.out}}; }
+Cost cost_of(const op::ScatterAddRows& op) { return {"scatter_add_rows", {op.in, op.in, op.in}}; }
+Cost cost_of(const op::NormForward& op) { return {"norm_forward", {op.out, op.sum, op.residual, op.branch}}; }
+Cost cost_of(const op::NormBackward& op) {
+  return {"norm_backward", {op.sum, op.sum, op.sum, op.out_gradient, op.branch_gradient}};
+}
+Cost cost_of(const op::GroupNormForward& op) { return {"group_norm_forward", {op.out, op.in}}; }
+Cost cost_of(const op::GroupNormBackward& op) {
+  return {"group_norm_backward", {op.in_gradient, op.out_gradient, op.in}};
+}
+Cost cost_of(const op::Rotary& op) { return {"rotary", {op.heads, op.heads}}; }
+Cost cost_of(const op::ActivationForward& op) { return {"activation_forward", {op.out, op.gate, op.up}}; }
+Cost cost_of(const op::ActivationBackward& op) {
+  return {"activation_backward", {op.out_gradient, op.gate, op.gate, op.up, op.up}};
+}
+Cost cost_of(const op::LogitStatistics& op) { return {"logit_statistics", {op.logits}}; }
+Cost cost_of(const op::LogitGradient& op) { return {"logit_gradient", {op.out, op.logits}}; }
+Cost cost_of(const op::SumSquares& op) { return {"sum_squares", {op.in}}; }
+Cost cost_of(const op::MomentScales& op) { return {"moment_scales", {op.moments.split_scales}}; }
+Cost cost_of(const op::LogitDraw& op) { return {"logit_draw", {op.candidates.logits}}; }
+Cost cost_of(const op::LogitTally& op) { return {"logit_tally", {op.candidates.logits}}; }
+
+// Weights are [outputs, inputs], so what is transposed tells a linear layer's three products apart.
+Cost cost_of(const op::Matmul& op) {
+  const char* name = op.transpose_a   ? "matmul_weight_gradient"
+                     : op.transpose_b ? "matmul_forward"
+                                      : "matmul_input_gradient";
+  return {name,
+          {op.out, op.accumulate ? op.out : Tensor{}, op.a, op.b},
+          product_flops(op.out, op.transpose_a ? op.a.rows : op.a.cols)};
+}
+
+Cost cost_of(const op::QuantisedMatmul& op) {
+  return {"quantised_matmul", {op.weight.codes, op.weight.scales}, product_flops(op.out, op.in.cols)};
+}
+
+Cost cost_of(const op::AttentionForward& op) {
+  const op::Attention& attention = op.attention;
+  const bool decodes =
+      std::ranges::all_of(attention.segments, [](const op::Segment& one) { return one.query_count == 1; });
+  const Tensor keys = keys_read(attention);
+  return {decodes ? "attention_decode" : "attention_forward",
+          {attention.q, op.out, keys, keys},
+          2 * attention_product_flops(attention)};
+}
+
+Cost cost_of(const op::AttentionBackward& op) {
+  const Tensor keys = keys_read(op.attention);
+  return {"attention_backward",
+          {op.attention.q, keys, keys, op.out, op.out_gradient, op.q_gradient, op.k_gradient, op.v_gradient},
+          4 * attention_product_flops(op.attention)};
+}
+
+Cost cost_of(const op::AdamW& op) {
+  return {"adamw",
+          {op.master, op.master, op.first_moment, op.first_moment, op.second_moment, op.second_moment, op.gradient,
+           op.gradient, op.rounded}};
+}
+
+Cost cost_of(const op::AdamW8& op) {
+  const op::AdamW& step = op.step;
+  return {"adamw8",
+          {step.master, step.master, op.moments.codes, op.moments.codes, step.gradient, step.gradient, step.rounded}};
+}
+
+}  // namespace preftune

@@ -1,0 +1,61 @@
+// What each operation must compute and move. The timers report these figures, and the planner's clock runs on them.
+#pragma once
+
+#include <array>
+#include <initializer_list>
+#include <string_view>
+
+#include "backend/operations.h"
+
+namespace preftune {
+
+struct Cost {
+  // A tensor that is read or written once. One that is both comes twice.
+  struct Traffic {
+    const void* memory = nullptr;
+    int64_t bytes = 0;
+  };
+
+  Cost(std::string_view name, std::initializer_list<Tensor> tensors, double flops = 0);
+
+  double bytes() const;
+
+  std::string_view name;
+  std::array<Traffic, 12> traffic;
+  double flops;  // Of matrix products alone, without what a mask hides or a kernel computes twice.
+};
+
+// How many pairs of a query and a key causal attention has in a text. A window of 0 is none.
+int64_t visible_pairs(int64_t length, int window);
+
+Cost cost_of(const op::Zero& op);
+Cost cost_of(const op::Copy& op);
+Cost cost_of(const op::Scale& op);
+Cost cost_of(const op::RowDots& op);
+Cost cost_of(const op::Dropout& op);
+Cost cost_of(const op::Dequantize& op);
+Cost cost_of(const op::Matmul& op);
+Cost cost_of(const op::QuantisedMatmul& op);
+Cost cost_of(const op::AddBias& op);
+Cost cost_of(const op::SumRows& op);
+Cost cost_of(const op::GatherRows& op);
+Cost cost_of(const op::ScatterAddRows& op);
+Cost cost_of(const op::NormForward& op);
+Cost cost_of(const op::NormBackward& op);
+Cost cost_of(const op::GroupNormForward& op);
+Cost cost_of(const op::GroupNormBackward& op);
+Cost cost_of(const op::Rotary& op);
+Cost cost_of(const op::ActivationForward& op);
+Cost cost_of(const op::ActivationBackward& op);
+Cost cost_of(const op::AttentionForward& op);
+Cost cost_of(const op::AttentionBackward& op);
+Cost cost_of(const op::LogitStatistics& op);
+Cost cost_of(const op::LogitGradient& op);
+Cost cost_of(const op::SumSquares& op);
+Cost cost_of(const op::AdamW& op);
+Cost cost_of(const op::MomentScales& op);
+Cost cost_of(const op::AdamW8& op);
+Cost cost_of(const op::LogitDraw& op);
+Cost cost_of(const op::LogitTally& op);
+
+}  // namespace preftune

@@ -1,0 +1,16 @@
+// A device's group whose collectives are counted and timed.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "backend/group.h"
+#include "backend/meter.h"
+
+namespace preftune {
+
+// With `is_queued` it is the device that waits, in finish_all(). Otherwise it is the host, in any call.
+std::unique_ptr<Group> timed_group(std::unique_ptr<Group> group, std::string name, int size, Meter& meter,
+                                   bool is_queued);
+
+}  // namespace preftune
