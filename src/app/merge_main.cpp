@@ -9,6 +9,7 @@
 #include "io/merge.h"
 #include "io/merge_lora.h"
 #include "io/model_weights.h"
+#include "model/families.h"
 #include "train/starting_weights.h"
 #include "version/version.h"
 
@@ -44,7 +45,8 @@ std::string fingerprint_of(const fs::path& folder) {
 LoraMergeSettings lora_merge_settings(const Options& options) {
   LoraMergeSettings settings{.base_model = options.text("model_name_or_path"),
                              .dtype = dtype_unless_auto(options, "save_dtype"),
-                             .fingerprint_of = fingerprint_of};
+                             .fingerprint_of = fingerprint_of,
+                             .outline_of = family_outline};
   if (options.text("merge_base") == "quantized") settings.base = MergeBase::kQuantised;
   if (options.text("merge_base") == "original") settings.base = MergeBase::kOriginal;
   return settings;

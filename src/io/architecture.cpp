@@ -1,28 +1,17 @@
 #include "io/architecture.h"
 
-#include <cctype>
 #include <nlohmann/json.hpp>
 
 #include "io/model_json.h"
 
 namespace preftune {
-namespace {
 
 using Json = nlohmann::ordered_json;
 
-void set_architecture(Json& config, const char* task) {
-  std::string family = config.value("model_type", "");
-  if (family == "gpt_neox") family = "GPTNeoX";
-  if (!family.empty()) family[0] = static_cast<char>(std::toupper(static_cast<unsigned char>(family[0])));
-  config["architectures"] = Json::array({family + task});
-}
-
-}  // namespace
-
-void describe_as_reward_model(ModelFiles& files) {
+void describe_as_reward_model(ModelFiles& files, const FamilyOutline& family) {
   Json config = json_of(files, kConfigFile);
   if (config.value("model_type", "") == kOpenAssistantType) return;
-  set_architecture(config, "ForSequenceClassification");
+  config["architectures"] = Json::array({family.class_name + "ForSequenceClassification"});
   config.erase("num_labels");
   if (config.value("id2label", Json()).size() != 1 || config.value("label2id", Json()).size() != 1) {
     config["id2label"] = {{"0", "LABEL_0"}};
@@ -31,9 +20,9 @@ void describe_as_reward_model(ModelFiles& files) {
   store_json(files, kConfigFile, config);
 }
 
-void describe_as_language_model(ModelFiles& files) {
+void describe_as_language_model(ModelFiles& files, const FamilyOutline& family) {
   Json config = json_of(files, kConfigFile);
-  set_architecture(config, "ForCausalLM");
+  config["architectures"] = Json::array({family.class_name + "ForCausalLM"});
   store_json(files, kConfigFile, config);
 }
 

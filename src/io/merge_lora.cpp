@@ -9,7 +9,6 @@
 #include "base/files.h"
 #include "base/log.h"
 #include "io/adapter.h"
-#include "io/architecture.h"
 #include "io/hub.h"
 #include "io/merge.h"
 #include "io/merged_weights.h"
@@ -29,10 +28,9 @@ ordered_json config_of(const ModelFiles& files, const fs::path& folder) {
   throw InputError("{}: its config.json is not a JSON object. Download or copy it again.", folder.string());
 }
 
-// Of the families that we train, only Gemma ties its head unless the config says otherwise.
-bool is_tied(const ordered_json& config) {
-  if (config.contains(kTiedKey)) return config.at(kTiedKey) == true;
-  return config.value("model_type", ordered_json()) == "gemma2";
+std::string type_of(const ordered_json& config) {
+  const ordered_json type = config.value("model_type", ordered_json());
+  return type.is_string() ? type.get<std::string>() : "";
 }
 
 fs::path find_base(const AdapterConfig& adapter, const std::string& trained_on, const LoraMergeSettings& settings) {
@@ -51,25 +49,31 @@ fs::path find_base(const AdapterConfig& adapter, const std::string& trained_on, 
 }
 
 struct Base {
-  explicit Base(const fs::path& path)
-      : folder(path), files(read_model_files(path)), config(config_of(files, path)), weights(path) {}
+  Base(const fs::path& path, const LoraMergeSettings& settings)
+      : folder(path),
+        files(read_model_files(path)),
+        config(config_of(files, path)),
+        family(settings.outline_of(type_of(config))),
+        weights(path) {}
+
+  // By the base's config.json, or by the tuned model's.
+  bool is_tied(const ordered_json& by) const { return by.value(kTiedKey, ordered_json(family.tied_head)) == true; }
 
   MergePlan plan(const AdapterConfig& adapter, std::vector<TensorInfo> trained) const {
-    const ordered_json type = config.value("model_type", ordered_json());
-    const bool open_assistant = type == std::string(kOpenAssistantType);
-    const bool neox = open_assistant || type == "gpt_neox";
+    const bool open_assistant = type_of(config) == kOpenAssistantType;
     const std::string score = std::string(open_assistant ? kOpenAssistantHead : kScoreHead) + ".weight";
     return {.base_name = folder.string(),
             .trained = std::move(trained),
             .scale = adapter.scale(),
-            .embedding = neox ? "gpt_neox.embed_in.weight" : "model.embed_tokens.weight",
-            .head = neox ? "embed_out.weight" : "lm_head.weight",
+            .embedding = family.embedding + ".weight",
+            .head = family.head + ".weight",
             .score = adapter.for_rewards ? score : ""};
   }
 
   fs::path folder;
   ModelFiles files;
   ordered_json config;
+  FamilyOutline family;
   ModelWeights weights;
 };
 
@@ -120,8 +124,9 @@ ModelFiles as_plain_model(ModelFiles files, ordered_json config) {
 }
 
 // A PEFT folder has no config.json, so what training wrote there is worked out again.
-void make_reward_model(ModelFiles& files, const fs::path& tokenizer_folder, int64_t vocabulary) {
-  describe_as_reward_model(files);
+void make_reward_model(ModelFiles& files, const FamilyOutline& family, const fs::path& tokenizer_folder,
+                       int64_t vocabulary) {
+  describe_as_reward_model(files, family);
   if (!files.contains(kTokenizerFile)) return;
   const Tokenizer tokenizer(tokenizer_folder);
   const std::optional<ChatTemplate> chat_template = ChatTemplate::from_folder(tokenizer_folder, tokenizer);
@@ -148,13 +153,13 @@ void merge_lora_checkpoint(const Checkpoint& checkpoint, const fs::path& out, co
   const AdapterConfig adapter =
       parse_adapter_config(state.model_files.at(kAdapterConfigFile), checkpoint.folder().string());
   const ordered_json config = config_of(state.model_files, checkpoint.folder());
-  Base base(find_base(adapter, note(kBaseFolderNote), settings));
+  Base base(find_base(adapter, note(kBaseFolderNote), settings), settings);
   check_same_network(base, config);
 
   MergePlan plan = base.plan(adapter, checkpoint.tensors(kWeightsSection));
   // A base that is given in place of the first may store its head.
-  plan.head_from_embedding = !note(kBaseTiedHeadNote).empty() && is_tied(base.config);
-  plan.tied = is_tied(config);
+  plan.head_from_embedding = !note(kBaseTiedHeadNote).empty() && base.is_tied(base.config);
+  plan.tied = base.is_tied(config);
   if (settings.base != MergeBase::kOriginal) {
     std::istringstream names(note(kNf4TensorsNote));
     plan.quantised.insert(std::istream_iterator<std::string>(names), {});
@@ -180,7 +185,7 @@ void merge_lora_checkpoint(const Checkpoint& checkpoint, const fs::path& out, co
 void merge_lora_folder(const fs::path& folder, const fs::path& out, const LoraMergeSettings& settings) {
   AdapterFolder adapter(folder);
   refuse_quantised_base(folder, settings);
-  Base base(find_base(adapter.config(), "", settings));
+  Base base(find_base(adapter.config(), "", settings), settings);
 
   MergePlan plan = base.plan(adapter.config(), adapter.tensors());
   // PEFT trains a copy of a module that it saves whole, so a change to either of two tied matrices parts them.
@@ -189,8 +194,8 @@ void merge_lora_folder(const fs::path& folder, const fs::path& out, const LoraMe
       plan.score.empty() && std::ranges::any_of(plan.trained, [&](const TensorInfo& tensor) {
         return tensor.name == plan.embedding || tensor.name == plan.head || tensor.name == head_factor;
       });
-  plan.tied = is_tied(base.config) && !parts_them;
-  plan.head_from_embedding = is_tied(base.config) && parts_them;
+  plan.tied = base.is_tied(base.config) && !parts_them;
+  plan.head_from_embedding = base.is_tied(base.config) && parts_them;
   MergedWeights merged(base.weights, adapter, plan);
   const std::vector<TensorInfo> tensors = merged.tensors();
 
@@ -201,7 +206,8 @@ void merge_lora_folder(const fs::path& folder, const fs::path& out, const LoraMe
   ModelFiles files = as_plain_model(base.files, config);
   adopt_tokenizer(files, folder);
   if (fs::exists(folder / kGenerationFile)) files[kGenerationFile] = read_file(folder / kGenerationFile);
-  if (!plan.score.empty()) make_reward_model(files, fs::exists(folder / kTokenizerFile) ? folder : base.folder, tokens);
+  if (!plan.score.empty())
+    make_reward_model(files, base.family, fs::exists(folder / kTokenizerFile) ? folder : base.folder, tokens);
   log_base(base, plan);
   write_merged(merged, tensors, files, {{folder, "the adapter"}, {base.folder, "the base model"}}, out,
                settings.dtype.value_or(base.weights.dtype()));

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include "io/architecture.h"
 #include "io/checkpoint.h"
 
 namespace preftune {
@@ -26,6 +27,8 @@ struct LoraMergeSettings {
   std::optional<DType> dtype;  // Empty: the base's.
   // Of the model in a folder, as kBaseModelNote begins. Unset: the base's values are not compared.
   std::function<std::string(const std::filesystem::path&)> fingerprint_of;
+  // By model_type.
+  std::function<FamilyOutline(std::string_view)> outline_of = [](std::string_view) { return FamilyOutline{"Llama"}; };
 };
 
 // Both throw InputError if the base does not fit the adapter. A merge that fails leaves `out` as it was.

@@ -15,13 +15,10 @@ using Json = nlohmann::json;
 using Fields = ConfigFields;
 
 const Family& find_family(const Fields& fields, const std::string& origin) {
-  auto type = fields.get<std::string>("model_type");
-  if (type == kOpenAssistantType) type = "gpt_neox";
+  const auto type = fields.get<std::string>("model_type");
+  if (const Family* family = family_of(type)) return *family;
   std::string supported;
-  for (const Family& family : model_families()) {
-    if (family.defaults.family == type) return family;
-    supported += (supported.empty() ? "" : ", ") + family.defaults.family;
-  }
+  for (const Family& family : model_families()) supported += (supported.empty() ? "" : ", ") + family.defaults.family;
   throw InputError("{}: the architecture \"{}\" (model_type) is not supported. Use a model of one of these: {}.",
                    origin, type, supported);
 }

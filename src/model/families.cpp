@@ -1,6 +1,8 @@
 #include "model/families.h"
 
+#include <algorithm>
 #include <array>
+#include <cctype>
 
 namespace preftune {
 namespace {
@@ -114,6 +116,7 @@ Family gpt_neox() {
   model.names.final_norm = "gpt_neox.final_layer_norm";
   model.names.head = "embed_out";
   model.default_lora_targets = {"query_key_value"};
+  family.class_name = "GPTNeoX";
   family.parallel_key = "use_parallel_residual";
   family.rotated_share = 0.25;
   family.pads_embedding = false;
@@ -142,6 +145,24 @@ Family phi() {
 std::span<const Family> model_families() {
   static const std::array families{llama(), mistral(), mixtral(), qwen2(), qwen3(), gemma2(), gpt_neox(), phi()};
   return families;
+}
+
+const Family* family_of(std::string_view model_type) {
+  if (model_type == kOpenAssistantType) model_type = "gpt_neox";
+  const auto families = model_families();
+  const auto found =
+      std::ranges::find_if(families, [&](const Family& one) { return one.defaults.family == model_type; });
+  return found == families.end() ? nullptr : &*found;
+}
+
+FamilyOutline family_outline(std::string_view model_type) {
+  std::string name(model_type);
+  if (!name.empty()) name[0] = static_cast<char>(std::toupper(static_cast<unsigned char>(name[0])));
+  const Family* family = family_of(model_type);
+  if (family == nullptr) return {name};
+  const ModelConfig& model = family->defaults;
+  return {family->class_name != nullptr ? family->class_name : name, model.names.embedding, model.names.head,
+          model.tied_head};
 }
 
 }  // namespace preftune

@@ -4,7 +4,9 @@
 
 #include <cstdint>
 #include <span>
+#include <string_view>
 
+#include "io/architecture.h"
 #include "model/config.h"
 
 namespace preftune {
@@ -20,6 +22,7 @@ enum class Windows : uint8_t {
 struct Family {
   // What applies where config.json says nothing. Zero key-value heads, or a head size of zero, follow from the heads.
   ModelConfig defaults;
+  const char* class_name = nullptr;  // In transformers, unless it is the model_type with a capital letter.
   // A key that is null is not read.
   const char* epsilon_key = "rms_norm_eps";
   const char* activation_key = "hidden_act";
@@ -35,5 +38,11 @@ struct Family {
 };
 
 std::span<const Family> model_families();
+
+// Null if there is none.
+const Family* family_of(std::string_view model_type);
+
+// A type that is not in the table is taken to be like Llama, since an adapter can be merged into it all the same.
+FamilyOutline family_outline(std::string_view model_type);
 
 }  // namespace preftune

@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "io/architecture.h"
 #include "io/special_tokens.h"
+#include "model/families.h"
 
 namespace preftune {
 namespace {
@@ -60,10 +61,10 @@ void set_up_heads(const ModelSettings& settings, ModelSource& source) {
     if (config.scalar_head.empty()) config.scalar_head = kScoreHead;
     config.has_token_head = config.tied_head = false;
     config.router_loss.reset();
-    describe_as_reward_model(source.files);
+    describe_as_reward_model(source.files, family_outline(config.family));
     return;
   }
-  if (!config.has_token_head) describe_as_language_model(source.files);
+  if (!config.has_token_head) describe_as_language_model(source.files, family_outline(config.family));
   config.has_token_head = true;
   config.scalar_head_bias = settings.heads == Heads::kTokensAndValue;
   config.scalar_head = settings.heads == Heads::kTokensAndValue ? kValueHead : "";

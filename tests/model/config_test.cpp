@@ -1,5 +1,6 @@
 #include "model/config.h"
 
+#include "model/families.h"
 #include "support/errors.h"
 
 namespace preftune {
@@ -28,6 +29,13 @@ TEST(ModelConfig, BothSpellingsOfTheRotationAgree) {
   EXPECT_EQ(old_style, table(R"(, "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 500})"));
   EXPECT_NE(old_style, table(R"(, "rope_theta": 500)"));
   EXPECT_NE(old_style, table(R"(, "rope_scaling": {"type": "linear", "factor": 2})"));
+}
+
+TEST(ModelConfig, AWrittenFolderTakesItsNamesFromTheTable) {
+  using testing::FieldsAre;
+  EXPECT_THAT(family_outline("gemma2"), FieldsAre("Gemma2", "model.embed_tokens", "lm_head", true));
+  EXPECT_THAT(family_outline(kOpenAssistantType), FieldsAre("GPTNeoX", "gpt_neox.embed_in", "embed_out", false));
+  EXPECT_THAT(family_outline("olmo"), FieldsAre("Olmo", "model.embed_tokens", "lm_head", false));
 }
 
 TEST(ModelConfig, WhatCannotBeHonouredIsRefusedByName) {
