@@ -102,7 +102,7 @@ class Answerer {
           source_.encoder->encode_prompt(as_message && prompt.is_string() ? Json::array({message}) : prompt);
       const auto longest = source_.config.longest_text;
       if (longest && std::ssize(tokens) + settings_.max_new_tokens > *longest) {
-        throw InputError("dynamic rope scaling is supported up to {} tokens; lower max_new_tokens", *longest);
+        throw InputError("dynamic or longrope scaling is supported up to {} tokens; lower max_new_tokens", *longest);
       }
       return tokens;
     } catch (const InputError& failure) {

@@ -117,14 +117,40 @@ void read_yarn(const Fields& fields, const Fields& rope, RotarySpec& spec) {
   spec.amplitude = rope.get<double>("attention_factor", 1 + 0.1 * std::log(std::max(1.0, spec.factor)));
 }
 
+std::vector<double> read_pair_factors(const Fields& rope, const char* key, int pairs) {
+  const auto is_positive = [](const Json& factor) { return factor.is_number() && factor > 0; };
+  if (!rope.has(key) || !rope.raw(key).is_array() || std::ssize(rope.raw(key)) != pairs ||
+      !std::ranges::all_of(rope.raw(key), is_positive)) {
+    rope.refuse(key, fmt::format("a list of {} positive numbers, one for each rotated pair", pairs));
+  }
+  return rope.raw(key).get<std::vector<double>>();
+}
+
+// transformers turns to long_factor for a whole batch once any of its rows exceeds the original length.
+void read_longrope(const Fields& fields, const Fields& rope, ModelConfig& config) {
+  RotarySpec& spec = config.rotary;
+  spec.scaling = RotarySpec::Scaling::kLongRope;
+  spec.pair_factors = read_pair_factors(rope, "short_factor", spec.width / 2);
+  const auto longest = fields.get<int64_t>("max_position_embeddings");
+  constexpr const char* kOriginal = "original_max_position_embeddings";
+  // A family that has a default for the outer key never reads the inner one.
+  const auto original = fields.get<int64_t>(
+      kOriginal, spec.original_length > 0 ? std::llround(spec.original_length) : rope.get<int64_t>(kOriginal, longest));
+  if (original == 1) fields.refuse(kOriginal, "above 1");
+  if (read_pair_factors(rope, "long_factor", spec.width / 2) != spec.pair_factors) config.longest_text = original;
+  spec.original_length = static_cast<double>(original);
+  const double stretch = std::max(1.0, rope.get<double>("factor", static_cast<double>(longest) / spec.original_length));
+  spec.amplitude =
+      rope.get<double>("attention_factor", std::sqrt(1 + std::log(stretch) / std::log(spec.original_length)));
+}
+
 void read_rotary(const Fields& fields, const Family& family, ModelConfig& config) {
   RotarySpec& spec = config.rotary;
   const Fields rope = fields.nested(fields.either("rope_scaling", "rope_parameters"));
   const char* share_key = fields.either("rotary_pct", "partial_rotary_factor");
-  const double share =
-      family.rotated_share == 1
-          ? 1
-          : rope.get<double>("partial_rotary_factor", fields.get<double>(share_key, family.rotated_share));
+  const double share = family.rotated_share ? rope.get<double>("partial_rotary_factor",
+                                                               fields.get<double>(share_key, family.rotated_share))
+                                            : 1;
   spec.width = static_cast<int>(config.attention.head_size * share);
   if (share > 1 || spec.width == 0 || spec.width % 2 != 0)
     fields.refuse(share_key, "a share of a head that is an even number of values");
@@ -137,8 +163,13 @@ void read_rotary(const Fields& fields, const Family& family, ModelConfig& config
     config.longest_text = fields.get<int64_t>("max_position_embeddings");
     return;
   }
+  // Its first releases called it su, and then yarn.
+  if (type == "longrope" || type == "su" || (type == "yarn" && rope.has("long_factor"))) {
+    read_longrope(fields, rope, config);
+    return;
+  }
   if (type != "linear" && type != "llama3" && type != "yarn") {
-    rope.refuse(type_key, "default, linear, dynamic, llama3 or yarn");
+    rope.refuse(type_key, "default, linear, dynamic, llama3, yarn or longrope");
   }
   spec.factor = rope.get<double>("factor");
   if (type == "linear") {
@@ -224,6 +255,7 @@ ModelConfig parse_model_config(const std::string& text, const std::string& origi
   config.tied_head = fields.get<bool>("tie_word_embeddings", config.tied_head);
   config.initial_deviation = fields.get<float>("initializer_range", config.initial_deviation);
   config.declared_type = declared_type(fields);
+  if (document.contains("pad_token_id")) config.padding_token.reset();
   if (family.pads_embedding && fields.has("pad_token_id")) {
     if (!fields.raw("pad_token_id").is_number_integer()) fields.refuse("pad_token_id", "a whole number");
     const auto token = fields.raw("pad_token_id").get<int64_t>();

@@ -53,7 +53,7 @@ struct ModelConfig {
   bool quantised = false;             // The stored weights are bitsandbytes' NF4.
   std::optional<double> router_loss;  // Its coefficient, where the model asks for that loss.
   std::string dropout_key;            // A key of config.json that asks for dropout, if there is one.
-  // Set where the rotation would change beyond a length ("dynamic" scaling), which makes a row depend on its batch.
+  // Set where the rotation would change beyond a length (dynamic or longrope), which makes a row depend on its batch.
   std::optional<int64_t> longest_text;
 
   std::string block_prefix(int layer) const { return names.blocks + std::to_string(layer) + "."; }

@@ -7,7 +7,7 @@
 namespace preftune {
 namespace {
 
-// Each family starts from this one, and says how it differs.
+// Each family starts from this one, and says how it differs. Projections that share a name are one stored tensor.
 Family like_llama(const char* name) {
   return {.defaults = {
               .family = name,

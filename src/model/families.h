@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 
@@ -30,8 +31,8 @@ struct Family {
   const char* mlp_bias_key = nullptr;
   const char* parallel_key = nullptr;
   const char* qk_norm_key = nullptr;
-  double query_scalar = 0;  // If positive, scores are divided by the root of this and not of the head size.
-  double rotated_share = 1;
+  double query_scalar = 0;              // If positive, scores are divided by the root of this and not of the head size.
+  std::optional<double> rotated_share;  // Of a head. Unset: all of it, whatever config.json says.
   Windows windows = Windows::kNone;
   int window = 4096;
   bool pads_embedding = true;

@@ -15,6 +15,7 @@ double slowed_share(const RotarySpec& spec, int i, double frequency) {
     case RotarySpec::Scaling::kNone:
       return 0;
     case RotarySpec::Scaling::kLinear:
+    case RotarySpec::Scaling::kLongRope:
       return 1;
     case RotarySpec::Scaling::kLlama3: {
       const double turns = spec.original_length * frequency / kTurn;
@@ -41,7 +42,8 @@ std::vector<float> rotary_table(const RotarySpec& spec, int64_t positions) {
   for (int i = 0; i < pairs; ++i) {
     const double frequency = std::pow(spec.theta, -2.0 * i / spec.width);
     const double slowed = slowed_share(spec, i, frequency);
-    frequencies[i] = static_cast<float>(frequency * (1 - slowed + slowed / spec.factor));
+    const double factor = spec.pair_factors.empty() ? spec.factor : spec.pair_factors[i];
+    frequencies[i] = static_cast<float>(frequency * (1 - slowed + slowed / factor));
   }
   std::vector<float> table(positions * spec.width);
   for (int64_t position = 0; position < positions; ++position) {

@@ -7,7 +7,7 @@
 namespace preftune {
 
 struct RotarySpec {
-  enum class Scaling : uint8_t { kNone, kLinear, kLlama3, kYarn };
+  enum class Scaling : uint8_t { kNone, kLinear, kLlama3, kYarn, kLongRope };
 
   int width = 0;  // How many values of a head are rotated.
   double theta = 0;
@@ -18,7 +18,8 @@ struct RotarySpec {
   double high_frequency_factor = 0;  // llama3
   double beta_fast = 0;              // yarn
   double beta_slow = 0;              // yarn
-  double amplitude = 1;              // yarn: multiplies cosines and sines
+  double amplitude = 1;              // yarn and longrope: multiplies cosines and sines
+  std::vector<double> pair_factors;  // longrope: one for each pair, in place of `factor`
 };
 
 // [positions, width], as op::Rotary takes it.

@@ -179,7 +179,7 @@ void configure(const ModelSettings& settings, const AdapterConfig* existing, Mod
 
 void ModelSource::check_length(int64_t tokens, std::string_view key) const {
   if (tokens <= config.longest_text.value_or(tokens)) return;
-  throw InputError("{} uses dynamic rope scaling, which is supported up to {} tokens. Lower {} to that.", name,
+  throw InputError("{} uses dynamic or longrope scaling, which is supported up to {} tokens. Lower {} to that.", name,
                    *config.longest_text, key);
 }
 

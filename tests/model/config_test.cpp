@@ -1,5 +1,7 @@
 #include "model/config.h"
 
+#include <cmath>
+
 #include "model/families.h"
 #include "support/errors.h"
 
@@ -31,6 +33,20 @@ TEST(ModelConfig, BothSpellingsOfTheRotationAgree) {
   EXPECT_NE(old_style, table(R"(, "rope_scaling": {"type": "linear", "factor": 2})"));
 }
 
+TEST(ModelConfig, LongRopeHoldsAsFarAsItsShortFactorsDo) {
+  const auto with_long = [](const std::string& factors) {
+    return parse(R"(, "max_position_embeddings": 4096, "original_max_position_embeddings": 16, "rope_scaling":
+        {"type": "longrope", "original_max_position_embeddings": 32, "short_factor": [2, 2, 2, 2], "long_factor": )" +
+                 factors + "}");
+  };
+  EXPECT_EQ(with_long("[2, 3, 4, 5]").longest_text, 16);
+  const ModelConfig alike = with_long("[2, 2, 2, 2]");
+  EXPECT_FALSE(alike.longest_text);
+  RotarySpec linear = parse(R"(, "rope_scaling": {"type": "linear", "factor": 2})").rotary;
+  linear.amplitude = std::sqrt(3);  // 4096 / 16 is 16 squared.
+  EXPECT_THAT(rotary_table(alike.rotary, 5), testing::Pointwise(testing::FloatEq(), rotary_table(linear, 5)));
+}
+
 TEST(ModelConfig, AWrittenFolderTakesItsNamesFromTheTable) {
   using testing::FieldsAre;
   EXPECT_THAT(family_outline("gemma2"), FieldsAre("Gemma2", "model.embed_tokens", "lm_head", true));
@@ -47,7 +63,11 @@ TEST(ModelConfig, WhatCannotBeHonouredIsRefusedByName) {
   EXPECT_THAT(parsing(R"(, "num_key_value_heads": 4)"), RefusesWith("num_key_value_heads", "divisor"));
   EXPECT_THAT(parsing(R"(, "head_dim": 7)"), RefusesWith("head_dim", "even"));
   EXPECT_THAT(parsing(R"(, "hidden_act": "relu")"), RefusesWith("hidden_act", "silu"));
-  EXPECT_THAT(parsing(R"(, "rope_scaling": {"rope_type": "longrope"})"), RefusesWith("longrope", "llama3"));
+  EXPECT_THAT(parsing(R"(, "rope_scaling": {"rope_type": "axial"})"), RefusesWith("axial", "llama3"));
+  EXPECT_THAT(parsing(R"(, "rope_scaling": {"type": "su", "short_factor": [1, 2, 3]})"),
+              RefusesWith("short_factor", "4 positive"));
+  EXPECT_THAT(parsing(R"(, "rope_scaling": {"type": "su", "short_factor": [1, 2, 3, 0]})"),
+              RefusesWith("short_factor", "4 positive"));
   EXPECT_THAT(parsing(R"(, "quantization_config": {})"), RefusesWith("quantised"));
   EXPECT_THAT(parsing(","), RefusesWith("config.json", "valid JSON"));
 }
