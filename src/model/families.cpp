@@ -140,10 +140,27 @@ Family phi() {
   return family;
 }
 
+Family phi3() {
+  Family family = like_llama("phi3");
+  ModelConfig& model = family.defaults;
+  model.norm.epsilon = 1e-5F;
+  model.attention.q = model.attention.k = model.attention.v = "self_attn.qkv_proj";
+  model.mlp.gate = model.mlp.up = "mlp.gate_up_proj";
+  model.rotary.original_length = 4096;
+  model.padding_token = 32000;
+  model.default_lora_targets = {"qkv_proj"};
+  family.attention_bias_key = nullptr;
+  family.rotated_share = 1;
+  family.windows = Windows::kAll;
+  family.window = 0;
+  return family;
+}
+
 }  // namespace
 
 std::span<const Family> model_families() {
-  static const std::array families{llama(), mistral(), mixtral(), qwen2(), qwen3(), gemma2(), gpt_neox(), phi()};
+  static const std::array families{llama(),  mistral(),  mixtral(), qwen2(), qwen3(),
+                                   gemma2(), gpt_neox(), phi(),     phi3()};
   return families;
 }
 
