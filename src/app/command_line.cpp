@@ -7,6 +7,7 @@
 #include <set>
 
 #include "app/dialects/translate.h"
+#include "base/ascii.h"
 #include "base/error.h"
 
 namespace preftune {

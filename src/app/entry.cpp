@@ -4,6 +4,7 @@
 #include <sstream>
 
 #include "app/options.h"
+#include "base/ascii.h"
 #include "base/error.h"
 
 namespace preftune {

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "app/read_settings.h"
+#include "base/ascii.h"
 #include "base/error.h"
 
 namespace preftune {
@@ -39,8 +40,7 @@ std::vector<LossType> chosen_types(const Options& options) {
   const std::string objective = options.text("objective");
   const std::vector<LossType>& known = objective_kind(objective).loss_types;
   std::vector<LossType> chosen;
-  for (std::string name : split_words(options.text("loss_type"))) {
-    std::ranges::transform(name, name.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  for (const std::string& name : split_words(lower_case(options.text("loss_type")))) {
     const auto type = std::ranges::find(known, name, &LossType::name);
     if (type == known.end()) {
       options.refuse("loss_type",

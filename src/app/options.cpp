@@ -9,6 +9,7 @@
 #include <sstream>
 #include <utility>
 
+#include "base/ascii.h"
 #include "base/error.h"
 
 namespace preftune {
@@ -105,11 +106,6 @@ size_t edit_distance(std::string_view a, std::string_view b) {
 }
 
 }  // namespace
-
-std::string lower_case(std::string text) {
-  std::ranges::transform(text, text.begin(), [](unsigned char letter) { return std::tolower(letter); });
-  return text;
-}
 
 std::optional<double> parse_number(std::string_view text) {
   if (text.starts_with('+')) text.remove_prefix(1);

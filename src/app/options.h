@@ -62,8 +62,6 @@ const Option* option_named(std::string_view key, Command command);
 [[noreturn]] void refuse_key(Command command, std::string_view key, std::string_view origin,
                              const std::vector<std::string>& other_keys = {});
 
-std::string lower_case(std::string text);
-
 // Takes YAML's 1_000 and 0x1f too.
 std::optional<double> parse_number(std::string_view text);
 

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "app/yaml_value.h"
+#include "base/ascii.h"
 
 namespace preftune {
 namespace {

@@ -7,6 +7,8 @@
 #include <filesystem>
 
 #include "base/error.h"
+#include "base/paths.h"
+#include "data/files/data_folder.h"
 #include "data/files/sources.h"
 
 namespace preftune {
@@ -118,7 +120,7 @@ void refuse_split_of_file(const Options& options, std::string_view key, const st
 // Files that are named one by one are a single split, whatever it is called.
 void refuse_training_rows_as_test(const Options& options, const DataSource& training) {
   std::error_code failure;
-  const bool is_one_split = !training.data_files.empty() || training.name.find_first_of("*?") != std::string::npos ||
+  const bool is_one_split = !training.data_files.empty() || (is_glob(training.name) && !is_here(training.name)) ||
                             std::filesystem::is_regular_file(training.name, failure);
   const auto name_of = [](const std::string& split) { return split.substr(0, split.find('[')); };
   if (!is_one_split || !options.changed("dataset_test_split") ||

@@ -8,16 +8,14 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 #include <string>
+#include "base/ascii.h"
 
 namespace preftune {
 namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr std::string_view kSpaces = " \t\r\n";
 constexpr int kDeepestCell = 32;
-
-char lower(char letter) { return letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter; }
 
 // Appends, as JSON, the Python string at the start of `text`, and returns what follows it.
 std::string_view convert_string(std::string_view text, std::string& json) {
@@ -73,13 +71,8 @@ Json parse_shallow(std::string_view text) {
 
 }  // namespace
 
-std::string_view trimmed(std::string_view text) {
-  text.remove_prefix(std::min(text.find_first_not_of(kSpaces), text.size()));
-  return text.substr(0, text.find_last_not_of(kSpaces) + 1);
-}
-
 bool same_word(std::string_view a, std::string_view b) {
-  return std::ranges::equal(trimmed(a), trimmed(b), {}, lower, lower);
+  return std::ranges::equal(trimmed(a), trimmed(b), {}, lower_letter, lower_letter);
 }
 
 bool is_blank(const Json& value) {

@@ -7,8 +7,6 @@
 
 namespace preftune {
 
-std::string_view trimmed(std::string_view text);
-
 // Equal but for the case of ASCII letters, and spaces at either end.
 bool same_word(std::string_view a, std::string_view b);
 

@@ -6,6 +6,7 @@
 #include <set>
 #include <string_view>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "data/assistant_turns.h"
 #include "data/cells.h"

@@ -7,6 +7,7 @@
 #include <cctype>
 #include <exception>
 
+#include "base/ascii.h"
 #include "io/environment.h"
 
 namespace preftune {
@@ -46,12 +47,6 @@ std::string origin_of(const std::string& url) {
   return fmt::format("{}://{}:{}", scheme, part(CURLUPART_HOST), part(CURLUPART_PORT));
 }
 
-std::string trimmed(std::string_view text) {
-  constexpr std::string_view kBlank = " \t\r\n";
-  const size_t first = text.find_first_not_of(kBlank);
-  return first == text.npos ? "" : std::string(text.substr(first, text.find_last_not_of(kBlank) + 1 - first));
-}
-
 }  // namespace
 
 struct HttpClient::Transfer {
@@ -66,9 +61,7 @@ struct HttpClient::Transfer {
     check(curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &reply.status));
     const size_t colon = line.find(':');
     if (colon == line.npos) return;
-    std::string name(line.substr(0, colon));
-    std::ranges::transform(name, name.begin(), [](unsigned char letter) { return std::tolower(letter); });
-    reply.headers[name] = trimmed(line.substr(colon + 1));
+    reply.headers[lower_case(line.substr(0, colon))] = trimmed(line.substr(colon + 1));
   }
 
   void take_body(std::string_view bytes) {
@@ -102,7 +95,7 @@ HttpClient::HttpClient(std::string site, std::string token, long patience_second
       curl_(new_curl(), curl_easy_cleanup) {
   if (origin_.empty()) throw InputError("\"{}\" is not a URL. Give one that starts with https:// or http://.", site_);
   while (site_.ends_with('/')) site_.pop_back();
-  token_ = trimmed(token_);
+  token_ = std::string(trimmed(token_));
   CURL* curl = curl_.get();
   set(curl, CURLOPT_USERAGENT, "preftune");
   set(curl, CURLOPT_NOSIGNAL, 1L);

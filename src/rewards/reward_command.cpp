@@ -8,6 +8,7 @@
 #include <limits>
 #include <optional>
 
+#include "base/ascii.h"
 #include "base/files.h"
 #include "base/log.h"
 #include "base/timer.h"
@@ -21,12 +22,6 @@ constexpr size_t kLongestAnswer = 4096;
 constexpr size_t kShownBytes = 2000;   // Of a sample.
 constexpr double kLongestPoll = 0.25;  // In seconds.
 constexpr double kGraceSeconds = 2;
-
-std::string_view trimmed(std::string_view text) {
-  constexpr std::string_view kSpace = " \t\r\n";
-  text.remove_prefix(std::min(text.size(), text.find_first_not_of(kSpace)));
-  return text.substr(0, text.find_last_not_of(kSpace) + 1);
-}
 
 // Rewards go on in fp32, so they must be finite there.
 std::optional<double> finite_number(std::string_view text) {

@@ -13,12 +13,6 @@ namespace preftune {
 // Copying, comparing and printing a document all recurse.
 inline constexpr int kMaxModelJsonDepth = 64;
 
-// Also true if the system cannot tell, as with a loop of links, so that reading the file gives the reason.
-inline bool is_present(const std::filesystem::path& path) {
-  std::error_code unknown;
-  return std::filesystem::status(path, unknown).type() != std::filesystem::file_type::not_found;
-}
-
 // As read_file, but a larger file is refused before it is read.
 std::string read_file_of_at_most(const std::filesystem::path& path, int64_t bytes);
 

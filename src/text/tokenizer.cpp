@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/paths.h"
 #include "base/range.h"
 #include "text/json_input.h"
 #include "text/tokenizer_config.h"
@@ -15,7 +16,7 @@ namespace {
 
 std::filesystem::path find_tokenizer_file(const std::filesystem::path& folder) {
   std::filesystem::path path = folder / "tokenizer.json";
-  if (!is_present(path)) {
+  if (is_missing(path)) {
     throw InputError(
         "{} does not exist. Name a model's folder; if it has only tokenizer.model or vocab.json, load and save its "
         "tokenizer once with transformers.",

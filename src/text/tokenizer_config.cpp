@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/paths.h"
 #include "text/json_input.h"
 
 namespace preftune {
@@ -12,7 +13,7 @@ using Json = nlohmann::json;
 
 // An empty object if there is no such file.
 Json read_object(const std::filesystem::path& path) {
-  if (!is_present(path)) return Json::object();
+  if (is_missing(path)) return Json::object();
   const std::string text = read_file_of_at_most(path, kMaxTokenizerFileBytes);
   Json object;
   try {
@@ -55,7 +56,7 @@ std::map<std::string, std::string> read_special_tokens(const std::filesystem::pa
 }
 
 std::optional<TemplateSource> read_chat_template(const std::filesystem::path& folder) {
-  if (const auto path = folder / "chat_template.jinja"; is_present(path)) {
+  if (const auto path = folder / "chat_template.jinja"; !is_missing(path)) {
     return TemplateSource{read_file_of_at_most(path, kMaxTokenizerFileBytes), path.string()};
   }
   for (const char* name : {"tokenizer_config.json", "chat_template.json"}) {

@@ -233,6 +233,7 @@ TEST_F(DialectsTest, TheTrainingRowsAreNeverHeldOutUnderAnotherName) {
   const std::string file = folder_.write("a.jsonl", "{}");
   for (const std::string& flags :
        {file + " --dataset_test_split test[:9]", std::string("*.jsonl --dataset_test_split dev"),
+        std::string("[ab].jsonl --dataset_test_split dev"),
         folder_.path().string() + " --dataset_data_files a.jsonl --dataset_test_split dev"}) {
     EXPECT_THAT([&] { dataset_settings(parse("objective: dpo", "--dataset_name " + flags)); },
                 RefusesWith("one split"));

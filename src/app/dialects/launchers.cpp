@@ -6,6 +6,7 @@
 #include <filesystem>
 
 #include "app/dialects/draft.h"
+#include "base/ascii.h"
 
 namespace preftune {
 namespace {
@@ -26,7 +27,7 @@ YamlValue config_of(const Entry& entry) {
 
 // The stock files of TRL and axolotl are not here, but their names say what they hold.
 void set_by_name(Draft& draft, const Entry& entry) {
-  std::string name = lower_case(std::filesystem::path(entry.text).stem());
+  std::string name = lower_case(std::filesystem::path(entry.text).stem().string());
   std::erase_if(name, [](char letter) { return letter == '_' || letter == '-'; });
   const auto holds = [&](const std::string& part) { return name.find(part) != std::string::npos; };
   std::string stage = holds("fsdp") ? "3" : name == "multigpu" || name == "singlegpu" || name == "ddp" ? "0" : "";

@@ -7,6 +7,7 @@
 
 #include "app/dialects/replaced_data.h"
 #include "app/source_options.h"
+#include "base/paths.h"
 #include "io/adapter.h"
 #include "text/tokenizer.h"
 
@@ -119,11 +120,6 @@ void drop_keys_of_other_objectives(Draft& draft, bool even_if_written) {
 }
 
 }  // namespace
-
-bool is_here(const fs::path& path) {
-  std::error_code failure;
-  return fs::exists(path, failure);
-}
 
 void settle_leftovers(Draft& draft, const WrittenRecipe& recipe) {
   settle_rivals(draft);

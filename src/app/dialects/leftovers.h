@@ -16,7 +16,4 @@ struct WrittenRecipe {
 
 void settle_leftovers(Draft& draft, const WrittenRecipe& recipe);
 
-// False for a name on the hub.
-bool is_here(const std::filesystem::path& path);
-
 }  // namespace preftune

@@ -7,6 +7,8 @@
 #include <nlohmann/json.hpp>
 
 #include "app/source_options.h"
+#include "base/paths.h"
+#include "data/files/data_folder.h"
 #include "data/files/record_files.h"
 #include "data/files/sources.h"
 
@@ -40,7 +42,7 @@ class Replacement {
     // A count of rows was chosen for the recipe's data.
     if (is_foreign && draft_.number("eval_fraction") >= 1) drop("eval_fraction");
     // What a data set on the hub holds is not known without the network.
-    if (is_here(name_) || name_.find('*') != std::string::npos) {
+    if (is_here(name_) || is_glob(name_)) {
       if (!has_split_for("dataset_train_split")) drop("dataset_train_split");
       if (!draft_.has("eval_dataset_name") && !draft_.has("eval_datasets") && !has_split_for("dataset_test_split"))
         drop("dataset_test_split");

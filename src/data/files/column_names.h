@@ -15,12 +15,12 @@ inline bool is_usual_column(std::string_view name) {
       {"prompt",   "chosen",          "rejected",          "completion", "label",       "messages",    "conversations",
        "text",     "system",          "question",          "answer",     "instruction", "input",       "output",
        "response", "chosen_response", "rejected_response", "replies",    "responses",   "completions", "answers"});
-  return std::ranges::count(kNames, ascii_lower(without_blanks_around(name))) > 0;
+  return std::ranges::count(kNames, lower_case(trimmed(name))) > 0;
 }
 
 inline bool is_message_field(std::string_view name) {
   constexpr auto kNames = std::to_array<std::string_view>({"role", "content", "from", "value"});
-  return std::ranges::count(kNames, ascii_lower(name)) > 0;
+  return std::ranges::count(kNames, lower_case(name)) > 0;
 }
 
 }  // namespace preftune

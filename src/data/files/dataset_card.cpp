@@ -19,7 +19,7 @@ std::string configs_entry(const std::filesystem::path& readme) {
   bool inside = false;
   for (bool opened = false; const std::optional<size_t> end = input.find('\n'); input.drop(*end + 1)) {
     const std::string_view line = input.window().substr(0, *end + 1);
-    const std::string_view text = without_blanks_around(line);
+    const std::string_view text = trimmed(line);
     if (text.empty()) continue;
     if ((text == "---") == opened) break;
     opened = true;

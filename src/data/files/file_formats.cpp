@@ -45,20 +45,20 @@ std::optional<ArrowFormat> arrow_format_of(std::string_view start) {
 bool has_object_line(std::string_view text, char line_end) {
   while (!text.empty()) {
     const std::string_view line = take_until(text, line_end);
-    if (line.starts_with("{\"") && without_blanks_around(line).ends_with('}')) return true;
+    if (line.starts_with("{\"") && trimmed(line).ends_with('}')) return true;
   }
   return false;
 }
 
 // A first line that is broken must not keep the lines after it from being read as JSON Lines.
 std::unique_ptr<RecordReader> read_text(std::unique_ptr<TextInput> input, FileFormat named) {
-  std::string_view rest = without_blanks_around(input->window());
-  const std::string_view first = without_blanks_around(take_until(rest, input->line_end()));
+  std::string_view rest = trimmed(input->window());
+  const std::string_view first = trimmed(take_until(rest, input->line_end()));
   const bool lines_follow = has_object_line(rest, input->line_end());
   const bool may_be_table = !lines_follow && !rest.empty();  // It needs a header and a row.
   bool is_document = first.starts_with('[') && (named != FileFormat::kTable || first.starts_with("[{") || first == "[");
   if (first.starts_with('{')) {
-    const bool is_indented = first == "{" && without_blanks_around(rest).starts_with('"');
+    const bool is_indented = first == "{" && trimmed(rest).starts_with('"');
     is_document = is_indented || (named != FileFormat::kJsonLines && (!lines_follow || first.ends_with('[')));
   } else if (!is_document && (named == FileFormat::kTable || (named == FileFormat::kUnknown && may_be_table))) {
     return read_table(std::move(input));
@@ -69,13 +69,13 @@ std::unique_ptr<RecordReader> read_text(std::unique_ptr<TextInput> input, FileFo
 }  // namespace
 
 fs::path without_compression_ending(const fs::path& path) {
-  const std::string ending = ascii_lower(path.extension().string());
+  const std::string ending = lower_case(path.extension().string());
   const bool compressed = ending == ".gz" || ending == ".gzip" || ending == ".zst" || ending == ".zstd";
   return compressed ? fs::path(path).replace_extension() : path;
 }
 
 FileFormat format_by_name(const fs::path& path) {
-  const std::string ending = ascii_lower(without_compression_ending(path).extension().string());
+  const std::string ending = lower_case(without_compression_ending(path).extension().string());
   if (ending == ".jsonl" || ending == ".ndjson") return FileFormat::kJsonLines;
   if (ending == ".parquet" || ending == ".pq") return FileFormat::kParquet;
   if (ending == ".arrow" || ending == ".feather") return FileFormat::kArrow;

@@ -19,9 +19,8 @@ const char* hint_for(std::string_view line, size_t at) {
   if (rest.starts_with("//") || rest.starts_with('#') || rest.starts_with("```"))
     return ". Remove the comment or fence";
   if (rest.starts_with('\'')) return ". Strings need double quotes";
-  const bool ends_in_comma = without_blanks_around(rest) == ",";
-  const bool closes_after_comma =
-      rest.find_first_of("]}") == 0 && without_blanks_around(line.substr(0, at)).ends_with(',');
+  const bool ends_in_comma = trimmed(rest) == ",";
+  const bool closes_after_comma = rest.find_first_of("]}") == 0 && trimmed(line.substr(0, at)).ends_with(',');
   return ends_in_comma || closes_after_comma ? ". Remove the last comma" : "";
 }
 

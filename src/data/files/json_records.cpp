@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "data/files/column_names.h"
 #include "data/files/json_cursor.h"
@@ -78,7 +79,7 @@ class ValuesReader : public RecordReader {
   ValuesReader(JsonCursor cursor, bool sequence, std::vector<std::string> columns = {})
       : cursor_(std::move(cursor)), sequence_(sequence), columns_(std::move(columns)) {
     if (sequence_ && cursor_.peek() != '[') {
-      has_lines_ = without_blanks_around(input().window()).find(input().line_end()) != std::string_view::npos;
+      has_lines_ = trimmed(input().window()).find(input().line_end()) != std::string_view::npos;
       return;
     }
     list_.emplace(cursor_);

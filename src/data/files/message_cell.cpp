@@ -4,6 +4,7 @@
 #include <charconv>
 #include <nlohmann/json.hpp>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "data/files/column_names.h"
 #include "data/files/json_text.h"
@@ -89,17 +90,17 @@ bool names(std::string_view cell, char quote, std::string_view role, std::string
 }  // namespace
 
 std::optional<std::string> messages_in_cell(std::string_view cell) {
-  cell = without_blanks_around(cell);
+  cell = trimmed(cell);
   std::string_view rest = cell;
   for (const char opening : {'[', '{'}) {
     if (!rest.starts_with(opening)) return std::nullopt;
-    rest = without_blanks_around(rest.substr(1));
+    rest = trimmed(rest.substr(1));
   }
   if (!rest.starts_with('"') && !rest.starts_with('\'')) return std::nullopt;
   const char quote = rest.front();
   rest.remove_prefix(1);
   const bool starts_as_message = is_message_field(take_until(rest, quote));
-  const std::string lower = ascii_lower(cell);
+  const std::string lower = lower_case(cell);
   const bool named = names(lower, quote, "role", "content") || names(lower, quote, "from", "value");
   if (!named) return std::nullopt;
 

@@ -18,7 +18,7 @@ bool take_ending(std::string_view& text, std::string_view ending) {
 
 // As in `datasets`, a sign of percent on either bound holds for both.
 bool parse_bound(std::string_view text, std::optional<int64_t>& bound, bool& percent) {
-  text = without_blanks_around(text);
+  text = trimmed(text);
   if (text.empty()) return true;
   percent = take_ending(text, "%") || percent;
   std::string digits(text);
@@ -36,7 +36,7 @@ std::optional<SplitSlice> parse_slice(std::string_view text) {
     return text.empty() || text.find('[') != std::string_view::npos ? std::nullopt : std::optional(slice);
   }
   text.remove_suffix(1);
-  slice.split = without_blanks_around(take_until(text, '['));
+  slice.split = trimmed(take_until(text, '['));
   if (slice.split.empty()) slice.split = "train";
   if (text.find(':') == std::string_view::npos) return std::nullopt;
   if (!parse_bound(take_until(text, ':'), slice.from, slice.percent)) return std::nullopt;
@@ -63,7 +63,7 @@ std::vector<SplitSlice> parse_slices(const std::string& text, const std::string&
   std::vector<SplitSlice> slices;
   std::string_view rest = text;
   do {
-    const std::optional<SplitSlice> slice = parse_slice(without_blanks_around(take_until(rest, '+')));
+    const std::optional<SplitSlice> slice = parse_slice(trimmed(take_until(rest, '+')));
     if (!slice || text.ends_with('+')) {
       throw InputError(
           "{} is \"{}\", which is not a split. Write it as train, train[:10%], train[100:200] or train+test, with "

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/paths.h"
 #include "data/files/file_formats.h"
 #include "data/files/splits.h"
 #include "io/hub_dataset.h"
@@ -13,11 +14,6 @@ namespace {
 namespace fs = std::filesystem;
 using Paths = std::vector<fs::path>;
 
-bool exists_here(const fs::path& path) {
-  std::error_code absent;
-  return fs::exists(path, absent);
-}
-
 bool is_folder(const fs::path& path) {
   std::error_code absent;
   return fs::is_directory(path, absent);
@@ -25,14 +21,14 @@ bool is_folder(const fs::path& path) {
 
 // As in load_dataset("json", data_files=...).
 bool only_names_a_format(const DataSource& source) {
-  return !source.data_files.empty() && !exists_here(source.name) &&
+  return !source.data_files.empty() && !is_here(source.name) &&
          (source.name.empty() || format_by_name("rows." + source.name) != FileFormat::kUnknown);
 }
 
 // What looks like a mistyped path is not looked for on the hub.
 bool is_on_hub(const DataSource& source) {
   const fs::path path = source.name;
-  if (exists_here(path) || only_names_a_format(source) || !is_repository_name(source.name)) return false;
+  if (is_here(path) || only_names_a_format(source) || !is_repository_name(source.name)) return false;
   if (HubDataset::is_cached(source.name)) return true;
   return path.has_parent_path() && !is_folder(path.parent_path()) && format_by_name(path) == FileFormat::kUnknown;
 }
@@ -59,8 +55,7 @@ Paths loose_files(const DataSource& source) {
   }
   Paths files;
   for (const std::string& name : only_names_a_format(source) ? source.data_files : std::vector{source.name}) {
-    std::ranges::copy(is_glob(name) && !exists_here(name) ? files_matching(name) : Paths{name},
-                      std::back_inserter(files));
+    std::ranges::copy(is_glob(name) && !is_here(name) ? files_matching(name) : Paths{name}, std::back_inserter(files));
   }
   std::ranges::for_each(files, check_file);
   const bool has_data_files = !source.data_files.empty() && !only_names_a_format(source);

@@ -99,7 +99,7 @@ std::string usual_split_of(const std::string& name) {
                                                                                    {"testing", "test"},
                                                                                    {"eval", "test"},
                                                                                    {"evaluation", "test"}});
-  std::string words = ascii_lower(name);
+  std::string words = lower_case(name);
   std::ranges::replace_if(words, [](char letter) { return letter < 'a' || letter > 'z'; }, ' ');
   for (std::string_view rest = words; !rest.empty();) {
     const std::string_view word = take_until(rest, ' ');

@@ -49,7 +49,7 @@ class TableReader : public RecordReader {
     header_ = header->cells;
     std::set<std::string> seen;
     for (const std::string& cell : header_) {
-      const std::string& name = names_.emplace_back(without_blanks_around(cell));
+      const std::string& name = names_.emplace_back(trimmed(cell));
       if (name.empty() || seen.insert(name).second) continue;
       throw InputError("{}, line {}: the header has two columns \"{}\". Rename one.", input_->path().string(), line_,
                        name);
@@ -103,7 +103,7 @@ class TableReader : public RecordReader {
   std::string to_json(TableRow& row) const {
     if (row.stray_quote) throw InputError("text follows a closing quote (inside quotes, write a quote as \"\")");
     std::vector<std::string>& cells = row.cells;
-    while (cells.size() > names_.size() && without_blanks_around(cells.back()).empty()) cells.pop_back();
+    while (cells.size() > names_.size() && trimmed(cells.back()).empty()) cells.pop_back();
     if (cells.size() != names_.size()) {
       throw InputError("the row has {}, but the header has {} (a cell that holds {} needs quotes)",
                        counted(cells.size(), "cell"), names_.size(),

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <tuple>
 
+#include "base/ascii.h"
 #include "data/files/column_names.h"
 
 namespace preftune {
@@ -47,7 +48,7 @@ std::vector<Candidate> candidates_in(std::string_view text, size_t offset, const
     if (!row->is_blank()) {
       Candidate& candidate = rows.emplace_back(Candidate{offset, std::ssize(row->cells)});
       for (const std::string& cell : row->cells) {
-        std::string_view name = without_blanks_around(cell);
+        std::string_view name = trimmed(cell);
         if (name.size() > 1 && name.starts_with('"') && name.ends_with('"')) name = name.substr(1, name.size() - 2);
         candidate.named += name.empty() ? 0 : 1;
         candidate.usual += is_usual_column(name) ? 1 : 0;
@@ -92,7 +93,7 @@ std::optional<TableRow> split_row(std::string_view text, const TableDialect& dia
       if (closed == kNone) return std::nullopt;
       at = plain_cell_end(text, closed, dialect);
       if (at == text.size() && !is_file_end) return std::nullopt;
-      if (!without_blanks_around(text.substr(closed, at - closed)).empty()) {
+      if (!trimmed(text.substr(closed, at - closed)).empty()) {
         // Many programs write tab-separated cells with no quoting at all.
         dialect.separator == '\t' ? quoted = false : row.stray_quote = true;
       }
@@ -115,7 +116,7 @@ TableStart find_table(std::string_view text, char line_end) {
   std::string_view rest = text;
   if (std::string_view line = take_until(rest, line_end); line.size() > 4) {  // Excel's own: sep=;
     if (line.starts_with('"')) line.remove_prefix(1);
-    if (line.size() > 4 && ascii_lower(line.substr(0, 4)) == "sep=") {
+    if (line.size() > 4 && lower_case(line.substr(0, 4)) == "sep=") {
       separators = line.substr(4, 1);
       offset = text.size() - rest.size();
     }

@@ -1,6 +1,7 @@
 // Records that hold a dialogue: ShareGPT's lists of messages, and Anthropic's transcripts.
 #include <algorithm>
 
+#include "base/ascii.h"
 #include "data/cells.h"
 #include "data/columns.h"
 #include "data/forms/form.h"

@@ -1,0 +1,19 @@
+// Questions about a path that never throw. Where the system cannot tell, as with a loop of links, each answer is no.
+#pragma once
+
+#include <filesystem>
+
+namespace preftune {
+
+inline bool is_here(const std::filesystem::path& path) {
+  std::error_code unknown;
+  return std::filesystem::exists(path, unknown);
+}
+
+// For an optional file: one that is neither here nor missing is read, which gives the reason.
+inline bool is_missing(const std::filesystem::path& path) {
+  std::error_code unknown;
+  return std::filesystem::status(path, unknown).type() == std::filesystem::file_type::not_found;
+}
+
+}  // namespace preftune
