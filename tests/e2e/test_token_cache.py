@@ -1,11 +1,13 @@
 """Tokens are made once, by all ranks, and found again by what they were made from."""
 
+import fcntl
 import json
 import os
 import resource
 import shutil
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -39,6 +41,25 @@ def test_the_same_content_is_found_under_any_name_and_other_content_never(option
     data.write_bytes(data.read_bytes().replace(b" the ", b" het ", 1))
     os.utime(data, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert dump(options).stdout != first.stdout
+
+
+def test_a_file_that_is_replaced_once_its_key_is_known_is_not_cached_under_that_key(options, tmp_path):
+    data, first = options["dataset_name"], dump(options)
+    (store,) = options["dataset_cache_dir"].glob("*.tokens")
+    # A lease holds the job up as it looks for the store, which is emptied so that the job goes on to tokenise.
+    with ThreadPoolExecutor() as pool, store.open("wb") as held:
+        try:
+            fcntl.fcntl(held, fcntl.F_SETSIG, signal.SIGURG)
+            fcntl.fcntl(held, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        except OSError:
+            pytest.skip("this file system has no leases")
+        job = pool.submit(run, "data --dump", status=2, **options)
+        while fcntl.fcntl(held, fcntl.F_GETLEASE) == fcntl.F_WRLCK and not job.done():
+            time.sleep(0.01)
+        write_lines(tmp_path / "other.jsonl", read_lines(PAIRS)[:3]).replace(data)
+    assert "changed while it was read" in the_error(job.result())
+    shutil.copy(PAIRS, data)
+    assert dump(options).stdout == first.stdout
 
 
 @pytest.mark.parametrize("change", [{"max_length": 24}, {"objective": "kto"}, {"eval_fraction": 3}])

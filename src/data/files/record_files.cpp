@@ -178,6 +178,8 @@ std::optional<Record> RecordFiles::next() {
   return std::nullopt;
 }
 
+void RecordFiles::rewind() { state_->reader.reset(); }
+
 double RecordFiles::progress() const { return state_->reader ? state_->reader->progress() : 0; }
 
 const std::vector<FileSpan>& RecordFiles::spans() const {

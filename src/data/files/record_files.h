@@ -40,6 +40,7 @@ class RecordFiles {
 
   // Memory does not grow with a file's size.
   std::optional<Record> next();
+  void rewind();
   double progress() const;                     // From 0 to 1.
   const std::vector<FileSpan>& spans() const;  // Of the records so far.
 

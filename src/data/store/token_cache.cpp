@@ -37,6 +37,12 @@ std::string stamp_of(const struct stat& status) {
                      status.st_mtim.tv_nsec, status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
 }
 
+std::string stamp_of(const RecordFiles& files) {
+  std::string stamp;
+  for (const fs::path& file : files.files()) stamp += stamp_of(status_of(file));
+  return stamp;
+}
+
 // A large file is hashed once, and its digest is then found by its stamp.
 std::string digest_of(const fs::path& file, const fs::path& cache) {
   const struct stat status = status_of(file);
@@ -79,20 +85,21 @@ std::string usual_cache_folder() {
   return home ? *home + "/.cache/preftune/tokens" : "";
 }
 
-std::string cache_key(const RecordFiles& files, const DatasetSettings& settings, Part part,
-                      const std::string& encoder_identity) {
-  std::string text = describe(settings, part) + sha256(files.selection()) + sha256(encoder_identity);
-  // With no cache, the key need only tell this store from that of another job.
-  if (settings.cache_folder.empty()) return sha256(text + stamp_of(files));
-  text += digest_of("/proc/self/exe", settings.cache_folder);
-  for (const fs::path& file : files.files()) text += digest_of(file, settings.cache_folder);
-  return sha256(text);
+KeyedFiles::KeyedFiles(const DatasetSettings& settings, Part part, const std::string& encoder_identity)
+    : records_(settings, part), stamp_(stamp_of(records_)) {
+  std::string text = describe(settings, part) + sha256(records_.selection()) + sha256(encoder_identity);
+  if (settings.cache_folder.empty()) {
+    text += stamp_;  // The key need only tell this store from that of another job.
+  } else {
+    text += digest_of("/proc/self/exe", settings.cache_folder);
+    for (const fs::path& file : records_.files()) text += digest_of(file, settings.cache_folder);
+  }
+  key_ = sha256(text);
 }
 
-std::string stamp_of(const RecordFiles& files) {
-  std::string stamp;
-  for (const fs::path& file : files.files()) stamp += stamp_of(status_of(file));
-  return stamp;
+void KeyedFiles::check_unchanged() const {
+  if (stamp_of(records_) != stamp_)
+    throw InputError("{}: changed while it was read. Start again when it is complete.", records_.origin());
 }
 
 fs::path store_path(const fs::path& folder, const std::string& key) { return folder / (key + ".tokens"); }

@@ -11,12 +11,22 @@ namespace preftune {
 // preftune/tokens under XDG_CACHE_HOME or ~/.cache. Empty if there is no home.
 std::string usual_cache_folder();
 
-// From the files' contents, the settings, the tokenizer and template, and this very program.
-std::string cache_key(const RecordFiles& files, const DatasetSettings& settings, Part part,
-                      const std::string& encoder_identity);
+// A job's files, and the key of the rows that they held when they were found.
+class KeyedFiles {
+ public:
+  KeyedFiles(const DatasetSettings& settings, Part part, const std::string& encoder_identity);
 
-// Changes when any of the files is written to.
-std::string stamp_of(const RecordFiles& files);
+  RecordFiles& records() { return records_; }
+  // From the files' contents, the settings, the tokenizer and template, and this very program.
+  const std::string& key() const { return key_; }
+  // Throws InputError if a file has been written to or replaced, so that its records are no longer the key's.
+  void check_unchanged() const;
+
+ private:
+  RecordFiles records_;
+  std::string stamp_;  // Taken before the key.
+  std::string key_;
+};
 
 std::filesystem::path store_path(const std::filesystem::path& folder, const std::string& key);
 

@@ -97,26 +97,26 @@ StoredRows load_dataset(const World& world, const ModelSource& model, const Data
   DatasetSettings lenient = settings;
   lenient.skip_bad_rows |= lists_all;
   const World::Phase phase(world, "reading the rows");
-  std::optional<RecordFiles> files;
+  std::optional<KeyedFiles> files;
   StoredRows rows;
   world.on_first_rank([&] {
     const bool prompts = settings.shape == RowShape::kPrompt;
     model.check_length(prompts ? settings.limits.prompt : settings.limits.row,
                        prompts ? "max_prompt_length" : "max_length");
-    rows.origin = files.emplace(settings, part).origin();
-    rows.key =
-        cache_key(*files, settings, part, model.encoder_identity + times_shown_by(model.encoder->chat_template()));
+    files.emplace(settings, part, model.encoder_identity + times_shown_by(model.encoder->chat_template()));
+    rows.origin = files->records().origin();
+    rows.key = files->key();
   });
   rows.origin = world.all().broadcast_text(rows.origin);
   rows.key = world.all().broadcast_text(rows.key);
   bool was_cached = true;
   rows.store = shared_store(world, settings.cache_folder, rows.key, [&](StoreWriter* writer) {
     was_cached = false;
-    return tokenise(world, *model.encoder, lenient, part, writer);
+    return tokenise(world, *model.encoder, lenient, part, files ? &*files : nullptr, writer);
   });
   world.on_first_rank([&] {
     for (const BadRow& row : rows.summary().skipped)
-      rows.skipped.push_back(describe(row, *files, rows.summary().spans));
+      rows.skipped.push_back(describe(row, files->records(), rows.summary().spans));
     if (lists_all && rows.size() == 0 && rows.skipped.size() > 1) list_bad_rows(rows, false, rows.skipped.size());
     if (!lenient.skip_bad_rows && !rows.skipped.empty()) refuse_bad_row(rows.skipped.front());
     if (rows.size() == 0) refuse_as_empty(rows, settings.shape);

@@ -63,7 +63,9 @@ std::string failure_to_write(const std::function<void()>& write) {
 std::unique_ptr<RowStore> shared_store(const World& world, const std::string& cache_folder, const std::string& key,
                                        const FillStore& fill) {
   fs::path path = world.all().broadcast_text(cache_folder.empty() ? "" : store_path(cache_folder, key).string());
-  if (!path.empty() && world.all().max(world.is_first() && RowStore::open(path, key) == nullptr ? 1 : 0) > 0) {
+  std::unique_ptr<RowStore> store;
+  world.on_first_rank([&] { store = path.empty() ? nullptr : RowStore::open(path, key); });
+  if (!path.empty() && world.all().max(store ? 1 : 0) == 0) {
     if (const std::string failure = write_store(world, path, key, fill); !failure.empty()) {
       log_warning("the tokens are not cached, so set dataset_cache_dir to a folder with room. {}", failure);
       path.clear();
@@ -79,8 +81,9 @@ std::unique_ptr<RowStore> shared_store(const World& world, const std::string& ca
     });
   }
 
-  std::unique_ptr<RowStore> store;
-  world.together([&] { store = RowStore::open(path, key); });
+  world.together([&] {
+    if (!store) store = RowStore::open(path, key);
+  });
   if (world.all().max(store ? 0 : 1) > 0) {
     const fs::path copy = copy_to_nodes(world, path, world.node().max(store ? 0 : 1) > 0, temporary);
     world.together([&] {

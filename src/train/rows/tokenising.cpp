@@ -3,13 +3,11 @@
 #include <algorithm>
 #include <cmath>
 
-#include "base/error.h"
 #include "base/log.h"
 #include "base/words.h"
 #include "data/encode_records.h"
 #include "data/row_bytes.h"
 #include "data/row_collector.h"
-#include "data/store/token_cache.h"
 #include "parallel/cores.h"
 #include "train/rows/shared_store.h"
 
@@ -27,14 +25,16 @@ constexpr int64_t kProgressSteps = 1000;
 // The first rank's side.
 class Source {
  public:
-  Source(const DatasetSettings& settings, Part part, StoreWriter& writer)
-      : files_(settings, part), stamp_(stamp_of(files_)), collector_(files_, settings, writer) {}
+  Source(KeyedFiles& files, const DatasetSettings& settings, StoreWriter& writer)
+      : files_(files), collector_(files.records(), settings, writer) {
+    files.records().rewind();  // An attempt to fill the cache may have read some.
+  }
 
   // Empty at the end, and after a failure to write.
   std::vector<Record> next_round(int64_t bytes) {
     std::vector<Record> records;
     while (bytes > 0 && failure_.empty() && !is_read_) {
-      std::optional<Record> record = files_.next();
+      std::optional<Record> record = files_.records().next();
       is_read_ = !record;
       if (record) bytes -= kLeastBytesOfRecord + std::ssize(records.emplace_back(std::move(*record)).json);
     }
@@ -44,18 +44,17 @@ class Source {
 
   void collect(Dataset rows) {
     failure_ = failure_to_write([&] { collector_.add(std::move(rows)); });
-    if (!is_read_) progress_.update(std::llround(files_.progress() * kProgressSteps), counted(records_, "row"));
+    if (!is_read_)
+      progress_.update(std::llround(files_.records().progress() * kProgressSteps), counted(records_, "row"));
   }
 
   std::string finish() {
-    if (stamp_of(files_) != stamp_)
-      throw InputError("{}: changed while it was read. Start again when it is complete.", files_.origin());
+    files_.check_unchanged();
     return failure_.empty() ? failure_to_write([&] { collector_.finish(); }) : failure_;
   }
 
  private:
-  RecordFiles files_;
-  std::string stamp_;
+  KeyedFiles& files_;
   RowCollector collector_;
   Progress progress_{"tokenising", kProgressSteps};
   int64_t records_ = 0;
@@ -66,12 +65,12 @@ class Source {
 }  // namespace
 
 std::string tokenise(const World& world, const RowEncoder& encoder, const DatasetSettings& settings, Part part,
-                     StoreWriter* writer) {
+                     KeyedFiles* files, StoreWriter* writer) {
   const Communicator& all = world.all();
   const int threads = threads_for_this_rank(world.node());
   const int64_t bytes = std::min(kBytesForEachThread * threads * all.size(), kMostBytesInRound);
   std::optional<Source> source;
-  world.on_first_rank([&] { source.emplace(settings, part, *writer); });
+  world.on_first_rank([&] { source.emplace(*files, settings, *writer); });
   while (true) {
     std::vector<Record> records;
     world.on_first_rank([&] { records = source->next_round(bytes); });
