@@ -362,6 +362,19 @@ TEST_F(Files, ParquetAndArrowGiveTheRowsThatPyarrowReads) {
   EXPECT_THAT([&] { ids("test"); }, RefusesWith("state.json", "not in its folder"));
 }
 
+TEST_F(Files, AnArrowStreamWithoutItsEndMarkerIsDoubtedAndASavedOneRefused) {
+  if (!fs::exists(arrow_module())) GTEST_SKIP() << "this build has no Arrow";
+  const std::string whole = read_file(kArrowFixtures / "stream.arrow");
+  const std::string unmarked = whole.substr(0, whole.size() - 8);
+  testing::internal::CaptureStderr();
+  EXPECT_EQ(read("open.arrow", unmarked), read("closed.arrow", whole));
+  EXPECT_THAT(testing::internal::GetCapturedStderr(),
+              AllOf(HasSubstr("open.arrow"), testing::Not(HasSubstr("closed.arrow"))));
+  fs::copy(kArrowFixtures / "saved", folder_.path(), fs::copy_options::recursive);
+  write("test/data-00000-of-00001.arrow", unmarked);
+  EXPECT_THAT([&] { ids("test"); }, RefusesWith("data-00000-of-00001.arrow", "cut short"));
+}
+
 TEST_F(Files, ShardsAreReadAsOneFileAndNamedInErrors) {
   write("data/train-00000-of-00002.jsonl", "{}\n{}\n\n");
   write("data/train-00001-of-00002.jsonl", "7\n");

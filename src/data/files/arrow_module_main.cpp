@@ -190,6 +190,7 @@ class BatchReader : public RecordReader {
     return static_cast<double>(done) / static_cast<double>(std::max<int64_t>(records_.value_or(size_), 1));
   }
   std::optional<int64_t> records() const override { return records_; }
+  bool lacks_end_marker() const override { return lacks_end_marker_; }
 
  private:
   // Reads page by page, since one group of rows may be the whole file.
@@ -209,7 +210,11 @@ class BatchReader : public RecordReader {
   }
 
   std::shared_ptr<arrow::RecordBatch> next_batch() {
-    if (indexed_ == nullptr) return checked(batches_->Next());
+    if (parquet_ != nullptr) return checked(batches_->Next());
+    if (indexed_ == nullptr) {
+      lacks_end_marker_ = checked(file_->Tell()) == size_;
+      return checked(batches_->Next());
+    }
     return index_ < indexed_->num_record_batches() ? checked(indexed_->ReadRecordBatch(index_++)) : nullptr;
   }
 
@@ -223,6 +228,7 @@ class BatchReader : public RecordReader {
   std::shared_ptr<arrow::RecordBatch> batch_;
   int64_t row_ = 0;  // In the batch.
   int64_t number_ = 0;
+  bool lacks_end_marker_ = false;
   RowWriter writer_;
 };
 

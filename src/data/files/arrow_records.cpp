@@ -2,7 +2,11 @@
 
 #include <dlfcn.h>
 
+#include <set>
+
 #include "base/error.h"
+#include "base/log.h"
+#include "base/paths.h"
 
 namespace preftune {
 namespace {
@@ -29,6 +33,18 @@ decltype(&preftune_open_arrow) load_entry(const fs::path& path, ArrowFormat form
   return reinterpret_cast<decltype(&preftune_open_arrow)>(entry);
 }
 
+// The format lets a writer leave the marker out, so its absence proves a cut only where the writer is known.
+void doubt_the_end(const fs::path& path) {
+  if (path.filename().string().starts_with("data-") && is_here(path.parent_path() / "state.json")) {
+    throw InputError("{}: is cut short: it lacks the end marker that save_to_disk writes. Copy or save it again.",
+                     path.string());
+  }
+  static std::set<fs::path> doubted;  // A file is read again for each count of its rows.
+  if (doubted.insert(path).second)
+    log_warning("{}: this Arrow stream has no end marker, so it may be cut short. Check the number of rows.",
+                path.string());
+}
+
 // Turns the module's exceptions into ours.
 class ModuleReader : public RecordReader {
  public:
@@ -42,11 +58,15 @@ class ModuleReader : public RecordReader {
   }
 
   std::optional<FileRecord> next() override {
+    if (has_ended_) return std::nullopt;
     try {
-      return reader_->next();
+      if (std::optional<FileRecord> record = reader_->next()) return record;
     } catch (const std::exception& failure) {
       refuse(failure);
     }
+    has_ended_ = true;
+    if (reader_->lacks_end_marker()) doubt_the_end(path_);
+    return std::nullopt;
   }
   double progress() const override { return reader_->progress(); }
   std::optional<int64_t> records() const override { return reader_->records(); }
@@ -61,6 +81,7 @@ class ModuleReader : public RecordReader {
   fs::path path_;
   ArrowFormat format_;
   std::unique_ptr<RecordReader> reader_;
+  bool has_ended_ = false;
 };
 
 }  // namespace

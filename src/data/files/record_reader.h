@@ -31,6 +31,8 @@ class RecordReader {
   virtual std::optional<int64_t> json_lines() const { return std::nullopt; }
   // Where it is known without reading them.
   virtual std::optional<int64_t> records() const { return std::nullopt; }
+  // After the last record of an Arrow stream: the file ended where a batch did, without the marker of a stream's end.
+  virtual bool lacks_end_marker() const { return false; }
 };
 
 }  // namespace preftune
