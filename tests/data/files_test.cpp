@@ -1,26 +1,19 @@
-// Formats and sources: what RecordFiles gives for the files that people have.
+// Formats: what RecordFiles gives for the files that people have.
 #include <fmt/ranges.h>
 #include <zlib.h>
 #include <zstd.h>
 
-#include <fstream>
 #include <nlohmann/json.hpp>
 #include <random>
-#include <set>
 
 #include "base/random.h"
 #include "data/files/arrow_records.h"
-#include "data/files/json_lines.h"
-#include "data/files/record_files.h"
-#include "data/files/sources.h"
-#include "support/errors.h"
-#include "support/scratch_folder.h"
+#include "data/files_fixture.h"
 #include "text/unicode.h"
 
 namespace preftune {
 namespace {
 
-namespace fs = std::filesystem;
 using Json = nlohmann::ordered_json;
 using Texts = std::vector<std::string>;
 using testing::AllOf;
@@ -69,60 +62,6 @@ std::string repeated(const std::string& text, int times) {
   for (int i = 0; i < times; ++i) all += text;
   return all;
 }
-
-class Files : public testing::Test {
- protected:
-  fs::path write(const std::string& name, std::string_view text) const {
-    const fs::path path = folder_.path() / name;
-    fs::create_directories(path.parent_path());
-    std::ofstream(path, std::ios::binary) << text;
-    return path;
-  }
-
-  // Rows {"id": first} and on.
-  fs::path write_ids(const std::string& name, int first, int count) const {
-    const bool table = name.ends_with(".csv");
-    std::string text = table ? "id\n" : "";
-    for (int id = first; id < first + count; ++id) {
-      text += table ? fmt::format("{}\n", id) : fmt::format("{{\"id\": {}}}\n", id);
-    }
-    return write(name, text);
-  }
-
-  // Each record as compact JSON, or as its place and what is wrong with it.
-  static Texts read(const DatasetSettings& settings, Part part = Part::kTraining) {
-    RecordFiles files(settings, part);
-    Texts rows;
-    int64_t line = 0;
-    while (const std::optional<Record> record = files.next()) {
-      EXPECT_GT(record->line, std::exchange(line, record->line));
-      try {
-        if (!record->problem.empty()) throw InputError("{}", record->problem);
-        rows.push_back(parse_json_line(record->json).dump());
-      } catch (const InputError& failure) {
-        rows.push_back(files.place(line, files.spans()) + ": " + failure.what());
-      }
-    }
-    EXPECT_EQ(files.progress(), 1);
-    return rows;
-  }
-  static Texts read(const fs::path& path) { return read(DatasetSettings{.training = {{path}}}); }
-  Texts read(const std::string& name, std::string_view text) const { return read(write(name, text)); }
-
-  // "0 1 2"
-  static std::string ids(const DatasetSettings& settings, Part part = Part::kTraining) {
-    std::string all;
-    for (const std::string& row : read(settings, part)) all += (all.empty() ? "" : " ") + Json::parse(row)["id"].dump();
-    std::erase(all, '"');
-    return all;
-  }
-  std::string ids(const std::string& split, const std::string& config = "") const {
-    return ids(DatasetSettings{.training = {{.name = folder_.path(), .split = split, .config = config}}});
-  }
-
-  ScratchFolder folder_;
-  const Texts pairs_{R"({"prompt":"a, b","chosen":"1"})", R"({"prompt":"c\n\"d\"","chosen":"007"})"};
-};
 
 TEST_F(Files, JsonLinesKeepTheirNumbersAndABadLineSpoilsNoOther) {
   const std::string mark = "\xEF\xBB\xBF";
@@ -373,145 +312,6 @@ TEST_F(Files, AnArrowStreamWithoutItsEndMarkerIsDoubtedAndASavedOneRefused) {
   fs::copy(kArrowFixtures / "saved", folder_.path(), fs::copy_options::recursive);
   write("test/data-00000-of-00001.arrow", unmarked);
   EXPECT_THAT([&] { ids("test"); }, RefusesWith("data-00000-of-00001.arrow", "cut short"));
-}
-
-TEST_F(Files, ShardsAreReadAsOneFileAndNamedInErrors) {
-  write("data/train-00000-of-00002.jsonl", "{}\n{}\n\n");
-  write("data/train-00001-of-00002.jsonl", "7\n");
-  write_ids("data/train-00000-of-00001.csv", 0, 9);
-  write_ids("data/train_prefs-00000-of-00001.jsonl", 0, 9);
-  write_ids(".cache/train.jsonl", 0, 9);
-  write_ids("test/part-0.jsonl", 5, 1);
-  write("dataset_info.json", "{}");
-  RecordFiles files({.training = {{folder_.path()}}}, Part::kTraining);
-  for (const int64_t line : {1, 2, 4}) EXPECT_EQ(files.next()->line, line);
-  EXPECT_THAT(files.place(4, files.spans()), testing::EndsWith("train-00001-of-00002.jsonl, line 1"));
-  EXPECT_EQ(ids("test"), "5");
-  EXPECT_THAT([&] { ids("dev"); }, RefusesWith("\"dev\"", "has test, train, train_prefs)", "dataset_train_split"));
-  write_ids("other/train.jsonl", 3, 1);
-  EXPECT_THAT([&] { ids("train"); }, RefusesWith("other/train.jsonl", "Name the folder of one"));
-  EXPECT_EQ(ids("train", "other"), "3");
-}
-
-TEST_F(Files, WithoutASplitOfThatNameAWordInThePathDecides) {
-  write_ids("pairs.csv", 0, 2);
-  EXPECT_EQ(ids("train"), "0 1");
-  write_ids("dpo_train_1.csv", 2, 1);
-  write_ids("dpo_train_2.csv", 3, 1);
-  write_ids("dev.json", 4, 1);
-  EXPECT_EQ(ids("train + validation"), "2 3 4");
-  write_ids("sft_train_1.csv", 5, 1);
-  EXPECT_THAT([&] { ids("train"); }, RefusesWith("no split \"train\""));
-}
-
-TEST_F(Files, OtherFormatsBesideJsonLinesAreNotHeldOutUnasked) {
-  write_ids("test.json", 0, 1);
-  EXPECT_TRUE(has_split({folder_.path(), "test"}));
-  write_ids("train.jsonl", 1, 1);
-  EXPECT_FALSE(has_split({folder_.path(), "test"}));
-  EXPECT_EQ(ids("test"), "0");
-}
-
-TEST_F(Files, TheCardNamesSubsetsAndSplits) {
-  write_ids("en/a-1.csv", 0, 1);
-  write_ids("en/deep/a-2.csv", 1, 1);
-  write_ids("en/b.csv", 2, 1);
-  write_ids("de/train.csv", 3, 1);
-  const std::string configs = R"(---
-license: a: broken: line
-configs:
-- config_name: de
-  data_dir: de
-- config_name: out
-  data_files: ../*
-- config_name: en
-  data_files:
-  - split: train
-    path: en/**/a-*
-  - split: test_prefs
-    path: [en/b.csv]
-)";
-  write("README.md", configs + "---\n");
-  EXPECT_THAT([&] { ids("train"); }, RefusesWith("de, out, en", "dataset_config"));
-  write("README.md", configs + "  default: true\n---\nconfigs: not these\n");
-  EXPECT_EQ(ids("train+test_prefs"), "0 1 2");
-  EXPECT_EQ(ids("train", "de"), "3");
-  EXPECT_THAT([&] { ids("test"); }, RefusesWith("test_prefs, train"));
-  EXPECT_THAT([&] { ids("train", "fr"); }, RefusesWith("no subset \"fr\""));
-  EXPECT_THAT([&] { ids("train", "out"); }, RefusesWith("no file that matches ../*"));
-}
-
-TEST_F(Files, GlobsAndDataFilesNameFilesInOrder) {
-  write_ids("b/2.jsonl", 2, 1);
-  write_ids("b/1.csv", 1, 1);
-  write_ids("b/c/3.jsonl", 3, 1);
-  const std::string top = folder_.path();
-  EXPECT_EQ(ids({.training = {{top + "/?/*"}}}), "1 2");
-  EXPECT_EQ(ids({.training = {{top + "/**/*.jsonl"}}}), "2 3");
-  EXPECT_EQ(ids({.training = {{.name = top, .data_files = {"b/c", "b/*.csv"}}}}), "3 1");
-  EXPECT_EQ(ids({.training = {{.name = "json", .data_files = {top + "/b/2.jsonl"}}}}), "2");
-  EXPECT_THAT([&] { read(top + "/*.csv"); }, RefusesWith("no file matches"));
-  EXPECT_THAT([&] { read(top + "/b/9.csv"); }, RefusesWith("9.csv: No such file", "Check the path"));
-  EXPECT_THAT([&] { read({.training = {{top + "/b/1.csv", "train+test"}}}); }, RefusesWith("is one split"));
-}
-
-TEST_F(Files, SlicesRoundAsInDatasets) {
-  write_ids("train-0.jsonl", 0, 4);
-  write_ids("train-1.jsonl", 4, 6);
-  EXPECT_EQ(ids("train[:25%]"), "0 1");
-  EXPECT_EQ(ids("train[25%:35%]"), "2 3");
-  EXPECT_EQ(ids("train[-15%:]"), "8 9");
-  EXPECT_EQ(ids("train[3:5]+train[-1:]+train[:-9]"), "3 4 9 0");
-  EXPECT_EQ(ids("train[8:1_000]+train[5:2]"), "8 9");
-  for (const char* split : {"train[1]", "train[:0.5%]", "train[:101%]", "train[:5", "train+", ""}) {
-    EXPECT_THAT([&] { ids(split); }, RefusesWith("dataset_train_split", "not a split"));
-  }
-}
-
-TEST_F(Files, SourcesFollowOneAnotherEachByItsFraction) {
-  const DatasetSettings settings{
-      .training = {{.name = write_ids("a.jsonl", 0, 10), .fraction = 0.29},
-                   {.name = write_ids("b.csv", 10, 3), .split = "train[1:]", .fraction = 2.5}}};
-  EXPECT_EQ(ids(settings), "0 1 11 12 11 12 11");
-  RecordFiles files(settings, Part::kTraining);
-  for (const int32_t source : {0, 0, 1, 1}) EXPECT_EQ(files.next()->source, source);
-  const int64_t line = files.next()->line;
-  EXPECT_THAT(files.place(line, files.spans()), testing::EndsWith("b.csv, line 3"));
-}
-
-TEST_F(Files, TheSelectionTellsAllThatDecidesButPaths) {
-  const auto selection = [](const DatasetSettings& settings, Part part = Part::kTraining) {
-    return RecordFiles(settings, part).selection();
-  };
-  const std::string file = write_ids("a.jsonl", 0, 3);
-  EXPECT_EQ(selection({.training = {{file}}}), selection({.training = {{write_ids("b.jsonl", 0, 3)}}}));
-  const std::set<std::string> all{selection({.training = {{file}}}),
-                                  selection({.training = {{file}, {file}}}),
-                                  selection({.training = {{file, "train[:1]"}}}),
-                                  selection({.training = {{file, "train[:1%]"}}}),
-                                  selection({.training = {{.name = file, .fraction = 0.5}}}),
-                                  selection({.training = {{file}}, .eval_fraction = 1}),
-                                  selection({.training = {{file}}, .eval_fraction = 1}, Part::kHeldOut),
-                                  selection({.training = {{file}}, .eval_fraction = 1, .seed = 1})};
-  EXPECT_EQ(all.size(), 8U);
-}
-
-TEST_F(Files, TheLinesThatDrawLeastAreHeldOutInAnyFormatAndNeverRepeated) {
-  DatasetSettings settings{.training = {{write_ids("a.jsonl", 1, 100)}}, .eval_fraction = 0.07, .seed = 3};
-  std::map<uint64_t, int> by_draw;
-  for (int line = 1; line <= 100; ++line) by_draw[RandomStream(3).fork("held out").bits(line)] = line;
-  std::set<int> held_out;
-  std::set<int> training;
-  for (const auto& [draw, line] : by_draw) (held_out.size() < 7 ? held_out : training).insert(line);
-  EXPECT_EQ(ids(settings, Part::kHeldOut), fmt::format("{}", fmt::join(held_out, " ")));
-  EXPECT_EQ(ids(settings), fmt::format("{}", fmt::join(training, " ")));
-
-  settings.training = {{.name = write_ids("a.csv", 1, 100), .fraction = 2}};
-  settings.eval_fraction = 7;
-  EXPECT_EQ(ids(settings, Part::kHeldOut), fmt::format("{}", fmt::join(held_out, " ")));
-  EXPECT_EQ(ids(settings), fmt::format("{0} {0}", fmt::join(training, " ")));
-  settings.eval_fraction = 100;
-  EXPECT_THAT([&] { read(settings); }, RefusesWith("eval_fraction", "none for training"));
 }
 
 }  // namespace

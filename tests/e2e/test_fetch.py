@@ -1,232 +1,33 @@
-"""`preftune fetch`, against a stand-in for the hub on the loopback interface."""
+"""`preftune fetch` of a model, against a stand-in for the hub."""
 
-import hashlib
 import json
 import os
 import shutil
-import socket
 import ssl
 import subprocess
 import threading
 import time
-from collections import defaultdict
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from harness import MODEL
-
-PROGRAM = Path(os.environ.get("PREFTUNE_BIN", Path(__file__).parents[2] / "build/bin")).resolve() / "preftune"
-NAME = "owner/tiny"
-WEIGHTS = "model.safetensors"
-INDEX = "model.safetensors.index.json"
-SMALL = {"config.json": b"{}", "tokenizer.json": b"[1]", "tokenizer_config.json": b"[2]", "merges.txt": b""}
-ADAPTER = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"2"}
-VALUES = hashlib.shake_128(b"weights").digest(300_000)
-UNUSED = {"README.md": b"a", "pytorch_model.bin": b"b", "consolidated.safetensors": b"c", f"onnx/{WEIGHTS}": b"d"}
-CARD = b"""---
-configs:
-- config_name: default
-  data_files:
-  - {split: train, path: data/train-*}
-  - {split: test, path: data/test-*}
-  - {split: extra, path: data/extra-*}
-- config_name: other
-  data_dir: other
----
-"""
-SHARDS = ["data/train-00000-of-00002.jsonl", "data/train-00001-of-00002.jsonl"]
-HELD_OUT = "data/test-00000-of-00001.jsonl"
-
-
-class Handler(BaseHTTPRequestHandler):
-    def log_message(self, *_):
-        pass
-
-    def reply(self, status, headers=None, body=b"", send=None):
-        """Announces `body`, and sends only its first `send` bytes."""
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body[:send])
-
-    def do_GET(self):
-        self.server.hub.answer(self)
-
-    do_HEAD = do_GET
-
-
-class Hub:
-    """Like the real one, it redirects to itself for small files, and to another origin for large ones."""
-
-    def __init__(self):
-        self.commit = "1" * 40
-        self.revision = "main"
-        self.api, self.prefix = "/api/models", ""
-        self.files = {**SMALL, **UNUSED, WEIGHTS: VALUES}
-        self.etags = {}
-        self.faults = defaultdict(list)  # By "listing" or a file's name: what to do in place of the next replies.
-        self.downloads = []  # (name, first byte)
-        self.tokens = defaultdict(set)  # By port.
-        self.site, self.store = self.serve(), self.serve()
-
-    def serve(self, tls=None):
-        server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        if tls:
-            server.socket = tls.wrap_socket(server.socket, server_side=True)
-        server.hub = self
-        server.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        return server
-
-    def etag(self, name):
-        data = self.files[name]
-        large = name.endswith(".safetensors")
-        digest = hashlib.sha256(data) if large else hashlib.sha1(b"blob %d\0" % len(data) + data)
-        return self.etags.get(name, digest.hexdigest())
-
-    def starts(self, name):
-        return [start for downloaded, start in self.downloads if downloaded == name]
-
-    def answer(self, request):
-        self.tokens[request.server.server_port].add(request.headers["Authorization"])
-        path = urlsplit(request.path).path
-        if path.startswith("/data/"):
-            self.send_file(request, unquote(path.removeprefix("/data/")))
-        elif path.startswith(f"{self.api}/{NAME}/revision/"):
-            self.send_listing(request, unquote(path.rsplit("/", 1)[1]))
-        elif path.startswith(tuple(f"{self.prefix}/{NAME}/resolve/{at}/" for at in (self.commit, self.revision))):
-            name = unquote(path.removeprefix(self.prefix).split("/", 5)[5])
-            headers = {"X-Repo-Commit": self.commit, "X-Linked-Etag": f'"{self.etag(name)}"'}
-            if name.endswith(".safetensors"):
-                headers |= {"X-Linked-Size": len(self.files[name]), "Location": f"{self.store.url}/data/{name}"}
-            request.reply(307, {"Location": f"/data/{name}", **headers}, b"Redirecting")
-        else:
-            request.reply(401, {"X-Error-Code": "RepoNotFound"})
-
-    def send_listing(self, request, revision):
-        if self.faults["listing"]:
-            self.faults["listing"].pop(0)(request)
-        elif revision in (self.revision, self.commit):
-            listing = {"id": NAME, "sha": self.commit, "siblings": [{"rfilename": name} for name in self.files]}
-            request.reply(200, body=json.dumps(listing).encode())
-        else:
-            request.reply(404, {"X-Error-Code": "RevisionNotFound"})
-
-    def send_file(self, request, name):
-        request.start = int(request.headers.get("Range", "bytes=0-").removeprefix("bytes=").rstrip("-"))
-        if request.command == "GET":
-            self.downloads.append((name, request.start))
-            if self.faults[name]:
-                return self.faults[name].pop(0)(request)
-        send_range(request, self.files[name], {"ETag": f'W/"{self.etag(name)}"', "X-Repo-Commit": self.commit})
-
-
-def send_range(request, data, headers=None, send=None):
-    extent = {"Content-Range": f"bytes {request.start}-{len(data) - 1}/{len(data)}"} if request.start else {}
-    request.reply(206 if request.start else 200, extent | (headers or {}), data[request.start :], send)
-
-
-def cut_after(count):
-    return lambda request: send_range(request, VALUES, send=count)
-
-
-def status(code, headers=None):
-    return lambda request: request.reply(code, {"Retry-After": 0, **(headers or {})}, b"an error page")
-
-
-class Client:
-    def __init__(self, hub, home):
-        self.home = home
-        self.cache = home / ".cache/huggingface/hub"
-        self.repository = self.cache / "models--owner--tiny"
-        # The caller's tokens, proxies and caches must not reach the program.
-        self.environment = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ}
-        self.environment |= {"HOME": str(home), "HF_ENDPOINT": hub.site.url}
-
-    def start(self, *arguments, **variables):
-        return subprocess.Popen(
-            [PROGRAM, "fetch", *(arguments or [NAME])],
-            env=self.environment | {name: str(value) for name, value in variables.items()},
-            cwd=self.home,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-
-    def fetch(self, *arguments, **variables):
-        output, _ = finish(self.start(*arguments, **variables), 0)
-        return Path(output.rstrip("\n"))
-
-    def fail(self, expected_status, *arguments, **variables):
-        output, errors = finish(self.start(*arguments, **variables), expected_status)
-        assert output == ""
-        return errors
-
-    def data(self, status, name=NAME, *arguments, **variables):
-        """The number of rows that `preftune data` reads, or else its complaint."""
-        done = subprocess.run(
-            [PROGRAM, "data", "--model_name_or_path", MODEL, "--dataset_name", name, "--dump", *arguments],
-            env=self.environment | variables,
-            cwd=self.home,
-            capture_output=True,
-            text=True,
-            timeout=60,
-        )
-        assert done.returncode == status, done.stderr
-        return len(done.stdout.splitlines()) if status == 0 else done.stderr
-
-
-def finish(process, expected_status):
-    try:
-        output, errors = process.communicate(timeout=60)
-    finally:
-        process.kill()
-    assert process.returncode == expected_status, errors
-    return output, errors
-
-
-def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+from mock_hub import (
+    ADAPTER,
+    INDEX,
+    NAME,
+    SMALL,
+    VALUES,
+    WEIGHTS,
+    contents,
+    cut_after,
+    finish,
+    send_range,
+    status,
+)
 
 
 def is_whole(snapshot):
     return contents(snapshot) == {**SMALL, WEIGHTS: VALUES}
-
-
-@pytest.fixture
-def hub():
-    hub = Hub()
-    yield hub
-    for server in (hub.site, hub.store):
-        server.shutdown()
-        server.server_close()
-
-
-@pytest.fixture
-def dataset(hub):
-    row = b'{"prompt": "One and one?", "chosen": " Two.", "rejected": " Three."}\n'
-    hub.api, hub.prefix = "/api/datasets", "/datasets"
-    hub.files = {"README.md": CARD, SHARDS[0]: row, SHARDS[1]: row * 2, HELD_OUT: row * 4}
-    hub.files |= {"data/extra-00000-of-00001.jsonl": row * 5, "other/train.jsonl": row * 6}
-    return hub
-
-
-@pytest.fixture
-def client(hub, tmp_path):
-    return Client(hub, tmp_path)
-
-
-@pytest.fixture
-def dead_end():
-    """A port of our own on which nothing listens."""
-    with socket.socket() as held:
-        held.bind(("127.0.0.1", 0))
-        yield f"http://127.0.0.1:{held.getsockname()[1]}"
 
 
 def test_only_the_needed_files_go_into_the_standard_layout(hub, client):
@@ -454,68 +255,3 @@ def test_huggingface_hub_and_preftune_read_each_others_cache(hub, client):
     assert client.fetch(HF_HUB_CACHE=cache, HF_HUB_OFFLINE=1) == theirs
     assert client.fetch(HF_HUB_CACHE=cache) == theirs
     assert not hub.downloads
-
-
-def test_a_data_set_is_fetched_by_split_and_then_needs_no_network(dataset, client):
-    snapshot = client.fetch(NAME, "--dataset")
-    assert snapshot == client.cache / "datasets--owner--tiny/snapshots" / dataset.commit
-    assert set(contents(snapshot)) == {"README.md", *SHARDS, HELD_OUT}
-    client.fetch(NAME, "--dataset", "--dataset_config", "other")
-    dataset.tokens.clear()
-    assert client.data(0) == 3
-    assert client.data(0, NAME, "--dataset_config", "other", HF_HUB_OFFLINE="1") == 6
-    assert "HF_HUB_OFFLINE" in client.data(2, NAME, "--dataset_train_split", "extra", HF_HUB_OFFLINE="1")
-    assert not dataset.tokens
-
-
-def test_a_job_downloads_only_its_split(dataset, client):
-    assert client.data(0, NAME, "--dataset_train_split", "extra[:40%]") == 2
-    assert [name for name, _ in dataset.downloads] == ["README.md", "data/extra-00000-of-00001.jsonl"]
-
-
-def test_a_broken_update_leaves_the_old_rows_in_use(dataset, client):
-    old = client.fetch(NAME, "--dataset")
-    dataset.commit, dataset.files[SHARDS[1]], dataset.faults[SHARDS[1]] = "2" * 40, b"{}", [status(400)]
-    client.fail(1, NAME, "--dataset")
-    assert client.fetch(NAME, "--dataset", HF_HUB_OFFLINE=1) == old
-
-
-def test_a_mistyped_path_is_called_one(dataset, client, dead_end):
-    (client.home / "rows").mkdir()
-    for name in ("rows/trian", "missing/train.jsonl", "trian", "./owner/tiny"):
-        assert "Check the path" in client.data(2, name)
-    assert not dataset.tokens
-    assert "no such file or folder" in client.data(2, "rwos/train", HF_ENDPOINT=dead_end)
-
-
-def test_refusals_of_a_data_set_say_what_to_do(dataset, client):
-    assert "If the data set is private" in client.fail(2, "owner/typo", "--dataset")
-    assert "extra, test, train" in client.fail(2, NAME, "--dataset", "--dataset_test_split", "dev")
-    assert "Add --dataset" in client.fail(2, NAME, "--dataset_config", "other")
-    dataset.commit, dataset.files = "2" * 40, {"tiny.py": b"", "raw/train.json": b"[]"}
-    assert "loading script, tiny.py" in client.fail(2, NAME, "--dataset")
-
-
-def test_a_data_sets_names_stay_inside_the_cache(dataset, client):
-    outside = "../../../../escaped/train.jsonl"
-    dataset.files = {"README.md": CARD.replace(b"data/test-*", outside.encode()), outside: b"{}", SHARDS[0]: b"{}"}
-    dataset.files[f"data/train-/../{outside}"] = b"{}"
-    assert "no file that matches" in client.fail(2, NAME, "--dataset")
-    assert not list(client.home.rglob("escaped*"))
-
-
-@pytest.mark.peers
-def test_a_data_set_that_huggingface_hub_cached_is_used_if_it_is_whole(dataset, client, dead_end):
-    from huggingface_hub import hf_hub_download, scan_cache_dir
-
-    def download(name):
-        hf_hub_download(NAME, name, repo_type="dataset", cache_dir=client.cache, endpoint=dataset.site.url, token=False)
-
-    download(SHARDS[0])
-    assert "1 of the 2 files" in client.data(2, HF_HUB_OFFLINE="1")
-    download(SHARDS[1])
-    assert client.data(0, HF_ENDPOINT=dead_end) == 3
-    dataset.downloads.clear()
-    assert client.data(0) == 3
-    assert dataset.downloads == [("README.md", 0)]
-    assert not scan_cache_dir(client.cache).warnings
