@@ -67,6 +67,11 @@ class Hub:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         return server
 
+    def close(self):
+        for server in (self.site, self.store):
+            server.shutdown()
+            server.server_close()
+
     def etag(self, name):
         data = self.files[name]
         large = name.endswith(".safetensors")
@@ -182,9 +187,7 @@ def contents(folder):
 def hub():
     hub = Hub()
     yield hub
-    for server in (hub.site, hub.store):
-        server.shutdown()
-        server.server_close()
+    hub.close()
 
 
 @pytest.fixture
