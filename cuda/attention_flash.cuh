@@ -67,11 +67,6 @@ __device__ __forceinline__ uint32_t round_pair(float low, float high) {
   return bits;
 }
 
-// Passing it through a shuffle tells the compiler that all lanes agree, so a branch on it needs no reconvergence.
-__device__ __forceinline__ int warp_index() {
-  return __shfl_sync(0xFFFFFFFF, static_cast<int>(threadIdx.x) / kLanes, 0);
-}
-
 // Eight neighbouring threads copy 128 bytes of a row.
 inline constexpr int kCopyThreads = 8;
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "backend/expert_operations.h"
 #include "cuda/attention.h"
 #include "cuda/blocking.h"
 #include "cuda/gpu.h"
@@ -90,6 +91,13 @@ class CudaBackend final : public Backend {
   void run(const op::LogitDraw& op) override { cuda::run(op, next()); }
   void run(const op::LogitTally& op) override { cuda::run(op, next()); }
   void run(const op::QuantisedMatmul& op) override { run_or_hold(op); }
+  void run(const op::Route& op) override { run_or_hold(op); }
+  void run(const op::RouteBackward& op) override { cuda::run(op, next()); }
+  void run(const op::SumSlots& op) override { run_or_hold(op); }
+  void run(const op::RouterUsage& op) override { cuda::run(op, next()); }
+  void run(const op::GroupedMatmul& op) override;
+  void run(const op::GroupedGradient& op) override { cuda::run(op, next()); }
+  void run(const op::GroupedDropout& op) override { cuda::run(op, next()); }
 
  private:
   // Where the next operation runs.
@@ -140,6 +148,16 @@ void CudaBackend::run(const op::AttentionForward& op) {
       },
       op.out, op.log_sum_exp, q, k, v, segments.size(), device_segments, head_size, group_size, head_offset, scale,
       soft_cap, window);
+}
+
+void CudaBackend::run(const op::GroupedMatmul& op) {
+  if (!recurring_) return cuda::run(op, next());
+  replay_.hold(
+      [op = op, kept = std::vector(op.weights.begin(), op.weights.end())](const Context& context) mutable {
+        op.weights = kept;
+        cuda::run(op, context);
+      },
+      op);
 }
 
 }  // namespace

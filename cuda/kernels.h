@@ -45,6 +45,13 @@ void run(const op::AdamW8& op, const Context& context);
 void run(const op::LogitDraw& op, const Context& context);
 void run(const op::LogitTally& op, const Context& context);
 void run(const op::QuantisedMatmul& op, const Context& context);
+void run(const op::Route& op, const Context& context);
+void run(const op::RouteBackward& op, const Context& context);
+void run(const op::SumSlots& op, const Context& context);
+void run(const op::RouterUsage& op, const Context& context);
+void run(const op::GroupedMatmul& op, const Context& context);
+void run(const op::GroupedGradient& op, const Context& context);
+void run(const op::GroupedDropout& op, const Context& context);
 
 // The architecture whose code the current GPU runs, as 10 * major + minor. It is below the GPU's own where the build
 // has only an older one's.

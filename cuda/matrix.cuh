@@ -110,6 +110,8 @@ __device__ __forceinline__ void store(T* to, const Pack<N>& pack) {
   const auto word = [&](int i) { return rounded_word<T>(pack, i); };
   if constexpr (N == 1) {
     *to = static_cast<T>(pack[0]);
+  } else if constexpr (N * sizeof(T) == 4) {
+    *reinterpret_cast<uint32_t*>(to) = word(0);
   } else if constexpr (N * sizeof(T) == 8) {
     __stwb(reinterpret_cast<uint2*>(to), make_uint2(word(0), word(1)));
   } else {

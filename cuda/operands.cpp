@@ -17,6 +17,14 @@ void expect_shape(const Tensor& like, std::initializer_list<Tensor> tensors) {
   }
 }
 
+void expect_alike(const Tensor& like, std::span<const Tensor> tensors) {
+  for (const Tensor& tensor : tensors) {
+    expect_type(tensor, like.dtype);
+    require(tensor.rows == like.rows && tensor.cols == like.cols && tensor.stride == tensors.front().stride,
+            "the groups' matrices fit the product, and have one stride");
+  }
+}
+
 bool rows_aligned(int width, std::initializer_list<Tensor> tensors) {
   return std::ranges::all_of(tensors, [&](const Tensor& tensor) {
     const int64_t access = std::min<int64_t>(16, width * size_of(tensor.dtype));

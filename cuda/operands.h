@@ -2,6 +2,7 @@
 #pragma once
 
 #include <initializer_list>
+#include <span>
 
 #include "tensor/tensor.h"
 
@@ -10,6 +11,8 @@ namespace preftune::cuda {
 // These throw Error. An empty tensor, which is an argument left out, always passes.
 void expect_type(const Tensor& tensor, DType dtype);
 void expect_shape(const Tensor& like, std::initializer_list<Tensor> tensors);
+// The type and shape of `like`, and one stride.
+void expect_alike(const Tensor& like, std::span<const Tensor> tensors);
 
 // Whether, in each tensor, every row starts where `width` elements can be moved in whole vector accesses.
 bool rows_aligned(int width, std::initializer_list<Tensor> tensors);

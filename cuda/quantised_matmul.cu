@@ -107,7 +107,14 @@ struct Sums<float> {
 
 template <class T, bool kRegular>
 __global__ void __launch_bounds__(kMostWarps* kLanes, 2)
-    quantised_matmul(Matrix<T> out, Matrix<T> in, Nf4Matrix weight, Extents extents) {
+    quantised_matmul(Matrix<T> out, Matrix<T> in, Nf4Matrix weight, Matrix<int32_t> rows, Extents extents) {
+  if (rows.data != nullptr) {
+    const int first = rows.data[0] + static_cast<int>(blockIdx.y) * kInputRows;
+    extents.m = min(rows.data[1] - first, kInputRows);
+    if (extents.m <= 0) return;
+    out.data = out.at(first);
+    in.data = in.at(first);
+  }
   __shared__ float table[kNf4Codes.size()];
   __shared__ float of_warp[kMostWarps][kInputRows][kWeightRows];
   if (threadIdx.x < kCodeTable.size()) table[threadIdx.x] = kCodeTable[threadIdx.x];
@@ -147,19 +154,21 @@ __global__ void __launch_bounds__(kMostWarps* kLanes, 2)
 }  // namespace
 
 void run(const op::QuantisedMatmul& op, const Context& context) {
-  if (op.out.empty() || op.in.cols == 0) return run(op::Zero{op.out}, context);
+  if (op.out.empty()) return;
   const Extents extents{static_cast<int>(op.out.rows), op.out.cols, op.in.cols};
   const op::Dequantize& weight = op.weight;
-  expect_shape(Tensor::dense(nullptr, op.in.dtype, std::min(extents.m, kInputRows), extents.k), {op.in});
+  expect_shape(
+      Tensor::dense(nullptr, op.in.dtype, op.rows.empty() ? std::min(extents.m, kInputRows) : extents.m, extents.k),
+      {op.in});
   expect_shape(Tensor::dense(nullptr, op.in.dtype, op.in.rows, extents.n), {op.out});
   expect_shape(Tensor::dense(nullptr, DType::kInt32, extents.n, ceil_div(extents.k, kCodesInWord)), {weight.codes});
   const bool regular = (extents.k | weight.first_index | weight.global_cols) % kRun == 0 &&
                        rows_aligned(kRunWords, {weight.codes}) && rows_aligned(kCodesInWord, {op.in});
-  const auto blocks = static_cast<unsigned>(ceil_div(extents.n, kWeightRows));
-  const auto warps = static_cast<unsigned>(std::min<int64_t>(ceil_div(extents.k, kWarpStep), kMostWarps));
+  const dim3 blocks(ceil_div(extents.n, kWeightRows), ceil_div(extents.m, kInputRows));
+  const auto warps = static_cast<unsigned>(std::clamp<int64_t>(ceil_div(extents.k, kWarpStep), 1, kMostWarps));
   with_type(op.out.dtype, [&]<class T>() {
     launch(regular ? quantised_matmul<T, true> : quantised_matmul<T, false>, blocks, warps * kLanes, 0, context.stream,
-           op.out, op.in, Nf4Matrix(weight), extents);
+           op.out, op.in, Nf4Matrix(weight), op.rows, extents);
   });
 }
 

@@ -12,6 +12,11 @@ namespace preftune::cuda {
 inline constexpr int kLanes = 32;
 inline constexpr int kMaxRowThreads = 512;
 
+// Passing it through a shuffle tells the compiler that all lanes agree, so a branch on it needs no reconvergence.
+__device__ __forceinline__ int warp_index() {
+  return __shfl_sync(0xFFFFFFFF, static_cast<int>(threadIdx.x) / kLanes, 0);
+}
+
 // The size of a block that works on one row: whole warps, and a few accesses for each thread where the row allows.
 inline int threads_for_row(int64_t accesses) {
   return static_cast<int>(std::clamp<int64_t>(round_up(ceil_div(accesses, 2), kLanes), kLanes, kMaxRowThreads));

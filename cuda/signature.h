@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 #include <string>
 #include <type_traits>
 
@@ -33,6 +34,12 @@ class Signature {
   const std::string& bytes() const { return bytes_; }
 
  private:
+  template <class T>
+  void add_one(const std::span<T>& values) {
+    add(values.size());
+    for (const T& value : values) add(value);
+  }
+
   template <class T>
   void add_one(const T& value) {
     if constexpr (std::is_scalar_v<T>) {

@@ -88,6 +88,13 @@ class Backend {
   virtual void run(const op::LogitDraw& op) = 0;
   virtual void run(const op::LogitTally& op) = 0;
   virtual void run(const op::QuantisedMatmul& op) = 0;
+  virtual void run(const op::Route& op) = 0;
+  virtual void run(const op::RouteBackward& op) = 0;
+  virtual void run(const op::SumSlots& op) = 0;
+  virtual void run(const op::RouterUsage& op) = 0;
+  virtual void run(const op::GroupedMatmul& op) = 0;
+  virtual void run(const op::GroupedGradient& op) = 0;
+  virtual void run(const op::GroupedDropout& op) = 0;
 };
 
 }  // namespace preftune

@@ -1,7 +1,9 @@
 #include "backend/cost.h"
 
 #include <algorithm>
+#include <cmath>
 
+#include "backend/expert_operations.h"
 #include "backend/moment_operations.h"
 #include "backend/sampling_operations.h"
 #include "base/error.h"
@@ -30,6 +32,21 @@ Tensor keys_read(const op::Attention& attention) {
     keys += attention.window > 0 ? std::min(all, int64_t{attention.window} + segment.query_count - 1) : all;
   }
   return Tensor::dense(nullptr, attention.k.dtype, keys, attention.k.cols);
+}
+
+Tensor with_rows(const Tensor& like, double rows) {
+  return Tensor::dense(like.data, like.dtype, std::llround(rows), like.cols);
+}
+
+// The host does not know the groups' sizes, and counts them as equal. A busy group's own matrix moves `passes` times.
+Cost grouped_product_cost(std::string_view name, const Tensor& a, const Tensor& b, std::span<const Tensor> own,
+                          const op::Groups& groups, int passes) {
+  const Tensor one = own.empty() ? Tensor{} : own.front();
+  const double rows = groups.usual_rows(a.rows, own.size());
+  const double busy = std::min(rows, static_cast<double>(own.size()));
+  return {name,
+          {with_rows(a, rows), with_rows(b, rows), with_rows(one, passes * busy * static_cast<double>(one.rows))},
+          2 * rows * static_cast<double>(one.size())};
 }
 
 }  // namespace
@@ -91,7 +108,31 @@ Cost cost_of(const op::Matmul& op) {
 }
 
 Cost cost_of(const op::QuantisedMatmul& op) {
-  return {"quantised_matmul", {op.weight.codes, op.weight.scales}, product_flops(op.out, op.in.cols)};
+  const Tensor out = op.out.slice_rows({0, std::min(op.out.rows, op::QuantisedMatmul::kMostRows)});
+  return {"quantised_matmul", {op.weight.codes, op.weight.scales}, product_flops(out, op.in.cols)};
+}
+
+Cost cost_of(const op::Route& op) {
+  const op::Routing& routing = op.routing;
+  return {"route", {op.logits, routing.probabilities, routing.picks, routing.slots, routing.tokens, routing.weights}};
+}
+Cost cost_of(const op::RouteBackward& op) {
+  return {"route_backward",
+          {op.logit_gradients, op.weight_gradients, op.routing.picks, op.routing.slots, op.routing.weights}};
+}
+Cost cost_of(const op::SumSlots& op) { return {"sum_slots", {op.out, op.in}}; }
+Cost cost_of(const op::RouterUsage& op) { return {"router_usage", {op.routing.probabilities, op.routing.picks}}; }
+
+Cost cost_of(const op::GroupedMatmul& op) {
+  return grouped_product_cost(op.transpose ? "grouped_forward" : "grouped_input_gradient", op.in, op.out, op.weights,
+                              op.groups, 1);
+}
+Cost cost_of(const op::GroupedGradient& op) {
+  return grouped_product_cost("grouped_weight_gradient", op.in, op.out_gradient, op.gradients, op.groups, 2);
+}
+Cost cost_of(const op::GroupedDropout& op) {
+  const double rows = op.groups.usual_rows(op.dropout.in.rows, op.seeds.size());
+  return {"grouped_dropout", {with_rows(op.dropout.out, rows), with_rows(op.dropout.in, rows)}};
 }
 
 Cost cost_of(const op::AttentionForward& op) {

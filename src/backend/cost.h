@@ -57,5 +57,12 @@ Cost cost_of(const op::MomentScales& op);
 Cost cost_of(const op::AdamW8& op);
 Cost cost_of(const op::LogitDraw& op);
 Cost cost_of(const op::LogitTally& op);
+Cost cost_of(const op::Route& op);
+Cost cost_of(const op::RouteBackward& op);
+Cost cost_of(const op::SumSlots& op);
+Cost cost_of(const op::RouterUsage& op);
+Cost cost_of(const op::GroupedMatmul& op);
+Cost cost_of(const op::GroupedGradient& op);
+Cost cost_of(const op::GroupedDropout& op);
 
 }  // namespace preftune

@@ -96,6 +96,9 @@ struct QuantisedMatmul {
   Tensor out;         // T [m, n], with m <= kMostRows
   Tensor in;          // T [m, k]
   Dequantize weight;  // Of [n, k]; its `out` is left out.
+  // int32 [1, 2], optional: the first row and the end of the only rows that are read and written. With it m may be any
+  // number, and the codes are read once for every kMostRows of those rows.
+  Tensor rows;
 };
 
 // out[row] += bias
@@ -324,5 +327,14 @@ struct LogitTally;
 // In moment_operations.h.
 struct MomentScales;
 struct AdamW8;
+
+// In expert_operations.h.
+struct Route;
+struct RouteBackward;
+struct SumSlots;
+struct RouterUsage;
+struct GroupedMatmul;
+struct GroupedGradient;
+struct GroupedDropout;
 
 }  // namespace preftune::op

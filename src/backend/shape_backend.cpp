@@ -6,6 +6,7 @@
 #include <cstring>
 #include <utility>
 
+#include "backend/expert_operations.h"
 #include "base/timers.h"
 
 namespace preftune {
@@ -73,6 +74,9 @@ void ShapeBackend::spend(const Cost& cost, double flops_per_second) {
   if (seconds == 0) return;
   clock_ += rates_.launch_seconds + std::max(seconds, flops_per_second > 0 ? cost.flops / flops_per_second : 0);
 }
+
+void ShapeBackend::run(const op::GroupedMatmul& op) { spend(cost_of(op), peak_flops(op.in.dtype)); }
+void ShapeBackend::run(const op::GroupedGradient& op) { spend(cost_of(op), peak_flops(op.in.dtype)); }
 
 double ShapeBackend::attention_rate(const op::Attention& attention) {
   return kAttentionEfficiency * peak_flops(attention.q.dtype);

@@ -75,6 +75,13 @@ class ShapeBackend final : public Backend {
   void run(const op::AdamW8& op) override { spend(cost_of(op)); }
   void run(const op::LogitDraw& op) override { spend(cost_of(op)); }
   void run(const op::LogitTally& op) override { spend(cost_of(op)); }
+  void run(const op::Route& op) override { spend(cost_of(op)); }
+  void run(const op::RouteBackward& op) override { spend(cost_of(op)); }
+  void run(const op::SumSlots& op) override { spend(cost_of(op)); }
+  void run(const op::RouterUsage& op) override { spend(cost_of(op)); }
+  void run(const op::GroupedMatmul& op) override;
+  void run(const op::GroupedGradient& op) override;
+  void run(const op::GroupedDropout& op) override { spend(cost_of(op)); }
 
  private:
   class ShapeGroup;

@@ -200,10 +200,13 @@ Prepare dequantize(Shape out, Nf4Place place, bool double_quantised) {
   };
 }
 
-Prepare quantised_matmul(DType dtype, Product p, Nf4Place place, bool double_quantised) {
+Prepare quantised_matmul(DType dtype, Product p, Nf4Place place, bool double_quantised,
+                         const std::vector<int32_t>& rows) {
   return [=](Operands& operands) {
-    return op::QuantisedMatmul{operands.output("out", {dtype, p.m, p.n}), operands.input("in", {dtype, p.m, p.k}),
-                               make_nf4(operands, {dtype, p.n, p.k}, place, double_quantised)};
+    return op::QuantisedMatmul{destination(operands, {dtype, p.m, p.n}, !rows.empty()),
+                               operands.input("in", {dtype, p.m, p.k}),
+                               make_nf4(operands, {dtype, p.n, p.k}, place, double_quantised),
+                               rows.empty() ? Tensor{} : operands.integers("rows", rows)};
   };
 }
 

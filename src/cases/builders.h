@@ -56,7 +56,8 @@ Prepare dropout(Shape shape, float rate, uint32_t first_column, bool accumulate,
 Prepare dequantize(Shape out, Nf4Place place, bool double_quantised);
 Prepare matmul(DType dtype, Product product);
 // Of the product, only the extents count.
-Prepare quantised_matmul(DType dtype, Product product, Nf4Place place, bool double_quantised);
+Prepare quantised_matmul(DType dtype, Product product, Nf4Place place, bool double_quantised,
+                         const std::vector<int32_t>& rows = {});
 Prepare add_bias(Shape out);
 Prepare sum_rows(Shape in);
 Prepare gather_rows(Shape out, DType in, int64_t in_rows, float scale);

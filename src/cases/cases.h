@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "backend/expert_operations.h"
 #include "backend/moment_operations.h"
 #include "backend/sampling_operations.h"
 #include "cases/operands.h"
@@ -21,7 +22,9 @@ using Operation =
                  op::SumRows, op::GatherRows, op::ScatterAddRows, op::NormForward, op::NormBackward,
                  op::GroupNormForward, op::GroupNormBackward, op::Rotary, op::ActivationForward, op::ActivationBackward,
                  op::AttentionForward, op::AttentionBackward, op::LogitStatistics, op::LogitGradient, op::SumSquares,
-                 op::AdamW, op::MomentScales, op::AdamW8, op::LogitDraw, op::LogitTally, op::QuantisedMatmul>;
+                 op::AdamW, op::MomentScales, op::AdamW8, op::LogitDraw, op::LogitTally, op::QuantisedMatmul, op::Route,
+                 op::RouteBackward, op::SumSlots, op::RouterUsage, op::GroupedMatmul, op::GroupedGradient,
+                 op::GroupedDropout>;
 
 // Makes the operands, and returns the operation on them. A backward case runs its forward pass here.
 using Prepare = std::function<Operation(Operands&)>;

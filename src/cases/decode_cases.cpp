@@ -37,6 +37,10 @@ void add_quantised_cases(const Table& table) {
   add("long_rows", kPadded, {1, 6, 4160}, {4160, 8320});
   add("long_rows_odd_phases", kDense, {7, 5, 2080}, {11, 2083});
   add("beyond_32_bits", kPadded, {2, 3, 128}, {(int64_t{1} << 32) - 192, 192});
+  for (const std::vector<int32_t>& rows : {std::vector{3, 22}, {25, 25}}) {
+    table.add("quantised_matmul", fmt::format("rows_{}_to_{}", rows[0], rows[1]), kPadded,
+              quantised_matmul(table.dtype, {25, 19, 160}, {0, 160}, true, rows));
+  }
 }
 
 void add_decode_attention_cases(const Table& table) {

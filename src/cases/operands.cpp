@@ -85,12 +85,6 @@ Tensor Operands::random_bits(const char* name, int64_t rows, int64_t cols) {
   });
 }
 
-std::span<const op::Segment> Operands::keep(std::span<const op::Segment> segments) {
-  require(segments_.empty(), "a case has one list of segments");
-  segments_.assign(segments.begin(), segments.end());
-  return segments_;
-}
-
 Result Operands::download() const {
   Result result;
   for (const Operand& operand : operands_) {

@@ -42,7 +42,13 @@ class Operands {
   Tensor output(const char* name, Shape shape, Accuracy accuracy = Accuracy::kFp32);
   Tensor integers(const char* name, std::span<const int32_t> values);
   Tensor random_bits(const char* name, int64_t rows, int64_t cols);  // int32
-  std::span<const op::Segment> keep(std::span<const op::Segment> segments);
+  // A copy in host memory that lasts as long as the operands.
+  template <class T>
+  std::span<const T> keep(const std::vector<T>& values) {
+    const auto copy = std::make_shared<const std::vector<T>>(values);
+    kept_.push_back(copy);
+    return *copy;
+  }
 
   Result download() const;
 
@@ -60,7 +66,7 @@ class Operands {
   Backend& backend_;
   Layout layout_;
   std::vector<Operand> operands_;
-  std::vector<op::Segment> segments_;
+  std::vector<std::shared_ptr<const void>> kept_;
 };
 
 }  // namespace preftune::cases

@@ -121,7 +121,8 @@ void PlainBackend::run(const op::QuantisedMatmul& op) {
   op::Dequantize weight = op.weight;
   weight.out = Tensor::dense(room.data(), op.in.dtype, op.out.cols, op.in.cols);
   run(weight);
-  run(op::Matmul{op.out, op.in, weight.out, false, true});
+  const Range rows = op.rows.empty() ? Range{0, op.out.rows} : Range{integer(op.rows, 0), integer(op.rows, 1)};
+  run(op::Matmul{op.out.slice_rows(rows), op.in.slice_rows(rows), weight.out, false, true});
 }
 
 void PlainBackend::run(const op::AddBias& op) {

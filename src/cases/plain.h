@@ -47,6 +47,13 @@ class PlainBackend final : public Backend {
   void run(const op::LogitDraw& op) override;
   void run(const op::LogitTally& op) override;
   void run(const op::QuantisedMatmul& op) override;
+  void run(const op::Route& op) override;
+  void run(const op::RouteBackward& op) override;
+  void run(const op::SumSlots& op) override;
+  void run(const op::RouterUsage& op) override;
+  void run(const op::GroupedMatmul& op) override;
+  void run(const op::GroupedGradient& op) override;
+  void run(const op::GroupedDropout& op) override;
 
  private:
   DeviceInfo info_{.name = "plain loops", .host_memory = true, .runs_bf16 = true, .max_head_size = 1024};

@@ -75,6 +75,13 @@ class CpuBackend final : public Backend {
   void run(const op::LogitDraw& op) override { cpu::run(workers_, op); }
   void run(const op::LogitTally& op) override { cpu::run(workers_, op); }
   void run(const op::QuantisedMatmul& op) override { cpu::run(workers_, op); }
+  void run(const op::Route& op) override { cpu::run(workers_, op); }
+  void run(const op::RouteBackward& op) override { cpu::run(workers_, op); }
+  void run(const op::SumSlots& op) override { cpu::run(workers_, op); }
+  void run(const op::RouterUsage& op) override { cpu::run(workers_, op); }
+  void run(const op::GroupedMatmul& op) override { cpu::run(multiplier_, op); }
+  void run(const op::GroupedGradient& op) override { cpu::run(multiplier_, op); }
+  void run(const op::GroupedDropout& op) override { cpu::run(workers_, op); }
 
  private:
   void transfer(const Tensor& to, const Tensor& from) {

@@ -6,6 +6,8 @@
 
 namespace preftune::cpu {
 
+class Multiplier;
+
 void run(Workers& workers, const op::Zero& op);
 void run(Workers& workers, const op::Copy& op);
 void run(Workers& workers, const op::Scale& op);
@@ -34,5 +36,14 @@ void run(Workers& workers, const op::AdamW8& op);
 void run(Workers& workers, const op::LogitDraw& op);
 void run(Workers& workers, const op::LogitTally& op);
 void run(Workers& workers, const op::QuantisedMatmul& op);
+void run(Workers& workers, const op::Route& op);
+void run(Workers& workers, const op::RouteBackward& op);
+void run(Workers& workers, const op::SumSlots& op);
+void run(Workers& workers, const op::RouterUsage& op);
+void run(Workers& workers, const op::GroupedDropout& op);
+
+// A product for each group.
+void run(Multiplier& multiplier, const op::GroupedMatmul& op);
+void run(Multiplier& multiplier, const op::GroupedGradient& op);
 
 }  // namespace preftune::cpu
