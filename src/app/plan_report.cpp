@@ -47,7 +47,13 @@ Json json_of(const Trial& trial) {
 }  // namespace
 
 std::string PlanReport::json() const {
+  const Workload& rows = job.workload;
+  const int64_t samples_in_row = job.settings.job.online ? rows.answers : 1;
   Json report{{"fits", plan.fits},
+              {"objective", job.settings.job.objective.name},
+              {"machine", machine.name},
+              {"global_batch_size", rows.batch_rows * samples_in_row},
+              {"tokens_per_step", std::llround(static_cast<double>(rows.batch_rows) * rows.mean_row)},
               {"parameters", plan.chosen.usage.parameters},
               {"trained_parameters", plan.chosen.usage.trained_parameters},
               {"precision", name_of(job.precision)},
