@@ -56,7 +56,7 @@ constexpr auto kScaleMidpoints = midpoints(kScaleCodes);
 float inverse_of(float scale) { return 1 / std::max(scale, std::numeric_limits<float>::min()); }
 
 // Writes the 64 indices of a block that has `count` values, and returns its scale.
-#ifdef __x86_64__
+#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)  // The clone is chosen before that sanitizer has started.
 [[gnu::target_clones("avx2", "default")]]
 #endif
 float quantize_block(const float* values, int64_t count, uint8_t* indices) {
