@@ -26,6 +26,12 @@ bool MemoryPool::reserve(int64_t bytes) {
   return start != nullptr;
 }
 
+void MemoryPool::touch(int64_t bytes) {
+  if (!backend_.info().host_memory || free_.empty()) return;
+  const auto [start, room] = *free_.begin();
+  backend_.run(op::Zero{Tensor::dense(start, DType::kFp32, 1, std::min(bytes, room) / size_of(DType::kFp32))});
+}
+
 void* MemoryPool::take(int64_t bytes) {
   if (bytes == 0) return nullptr;
   bytes = round_up(bytes, kAlignment);

@@ -21,6 +21,8 @@ class MemoryPool {
 
   // Takes one slab for all that is to come. False if the system has not so much.
   bool reserve(int64_t bytes);
+  // Makes a host hand over the first pages of that slab now, which it otherwise does one fault at a time in a step.
+  void touch(int64_t bytes);
 
   // The lowest free block that is large enough. So where a block lies does not depend on the size of its slab.
   void* take(int64_t bytes);

@@ -7,6 +7,7 @@
 #include "base/timer.h"
 #include "cpu/few_rows.h"
 #include "cpu/kernels.h"
+#include "cpu/packed_product.h"
 #include "cpu/primitives.h"
 
 namespace preftune::cpu {
@@ -44,6 +45,7 @@ void Multiplier::run(const op::Matmul& op) {
   }
   require(op.a.dtype == op.b.dtype, "both factors have one type");
   if (suits_few_rows(op, has_units_for(op.a.dtype))) return multiply_few_rows(workers_, op);
+  if (!primitives_->has_matrix_units() && suits_packing(op)) return multiply_by_packing(workers_, op);
   if (!primitives_->try_run(op)) run_widened(op);
 }
 

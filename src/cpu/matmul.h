@@ -1,5 +1,5 @@
-// Matrix products, by oneDNN unless they have few rows. Operands of a 16-bit type that the CPU cannot multiply are
-// widened, a block at a time.
+// Matrix products, by oneDNN except where few_rows.h or packed_product.h is faster. Operands of a 16-bit type that the
+// CPU cannot multiply are widened, a block at a time.
 #pragma once
 
 #include <memory>

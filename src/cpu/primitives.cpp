@@ -52,9 +52,9 @@ dnnl::matmul::primitive_desc plan(const dnnl::engine& engine, const op::Matmul& 
   return found;
 }
 
-// On older AVX-512 CPUs oneDNN emulates bf16, which is slower than widening. Its sets of instructions are bit masks.
-bool has_bf16_instructions() {
-  const auto wanted = static_cast<unsigned>(dnnl::cpu_isa::avx512_core_bf16);
+// oneDNN's sets of instructions are bit masks.
+bool has_instructions(dnnl::cpu_isa set) {
+  const auto wanted = static_cast<unsigned>(set);
   return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & wanted) == wanted;
 }
 
@@ -81,7 +81,9 @@ Primitives::Primitives(int threads) : threads_(threads), engine_(std::make_uniqu
     const Tensor square = Tensor::dense(nullptr, dtype, 256, 256);
     return static_cast<bool>(plan(engine_->engine, {square, square, square}));
   };
-  bf16_units_ = has_bf16_instructions() && can_multiply(DType::kBf16);
+  matrix_units_ = has_instructions(dnnl::cpu_isa::avx512_core_amx);
+  // On older AVX-512 CPUs oneDNN emulates bf16, which is slower than widening.
+  bf16_units_ = has_instructions(dnnl::cpu_isa::avx512_core_bf16) && can_multiply(DType::kBf16);
   fp16_units_ = can_multiply(DType::kFp16);
 }
 

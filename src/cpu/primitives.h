@@ -19,6 +19,7 @@ class Primitives {
   ~Primitives();
 
   bool has_units_for(DType dtype) const;
+  bool has_matrix_units() const { return matrix_units_; }  // AMX, which only oneDNN uses.
 
   // False, with nothing done, if the factors have 16 bits and oneDNN has no fast code for them. No extent is zero.
   bool try_run(const op::Matmul& op);
@@ -36,6 +37,7 @@ class Primitives {
   int64_t calls_ = 0;
   bool bf16_units_ = false;
   bool fp16_units_ = false;
+  bool matrix_units_ = false;
   Scratch scratchpad_;
   Scratch packed_;
 };

@@ -16,7 +16,9 @@
 HWY_BEFORE_NAMESPACE();
 namespace preftune::cpu::HWY_NAMESPACE {
 
+#undef PREFTUNE_HAS_PAIRS
 #if defined(HWY_NATIVE_DOT_BF16) && HWY_NATIVE_DOT_BF16 && HWY_ARCH_X86
+#define PREFTUNE_HAS_PAIRS 1
 constexpr bool kHasPairs = true;
 
 HWY_INLINE Vector add_pair_products(Vector a, Vector b, Vector sum) {
@@ -25,11 +27,16 @@ HWY_INLINE Vector add_pair_products(Vector a, Vector b, Vector sum) {
   return hn::ReorderWidenMulAccumulate(kFloats, hn::BitCast(values, a), hn::BitCast(values, b), sum, unused);
 }
 
+// By the CPU's own conversion, which flushes subnormal values as its products do.
+HWY_INLINE void store_rounded(uint16_t* bits, Vector vector) {
+  hn::StoreU(hn::BitCast(kHalves, hn::DemoteTo(hn::Rebind<hwy::bfloat16_t, Floats>(), vector)), kHalves, bits);
+}
+
 HWY_INLINE void store_as_pairs(float* row, int64_t at, Vector vector) {
-  const auto bits = hn::BitCast(kHalves, hn::DemoteTo(hn::Rebind<hwy::bfloat16_t, Floats>(), vector));
-  hn::StoreU(bits, kHalves, reinterpret_cast<uint16_t*>(row) + at);
+  store_rounded(reinterpret_cast<uint16_t*>(row) + at, vector);
 }
 #else
+#define PREFTUNE_HAS_PAIRS 0
 constexpr bool kHasPairs = false;
 
 // Named only in discarded branches.

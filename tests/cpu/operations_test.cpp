@@ -50,6 +50,40 @@ TEST(Operations, RepeatBitForBitAndMostlyIgnoreTheThreadCount) {
   }
 }
 
+// Too large for the table, which the emulator runs too. They cross the edges of tiles, of row blocks and of inner
+// parts.
+TEST(Operations, LargeProductsMatchPlainLoops) {
+  const auto three = make_cpu_backend(3);
+  const auto expect_match = [&](Product product, Layout layout) {
+    const Case c{"matmul", DType::kBf16, layout, matmul(DType::kBf16, product)};
+    EXPECT_EQ(compare(run_case(c, *three), run_plain(c)), "") << product.m << " x " << product.n << " x " << product.k;
+  };
+  for (int flags = 0; flags < 16; ++flags) {
+    const auto flag = [&](int bit) { return (flags >> bit & 1) != 0; };
+    SCOPED_TRACE(flags);
+    expect_match({131, 96 + 3 * flags, 70, flag(0), flag(1), flag(2), flag(3)}, Layout::kMisaligned);
+    expect_match({136, 96, 65, flag(0), flag(1), flag(2), flag(3)}, Layout::kDense);
+  }
+  expect_match({130, 64, 1024, false, true}, Layout::kDense);
+  expect_match({.m = 65, .n = 64, .k = 6200, .accumulate = true}, Layout::kPadded);
+}
+
+// With ones for one factor, each result is a sum of small whole numbers, which fp32 holds exactly.
+TEST(Operations, AProductOfManyRowBlocksMissesNoRow) {
+  constexpr int64_t kRows = 3100;
+  constexpr int64_t kInner = 3072;
+  constexpr int64_t kCols = 64;
+  std::vector<uint16_t> a(kInner * kRows);
+  for (int64_t row = 0; row < kRows; ++row) a[row % kInner * kRows + row] = float_to_bf16(1 + row % 251);
+  std::vector<uint16_t> b(kInner * kCols, float_to_bf16(1));
+  std::vector<float> out(kRows * kCols);
+  make_cpu_backend(2)->run(op::Matmul{.out = Tensor::dense(out.data(), DType::kFp32, kRows, kCols),
+                                      .a = Tensor::dense(a.data(), DType::kBf16, kInner, kRows),
+                                      .b = Tensor::dense(b.data(), DType::kBf16, kInner, kCols),
+                                      .transpose_a = true});
+  for (int64_t i = 0; i < kRows * kCols; ++i) ASSERT_EQ(out[i], 1 + i / kCols % 251) << i;
+}
+
 TEST(Cases, HaveDistinctNames) {
   std::set<std::string> names;
   for (const Case& c : all_cases()) EXPECT_TRUE(names.insert(c.name).second) << c.name;

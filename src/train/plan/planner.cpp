@@ -208,6 +208,7 @@ void reserve_memory(const Runtime& runtime, const Trial& plan) {
       throw Error("{} has not {} free. If other processes must share it, set device_memory to what they leave.",
                   device.backend().info().name, format_bytes(usage.reserve));
     }
+    device.pool().touch(usage.reserve);
     // Pinning more than there is would not fail, but would call the kernel's out-of-memory killer.
     const int64_t of_node = usage.pinned * runtime.world().node().size();
     if (of_node > host_memory_bytes() || !device.pool(Memory::kPinned).reserve(usage.pinned)) {
@@ -215,6 +216,7 @@ void reserve_memory(const Runtime& runtime, const Trial& plan) {
           "offload_optimizer must pin {} on this node, which has {}. Ask for more memory, or use more nodes.",
           format_bytes(of_node), format_bytes(host_memory_bytes()));
     }
+    device.pool(Memory::kPinned).touch(usage.pinned);
   });
 }
 
