@@ -77,6 +77,18 @@ void refuse_unconnected_tasks(int size) {
       tasks);
 }
 
+// Each would train the whole model, into the same folder.
+void refuse_foreign_launcher(int size) {
+  for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE"}) {
+    const std::string_view ranks = environment(name);
+    if (size > 1 || ranks.empty() || ranks == "1") continue;
+    throw InputError(
+        "{} ranks were started, but MPI sees each as a job of its own: the launcher belongs to another MPI. Use the "
+        "mpirun of the one that `preftune --version` names.",
+        ranks);
+  }
+}
+
 }  // namespace
 
 World::World(Watchdog& watchdog, Timers& timers)
@@ -113,6 +125,7 @@ int World::run(const std::function<void(World&)>& program, const std::function<v
   int status = 0;
   try {
     refuse_unconnected_tasks(size);
+    refuse_foreign_launcher(size);
     status = run_watched(watchdog, timers, [&](World& world) {
       world.together([&] {
         if (unprepared) std::rethrow_exception(unprepared);
