@@ -59,7 +59,20 @@ install_from_pypi() {
   shift
   python3 -c 'import ensurepip' 2>/dev/null || debian_packages python3-venv
   python3 -m venv "$prefix"
-  "$prefix/bin/python" -m pip install --quiet "$@"
+  "$prefix/bin/python" -m pip install --quiet "$@" ||
+    die "pip could not install $*. It needs the network, or a mirror named in PIP_INDEX_URL."
+}
+
+# Debian 12's CUDA is too old. NVIDIA's wheels make a toolkit, once they have the names that a linker looks for.
+install_cuda_from_pypi() {
+  install_from_pypi "$@"
+  (
+    cd "$1"/lib/python3*/site-packages/nvidia/cu13
+    ln -sfn lib lib64
+    ln -sf ../../nccl/include/nccl.h include
+    ln -sf ../../nccl/lib/libnccl.so.2 lib
+    for name in cudart cublas cublasLt; do ln -sf lib$name.so.13 lib/lib$name.so; done
+  )
 }
 
 # debian_packages PACKAGE...: installs those that are missing, or says how to.
@@ -72,7 +85,8 @@ debian_packages() {
   ((${#missing[@]} > 0)) || return 0
   if ((EUID != 0)); then
     if ! have sudo || ! { sudo -n true 2>/dev/null || { [[ -t 0 ]] && sudo -v; }; }; then
-      die "install micromamba, which needs no root, or have this run as root: apt-get install ${missing[*]}"
+      die "packages are missing. Either install micromamba (mamba.readthedocs.io), which needs no root, or run as root:
+  apt-get update && apt-get install ${missing[*]}"
     fi
     as_root=(sudo)
   fi
@@ -102,16 +116,21 @@ build_environment() {
     debian_packages g++ cmake ninja-build pkgconf libopenmpi-dev openmpi-bin libhdf5-dev libboost-context-dev \
       libboost-program-options-dev libdnnl-dev libyaml-cpp-dev nlohmann-json3-dev libpcre2-dev libutf8proc-dev \
       libhwy-dev libgtest-dev libgmock-dev libfmt-dev libcurl4-openssl-dev libssl-dev ca-certificates ccache \
-      zlib1g-dev libzstd-dev \
-      ocl-icd-opencl-dev # oneDNN's CMake file asks for OpenCL.
+      zlib1g-dev libzstd-dev procps python3-venv
   fi
 }
 
 # A prefix of its own, because in the first it would downgrade Open MPI.
 cuda_environment() {
-  uses_conda cuda || die "found no CUDA toolkit: put nvcc on PATH, install micromamba, or pass -DPREFTUNE_CUDA=OFF"
-  ensure_prefix "$deps/cuda" install_from_conda cuda-version=13.0 cuda-nvcc cuda-cudart-dev libcublas-dev nccl
-  echo "$deps/cuda"
+  if uses_conda cuda; then
+    ensure_prefix "$deps/cuda" install_from_conda cuda-version=13.0 cuda-nvcc cuda-cudart-dev cuda-nvtx-dev \
+      libcublas-dev nccl
+    echo "$deps/cuda"
+  else
+    ensure_prefix "$deps/cuda-venv" install_cuda_from_pypi 'cuda-toolkit[nvcc,cudart,cublas,cccl,nvtx]==13.0.*' \
+      'nvidia-nccl-cu13==2.28.*'
+    realpath "$deps"/cuda-venv/lib/python3*/site-packages/nvidia/cu13
+  fi
 }
 
 test_environment() { python_tools test "python=3.12 pytest pytest-xdist" "pytest pytest-xdist"; }
