@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "app/options.h"
+#include "objectives/catalogue.h"
 
 namespace preftune {
 namespace {
@@ -10,7 +11,7 @@ namespace {
 // Bash splits `--key=value` into three words. Where nothing is offered, `-o default` offers files.
 constexpr std::string_view kCompleter = R"bash(
 _preftune() {
-  local command=${COMP_WORDS[1]} word=${COMP_WORDS[COMP_CWORD]} before=${COMP_WORDS[COMP_CWORD - 1]} words='' kind=''
+  local command=${COMP_WORDS[1]} word=${COMP_WORDS[COMP_CWORD]} before=${COMP_WORDS[COMP_CWORD - 1]} words='' files=true
   COMPREPLY=()
   if [[ ${1##*/} == preftune-merge ]]; then
     command=preftune-merge
@@ -28,12 +29,8 @@ _preftune() {
     before=${before#--}
     _preftune_values "${before//-/_}"
   fi
-  mapfile -t COMPREPLY < <(
-    compgen -W "$words" -- "$word"
-    [[ $kind != text || -z $words ]] || compgen -f -- "$word"
-  )
-  if [[ -z $command || $kind == value ]]; then compopt +o default 2>/dev/null; fi
-  if [[ $kind == text ]]; then compopt -o filenames 2>/dev/null; fi
+  mapfile -t COMPREPLY < <(compgen -W "$words" -- "$word")
+  [[ -n $command && $files == true ]] || compopt +o default 2>/dev/null
   return 0
 }
 complete -o default -F _preftune preftune preftune-merge
@@ -49,13 +46,22 @@ std::string flags_of(Command command) {
   return flags;
 }
 
+std::string values_of(const Option& option) {
+  if (option.kind == ValueKind::kBoolean) return "true false";
+  std::string words(option.words);
+  if (option.name != "loss_type") return words;
+  for (const auto& user : objectives_of(option)) {
+    for (const LossType& type : objective_kind(user.first).loss_types) words += fmt::format(" {}", type.name);
+  }
+  return words;
+}
+
 std::string value_case(const Option& option) {
   std::string names(option.name);
   for (const std::string& spelling : split_words(option.spellings)) names += "|" + spelling;
   // A boolean may stand bare, with the recipe's name after it.
-  if (option.kind == ValueKind::kBoolean) return fmt::format("    {}) words='true false' ;;\n", names);
-  return fmt::format("    {}) words='{}' kind={} ;;\n", names, option.words,
-                     option.kind == ValueKind::kText ? "text" : "value");
+  const bool files = option.kind == ValueKind::kText || option.kind == ValueKind::kBoolean;
+  return fmt::format("    {}) words='{}' files={} ;;\n", names, values_of(option), files);
 }
 
 }  // namespace
