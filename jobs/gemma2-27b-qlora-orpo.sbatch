@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Trains inputs/gemma2-27b-qlora-orpo.yaml on 2 x A40. From the repository's root:
+# Trains inputs/gemma2-27b-qlora-orpo.yaml on 2 x A40. From the folder that holds jobs/ and inputs/:
 #
-#   . build/env.sh
+#   . build/env.sh    (or, once installed: . PREFIX/share/preftune/env.sh)
 #   sbatch jobs/gemma2-27b-qlora-orpo.sbatch --dataset_name FILE [--key value ...]
 
 #SBATCH --job-name=gemma2-27b-qlora-orpo

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Trains inputs/llama3-8b-qlora-orpo.yaml on 4 x T4. From the repository's root:
+# Trains inputs/llama3-8b-qlora-orpo.yaml on 4 x T4. From the folder that holds jobs/ and inputs/:
 #
-#   . build/env.sh
+#   . build/env.sh    (or, once installed: . PREFIX/share/preftune/env.sh)
 #   sbatch jobs/llama3-8b-qlora-orpo.sbatch --dataset_name FILE [--key value ...]
 
 #SBATCH --job-name=llama3-8b-qlora-orpo

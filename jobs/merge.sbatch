@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Turns a checkpoint, or an adapter and its base, into a Hugging Face folder. It is one process, and needs no GPU.
 #
-#   . build/env.sh
+#   . build/env.sh    (or, once installed: . PREFIX/share/preftune/env.sh)
 #   sbatch jobs/merge.sbatch CHECKPOINT OUT [--save_dtype fp32] [--merge_lora]
 #
 # OUT gets its model only once that is whole, so a merge that Slurm interrupts and requeues just starts again.

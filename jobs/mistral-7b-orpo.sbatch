@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Trains inputs/mistral-7b-orpo.yaml on 4 x A6000. From the repository's root:
+# Trains inputs/mistral-7b-orpo.yaml on 4 x A6000. From the folder that holds jobs/ and inputs/:
 #
-#   . build/env.sh
+#   . build/env.sh    (or, once installed: . PREFIX/share/preftune/env.sh)
 #   sbatch jobs/mistral-7b-orpo.sbatch --dataset_name FILE [--key value ...]
 
 #SBATCH --job-name=mistral-7b-orpo

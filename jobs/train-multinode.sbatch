@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Trains a recipe on several nodes, as train.sbatch does on one. From the repository's root:
+# Trains a recipe on several nodes, as train.sbatch does on one. From the folder that holds jobs/ and inputs/:
 #
-#   . build/env.sh
+#   . build/env.sh    (or, once installed: . PREFIX/share/preftune/env.sh)
 #   sbatch [--nodes N] jobs/train-multinode.sbatch RECIPE.yaml [--key value ...]
 #
 # All nodes must see the build, the model, the rows and output_dir under the same paths.

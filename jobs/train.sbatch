@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Trains a recipe under Slurm. Before the time limit it saves a checkpoint and queues itself again.
 #
-#   . build/env.sh
+#   . build/env.sh    (or, once installed: . PREFIX/share/preftune/env.sh)
 #   sbatch jobs/train.sbatch RECIPE.yaml [--key value ...]
 #   sbatch --nodes 4 --gpus-per-node 8 --ntasks-per-node 8 jobs/train.sbatch RECIPE.yaml
 #

@@ -1,0 +1,3 @@
+repo:
+  namespace: preftune
+  api: v2.0
