@@ -23,6 +23,11 @@ constexpr auto kOutput = std::to_array<Option>({
      "What becomes of a resume with other settings. auto: other rows, models or objectives are refused, and other loss "
      "settings get a warning.", "auto refuse allow"},
     {"logging_steps", kSteps, "10", kRecipe, "Steps between lines of metrics.jsonl; below 1, a share of the run."},
+    {"report_to", kList, "", kRecipe,
+     "tensorboard or all: also write the metrics as TensorBoard's event files. Other trackers are unused."},
+    {"logging_dir", kText, "", kRecipe, "Where those files go. Unset: the folder runs in output_dir."},
+    {"profile", kBoolean, "false", kRecipe, "Write trace.json, and time each operation on a GPU too."},
+    {"profile_steps", kSize, "3", kRecipe, "How many of the job's first steps the trace covers."},
     {"save_strategy", kWord, "steps", kRecipe, "When to write checkpoints. Unless no, the last step has one.",
      "steps epoch no"},
     {"save_steps", kSteps, "500", kRecipe, "Steps between checkpoints; below 1, a share of the run."},
@@ -32,6 +37,7 @@ constexpr auto kOutput = std::to_array<Option>({
     {"save_dtype", kWord, "auto", kRecipe | kMerge,
      "The type of the written model. auto: that of the input model; fp32 for an adapter.",
      "auto fp32 bf16 fp16"},
+    {"save_final_model", kBoolean, "true", kRecipe, "Write the tuned model at the end. A benchmark can do without."},
     {"save_total_limit", kCount, "", kRecipe,
      "If positive, keep only so many checkpoints. The newest and the best are always kept."},
     {"time_limit_minutes", kPositive, "auto", kRecipe,
@@ -77,6 +83,17 @@ void read_limits(const Options& options, RunSettings& settings) {
   }
 }
 
+void read_reports(const Options& options, RunSettings& settings) {
+  if (options.given("report_to")) {
+    settings.tensorboard_dir = options.given("logging_dir") ? std::filesystem::path(options.text("logging_dir")) : settings.output_dir / "runs";
+  }
+  if (options.boolean("profile")) {
+    settings.profiled_steps = options.integer("profile_steps");
+  } else if (options.changed("profile_steps")) {
+    options.refuse("profile_steps", "but profile is not set. Set it too.");
+  }
+}
+
 }  // namespace
 
 std::span<const Option> run_options() { return kOutput; }
@@ -101,7 +118,9 @@ RunSettings run_settings(const Options& options) {
   if (const std::string change = options.text("changed_resume"); change != "auto")
     settings.changed_resume = change == "allow" ? ChangedResume::kAllow : ChangedResume::kRefuse;
   settings.loss_settings = loss_settings(options);
+  settings.saves_final_model = options.boolean("save_final_model");
   read_limits(options, settings);
+  read_reports(options, settings);
   return settings;
 }
 

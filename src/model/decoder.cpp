@@ -165,28 +165,4 @@ KeyValueCache Decoder::new_cache(int64_t slots) const {
   return cache;
 }
 
-double training_flops(const ModelConfig& config, const Row& row, Scored scored, bool frozen) {
-  const int64_t prompt = std::ssize(row.prompt);
-  int64_t targets = scored == Scored::kPromptsAndAnswers ? prompt - 1 : 0;
-  if (scored != Scored::kEnds) targets += row.tokens() - prompt - std::ranges::count(row.carries_loss, false);
-  int64_t visible_pairs = 0;
-  for (const int window : config.windows) {
-    const auto in_text_of = [&](int64_t length) {
-      const int64_t widest = window > 0 ? std::min<int64_t>(window, length) : length;
-      return widest * (widest + 1) / 2 + (length - widest) * widest;
-    };
-    visible_pairs += in_text_of(prompt);
-    for (const Tokens& answer : row.answers)
-      visible_pairs += in_text_of(prompt + std::ssize(answer)) - in_text_of(prompt);
-  }
-  const int64_t query_width = int64_t{config.attention.heads} * config.attention.head_size;
-  const int64_t key_width = int64_t{config.attention.kv_heads} * config.attention.head_size;
-  const int64_t mlp_width = (config.mlp.gate.empty() ? 2 : 3) * config.mlp.inner * std::max(config.experts.picks, 1);
-  const int64_t with_weights =
-      config.hidden *
-      (config.layers * (2 * query_width + 2 * key_width + mlp_width) * row.tokens() + config.vocabulary * targets);
-  return (frozen ? 4.0 : 6.0) * static_cast<double>(with_weights) +
-         12.0 * static_cast<double>(query_width * visible_pairs);
-}
-
 }  // namespace preftune

@@ -68,8 +68,4 @@ class Decoder {
   Buffer rotary_table_;
 };
 
-// The floating-point operations of the matrix products that training on this row needs. Frozen weights need no
-// gradient of their own, and an adapter's few products are left out.
-double training_flops(const ModelConfig& config, const Row& row, Scored scored, bool frozen);
-
 }  // namespace preftune

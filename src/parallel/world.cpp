@@ -14,7 +14,6 @@
 namespace preftune {
 namespace {
 
-constexpr int kHighestErrorStatus = 2;
 constexpr double kDefaultTimeout = 300;
 // MPI's start and end take seconds on a healthy cluster, however quick its collectives are.
 constexpr double kShortestTimeoutForMpi = 15;
@@ -152,7 +151,7 @@ int World::run_watched(Watchdog& watchdog, Timers& timers, const std::function<v
   try {
     program(world);
   } catch (const SharedFailure& failure) {
-    log_info("{}: {}", failure.status > kHighestErrorStatus ? "stopped" : "error", failure.what());
+    log_info("{}: {}", failure.is_error() ? "error" : "stopped", failure.what());
     status = failure.status;
   }
   // The launcher ends the other ranks as soon as one has left with a failure, so the message must be out first.

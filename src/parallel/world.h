@@ -15,6 +15,7 @@ namespace preftune {
 // An end that every rank knows of.
 struct SharedFailure : std::runtime_error {
   SharedFailure(int status, const std::string& message) : std::runtime_error(message), status(status) {}
+  bool is_error() const { return status <= 2; }  // As against a stop on request.
   int status;
 };
 

@@ -15,10 +15,6 @@ Keep kept_under(Recompute recompute) {
   return recompute == Recompute::kSelective ? Keep::kProducts : Keep::kBlockInputs;
 }
 
-int64_t targets_of(const Row& row, const Tokens& answer, Scored scored) {
-  return scored == Scored::kEnds ? 1 : std::ssize(answer) - std::ranges::count(row.carries_loss, false);
-}
-
 }  // namespace
 
 // One micro-batch, between its forward pass and its backward pass.
@@ -47,9 +43,13 @@ BatchRunner::Pass BatchRunner::forward(const Batch& rows, const Reading& reading
                                        Keep keep) const {
   Decoder& decoder = model_.decoder;
   Row stand_in{{0}, {{0}}};
+  Pass pass = [&] {
+    const Timers::Phase phase = place_.device.phase("forward");
   PackedBatch packed(rows.empty() ? Batch{&stand_in} : rows, reading.scored, dropout);
   Decoder::Record trunk = decoder.forward(packed.tokens(), keep);
-  Pass pass{std::move(packed), std::move(trunk)};
+  return Pass{std::move(packed), std::move(trunk)};
+  }();
+  const Timers::Phase phase = place_.device.phase("head");
   const Targets& targets = pass.packed.targets();
   if (reading.tokens)
     pass.tokens = decoder.head().forward(pass.trunk.hidden(), targets, place_.layout.logit_chunk, reading.temperature);
@@ -61,6 +61,7 @@ BatchRunner::Pass BatchRunner::forward(const Batch& rows, const Reading& reading
 
 void BatchRunner::add_loss(Pass& pass, const Objective& objective, const Batch& rows, size_t batch_rows,
                            double loss_scale, Metrics& metrics) const {
+  const Timers::Phase phase = place_.device.phase("loss");
   for (size_t i = 0; i < rows.size(); ++i) {
     objective.loss(*rows[i],
                    {pass.of_row(i, pass.tokens.logprobs), pass.of_row(i, pass.tokens.entropies),
@@ -77,9 +78,11 @@ void BatchRunner::add_loss(Pass& pass, const Objective& objective, const Batch& 
 }
 
 void BatchRunner::backward(Pass pass, GradientSum& sum) const {
+  const Timers::Phase phase = place_.device.phase("backward");
   const Decoder& decoder = model_.decoder;
   const Targets& targets = pass.packed.targets();
   const auto through_heads = [&](const Tensor& hidden_gradient) {
+    const Timers::Phase in_heads = place_.device.phase("head");
     if (!pass.logprob_gradients.empty())
       decoder.head().backward(std::move(pass.tokens), targets, pass.logprob_gradients, hidden_gradient);
     if (!pass.scalar_gradients.empty()) {
@@ -145,22 +148,28 @@ Metrics BatchRunner::train(Objective& objective, const Batch& batch, const Dropo
     add_loss(pass, objective, rows, batch.size(), loss_scale, metrics);
     sum.begin_micro_batch(&rows == &micro_batches.back());
     backward(std::move(pass), sum);
+    const Timers::Phase phase = place_.device.phase("gradient_sum");
     sum.end_micro_batch();
   }
   return metrics;
 }
 
+void BatchRunner::preview(const Objective& objective, const Batch& batch, const Dropout& dropout) const {
+  const Batch rows = objective.previewed(batch);
+  if (rows.empty()) return;
+  const Timers::Phase phase = place_.device.phase("preview");
+  score(rows, &Row::preview, dropout);
+}
+
 Metrics BatchRunner::evaluate(Objective& objective, const Batch& rows) const {
-  score(objective.previewed(rows), &Row::preview);
+  preview(objective, rows);
   Metrics metrics = prepare(objective, rows);
   in_rounds(rows, eval_rows_, "evaluation", [&](const Batch& micro_batch) {
     Pass pass = forward(micro_batch, objective.reading(), {}, Keep::kOutputOnly);
     add_loss(pass, objective, micro_batch, rows.size(), 1, metrics);
   });
   add_up(metrics);
-  Metrics named;
-  for (const auto& [name, value] : metrics) named["eval_" + name] = value;
-  return named;
+  return as_evaluation(metrics);
 }
 
 std::vector<std::vector<AnswerScores>> BatchRunner::read(const Batch& batch, const Reading& reading,
@@ -208,6 +217,16 @@ void BatchRunner::score(const Batch& batch, std::vector<float> Row::* totals, co
     (batch[i]->*totals).clear();
     for (const AnswerScores& answer : scores[i]) (batch[i]->*totals).push_back(total_logprob(answer.logprobs));
   }
+}
+
+Metrics as_evaluation(const Metrics& metrics) {
+  Metrics named;
+  for (const auto& [name, value] : metrics) named["eval_" + name] = value;
+  return named;
+}
+
+int64_t targets_of(const Row& row, const Tokens& answer, Scored scored) {
+  return scored == Scored::kEnds ? 1 : std::ssize(answer) - std::ranges::count(row.carries_loss, false);
 }
 
 double router_loss_coefficient(const JobSettings& settings, const ModelConfig& model) {

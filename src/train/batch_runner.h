@@ -28,7 +28,10 @@ class BatchRunner {
 
   void add_up(Metrics& metrics) const;
 
-  // All the rows are one batch, so each counts once. The keys begin with "eval_".
+  // Gives the rows the scores that the objective wants to see before it computes any loss.
+  void preview(const Objective& objective, const Batch& batch, const Dropout& dropout = {}) const;
+
+  // All the rows are one batch, so each counts once. The keys are those of as_evaluation().
   Metrics evaluate(Objective& objective, const Batch& rows) const;
 
   // For each row and answer, with no gradient. The rows are packed as train() packs them, so they round alike.
@@ -56,6 +59,11 @@ class BatchRunner {
   int64_t eval_rows_;
   double router_loss_;
 };
+
+// The same metrics, with "eval_" before each name.
+Metrics as_evaluation(const Metrics& metrics);
+
+int64_t targets_of(const Row& row, const Tokens& answer, Scored scored);
 
 // The weight of the experts' balancing loss, which is computed for each row.
 double router_loss_coefficient(const JobSettings& settings, const ModelConfig& model);

@@ -21,7 +21,7 @@ bool has_dropout(const Tuning& tuning) {
 }  // namespace
 
 Learner::Learner(const Place& place, const TrainSettings& settings, Blueprint blueprint)
-    : model(place, for_training(std::move(blueprint), settings)),
+    : device(place.device), model(place, for_training(std::move(blueprint), settings)),
       optimizer(model.parameters, place.mesh, place.device, settings.adamw),
       gradient_sum(model.parameters, place.mesh, place.device),
       runner(place, settings.job, model),
@@ -30,17 +30,22 @@ Learner::Learner(const Place& place, const TrainSettings& settings, Blueprint bl
 Metrics Learner::update(Objective& objective, const Batch& batch, const RandomStream& random, double rate,
                         const std::function<void()>& after_passes) {
   const BatchRunner::Dropout dropout = has_dropout(model.blueprint.tuning) ? std::optional(random) : std::nullopt;
-  runner.score(objective.previewed(batch), &Row::preview, dropout);
+  runner.preview(objective, batch, dropout);
   // All ranks see the same norm, so after an overflow they all try again, with half the scale.
   for (const LossScale before = loss_scale;;) {
     Metrics metrics = runner.train(objective, batch, dropout, loss_scale.value, gradient_sum);
     if (after_passes) after_passes();
-    const double norm = gradient_sum.finish() / loss_scale.value;
+    double norm = 0;
+    {
+ const Timers::Phase phase = device.phase("gradient_sum");
+ norm = gradient_sum.finish() / loss_scale.value;
     runner.add_up(metrics);
+}
     const double loss = metrics["loss"];
     const bool is_refused = highest_loss && (!std::isfinite(loss) || loss > *highest_loss);
     metrics["grad_norm"] = is_refused ? std::numeric_limits<double>::quiet_NaN() : norm;
     if (!is_refused && std::isfinite(norm)) {
+      const Timers::Phase phase = device.phase("optimiser");
       optimizer.update(rate, norm, loss_scale.value);
       loss_scale.count_update();
       return metrics;

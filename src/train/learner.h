@@ -20,6 +20,7 @@ struct Learner {
   Metrics update(Objective& objective, const Batch& batch, const RandomStream& random, double rate,
                  const std::function<void()>& after_passes = nullptr);
 
+  Device& device;
   LoadedModel model;
   AdamW optimizer;
   GradientSum gradient_sum;

@@ -11,6 +11,8 @@ namespace preftune {
 namespace {
 
 constexpr int64_t kMostNotFinite = 5;
+constexpr const char* kNotFiniteNote = "steps_not_finite";
+constexpr const char* kTooHighNote = "steps_too_high";
 
 std::string lines_of(const Batch& batch) {
   constexpr size_t kMostShown = 32;
@@ -45,6 +47,17 @@ void LossGuard::observe(int64_t step, const Metrics& metrics, const Batch& rows,
     ++not_finite_;
   }
   log_warning("step {} is skipped: {}. Its rows are at lines {} of {}.", step, fault, lines_of(rows), origin);
+}
+
+Notes LossGuard::notes() const {
+  if (is_sound() || !verdict().empty()) return {};
+  return {{kNotFiniteNote, std::to_string(not_finite_)}, {kTooHighNote, std::to_string(too_high_)}};
+}
+
+void LossGuard::restore(const Checkpoint& checkpoint) {
+  const auto count = [&](const char* name) { return std::stoll("0" + optional_note(checkpoint, name)); };
+  not_finite_ = count(kNotFiniteNote);
+  too_high_ = threshold_ ? count(kTooHighNote) : 0;
 }
 
 std::string LossGuard::verdict() const {

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "objectives/objective.h"
+#include "train/run_record.h"
 #include "train/run_settings.h"
 
 namespace preftune {
@@ -22,6 +23,10 @@ class LossGuard {
   bool is_sound() const { return not_finite_ + too_high_ == 0; }  // The last step was not skipped.
   // Why the run must end. Empty while it may go on.
   std::string verdict() const;
+
+  // The counts go on across a resume, unless they have ended the run: whoever resumes that one wants another try.
+  Notes notes() const;
+  void restore(const Checkpoint& checkpoint);
 
  private:
   std::optional<double> threshold_;

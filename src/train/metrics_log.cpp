@@ -48,6 +48,13 @@ std::string headline(const Metrics& metrics, const std::string& prefix) {
   return text;
 }
 
+void append_to_file(const std::filesystem::path& path, std::string_view bytes) {
+  std::ofstream file(path, std::ios::app);
+  file << bytes;
+  file.close();
+  if (!file) throw Error("{}: cannot be written ({}).", path.string(), last_system_error());
+}
+
 void StepLog::start_after(int64_t step, bool unevaluated) const {
   if (!std::filesystem::exists(file_)) return;
   std::string kept;
@@ -66,12 +73,7 @@ void StepLog::append(int64_t step, Metrics metrics) const {
   append(metrics_json(metrics));
 }
 
-void StepLog::append(const std::string& line) const {
-  std::ofstream file(file_, std::ios::app);
-  file << line + "\n";
-  file.close();
-  if (!file) throw Error("{}: cannot be written ({}).", file_.string(), last_system_error());
-}
+void StepLog::append(const std::string& line) const { append_to_file(file_, line + "\n"); }
 
 void StepTotals::add(const StepTotals& step) {
   for (const auto& [name, value] : sums) {
@@ -86,13 +88,17 @@ void StepTotals::add(const StepTotals& step) {
   tokens += step.tokens;
   flops += step.flops;
   seconds += step.seconds;
+  wait_seconds += step.wait_seconds;
+  bytes_sent += step.bytes_sent;
 }
 
 Metrics StepTotals::summary(double peak_flops) const {
   Metrics metrics{{"step_seconds", seconds / static_cast<double>(steps)},
                   {"samples_per_second", static_cast<double>(rows) / seconds},
                   {"tokens_per_second", static_cast<double>(tokens) / seconds},
-                  {"mfu", flops / seconds / peak_flops}};
+                  {"mfu", flops / seconds / peak_flops},
+{"collective_wait_seconds", wait_seconds / static_cast<double>(steps)},
+{"sent_bytes_per_second", bytes_sent / seconds}};
   for (const auto& [name, sum] : sums) {
     metrics[name] = sum / (static_cast<double>(steps) - (absences.contains(name) ? absences.at(name) : 0));
   }
@@ -101,7 +107,7 @@ Metrics StepTotals::summary(double peak_flops) const {
 
 std::string StepTotals::serialize() const {
   return Json{{"sums", sums},     {"absences", absences}, {"steps", steps},    {"rows", rows},
-              {"tokens", tokens}, {"flops", flops},       {"seconds", seconds}}
+              {"tokens", tokens}, {"flops", flops},       {"seconds", seconds}, {"wait_seconds", wait_seconds}, {"bytes_sent", bytes_sent}}
       .dump();
 }
 
@@ -113,7 +119,7 @@ StepTotals StepTotals::parse(const std::string& text) {
                     stored.at("rows"),
                     stored.at("tokens"),
                     stored.at("flops"),
-                    stored.at("seconds")};
+                    stored.at("seconds"), stored.value("wait_seconds", 0.0), stored.value("bytes_sent", 0.0)};
   for (const auto& sum : stored.at("sums").items()) {
     totals.sums[sum.key()] =
         sum.value().is_null() ? std::numeric_limits<double>::quiet_NaN() : sum.value().get<double>();

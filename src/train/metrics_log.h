@@ -16,6 +16,9 @@ std::string metrics_json(const Metrics& metrics);
 // answers says little, so they show their reward.
 std::string headline(const Metrics& metrics, const std::string& prefix);
 
+// Makes the file if there is none. Throws Error.
+void append_to_file(const std::filesystem::path& path, std::string_view bytes);
+
 // A file of JSON lines, each with its "step".
 class StepLog {
  public:
@@ -40,6 +43,8 @@ struct StepTotals {
   int64_t tokens = 0;
   double flops = 0;
   double seconds = 0;
+  double wait_seconds = 0;  // In collectives. This and the next are a rank's mean.
+  double bytes_sent = 0;
 
   void add(const StepTotals& step);
 

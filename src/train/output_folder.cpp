@@ -42,7 +42,7 @@ std::vector<fs::path> litter_in(const fs::path& folder) {
     const std::string name = entry.path().filename();
     const auto begins = [&](const char* prefix) { return name.starts_with(prefix); };
     const bool is_ours = std::ranges::any_of(
-        std::array{".checkpoint-", ".reference-scores.", ".model.", kRecipeFile, kMetricsFile, kSamplesFile}, begins);
+        std::array{".checkpoint-", ".reference-scores.", ".model.", kRecipeFile, kMetricsFile, kSamplesFile, kTimersFile, kTraceFile}, begins);
     if (name.starts_with(kRemovedPrefix) || (is_ours && (name.ends_with(".partial") || name.ends_with(".replaced"))))
       litter.push_back(entry.path());
   }
@@ -79,12 +79,13 @@ bool model_follows_recipe(const fs::path& folder) {
          });
 }
 
-// Without the lines that say how the run was started.
+// Without the lines that say how the run was started, or what it reports.
 std::string what_is_trained(const std::string& recipe) {
+  constexpr std::array kBesideThePoint{"resume_from_checkpoint", "overwrite_output_dir", "save_final_model", "report_to", "logging_dir", "profile", "profile_steps"};
   std::string kept;
   std::istringstream lines(recipe);
   for (std::string line; std::getline(lines, line);) {
-    if (!line.starts_with("resume_from_checkpoint:") && !line.starts_with("overwrite_output_dir:")) kept += line + "\n";
+    if (std::ranges::count(kBesideThePoint, line.substr(0, line.find(':'))) == 0) kept += line + "\n";
   }
   return kept;
 }
@@ -93,7 +94,7 @@ std::string what_is_trained(const std::string& recipe) {
 
 OutputFolder::OutputFolder(const World& world, const TrainSettings& settings)
     : world_(world), settings_(settings), folder_(settings.run.output_dir) {
-  const World::Phase phase(world, "opening output_dir");
+  const World::Phase phase(world, "opening output_dir", "loading");
   world.on_first_rank([&] {
     check_is_folder(folder_);
     check_spares_inputs();
@@ -221,6 +222,9 @@ void OutputFolder::clear_the_way() const {
     }
   }
   for (const fs::path& path : litter_in(folder_)) remove_path(path);
+  // If this job is killed, the timers of an earlier one must not pass for its own.
+  std::error_code none;
+  fs::remove(folder_ / kTimersFile, none);
   const fs::path recipe = folder_ / kRecipeFile;
   if (fs::exists(recipe) && !read_file(recipe).starts_with(kRecipeHeading)) set_aside(recipe);
 }

@@ -14,6 +14,8 @@
 namespace preftune {
 
 inline constexpr const char* kMetricsFile = "metrics.jsonl";
+inline constexpr const char* kTimersFile = "timers.json";
+inline constexpr const char* kTraceFile = "trace.json";
 inline constexpr const char* kSamplesFile = "samples.jsonl";
 
 class OutputFolder {

@@ -34,6 +34,10 @@ struct RunSettings {
   std::optional<double> save_minutes;
   std::optional<bool> save_in_background;  // Unset: if a snapshot fits.
 
+  bool saves_final_model = true;
+  std::optional<std::filesystem::path> tensorboard_dir;
+  int64_t profiled_steps = 0;  // Without a profile, 0.
+
   ChangedResume changed_resume = ChangedResume::kAuto;
   std::map<std::string, std::string> loss_settings;  // The objective's options, by name.
 

@@ -13,14 +13,16 @@ Steps::Outcome<StepTotals> OfflineSteps::take(const Batch& rows, int64_t step, d
                     .rows = std::ssize(rows)};
   for (const Row* row : rows) {
     totals.tokens += row->tokens();
-    totals.flops += training_flops(source_.config, *row, objective_.reading().scored, source_.adapter.has_value());
+    totals.flops += flops_.training(*row, objective_.reading());
   }
+  for (const Row* row : objective_.previewed(rows)) totals.flops += flops_.forward(*row, {});
   return {totals};
 }
 
 Steps::Outcome<Metrics> OfflineSteps::evaluate(Dataset& rows, int64_t step) {
-  return {learner_.runner.evaluate(objective_, all_rows(rows)),
-          sample_answers(place_, settings_, source_, learner_.model, rows, step)};
+  Metrics metrics = learner_.runner.evaluate(objective_, all_rows(rows));
+  const Timers::Phase phase = place_.device.phase("sampling");
+  return {std::move(metrics), sample_answers(place_, settings_, source_, learner_.model, rows, step)};
 }
 
 RandomStream dropout_of_step(const JobSettings& settings, int64_t step) {
@@ -47,12 +49,6 @@ Metrics evaluation_keys(const JobSettings& settings, const ModelConfig& model, c
     metrics.merge(online->judge({&row}));
   }
   return as_evaluation(metrics);
-}
-
-Metrics as_evaluation(const Metrics& metrics) {
-  Metrics named;
-  for (const auto& [name, value] : metrics) named["eval_" + name] = value;
-  return named;
 }
 
 }  // namespace preftune

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "train/learner.h"
+#include "train/needed_flops.h"
 #include "train/run_record.h"
 
 namespace preftune {
@@ -35,7 +36,7 @@ class OfflineSteps final : public Steps {
  public:
   OfflineSteps(const Place& place, const TrainSettings& settings, const ModelSource& source, Learner& learner,
                Objective& objective)
-      : place_(place), settings_(settings), source_(source), learner_(learner), objective_(objective) {}
+      : place_(place), settings_(settings), source_(source), learner_(learner), objective_(objective), flops_(learner.model) {}
 
   Outcome<StepTotals> take(const Batch& rows, int64_t step, double rate) override;
   Outcome<Metrics> evaluate(Dataset& rows, int64_t step) override;
@@ -46,6 +47,7 @@ class OfflineSteps final : public Steps {
   const ModelSource& source_;
   Learner& learner_;
   Objective& objective_;
+  NeededFlops flops_;
 };
 
 // Decides what dropout drops in a step.
@@ -53,8 +55,5 @@ RandomStream dropout_of_step(const JobSettings& settings, int64_t step);
 
 // The keys that an evaluation of these rows will give.
 Metrics evaluation_keys(const JobSettings& settings, const ModelConfig& model, const Dataset& held_out);
-
-// The same metrics, with "eval_" before each name.
-Metrics as_evaluation(const Metrics& metrics);
 
 }  // namespace preftune

@@ -1,16 +1,14 @@
 #include "train/trainer.h"
 
 #include <algorithm>
-#include <cmath>
+#include <utility>
 
 #include "base/error.h"
 #include "base/timer.h"
 #include "base/words.h"
-#include "text/template_clock.h"
-#include "train/online/online_steps.h"
+#include "rewards/reward_command.h"
 #include "train/reference.h"
 #include "train/saving.h"
-#include "train/saving_room.h"
 
 namespace preftune {
 namespace {
@@ -19,173 +17,33 @@ namespace {
   World::stop(stop.reason + ". To go on, run it again with --resume_from_checkpoint auto.", stop.status);
 }
 
-// Also makes it the time that chat templates see.
-int64_t agree_on_start_time(const World& world, const Checkpoint* resumed) {
-  int64_t started = 0;
-  world.together([&] { started = resumed != nullptr ? start_time_of(*resumed) : std::time(nullptr); });
-  started = world.all().max(started);
-  pin_template_time(started);
-  return started;
-}
-
-int64_t choose_batch_size(const World& world, const TrainSettings& settings, const Checkpoint* resumed) {
-  int64_t rows = 0;
-  world.together([&] {
-    const bool inherits = resumed != nullptr && !settings.global_batch_size;
-    rows = inherits ? global_batch_size_of(*resumed) : settings.batch_size_on(world.size());
-  });
-  return rows;
-}
-
 }  // namespace
-
-Trainer::Trainer(Hardware hardware, const TrainSettings& settings)
-    : world_(hardware.world()),
-      settings_(settings),
-      objective_(make_objective(settings.job.objective)),
-      source_(open_model(world_, settings.job.model)),
-      output_(world_, settings),
-      started_(agree_on_start_time(world_, output_.resumed())),
-      batch_size_(choose_batch_size(world_, settings, output_.resumed())),
-      rows_(world_, settings, source_, *objective_, batch_size_),
-      reference_(open_reference(world_, settings.job, source_)),
-      reward_model_(open_reward_model(world_, settings.job)),
-      identity_(identify()),
-      order_(rows_.training.size(), batch_size_ / settings.job.samples_per_row(),
-             settings.shuffle ? std::optional(settings.job.model.seed) : std::nullopt),
-      calendar_(settings, order_.steps_per_epoch(), batch_size_),
-      schedule_{settings.schedule, settings.learning_rate, calendar_.steps_in(settings.warmup_steps),
-                calendar_.total_steps(), settings.last_learning_rate},
-      best_(settings.best, rows_.held_out ? &*rows_.held_out : nullptr, output_.resumed()),
-      plan_(plan(hardware)),
-      runtime_(std::move(hardware), plan_.layout),
-      metrics_log_(settings.run.output_dir / kMetricsFile),
-      samples_log_(settings.run.output_dir / kSamplesFile),
-      guard_(settings.run, calendar_.total_steps()) {
-  check_best_model();
-  const World::Phase phase(world_, "loading the model");
-  Device& device = runtime_.device();
-  reserve_memory(runtime_, plan_);
-  most_reserved_ = world_.all().max(device.pool().reserved_bytes());
-  learner_.emplace(runtime_.place(), TrainSettings{.job = settings.job.counting_rows(), .adamw = settings.adamw},
-                   Blueprint(source_));
-  learner_->highest_loss = guard_.highest_loss();
-  check_disk_room(world_, settings, calendar_, output_,
-                  {.checkpoint = checkpoint_bytes(learner_->model.parameters, source_.files),
-                   .model = model_bytes(learner_->model.parameters, source_.files, save_dtype())});
-  learner_->model.decoder.reserve_positions(plan_.positions);
-  learner_->model.load(runtime_, source_, resumed_weights().get());
-  steps_ = make_steps();
-  world_.together([&] {
-    if (output_.resumed() != nullptr) restore(*output_.resumed());
-    peak_flops_ = device.backend().peak_flops(device.compute_type());
-  });
-  world_.all().sum(std::span(&peak_flops_, 1));
-  prepare_saving();
-}
-
-void Trainer::prepare_saving() {
-  const RunSettings& run = settings_.run;
-  checkpointer_.emplace(
-      runtime_, settings_, output_, *learner_, source_.files,
-      [datasets = scored_datasets()](ShardWriter& shard) { write_reference_scores(shard, datasets); });
-  if (output_.continues_own_run()) checkpointer_->continue_from(position_.step, kept_step());
-  // A save at the end, or at a stop, has no training to go on beside it.
-  const bool saves_midway =
-      calendar_.times_due(run.saving, position_.step) > 1 || run.save_minutes || settings_.best.load_at_end;
-  if (!run.may_save_in_background() || !(saves_midway || run.save_in_background.has_value())) return;
-  if (snapshot_fits(runtime_, plan_) && checkpointer_->take_snapshot_memory()) return;
-  const std::string lack =
-      fmt::format("host memory has no room for a snapshot of {} a rank", format_bytes(plan_.usage.snapshot));
-  world_.together([&] {
-    if (run.save_in_background.has_value())
-      throw InputError("save_in_background is true, but {}. Ask for more memory, or set it to auto.", lack);
-  });
-  log_info("saving     holds training up, because {}", lack);
-}
-
-std::unique_ptr<Steps> Trainer::make_steps() {
-  if (auto* online = dynamic_cast<OnlineObjective*>(objective_.get())) {
-    return std::make_unique<OnlineSteps>(runtime_, settings_, source_, *learner_, *online, reward_model_,
-                                         rows_.training.store->row(0));
-  }
-  return std::make_unique<OfflineSteps>(runtime_.place(), settings_, source_, *learner_, *objective_);
-}
-
-Trial Trainer::plan(const Hardware& hardware) const {
-  const Checkpoint* resumed = output_.resumed();
-  Trial trial;
-  world_.together([&] {
-    const Workload workload = Workload::of(rows_.training, rows_.held_out ? &*rows_.held_out : nullptr,
-                                           batch_size_ / settings_.job.samples_per_row());
-    const PlannedJob job{settings_,
-                         hardware.device().compute_type(),
-                         Blueprint(source_),
-                         blueprint_of(reference_),
-                         workload.with_samples(settings_.job, source_),
-                         blueprint_of(reward_model_)};
-    trial =
-        plan_to_run(job, hardware.machine(), resumed != nullptr ? recorded_layout(*resumed, hardware.machine()) : "");
-  });
-  return trial;
-}
-
-void Trainer::check_best_model() {
-  if (!settings_.best.in_use()) return;
-  world_.together([&] {
-    best_.check_is_among(evaluation_keys(settings_.job, source_.config, rows_.held_out.value().take_all()));
-    if (!settings_.best.load_at_end || !best_.step() || std::filesystem::exists(best_.checkpoint())) return;
-    throw InputError("the best model so far was in {}, which is gone. Restore it, or unset load_best_model_at_end.",
-                     best_.checkpoint().string());
-  });
-}
-
-RunIdentity Trainer::identify() const {
-  RunIdentity identity;
-  world_.together([&] {
-    const Checkpoint* resumed = output_.resumed();
-    identity = {
-        .objective = settings_.job.objective.name,
-        .dataset = rows_.training.summary().fingerprint,
-        .global_batch_size = batch_size_,
-        .row_order = settings_.shuffle ? fmt::format("shuffle with seed {}", settings_.job.model.seed) : "no shuffle",
-    };
-    identity.adapter = source_.adapter ? describe(*source_.adapter) : "";
-    identity.base_model = fingerprint(source_);
-    identity.reference_model = reference_ ? fingerprint(*reference_) : "";
-    identity.rounds = round_notes(settings_.job, reward_model_);
-    if (resumed == nullptr) return;
-    identity.check_continues(*resumed, settings_.run.changed_resume);
-    check_same_loss(settings_.run, *resumed);
-  });
-  return identity;
-}
-
-std::unique_ptr<TensorSource> Trainer::resumed_weights() const {
-  std::unique_ptr<TensorSource> weights;
-  if (output_.resumed() != nullptr) world_.together([&] { weights = trained_weights(*output_.resumed()); });
-  return weights;
-}
-
-void Trainer::restore(const Checkpoint& checkpoint) {
-  position_ = RunPosition::of(checkpoint);
-  if (position_.step > calendar_.total_steps()) {
-    throw InputError("{} is at step {}, past this run's end at step {}. Raise max_steps or num_train_epochs.",
-                     checkpoint.folder().string(), position_.step, calendar_.total_steps());
-  }
-  read_moments(checkpoint, learner_->optimizer.moments());
-  learner_->optimizer.set_updates(position_.updates);
-  restore_loss_scale(checkpoint, learner_->loss_scale);
-  if (identity_.has_reference_of(checkpoint)) read_reference_scores(checkpoint, scored_datasets());
-  if (optional_note(checkpoint, "objective") != identity_.objective) position_.unlogged = {};
-  steps_->restore(checkpoint);
-}
 
 void Trainer::run(const std::string& recipe) {
   if (output_.holds_result_of(recipe)) {
     log_info("done: {} holds this run's tuned model already", settings_.run.output_dir.string());
     return;
   }
+  announce();
+  output_.open(recipe);
+  reporter_.emplace(runtime_, settings_.run, output_, position_, peak_flops_, planned_bytes_);
+  profiler_.emplace(runtime_, settings_.run, output_, peak_flops_);
+  stop_requests_.emplace(world_, settings_.run);
+  try {
+    train_to_the_end();
+  } catch (const SharedFailure& end) {
+    profiler_->conclude(end.is_error() ? Profiler::End::kFailed : Profiler::End::kStopped);
+    throw;
+  }
+  profiler_->conclude(Profiler::End::kFinished);
+  if (settings_.run.saves_final_model) {
+    log_info("done: the tuned {} is in {}", source_.adapter ? "adapter" : "model", settings_.run.output_dir.string());
+  } else {
+    log_info("done: {} has no final model, since save_final_model is false", settings_.run.output_dir.string());
+  }
+}
+
+void Trainer::announce() const {
   runtime_.announce();
   log_info("memory     {} of {} reserved on each rank", format_bytes(runtime_.device().pool().reserved_bytes()),
            format_bytes(runtime_.machine().memory));
@@ -196,13 +54,9 @@ void Trainer::run(const std::string& recipe) {
     log_warning("router_aux_loss_coef has no effect, because the model has no experts.");
   }
   if (output_.resumed() != nullptr) log_info("resuming   {}", output_.resumed()->folder().string());
-  output_.open(recipe);
-  world_.on_first_rank([&] {
-    metrics_log_.start_after(position_.step, position_.unevaluated);
-    samples_log_.start_after(position_.step, position_.unevaluated);
-  });
-  stop_requests_.emplace(world_, settings_.run);
+}
 
+void Trainer::train_to_the_end() {
   if (precomputes_reference()) prepare_reference();
   try {
     train();
@@ -253,6 +107,7 @@ void Trainer::train() {
 // Returns when this step's checkpoint is on the disk.
 void Trainer::keep_state() {
   if (!checkpointer_->has_saved(position_.step)) save();
+  const Timers::Phase phase = runtime_.device().phase("saving");
   checkpointer_->finish_job(guard_.is_sound());
 }
 
@@ -275,22 +130,24 @@ void Trainer::give_up() {
 }
 
 void Trainer::finish() {
-  checkpointer_->finish_job(guard_.is_sound());
+  {
+ const Timers::Phase phase = runtime_.device().phase("saving");
+ checkpointer_->finish_job(guard_.is_sound());
+}
   if (!guard_.is_sound()) log_warning("the last step was skipped, so the model may have diverged. Evaluate it first.");
   if (position_.step < calendar_.total_steps()) {
     log_info("stopping early, at step {}. The best was {}.", position_.step, best_.describe());
   }
+  const World::Phase phase(world_, "exporting the model", "export");
   if (const std::optional<int64_t> step = best_.step(); settings_.best.load_at_end && step && step != position_.step) {
     log_info("loading the best model: {}", best_.describe());
     std::unique_ptr<TensorSource> weights;
     world_.together([&] { weights = trained_weights(Checkpoint(best_.checkpoint())); });
     learner_->model.load_trained(world_, *weights);
   }
-  const World::Phase phase(world_, "exporting the model");
   world_.on_first_rank([&] { output_.prepare_to_publish(); });
-  export_model(runtime_, learner_->model.parameters, settings_.run.output_dir, source_.files, save_dtype());
+  if (settings_.run.saves_final_model) export_model(runtime_, learner_->model.parameters, settings_.run.output_dir, source_.files, save_dtype());
   world_.on_first_rank([&] { std::filesystem::remove_all(output_.reference_scores()); });
-  log_info("done: the tuned {} is in {}", source_.adapter ? "adapter" : "model", settings_.run.output_dir.string());
 }
 
 std::vector<StoredRows*> Trainer::scored_datasets() {
@@ -323,13 +180,14 @@ void Trainer::prepare_reference() {
     if (stop) leave(*stop);
   });
   if (resumed) learner_->model.load_trained(world_, *resumed);
-  unlogged_reference_seconds_ = stopwatch.seconds();
+  reporter_->add_reference_seconds(stopwatch.seconds());
 }
 
 void Trainer::take_step() {
+  profiler_->before_step();
   const Stopwatch stopwatch;
   const int64_t step = position_.step + 1;
-  const World::Phase phase(world_, fmt::format("step {}", step));
+  const World::Phase phase(world_, fmt::format("step {}", step), "step");
   Dataset rows = rows_.training.take(order_.batch(step));
   const Batch batch = all_rows(rows);
   last_step_ = steps_->take(batch, step, schedule_.rate_at(step));
@@ -339,45 +197,27 @@ void Trainer::take_step() {
   runtime_.device().backend().synchronize();
 
   totals.seconds = stopwatch.seconds();
+  profiler_->after_step(totals);
   position_.updates = learner_->optimizer.updates();
   position_.tokens += totals.tokens;
   position_.unlogged.add(totals);
 }
 
 void Trainer::report(Progress& progress, bool due) {
-  Metrics metrics = (due ? position_.unlogged : last_step_.figures).summary(peak_flops_);
-  // A write to the log may block, and only together() has the patience for that.
-  world_.on_first_rank([&] {
-    progress.update(position_.step,
-                    fmt::format("{}/{}  {}  {} tokens/s", position_.step, calendar_.total_steps(),
-                                headline(metrics, ""), format_count(std::llround(metrics["tokens_per_second"]))),
-                    due);
-  });
+  const Timers::Phase phase = runtime_.device().phase("logging");
+  const int64_t step = position_.step;
+  reporter_->show_progress(progress, step, calendar_.total_steps(), due ? position_.unlogged : last_step_.figures, due);
   if (!due) return;
-  metrics["grad_norm"] = last_step_.figures.sums["grad_norm"];
-  metrics["learning_rate"] = schedule_.rate_at(position_.step);
-  metrics["epoch"] = calendar_.epoch_at(position_.step);
-  metrics["num_tokens"] = static_cast<double>(position_.tokens);
-  metrics["peak_memory_bytes"] = static_cast<double>(world_.all().max(runtime_.device().pool().peak_bytes()));
-  const int64_t reserved = world_.all().max(runtime_.device().pool().reserved_bytes());
-  metrics["reserved_memory_bytes"] = static_cast<double>(reserved);
-  if (reserved > std::exchange(most_reserved_, std::max(most_reserved_, reserved))) {
-    log_warning("a rank has had to take more memory than was planned, and now holds {}.", format_bytes(reserved));
-  }
-  if (learner_->loss_scale.dynamic) metrics["loss_scale"] = learner_->loss_scale.value;
-  if (const auto seconds = std::exchange(unlogged_reference_seconds_, {})) metrics["reference_seconds"] = *seconds;
-  world_.on_first_rank([&] { write_logs(metrics, last_step_.answers); });
-  position_.unlogged = {};
-}
-
-void Trainer::write_logs(const Metrics& metrics, const std::vector<std::string>& answers) const {
-  output_.check_is_held();
-  metrics_log_.append(position_.step, metrics);
-  for (const std::string& answer : answers) samples_log_.append(answer);
+  Metrics latest{{"grad_norm", last_step_.figures.sums["grad_norm"]},
+                 {"learning_rate", schedule_.rate_at(step)},
+                 {"epoch", calendar_.epoch_at(step)},
+                 {"num_tokens", static_cast<double>(position_.tokens)}};
+  if (learner_->loss_scale.dynamic) latest["loss_scale"] = learner_->loss_scale.value;
+  reporter_->log_training(step, std::exchange(position_.unlogged, {}), std::move(latest), last_step_.answers);
 }
 
 void Trainer::evaluate() {
-  const World::Phase phase(world_, fmt::format("evaluating at step {}", position_.step));
+  const World::Phase phase(world_, fmt::format("evaluating at step {}", position_.step), "evaluation");
   position_.unevaluated = true;
   Dataset rows = rows_.held_out.value().take_all();
   const Steps::Outcome<Metrics> outcome = steps_->evaluate(rows, position_.step);
@@ -385,10 +225,11 @@ void Trainer::evaluate() {
   log_info("held out at step {}: {}", position_.step, headline(outcome.figures, "eval_"));
   // The model before the first step has no checkpoint to go back to.
   if (position_.step > 0) best_.observe(position_.step, outcome.figures, output_.checkpoint(position_.step));
-  world_.on_first_rank([&] { write_logs(outcome.figures, outcome.answers); });
+  reporter_->log(position_.step, outcome.figures, outcome.answers);
 }
 
 void Trainer::save() {
+  const Timers::Phase phase = runtime_.device().phase("saving");
   CheckpointState state{.step = position_.step, .save_dtype = save_dtype(), .notes = identity_.notes()};
   state.notes[kStartedNote] = std::to_string(started_);
   state.notes.merge(position_.notes());
@@ -397,6 +238,7 @@ void Trainer::save() {
   state.notes.merge(layout_notes(runtime_.machine(), runtime_.layout()));
   state.notes.merge(loss_scale_notes(learner_->loss_scale));
   state.notes.merge(best_.notes());
+  state.notes.merge(guard_.notes());
   state.notes.merge(steps_->notes());
   checkpointer_->save(std::move(state), kept_step());
 }

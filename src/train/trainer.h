@@ -1,4 +1,5 @@
 // The training loop. Making a Trainer checks, plans and loads everything, and writes only a lock; run() then trains.
+// The first is in trainer_setup.cpp.
 #pragma once
 
 #include <memory>
@@ -12,6 +13,8 @@
 #include "train/loss_guard.h"
 #include "train/output_folder.h"
 #include "train/plan/planner.h"
+#include "train/report/profiler.h"
+#include "train/report/reporter.h"
 #include "train/rows/job_rows.h"
 #include "train/steps.h"
 #include "train/stop_request.h"
@@ -49,10 +52,11 @@ class Trainer {
   bool precomputes_reference() const { return objective_->needs_reference() && !settings_.job.online; }
   std::unique_ptr<Steps> make_steps();
   void prepare_saving();
+  void announce() const;
+  void train_to_the_end();
   void train();
   void take_step();
   void report(Progress& progress, bool due);
-  void write_logs(const Metrics& metrics, const std::vector<std::string>& answers) const;
   void evaluate();
   std::optional<int64_t> kept_step() const { return settings_.best.load_at_end ? best_.step() : std::nullopt; }
   void save();
@@ -80,17 +84,16 @@ class Trainer {
   Runtime runtime_;
   std::optional<Learner> learner_;
   std::unique_ptr<Steps> steps_;
-  StepLog metrics_log_;
-  StepLog samples_log_;
   LossGuard guard_;
+  std::optional<Reporter> reporter_;
+  std::optional<Profiler> profiler_;
   std::optional<StopRequests> stop_requests_;
   std::optional<Checkpointer> checkpointer_;  // Its thread reads the members above.
 
   RunPosition position_;
   Steps::Outcome<StepTotals> last_step_;
-  int64_t most_reserved_ = 0;
-  double peak_flops_ = 0;  // Of all ranks together.
-  std::optional<double> unlogged_reference_seconds_;
+  int64_t planned_bytes_ = 0;
+  double peak_flops_ = 0;  // The ranks' mean.
 };
 
 }  // namespace preftune

@@ -86,6 +86,8 @@ constexpr auto kValues = std::to_array<ValueMap>({
     {"train_on_inputs", "false", ""},
     {"auto_resume_from_checkpoints", "true", "resume_from_checkpoint=auto"},
     {"auto_resume_from_checkpoints", "false", ""},
+    {"use_tensorboard", "true", "report_to=tensorboard", kOverriding},
+    {"use_tensorboard", "false", ""},
     {"output_router_logits", "true", "router_aux_loss_coef=0.001", kHint},
     {"output_router_logits", "false", "router_aux_loss_coef=0", kHint},
     {"bfloat16", "true", "precision=bf16"},
@@ -152,7 +154,7 @@ constexpr std::string_view kUnused =
     "sample_packing_* save_first_step sdp_attention selective_checkpointing sequence_parallel_degree "
     "shuffle_before_merging_datasets skip_prepare_dataset strict tiled_mlp* tokenizer_legacy tokenizer_save_jinja_files "
     "tokenizer_type tokenizer_use_fast torchdistx_path type_of_model unsloth_* use_comet use_kernels use_mlflow "
-    "use_otel_metrics use_ray use_tensorboard use_trackio use_wandb vllm xformers_attention "
+    "use_otel_metrics use_ray use_trackio use_wandb vllm xformers_attention "
     "expert_parallel_size fp8_* freeze_mm_modules gptq_* lisa_layers_attribute lisa_step_interval relora_cpu_offload "
     "relora_prune_* streaming_multipack_buffer_size swanlab_* use_scattermoe use_sonicmoe use_swanlab";
 // clang-format on

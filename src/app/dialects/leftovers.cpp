@@ -124,6 +124,10 @@ void drop_keys_of_other_objectives(Draft& draft, bool even_if_written) {
 void settle_leftovers(Draft& draft, const WrittenRecipe& recipe) {
   settle_rivals(draft);
   settle_answer_length(draft);
+  if (draft.has("logging_dir") && !draft.has("report_to")) {
+    draft.replace("logging_dir", {});
+    draft.list_as_unused("logging_dir");
+  }
   const bool data_is_replaced = settle_data(draft, recipe);
   if (recipe.is_foreign) {
     settle_model(draft, recipe);

@@ -13,6 +13,9 @@ namespace {
 
 bool is_ours(Command command, std::string_view key) { return option_named(key, command) != nullptr; }
 
+// A recipe that names a tracker has most likely been written for another trainer, and gets the same leniency.
+bool is_native(Command command, std::string_view key) { return is_ours(command, key) && !is_listed("report_to logging_dir", key); }
+
 std::vector<std::string> keys_of_dialects() {
   std::string keys;
   for (const Dialect& dialect : dialects()) {
@@ -203,7 +206,7 @@ Options translate(Command command, const std::filesystem::path& recipe, const st
   const bool names_objective = draft.has("objective");
   infer_objective(draft, recipe, document, marked);
   const bool foreign = marked != nullptr || (!written.empty() && !names_objective && draft.has("objective")) ||
-                       !std::ranges::all_of(written, [&](const Entry& entry) { return is_ours(command, entry.key); });
+                       !std::ranges::all_of(written, [&](const Entry& entry) { return is_native(command, entry.key); });
   settle_leftovers(draft, {.keys = document, .is_foreign = foreign, .is_marked = marked != nullptr});
   if (marked != nullptr) note_defaults(draft, *marked);
   Options options = draft.options();

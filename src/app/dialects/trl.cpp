@@ -1,6 +1,7 @@
 // The keys of transformers' TrainingArguments and of TRL's configs and scripts, in their present and earlier names.
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 
@@ -51,6 +52,24 @@ void replace_reward_functions(Draft& draft, const Entry& entry) {
     entry.refuse("but preftune runs no Python reward functions. Give a program with --reward_command instead.");
   draft.list_as_unused(entry.key);
   draft.list_as_unused(draft.drop("reward_weights"));
+}
+
+// Leaves report_to as tensorboard, or unset.
+void choose_trackers(Draft& draft, const Entry& entry) {
+  bool writes_events = false;
+  std::vector<std::string> others;
+  for (const YamlValue& item : entry.as_list()) {
+    std::string names = entry.part(item).word();
+    std::ranges::replace(names, ',', ' ');
+    for (const std::string& name : split_words(names)) {
+      writes_events |= is_listed("tensorboard all", name);
+      if (!is_listed("tensorboard all none false", name)) others.push_back(name);
+    }
+  }
+  draft.set(entry, "report_to", writes_events ? "tensorboard" : "");
+  if (others.empty()) return;
+  draft.note(fmt::format("{}: nothing is sent to {}. `wandb sync` can upload the event files of report_to tensorboard",
+                         entry.key, fmt::join(others, ", ")));
 }
 
 // clang-format off
@@ -106,6 +125,7 @@ constexpr auto kRewrites = std::to_array<Rewrite>({
     {"eval_datasets test_datasets", set_held_out_sources, "`eval_datasets`, likewise"},
     {"eos_token pad_token", set_special_token, "An entry of `special_tokens`"},
     {"rpo_alpha", add_likelihood_loss, "Adds `sft` to `loss_type`, with this weight"},
+    {"report_to log_with", choose_trackers, "`tensorboard` and `all` write event files; other trackers are unused"},
     {"num_cycles", check_cycles, "Refused unless it is the schedule's default"},
     {"use_bias_correction_kl", check_kl_correction, "Refused if it is true and `beta` is above 0"},
     {"reward_funcs", replace_reward_functions, "Refused unless a flag gives a reward in their place"},
@@ -156,12 +176,12 @@ constexpr std::string_view kUnused =
     "include_num_input_tokens_seen include_tokens_per_second jit_mode_eval label_names label_pad_token_id "
     "length_column_name liger_* local_batch_size local_mini_batch_size local_rank local_rollout_forward_batch_size "
     "log_completions log_completions_hub_repo log_level log_level_replica log_multimodal log_on_each_node "
-    "log_unique_prompts logging_dir logging_first_step logging_nan_inf_filter logging_strategy low_cpu_mem_usage "
+    "log_unique_prompts logging_first_step logging_nan_inf_filter logging_strategy low_cpu_mem_usage "
     "mp_parameters num_completions_to_print num_generations_eval num_of_sequences chars_per_token num_sample_generations "
     "num_total_batches packing_strategy pad_to_multiple_of pad_token_id padding_free padding_value parallelism_config "
     "past_index precompute_ref_batch_size precompute_ref_log_probs prediction_loss_only project push_to_hub "
     "push_to_hub_* ray_scope ref_model_init_kwargs ref_model_mixup_alpha ref_model_sync_steps remove_unused_columns "
-    "report_to restore_callback_states_from_checkpoint run_name save_on_each_node save_only_model save_safetensors "
+    "restore_callback_states_from_checkpoint run_name save_on_each_node save_only_model save_safetensors "
     "skip_memory_metrics split_batches streaming tf32 torch_compile torch_compile_* torch_empty_cache_steps torchdynamo "
     "tpu_* trackio_* transformers_continuous_batching_config trust_remote_code use_cache use_ipex "
     "use_legacy_prediction_loop use_liger use_liger_kernel use_liger_loss use_logits_to_keep use_mps_device "
@@ -220,7 +240,7 @@ Dialect first_ppo_dialect() {
           .rewrites = kFirstPpoRewrites,
           .lacking = kFirstPpoLacking,
           .unused =
-              "accelerator_kwargs compare_steps forward_batch_size log_with optimize_cuda_cache "
+              "accelerator_kwargs compare_steps forward_batch_size optimize_cuda_cache "
               "optimize_device_cache project_kwargs ratio_threshold target_kl task_name tracker_*"};
 }
 

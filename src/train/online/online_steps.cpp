@@ -51,7 +51,7 @@ OnlineSteps::OnlineSteps(const Runtime& runtime, const TrainSettings& settings, 
       learner_(learner),
       objective_(objective),
       rollouts_(runtime, settings.job, source, learner.model, reward_model, example),
-      watch_(settings.job) {
+      watch_(settings.job), flops_(learner.model) {
   if (objective.needs_reference())
     log_info("reference  the model{}, as it was before step 1", source.adapter ? " with its adapter" : "");
 }
@@ -81,7 +81,8 @@ std::vector<Row> OnlineSteps::divided(const std::vector<Row>& groups, int64_t mo
 void OnlineSteps::score(std::vector<Row>& groups, const BatchRunner& runner, int64_t most_samples,
                         const BatchRunner::Dropout& dropout) const {
   std::vector<Row> rows = divided(groups, most_samples);
-  const auto read = [&](const Reading& reading, std::vector<float> Sample::* logprobs) {
+  const auto read = [&](const char* name, const Reading& reading, std::vector<float> Sample::* logprobs) {
+    const Timers::Phase phase = place_.device.phase(name);
     int64_t number = 0;
     for (std::vector<AnswerScores>& of_row : runner.read(batch_of(rows), reading, dropout)) {
       for (AnswerScores& scores : of_row) {
@@ -92,10 +93,10 @@ void OnlineSteps::score(std::vector<Row>& groups, const BatchRunner& runner, int
       }
     }
   };
-  if (scores_before_updates(online_, objective_)) read(objective_.reading(), &Sample::old_logprobs);
+  if (scores_before_updates(online_, objective_)) read("old_policy", objective_.reading(), &Sample::old_logprobs);
   if (!objective_.needs_reference()) return;
   learner_.model.parameters.swap_with_reference();
-  read({.temperature = objective_.reading().temperature}, &Sample::reference_logprobs);
+  read("reference", {.temperature = objective_.reading().temperature}, &Sample::reference_logprobs);
   learner_.model.parameters.swap_with_reference();
 }
 
@@ -122,6 +123,17 @@ Metrics OnlineSteps::update(std::vector<Row> rows, int64_t step, double rate) {
   return sums;
 }
 
+double OnlineSteps::needed_flops(const Rollout& rollout) const {
+  const Reading reading = objective_.reading();
+  double flops = rollout.reward_flops;
+  for (const Row& row : rollout.rows) {
+    flops += flops_.sampling(row) + static_cast<double>(online_.epochs) * flops_.training(row, reading);
+    if (scores_before_updates(online_, objective_)) flops += flops_.forward(row, reading);
+    if (objective_.needs_reference()) flops += flops_.forward(row, {});
+  }
+  return flops;
+}
+
 Steps::Outcome<StepTotals> OnlineSteps::take(const Batch& rows, int64_t step, double rate) {
   Rollout rollout = rollouts_.of_step(rows, step);
   const Stopwatch stopwatch;
@@ -134,15 +146,8 @@ Steps::Outcome<StepTotals> OnlineSteps::take(const Batch& rows, int64_t step, do
   totals.sums["training_seconds"] = stopwatch.seconds();
   totals.sums.merge(rollout.costs);
 
-  // A forward pass is a third of training all weights. Sampling is one.
-  const Blueprint& model = learner_.model.blueprint;
-  const int forward_passes = 1 + scores_before_updates(online_, objective_) + objective_.needs_reference();
-  for (const Row& row : rollout.rows) {
-    totals.tokens += row.tokens();
-    totals.flops += forward_passes * training_flops(model.config, row, Scored::kAnswers, false) / 3 +
-                    static_cast<double>(online_.epochs) *
-                        training_flops(model.config, row, Scored::kAnswers, model.tuning.lora.has_value());
-  }
+  for (const Row& row : rollout.rows) totals.tokens += row.tokens();
+  totals.flops = needed_flops(rollout);
   for (const std::string& warning : watch_.observe(step, totals.rows, totals.sums)) log_warning("{}", warning);
   return {totals, rollouts_.answers_in(rollout, settings_.eval_samples, step, /*held_out=*/false)};
 }

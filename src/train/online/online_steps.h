@@ -23,6 +23,7 @@ class OnlineSteps final : public Steps {
   std::vector<Row> divided(const std::vector<Row>& groups, int64_t most_samples) const;
   void score(std::vector<Row>& groups, const BatchRunner& runner, int64_t most_samples,
              const BatchRunner::Dropout& dropout) const;
+  double needed_flops(const Rollout& rollout) const;
   Metrics update(std::vector<Row> rows, int64_t step, double rate);
 
   Place place_;
@@ -32,6 +33,7 @@ class OnlineSteps final : public Steps {
   OnlineObjective& objective_;
   Rollouts rollouts_;
   RolloutWatch watch_;
+  NeededFlops flops_;
 };
 
 // Whether a round has a pass for the log-probabilities at sampling time. GRPO's first update finds them by itself.

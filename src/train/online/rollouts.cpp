@@ -27,7 +27,7 @@ Metrics decode_costs(const Communicator& data, const GenerationCounts& mine) {
 
 Rollouts::Rollouts(const Runtime& runtime, const JobSettings& settings, const ModelSource& source, LoadedModel& model,
                    const std::optional<ModelSource>& reward_model, const Row& example)
-    : place_(runtime.place()),
+    : world_(runtime.world()), place_(runtime.place()),
       tokenizer_(source.encoder->tokenizer()),
       model_(model),
       generation_(settings.online->generation),
@@ -51,6 +51,7 @@ Rollout Rollouts::of_held_out(Dataset& prompts) {
 }
 
 Rollout Rollouts::sample(const Batch& prompts, const RandomStream& random) {
+  const Timers::Phase phase = place_.device.phase("sampling");
   const Stopwatch stopwatch;
   std::vector<Request> requests;
   int64_t longest = 0;
@@ -75,13 +76,18 @@ Rollout Rollouts::sample(const Batch& prompts, const RandomStream& random) {
 }
 
 void Rollouts::reward(Rollout& rollout, const Batch& prompts) {
+  const Timers::Phase phase = place_.device.phase("reward");
   const Stopwatch stopwatch;
   std::vector<std::string> samples;
   for (size_t i = 0; i < prompts.size(); ++i) {
     for (const Tokens& answer : rollout.rows[i].answers)
       samples.push_back(reward_sample(prompts[i]->columns, completion_text(tokenizer_, prompts[i]->prompt, answer)));
   }
+  // A reward model has tokens of its own and repeats nothing, so what it needs is what its operations count.
+  const double flops_before = world_.timers().totals().flops;
   const std::vector<double> rewards = rewards_.of(samples);
+  rollout.reward_flops = world_.timers().totals().flops - flops_before;
+  world_.all().sum(std::span(&rollout.reward_flops, 1));
   for (Row& row : rollout.rows) {
     for (Sample& sample : row.samples) sample.reward = rewards[sample.number];
   }

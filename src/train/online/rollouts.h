@@ -12,6 +12,7 @@ namespace preftune {
 struct Rollout {
   std::vector<Row> rows;  // One for each prompt, with all its samples.
   Metrics costs;          // What the sampling and the rewards took.
+  double reward_flops = 0;
 };
 
 // Its methods are collective.
@@ -33,6 +34,7 @@ class Rollouts {
   Rollout sample(const Batch& prompts, const RandomStream& random);
   void reward(Rollout& rollout, const Batch& prompts);
 
+  const World& world_;
   Place place_;
   const Tokenizer& tokenizer_;
   LoadedModel& model_;

@@ -1,0 +1,182 @@
+// All that a Trainer checks, plans, loads and restores before its first step.
+#include "base/error.h"
+#include "text/template_clock.h"
+#include "train/online/online_steps.h"
+#include "train/reference.h"
+#include "train/saving.h"
+#include "train/saving_room.h"
+#include "train/trainer.h"
+
+namespace preftune {
+namespace {
+
+template <class Make>
+auto in_phase(const World& world, std::string_view name, const Make& make) {
+  const Timers::Phase phase(&world.timers(), name);
+  return make();
+}
+
+// Also makes it the time that chat templates see.
+int64_t agree_on_start_time(const World& world, const Checkpoint* resumed) {
+  int64_t started = 0;
+  world.together([&] { started = resumed != nullptr ? start_time_of(*resumed) : std::time(nullptr); });
+  started = world.all().max(started);
+  pin_template_time(started);
+  return started;
+}
+
+int64_t choose_batch_size(const World& world, const TrainSettings& settings, const Checkpoint* resumed) {
+  int64_t rows = 0;
+  world.together([&] {
+    const bool inherits = resumed != nullptr && !settings.global_batch_size;
+    rows = inherits ? global_batch_size_of(*resumed) : settings.batch_size_on(world.size());
+  });
+  return rows;
+}
+
+}  // namespace
+
+Trainer::Trainer(Hardware hardware, const TrainSettings& settings)
+    : world_(hardware.world()),
+      settings_(settings),
+      objective_(make_objective(settings.job.objective)),
+      source_(in_phase(world_, "loading", [&] { return open_model(world_, settings.job.model); })),
+      output_(world_, settings),
+      started_(agree_on_start_time(world_, output_.resumed())),
+      batch_size_(choose_batch_size(world_, settings, output_.resumed())),
+      rows_(in_phase(world_, "rows", [&] { return JobRows(world_, settings, source_, *objective_, batch_size_); })),
+      reference_(open_reference(world_, settings.job, source_)),
+      reward_model_(open_reward_model(world_, settings.job)),
+      identity_(identify()),
+      order_(rows_.training.size(), batch_size_ / settings.job.samples_per_row(),
+             settings.shuffle ? std::optional(settings.job.model.seed) : std::nullopt),
+      calendar_(settings, order_.steps_per_epoch(), batch_size_),
+      schedule_{settings.schedule, settings.learning_rate, calendar_.steps_in(settings.warmup_steps),
+                calendar_.total_steps(), settings.last_learning_rate},
+      best_(settings.best, rows_.held_out ? &*rows_.held_out : nullptr, output_.resumed()),
+      plan_(plan(hardware)),
+      runtime_(std::move(hardware), plan_.layout),
+      guard_(settings.run, calendar_.total_steps()) {
+  check_best_model();
+  const World::Phase phase(world_, "loading the model", "loading");
+  Device& device = runtime_.device();
+  if (settings.run.profiled_steps > 0) device.meter()->time_operations();
+  reserve_memory(runtime_, plan_);
+  planned_bytes_ = world_.all().max(device.pool().reserved_bytes());
+  learner_.emplace(runtime_.place(), TrainSettings{.job = settings.job.counting_rows(), .adamw = settings.adamw},
+                   Blueprint(source_));
+  learner_->highest_loss = guard_.highest_loss();
+  check_disk_room(world_, settings, calendar_, output_,
+                  {.checkpoint = checkpoint_bytes(learner_->model.parameters, source_.files),
+                   .model = settings.run.saves_final_model ? model_bytes(learner_->model.parameters, source_.files, save_dtype()) : 0});
+  learner_->model.decoder.reserve_positions(plan_.positions);
+  learner_->model.load(runtime_, source_, resumed_weights().get());
+  steps_ = make_steps();
+  world_.together([&] {
+    if (output_.resumed() != nullptr) restore(*output_.resumed());
+    peak_flops_ = runtime_.peak_flops() / world_.size();
+  });
+  world_.all().sum(std::span(&peak_flops_, 1));
+  prepare_saving();
+}
+
+void Trainer::prepare_saving() {
+  const RunSettings& run = settings_.run;
+  checkpointer_.emplace(
+      runtime_, settings_, output_, *learner_, source_.files,
+      [datasets = scored_datasets()](ShardWriter& shard) { write_reference_scores(shard, datasets); });
+  if (output_.continues_own_run()) checkpointer_->continue_from(position_.step, kept_step());
+  // A save at the end, or at a stop, has no training to go on beside it.
+  const bool saves_midway =
+      calendar_.times_due(run.saving, position_.step) > 1 || run.save_minutes || settings_.best.load_at_end;
+  if (!run.may_save_in_background() || !(saves_midway || run.save_in_background.has_value())) return;
+  if (snapshot_fits(runtime_, plan_) && checkpointer_->take_snapshot_memory()) return;
+  const std::string lack =
+      fmt::format("host memory has no room for a snapshot of {} a rank", format_bytes(plan_.usage.snapshot));
+  world_.together([&] {
+    if (run.save_in_background.has_value())
+      throw InputError("save_in_background is true, but {}. Ask for more memory, or set it to auto.", lack);
+  });
+  log_info("saving     holds training up, because {}", lack);
+}
+
+std::unique_ptr<Steps> Trainer::make_steps() {
+  if (auto* online = dynamic_cast<OnlineObjective*>(objective_.get())) {
+    return std::make_unique<OnlineSteps>(runtime_, settings_, source_, *learner_, *online, reward_model_,
+                                         rows_.training.store->row(0));
+  }
+  return std::make_unique<OfflineSteps>(runtime_.place(), settings_, source_, *learner_, *objective_);
+}
+
+Trial Trainer::plan(const Hardware& hardware) const {
+  const World::Phase phase(world_, "planning", "plan");
+  const Checkpoint* resumed = output_.resumed();
+  Trial trial;
+  world_.together([&] {
+    const Workload workload = Workload::of(rows_.training, rows_.held_out ? &*rows_.held_out : nullptr,
+                                           batch_size_ / settings_.job.samples_per_row());
+    const PlannedJob job{settings_,
+                         hardware.device().compute_type(),
+                         Blueprint(source_),
+                         blueprint_of(reference_),
+                         workload.with_samples(settings_.job, source_),
+                         blueprint_of(reward_model_)};
+    trial =
+        plan_to_run(job, hardware.machine(), resumed != nullptr ? recorded_layout(*resumed, hardware.machine()) : "");
+  });
+  return trial;
+}
+
+void Trainer::check_best_model() {
+  if (!settings_.best.in_use()) return;
+  world_.together([&] {
+    best_.check_is_among(evaluation_keys(settings_.job, source_.config, rows_.held_out.value().take_all()));
+    if (!settings_.best.load_at_end || !best_.step() || std::filesystem::exists(best_.checkpoint())) return;
+    throw InputError("the best model so far was in {}, which is gone. Restore it, or unset load_best_model_at_end.",
+                     best_.checkpoint().string());
+  });
+}
+
+RunIdentity Trainer::identify() const {
+  RunIdentity identity;
+  world_.together([&] {
+    const Checkpoint* resumed = output_.resumed();
+    identity = {
+        .objective = settings_.job.objective.name,
+        .dataset = rows_.training.summary().fingerprint,
+        .global_batch_size = batch_size_,
+        .row_order = settings_.shuffle ? fmt::format("shuffle with seed {}", settings_.job.model.seed) : "no shuffle",
+    };
+    identity.adapter = source_.adapter ? describe(*source_.adapter) : "";
+    identity.base_model = fingerprint(source_);
+    identity.reference_model = reference_ ? fingerprint(*reference_) : "";
+    identity.rounds = round_notes(settings_.job, reward_model_);
+    if (resumed == nullptr) return;
+    identity.check_continues(*resumed, settings_.run.changed_resume);
+    check_same_loss(settings_.run, *resumed);
+  });
+  return identity;
+}
+
+std::unique_ptr<TensorSource> Trainer::resumed_weights() const {
+  std::unique_ptr<TensorSource> weights;
+  if (output_.resumed() != nullptr) world_.together([&] { weights = trained_weights(*output_.resumed()); });
+  return weights;
+}
+
+void Trainer::restore(const Checkpoint& checkpoint) {
+  position_ = RunPosition::of(checkpoint);
+  if (position_.step > calendar_.total_steps()) {
+    throw InputError("{} is at step {}, past this run's end at step {}. Raise max_steps or num_train_epochs.",
+                     checkpoint.folder().string(), position_.step, calendar_.total_steps());
+  }
+  read_moments(checkpoint, learner_->optimizer.moments());
+  learner_->optimizer.set_updates(position_.updates);
+  restore_loss_scale(checkpoint, learner_->loss_scale);
+  if (identity_.has_reference_of(checkpoint)) read_reference_scores(checkpoint, scored_datasets());
+  if (optional_note(checkpoint, "objective") != identity_.objective) position_.unlogged = {};
+  steps_->restore(checkpoint);
+  guard_.restore(checkpoint);
+}
+
+}  // namespace preftune
