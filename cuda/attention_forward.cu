@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
                          AttentionPlan plan, const __grid_constant__ TileTable table) {
   using Scores = Fragments<Shape::kSlabs, Shape::kStep>;
   constexpr int kOwnRows = Scores::kOwnRows;
-  T* const q_tile = dyn_smem<T>();
+  T* const q_tile = dyn_smem<T, Shape::kSharedBytes>();
   T* const k_tile = q_tile + Shape::kRows * Shape::kStride;
   T* const v_tile = k_tile + Shape::kStep * Shape::kStride;
   const int warp_row = warp_index() * 16 * Shape::kSlabs;

@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
                               const __grid_constant__ TileTable table) {
   using Scores = Fragments<Shape::kSlabs, Shape::kStep>;
   constexpr int kStepSize = Shape::kStep * Shape::kStride;
-  T* const k_tile = dyn_smem<T>();
+  T* const k_tile = dyn_smem<T, Shape::kSharedBytes>();
   T* const v_tile = k_tile + Shape::kRows * Shape::kStride;
   T* const buffers = v_tile + Shape::kRows * Shape::kStride;  // Twice a step of q and a step of dout.
   const int warp = warp_index();

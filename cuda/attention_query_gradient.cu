@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
                                 const __grid_constant__ TileTable table) {
   using Scores = Fragments<Shape::kSlabs, Shape::kStep>;
   constexpr int kOwnRows = Scores::kOwnRows;
-  T* const q_tile = dyn_smem<T>();
+  T* const q_tile = dyn_smem<T, Shape::kSharedBytes>();
   T* const gradient_tile = q_tile + Shape::kRows * Shape::kStride;
   T* const k_tile = gradient_tile + Shape::kRows * Shape::kStride;
   T* const v_tile = k_tile + Shape::kStep * Shape::kStride;

@@ -39,6 +39,12 @@ __device__ __forceinline__ void* dynamic_shared_memory() {
   return dynamic_shared;
 }
 
+// A comment in the PTX, from which tools/check-spills learns what the compiler cannot tell it.
+template <int kBytes>
+__device__ __forceinline__ void note_shared_bytes() {
+  asm volatile("// dynamic shared bytes: %0" : : "n"(kBytes));
+}
+
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
@@ -141,6 +147,13 @@ void launch(void (*kernel)(Params...), dim3 grid, dim3 block, size_t shared_byte
 template <class T>
 __device__ __forceinline__ T* dyn_smem() {
   return static_cast<T*>(ptx::dynamic_shared_memory());
+}
+
+// The same, in a kernel that is always launched with kBytes of it.
+template <class T, int kBytes>
+__device__ __forceinline__ T* dyn_smem() {
+  ptx::note_shared_bytes<kBytes>();
+  return dyn_smem<T>();
 }
 
 // c [16, 8] += a [16, 16] b [16, 8], by a whole warp. Lane 4g + q holds

@@ -24,6 +24,8 @@ namespace {
 
 // Each micro-batch has its own token count, and so some twenty new products, which all layers then share.
 constexpr size_t kMostPlans = 1024;
+// Algorithms are chosen for 1, 2, 3, 4, 6, 8, 12 and so on up to this many tokens.
+constexpr int64_t kTopRung = int64_t{1} << 17;
 // The plain kernel needs about a millisecond for this many multiplications.
 constexpr int64_t kSlowProduct = int64_t{1} << 31;
 
@@ -41,10 +43,11 @@ bool unsupported(cublasStatus_t status) {
 struct Form {
   explicit Form(const Tensor& tensor)
       : dtype(tensor.dtype), rows(tensor.rows), cols(tensor.cols), stride(std::max(tensor.stride, tensor.cols)) {
-    // Telling 32, 64 and 128 bytes from 16 would only make more plans.
-    const auto address = reinterpret_cast<uintptr_t>(tensor.data);
-    if (address % alignment != 0) alignment = 16;
-    while (address % alignment != 0) alignment /= 2;
+    // That of every row, so that it does not matter at which token a slice begins. Telling 32, 64 and 128 bytes from 16
+    // would only make more plans.
+    const uintptr_t starts = reinterpret_cast<uintptr_t>(tensor.data) | stride * size_of(dtype);
+    if (starts % alignment != 0) alignment = 16;
+    while (starts % alignment != 0) alignment /= 2;
   }
   auto operator<=>(const Form&) const = default;
 
@@ -63,6 +66,15 @@ struct Product {
   bool transpose_b;
 
   auto operator<=>(const Product&) const = default;
+
+  // In each of a layer's three products, the rows of `a` are the tokens.
+  Product with_tokens(int64_t tokens) const {
+    Product other = *this;
+    other.a.rows = tokens;
+    (!transpose_a ? other.out.rows : transpose_b ? other.b.cols : other.b.rows) = tokens;
+    if (transpose_a && transpose_b) other.b.stride = round_up(tokens, 128);
+    return other;
+  }
 };
 
 using Layout = Owner<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
@@ -132,27 +144,39 @@ class Loads {
   std::set<Use> used_;
 };
 
-// The heuristic's first choice. Timing several would make the result's bits depend on the timing.
+using Algorithm = std::optional<cublasLtMatmulAlgo_t>;
+
+// A product as cuBLASLt describes it.
 class Plan {
  public:
-  Plan(cublasLtHandle_t library, const Product& product, Loads& loads)
+  Plan(cublasLtHandle_t library, const Product& product)
       : library_(library),
         description_(make_description(product)),
         out_(make_layout(product.out)),
         a_(make_layout(product.a)),
-        b_(make_layout(product.b)) {
-    loads.before_using(product);
+        b_(make_layout(product.b)) {}
+
+  // Takes the heuristic's first choice, if it has one. Timing several would make the result's bits depend on the
+  // timing.
+  cublasStatus_t choose(const Preference& preference) {
     cublasLtMatmulHeuristicResult_t best{};
     int found = 0;
-    const cublasStatus_t status =
-        cublasLtMatmulAlgoGetHeuristic(library, description_.get(), b_.get(), a_.get(), out_.get(), out_.get(),
-                                       make_preference(product).get(), 1, &best, &found);
-    if (unsupported(status)) return;
-    check(status, "cublasLtMatmulAlgoGetHeuristic");
-    if (found == 0 || best.state != CUBLAS_STATUS_SUCCESS) return;
-    loads.before_using(product, best.algo);
-    algorithm_ = best.algo;
+    const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+        library_, description_.get(), b_.get(), a_.get(), out_.get(), out_.get(), preference.get(), 1, &best, &found);
+    if (status == CUBLAS_STATUS_SUCCESS && found > 0 && best.state == CUBLAS_STATUS_SUCCESS) algorithm_ = best.algo;
+    return status;
   }
+
+  // Takes another product's algorithm, if that suits this one.
+  void adopt(const cublasLtMatmulAlgo_t& algorithm) {
+    cublasLtMatmulHeuristicResult_t needs{};
+    const cublasStatus_t status = cublasLtMatmulAlgoCheck(library_, description_.get(), b_.get(), a_.get(), out_.get(),
+                                                          out_.get(), &algorithm, &needs);
+    if (status == CUBLAS_STATUS_SUCCESS && std::cmp_less_equal(needs.workspaceSize, kScratchBytes))
+      algorithm_ = algorithm;
+  }
+
+  const Algorithm& algorithm() const { return algorithm_; }
 
   // False if cuBLASLt does not support the product.
   bool try_to_run(const op::Matmul& op, const Context& context) const {
@@ -173,13 +197,52 @@ class Plan {
   Layout out_;
   Layout a_;
   Layout b_;
-  std::optional<cublasLtMatmulAlgo_t> algorithm_;
+  Algorithm algorithm_;
+};
+
+// A product's algorithms for all numbers of tokens, chosen when it is first seen. The rungs are fixed, so the bits of a
+// result do not depend on which sizes came before, and a resumed run repeats them.
+class Ladder {
+ public:
+  Ladder(cublasLtHandle_t library, const Product& product) {
+    const Preference preference = make_preference(product);
+    for (int64_t tokens = 1; tokens <= kTopRung; tokens += std::max<int64_t>(1, std::bit_floor<uint64_t>(tokens) / 2)) {
+      Plan plan(library, product.with_tokens(tokens));
+      // An error at a size that may never come is no failure. If that size does come, it is asked for again.
+      if (plan.choose(preference) == CUBLAS_STATUS_SUCCESS) rungs_[tokens] = plan.algorithm();
+    }
+  }
+
+  Algorithm at_or_above(int64_t tokens) const {
+    const auto rung = rungs_.lower_bound(std::min(tokens, kTopRung));
+    return rung == rungs_.end() ? Algorithm() : rung->second;
+  }
+
+ private:
+  std::map<int64_t, Algorithm> rungs_;
 };
 
 }  // namespace
 
 struct Multiplier::State {
+  const Plan& plan_for(const Product& product) {
+    if (const auto known = plans.find(product); known != plans.end()) return known->second;
+    if (plans.size() >= kMostPlans) plans.clear();
+    if (ladders.size() >= kMostPlans) ladders.clear();
+    loads.before_using(product);
+    const Ladder& ladder = ladders.try_emplace(product.with_tokens(0), library.get(), product).first->second;
+    Plan plan(library.get(), product);
+    if (const Algorithm usual = ladder.at_or_above(product.a.rows)) plan.adopt(*usual);
+    if (!plan.algorithm()) {
+      const cublasStatus_t status = plan.choose(make_preference(product));
+      if (!unsupported(status)) check(status, "cublasLtMatmulAlgoGetHeuristic");
+    }
+    if (const Algorithm& chosen = plan.algorithm()) loads.before_using(product, *chosen);
+    return plans.emplace(product, std::move(plan)).first->second;
+  }
+
   Owner<cublasLtHandle_t, cublasLtDestroy> library;
+  std::map<Product, Ladder> ladders;
   std::map<Product, Plan> plans;
   Loads loads;
   bool warned = false;
@@ -207,9 +270,7 @@ void Multiplier::run(const op::Matmul& op, const Context& context) {
           "a product's factors have one floating-point type, and its result that type or fp32");
 
   const Product product{Form(op.out), Form(op.a), Form(op.b), op.transpose_a, op.transpose_b};
-  if (state_->plans.size() >= kMostPlans) state_->plans.clear();
-  const Plan& plan = state_->plans.try_emplace(product, state_->library.get(), product, state_->loads).first->second;
-  if (plan.try_to_run(op, context)) return;
+  if (state_->plan_for(product).try_to_run(op, context)) return;
 
   if (m * n * k >= kSlowProduct && !std::exchange(state_->warned, true)) {
     log_warning("cuBLASLt has no algorithm for a {} x {} x {} product in {}, so a much slower kernel runs it.", m, n, k,

@@ -118,7 +118,7 @@ struct MmaTiles {
 
   template <class Out, class T>
   __device__ __forceinline__ static void multiply(const ProductTile<Out, T>& tile) {
-    T* const ring = dyn_smem<T>();
+    T* const ring = dyn_smem<T, kSharedBytes>();
     const auto start_copy = [&](int stage, int first) {
       if (first < tile.k) {
         T* const a = ring + stage * kStageElements;

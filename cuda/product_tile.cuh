@@ -52,7 +52,7 @@ struct PlainTiles {
   __device__ __forceinline__ static void multiply(const ProductTile<Out, T>& tile) {
     const int x = static_cast<int>(threadIdx.x) % kSide;
     const int y = static_cast<int>(threadIdx.x) / kSide;
-    float* a = dyn_smem<float>();
+    float* a = dyn_smem<float, kSharedBytes>();
     float* b = a + kDepth * kPitch;
     float sums[kEach * kEach] = {};
     for (int first = 0; first < tile.k; first += kDepth) {

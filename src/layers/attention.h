@@ -42,8 +42,7 @@ struct TokenLayout {
   Buffer device_segments;
   Buffer positions;
   Tensor rotary_table;
-  std::span<const int32_t> host_dropout_keys;  // One a token, or none for no dropout.
-  Buffer dropout_keys;
+  Buffer dropout_keys;  // One a token, or none for no dropout.
 };
 
 // One layer's keys and values from earlier passes. The layout's key ranges then count rows of `entries`.

@@ -39,13 +39,14 @@ void Head::compute_logits(const Tensor& logits, const Tensor& sources) const {
   if (bias_ != nullptr) context_.device.run(op::AddBias{logits, bias_->value});
 }
 
-std::vector<float> Head::gather_from_group(const Tensor& mine) const {
-  const Buffer all = context_.device.empty(DType::kFp32, context_.tensor.size(), mine.size());
+Buffer Head::gather_from_group(const Tensor& mine) const {
+  Buffer all = context_.device.empty(DType::kFp32, context_.tensor.size(), mine.size());
   context_.tensor.device().all_gather(all, mine);
-  return context_.device.download(all);
+  return all;
 }
 
-Head::Record Head::forward(const Tensor& hidden, const Targets& targets, int64_t chunk, float temperature) const {
+Head::Record Head::forward(const Tensor& hidden, const Targets& targets, int64_t chunk, Readback& readback,
+                           float temperature) const {
   Device& device = context_.device;
   const int64_t count = std::ssize(targets.labels);
   // Rows are padded, so that they stay aligned for tensor cores when the vocabulary's size is odd.
@@ -61,7 +62,9 @@ Head::Record Head::forward(const Tensor& hidden, const Targets& targets, int64_t
                                    record.scale});
   }
 
-  const std::vector<float> all = gather_from_group(statistics);
+  std::vector<float> all;
+  readback.ask(gather_from_group(statistics), all);
+  readback.finish();
   for (int64_t target = 0; target < count; ++target) {
     const auto of = [&](int rank, Statistic which) -> double {
       return all[(rank * count + target) * kStatistics + which];

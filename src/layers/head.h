@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "data/packing.h"
+#include "layers/readback.h"
 #include "layers/vocabulary.h"
 
 namespace preftune {
@@ -28,8 +29,9 @@ class Head {
 
   Head(const LayerContext& context, const VocabularyTable& table, const std::string& name, const HeadSpec& spec);
 
-  // `hidden` is [tokens, hidden]. `chunk` is the most targets whose logits exist at once.
-  Record forward(const Tensor& hidden, const Targets& targets, int64_t chunk, float temperature = 1) const;
+  // `hidden` is [tokens, hidden]. `chunk` is the most targets whose logits exist at once. It finishes `readback`.
+  Record forward(const Tensor& hidden, const Targets& targets, int64_t chunk, Readback& readback,
+                 float temperature = 1) const;
 
   // Adds to `hidden_gradient`, which is still to be summed over the tensor group. One gradient a target.
   void backward(Record record, const Targets& targets, std::span<const float> logprob_gradients,
@@ -44,7 +46,7 @@ class Head {
   Tensor chunk_view(const Tensor& buffer, Range chunk) const;
 
   void compute_logits(const Tensor& logits, const Tensor& sources) const;
-  std::vector<float> gather_from_group(const Tensor& mine) const;
+  Buffer gather_from_group(const Tensor& mine) const;
 
   LayerContext context_;
   VocabularyTable table_;

@@ -84,40 +84,23 @@ Linear::Record Linear::record_of(const Tensor& in, const Tensor& dropout_keys) c
 Buffer Linear::forward(const Tensor& in, const Tensor& dropout_keys, Record& record) const {
   Device& device = context_.device;
   Buffer out = device.empty(options_.exact ? DType::kFp32 : device.compute_type(), in.rows, outputs());
-  record = forward_into(out, in, dropout_keys);
-  return out;
-}
-
-Linear::Record Linear::forward_into(const Tensor& out, const Tensor& in, const Tensor& dropout_keys) const {
-  Device& device = context_.device;
-  Record record = record_of(in, dropout_keys);
+  record = record_of(in, dropout_keys);
   multiply(device, out, in, *weight_);
   if (low_rank_) low_rank_->add_update(out, record.low_rank);
   // A sum over the group must hold the bias once.
   if (bias_ != nullptr && (!splits_inputs_ || context_.tensor.rank() == 0)) device.run(op::AddBias{out, bias_->value});
-  return record;
-}
-
-void Linear::to_inputs(const Tensor& in_gradient, const Record& record, const Tensor& in,
-                       const Tensor& out_gradient) const {
-  multiply_back(context_.device, in_gradient, out_gradient, *weight_);
-  if (low_rank_) low_rank_->backward(in_gradient, record.low_rank, in, record.dropout_keys, out_gradient);
+  return out;
 }
 
 Buffer Linear::backward(const Record& record, const Tensor& in, const Tensor& out_gradient,
                         const TokenSplit* split) const {
   Buffer gradient = context_.device.activations(in.rows, in.cols);
-  to_inputs(gradient, record, in, out_gradient);
+  multiply_back(context_.device, gradient, out_gradient, *weight_);
+  if (low_rank_) low_rank_->backward(gradient, record.low_rank, in, record.dropout_keys, out_gradient);
   Buffer result = split != nullptr ? split->start_sum(gradient) : std::move(gradient);
   add_gradients(context_.device, *weight_, bias_, in, out_gradient);
   if (split != nullptr) split->finish();
   return result;
-}
-
-void Linear::backward_into(const Tensor& in_gradient, const Record& record, const Tensor& in,
-                           const Tensor& out_gradient) const {
-  to_inputs(in_gradient, record, in, out_gradient);
-  add_gradients(context_.device, *weight_, bias_, in, out_gradient);
 }
 
 }  // namespace preftune

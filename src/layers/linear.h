@@ -40,7 +40,6 @@ class Linear {
          const Options& options);
 
   Buffer forward(const Tensor& in, const Tensor& dropout_keys, Record& record) const;
-  Record forward_into(const Tensor& out, const Tensor& in, const Tensor& dropout_keys) const;
   int64_t outputs() const { return weight_->placement.rows; }
 
   // The record of forward(), without its result.
@@ -49,11 +48,10 @@ class Linear {
   // With `split`, the result is summed over the tensor group while the weight's gradient is computed.
   Buffer backward(const Record& record, const Tensor& in, const Tensor& out_gradient,
                   const TokenSplit* split = nullptr) const;
-  void backward_into(const Tensor& in_gradient, const Record& record, const Tensor& in,
-                     const Tensor& out_gradient) const;
 
  private:
-  void to_inputs(const Tensor& in_gradient, const Record& record, const Tensor& in, const Tensor& out_gradient) const;
+  friend class GroupedLinear;
+
   Role weight_role(const std::vector<Module>& modules) const;
 
   LayerContext context_;

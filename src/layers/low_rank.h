@@ -32,6 +32,8 @@ class LowRank {
                 const Tensor& out_gradient) const;
 
  private:
+  friend class GroupedLinear;
+
   struct Part {
     const Parameter* b;
     Range outputs;

@@ -22,13 +22,17 @@ void dequantize_rows(Device& device, const Tensor& tile, const Parameter& weight
   }
 }
 
+bool is_ready(const Device& device, const Parameter& weight) {
+  return weight.role != Role::kQuantised && weight.value.dtype == device.compute_type();
+}
+
 // Calls `use` with runs of the weight's rows in the compute type.
 template <class Use>
 void for_each_tile(Device& device, const Parameter& weight, const Use& use) {
   const Placement& placement = weight.placement;
   const Range all{0, placement.rows};
   const bool quantised = weight.role == Role::kQuantised;
-  if (!quantised && weight.value.dtype == device.compute_type()) {
+  if (is_ready(device, weight)) {
     use(all, weight.value);
     return;
   }
@@ -49,14 +53,34 @@ void for_each_tile(Device& device, const Parameter& weight, const Use& use) {
   } while (rows.end < all.end);
 }
 
+// The same for experts: all at once, or one by one where they must be expanded.
+template <class Use>
+void for_each_tile(Device& device, const ExpertWeights& weights, const op::Groups& groups, const Use& use) {
+  if (const Range all{0, weights.front()->placement.rows}; is_ready(device, *weights.front())) {
+    use(all, rows_of(weights, &Parameter::value, all), groups);
+    return;
+  }
+  for (int i = 0; i < std::ssize(weights); ++i) {
+    if (device.backend().info().host_memory && groups.rows_of(i).empty()) continue;
+    for_each_tile(device, *weights[i], [&](Range rows, const Tensor& tile) {
+      use(rows, std::span(&tile, 1), op::Groups{groups.offsets, groups.first + i});
+    });
+  }
+}
+
+void multiply_codes(Device& device, const Tensor& out, const Tensor& in, const Parameter& weight,
+                    const Tensor& only_rows) {
+  for (size_t i = 0; i < weight.codes.size(); ++i) {
+    const Range rows = weight.placement.slices[i].local.rows;
+    if (!rows.empty()) device.run(op::QuantisedMatmul{out.slice_cols(rows), in, weight.codes[i].op, only_rows});
+  }
+}
+
 }  // namespace
 
 void multiply(Device& device, const Tensor& out, const Tensor& in, const Parameter& weight) {
   if (weight.role == Role::kQuantised && in.rows <= op::QuantisedMatmul::kMostRows && in.cols > 0) {
-    for (size_t i = 0; i < weight.codes.size(); ++i) {
-      const Range rows = weight.placement.slices[i].local.rows;
-      if (!rows.empty()) device.run(op::QuantisedMatmul{out.slice_cols(rows), in, weight.codes[i].op});
-    }
+    multiply_codes(device, out, in, weight, {});
     return;
   }
   for_each_tile(device, weight, [&](Range rows, const Tensor& tile) {
@@ -76,6 +100,45 @@ void add_gradients(Device& device, const Parameter& weight, const Parameter* bia
   if (weight.role != Role::kTrained) return;
   device.run(op::Matmul{.out = weight.gradient, .a = out_gradient, .b = in, .transpose_a = true, .accumulate = true});
   if (bias != nullptr) device.run(op::SumRows{bias->gradient, out_gradient});
+}
+
+void multiply(Device& device, const Tensor& out, const Tensor& in, const ExpertWeights& weights,
+              const op::Groups& groups) {
+  const bool few_rows = groups.usual_rows(in.rows, 1) <= op::QuantisedMatmul::kMostRows;
+  if (weights.front()->role == Role::kQuantised && few_rows && in.cols > 0) {
+    for (int i = 0; i < std::ssize(weights); ++i)
+      multiply_codes(device, out, in, *weights[i], groups.offsets.slice_cols(Range{0, 2}.shifted(groups.first + i)));
+    return;
+  }
+  for_each_tile(device, weights, groups, [&](Range rows, std::span<const Tensor> tiles, const op::Groups& some) {
+    device.run(
+        op::GroupedMatmul{.out = out.slice_cols(rows), .in = in, .weights = tiles, .groups = some, .transpose = true});
+  });
+}
+
+void multiply_back(Device& device, const Tensor& in_gradient, const Tensor& out_gradient, const ExpertWeights& weights,
+                   const op::Groups& groups) {
+  for_each_tile(device, weights, groups, [&](Range rows, std::span<const Tensor> tiles, const op::Groups& some) {
+    device.run(op::GroupedMatmul{.out = in_gradient,
+                                 .in = out_gradient.slice_cols(rows),
+                                 .weights = tiles,
+                                 .groups = some,
+                                 .accumulate = rows.begin > 0});
+  });
+}
+
+void add_gradients(Device& device, const ExpertWeights& weights, const op::Groups& groups, const Tensor& in,
+                   const Tensor& out_gradient) {
+  if (weights.front()->role != Role::kTrained) return;
+  device.run(
+      op::GroupedGradient{rows_of(weights, &Parameter::gradient, {0, out_gradient.cols}), out_gradient, in, groups});
+}
+
+std::vector<Tensor> rows_of(const ExpertWeights& weights, Tensor Parameter::* tensor, Range rows) {
+  std::vector<Tensor> parts;
+  parts.reserve(weights.size());
+  for (const Parameter* weight : weights) parts.push_back((weight->*tensor).slice_rows(rows));
+  return parts;
 }
 
 }  // namespace preftune

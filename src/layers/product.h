@@ -2,7 +2,10 @@
 // expanded for the length of one product.
 #pragma once
 
+#include <vector>
+
 #include "backend/device.h"
+#include "backend/expert_operations.h"
 #include "params/parameters.h"
 
 namespace preftune {
@@ -16,5 +19,17 @@ void multiply_back(Device& device, const Tensor& in_gradient, const Tensor& out_
 // Adds to the gradients of the weight, and of the bias if it is not null, where they are trained.
 void add_gradients(Device& device, const Parameter& weight, const Parameter* bias, const Tensor& in,
                    const Tensor& out_gradient);
+
+// The same for neighbouring experts, each on its own rows. Their weights have one shape and role.
+using ExpertWeights = std::vector<const Parameter*>;
+void multiply(Device& device, const Tensor& out, const Tensor& in, const ExpertWeights& weights,
+              const op::Groups& groups);
+void multiply_back(Device& device, const Tensor& in_gradient, const Tensor& out_gradient, const ExpertWeights& weights,
+                   const op::Groups& groups);
+void add_gradients(Device& device, const ExpertWeights& weights, const op::Groups& groups, const Tensor& in,
+                   const Tensor& out_gradient);
+
+// Some rows of each one's value or gradient.
+std::vector<Tensor> rows_of(const ExpertWeights& weights, Tensor Parameter::* tensor, Range rows);
 
 }  // namespace preftune

@@ -11,14 +11,14 @@ ScalarHead::ScalarHead(const LayerContext& context, const std::string& name, int
   if (bias) bias_ = &context.parameters.declare(context.replicated({name + ".bias", {1}}, Gradient::kWhole), role);
 }
 
-ScalarHead::Record ScalarHead::forward(const Tensor& hidden, std::span<const int32_t> sources) const {
+void ScalarHead::forward(const Tensor& hidden, std::span<const int32_t> sources, Readback& readback,
+                         Record& record) const {
   Device& device = context_.device;
-  Record record{.sources = gather_rows(device, hidden, sources)};
-  const Buffer scalars = device.empty(DType::kFp32, record.sources.rows, 1);
+  record.sources = gather_rows(device, hidden, sources);
+  Buffer scalars = device.empty(DType::kFp32, record.sources.rows, 1);
   multiply(device, scalars, record.sources, weight_);
   if (bias_ != nullptr) device.run(op::AddBias{scalars, bias_->value});
-  record.scalars = device.download(scalars);
-  return record;
+  readback.ask(std::move(scalars), record.scalars);
 }
 
 void ScalarHead::backward(const Record& record, std::span<const int32_t> sources, std::span<const float> gradients,

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "layers/context.h"
+#include "layers/readback.h"
 
 namespace preftune {
 
@@ -18,8 +19,8 @@ class ScalarHead {
 
   ScalarHead(const LayerContext& context, const std::string& name, int64_t hidden, bool bias, Role role);
 
-  // `hidden` is [tokens, hidden].
-  Record forward(const Tensor& hidden, std::span<const int32_t> sources) const;
+  // `hidden` is [tokens, hidden]. The scalars arrive when `readback` finishes.
+  void forward(const Tensor& hidden, std::span<const int32_t> sources, Readback& readback, Record& record) const;
 
   // Adds to `hidden_gradient`, which is still to be summed over the tensor group.
   void backward(const Record& record, std::span<const int32_t> sources, std::span<const float> gradients,

@@ -84,8 +84,7 @@ Buffer Block::mlp_input(const TokenLayout& layout, const Record& record) const {
 
 Buffer Block::feed(const TokenLayout& layout, Record& record) const {
   Buffer partial = mlp_ ? mlp_->forward(mlp_input(layout, record), layout.dropout_keys, record.mlp)
-                        : experts_->forward(mlp_input(layout, record), layout.dropout_keys, layout.host_dropout_keys,
-                                            record.experts);
+                        : experts_->forward(mlp_input(layout, record), layout.dropout_keys, record.experts);
   return leave(after_mlp_, layout, layout.split.sum(std::move(partial)), record.fed);
 }
 

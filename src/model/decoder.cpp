@@ -85,7 +85,6 @@ Decoder::Record Decoder::begin_record(PackedTokens tokens, Keep keep, bool cache
                      device.upload(view_of(segment_fields)),
                      device.upload(view_of(tokens.positions)),
                      rotary_table_,
-                     tokens.dropout_keys,
                      device.upload(view_of(tokens.dropout_keys))};
   return {.tokens = std::move(tokens), .layout = std::move(layout), .keep = keep};
 }

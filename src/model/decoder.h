@@ -28,7 +28,7 @@ class Decoder {
     std::vector<Block::Record> blocks;
     Norm::Record final_norm;
     Buffer output;
-    std::vector<float> probability_gradients;  // Of each layer's routing, if there is a loss on it.
+    Buffer probability_gradients;  // Of each layer's routing, if there is a loss on it.
     std::vector<Parameters::Hold> head_units;
 
     const Tensor& hidden() const { return output; }  // [tokens, hidden]

@@ -4,44 +4,52 @@
 
 namespace preftune {
 
-double add_router_loss(Decoder::Record& record, double weight) {
-  const size_t tokens = record.hidden().rows;
-  const size_t experts = record.blocks.front().experts.routing.experts;
-  // Each token's row, and its share of all that row's tokens in all layers.
-  std::vector<size_t> row_of(tokens);
-  std::vector<double> share_of(tokens);
-  std::vector<double> row_tokens;
+Buffer add_router_loss(Device& device, Decoder::Record& record, double weight) {
+  const int64_t tokens = record.hidden().rows;
+  const int64_t experts = record.blocks.front().experts.routing.probabilities.cols;
+  // Each token's row, and its share of all that row's tokens in all layers. Padding has neither.
+  std::vector<int32_t> row_of(tokens, -1);
+  std::vector<float> share_of(tokens);
+  std::vector<int32_t> offsets{0};
+  std::vector<int64_t> row_tokens;
   for (const op::Segment& segment : record.layout.segments) {
-    if (segment.prefix_count == 0 && segment.followers == 0) break;  // Padding, whose share stays zero.
-    if (segment.prefix_count == 0) row_tokens.push_back(0);
+    if (segment.prefix_count == 0 && segment.followers == 0) break;
+    if (segment.prefix_count == 0) {
+      row_tokens.push_back(0);
+      offsets.push_back(0);
+    }
     const int times = std::max(segment.followers, 1);
-    row_tokens.back() += static_cast<double>(record.blocks.size()) * times * segment.query_count;
+    row_tokens.back() += std::ssize(record.blocks) * times * segment.query_count;
+    offsets.back() = segment.query_begin + segment.query_count;
     std::fill_n(row_of.begin() + segment.query_begin, segment.query_count, row_tokens.size() - 1);
     std::fill_n(share_of.begin() + segment.query_begin, segment.query_count, times);
   }
-  for (size_t token = 0; token < tokens; ++token) share_of[token] /= row_tokens[row_of[token]];
+  for (int32_t token = 0; token < offsets.back(); ++token)
+    share_of[token] /= static_cast<float>(row_tokens[row_of[token]]);
 
-  std::vector<double> picks(row_tokens.size() * experts);
-  for (const Block::Record& block : record.blocks) {
-    const Routing& routing = block.experts.routing;
-    for (size_t e = 0; e < experts; ++e) {
-      const Range slots = routing.slots_of_expert[e];
-      for (const int32_t token : std::span(routing.token_of_slot).subspan(slots.begin, slots.size())) {
-        picks[row_of[token] * experts + e] += share_of[token];
-      }
-    }
-  }
+  // With room for a row at every token, so that no size depends on the number of rows.
+  const int64_t rows = std::ssize(row_tokens);
+  offsets.resize(tokens + 1);
+  record.probability_gradients = device.empty(DType::kFp32, record.keep == Keep::kOutputOnly ? 0 : tokens, experts);
+  Buffer loss = device.empty(DType::kFp32, 1, 1);
+  const Buffer sums = device.zeros(DType::kFp32, 2 * tokens, experts);
+  const Tensor picked = sums.slice_rows({0, rows});
+  const Tensor probability = sums.slice_rows({rows, 2 * rows});
+  const Buffer row_offsets = device.upload(view_of(offsets));
+  const Buffer shares = device.upload(view_of(share_of));
+  for (const Block::Record& block : record.blocks)
+    device.run(
+        op::RouterUsage{picked, probability, row_offsets.slice_cols({0, rows + 1}), shares, block.experts.routing});
+  device.run(op::RowDots{loss, picked.flat(), probability.flat()});
+  device.run(op::Scale{loss, loss, static_cast<float>(experts)});
 
   // The loss is linear in the probabilities, with the same slopes in every layer.
-  double total = 0;
-  record.probability_gradients.resize(tokens * experts);
-  for (size_t i = 0; i < tokens * experts; ++i) {
-    const double slope =
-        static_cast<double>(experts) * picks[row_of[i / experts] * experts + i % experts] * share_of[i / experts];
-    for (const Block::Record& block : record.blocks) total += slope * block.experts.routing.probabilities[i];
-    record.probability_gradients[i] = static_cast<float>(weight * slope);
-  }
-  return total;
+  const Tensor& slopes = record.probability_gradients;
+  if (slopes.empty()) return loss;
+  device.run(op::GatherRows{slopes, picked, device.upload(view_of(row_of)),
+                            static_cast<float>(weight * static_cast<double>(experts))});
+  device.run(op::Scale{.out = slopes, .in = slopes, .row_scales = shares});
+  return loss;
 }
 
 }  // namespace preftune

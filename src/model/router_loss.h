@@ -6,7 +6,7 @@
 
 namespace preftune {
 
-// Returns the sum over the rows. Also tells the backward pass that the loss holds `weight` times that sum.
-double add_router_loss(Decoder::Record& record, double weight);
+// Returns the sum over the rows, as fp32 [1, 1]. Also tells the backward pass that the loss holds `weight` times that.
+Buffer add_router_loss(Device& device, Decoder::Record& record, double weight);
 
 }  // namespace preftune

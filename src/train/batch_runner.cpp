@@ -27,6 +27,7 @@ struct BatchRunner::Pass {
   Decoder::Record trunk;
   Head::Record tokens;
   ScalarHead::Record scalars;
+  std::vector<float> router_loss;  // Its sum over the rows, or nothing.
   std::vector<float> logprob_gradients;
   std::vector<float> scalar_gradients;
 };
@@ -39,8 +40,8 @@ BatchRunner::BatchRunner(const Place& place, const JobSettings& settings, Loaded
       router_loss_(router_loss_coefficient(settings, model.blueprint.config)) {}
 
 // A rank with no rows that must join the others' collectives runs a stand-in, whose gradients stay zero.
-BatchRunner::Pass BatchRunner::forward(const Batch& rows, const Reading& reading, const Dropout& dropout,
-                                       Keep keep) const {
+BatchRunner::Pass BatchRunner::forward(const Batch& rows, const Reading& reading, const Dropout& dropout, Keep keep,
+                                       std::optional<double> router_weight) const {
   Decoder& decoder = model_.decoder;
   Row stand_in{{0}, {{0}}};
   Pass pass = [&] {
@@ -51,9 +52,14 @@ BatchRunner::Pass BatchRunner::forward(const Batch& rows, const Reading& reading
   }();
   const Timers::Phase phase = place_.device.phase("head");
   const Targets& targets = pass.packed.targets();
+  Readback readback(place_.device);
+  if (router_weight && router_loss_ != 0 && !rows.empty())
+    readback.ask(add_router_loss(place_.device, pass.trunk, *router_weight * router_loss_), pass.router_loss);
+  if (reading.scalars) decoder.scalar_head().forward(pass.trunk.hidden(), targets.sources, readback, pass.scalars);
   if (reading.tokens)
-    pass.tokens = decoder.head().forward(pass.trunk.hidden(), targets, place_.layout.logit_chunk, reading.temperature);
-  if (reading.scalars) pass.scalars = decoder.scalar_head().forward(pass.trunk.hidden(), targets.sources);
+    pass.tokens =
+        decoder.head().forward(pass.trunk.hidden(), targets, place_.layout.logit_chunk, readback, reading.temperature);
+  readback.finish();
   pass.logprob_gradients.resize(pass.tokens.logprobs.size());
   pass.scalar_gradients.resize(pass.scalars.scalars.size());
   return pass;
@@ -70,9 +76,8 @@ void BatchRunner::add_loss(Pass& pass, const Objective& objective, const Batch& 
   }
   for (float& gradient : pass.logprob_gradients) gradient *= static_cast<float>(loss_scale);
   for (float& gradient : pass.scalar_gradients) gradient *= static_cast<float>(loss_scale);
-  if (router_loss_ == 0 || rows.empty() || !has_values(place_.device.backend())) return;
-  const double row_weight = 1 / static_cast<double>(batch_rows);
-  const double share = row_weight * add_router_loss(pass.trunk, loss_scale * router_loss_ * row_weight);
+  if (pass.router_loss.empty()) return;
+  const double share = pass.router_loss.front() / static_cast<double>(batch_rows);
   metrics["aux_loss"] += share;
   metrics["loss"] += router_loss_ * share;
 }
@@ -144,7 +149,8 @@ Metrics BatchRunner::train(Objective& objective, const Batch& batch, const Dropo
   std::vector<Batch> micro_batches = my_micro_batches(batch, train_rows_);
   if (!model_.parameters.scatters_gradients()) std::erase(micro_batches, Batch{});
   for (const Batch& rows : micro_batches) {
-    Pass pass = forward(rows, objective.reading(), dropout, kept_under(place_.layout.recompute));
+    Pass pass = forward(rows, objective.reading(), dropout, kept_under(place_.layout.recompute),
+                        loss_scale / static_cast<double>(batch.size()));
     add_loss(pass, objective, rows, batch.size(), loss_scale, metrics);
     sum.begin_micro_batch(&rows == &micro_batches.back());
     backward(std::move(pass), sum);
@@ -165,7 +171,7 @@ Metrics BatchRunner::evaluate(Objective& objective, const Batch& rows) const {
   preview(objective, rows);
   Metrics metrics = prepare(objective, rows);
   in_rounds(rows, eval_rows_, "evaluation", [&](const Batch& micro_batch) {
-    Pass pass = forward(micro_batch, objective.reading(), {}, Keep::kOutputOnly);
+    Pass pass = forward(micro_batch, objective.reading(), {}, Keep::kOutputOnly, 0);
     add_loss(pass, objective, micro_batch, rows.size(), 1, metrics);
   });
   add_up(metrics);

@@ -44,7 +44,9 @@ class BatchRunner {
  private:
   struct Pass;
 
-  Pass forward(const Batch& rows, const Reading& reading, const Dropout& dropout, Keep keep) const;
+  // With `router_weight` it also computes the balancing loss, where each row's counts that much times its coefficient.
+  Pass forward(const Batch& rows, const Reading& reading, const Dropout& dropout, Keep keep,
+               std::optional<double> router_weight = {}) const;
   void add_loss(Pass& pass, const Objective& objective, const Batch& rows, size_t batch_rows, double loss_scale,
                 Metrics& metrics) const;
   void backward(Pass pass, GradientSum& sum) const;

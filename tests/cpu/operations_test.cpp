@@ -4,6 +4,7 @@
 #include <hwy/targets.h>
 
 #include <cmath>
+#include <cstdlib>
 #include <numeric>
 #include <set>
 
@@ -192,9 +193,24 @@ TEST(Operations, BackwardPassesMatchFiniteDifferences) {
       const op::GroupNormForward forward{like(op->in), op->in, op->weight, {}, op->epsilon, op->kind};
       expect_slopes(*backend, forward, forward.out, operation, op->out_gradient,
                     {{op->in, op->in_gradient}, {op->weight, op->weight_gradient, true}});
+    } else if (const auto* op = std::get_if<op::RouteBackward>(&operation)) {
+      const op::Routing& routing = op->routing;
+      const op::Route forward{routing, like(routing.probabilities)};
+      for (int64_t i = 0; i < forward.logits.size(); ++i) {
+        const auto [row, col] = std::div(i, forward.logits.cols);
+        set(forward.logits, row, col, std::log(get(routing.probabilities, row, col)));
+      }
+      // A step may change a token's picks, unless it picks all. The probabilities do not depend on them.
+      const std::vector<Variable> logits{{forward.logits, op->logit_gradients}};
+      if (!op->probability_gradients.empty()) {
+        backend->run(op::Zero{op->weight_gradients});
+        expect_slopes(*backend, forward, routing.probabilities, operation, op->probability_gradients, logits);
+      } else if (routing.picks.cols == forward.logits.cols) {
+        expect_slopes(*backend, forward, routing.weights, operation, op->weight_gradients, logits);
+      }
     }
   }
-  EXPECT_EQ(kinds.size(), 4);
+  EXPECT_EQ(kinds.size(), 5);
 }
 
 TEST(Operations, SoftCappedLogitGradientMatchesFiniteDifferences) {

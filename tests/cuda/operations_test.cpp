@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 #include <string>
 #include <vector>
@@ -65,6 +66,26 @@ TEST_P(CudaOperation, RepeatsBitForBit) {
   for (size_t i = cases.size(); i-- > 0;) EXPECT_TRUE(run_case(cases[i], *gpu) == first[i]) << cases[i].name;
 }
 
+// An overflow in fp16 gives such logits. The step is done again, but must not leave its memory meanwhile.
+TEST(CudaOperations, LogitsThatAreNotFiniteAreRoutedAsByThePlainLoop) {
+  const auto usual = std::ranges::find(all_cases(), "route/fp32/37x2_of_8", &Case::name);
+  ASSERT_NE(usual, all_cases().end());
+  Case c = *usual;
+  c.prepare = [&](Operands& operands) {
+    auto route = std::get<op::Route>(usual->prepare(operands));
+    route.logits = operands.updated("spoilt", {kFp32, 37, 8}, Accuracy::kScratch, [](float draw) {
+      return draw < 0.3F ? NAN : draw < 0.8F ? -INFINITY : draw < 1.5F ? draw : INFINITY;
+    });
+    return route;
+  };
+  Result expected = run_plain(c);
+  for (Output& output : expected) {
+    if (output.dtype == kFp32) output.accuracy = Accuracy::kScratch;
+  }
+  EXPECT_EQ(compare(run_case(c, *module_under_test().open(0)), expected), "");
+  EXPECT_EQ(compare(run_case(c, *make_cpu_backend(1)), expected), "");
+}
+
 // Three steps of three operations: one that is held back, one that is captured, and one that is replayed.
 TEST(CudaOperations, GiveTheSameBitsWhenTheyRecur) {
   const auto gpu = module_under_test().open(0);
@@ -83,7 +104,8 @@ TEST(CudaOperations, GiveTheSameBitsWhenTheyRecur) {
         "dequantize/fp16/5x7_double", "add_bias/fp16/5x7", "gather_rows/fp16/5x7", "scatter_add_rows/fp16/5x7",
         "norm_forward/fp16/5x7_in_place", "group_norm_forward/fp16/1x7_by7", "rotary/fp16/d24_first6",
         "activation_forward/fp16/5x7_fused", "matmul/fp16/nn_add_64x64x64", "quantised_matmul/fp16/half_blocks_double",
-        "attention_forward/fp16/decode_d16_long_window"}) {
+        "attention_forward/fp16/decode_d16_long_window", "route/fp32/37x2_of_8", "sum_slots/fp16/37x2_of_8_weighted",
+        "grouped_matmul/fp16/nt_some_groups", "quantised_matmul/fp16/rows_3_to_22"}) {
     const auto c = std::ranges::find(all_cases(), name, &Case::name);
     ASSERT_NE(c, all_cases().end()) << name;
     EXPECT_TRUE(repeat(*c, true) == repeat(*c, false)) << name;

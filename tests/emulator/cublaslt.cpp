@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "emulator/counts.h"
 #include "emulator/runtime.h"
 #include "tensor/tensor.h"
 
@@ -23,6 +24,7 @@ namespace {
 
 // Of the workspace, which a product may overwrite.
 constexpr size_t kSpoiltBytes = 4096;
+constexpr int64_t kLongSum = 4096;
 
 // The header's handles point to opaque blocks of bytes. Here they point to these.
 struct Description {
@@ -33,7 +35,7 @@ struct Preference {
   uint64_t workspace_bytes = 0;
   uint32_t reduction_schemes = CUBLASLT_REDUCTION_SCHEME_MASK;
   std::array<uint32_t, 4> alignments{256, 256, 256, 256};
-  uint32_t unused = 0;  // In place of padding, so that equal algorithms have equal bytes.
+  uint32_t inner_multiple = 1;  // Of an algorithm: one that is chosen for a long, even sum may take no odd one.
 };
 
 // The choice that the heuristic makes is as demanding as the preference allows.
@@ -211,7 +213,9 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*lightHandle*/, 
                                               int* returnAlgoCount) {
   const Product product{own<Description>(operationDesc), own<Layout>(Adesc), own<Layout>(Bdesc), own<Layout>(Cdesc),
                         own<Layout>(Ddesc)};
-  const auto& algorithm = own<Preference>(preference);
+  ++counts().heuristic_queries;
+  Algorithm algorithm = own<Preference>(preference);
+  if (product.inner() >= kLongSum && product.inner() % 2 == 0) algorithm.inner_multiple = 2;
   if (const cublasStatus_t status = product.check(); status != CUBLAS_STATUS_SUCCESS) return status;
   if (requestedAlgoCount < 1) return invalid("at least one algorithm must be asked for");
   if (product.d.dtype != DType::kFp32 && (algorithm.reduction_schemes & ~CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE) != 0) {
@@ -232,6 +236,20 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*lightHandle*/, 
   return CUBLAS_STATUS_SUCCESS;
 }
 
+cublasStatus_t cublasLtMatmulAlgoCheck(cublasLtHandle_t /*lightHandle*/, cublasLtMatmulDesc_t operationDesc,
+                                       cublasLtMatrixLayout_t Adesc, cublasLtMatrixLayout_t Bdesc,
+                                       cublasLtMatrixLayout_t Cdesc, cublasLtMatrixLayout_t Ddesc,
+                                       const cublasLtMatmulAlgo_t* algo, cublasLtMatmulHeuristicResult_t* result) {
+  const Product product{own<Description>(operationDesc), own<Layout>(Adesc), own<Layout>(Bdesc), own<Layout>(Cdesc),
+                        own<Layout>(Ddesc)};
+  if (const cublasStatus_t status = product.check(); status != CUBLAS_STATUS_SUCCESS) return status;
+  const auto& algorithm = own<const Algorithm>(algo);
+  if (product.inner() % algorithm.inner_multiple != 0) return CUBLAS_STATUS_NOT_SUPPORTED;
+  result->workspaceSize = algorithm.workspace_bytes;
+  result->state = CUBLAS_STATUS_SUCCESS;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
 cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t computeDesc, const void* alpha,
                               const void* A, cublasLtMatrixLayout_t Adesc, const void* B, cublasLtMatrixLayout_t Bdesc,
                               const void* beta, const void* C, cublasLtMatrixLayout_t Cdesc, void* D,
@@ -249,6 +267,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t
   if (const cublasStatus_t status = product.check(); status != CUBLAS_STATUS_SUCCESS) return status;
 
   if (product.a.dtype == DType::kBf16 && compute_capability() < 80) return CUBLAS_STATUS_ARCH_MISMATCH;
+  if (product.inner() % algorithm.inner_multiple != 0) return invalid("the algorithm must take these extents");
   if (overlap(product.d, product.a) || overlap(product.d, product.b)) return invalid("D must not overlap A or B");
 
   const std::array matrices{product.a, product.b, product.c, product.d};
@@ -268,6 +287,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t
     return CUBLAS_STATUS_EXECUTION_FAILED;
   }
   lightHandle->loaded.insert(kernel);
+  count_launch();
   enqueue(stream, [=, alpha = *static_cast<const float*>(alpha), beta = *static_cast<const float*>(beta)] {
     if (workspaceSizeInBytes > 0) std::memset(workspace, 0xFF, std::min(workspaceSizeInBytes, kSpoiltBytes));
     multiply(product, planted_fault() == Fault::kProduct ? 2 * alpha : alpha, beta);

@@ -45,6 +45,12 @@ cudaError_t launch(void (*kernel)(Params...), dim3 grid, dim3 block, size_t shar
   }(std::forward<Args>(args)...);
 }
 
+template <int kBytes>
+void note_shared_bytes() {
+  if (emulator::shared_memory().size() != kBytes)
+    emulator::kernel_fault("the launch has other shared memory than the kernel says");
+}
+
 inline void* dynamic_shared_memory() { return emulator::shared_memory().data(); }
 
 inline bool is_turing() { return emulator::grid_compute_capability() < 80; }

@@ -7,6 +7,7 @@
 #include <bit>
 #include <cstring>
 
+#include "emulator/counts.h"
 #include "emulator/fragments.h"
 
 namespace preftune::emulator {
@@ -38,6 +39,7 @@ uint16_t element(const uint32_t* registers, int i) { return static_cast<uint16_t
 
 template <int kDepth, class Widen>
 void multiply(const LaneOperands& lanes) {
+  ++counts().mma_instructions;
   const Widen widen;
   float a[16][kDepth];
   float b[kDepth][8];

@@ -15,6 +15,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "emulator/counts.h"
 #include "emulator/exchange.h"
 #include "emulator/memory.h"
 #include "emulator/runtime.h"
@@ -180,6 +181,7 @@ struct ncclComm {
     }
 
     ++collectives_started;
+    ++counts().collectives;
     const bool fails = has_fault(fmt::format("error={}", collectives_started));
     if (fails) polls_until_error = kPollsUntilError;
     if (fails || has_fault(fmt::format("stall={}", collectives_started))) {

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <vector>
 
+#include "emulator/counts.h"
 #include "emulator/memory.h"
 #include "emulator/runtime.h"
 
@@ -11,6 +12,7 @@ using namespace preftune::emulator;
 
 cudaError_t cudaMalloc(void** devPtr, size_t size) {
   if (const cudaError_t status = check_blocking_call(); status != cudaSuccess) return status;
+  ++counts().allocations;
   *devPtr = size == 0 ? nullptr : allocate_device(size);
   return size == 0 || *devPtr != nullptr ? cudaSuccess : refuse("the device is full", cudaErrorMemoryAllocation);
 }
@@ -24,6 +26,7 @@ cudaError_t cudaFree(void* devPtr) {
 
 cudaError_t cudaMallocHost(void** ptr, size_t size) {
   if (const cudaError_t status = check_blocking_call(); status != cudaSuccess) return status;
+  ++counts().allocations;
   *ptr = size == 0 ? nullptr : allocate_pinned(size);
   return size == 0 || *ptr != nullptr ? cudaSuccess : refuse("the host is full", cudaErrorMemoryAllocation);
 }
@@ -47,6 +50,7 @@ cudaError_t cudaMemsetAsync(void* devPtr, int value, size_t count, cudaStream_t 
   if (!is_device_range(devPtr, count) && !is_pinned_range(devPtr, count)) {
     return refuse("cudaMemsetAsync must stay inside one allocation");
   }
+  count_launch();
   enqueue(stream, [=] { std::memset(devPtr, value, count); });
   return cudaSuccess;
 }
@@ -77,14 +81,15 @@ cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t count, cudaMemcpy
   // Pageable memory is read, or written, before the call returns. Pinned memory is touched when the copy runs.
   const bool pageable = (from_host && !is_pinned_range(src, count)) || (to_host && !is_pinned_range(dst, count));
   if (pageable && capturing()) return refuse_in_capture();
+  if (from_host) counts().uploaded_bytes += static_cast<int64_t>(count);
+  if (to_host) counts().downloaded_bytes += static_cast<int64_t>(count);
   if (pageable && from_host) {
     enqueue(stream,
             [dst, staged = std::vector(source, source + count)] { std::memcpy(dst, staged.data(), staged.size()); });
     return cudaSuccess;
   }
   enqueue(stream, [=] { std::memcpy(dst, src, count); });
-  if (pageable) drain(stream);
-  return cudaSuccess;
+  return pageable ? cudaStreamSynchronize(stream) : cudaSuccess;
 }
 
 cudaError_t cudaMemcpy2DAsync(void* dst, size_t dpitch, const void* src, size_t spitch, size_t width, size_t height,
@@ -102,6 +107,6 @@ cudaError_t cudaMemcpy2DAsync(void* dst, size_t dpitch, const void* src, size_t 
 
 cudaError_t cudaMemcpy(void* dst, const void* src, size_t count, cudaMemcpyKind kind) {
   const cudaError_t status = cudaMemcpyAsync(dst, src, count, kind, nullptr);
-  drain(nullptr);
+  cudaStreamSynchronize(nullptr);
   return status;
 }

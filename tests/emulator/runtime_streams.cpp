@@ -10,6 +10,7 @@
 
 #include "base/error.h"
 #include "base/timer.h"
+#include "emulator/counts.h"
 #include "emulator/memory.h"
 #include "emulator/runtime.h"
 #include "emulator/stall.h"
@@ -104,6 +105,14 @@ const std::shared_ptr<CUstream_st>& live(cudaStream_t stream) {
   return streams.at(stream);
 }
 
+// A wait lasts from the first question about unfinished work until that work is done, whatever is asked meanwhile.
+void count_wait(const std::shared_ptr<CUstream_st>& stream, uint64_t position) {
+  static CUevent_st awaited;
+  if (stream->started >= position || (awaited.stream && awaited.stream->started < awaited.position)) return;
+  awaited = {stream, position};
+  ++(position == stream->end() ? counts().waits : counts().pauses);
+}
+
 CUevent_st& live(cudaEvent_t event) {
   require(events.contains(event), "the event is alive");
   return *event;
@@ -170,11 +179,13 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
   if (capturing()) return refuse_in_capture();
+  count_wait(live(stream), live(stream)->end());
   return live(stream)->poll(live(stream)->end());
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   if (capturing()) return refuse_in_capture();
+  count_wait(live(stream), live(stream)->end());
   drain(stream);
   return cudaSuccess;
 }
@@ -182,7 +193,10 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 cudaError_t cudaDeviceSynchronize() {
   if (capturing()) return refuse_in_capture();
   expect_device_chosen();
-  for (const auto& [handle, stream] : streams) stream->run_until(stream->end());
+  for (const auto& [handle, stream] : streams) {
+    count_wait(stream, stream->end());
+    stream->run_until(stream->end());
+  }
   std::erase_if(streams, [](const auto& entry) { return entry.second->destroyed; });
   return cudaSuccess;
 }
@@ -225,7 +239,10 @@ cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t end) 
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   if (capturing()) return refuse_in_capture();
-  return live(event).stream ? event->stream->poll(event->position) : cudaSuccess;
+  if (!live(event).stream) return cudaSuccess;
+  // The timers ask after their events once in passing, and never wait for them.
+  if (!event->time) count_wait(event->stream, event->position);
+  return event->stream->poll(event->position);
 }
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
@@ -265,6 +282,7 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t graphExec, cudaStream_t stream) {
   if (capturing()) return refuse_in_capture();
   if (!executables.contains(graphExec)) return refuse("the executable graph is not alive");
   ++launch_counts.graphs;
+  count_launch();
   live(stream)->queue.emplace_back([graph = graphExec->graph] {
     for (const std::function<void()>& work : graph->work) work();
   });

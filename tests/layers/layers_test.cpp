@@ -48,7 +48,8 @@ std::vector<float> run_head(const World& world, int64_t chunk) {
   random.read({"hidden", {kTokens, kHidden}}, {{0, kTokens}, {0, kHidden}}, hidden);
 
   const Targets targets{{0, 1, 1, 3, 4, 5, 7, 8}, {36, 0, 5, 5, 20, 1, 2, 30}};
-  Head::Record record = head.forward(hidden, targets, chunk);
+  Readback readback(device);
+  Head::Record record = head.forward(hidden, targets, chunk, readback);
   std::vector<float> results = record.logprobs;
   const Buffer gradient = device.zeros(DType::kFp32, kTokens, kHidden);
   head.backward(std::move(record), targets, std::vector<float>{1, -2, 3, 1, 0, 2, -1, 4}, gradient);

@@ -1,0 +1,69 @@
+"""What a training step asks of a GPU, as the emulator counts it in each phase."""
+
+import pytest
+
+from harness import MODELS, RECIPE, command, execute, read_lines
+from test_online import recipe
+from unlike_ranks import ON_GPUS, needs_emulator
+
+pytestmark = needs_emulator
+SHORT = {"max_length": 48, "global_batch_size": 4, "per_device_train_batch_size": 1, "save_strategy": "no"}
+LORA = {"use_peft": True, "lora_r": 8, "lora_target_modules": "all-linear"}
+QLORA = LORA | {"load_in_4bit": True}
+EXPERTS = {"model_name_or_path": MODELS / "mixtral"}
+
+
+def count(folder, **options):
+    """For each rank and step, the ranges that ended in it. The step's own comes last."""
+    folder.mkdir(exist_ok=True)
+    words = command("train", output_dir=folder / "output", **RECIPE | ON_GPUS | options)
+    execute(["env", f"PREFTUNE_EMULATOR_COUNTS={folder}", *words])
+    ranks = []
+    for file in sorted(folder.glob("*.jsonl")):
+        steps = [[]]
+        for line in read_lines(file):
+            if line["range"].startswith("step"):
+                steps[-1].append(line)
+            if line["range"] == "step":
+                steps.append([])
+        ranks.append(steps[:-1])
+    return ranks
+
+
+def of(step, name, key):
+    return [line[key] for line in step if line["range"] == name]
+
+
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        ("1x1", {"precision": "bf16"}),
+        ("1x1", LORA | {"lora_dropout": 0.1, "disable_dropout": False}),
+        ("1x1", QLORA | {"objective": "reward"}),
+        ("1x1", EXPERTS | {"router_aux_loss_coef": 0.1, "gradient_checkpointing": True}),
+        ("2x1", QLORA | {"zero_stage": 3}),
+        ("2x2", EXPERTS | {"router_aux_loss_coef": 0.1, "zero_stage": 2}),
+        ("1x2", EXPERTS | QLORA),
+    ],
+)
+def test_a_steady_step_waits_once_a_micro_batch_and_neither_allocates_nor_chooses_algorithms(tmp_path, layout, options):
+    ranks = count(tmp_path, layout=layout, **SHORT | options)
+    data, tensor = map(int, layout.split("x"))
+    assert len(ranks) == data * tensor
+    for first, *steady in ranks:
+        assert first[-1]["heuristic_queries"] > 0
+        sizes = [of(step, "step/forward", "uploaded_bytes") for step in steady]
+        assert {size for step in sizes for size in step} - set(of(first, "step/forward", "uploaded_bytes"))
+        for step in steady:
+            passes = len(of(step, "step/forward", "waits"))
+            assert of(step, "step/forward", "waits") == of(step, "step/backward", "waits") == [0] * passes
+            assert of(step, "step/head", "waits") == [1] * passes
+            assert step[-1]["waits"] == passes + 1  # The last is for the gradient's norm.
+            assert step[-1]["allocations"] == step[-1]["heuristic_queries"] == 0
+            assert (step[-1]["collectives"] > 0) == (len(ranks) > 1)
+
+
+def test_log_probabilities_and_values_come_in_one_wait(tmp_path):
+    ((_, step),) = count(tmp_path, **recipe("ppo", max_steps=2, eval_samples=0))
+    waits = [line["waits"] for line in step if line["range"].endswith("/head") and "backward" not in line["range"]]
+    assert set(waits) == {1}

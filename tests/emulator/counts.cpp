@@ -1,0 +1,73 @@
+#include "emulator/counts.h"
+
+#include <fmt/format.h>
+#include <nvtx3/nvToolsExt.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstdlib>
+#include <fstream>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/error.h"
+#include "emulator/runtime.h"
+
+namespace preftune::emulator {
+namespace {
+
+struct OpenRange {
+  std::string name;
+  Counts before;
+};
+std::vector<OpenRange> open_ranges;
+
+// Without mma_instructions, since a kernel may run long after the range that launched it.
+constexpr std::array<std::pair<const char*, int64_t Counts::*>, 8> kReportedCounts{{
+    {"launches", &Counts::launches},
+    {"collectives", &Counts::collectives},
+    {"heuristic_queries", &Counts::heuristic_queries},
+    {"allocations", &Counts::allocations},
+    {"waits", &Counts::waits},
+    {"pauses", &Counts::pauses},
+    {"uploaded_bytes", &Counts::uploaded_bytes},
+    {"downloaded_bytes", &Counts::downloaded_bytes},
+}};
+
+void report_range(const OpenRange& range) {
+  static const char* const kFolder = std::getenv("PREFTUNE_EMULATOR_COUNTS");
+  if (kFolder == nullptr) return;
+  static std::ofstream file(fmt::format("{}/{}.jsonl", kFolder, getpid()));
+  file << R"({"range": ")" << range.name << '"';
+  for (const auto& [name, count] : kReportedCounts)
+    file << fmt::format(R"(, "{}": {})", name, counts().*count - range.before.*count);
+  if (!(file << "}\n" << std::flush)) throw Error("PREFTUNE_EMULATOR_COUNTS: cannot write in {}", kFolder);
+}
+
+}  // namespace
+
+Counts& counts() {
+  static Counts all;
+  return all;
+}
+
+void count_launch() {
+  if (!capturing()) ++counts().launches;
+}
+
+}  // namespace preftune::emulator
+
+using namespace preftune::emulator;
+
+int nvtxRangePushA(const char* message) {
+  open_ranges.push_back({message, counts()});
+  return static_cast<int>(open_ranges.size()) - 1;
+}
+
+int nvtxRangePop() {
+  preftune::require(!open_ranges.empty(), "a range ends after it has begun");
+  report_range(open_ranges.back());
+  open_ranges.pop_back();
+  return static_cast<int>(open_ranges.size());
+}
