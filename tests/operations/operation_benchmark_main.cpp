@@ -1,4 +1,4 @@
-// Times each operation of a training step and of a decode step, on a CPU or a GPU.
+// Times each operation of a training step and of a decode step, on a CPU or a GPU, beside its limit.
 #include <boost/program_options.hpp>
 #include <ctime>
 #include <iostream>
@@ -31,28 +31,75 @@ std::unique_ptr<Backend> open_device(const po::variables_map& given) {
 
 double cpu_seconds() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC; }
 
-// The best of several rounds. A round is long enough to hide the cost of waiting for a GPU.
-double seconds_per_run(Backend& backend, const Operation& operation, double (*clock)()) {
-  constexpr double kRoundSeconds = 0.002;
-  constexpr double kTotalSeconds = 0.25;
-  const auto time_round = [&](int runs) {
-    const double start = clock();
-    for (int i = 0; i < runs; ++i) run(backend, operation);
-    backend.synchronize();
-    return std::max(clock() - start, 1e-6) / runs;
-  };
-  time_round(1);
-  double best = time_round(1);
-  const Stopwatch total;
-  for (int round = 0; round < 2 || total.seconds() < kTotalSeconds; ++round) {
-    best = std::min(best, time_round(1 + static_cast<int>(kRoundSeconds / best)));
+struct Timer {
+  // The best of several rounds. A round is long enough to hide the cost of waiting for a GPU.
+  double seconds_per_run(const Timing& timing) const {
+    constexpr double kRoundSeconds = 0.002;
+    Operands operands(backend, timing.c.layout);
+    const Operation operation = timing.c.prepare(operands);
+    const auto time_round = [&](int runs) {
+      const double start = clock();
+      for (int i = 0; i < runs; ++i) run(backend, operation);
+      backend.synchronize();
+      return std::max(clock() - start, 1e-6) / runs;
+    };
+    time_round(1);
+    double best = time_round(1);
+    const Stopwatch total;
+    for (int round = 0; seconds > 0 && (round < 2 || total.seconds() < seconds); ++round) {
+      best = std::min(best, time_round(1 + static_cast<int>(kRoundSeconds / best)));
+    }
+    return best;
   }
-  return best;
+
+  Backend& backend;
+  double (*clock)();
+  double seconds;
+};
+
+// The best that the device has been seen to do in a second.
+struct Rates {
+  double limit_of(const Timing& timing) const { return std::max(timing.flops / flops, timing.bytes / bytes); }
+  const char* bound_of(const Timing& timing) const {
+    return timing.flops / flops > timing.bytes / bytes ? "products" : "memory";
+  }
+
+  double flops = 0;
+  double bytes = 0;
+};
+
+Rates measure_rates(const Timer& timer, ModelSize size, DType dtype) {
+  Rates rates;
+  for (const Timing& probe : rate_probes(size, dtype)) {
+    const double seconds = timer.seconds_per_run(probe);
+    rates = {std::max(rates.flops, probe.flops / seconds),
+             std::max(rates.bytes, probe.flops > 0 ? 0 : probe.bytes / seconds)};
+  }
+  return rates;
+}
+
+ModelSize size_named(const std::string& name) {
+  if (name == "tiny") return ModelSize::kTiny;
+  if (name == "small") return ModelSize::kSmall;
+  if (name == "large") return ModelSize::kLarge;
+  throw InputError("--shape is \"{}\". Use tiny, small or large.", name);
+}
+
+std::string json_line(const Timing& timing, double seconds, const Rates& rates) {
+  return fmt::format(R"({{"name":"{}","seconds":{},"limit_seconds":{},"bound":"{}","flops":{},"bytes":{},"sizes":{}}})",
+                     timing.c.name, seconds, rates.limit_of(timing), rates.bound_of(timing), timing.flops, timing.bytes,
+                     timing.sizes);
+}
+
+std::string table_line(const Timing& timing, double seconds, const Rates& rates) {
+  const double limit = rates.limit_of(timing);
+  return fmt::format("{:<44}{:>10.3f}{:>10}{:>9.1f}{:>10.3f}{:>9.0f}%  {}", timing.c.name, seconds * 1e3,
+                     timing.flops > 0 ? fmt::format("{:.0f}", timing.flops / seconds / 1e9) : "-",
+                     timing.bytes / seconds / 1e9, limit * 1e3, 100 * limit / seconds, rates.bound_of(timing));
 }
 
 void benchmark(const po::variables_map& given) {
-  const auto shape = given["shape"].as<std::string>();
-  if (shape != "small" && shape != "large") throw InputError("--shape is \"{}\". Use small or large.", shape);
+  const ModelSize size = size_named(given["shape"].as<std::string>());
   const DType dtype = dtype_named(given["precision"].as<std::string>());
   const bool cpu_time = given.contains("cpu-time");
   if (cpu_time && (given["device"].as<std::string>() != "cpu" || given["threads"].as<int>() != 1)) {
@@ -63,23 +110,30 @@ void benchmark(const po::variables_map& given) {
     throw InputError("{} cannot compute in {}. Use another --precision.", backend->info().name, name_of(dtype));
   }
   const auto filter = given["filter"].as<std::string>();
-  std::vector<Timing> timings = timing_cases(shape == "small" ? ModelSize::kSmall : ModelSize::kLarge, dtype);
+  std::vector<Timing> timings = timing_cases(size, dtype);
   std::erase_if(timings, [&](const Timing& timing) { return timing.c.name.find(filter) == std::string::npos; });
   if (timings.empty())
     throw InputError("No case has \"{}\" in its name. Leave the filter out to see them all.", filter);
 
+  const Timer timer{*backend, cpu_time ? cpu_seconds : now_seconds, given["seconds"].as<double>()};
   const double peak = backend->peak_flops(dtype);
-  std::cout << fmt::format("{}: peak {:.0f} GFLOP/s in {}\n", backend->info().name, peak / 1e9, name_of(dtype))
-            << fmt::format("{:<40}{:>10}{:>10}{:>9}{:>9}\n", "case", "ms", "GFLOP/s", "GB/s", "of peak");
-  for (const Timing& timing : timings) {
-    Operands operands(*backend, timing.c.layout);
-    const double seconds = seconds_per_run(*backend, timing.c.prepare(operands), cpu_time ? cpu_seconds : now_seconds);
-    const double rate = timing.flops / seconds;
-    std::cout << fmt::format("{:<40}{:>10.3f}{:>10}{:>9.1f}{:>9}\n", timing.c.name, seconds * 1e3,
-                             rate > 0 ? fmt::format("{:.0f}", rate / 1e9) : "-", timing.bytes / seconds / 1e9,
-                             rate > 0 ? fmt::format("{:.0f}%", 100 * rate / peak) : "-")
-              << std::flush;
+  Rates rates = measure_rates(timer, size, dtype);
+  // A CPU's peak is measured too, and a GPU's is its data sheet's.
+  if (given["device"].as<std::string>() == "cpu") rates.flops = std::max(rates.flops, peak);
+  const bool as_json = given.contains("json");
+  if (as_json) {
+    std::cout << fmt::format(R"({{"device":{:?},"flops_per_second":{},"bytes_per_second":{}}})", backend->info().name,
+                             rates.flops, rates.bytes);
+  } else {
+    std::cout << fmt::format(
+                     "{}: peak {:.0f} GFLOP/s in {}. The limits are at {:.0f} GFLOP/s and {:.1f} GB/s, as measured\n",
+                     backend->info().name, peak / 1e9, name_of(dtype), rates.flops / 1e9, rates.bytes / 1e9)
+              << fmt::format("{:<44}{:>10}{:>10}{:>9}{:>10}{:>10}  bound by", "case", "ms", "GFLOP/s", "GB/s",
+                             "limit ms", "of limit");
   }
+  std::cout << '\n' << std::flush;
+  for (const Timing& timing : timings)
+    std::cout << (as_json ? json_line : table_line)(timing, timer.seconds_per_run(timing), rates) << '\n' << std::flush;
 }
 
 void run_command(int argc, char** argv) {
@@ -91,7 +145,9 @@ void run_command(int argc, char** argv) {
   add("precision", text("bf16"), "fp32, bf16 or fp16");
   add("threads", po::value<int>()->default_value(1), "threads of the CPU");
   add("cpu-time", "count one thread's CPU time, for a busy machine");
-  add("shape", text("small"), "small (SmolLM2-135M) or large (Llama-3-8B)");
+  add("shape", text("small"), "small (SmolLM2-135M), large (Llama-3-8B), or tiny to rehearse");
+  add("seconds", po::value<double>()->default_value(0.25), "how long to repeat each case");
+  add("json", "print a line of JSON for the device, and one for each case");
   // This program lies one folder deeper than preftune.
   const auto build = default_cuda_module().parent_path() / "../../..";
   add("module", text((build / "lib/preftune/cuda.so").lexically_normal()), "the CUDA module");

@@ -1,7 +1,8 @@
 #include "operations/timings.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
+#include <algorithm>
 #include <tuple>
 
 #include "cases/builders.h"
@@ -13,34 +14,109 @@ struct Model {
   int64_t hidden;
   int64_t intermediate;
   int64_t vocabulary;
-  int64_t head_tokens;  // In one chunk of logits.
-  AttentionShape attention;
+  int64_t head_tokens;                      // In one chunk of logits.
+  std::vector<std::vector<int32_t>> pairs;  // The lengths of a prompt and of its answers.
+  int32_t decode_keys;                      // In a prompt, and in each of its samples.
+  AttentionShape attention;                 // Without segments.
+  int64_t probe_side;
+  int64_t probe_values;
 };
 
 Model model_of(ModelSize size) {
+  if (size == ModelSize::kTiny) return {64, 128, 256, 8, {{5, 9, 6}}, 2, {.heads = 2, .group_size = 2}, 64, 1 << 12};
   if (size == ModelSize::kSmall) {
-    return {576,
-            1536,
-            49152,
-            256,
-            {.segments = packed_segments({{150, 420, 331}}), .heads = 9, .group_size = 3, .fused = true}};
+    return {576, 1536, 49152, 256, {{150, 420, 331}}, 150, {.heads = 9, .group_size = 3}, 1536, 1 << 26};
   }
-  return {4096,
-          14336,
-          128256,
-          1024,
-          {.segments = packed_segments({{1024, 1536, 1536}, {500, 2000, 1596}}),
-           .head_size = 128,
-           .heads = 32,
-           .group_size = 4,
-           .fused = true}};
+  const std::vector<std::vector<int32_t>> pairs{{1024, 1536, 1536}, {500, 2000, 1596}};
+  return {4096, 14336, 128256, 1024, pairs, 150, {.head_size = 128, .heads = 32, .group_size = 4}, 8192, 1 << 28};
+}
+
+struct Recipe {
+  Prepare prepare;
+  std::string sizes;
+};
+
+Timing timing_of(const char* operation, DType dtype, const std::string& label, Recipe recipe, double flops,
+                 int64_t bytes) {
+  const std::string name = fmt::format("{}/{}/{}", operation, name_of(dtype), label);
+  return {{name, dtype, Layout::kDense, std::move(recipe.prepare)},
+          flops,
+          static_cast<double>(bytes),
+          std::move(recipe.sizes)};
+}
+
+std::string sizes_of(Shape shape, const std::string& more = "") {
+  return fmt::format(R"({{"rows":{},"cols":{}{}{}}})", shape.rows, shape.cols, more.empty() ? "" : ",", more);
+}
+
+Timing product_timing(DType dtype, const std::string& label, Product p) {
+  const std::string sizes =
+      fmt::format(R"({{"m":{},"n":{},"k":{},"transpose_a":{},"transpose_b":{},"accumulate":{},"fp32_out":{}}})", p.m,
+                  p.n, p.k, p.transpose_a, p.transpose_b, p.accumulate, p.fp32_out);
+  const int64_t t = size_of(dtype);
+  return timing_of("matmul", dtype, label, {matmul(dtype, p), sizes}, 2.0 * p.m * p.n * p.k,
+                   (p.m + p.n) * p.k * t + p.m * p.n * (p.fp32_out ? 4 : t) * (p.accumulate ? 2 : 1));
+}
+
+// The three products of one projection in a mixture of experts, each of which has an equal share of the rows.
+std::vector<Timing> expert_timings(DType dtype, int32_t rows_each, int64_t n, int64_t k) {
+  constexpr int64_t kExperts = 8;
+  const int64_t rows = kExperts * rows_each;
+  const auto groups = [=](Operands& operands) {
+    std::vector<int32_t> offsets{0};
+    while (offsets.back() < rows) offsets.push_back(offsets.back() + rows_each);
+    return op::Groups{operands.integers("offsets", offsets)};
+  };
+  const auto weights = [=](Operands& operands, DType type) {
+    const Tensor all = operands.updated("weights", {type, kExperts * n, k});
+    std::vector<Tensor> parts(kExperts);
+    for (int64_t expert = 0; expert < kExperts; ++expert)
+      parts[expert] = all.slice_rows(split(all.rows, kExperts, expert));
+    return operands.keep(parts);
+  };
+  const auto product = [=](bool forward) -> Prepare {
+    return [=](Operands& operands) {
+      return op::GroupedMatmul{operands.output("out", {dtype, rows, forward ? n : k}),
+                               operands.input("in", {dtype, rows, forward ? k : n}), weights(operands, dtype),
+                               groups(operands), forward};
+    };
+  };
+  const Prepare gradient = [=](Operands& operands) {
+    return op::GroupedGradient{weights(operands, kFp32), operands.input("out_gradient", {dtype, rows, n}),
+                               operands.input("in", {dtype, rows, k}), groups(operands)};
+  };
+  const auto timing = [&](const char* operation, const char* label, Prepare prepare, int64_t weight_bytes) {
+    const std::string sizes =
+        fmt::format(R"({{"experts":{},"rows":{},"n":{},"k":{},"product":"{}"}})", kExperts, rows_each, n, k, label);
+    return timing_of(operation, dtype, label, {std::move(prepare), sizes}, 2.0 * rows * n * k,
+                     rows * (n + k) * size_of(dtype) + kExperts * n * k * weight_bytes);
+  };
+  return {timing("grouped_matmul", "forward", product(true), size_of(dtype)),
+          timing("grouped_matmul", "input_gradient", product(false), size_of(dtype)),
+          timing("grouped_gradient", "weight_gradient", gradient, 8)};
+}
+
+std::string attention_sizes(const AttentionShape& shape, const std::string& more) {
+  return fmt::format(R"({{"heads":{},"kv_heads":{},"head_size":{},{}}})", shape.heads, shape.heads / shape.group_size,
+                     shape.head_size, more);
 }
 
 }  // namespace
 
+std::vector<Timing> rate_probes(ModelSize size, DType dtype) {
+  const Model model = model_of(size);
+  const Shape values{kFp32, model.probe_values / 1024, 1024};
+  return {
+      product_timing(dtype, "square", {model.probe_side, model.probe_side, model.probe_side, false, true}),
+      timing_of("sum_squares", kFp32, "reading", {sum_squares(1, model.probe_values), "{}"}, 0, model.probe_values * 4),
+      timing_of("scale", kFp32, "rewriting", {scale(values, false, false, true), "{}"}, 0, model.probe_values * 8)};
+}
+
 std::vector<Timing> timing_cases(ModelSize size, DType dtype) {
   const Model model = model_of(size);
-  const AttentionShape& attention = model.attention;
+  AttentionShape attention = model.attention;
+  attention.segments = packed_segments(model.pairs);
+  attention.fused = true;
   int64_t tokens = 0;
   double scores = 0;
   for (const op::Segment& segment : attention.segments) {
@@ -52,13 +128,11 @@ std::vector<Timing> timing_cases(ModelSize size, DType dtype) {
   const int64_t t = size_of(dtype);
 
   std::vector<Timing> timings;
-  const auto add = [&](const char* operation, const std::string& label, Prepare prepare, double flops, int64_t bytes) {
-    const Case c{fmt::format("{}/{}/{}", operation, name_of(dtype), label), dtype, Layout::kDense, std::move(prepare)};
-    timings.push_back({c, flops, static_cast<double>(bytes)});
+  const auto add = [&](const char* operation, const std::string& label, Recipe recipe, double flops, int64_t bytes) {
+    timings.push_back(timing_of(operation, dtype, label, std::move(recipe), flops, bytes));
   };
   const auto add_product = [&](const std::string& label, Product p, Layout layout = Layout::kDense) {
-    add("matmul", label, matmul(dtype, p), 2.0 * p.m * p.n * p.k,
-        (p.m + p.n) * p.k * t + p.m * p.n * (p.fp32_out ? 4 : t) * (p.accumulate ? 2 : 1));
+    timings.push_back(product_timing(dtype, label, p));
     timings.back().c.layout = layout;
   };
 
@@ -84,8 +158,14 @@ std::vector<Timing> timing_cases(ModelSize size, DType dtype) {
     add_step("b_weight_gradient", {model.intermediate, rank, tokens, true, false, true, true});
     add_step("a_weight_gradient", {rank, model.hidden, tokens, true, false, true, true});
   }
-  add("attention_forward", "pairs", attention_forward(dtype, attention), 4 * scores * q, 2 * tokens * (q + kv) * t);
-  add("attention_backward", "pairs", attention_backward(dtype, attention), 10 * scores * q, 4 * tokens * (q + kv) * t);
+  // A token picks two experts of the eight.
+  std::ranges::move(expert_timings(dtype, static_cast<int32_t>(tokens / 4), model.intermediate, model.hidden),
+                    std::back_inserter(timings));
+  const std::string pairs = attention_sizes(attention, fmt::format(R"("pairs":{})", model.pairs));
+  add("attention_forward", "pairs", {attention_forward(dtype, attention), pairs}, 4 * scores * q,
+      2 * tokens * (q + kv) * t);
+  add("attention_backward", "pairs", {attention_backward(dtype, attention), pairs}, 8 * scores * q,
+      4 * tokens * (q + kv) * t);
 
   // Decoding. Only the head's weight is too large for a CPU's cache, as all of a model's weights are together.
   for (const int32_t rows : {1, 8, 16, 32}) {
@@ -94,58 +174,63 @@ std::vector<Timing> timing_cases(ModelSize size, DType dtype) {
   }
   for (const int32_t rows : {1, 8}) {
     const Product p{rows, 2 * model.intermediate, model.hidden};
-    add("quantised_matmul", fmt::format("decode_{}_rows", rows), quantised_matmul(dtype, p, {0, p.k}, true),
+    add("quantised_matmul", fmt::format("decode_{}_rows", rows), {quantised_matmul(dtype, p, {0, p.k}, true), "{}"},
         2.0 * p.m * p.n * p.k, p.n * p.k * 33 / 64 + p.m * (p.n + p.k) * t);
   }
   constexpr int32_t kSamples = 8;
-  constexpr int32_t kKeys = 150;  // In a prompt, and in each of its answers.
+  const int32_t keys = model.decode_keys;
   for (const int32_t prompts : {1, 4, 32}) {
-    AttentionShape step = attention;
-    step.segments = decode_segments(prompts, kSamples, kKeys, kKeys);
-    step.fused = false;
-    add("attention_forward", fmt::format("decode_{}_rows", prompts * kSamples), attention_forward(dtype, step),
-        8.0 * prompts * kSamples * kKeys * q, 2 * prompts * (kSamples + 1) * kKeys * kv * t);
+    AttentionShape step = model.attention;
+    step.segments = decode_segments(prompts, kSamples, keys, keys);
+    const std::string sizes =
+        attention_sizes(step, fmt::format(R"("rows":{},"keys":{})", prompts * kSamples, 2 * keys));
+    add("attention_forward", fmt::format("decode_{}_rows", prompts * kSamples), {attention_forward(dtype, step), sizes},
+        8.0 * prompts * kSamples * keys * q, 2 * prompts * (kSamples + 1) * keys * kv * t);
   }
 
+  // The rest only move memory: so many bytes for each element of their shape.
+  const auto add_pass = [&](const char* operation, const char* label, Shape shape, Prepare prepare, double bytes,
+                            const std::string& more = "") {
+    add(operation, label, {std::move(prepare), sizes_of(shape, more)}, 0,
+        static_cast<int64_t>(bytes * shape.rows * shape.cols));
+  };
   const Shape stream{dtype, tokens, model.hidden};
   const Shape inner{dtype, tokens, model.intermediate};
-  const int64_t in_stream = tokens * model.hidden;
-  const int64_t in_inner = tokens * model.intermediate;
-  const int64_t logits = model.head_tokens * model.vocabulary;
-  const int64_t weights = model.vocabulary * model.hidden;
-  const auto silu = op::Activation::kSilu;
-  add("copy", "from_fp32", copy(stream, DType::kFp32), 0, in_stream * (4 + t));
-  const Shape gate_up{dtype, 2 * model.intermediate, model.hidden};
-  const int64_t in_gate_up = gate_up.rows * gate_up.cols;
-  const int64_t dequantized = in_gate_up * t + in_gate_up / 2;
-  add("copy", "gate_up_from_bf16", copy(gate_up, DType::kBf16), 0, in_gate_up * (2 + t));
-  add("dequantize", "gate_up", dequantize(gate_up, {0, model.hidden}, false), 0, dequantized + in_gate_up / 16);
-  add("dequantize", "gate_up_double", dequantize(gate_up, {0, model.hidden}, true), 0, dequantized + in_gate_up / 64);
-  add("dequantize", "gate_up_odd_phases", dequantize(gate_up, {1, model.hidden + 1}, true), 0,
-      dequantized + in_gate_up / 64);
-  add("scale", "stream", scale(stream, true, true, false), 0, in_stream * 3 * t);
-  add("row_dots", "stream", row_dots(stream), 0, in_stream * 2 * t);
-  add("dropout", "stream", dropout(stream, 0.05F, 0, false, false), 0, in_stream * 2 * t);
-  add("add_bias", "stream", add_bias(stream), 0, in_stream * 2 * t);
-  add("sum_rows", "stream", sum_rows(stream), 0, in_stream * t);
-  add("gather_rows", "stream", gather_rows(stream, dtype, tokens, 1), 0, in_stream * 2 * t);
-  add("scatter_add_rows", "stream", scatter_add_rows(stream, DType::kFp32, model.vocabulary, 1), 0,
-      in_stream * (8 + t));
-  add("norm_forward", "stream", norm_forward(stream, true, false), 0, in_stream * (8 + 2 * t));
-  add("norm_backward", "stream", norm_backward(stream, true, false), 0, in_stream * (12 + 2 * t));
   const Shape queries{dtype, tokens, q};
-  add("group_norm_forward", "q", group_norm_forward(queries, attention.head_size, {}), 0, tokens * q * 2 * t);
-  add("group_norm_backward", "q", group_norm_backward(queries, attention.head_size, false, {}), 0, tokens * q * 3 * t);
-  add("rotary", "qk", rotary({dtype, tokens, q + kv}, attention.head_size, attention.head_size, false), 0,
-      tokens * (q + kv) * 2 * t);
-  add("activation_forward", "silu", activation_forward(inner, silu, 1, true), 0, in_inner * 3 * t);
-  add("activation_backward", "silu", activation_backward(inner, silu, 1, false), 0, in_inner * 5 * t);
-  add("logit_statistics", "chunk", logit_statistics(model.head_tokens, model.vocabulary), 0, logits * 4);
-  add("logit_gradient", "chunk", logit_gradient({dtype, model.head_tokens, model.vocabulary}, false), 0,
-      logits * (4 + t));
-  add("sum_squares", "embedding", sum_squares(1, weights), 0, weights * 4);
-  add("adamw", "embedding", adamw(dtype, weights, 1), 0, weights * (dtype == DType::kFp32 ? 32 : 34));
-  add("adamw8", "embedding", adamw8(dtype, weights), 0, weights * (dtype == DType::kFp32 ? 20 : 22));
+  const Shape rotated{dtype, tokens, q + kv};
+  const Shape gate_up{dtype, 2 * model.intermediate, model.hidden};
+  const Shape logits{dtype, model.head_tokens, model.vocabulary};
+  const Shape weights{kFp32, 1, model.vocabulary * model.hidden};
+  const int head = attention.head_size;
+  const std::string head_size = fmt::format(R"("head_size":{})", head);
+  const auto silu = op::Activation::kSilu;
+  add_pass("zero", "stream", stream, zero(stream), t);
+  add_pass("copy", "from_fp32", stream, copy(stream, kFp32), 4 + t, R"("source":"fp32")");
+  add_pass("copy", "gate_up_from_bf16", gate_up, copy(gate_up, DType::kBf16), 2 + t, R"("source":"bf16")");
+  add_pass("dequantize", "gate_up", gate_up, dequantize(gate_up, {0, model.hidden}, false), t + 0.5 + 4.0 / 64);
+  add_pass("dequantize", "gate_up_double", gate_up, dequantize(gate_up, {0, model.hidden}, true), t + 0.5 + 1.0 / 64);
+  add_pass("dequantize", "gate_up_odd_phases", gate_up, dequantize(gate_up, {1, model.hidden + 1}, true),
+           t + 0.5 + 1.0 / 64);
+  add_pass("scale", "stream", stream, scale(stream, true, true, false), 3 * t);
+  add_pass("row_dots", "stream", stream, row_dots(stream), 2 * t);
+  add_pass("dropout", "stream", stream, dropout(stream, 0.05F, 0, false, false), 2 * t);
+  add_pass("add_bias", "stream", stream, add_bias(stream), 2 * t);
+  add_pass("sum_rows", "stream", stream, sum_rows(stream), t);
+  add_pass("gather_rows", "stream", stream, gather_rows(stream, dtype, tokens, 1), 2 * t);
+  add_pass("scatter_add_rows", "stream", stream, scatter_add_rows(stream, kFp32, model.vocabulary, 1), 8 + t,
+           fmt::format(R"("out_rows":{})", model.vocabulary));
+  add_pass("norm_forward", "stream", stream, norm_forward(stream, true, false), 8 + 2 * t);
+  add_pass("norm_backward", "stream", stream, norm_backward(stream, true, false), 12 + 2 * t);
+  add_pass("group_norm_forward", "q", queries, group_norm_forward(queries, head, {}), 2 * t, head_size);
+  add_pass("group_norm_backward", "q", queries, group_norm_backward(queries, head, false, {}), 3 * t, head_size);
+  add_pass("rotary", "qk", rotated, rotary(rotated, head, head, false), 2 * t, head_size);
+  add_pass("activation_forward", "silu", inner, activation_forward(inner, silu, 1, true), 3 * t);
+  add_pass("activation_backward", "silu", inner, activation_backward(inner, silu, 1, false), 5 * t);
+  add_pass("logit_statistics", "chunk", logits, logit_statistics(logits.rows, logits.cols), 4);
+  add_pass("logit_gradient", "chunk", logits, logit_gradient(logits, false), 4 + t);
+  add_pass("sum_squares", "embedding", weights, sum_squares(1, weights.cols), 4);
+  add_pass("adamw", "embedding", weights, adamw(dtype, weights.cols, 1), dtype == kFp32 ? 32 : 34);
+  add_pass("adamw8", "embedding", weights, adamw8(dtype, weights.cols), dtype == kFp32 ? 20 : 22);
   return timings;
 }
 

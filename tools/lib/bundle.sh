@@ -11,8 +11,8 @@ pack_bundle() {
 
   strip=$("$prefix/bin/gcc" -print-prog-name=strip)
   mkdir -p "$bundle/runtime/lib"
-  cp -r --parents "$@" tools/gpu-check tools/lib/{common,bundle,mpi-settings}.sh inputs/llama-1b \
-    tests/conformance/{check,cases,data,models/llama} "$bundle"
+  cp -r --parents "$@" tools/{gpu-check,benchmark,operation-benchmark} tools/lib/*.{sh,py} \
+    inputs/{*/config.json,plain-chat.jinja} tests/conformance/{check,cases,data,models} "$bundle"
   cp tools/lib/bundle-env.sh "$bundle/build/env.sh"
   (cd "$prefix" && cp -rP --parents bin/{mpirun,prte,prted,prterun} lib/pmix share/{openmpi,pmix,prte} \
     etc/{openmpi,pmix,prte}* "$bundle/runtime")
