@@ -90,7 +90,7 @@ struct BackgroundWriter::Shared {
   }
 
   void write(const ShardOrder& order, const OnProgress& on_progress) {
-    const fs::path staging = staging_folder(order.folder);
+    const fs::path staging = begin_checkpoint(order.folder, order.id);
     ShardWriter shard(staging, order.rank, order.id, on_progress);
     order.fill(shard);
     const std::string own = shard.finish();

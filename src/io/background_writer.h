@@ -15,7 +15,7 @@
 namespace preftune {
 
 struct ShardOrder {
-  std::filesystem::path folder;  // The checkpoint's final name. It has been begun.
+  std::filesystem::path folder;  // The checkpoint's final name.
   std::string id;
   int rank = 0;
   int ranks = 1;

@@ -72,13 +72,12 @@ void add_shard(Manifest& manifest, const fs::path& staging, const std::string& e
 
 }  // namespace
 
-fs::path staging_folder(const fs::path& final_folder, const std::string& tag) {
-  return hidden_beside(final_folder, tag.empty() ? "partial" : tag + ".partial");
+fs::path staging_folder(const fs::path& final_folder, const std::string& checkpoint_id) {
+  return hidden_beside(final_folder, checkpoint_id + ".partial");
 }
 
-fs::path begin_checkpoint(const fs::path& final_folder, const std::string& tag) {
-  fs::path staging = staging_folder(final_folder, tag);
-  remove_path(staging);
+fs::path begin_checkpoint(const fs::path& final_folder, const std::string& checkpoint_id) {
+  fs::path staging = staging_folder(final_folder, checkpoint_id);
   make_folder(staging);
   return staging;
 }
@@ -97,10 +96,6 @@ struct ShardWriter::Shard {
 ShardWriter::ShardWriter(const fs::path& staging, int rank, const std::string& checkpoint_id, OnProgress on_progress)
     : on_progress_(std::move(on_progress)) {
   const fs::path path = staging / shard_file_name(rank);
-  if (!fs::is_directory(staging)) {
-    throw Error("{}: rank {} does not see this folder. Use an output_dir that all hosts share.", staging.string(),
-                rank);
-  }
   writing(path, [&] {
     shard_ = std::make_unique<Shard>(path, rank);
     shard_->file.set_attribute("/", "checkpoint_id", checkpoint_id);
@@ -144,8 +139,8 @@ std::string ShardWriter::finish() {
 }
 
 void commit_checkpoint(const fs::path& final_folder, const std::string& checkpoint_id, const CheckpointState& state,
-                       const std::vector<std::string>& shard_entries, const std::string& tag) {
-  const fs::path staging = staging_folder(final_folder, tag);
+                       const std::vector<std::string>& shard_entries) {
+  const fs::path staging = staging_folder(final_folder, checkpoint_id);
   Manifest manifest{checkpoint_id, state.step, state.save_dtype, state.notes};
   for (const std::string& entry : shard_entries) add_shard(manifest, staging, entry);
   if (const std::string tensor = manifest.first_badly_covered(); !tensor.empty()) {

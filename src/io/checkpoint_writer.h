@@ -1,5 +1,5 @@
-// Saving a checkpoint: the first rank begins it, every rank writes a shard, and the first rank commits it. The caller
-// puts a barrier between these stages. Any thread may do the work.
+// Saving a checkpoint: every rank begins it and writes a shard, and when all have, the first rank commits it. Any
+// thread may do the work. `checkpoint_id` is the same on all ranks, and different for every checkpoint.
 #pragma once
 
 #include <filesystem>
@@ -16,17 +16,16 @@ namespace preftune {
 // Long work on files calls this whenever it has made progress. It may throw, to end the work.
 using OnProgress = std::function<void()>;
 
-// The hidden folder, beside `final_folder`, in which the shards are written. All stages give the same `tag`, which
-// becomes part of its name.
-std::filesystem::path staging_folder(const std::filesystem::path& final_folder, const std::string& tag = "");
+// The hidden folder, beside `final_folder`, in which the shards are written. Its name is never used twice, since for a
+// minute other NFS clients would follow it to the folder that it was given to before.
+std::filesystem::path staging_folder(const std::filesystem::path& final_folder, const std::string& checkpoint_id);
 
-// Makes the staging folder, empty, and returns it.
-std::filesystem::path begin_checkpoint(const std::filesystem::path& final_folder, const std::string& tag = "");
+// Makes the staging folder, unless another rank has, and returns it.
+std::filesystem::path begin_checkpoint(const std::filesystem::path& final_folder, const std::string& checkpoint_id);
 
 // One rank's file. A failure to write, such as a full disk, throws Error.
 class ShardWriter {
  public:
-  // `checkpoint_id` is the same on all ranks, and different for every checkpoint.
   ShardWriter(
       const std::filesystem::path& staging, int rank, const std::string& checkpoint_id, OnProgress on_progress = [] {});
   ShardWriter(const ShardWriter&) = delete;
@@ -48,8 +47,7 @@ class ShardWriter {
 // Checks that the shards cover each tensor exactly once, completes the folder, and gives it its final name. A folder
 // that had that name is removed only afterwards.
 void commit_checkpoint(const std::filesystem::path& final_folder, const std::string& checkpoint_id,
-                       const CheckpointState& state, const std::vector<std::string>& shard_entries,
-                       const std::string& tag = "");
+                       const CheckpointState& state, const std::vector<std::string>& shard_entries);
 
 // Where a file system cannot exchange two folders, a commit that is cut short may leave the old checkpoint under a
 // hidden name, and none under the final one. This gives each such checkpoint in `parent` its name back.

@@ -69,6 +69,7 @@ void Checkpointer::save(CheckpointState state, std::optional<int64_t> best) {
   stalled_seconds_ = stalled.seconds();
 }
 
+// It makes no call to the file system, where even a new folder can take seconds.
 void Checkpointer::start_in_background(CheckpointState state) {
   ShardOrder order{output_.checkpoint(state.step), agree_on_checkpoint_id(world_), world_.rank(), world_.size()};
   world_.together([&] {
@@ -76,7 +77,6 @@ void Checkpointer::start_in_background(CheckpointState state) {
       write_state(shard);
       write_constants_(shard);
     };
-    if (world_.is_first()) begin_checkpoint(order.folder);
   });
   order.commit = [this, folder = order.folder, id = order.id,
                   state = std::move(state)](const std::vector<std::string>& entries) mutable {
@@ -85,8 +85,8 @@ void Checkpointer::start_in_background(CheckpointState state) {
     commit_checkpoint(folder, id, state, entries);
     written_seconds_ = since_start_.seconds();
   };
+  in_flight_ = staging_folder(order.folder, order.id);
   writer_.save(std::move(order));
-  in_flight_ = true;
 }
 
 void Checkpointer::after_step(bool was_sound) {
@@ -119,7 +119,7 @@ void Checkpointer::finish_save() {
 }
 
 void Checkpointer::conclude() {
-  in_flight_ = false;
+  in_flight_.reset();
   longest_seconds_ = std::max(longest_seconds_, written_seconds_);
   world_.on_first_rank([&] {
     log_info("saved {} in {:.1f} s, in the background; training stalled for {:.3g} s",
@@ -160,11 +160,10 @@ void Checkpointer::fail_if_any_has() {
   world_.together([&] { writer_.abandon(); });
   world_.on_first_rank([&] {
     if (!in_flight_) return;
-    const std::filesystem::path staging = staging_folder(output_.checkpoint(newest_->step));
-    writer_.run(staging, [staging](const OnProgress&) { remove_path(staging); });
+    writer_.run(*in_flight_, [staging = *in_flight_](const OnProgress&) { remove_path(staging); });
     writer_.wait();
   });
-  in_flight_ = false;
+  in_flight_.reset();
   newest_.reset();
   world_.together([&] { writer_.check(); });
 }

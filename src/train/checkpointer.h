@@ -69,7 +69,7 @@ class Checkpointer {
   double longest_seconds_ = 0;
 
   std::optional<Saved> newest_;
-  bool in_flight_ = false;
+  std::optional<std::filesystem::path> in_flight_;  // The staging folder of a save in the background.
   Stopwatch since_start_;
   Stopwatch since_due_;
   double stalled_seconds_ = 0;

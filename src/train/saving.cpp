@@ -96,21 +96,15 @@ void save_checkpoint(const World& world, const std::filesystem::path& folder, co
                      const std::function<void(ShardWriter&)>& fill) {
   const std::string id = agree_on_checkpoint_id(world);
   std::optional<StagingGuard> staging;
-  std::string tag;
-  world.on_first_rank([&] {
-    // For a minute, other NFS clients would follow a name that has been used to the folder that it was given to.
-    if (std::filesystem::exists(folder)) tag = id;
-    staging.emplace(begin_checkpoint(folder, tag));
-  });
-  tag = world.all().broadcast_text(tag);
+  if (world.is_first()) staging.emplace(staging_folder(folder, id));
   std::string entry;
   world.together([&] {
-    ShardWriter shard(staging_folder(folder, tag), world.rank(), id);
+    ShardWriter shard(begin_checkpoint(folder, id), world.rank(), id);
     fill(shard);
     entry = shard.finish();
   });
   const std::vector<std::string> entries = world.all().all_gather_text(entry);
-  world.on_first_rank([&] { commit_checkpoint(folder, id, state, entries, tag); });
+  world.on_first_rank([&] { commit_checkpoint(folder, id, state, entries); });
 }
 
 std::unique_ptr<TensorSource> trained_weights(const Checkpoint& checkpoint) {

@@ -88,7 +88,7 @@ class AdapterTest : public testing::Test {
   Checkpoint checkpoint(const Tensors& tensors, const std::map<std::string, std::string>& notes = {},
                         const std::string& config = kTied, bool is_adapter = true) const {
     const fs::path folder = scratch_.path() / "checkpoint-1";
-    ShardWriter shard(begin_checkpoint(folder), 0, "id");
+    ShardWriter shard(begin_checkpoint(folder, "id"), 0, "id");
     for (const TensorInfo& tensor : tensors) {
       shard.write(kWeightsSection, tensor, whole(tensor),
                   Patch(whole(tensor), DType::kFp32).fill("tuned" + tensor.name));

@@ -30,7 +30,7 @@ CheckpointState some_state(int64_t step = 4) {
 // Saves `tensors` as "weights", cut into a grid with one cell a rank.
 void save(const fs::path& folder, int down, int across, const std::string& id = "first", DType dtype = DType::kFp32,
           const std::vector<TensorInfo>& tensors = {kMatrix, kVector}) {
-  const fs::path staging = begin_checkpoint(folder);
+  const fs::path staging = begin_checkpoint(folder, id);
   std::vector<std::string> entries;
   for (int rank = 0; rank < down * across; ++rank) {
     ShardWriter writer(staging, rank, id);
@@ -51,7 +51,7 @@ class CheckpointTest : public testing::Test {
 
   // Saves these boxes of kMatrix, one a rank.
   void save_boxes(const std::vector<Box>& boxes) const {
-    const fs::path staging = begin_checkpoint(folder_);
+    const fs::path staging = begin_checkpoint(folder_, "id");
     std::vector<std::string> entries;
     for (const Box& box : boxes) {
       ShardWriter writer(staging, static_cast<int>(entries.size()), "id");
@@ -115,7 +115,7 @@ TEST_F(CheckpointTest, KeepsItsStateAndLeavesNothingElse) {
 }
 
 TEST_F(CheckpointTest, SectionsHaveAnyNameAndARankWritesManyBoxesOrNone) {
-  const fs::path staging = begin_checkpoint(folder_);
+  const fs::path staging = begin_checkpoint(folder_, "id");
   const TensorInfo counts{"a/b [c]", {3}};
   const std::vector<int32_t> written{16'777'217, -1, 0};
   ShardWriter busy(staging, 0, "id");
@@ -174,21 +174,20 @@ TEST_F(CheckpointTest, GapsAndOverlapsAreNotCommitted) {
 }
 
 TEST_F(CheckpointTest, AShardOnAnotherHostsDiskIsNotCommitted) {
-  const fs::path staging = begin_checkpoint(folder_);
+  const fs::path staging = begin_checkpoint(folder_, "id");
   const std::string entry = ShardWriter(staging, 3, "id").finish();
   fs::remove(staging / "rank-00003.h5");
   EXPECT_THAT([&] { commit_checkpoint(folder_, "id", {}, {entry}); }, ThrowsMessage<Error>(HasSubstr("all hosts")));
-  EXPECT_THAT([&] { ShardWriter(folder_, 3, "id").finish(); }, ThrowsMessage<Error>(HasSubstr("all hosts")));
 }
 
-TEST_F(CheckpointTest, ReplacesAFolderOfItsNameAndClearsAnAbandonedSave) {
+TEST_F(CheckpointTest, ReplacesAFolderOfItsNameAndTakesNothingFromAnAbandonedSave) {
   save(folder_, 2, 2);
-  ShardWriter(begin_checkpoint(folder_), 9, "abandoned").finish();
+  ShardWriter(begin_checkpoint(folder_, "abandoned"), 9, "abandoned").finish();
   Checkpoint(folder_).verify();
   save(folder_.string() + "/", 1, 1, "second");
   Checkpoint(folder_).verify();
   EXPECT_THAT(names_in(folder_), ElementsAre("manifest.json", "model", "rank-00000.h5"));
-  EXPECT_THAT(names_in(scratch_.path()), ElementsAre("checkpoint-4"));
+  EXPECT_THAT(names_in(scratch_.path()), ElementsAre(".checkpoint-4.abandoned.partial", "checkpoint-4"));
 }
 
 TEST_F(CheckpointTest, AFullDiskIsAnErrorAndSparesTheLastCheckpoint) {
@@ -283,7 +282,7 @@ TEST_F(CheckpointTest, CheckpointsAreListedByStepAndNotByName) {
     fs::create_directory(scratch_.path() / name);
   }
   scratch_.write("checkpoint-7", "a file");
-  begin_checkpoint(scratch_.path() / "checkpoint-200");
+  begin_checkpoint(scratch_.path() / "checkpoint-200", "id");
   EXPECT_THAT(list_checkpoints(scratch_.path()),
               ElementsAre(scratch_.path() / "checkpoint-100", scratch_.path() / "checkpoint-20",
                           scratch_.path() / "checkpoint-9"));

@@ -38,7 +38,7 @@ class BackgroundWriterTest : public testing::Test {
   fs::path begin(int step) {
     step_ = step;
     folder_ = scratch_.path() / fmt::format("checkpoint-{}", step);
-    return begin_checkpoint(folder_);
+    return staging_folder(folder_, "id");
   }
 
   void save(int rank, const OnProgress& before = [] {}) {

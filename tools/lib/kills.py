@@ -37,7 +37,7 @@ class Target(Enum):
 # The hidden folder that exists for as long as each of these takes.
 STAGING = {
     Moment.EXPORT: re.compile(r"\.model\.partial"),
-    Moment.SAVE: re.compile(r"\.checkpoint-\d+\.partial"),
+    Moment.SAVE: re.compile(r"\.checkpoint-\d+\.\w+\.partial"),
     Moment.PRUNING: re.compile(r"\.removed-checkpoint-\d+"),
 }
 
