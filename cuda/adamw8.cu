@@ -3,6 +3,7 @@
 #include "backend/moment_operations.h"
 #include "cuda/adamw.cuh"
 #include "cuda/kernels.h"
+#include "cuda/matrix.cuh"
 #include "cuda/reduce.cuh"
 
 namespace preftune::cuda {

@@ -7,9 +7,10 @@
 #include <bit>
 #include <cmath>
 
+#include "base/range.h"
 #include "cuda/attention_kernels.h"
 #include "cuda/attention_walk.cuh"
-#include "cuda/reduce.cuh"
+#include "cuda/matrix.cuh"
 
 namespace preftune::cuda {
 namespace {
@@ -53,7 +54,7 @@ struct VisibleKeys {
   int used;
 };
 
-__device__ __forceinline__ float exp_of(float x) { return fast_exp2(x * 1.44269504F); }
+__device__ __forceinline__ float exp_of(float x) { return fast_exp2(x * kLog2E); }
 
 // One column of one head: `total` and `sum` are in units of exp(largest).
 struct Merged {
@@ -126,7 +127,7 @@ __device__ __forceinline__ void score(float (&scores)[kHeads][kKeys], const Deco
     for (int i = 0; i < kColumns; ++i) dot += heads[head].query[i] * static_cast<float>(keys[key].elements[i]);
   });
   for (int distance = plan.team_lanes / 2; distance > 0; distance /= 2) {
-    for_each([&](float& dot, int, int) { dot += __shfl_xor_sync(0xFFFFFFFF, dot, distance); });
+    for_each([&](float& dot, int, int) { dot += from_partner(dot, distance); });
   }
   if (plan.attention.capped) for_each([&](float& dot, int, int) { dot = tanhf(plan.attention.inner_scale * dot); });
   for_each([&](float& dot, int, int) { dot *= plan.attention.outer_scale; });

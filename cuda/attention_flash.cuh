@@ -3,18 +3,13 @@
 
 #include <cmath>
 #include <cstdint>
-#include <cstring>
-#include <numbers>
-#include <type_traits>
 
 #include "cuda/attention_walk.cuh"
 #include "cuda/device.cuh"
 #include "cuda/matrix.cuh"
-#include "cuda/reduce.cuh"
+#include "cuda/warp.cuh"
 
 namespace preftune::cuda {
-
-inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 // A row in shared memory ends in a spare chunk. That makes its stride an odd number of chunks, so the 8 rows that
 // ldmatrix reads at once lie in different banks, and every address is a lane's base plus a constant.
@@ -53,19 +48,6 @@ struct Fragments {
 
   float values[kSlabs][kCols / 8][4] = {};
 };
-
-template <class T>
-__device__ __forceinline__ uint32_t round_pair(float low, float high) {
-  uint32_t bits;
-  if constexpr (std::is_same_v<T, __half>) {
-    const __half2_raw pair = __floats2half2_rn(low, high);
-    memcpy(&bits, &pair, sizeof bits);
-  } else {
-    const __nv_bfloat162_raw pair = __floats2bfloat162_rn(low, high);
-    memcpy(&bits, &pair, sizeof bits);
-  }
-  return bits;
-}
 
 // Eight neighbouring threads copy 128 bytes of a row.
 inline constexpr int kCopyThreads = 8;

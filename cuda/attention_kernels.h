@@ -12,9 +12,6 @@ namespace preftune::cuda {
 // Positions stay below this, so it serves as the window where there is none, and their sum is still an int.
 inline constexpr int kMaxAttentionPositions = 1 << 30;
 
-// The 16-bit elements that a flash kernel moves at a time.
-inline constexpr int kChunk = 8;
-
 void plain_attention_forward(const op::AttentionForward& forward, cudaStream_t stream);
 void plain_attention_backward(const op::AttentionBackward& backward, cudaStream_t stream);
 

@@ -4,12 +4,13 @@
 #pragma once
 
 #include <algorithm>
+#include <numbers>
 
 #include "backend/operations.h"
 #include "cuda/attention_kernels.h"
 #include "cuda/attention_tiles.h"
 #include "cuda/device.cuh"
-#include "cuda/quad.cuh"
+#include "cuda/warp.cuh"
 
 namespace preftune::cuda {
 
@@ -161,6 +162,8 @@ class QueryWalk {
   int head_end_;
   int run_ = 0;
 };
+
+inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 // A running maximum starts here. From -infinity, a row that has seen no key yet would give exp(NaN).
 inline constexpr float kLowestScore = -3e38F;

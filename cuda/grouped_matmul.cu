@@ -1,11 +1,13 @@
 // The products of many experts in one launch. The host does not know how many rows each has, so the grid is as large
 // as any split could need, and each block finds its tile from the offsets, or that it has none.
 #include <algorithm>
+#include <type_traits>
 
 #include "backend/expert_operations.h"
 #include "base/range.h"
 #include "cuda/kernels.h"
 #include "cuda/product_mma.cuh"
+#include "cuda/product_plain.cuh"
 
 namespace preftune::cuda {
 namespace {
@@ -78,7 +80,9 @@ void launch_groups(const ProductTile<Out, T>& whole, std::span<const Tensor> own
 }
 
 bool suits_tensor_cores(std::span<const Tensor> own, const Tensor& a, const Tensor& b) {
-  const auto in_chunks = [](const Tensor& tensor) { return tensor.cols % 8 == 0 && rows_aligned(8, {tensor}); };
+  const auto in_chunks = [](const Tensor& tensor) {
+    return tensor.cols % kChunk == 0 && rows_aligned(kChunk, {tensor});
+  };
   return in_chunks(a) && in_chunks(b) && std::ranges::all_of(own, in_chunks);
 }
 

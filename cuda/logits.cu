@@ -3,6 +3,7 @@
 
 #include "cuda/elementwise.cuh"
 #include "cuda/kernels.h"
+#include "cuda/read_floats.cuh"
 #include "cuda/reduce.cuh"
 
 namespace preftune::cuda {

@@ -1,7 +1,7 @@
 // A whole matrix product on the ordinary cores.
 #include "base/range.h"
 #include "cuda/kernels.h"
-#include "cuda/product_tile.cuh"
+#include "cuda/product_plain.cuh"
 
 namespace preftune::cuda {
 namespace {

@@ -90,17 +90,23 @@ __device__ __forceinline__ Vector<T, N> load_first(const T* from, int count, boo
   return reinterpreted<Vector<T, N>>(words);
 }
 
+// Two neighbours of a 16-bit type, as they lie in a word.
+template <class T>
+__device__ __forceinline__ uint32_t round_pair(float low, float high) {
+  if constexpr (std::is_same_v<T, __half>) {
+    return reinterpreted<uint32_t>(__half2_raw(__floats2half2_rn(low, high)));
+  } else {
+    return reinterpreted<uint32_t>(__nv_bfloat162_raw(__floats2bfloat162_rn(low, high)));
+  }
+}
+
 // The bits of the i-th 32-bit word of a pack, once it is rounded to T.
 template <class T, int N>
 __device__ __forceinline__ uint32_t rounded_word(const Pack<N>& pack, int i) {
   if constexpr (std::is_same_v<T, float>) {
     return __float_as_uint(pack[i]);
-  } else if constexpr (std::is_same_v<T, __half>) {
-    const __half2_raw pair = __floats2half2_rn(pack[2 * i], pack[2 * i + 1]);
-    return pair.x | uint32_t{pair.y} << 16;
   } else {
-    const __nv_bfloat162_raw pair = __floats2bfloat162_rn(pack[2 * i], pack[2 * i + 1]);
-    return pair.x | uint32_t{pair.y} << 16;
+    return round_pair<T>(pack[2 * i], pack[2 * i + 1]);
   }
 }
 

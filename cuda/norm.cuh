@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "cuda/kernels.h"
+#include "cuda/matrix.cuh"
 #include "cuda/teams.cuh"
 
 namespace preftune::cuda {

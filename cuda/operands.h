@@ -8,6 +8,9 @@
 
 namespace preftune::cuda {
 
+// The 16-bit elements in 16 bytes, which a kernel on tensor cores moves at a time.
+inline constexpr int kChunk = 8;
+
 // These throw Error. An empty tensor, which is an argument left out, always passes.
 void expect_type(const Tensor& tensor, DType dtype);
 void expect_shape(const Tensor& like, std::initializer_list<Tensor> tensors);

@@ -2,11 +2,10 @@
 // one is multiplied, the next two are on their way. All rows are aligned to 16 bytes, and have whole such chunks.
 #pragma once
 
-#include <type_traits>
+#include <cstdint>
 
 #include "cuda/product_tile.cuh"
-#include "cuda/quad.cuh"
-#include "cuda/reduce.cuh"
+#include "cuda/warp.cuh"
 
 namespace preftune::cuda {
 
@@ -14,7 +13,6 @@ namespace preftune::cuda {
 // [kDepth, kOuter]. A spare chunk ends each row, so that the 8 rows that ldmatrix reads at once lie in different banks.
 template <int kOuter, int kDepth, bool kInnerIsContiguous>
 struct Stage {
-  static constexpr int kChunk = 8;
   static constexpr int kHeight = kInnerIsContiguous ? kOuter : kDepth;
   static constexpr int kWidth = kInnerIsContiguous ? kDepth : kOuter;
   static constexpr int kStride = kWidth + kChunk;

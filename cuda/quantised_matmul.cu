@@ -4,10 +4,10 @@
 // not those that the instruction has in mind.
 #include <algorithm>
 
+#include "base/range.h"
 #include "cuda/kernels.h"
 #include "cuda/nf4.cuh"
-#include "cuda/quad.cuh"
-#include "cuda/reduce.cuh"
+#include "cuda/warp.cuh"
 
 namespace preftune::cuda {
 namespace {

@@ -1,5 +1,6 @@
 // The dot product of each pair of rows.
 #include "cuda/kernels.h"
+#include "cuda/matrix.cuh"
 #include "cuda/teams.cuh"
 
 namespace preftune::cuda {

@@ -4,6 +4,7 @@
 
 #include "backend/sampling_operations.h"
 #include "cuda/kernels.h"
+#include "cuda/read_floats.cuh"
 #include "cuda/reduce.cuh"
 
 namespace preftune::cuda {

@@ -1,6 +1,7 @@
 // The sum of squares, in two stages. Only a few squares at a time are added in fp32; the long sums are in fp64, which
 // even a GPU with slow fp64 does faster than memory delivers.
 #include "cuda/kernels.h"
+#include "cuda/read_floats.cuh"
 #include "cuda/reduce.cuh"
 
 namespace preftune::cuda {
@@ -52,7 +53,8 @@ void run(const op::SumSquares& op, const Context& context) {
     return;
   }
   const Tensor in = op.in.contiguous() ? op.in.flat() : op.in;
-  const int64_t blocks = in.size() <= kMostLoneElements ? 1 : std::min(ceil_div(in.size(), kLeastBlockElements), kMostBlocks);
+  const int64_t blocks =
+      in.size() <= kMostLoneElements ? 1 : std::min(ceil_div(in.size(), kLeastBlockElements), kMostBlocks);
   const int64_t across = std::min(ceil_div(in.cols, kLeastBlockElements), blocks);
   const dim3 grid(static_cast<unsigned>(across), static_cast<unsigned>(std::min(in.rows, blocks / across)));
   auto* block_sums = static_cast<double*>(context.scratch);

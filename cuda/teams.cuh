@@ -19,9 +19,7 @@ inline dim3 block_of_teams(int64_t accesses) {
 // Every thread of the block calls this, even in a team that has no row. A team's threads get the same bits.
 __device__ __forceinline__ float team_sum(float value) {
   if (blockDim.x > kLanes) return block_sum(value);
-  for (int distance = blockDim.x / 2; distance > 0; distance /= 2) {
-    value += __shfl_xor_sync(0xFFFFFFFF, value, distance);
-  }
+  for (int distance = blockDim.x / 2; distance > 0; distance /= 2) value += from_partner(value, distance);
   return value;
 }
 

@@ -1,5 +1,7 @@
 #include "layers/routing.h"
 
+#include <utility>
+
 namespace preftune {
 
 Routing::Routing(Device& device, const Tensor& logits, int picks_of_token) {

@@ -61,8 +61,10 @@ void wait_for_copies(int pending_groups) {
   copies.in_flight.erase(copies.in_flight.begin(), copy);
 }
 
+bool has_copies_in_flight() { return block_copies_in_flight != 0; }
+
 void expect_no_copies_in_flight() {
-  if (block_copies_in_flight != 0) kernel_fault("the block has ended with a cp.async in flight");
+  if (has_copies_in_flight()) kernel_fault("the block has ended with a cp.async in flight");
 }
 
 }  // namespace preftune::emulator

@@ -12,7 +12,6 @@
 #include <vector>
 
 #include "base/error.h"
-#include "emulator/runtime.h"
 
 namespace preftune::emulator {
 namespace {
@@ -23,9 +22,11 @@ struct OpenRange {
 };
 std::vector<OpenRange> open_ranges;
 
-// Without mma_instructions, since a kernel may run long after the range that launched it.
-constexpr std::array<std::pair<const char*, int64_t Counts::*>, 8> kReportedCounts{{
+// Without the instructions, since a kernel may run long after the range that launched it.
+constexpr std::array<std::pair<const char*, int64_t Counts::*>, 10> kReportedCounts{{
     {"launches", &Counts::launches},
+    {"graphs", &Counts::graphs},
+    {"launches_beside_collectives", &Counts::launches_beside_collectives},
     {"collectives", &Counts::collectives},
     {"heuristic_queries", &Counts::heuristic_queries},
     {"allocations", &Counts::allocations},
@@ -50,10 +51,6 @@ void report_range(const OpenRange& range) {
 Counts& counts() {
   static Counts all;
   return all;
-}
-
-void count_launch() {
-  if (!capturing()) ++counts().launches;
 }
 
 }  // namespace preftune::emulator

@@ -7,7 +7,9 @@
 namespace preftune::emulator {
 
 struct Counts {
-  int64_t launches = 0;  // Kernels, products, memsets and whole graphs.
+  int64_t launches = 0;                     // Kernels, products, memsets, copies inside the GPU, and whole graphs.
+  int64_t graphs = 0;                       // Of those.
+  int64_t launches_beside_collectives = 0;  // Those that need not wait for a collective that was started before them.
   int64_t collectives = 0;
   int64_t heuristic_queries = 0;
   int64_t allocations = 0;
@@ -15,12 +17,10 @@ struct Counts {
   int64_t pauses = 0;  // For earlier work, while later work keeps the stream busy.
   int64_t uploaded_bytes = 0;
   int64_t downloaded_bytes = 0;
-  int64_t mma_instructions = 0;  // Of our own kernels, as they run.
+  int64_t mma_instructions = 0;   // Of our own kernels, as they run.
+  int64_t mma_beside_copies = 0;  // Those that run while their block's next tile is on its way.
 };
 
 Counts& counts();
-
-// In a capture it does not count, since its graph will.
-void count_launch();
 
 }  // namespace preftune::emulator

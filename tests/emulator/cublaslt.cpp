@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <numeric>
 #include <set>
 #include <tuple>
 #include <vector>
@@ -35,11 +36,17 @@ struct Preference {
   uint64_t workspace_bytes = 0;
   uint32_t reduction_schemes = CUBLASLT_REDUCTION_SCHEME_MASK;
   std::array<uint32_t, 4> alignments{256, 256, 256, 256};
-  uint32_t inner_multiple = 1;  // Of an algorithm: one that is chosen for a long, even sum may take no odd one.
 };
 
-// The choice that the heuristic makes is as demanding as the preference allows.
-using Algorithm = Preference;
+// The choice that the heuristic makes is as demanding as the preference allows. One for a long sum also depends on that
+// sum's length: if 2 or 4 divides that, it takes only other multiples, and it adds its first terms apart from the
+// others.
+struct Algorithm {
+  uint64_t workspace_bytes = 0;
+  std::array<uint32_t, 4> alignments{};
+  int64_t inner_multiple = 1;
+  int64_t first_terms = INT64_MAX;
+};
 static_assert(sizeof(Algorithm) <= sizeof(cublasLtMatmulAlgo_t));
 
 // A column-major matrix is kept as its row-major transpose.
@@ -107,16 +114,22 @@ Tensor widened(const Tensor& matrix, std::vector<float>& storage) {
 }
 
 // Row-major, that is D' = op(B)' op(A)'.
-void multiply(const Product& product, float alpha, float beta) {
+void multiply(const Product& product, float alpha, float beta, int64_t first_terms) {
   std::array<std::vector<float>, 3> storage;
   const Tensor a = widened(product.a, storage[0]);
   const Tensor b = widened(product.b, storage[1]);
   const Tensor d = widened(product.d, storage[2]);
   const auto [transpose_a, transpose_b] = product.description.transposed;
-  const dnnl_status_t status =
-      dnnl_sgemm(transpose_b ? 'T' : 'N', transpose_a ? 'T' : 'N', d.rows, d.cols, product.inner(), alpha,
-                 b.row<float>(), b.stride, a.row<float>(), a.stride, beta, d.row<float>(), d.stride);
-  require(status == dnnl_success, "oneDNN takes the product");
+  const int64_t cut = std::min(first_terms, product.inner());
+  for (const Range terms : {Range{0, cut}, Range{cut, product.inner()}}) {
+    if (terms.empty()) continue;
+    const Tensor left = transpose_b ? b.slice_rows(terms) : b.slice_cols(terms);
+    const Tensor right = transpose_a ? a.slice_cols(terms) : a.slice_rows(terms);
+    const dnnl_status_t status = dnnl_sgemm(transpose_b ? 'T' : 'N', transpose_a ? 'T' : 'N', d.rows, d.cols,
+                                            terms.size(), alpha, left.row<float>(), b.stride, right.row<float>(),
+                                            a.stride, terms.begin == 0 ? beta : 1, d.row<float>(), d.stride);
+    require(status == dnnl_success, "oneDNN takes the product");
+  }
   if (d.data != product.d.data) convert_on_host(product.d, d);
 }
 
@@ -214,11 +227,15 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*lightHandle*/, 
   const Product product{own<Description>(operationDesc), own<Layout>(Adesc), own<Layout>(Bdesc), own<Layout>(Cdesc),
                         own<Layout>(Ddesc)};
   ++counts().heuristic_queries;
-  Algorithm algorithm = own<Preference>(preference);
-  if (product.inner() >= kLongSum && product.inner() % 2 == 0) algorithm.inner_multiple = 2;
+  const Preference& wishes = own<Preference>(preference);
+  Algorithm algorithm{wishes.workspace_bytes, wishes.alignments};
+  if (product.inner() >= kLongSum) {
+    algorithm.inner_multiple = std::gcd(product.inner(), 4);
+    algorithm.first_terms = product.inner() / 2;
+  }
   if (const cublasStatus_t status = product.check(); status != CUBLAS_STATUS_SUCCESS) return status;
   if (requestedAlgoCount < 1) return invalid("at least one algorithm must be asked for");
-  if (product.d.dtype != DType::kFp32 && (algorithm.reduction_schemes & ~CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE) != 0) {
+  if (product.d.dtype != DType::kFp32 && (wishes.reduction_schemes & ~CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE) != 0) {
     return invalid("partial sums in 16 bits are not emulated: narrow the reduction schemes");
   }
 
@@ -244,7 +261,8 @@ cublasStatus_t cublasLtMatmulAlgoCheck(cublasLtHandle_t /*lightHandle*/, cublasL
                         own<Layout>(Ddesc)};
   if (const cublasStatus_t status = product.check(); status != CUBLAS_STATUS_SUCCESS) return status;
   const auto& algorithm = own<const Algorithm>(algo);
-  if (product.inner() % algorithm.inner_multiple != 0) return CUBLAS_STATUS_NOT_SUPPORTED;
+  // As the header warns, an algorithm that passes may still not run.
+  if (product.inner() % std::gcd(algorithm.inner_multiple, 2) != 0) return CUBLAS_STATUS_NOT_SUPPORTED;
   result->workspaceSize = algorithm.workspace_bytes;
   result->state = CUBLAS_STATUS_SUCCESS;
   return CUBLAS_STATUS_SUCCESS;
@@ -267,7 +285,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t
   if (const cublasStatus_t status = product.check(); status != CUBLAS_STATUS_SUCCESS) return status;
 
   if (product.a.dtype == DType::kBf16 && compute_capability() < 80) return CUBLAS_STATUS_ARCH_MISMATCH;
-  if (product.inner() % algorithm.inner_multiple != 0) return invalid("the algorithm must take these extents");
+  if (product.inner() % algorithm.inner_multiple != 0) return CUBLAS_STATUS_NOT_SUPPORTED;
   if (overlap(product.d, product.a) || overlap(product.d, product.b)) return invalid("D must not overlap A or B");
 
   const std::array matrices{product.a, product.b, product.c, product.d};
@@ -287,10 +305,9 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t
     return CUBLAS_STATUS_EXECUTION_FAILED;
   }
   lightHandle->loaded.insert(kernel);
-  count_launch();
-  enqueue(stream, [=, alpha = *static_cast<const float*>(alpha), beta = *static_cast<const float*>(beta)] {
+  launch_on(stream, [=, alpha = *static_cast<const float*>(alpha), beta = *static_cast<const float*>(beta)] {
     if (workspaceSizeInBytes > 0) std::memset(workspace, 0xFF, std::min(workspaceSizeInBytes, kSpoiltBytes));
-    multiply(product, planted_fault() == Fault::kProduct ? 2 * alpha : alpha, beta);
+    multiply(product, planted_fault() == Fault::kProduct ? 2 * alpha : alpha, beta, algorithm.first_terms);
   });
   return CUBLAS_STATUS_SUCCESS;
 }

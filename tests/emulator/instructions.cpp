@@ -7,6 +7,7 @@
 #include <bit>
 #include <cstring>
 
+#include "emulator/async_copy.h"
 #include "emulator/counts.h"
 #include "emulator/fragments.h"
 
@@ -40,6 +41,7 @@ uint16_t element(const uint32_t* registers, int i) { return static_cast<uint16_t
 template <int kDepth, class Widen>
 void multiply(const LaneOperands& lanes) {
   ++counts().mma_instructions;
+  counts().mma_beside_copies += has_copies_in_flight();
   const Widen widen;
   float a[16][kDepth];
   float b[kDepth][8];

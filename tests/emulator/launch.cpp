@@ -4,7 +4,6 @@
 #include <set>
 #include <utility>
 
-#include "emulator/counts.h"
 #include "emulator/runtime.h"
 #include "emulator/scheduler.h"
 
@@ -33,8 +32,7 @@ cudaError_t launch_grid(dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t
     return refuse("a grid or a block is empty or too large", cudaErrorInvalidConfiguration);
   }
   if (std::cmp_greater(shared_bytes, shared_bytes_limit())) return refuse("more shared memory than a block can have");
-  count_launch();
-  enqueue(stream, [=, kernel = std::move(kernel)] { run_grid(grid, block, shared_bytes, kernel); });
+  launch_on(stream, [=, kernel = std::move(kernel)] { run_grid(grid, block, shared_bytes, kernel); });
   return cudaSuccess;
 }
 

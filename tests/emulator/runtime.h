@@ -13,6 +13,9 @@ namespace preftune::emulator {
 // Queues work on a stream. It runs as late as CUDA's rules allow, and only then is device memory open to the host.
 void enqueue(cudaStream_t stream, std::function<void()> work);
 
+// The same for what counts as a launch. In a capture it does not, since its graph will.
+void launch_on(cudaStream_t stream, std::function<void()> work);
+
 // Runs all that is queued on a stream, and as much of other streams as it waits for.
 void drain(cudaStream_t stream);
 
@@ -20,19 +23,18 @@ void drain(cudaStream_t stream);
 bool capturing();
 cudaError_t refuse_in_capture();
 
+// Takes `work` into the graph, if this stream is being captured.
+bool try_to_capture(cudaStream_t stream, std::function<void()>& work);
+
+// Throws Error unless the stream exists.
+void expect_alive(cudaStream_t stream);
+
 // For a call that may wait for the whole GPU. It is refused in a capture, and while a collective is unfinished, since
 // that might never end. All work on a stream of raised priority counts as a collective.
 cudaError_t check_blocking_call();
 
 // Throws Error in a thread other than the main one, unless it has called cudaSetDevice. It would be using GPU 0.
 void expect_device_chosen();
-
-// How often the host has queued work by itself, and a whole graph.
-struct Launches {
-  int64_t single = 0;
-  int64_t graphs = 0;
-};
-Launches launches();
 
 // Device memory or pinned memory.
 bool kernels_reach(const void* pointer);

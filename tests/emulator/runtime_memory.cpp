@@ -50,8 +50,7 @@ cudaError_t cudaMemsetAsync(void* devPtr, int value, size_t count, cudaStream_t 
   if (!is_device_range(devPtr, count) && !is_pinned_range(devPtr, count)) {
     return refuse("cudaMemsetAsync must stay inside one allocation");
   }
-  count_launch();
-  enqueue(stream, [=] { std::memset(devPtr, value, count); });
+  launch_on(stream, [=] { std::memset(devPtr, value, count); });
   return cudaSuccess;
 }
 
@@ -88,7 +87,7 @@ cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t count, cudaMemcpy
             [dst, staged = std::vector(source, source + count)] { std::memcpy(dst, staged.data(), staged.size()); });
     return cudaSuccess;
   }
-  enqueue(stream, [=] { std::memcpy(dst, src, count); });
+  (from_host || to_host ? enqueue : launch_on)(stream, [=] { std::memcpy(dst, src, count); });
   return pageable ? cudaStreamSynchronize(stream) : cudaSuccess;
 }
 

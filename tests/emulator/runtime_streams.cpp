@@ -1,16 +1,16 @@
-// The CUDA runtime's streams, events and graphs. Work runs only when the host waits for it, and then no more of it than
-// the wait covers, so a missing dependency leaves a result unwritten.
+// The CUDA runtime's streams and events. Work runs only when the host waits for it, and then no more of it than the
+// wait covers, so a missing dependency leaves a result unwritten.
+#include <algorithm>
 #include <cstdint>
 #include <deque>
 #include <map>
 #include <memory>
-#include <optional>
 #include <utility>
-#include <vector>
 
 #include "base/error.h"
 #include "base/timer.h"
 #include "emulator/counts.h"
+#include "emulator/live_handles.h"
 #include "emulator/memory.h"
 #include "emulator/runtime.h"
 #include "emulator/stall.h"
@@ -18,6 +18,7 @@
 struct CUstream_st {
   std::deque<std::function<void()>> queue;
   uint64_t started = 0;
+  uint64_t joined = 0;  // How far another stream has been told to wait for this one.
   bool polled = false;
   bool raised = false;  // In priority.
   bool destroyed = false;
@@ -62,42 +63,12 @@ struct CUevent_st {
   std::shared_ptr<double> time;  // When the stream got there. Null in an event without timing.
 };
 
-struct CUgraph_st {
-  std::vector<std::function<void()>> work;
-};
-
-// It has its own copy, which a launch keeps alive.
-struct CUgraphExec_st {
-  std::shared_ptr<const CUgraph_st> graph;
-};
-
 namespace preftune::emulator {
 namespace {
 
-// What must be free for a graph to be made.
-constexpr size_t kGraphBytes = size_t{2} << 20;
-
 // The null handle is the default stream, which non-blocking streams do not wait for.
 std::map<cudaStream_t, std::shared_ptr<CUstream_st>> streams{{nullptr, std::make_shared<CUstream_st>()}};
-std::map<cudaEvent_t, std::unique_ptr<CUevent_st>> events;
-std::map<cudaGraph_t, std::unique_ptr<CUgraph_st>> graphs;
-std::map<cudaGraphExec_t, std::unique_ptr<CUgraphExec_st>> executables;
-
-struct Capture {
-  cudaStream_t stream = nullptr;
-  CUgraph_st graph;
-  bool spoilt = false;
-};
-std::optional<Capture> capture;
-Launches launch_counts;
-
-template <class T>
-T* keep(std::map<T*, std::unique_ptr<T>>& alive, T value) {
-  auto made = std::make_unique<T>(std::move(value));
-  T* const handle = made.get();
-  alive.emplace(handle, std::move(made));
-  return handle;
-}
+LiveHandles<CUevent_st> events;
 
 const std::shared_ptr<CUstream_st>& live(cudaStream_t stream) {
   expect_device_chosen();
@@ -120,17 +91,20 @@ CUevent_st& live(cudaEvent_t event) {
 
 }  // namespace
 
+void expect_alive(cudaStream_t stream) { live(stream); }
+
 void enqueue(cudaStream_t stream, std::function<void()> work) {
-  if (capture && capture->stream == stream) return capture->graph.work.push_back(std::move(work));
-  ++launch_counts.single;
-  live(stream)->queue.push_back(std::move(work));
+  if (!try_to_capture(stream, work)) live(stream)->queue.push_back(std::move(work));
 }
 
-bool capturing() { return capture.has_value(); }
-
-cudaError_t refuse_in_capture() {
-  capture->spoilt = true;
-  return refuse("this call cannot be made while a stream is being captured", cudaErrorStreamCaptureUnsupported);
+void launch_on(cudaStream_t stream, std::function<void()> work) {
+  if (try_to_capture(stream, work)) return;
+  ++counts().launches;
+  counts().launches_beside_collectives += std::ranges::any_of(streams, [&](const auto& entry) {
+    const CUstream_st& other = *entry.second;
+    return &other != stream && other.raised && std::max(other.started, other.joined) < other.end();
+  });
+  enqueue(stream, std::move(work));
 }
 
 cudaError_t check_blocking_call() {
@@ -143,8 +117,6 @@ cudaError_t check_blocking_call() {
   }
   return cudaSuccess;
 }
-
-Launches launches() { return launch_counts; }
 
 void drain(cudaStream_t stream) { live(stream)->run_until(live(stream)->end()); }
 
@@ -204,19 +176,21 @@ cudaError_t cudaDeviceSynchronize() {
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned int flags) {
   if (capturing()) return refuse_in_capture();
   if (flags != 0) return refuse("cudaStreamWaitEvent is emulated without flags");
+  if (!live(event).stream) return cudaSuccess;
+  event->stream->joined = std::max(event->stream->joined, event->position);
   // The wait is for the event as it stands now: recording it again changes nothing.
-  if (live(event).stream) enqueue(stream, [now = *event] { now.stream->run_until(now.position); });
+  enqueue(stream, [now = *event] { now.stream->run_until(now.position); });
   return cudaSuccess;
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned int flags) {
   if (flags != cudaEventDefault && flags != cudaEventDisableTiming) return refuse("these flags are not emulated");
-  *event = keep(events, {.time = flags == cudaEventDefault ? std::make_shared<double>() : nullptr});
+  *event = events.add({.time = flags == cudaEventDefault ? std::make_shared<double>() : nullptr});
   return cudaSuccess;
 }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
-  return events.erase(event) == 1 ? cudaSuccess : refuse("the event is not alive", cudaErrorInvalidResourceHandle);
+  return events.remove(event) ? cudaSuccess : refuse("the event is not alive", cudaErrorInvalidResourceHandle);
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
@@ -243,48 +217,4 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
   // The timers ask after their events once in passing, and never wait for them.
   if (!event->time) count_wait(event->stream, event->position);
   return event->stream->poll(event->position);
-}
-
-cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
-  if (mode != cudaStreamCaptureModeThreadLocal) return refuse("only thread-local capture is emulated");
-  if (stream == nullptr) return refuse("the default stream cannot be captured", cudaErrorStreamCaptureUnsupported);
-  if (capture) return refuse("a stream is being captured already", cudaErrorIllegalState);
-  capture = Capture{live(stream).get()};
-  return cudaSuccess;
-}
-
-cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* pGraph) {
-  *pGraph = nullptr;
-  if (!capture || capture->stream != stream) return refuse("the stream is not being captured", cudaErrorIllegalState);
-  Capture ended = *std::exchange(capture, std::nullopt);
-  if (ended.spoilt) return refuse("an earlier call has spoilt the capture", cudaErrorStreamCaptureInvalidated);
-  *pGraph = keep(graphs, std::move(ended.graph));
-  return cudaSuccess;
-}
-
-cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
-  return graphs.erase(graph) == 1 ? cudaSuccess : refuse("the graph is not alive");
-}
-
-cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* pGraphExec, cudaGraph_t graph, unsigned long long flags) {
-  if (flags != 0 || !graphs.contains(graph)) return refuse("only a live graph is instantiated, and without flags");
-  if (const cudaError_t status = check_blocking_call(); status != cudaSuccess) return status;
-  if (free_device_bytes() < kGraphBytes) return refuse("the device is full", cudaErrorMemoryAllocation);
-  *pGraphExec = keep(executables, {std::make_shared<CUgraph_st>(*graph)});
-  return cudaSuccess;
-}
-
-cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graphExec) {
-  return executables.erase(graphExec) == 1 ? cudaSuccess : refuse("the executable graph is not alive");
-}
-
-cudaError_t cudaGraphLaunch(cudaGraphExec_t graphExec, cudaStream_t stream) {
-  if (capturing()) return refuse_in_capture();
-  if (!executables.contains(graphExec)) return refuse("the executable graph is not alive");
-  ++launch_counts.graphs;
-  count_launch();
-  live(stream)->queue.emplace_back([graph = graphExec->graph] {
-    for (const std::function<void()>& work : graph->work) work();
-  });
-  return cudaSuccess;
 }

@@ -1,6 +1,7 @@
 // What the back end asks of the GPU, by the emulator's counts.
 #include "emulator/counts.h"
 
+#include <fmt/format.h>
 #include <gtest/gtest.h>
 
 #include <memory>
@@ -14,41 +15,68 @@ namespace {
 
 using emulator::Counts;
 
+constexpr int64_t kTermsInInstruction = int64_t{16} * 8 * 16;
+
+Product weight_gradient(int64_t tokens) { return {16, 24, tokens, true, false, true, true}; }
+Case case_of(Product product) { return {"", DType::kFp16, Layout::kDense, matmul(DType::kFp16, product)}; }
+
 class GpuCounts : public testing::Test {
  protected:
-  // How far the operation itself moves one count.
-  int64_t count(int64_t Counts::* which, const Prepare& prepare) const {
+  // What the operation itself adds to the counts.
+  Counts count(const Prepare& prepare) const {
     Operands operands(*gpu, Layout::kDense);
     const Operation operation = prepare(operands);
     gpu->synchronize();
-    const int64_t before = emulator::counts().*which;
+    emulator::counts() = {};
     run(*gpu, operation);
     gpu->synchronize();
-    return emulator::counts().*which - before;
+    return emulator::counts();
   }
 
-  int64_t queries(Product product) const { return count(&Counts::heuristic_queries, matmul(DType::kFp16, product)); }
+  int64_t queries(Product product) const { return count(case_of(product).prepare).heuristic_queries; }
 
   std::unique_ptr<Backend> gpu = cuda::make_backend(0);
 };
 
 TEST_F(GpuCounts, AProductsAlgorithmsAreChosenOnceForAllTokenCounts) {
   EXPECT_GT(queries({40, 16, 24, false, true}), 0);
-  EXPECT_GT(queries({16, 24, 40, true, false, true, true}), 0);
+  EXPECT_GT(queries(weight_gradient(40)), 0);
   for (const int64_t tokens : {1, 7, 41, 1000, 5000}) {
     EXPECT_EQ(queries({tokens, 16, 24, false, true}), 0) << tokens;
-    EXPECT_EQ(queries({16, 24, tokens, true, false, true, true}), 0) << tokens;
+    EXPECT_EQ(queries(weight_gradient(tokens)), 0) << tokens;
   }
 }
 
-// The emulator's algorithms for long sums take only even ones.
+// The emulator's algorithm for this rung takes multiples of 4. Its check finds the odd size, and lets the other pass.
 TEST_F(GpuCounts, ASizeThatItsRungsAlgorithmRefusesGetsItsOwn) {
-  queries({8, 8, 4100, true, false, true, true});
-  const Product odd{8, 8, 4099, true, false, true, true};
-  EXPECT_EQ(queries(odd), 1);
-  EXPECT_EQ(queries(odd), 0);
-  const Case c{"", DType::kFp16, Layout::kDense, matmul(DType::kFp16, odd)};
-  EXPECT_EQ(compare(run_case(c, *gpu), run_plain(c)), "");
+  queries(weight_gradient(4100));
+  for (const int64_t tokens : {4099, 4098}) {
+    EXPECT_EQ(queries(weight_gradient(tokens)), 1) << tokens;
+    EXPECT_EQ(queries(weight_gradient(tokens)), 0) << tokens;
+    const Case c = case_of(weight_gradient(tokens));
+    EXPECT_EQ(compare(run_case(c, *gpu), run_plain(c)), "") << tokens;
+  }
+}
+
+// The emulator's algorithm for a long sum rounds by the size that it was chosen for.
+TEST_F(GpuCounts, AProductsBitsDoNotDependOnTheSizesThatCameBefore) {
+  queries(weight_gradient(6000));
+  const Case c = case_of(weight_gradient(4100));
+  EXPECT_TRUE(run_case(c, *gpu) == run_case(c, *cuda::make_backend(0)));
+}
+
+TEST_F(GpuCounts, WorkRunsBesideACollectiveUntilThatIsFinished) {
+  const auto group = gpu->connect({0, 1, [](auto) {}, [](auto, double) {}});
+  Operands operands(*gpu, Layout::kDense);
+  const Tensor summed = operands.input("summed", {kFp32, 1, 8});
+  const op::Zero work{operands.output("other", {kFp32, 1, 8})};
+  const int64_t before = emulator::counts().launches_beside_collectives;
+  group->start_all_reduce(summed);
+  gpu->run(work);
+  EXPECT_EQ(emulator::counts().launches_beside_collectives, before + 1);
+  group->finish_all();
+  gpu->run(work);
+  EXPECT_EQ(emulator::counts().launches_beside_collectives, before + 1);
 }
 
 TEST_F(GpuCounts, UploadsNeverLetTheGpuRunDryAndADownloadDoesOnce) {
@@ -65,26 +93,33 @@ TEST_F(GpuCounts, UploadsNeverLetTheGpuRunDryAndADownloadDoesOnce) {
   EXPECT_EQ(emulator::counts().downloaded_bytes - before.downloaded_bytes, tensor.bytes());
 }
 
-// An instruction has 16 * 8 * 16 terms. The forward pass has two products, and the backward pass seven.
-TEST_F(GpuCounts, AttentionSkipsWhatTheMaskHides) {
+double ratio(int64_t part, int64_t whole) { return static_cast<double>(part) / static_cast<double>(whole); }
+
+// The forward pass has two products, and the backward pass seven. Each case prints its figures, for docs/cuda.md.
+TEST_F(GpuCounts, AttentionSkipsWhatTheMaskHidesAndLoadsWhileItMultiplies) {
   struct Mask {
+    const char* name;
     std::vector<std::vector<int32_t>> rows;
     int window;
-    double share;  // Of all pairs of tokens, with the tiles that the mask cuts.
+    // As shares of all pairs of tokens: those that see each other, and those in the tiles that hold one of them.
+    double visible;
+    double most;
   };
-  constexpr double kInstructionsWithoutMask = 512.0 * 512 * 64 / (16 * 8 * 16);
-  // In truth a query sees 50%, 12%, 13% and 31%.
-  for (const Mask& mask : {Mask{{{512}}, 0, 0.57},
-                           {{{512}}, 64, 0.25},
-                           {{{128}, {128}, {128}, {128}}, 0, 0.19},
-                           {{{128, 128, 128, 128}}, 0, 0.38}}) {
+  for (const Mask& mask : {Mask{"one row", {{512}}, 0, 0.50, 0.57},
+                           {"a window", {{512}}, 64, 0.11, 0.25},
+                           {"four rows", {{128}, {128}, {128}, {128}}, 0, 0.12, 0.19},
+                           {"three answers", {{128, 128, 128, 128}}, 0, 0.31, 0.38}}) {
     const AttentionShape shape{.segments = packed_segments(mask.rows), .heads = 1, .window = mask.window};
     for (const auto& [prepare, products] :
          {std::pair{attention_forward(DType::kFp16, shape), 2}, {attention_backward(DType::kFp16, shape), 7}}) {
-      const double share =
-          static_cast<double>(count(&Counts::mma_instructions, prepare)) / products / kInstructionsWithoutMask;
-      EXPECT_GT(share, 0.12);
-      EXPECT_LE(share, mask.share) << products;
+      const Counts counts = count(prepare);
+      const double computed = ratio(counts.mma_instructions * kTermsInInstruction, int64_t{products} * 512 * 512 * 64);
+      const double overlapped = ratio(counts.mma_beside_copies, counts.mma_instructions);
+      fmt::print("{}, {} products: {:.1f}% of the pairs, {:.0f}% of them beside a load\n", mask.name, products,
+                 100 * computed, 100 * overlapped);
+      EXPECT_GE(computed, mask.visible);
+      EXPECT_LE(computed, mask.most);
+      EXPECT_GT(overlapped, 0.5);  // A walk's last step has nothing left to load.
     }
   }
 }
@@ -98,8 +133,10 @@ TEST_F(GpuCounts, AllExpertsShareALaunchAndIdleOnesCostNothing) {
                              {operands.integers("offsets", std::vector{0, 128, 128, 192})},
                              true};
   };
-  EXPECT_EQ(count(&Counts::launches, three_experts), 1);
-  EXPECT_EQ(count(&Counts::mma_instructions, three_experts), 192 * 128 * 64 / (16 * 8 * 16));
+  const Counts counts = count(three_experts);
+  EXPECT_EQ(counts.launches, 1);
+  EXPECT_EQ(counts.mma_instructions * kTermsInInstruction, 192 * 128 * 64);
+  EXPECT_EQ(2 * counts.mma_beside_copies, counts.mma_instructions);  // The first of two stages.
 }
 
 }  // namespace

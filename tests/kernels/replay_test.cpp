@@ -10,6 +10,7 @@
 
 #include "base/error.h"
 #include "cuda/cuda_backend.h"
+#include "emulator/counts.h"
 #include "emulator/memory.h"
 #include "emulator/runtime.h"
 
@@ -39,12 +40,12 @@ class GraphReplay : public testing::Test {
 
   // The single launches of a step, and its graphs.
   std::pair<int64_t, int64_t> step(const std::function<void()>& work) const {
-    const emulator::Launches before = emulator::launches();
+    const emulator::Counts before = emulator::counts();
     gpu->set_recurring(true);
     work();
     gpu->set_recurring(false);
-    const emulator::Launches after = emulator::launches();
-    return {after.single - before.single, after.graphs - before.graphs};
+    const int64_t graphs = emulator::counts().graphs - before.graphs;
+    return {emulator::counts().launches - before.launches - graphs, graphs};
   }
 
   void add(const Tensor& to, float amount, int times) const {
