@@ -85,6 +85,12 @@ ModelSize size_named(const std::string& name) {
   throw InputError("--shape is \"{}\". Use tiny, small or large.", name);
 }
 
+// As in training, auto is the fastest that the device has.
+DType precision_on(const DeviceInfo& device, const std::string& name) {
+  if (name != "auto") return dtype_named(name);
+  return device.fast_bf16 ? DType::kBf16 : device.host_memory ? DType::kFp32 : DType::kFp16;
+}
+
 std::string json_line(const Timing& timing, double seconds, const Rates& rates) {
   return fmt::format(R"({{"name":"{}","seconds":{},"limit_seconds":{},"bound":"{}","flops":{},"bytes":{},"sizes":{}}})",
                      timing.c.name, seconds, rates.limit_of(timing), rates.bound_of(timing), timing.flops, timing.bytes,
@@ -100,12 +106,12 @@ std::string table_line(const Timing& timing, double seconds, const Rates& rates)
 
 void benchmark(const po::variables_map& given) {
   const ModelSize size = size_named(given["shape"].as<std::string>());
-  const DType dtype = dtype_named(given["precision"].as<std::string>());
   const bool cpu_time = given.contains("cpu-time");
   if (cpu_time && (given["device"].as<std::string>() != "cpu" || given["threads"].as<int>() != 1)) {
     throw InputError("--cpu-time is for one thread of --device cpu.");
   }
   const auto backend = open_device(given);
+  const DType dtype = precision_on(backend->info(), given["precision"].as<std::string>());
   if (dtype == DType::kInt32 || !Case{.dtype = dtype}.runs_on(backend->info())) {
     throw InputError("{} cannot compute in {}. Use another --precision.", backend->info().name, name_of(dtype));
   }
@@ -122,7 +128,7 @@ void benchmark(const po::variables_map& given) {
   if (given["device"].as<std::string>() == "cpu") rates.flops = std::max(rates.flops, peak);
   const bool as_json = given.contains("json");
   if (as_json) {
-    std::cout << fmt::format(R"({{"device":{:?},"flops_per_second":{},"bytes_per_second":{}}})", backend->info().name,
+    std::cout << fmt::format(R"({{"device":{:?},"precision":"{}","flops_per_second":{},"bytes_per_second":{}}})", backend->info().name, name_of(dtype),
                              rates.flops, rates.bytes);
   } else {
     std::cout << fmt::format(
@@ -142,7 +148,7 @@ void run_command(int argc, char** argv) {
   auto add = options.add_options();
   add("help", "show this");
   add("device", text("cpu"), "cpu or cuda");
-  add("precision", text("bf16"), "fp32, bf16 or fp16");
+  add("precision", text("auto"), "fp32, bf16, fp16, or auto: the fastest");
   add("threads", po::value<int>()->default_value(1), "threads of the CPU");
   add("cpu-time", "count one thread's CPU time, for a busy machine");
   add("shape", text("small"), "small (SmolLM2-135M), large (Llama-3-8B), or tiny to rehearse");

@@ -58,15 +58,19 @@ Timing product_timing(DType dtype, const std::string& label, Product p) {
                    (p.m + p.n) * p.k * t + p.m * p.n * (p.fp32_out ? 4 : t) * (p.accumulate ? 2 : 1));
 }
 
+// A token picks two experts of the eight.
+constexpr int64_t kExperts = 8;
+constexpr int64_t kPicks = 2;
+
+op::Groups equal_groups(Operands& operands, int64_t rows_each) {
+  std::vector<int32_t> offsets(kExperts + 1);
+  for (int64_t expert = 0; expert <= kExperts; ++expert) offsets[expert] = static_cast<int32_t>(expert * rows_each);
+  return {operands.integers("offsets", offsets)};
+}
+
 // The three products of one projection in a mixture of experts, each of which has an equal share of the rows.
-std::vector<Timing> expert_timings(DType dtype, int32_t rows_each, int64_t n, int64_t k) {
-  constexpr int64_t kExperts = 8;
+std::vector<Timing> expert_timings(DType dtype, int64_t rows_each, int64_t n, int64_t k) {
   const int64_t rows = kExperts * rows_each;
-  const auto groups = [=](Operands& operands) {
-    std::vector<int32_t> offsets{0};
-    while (offsets.back() < rows) offsets.push_back(offsets.back() + rows_each);
-    return op::Groups{operands.integers("offsets", offsets)};
-  };
   const auto weights = [=](Operands& operands, DType type) {
     const Tensor all = operands.updated("weights", {type, kExperts * n, k});
     std::vector<Tensor> parts(kExperts);
@@ -78,12 +82,12 @@ std::vector<Timing> expert_timings(DType dtype, int32_t rows_each, int64_t n, in
     return [=](Operands& operands) {
       return op::GroupedMatmul{operands.output("out", {dtype, rows, forward ? n : k}),
                                operands.input("in", {dtype, rows, forward ? k : n}), weights(operands, dtype),
-                               groups(operands), forward};
+                               equal_groups(operands, rows_each), forward};
     };
   };
   const Prepare gradient = [=](Operands& operands) {
     return op::GroupedGradient{weights(operands, kFp32), operands.input("out_gradient", {dtype, rows, n}),
-                               operands.input("in", {dtype, rows, k}), groups(operands)};
+                               operands.input("in", {dtype, rows, k}), equal_groups(operands, rows_each)};
   };
   const auto timing = [&](const char* operation, const char* label, Prepare prepare, int64_t weight_bytes) {
     const std::string sizes =
@@ -94,6 +98,84 @@ std::vector<Timing> expert_timings(DType dtype, int32_t rows_each, int64_t n, in
   return {timing("grouped_matmul", "forward", product(true), size_of(dtype)),
           timing("grouped_matmul", "input_gradient", product(false), size_of(dtype)),
           timing("grouped_gradient", "weight_gradient", gradient, 8)};
+}
+
+// All else that a mixture of experts does.
+std::vector<Timing> routing_timings(DType dtype, int64_t tokens, int64_t hidden) {
+  const int64_t slots = tokens * kPicks;
+  const auto route = [=](Operands& operands) {
+    const auto indices = [&](const char* name, int64_t rows, int64_t cols) {
+      return operands.output(name, {DType::kInt32, rows, cols});
+    };
+    return op::Route{{operands.output("probabilities", {kFp32, tokens, kExperts}), indices("picks", tokens, kPicks),
+                      indices("slots", tokens, kPicks), indices("offsets", 1, kExperts + 1),
+                      indices("tokens", 1, slots), operands.output("weights", {kFp32, 1, slots})},
+                     operands.input("logits", {kFp32, tokens, kExperts})};
+  };
+  const auto routed = [=](Operands& operands) {
+    const op::Route operation = route(operands);
+    operands.backend().run(operation);
+    return operation.routing;
+  };
+  const Prepare backward = [=](Operands& operands) {
+    return op::RouteBackward{operands.output("logit_gradients", {dtype, tokens, kExperts}),
+                             operands.input("weight_gradients", {kFp32, 1, slots}), Tensor{}, routed(operands)};
+  };
+  const Prepare usage = [=](Operands& operands) {
+    return op::RouterUsage{operands.updated("picked", {kFp32, 1, kExperts}),
+                           operands.updated("probability", {kFp32, 1, kExperts}),
+                           operands.integers("run_offsets", std::vector{0, static_cast<int32_t>(tokens)}),
+                           operands.input("shares", {kFp32, 1, tokens}), routed(operands)};
+  };
+  const Prepare sum = [=](Operands& operands) {
+    const op::Routing routing = routed(operands);
+    return op::SumSlots{operands.output("out", {dtype, tokens, hidden}), operands.input("in", {dtype, slots, hidden}),
+                        routing.slots, routing.weights};
+  };
+  const Prepare drop = [=](Operands& operands) {
+    const op::Routing routing = routed(operands);
+    return op::GroupedDropout{{operands.output("out", {dtype, slots, hidden}),
+                               operands.input("in", {dtype, slots, hidden}),
+                               operands.random_bits("row_keys", 1, tokens), 0, 0, 0.05F, false},
+                              routing.tokens,
+                              operands.keep(std::vector<uint32_t>(kExperts)),
+                              {routing.offsets}};
+  };
+  const std::string sizes =
+      sizes_of({dtype, tokens, hidden}, fmt::format(R"("experts":{},"picks":{})", kExperts, kPicks));
+  const auto timing = [&](const char* operation, Prepare prepare, int64_t bytes) {
+    return timing_of(operation, dtype, "experts", {std::move(prepare), sizes}, 0, bytes);
+  };
+  const int64_t t = size_of(dtype);
+  return {timing("route", route, 8 * tokens * kExperts + 16 * slots),
+          timing("route_backward", backward, t * tokens * kExperts + 16 * slots),
+          timing("router_usage", usage, 4 * (tokens * (kExperts + 1) + slots)),
+          timing("sum_slots", sum, t * (tokens + slots) * hidden),
+          timing("grouped_dropout", drop, 2 * t * slots * hidden)};
+}
+
+// A draw from the whole vocabulary, and one round of the search for top-k's or top-p's threshold.
+std::vector<Timing> sampling_timings(DType dtype, Shape logits) {
+  const Prepare draw = [=](Operands& operands) {
+    return op::LogitDraw{operands.output("out", {kFp32, logits.rows, op::LogitDraw::kColumns}),
+                         {operands.input("logits", logits)},
+                         operands.random_bits("keys", logits.rows, 2)};
+  };
+  const Prepare tally = [=](Operands& operands) {
+    const Shape out{kFp32, logits.rows, op::LogitTally::kThresholds};
+    const auto ascending = [next = 0](float) mutable {
+      return static_cast<float>(next++ % op::LogitTally::kThresholds) / 4;
+    };
+    return op::LogitTally{operands.output("counts", out),
+                          operands.output("masses", out),
+                          {operands.input("logits", logits)},
+                          operands.input("thresholds", out, ascending),
+                          operands.input("largest", {kFp32, 1, logits.rows}, [](float) { return 10.0F; })};
+  };
+  const std::string label = fmt::format("decode_{}_rows", logits.rows);
+  const int64_t bytes = 4 * logits.rows * logits.cols;
+  return {timing_of("logit_draw", dtype, label, {draw, sizes_of(logits)}, 0, bytes),
+          timing_of("logit_tally", dtype, label, {tally, sizes_of(logits)}, 0, bytes)};
 }
 
 std::string attention_sizes(const AttentionShape& shape, const std::string& more) {
@@ -158,9 +240,9 @@ std::vector<Timing> timing_cases(ModelSize size, DType dtype) {
     add_step("b_weight_gradient", {model.intermediate, rank, tokens, true, false, true, true});
     add_step("a_weight_gradient", {rank, model.hidden, tokens, true, false, true, true});
   }
-  // A token picks two experts of the eight.
-  std::ranges::move(expert_timings(dtype, static_cast<int32_t>(tokens / 4), model.intermediate, model.hidden),
-                    std::back_inserter(timings));
+  const auto add_all = [&](std::vector<Timing> some) { std::ranges::move(some, std::back_inserter(timings)); };
+  add_all(expert_timings(dtype, tokens * kPicks / kExperts, model.intermediate, model.hidden));
+  add_all(routing_timings(dtype, tokens, model.hidden));
   const std::string pairs = attention_sizes(attention, fmt::format(R"("pairs":{})", model.pairs));
   add("attention_forward", "pairs", {attention_forward(dtype, attention), pairs}, 4 * scores * q,
       2 * tokens * (q + kv) * t);
@@ -187,6 +269,7 @@ std::vector<Timing> timing_cases(ModelSize size, DType dtype) {
     add("attention_forward", fmt::format("decode_{}_rows", prompts * kSamples), {attention_forward(dtype, step), sizes},
         8.0 * prompts * kSamples * keys * q, 2 * prompts * (kSamples + 1) * keys * kv * t);
   }
+  add_all(sampling_timings(dtype, {kFp32, 16, model.vocabulary}));
 
   // The rest only move memory: so many bytes for each element of their shape.
   const auto add_pass = [&](const char* operation, const char* label, Shape shape, Prepare prepare, double bytes,

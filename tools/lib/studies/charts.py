@@ -14,6 +14,7 @@ from .words import figure
 WIDTH, HEIGHT = 400, 250  # Without the legend.
 LEFT, RIGHT, TOP, BOTTOM = 50, 384, 34, 212
 LEGEND_LINE = 17
+MARGIN = 10
 LETTER = 6.6  # A generous mean width, since text cannot be measured here.
 MOST_POINTS = 200
 COLOURS = 8
@@ -186,11 +187,14 @@ class Chart:
         return f'<svg viewBox="0 0 {WIDTH} {height}" role="img" aria-label="{escape(self.title)}">{shapes}</svg>'
 
 
-def svg_file(charts: list[Chart]) -> str:
-    """The charts side by side, on a ground of their own."""
-    drawn = [chart.shapes() for chart in charts]
-    width, height = WIDTH * len(charts), max(height for _, height in drawn)
-    groups = [f'<g transform="translate({WIDTH * index})">{shapes}</g>' for index, (shapes, _) in enumerate(drawn)]
+def svg_file(rows: list[list[Chart]]) -> str:
+    """The charts on a ground of their own."""
+    width, height, groups = WIDTH * max(map(len, rows)) + 2 * MARGIN, MARGIN, []
+    for charts in rows:
+        drawn = [chart.shapes() for chart in charts]
+        for index, (shapes, _) in enumerate(drawn):
+            groups.append(f'<g transform="translate({MARGIN + WIDTH * index} {height})">{shapes}</g>')
+        height += max(tall for _, tall in drawn) + MARGIN
     head = f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}">'
     ground = '<rect width="100%" height="100%" rx="6" style="fill:var(--paper)"/>'
     return "\n".join([head, f"<style>{STYLE}</style>", ground, *groups, "</svg>", ""])

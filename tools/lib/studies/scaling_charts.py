@@ -1,56 +1,89 @@
-"""A sweep's speed-up and efficiency. What is projected is dashed, hollow, and named so."""
+"""Sweeps' speed-up and efficiency. What is projected is dashed, hollow, and named so."""
 
 from __future__ import annotations
 
-from .charts import COLOURS, Chart, Curve, doubling_axis, linear_axis
-from .sweep import Sweep
+from dataclasses import dataclass, field, replace
+
+from .charts import COLOURS, Axis, Chart, Curve, doubling_axis, linear_axis, svg_file
+from .runs import InputError
+from .sweep import Point, Sweep
+from .sweep_tables import basis_of_measurement, basis_of_projection
+
+WIDEST_LINEAR = 8  # Over a greater ratio of ranks, both axes are logarithmic.
+IDEAL_COLOUR = COLOURS - 1
 
 
-def speed_ups(sweep: Sweep, prefix: str, colour: int) -> list[Curve]:
+@dataclass
+class Figure:
+    """Curves of speed-ups that share their axes."""
+
+    heading: str
+    x_title: str
+    curves: list[Curve] = field(default_factory=list)
+    kinds: set[str] = field(default_factory=set)
+    remarks: list[str] = field(default_factory=list)
+
+    def add(self, sweep: Sweep, name: str, points: list[Point], basis: str, projected: bool = False) -> None:
+        speed_ups: list[tuple[float, float | None]] = [(point.ranks, point.speed_up) for point in points]
+        colour = len(self.curves) % IDEAL_COLOUR
+        self.curves.append(Curve(name, speed_ups, colour, int(projected), "hollow" if projected else "dot"))
+        self.kinds.add("weak" if sweep.study.weak else "strong")
+        self.remarks += [basis] if basis not in self.remarks else []
+
+    def axes(self, points: list[tuple[float, float]]) -> tuple[Axis, Axis]:
+        fewest, most = min(ranks for ranks, _ in points), max(ranks for ranks, _ in points)
+        gains = [gain for _, gain in points]
+        if most <= WIDEST_LINEAR * fewest:
+            most = max(most, fewest + 1)
+            return linear_axis(fewest, most, widen=False, least_step=1), linear_axis(0, max(most, *gains))
+        x = doubling_axis(fewest, most)
+        return x, doubling_axis(min(x.low, *gains), max(x.high, *gains))
+
+    def charts(self) -> list[Chart]:
+        points = [(ranks, gain) for curve in self.curves for ranks, gain in curve.points if gain]
+        if not points:
+            return []
+        x, y = self.axes(points)
+        ideal = Curve("ideal", [(x.low, x.low), (x.high, x.high)], IDEAL_COLOUR, 2)
+        efficiencies = []
+        for curve in self.curves:
+            shares: list[tuple[float, float | None]] = [(n, 100 * (gain or 0) / n) for n, gain in curve.points]
+            name = f"{curve.name}: {shares[-1][1]:.0f}% on {shares[-1][0]:,}"
+            efficiencies.append(replace(curve, name=name, points=shares))
+        percent = linear_axis(0, max(100, *(100 * gain / ranks for ranks, gain in points)))
+        title = self.heading.format(" and ".join(sorted(self.kinds))).capitalize()
+        return [
+            Chart(f"{title}: speed-up", self.x_title, x, y, [ideal, *self.curves], self.remarks),
+            Chart(f"{title}: efficiency, %", self.x_title, x, percent, efficiencies),
+        ]
+
+
+def families(sweep: Sweep) -> dict[str, list[Point]]:
     """Each family of layouts sets out from the point that all are compared with."""
-    measured = sweep.measured()
-    curves: list[Curve] = []
+    measured, found = sweep.measured(), {}
     for family in dict.fromkeys(point.family() for point in measured[1:] or measured):
         own = [point for point in measured if point.family() == family]
-        points = own if own[0].ranks == measured[0].ranks else [measured[0], *own]
-        name = prefix + (family if family == "measured" else f"{family}, measured")
-        curves.append(
-            Curve(name, [(point.ranks, point.speed_up) for point in points], colour + len(curves), marks="dot")
-        )
-    if sweep.projection and (planned := [point for point in sweep.projection.points if point.speed_up]):
-        name = f"{prefix}projection for the {sweep.projection.gpu}"
-        curves.append(
-            Curve(name, [(point.ranks, point.speed_up) for point in planned], colour + len(curves), 1, "hollow")
-        )
-    return curves
+        name = family if family == "measured" else f"{family}, measured"
+        found[name] = own if own[0].ranks == measured[0].ranks else [measured[0], *own]
+    return found
 
 
 def scaling_charts(sweeps: dict[str, Sweep]) -> list[Chart]:
-    """None, if no point has a speed yet."""
-    curves: list[Curve] = []
+    """In pairs. A projection extends what was measured on GPUs, and else has a pair of its own."""
+    measured, apart = Figure("{} scaling", "ranks"), Figure("projected {} scaling", "GPUs")
     for name, sweep in sweeps.items():
-        curves += speed_ups(sweep, f"{name}: " if len(sweeps) > 1 else "", len(curves))
-    points = [(ranks, speed_up) for curve in curves for ranks, speed_up in curve.points if speed_up]
-    if not points:
-        return []
-    x = doubling_axis(min(ranks for ranks, _ in points), max(ranks for ranks, _ in points))
-    values = [x.low, x.high, *(speed_up for _, speed_up in points)]
-    y = doubling_axis(min(values), max(values))
-    ideal = Curve("ideal", [(x.low, x.low), (x.high, x.high)], COLOURS - 1, 2)
-    efficiencies = [
-        Curve(
-            one.name,
-            [(ranks, 100 * (gain or 0) / ranks) for ranks, gain in one.points],
-            one.colour,
-            one.dash,
-            one.marks,
-        )
-        for one in curves
-    ]
-    percent = linear_axis(0, max(100, *(100 * gain / ranks for ranks, gain in points)))
-    kinds = {"Weak" if sweep.study.weak else "Strong" for sweep in sweeps.values()}
-    kind = f"{kinds.pop()} scaling" if len(kinds) == 1 else "Scaling"
-    return [
-        Chart(f"{kind}: speed-up", "ranks", x, y, [ideal, *curves]),
-        Chart(f"{kind}: efficiency, %", "ranks", x, percent, efficiencies),
-    ]
+        prefix = f"{name}: " if len(sweeps) > 1 else ""
+        for family, points in families(sweep).items():
+            measured.add(sweep, prefix + family, points, basis_of_measurement(sweep))
+        if (projection := sweep.projection) and (planned := [one for one in projection.points if one.speed_up]):
+            figure = measured if any(point.on_gpu for point in sweep.measured()) else apart
+            basis = basis_of_projection(sweep, projection)
+            figure.add(sweep, f"{prefix}projection for the {projection.gpu}", planned, basis, projected=True)
+    return measured.charts() + apart.charts()
+
+
+def scaling_plot(sweeps: dict[str, Sweep]) -> str:
+    """As an SVG file."""
+    if not (charts := scaling_charts(sweeps)):
+        raise InputError("no point has a speed to plot. Mend those that failed, or gather those that are waiting.")
+    return svg_file([charts[index : index + 2] for index in range(0, len(charts), 2)])

@@ -46,22 +46,30 @@ def agreement(sweep: Sweep) -> list[str]:
     return [f"The losses agree at every step, to {margin}."]
 
 
-def measured_table(sweep: Sweep) -> Table:
+def basis_of_measurement(sweep: Sweep) -> str:
     study = sweep.study
-    title = f"Measured: {'weak' if study.weak else 'strong'} scaling of {sweep.objective}"
     hardware = sorted({f"{point.device or 'an unknown device'} in {point.precision}" for point in sweep.measured()})
     steps, threads = f"{study.warm_up + 1} to {study.warm_up + study.steps}", counted(study.threads or 1, "thread")
-    remarks = [f"Steps {steps}, with {threads} a rank, on {' and '.join(hardware)}."] if hardware else []
+    return f"Measured over steps {steps} of {sweep.objective}, with {threads} a rank, on {' and '.join(hardware)}."
+
+
+def basis_of_projection(sweep: Sweep, projection: Projection) -> str:
+    return (
+        f"Not measured: the planner's estimate from the data sheet, with {counted(sweep.study.ranks_per_node, 'GPU')} "
+        f"a node and {figure(projection.tokens_per_row)} tokens in every row."
+    )
+
+
+def measured_table(sweep: Sweep) -> Table:
+    title = f"Measured: {'weak' if sweep.study.weak else 'strong'} scaling of {sweep.objective}"
+    remarks = [basis_of_measurement(sweep)] if sweep.measured() else []
     return Table(title, rows_of(sweep, sweep.points, True), 2, remarks + agreement(sweep) + notes_of(sweep.points))
 
 
 def projected_table(sweep: Sweep, projection: Projection) -> Table:
     title = f"Projection, not measured: {'weak' if sweep.study.weak else 'strong'} scaling on the {projection.gpu}"
-    basis = (
-        f"The planner's estimate from the data sheet, with {counted(sweep.study.ranks_per_node, 'GPU')} a node "
-        f"and {figure(projection.tokens_per_row)} tokens in every row."
-    )
-    return Table(title, rows_of(sweep, projection.points, False), 2, [basis, *notes_of(projection.points)])
+    remarks = [basis_of_projection(sweep, projection), *notes_of(projection.points)]
+    return Table(title, rows_of(sweep, projection.points, False), 2, remarks)
 
 
 def tables_of(sweep: Sweep) -> list[Table]:
