@@ -26,7 +26,7 @@ bool is_there(const fs::path& path) {
   throw InputError("{}: cannot be read ({}). Check the path and its permissions.", path.string(), failure.message());
 }
 
-void check_size(const fs::path& path, const FileRecord& record) {
+void check_size(const fs::path& path, const SavedFile& record) {
   if (!is_there(path)) throw unusable(path, "is missing");
   const int64_t bytes = File(path, File::Mode::kRead).size();
   if (bytes == record.bytes) return;
@@ -44,7 +44,7 @@ std::string read_whole(const fs::path& path) {
   return bytes;
 }
 
-void check_digest(const fs::path& path, const std::string& digest, const FileRecord& record) {
+void check_digest(const fs::path& path, const std::string& digest, const SavedFile& record) {
   if (digest != record.sha256) throw unusable(path, "is damaged: its checksum is not the one in the manifest");
 }
 
@@ -94,7 +94,7 @@ class SectionSource : public TensorSource {
   void read(const TensorInfo& tensor, const Box& box, const Tensor& to) override {
     const SavedTensor& stored = find(tensor);
     require_box(tensor, box, to);
-    for (const Piece& piece : stored.pieces) {
+    for (const SavedPiece& piece : stored.pieces) {
       const Box shared = intersect(box, piece.box);
       if (shared.size() == 0) continue;
       const Box place = relative_to(box, shared);

@@ -21,7 +21,7 @@ constexpr const char* kFormat = "preftune-checkpoint";
 constexpr size_t kMaxManifestBytes = size_t{1} << 30;  // A piece takes about 30.
 constexpr int64_t kMaxCount = int64_t{1} << 50;  // Of steps, bytes or elements. Sums of many such cannot overflow.
 
-json to_json(const FileRecord& file) { return {{"bytes", file.bytes}, {"sha256", file.sha256}}; }
+json to_json(const SavedFile& file) { return {{"bytes", file.bytes}, {"sha256", file.sha256}}; }
 
 json to_json(const SavedTensor& tensor) {
   json pieces = json::array();
@@ -39,7 +39,7 @@ int64_t count_from(const json& value, int64_t most) {
 
 int rank_from(const json& value) { return static_cast<int>(count_from(value, INT_MAX)); }
 
-FileRecord file_from(const json& file) { return {count_from(file.at("bytes"), kMaxCount), file.at("sha256")}; }
+SavedFile file_from(const json& file) { return {count_from(file.at("bytes"), kMaxCount), file.at("sha256")}; }
 
 // A backward range would count against the others, and hide an overlap.
 Range range_from(const json& begin, const json& end) {
@@ -93,7 +93,7 @@ Manifest manifest_from(const json& root) {
     for (const auto& [name, value] : tensors.items()) {
       const SavedTensor& tensor = manifest.sections[section][name] = tensor_from(value);
       if (!std::ranges::all_of(tensor.pieces,
-                               [&](const Piece& piece) { return manifest.shards.contains(piece.rank); })) {
+                               [&](const SavedPiece& piece) { return manifest.shards.contains(piece.rank); })) {
         throw InputError("{} has a piece in a shard that is not listed", name);
       }
     }
@@ -117,7 +117,7 @@ std::string Manifest::first_badly_covered() const {
   for (const auto& [section, tensors] : sections) {
     for (const auto& [name, tensor] : tensors) {
       std::vector<Box> boxes(tensor.pieces.size());
-      std::ranges::transform(tensor.pieces, boxes.begin(), &Piece::box);
+      std::ranges::transform(tensor.pieces, boxes.begin(), &SavedPiece::box);
       if (!cover_exactly_once({name, tensor.shape}, boxes))
         return fmt::format("{}/{}", percent_encoded(section), percent_encoded(name));
     }

@@ -14,12 +14,12 @@ inline constexpr int kCheckpointFormatVersion = 1;
 inline constexpr const char* kManifestFile = "manifest.json";
 inline constexpr const char* kModelFilesFolder = "model";
 
-struct FileRecord {
+struct SavedFile {
   int64_t bytes = 0;
   std::string sha256;
 };
 
-struct Piece {
+struct SavedPiece {
   int rank = 0;
   Box box;
 };
@@ -27,7 +27,7 @@ struct Piece {
 struct SavedTensor {
   std::vector<int64_t> shape;
   DType dtype = DType::kFp32;
-  std::vector<Piece> pieces;  // None is empty.
+  std::vector<SavedPiece> pieces;  // None is empty.
 };
 
 using Section = std::map<std::string, SavedTensor>;
@@ -38,8 +38,8 @@ struct Manifest {
   int64_t step = 0;
   DType save_dtype = DType::kFp32;
   std::map<std::string, std::string> notes;
-  std::map<std::string, FileRecord> model_files;
-  std::map<int, FileRecord> shards;  // By rank.
+  std::map<std::string, SavedFile> model_files;
+  std::map<int, SavedFile> shards;  // By rank.
   std::map<std::string, Section> sections;
 
   // Throws Error if the tensor is already there with another shape or type.

@@ -30,7 +30,7 @@ void run_manifest(std::string_view input) {
   }
   for (const auto& [section, tensors] : manifest.sections) {
     for (const auto& [name, tensor] : tensors) {
-      for (const Piece& piece : tensor.pieces) {
+      for (const SavedPiece& piece : tensor.pieces) {
         require(piece.box.size() >= 0, "a piece has a size");
         require(std::ranges::count(dataset_name(section, name, piece.box), '/') == 2, "a piece lies in its section");
       }

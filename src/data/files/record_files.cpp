@@ -49,7 +49,7 @@ struct RecordFiles::State {
 
   // What needs the records is put off until the first is asked for.
   std::map<int32_t, int64_t> records_in_file;
-  std::vector<Stretch> stretches;
+  std::vector<RecordStretch> stretches;
   RandomStream draws{0};
   uint64_t first_kept_draw = 0;  // Records that draw less are held out.
   std::optional<StretchReader> reader;
@@ -71,7 +71,7 @@ int64_t RecordFiles::State::count_records(const std::vector<int32_t>& numbers) {
 
 void RecordFiles::State::add_stretches(int32_t source) {
   const auto& [terms, fraction] = sources[source];
-  std::vector<Stretch> once;
+  std::vector<RecordStretch> once;
   for (const Term& term : terms) {
     const bool is_counted = fraction != 1 || term.slice.depends_on_count();
     once.push_back({source, term.files, term.slice.rows_of(is_counted ? count_records(term.files) : kAllRows)});
@@ -81,11 +81,11 @@ void RecordFiles::State::add_stretches(int32_t source) {
     return;
   }
   int64_t rows = 0;
-  for (const Stretch& stretch : once) rows += stretch.rows.size();
+  for (const RecordStretch& stretch : once) rows += stretch.rows.size();
   const size_t first = stretches.size();
   auto wanted = static_cast<int64_t>(fraction * static_cast<double>(rows));
   for (size_t i = 0; wanted > 0; ++i) {
-    Stretch& stretch = stretches.emplace_back(once[i % once.size()]);
+    RecordStretch& stretch = stretches.emplace_back(once[i % once.size()]);
     stretch.rows.end = std::min(stretch.rows.end, stretch.rows.begin + wanted);
     if (i >= once.size()) stretch.repeats = first + i % once.size();
     wanted -= stretch.rows.size();

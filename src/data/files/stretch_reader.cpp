@@ -9,16 +9,16 @@ double bytes_of(const std::filesystem::path& file) { return static_cast<double>(
 
 }  // namespace
 
-StretchReader::StretchReader(const std::vector<std::filesystem::path>& files, const std::vector<Stretch>& stretches)
+StretchReader::StretchReader(const std::vector<std::filesystem::path>& files, const std::vector<RecordStretch>& stretches)
     : files_(files), stretches_(stretches) {
-  for (const Stretch& stretch : stretches) {
+  for (const RecordStretch& stretch : stretches) {
     bytes_before_.push_back(bytes_before_.back());
     for (const int32_t file : stretch.files) bytes_before_.back() += bytes_of(files[file]);
   }
 }
 
 void StretchReader::open_file() {
-  const Stretch& stretch = stretches_[stretch_];
+  const RecordStretch& stretch = stretches_[stretch_];
   if (file_ == 0) identities_before_ = stretch.repeats ? first_identities_[*stretch.repeats] : identities_used_;
   first_identities_.resize(stretch_ + 1, identities_before_);
   reader_ = open_records(files_[stretch.files[file_]]);
@@ -38,7 +38,7 @@ void StretchReader::close_file() {
 
 std::optional<Record> StretchReader::next() {
   while (stretch_ < stretches_.size()) {
-    const Stretch& stretch = stretches_[stretch_];
+    const RecordStretch& stretch = stretches_[stretch_];
     const bool wants_more = row_ < stretch.rows.end;
     if (reader_ == nullptr && wants_more && file_ < stretch.files.size()) open_file();
     if (reader_ == nullptr) {

@@ -12,7 +12,7 @@
 
 namespace preftune {
 
-struct Stretch {
+struct RecordStretch {
   int32_t source = 0;
   std::vector<int32_t> files;
   Range rows;                     // Of the files together. It may reach past their end.
@@ -22,7 +22,7 @@ struct Stretch {
 class StretchReader {
  public:
   // Both must outlive this.
-  StretchReader(const std::vector<std::filesystem::path>& files, const std::vector<Stretch>& stretches);
+  StretchReader(const std::vector<std::filesystem::path>& files, const std::vector<RecordStretch>& stretches);
 
   std::optional<Record> next();
   double progress() const;
@@ -38,7 +38,7 @@ class StretchReader {
   void close_file();
 
   const std::vector<std::filesystem::path>& files_;
-  const std::vector<Stretch>& stretches_;
+  const std::vector<RecordStretch>& stretches_;
   std::vector<FileSpan> spans_;
   std::vector<int64_t> first_identities_;  // Of each stretch so far.
   std::vector<double> bytes_before_{0};    // Of each stretch, and of the end.
