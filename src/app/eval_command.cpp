@@ -16,13 +16,13 @@ namespace {
 
 // A tuned model comes with neither its reference nor its value head, so there is no KL and no loss.
 Metrics evaluate_samples(const World& world, Rollouts& rollouts, Dataset& prompts) {
-  Dataset sampled;
+  std::vector<Row> sampled;
   try {
-    sampled.rows = rollouts.of_held_out(prompts).rows;
+    sampled = rollouts.of_held_out(prompts).rows;
   } catch (const RewardError& failure) {
     world.together([&] { throw InputError("{}", failure.what()); });
   }
-  return as_evaluation(rollout_metrics(all_rows(sampled)));
+  return as_evaluation(rollout_metrics(batch_of(sampled)));
 }
 
 }  // namespace
@@ -76,7 +76,7 @@ void run_eval(const World& world, const Options& options) {
       score_reference(runtime, settings, reference, model, unscored(in_batches(rows, rows.size())), nullptr);
     }
     Dataset dataset = rows.take_all();
-    metrics = BatchRunner(runtime.place(), settings, model).evaluate(*objective, all_rows(dataset));
+    metrics = BatchRunner(runtime.place(), settings, model).evaluate(*objective, batch_of(dataset.rows));
   }
   if (world.is_first()) print_result(metrics_json(metrics));
 }

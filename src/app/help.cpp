@@ -29,8 +29,7 @@ std::string meaning(const Option& option) {
   const char* lead = " Also spelt ";
   for (const std::string& spelling : split_words(option.spellings)) text += std::exchange(lead, ", ") + spelling;
   if (!option.spellings.empty()) text += ".";
-  std::string users;
-  for (const auto& entry : objectives_of(option)) users += (users.empty() ? "" : ", ") + entry.first;
+  const std::string users = users_of(option);
   return users.empty() || users.starts_with("*") ? text : fmt::format("For {}. {}", users, text);
 }
 

@@ -1,7 +1,4 @@
 #include <array>
-#include <cctype>
-#include <charconv>
-#include <cmath>
 
 #include "app/read_settings.h"
 #include "base/ascii.h"
@@ -12,6 +9,8 @@ namespace {
 
 using enum ValueKind;
 
+constexpr const char* kObjectiveNames = "orpo dpo cpo kto sft reward ppo grpo";
+
 std::string names_of(const std::vector<LossType>& types) {
   std::string names;
   for (const LossType& type : types) names += fmt::format("{}{}", names.empty() ? "" : ", ", type.name);
@@ -20,8 +19,9 @@ std::string names_of(const std::vector<LossType>& types) {
 
 std::string loss_type_help() {
   std::string help = "The form of the loss; dpo may add up several.";
-  for (const char* name : {"dpo", "cpo", "kto", "grpo"}) {
-    help += fmt::format(" {}: {}.", name, names_of(objective_kind(name).loss_types));
+  for (const std::string& name : split_words(kObjectiveNames)) {
+    const std::vector<LossType>& types = objective_kind(name).loss_types;
+    if (!types.empty()) help += fmt::format(" {}: {}.", name, names_of(types));
   }
   return help;
 }
@@ -81,13 +81,9 @@ std::vector<WeightedLoss> weighted_losses(const Options& options) {
   }
   std::vector<WeightedLoss> losses;
   for (size_t i = 0; i < types.size(); ++i) {
-    double weight = 0;
-    const char* end = weights[i].data() + weights[i].size();
-    const std::from_chars_result read = std::from_chars(weights[i].data(), end, weight);
-    if (read.ec != std::errc() || read.ptr != end || !std::isfinite(weight) || weight < 0) {
-      options.refuse("loss_weights", "but each must be a number from 0.");
-    }
-    losses.push_back({std::string(types[i].name), weight});
+    const std::optional<double> weight = parse_number(weights[i]);
+    if (!weight || *weight < 0) options.refuse("loss_weights", "but each must be a number from 0.");
+    losses.push_back({std::string(types[i].name), *weight});
   }
   if (!losses.empty() && std::ranges::max(losses, {}, &WeightedLoss::weight).weight == 0) {
     options.refuse("loss_weights", "with which nothing is learnt. Raise one.");
@@ -142,8 +138,7 @@ std::span<const Option> objective_options() {
   static const std::string loss_types = loss_type_help();
   // clang-format off
   static const auto table = std::to_array<Option>({
-    {"objective", kWord, "", kRecipe, "What is trained, and by which loss. Required.",
-     "orpo dpo cpo kto sft reward ppo grpo"},
+    {"objective", kWord, "", kRecipe, "What is trained, and by which loss. Required.", kObjectiveNames},
     {"beta", kNonNegative, "0.1", kRecipe,
      "The scale of the rewards; in ORPO the weight of the odds ratio, and in GRPO that of the KL penalty.", "", "",
      "orpo dpo cpo kto grpo=0"},

@@ -1,8 +1,6 @@
 #include "app/online_options.h"
 
 #include <array>
-#include <charconv>
-#include <cmath>
 #include <utility>
 
 #include "app/sampling_options.h"
@@ -46,11 +44,9 @@ constexpr auto kOnline = std::to_array<Option>({
 std::vector<double> reward_weights(const Options& options, size_t sources) {
   std::vector<double> weights;
   for (const std::string& word : split_words(options.text("reward_weights"))) {
-    double weight = NAN;
-    const char* const last = word.data() + word.size();
-    if (std::from_chars(word.data(), last, weight).ptr != last || !std::isfinite(weight))
-      options.refuse("reward_weights", "but must hold numbers.");
-    weights.push_back(weight);
+    const std::optional<double> weight = parse_number(word);
+    if (!weight) options.refuse("reward_weights", "but must hold numbers.");
+    weights.push_back(*weight);
   }
   if (weights.empty()) weights.assign(sources, 1);
   if (weights.size() != sources) {

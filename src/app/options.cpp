@@ -1,12 +1,8 @@
 #include "app/options.h"
 
 #include <algorithm>
-#include <cctype>
-#include <charconv>
 #include <cmath>
-#include <limits>
 #include <numeric>
-#include <sstream>
 #include <utility>
 
 #include "base/ascii.h"
@@ -14,79 +10,6 @@
 
 namespace preftune {
 namespace {
-
-// Counts must fit the 32 bits of token positions and MPI's arguments; a seed need only be exact in a double.
-constexpr double kLargestSize = std::numeric_limits<int32_t>::max();
-constexpr double kLargestInteger = 0x1p53;
-
-std::optional<double> parse_bytes(std::string_view text) {
-  static const std::map<std::string_view, double> units{{"b", 1},        {"kib", 0x1p10}, {"mib", 0x1p20},
-                                                        {"gib", 0x1p30}, {"tib", 0x1p40}, {"kb", 1e3},
-                                                        {"mb", 1e6},     {"gb", 1e9},     {"tb", 1e12}};
-  const size_t unit = text.find_last_not_of("bikmgt") + 1;
-  const std::string_view digits = text.substr(0, unit);
-  const std::optional<double> number = parse_number(digits.substr(0, digits.find_last_not_of(' ') + 1));
-  const auto factor = units.find(text.substr(unit));
-  // A bare number is bytes, unless it is so small that a unit must have been forgotten.
-  if (number && unit == text.size() && *number >= 0x1p16) return number;
-  if (!number || factor == units.end()) return std::nullopt;
-  return *number * factor->second;
-}
-
-bool in_range(ValueKind kind, double value) {
-  const bool whole = value == std::floor(value) && std::abs(value) < kLargestInteger;
-  switch (kind) {
-    case ValueKind::kInteger:
-      return whole;
-    case ValueKind::kCount:
-      return whole && value >= 0;
-    case ValueKind::kSize:
-      return whole && value >= 1 && value <= kLargestSize;
-    case ValueKind::kNonNegative:
-      return value >= 0 && value <= kLargestSize;
-    case ValueKind::kPositive:
-      return value > 0 && value <= kLargestSize;
-    case ValueKind::kBelowOne:
-      return value >= 0 && value < 1;
-    case ValueKind::kShare:
-      return value > 0 && value <= 1;
-    case ValueKind::kSteps:
-      return value > 0 && (whole || value < 1);
-    case ValueKind::kStepsOrZero:
-      return value >= 0 && (whole || value < 1);
-    default:
-      return false;
-  }
-}
-
-// The value as it is kept, or nothing if the option does not take it.
-std::optional<std::string> accepted(const Option& option, const std::string& value) {
-  if (option.kind == ValueKind::kText || option.kind == ValueKind::kTree) return value;
-  std::string word = value;
-  if (option.kind == ValueKind::kList) {
-    // A flag may hold a list as Python writes it.
-    const std::string_view marks = word.starts_with('[') && word.ends_with(']') ? ",[]'\"" : ",";
-    std::ranges::replace_if(word, [&](char letter) { return marks.find(letter) != std::string::npos; }, ' ');
-    return word;
-  }
-  word = lower_case(word);
-  const auto is_among = [&](std::string_view words) { return std::ranges::count(split_words(words), word) > 0; };
-  if (is_among(option.words)) return word;
-  if (option.kind == ValueKind::kBytes) {
-    const std::optional<double> bytes = parse_bytes(word);
-    return bytes && *bytes >= 1 && *bytes < kLargestInteger ? std::optional(value) : std::nullopt;
-  }
-  if (option.kind == ValueKind::kBoolean || option.kind == ValueKind::kWord) {
-    if (is_among("true yes on 1")) word = "true";
-    if (is_among("false no off 0")) word = "false";
-    if (is_among(option.kind == ValueKind::kBoolean ? "true false" : option.words)) return word;
-    // A YAML writer turns the word `no` into `false`.
-    word = word == "false" ? "no" : "";
-    return is_among(option.words) ? std::optional(word) : std::nullopt;
-  }
-  const std::optional<double> number = parse_number(value);
-  return number && in_range(option.kind, *number) ? std::optional(value) : std::nullopt;
-}
 
 bool is_spelt(const Option& option, std::string_view name) {
   return option.name == name || (option.spellings.find(name) != std::string::npos &&
@@ -107,26 +30,6 @@ size_t edit_distance(std::string_view a, std::string_view b) {
 
 }  // namespace
 
-std::optional<double> parse_number(std::string_view text) {
-  if (text.starts_with('+')) text.remove_prefix(1);
-  const bool hexadecimal = text.starts_with("0x");
-  std::string digits(text.substr(hexadecimal ? 2 : 0));
-  if (!digits.starts_with('_')) std::erase(digits, '_');
-  double value = 0;
-  const char* last = digits.data() + digits.size();
-  const auto [end, failure] =
-      std::from_chars(digits.data(), last, value, hexadecimal ? std::chars_format::hex : std::chars_format::general);
-  if (failure != std::errc() || end != last || !std::isfinite(value)) return std::nullopt;
-  return value;
-}
-
-std::vector<std::string> split_words(std::string_view words) {
-  std::istringstream stream{std::string(words)};
-  std::vector<std::string> result;
-  for (std::string word; stream >> word;) result.push_back(word);
-  return result;
-}
-
 std::vector<std::pair<std::string, std::string>> objectives_of(const Option& option) {
   std::vector<std::pair<std::string, std::string>> entries;
   for (const std::string& word : split_words(option.objectives)) {
@@ -136,28 +39,15 @@ std::vector<std::pair<std::string, std::string>> objectives_of(const Option& opt
   return entries;
 }
 
-std::string describe_values(const Option& option) {
-  static const std::map<ValueKind, std::string> kinds{
-      {ValueKind::kText, "text"},
-      {ValueKind::kList, "a list of names"},
-      {ValueKind::kTree, "a map or a list, as in YAML"},
-      {ValueKind::kBoolean, "true or false"},
-      {ValueKind::kInteger, "a whole number"},
-      {ValueKind::kCount, "a whole number from 0"},
-      {ValueKind::kSize, "a whole number from 1"},
-      {ValueKind::kNonNegative, "a number from 0"},
-      {ValueKind::kPositive, "a number above 0"},
-      {ValueKind::kBelowOne, "a number from 0 and below 1"},
-      {ValueKind::kShare, "a number above 0 and up to 1"},
-      {ValueKind::kSteps, "a whole number from 1, or a share between 0 and 1"},
-      {ValueKind::kBytes, "a size with its unit, such as 24GiB or 80GB"},
-      {ValueKind::kStepsOrZero, "a whole number from 0, or a share between 0 and 1"},
-  };
-  std::vector<std::string> choices = split_words(option.words);
-  if (kinds.contains(option.kind)) choices.push_back(kinds.at(option.kind));
-  std::string text = choices.front();
-  for (size_t i = 1; i < choices.size(); ++i) text += (i + 1 == choices.size() ? " or " : ", ") + choices[i];
-  return text;
+std::string users_of(const Option& option) {
+  std::string users;
+  for (const auto& entry : objectives_of(option)) users += (users.empty() ? "" : ", ") + entry.first;
+  return users;
+}
+
+bool is_used_by(const Option& option, std::string_view objective) {
+  const auto names_it = [&](const auto& entry) { return entry.first == "*" || entry.first == objective; };
+  return option.objectives.empty() || std::ranges::any_of(objectives_of(option), names_it);
 }
 
 std::optional<std::string> nearest_name(std::string_view word, const std::vector<std::string>& names) {
@@ -209,7 +99,7 @@ const Option& Options::find(std::string_view key, std::string_view origin) const
 
 void Options::set(std::string_view key, const std::string& value, const std::string& origin) {
   const Option& option = find(key, origin);
-  const std::optional<std::string> text = accepted(option, value);
+  const std::optional<std::string> text = accepted_value(option, value);
   if (!text) throw InputError("{}: {} is \"{}\", but must be {}.", origin, key, value, describe_values(option));
   values_[std::string(option.name)] = {*text, origin};
 }
@@ -241,9 +131,7 @@ std::string Options::fallback(const Option& option) const {
 }
 
 bool Options::applies(const Option& option) const {
-  if (option.objectives.empty() || !given("objective")) return true;
-  return std::ranges::any_of(objectives_of(option),
-                             [&](const auto& entry) { return entry.first == "*" || entry.first == text("objective"); });
+  return !given("objective") || is_used_by(option, text("objective"));
 }
 
 void Options::refuse_those_of_other_objectives() const {
@@ -252,10 +140,8 @@ void Options::refuse_those_of_other_objectives() const {
     // Other trainers write out every key, and "0.0" is no change from "0".
     const std::optional<double> number = parse_number(value.text);
     if (applies(option) || !changed(name) || (number && number == parse_number(option.fallback))) continue;
-    std::string users;
-    for (const auto& entry : objectives_of(option)) users += (users.empty() ? "" : ", ") + entry.first;
     refuse(name,
-           fmt::format("but the objective {} does not use it (it is for {}). Remove it.", text("objective"), users));
+           fmt::format("but the objective {} does not use it (it is for {}). Remove it.", text("objective"), users_of(option)));
   }
 }
 

@@ -9,6 +9,7 @@
 
 #include "app/entry.h"
 #include "app/option_table.h"
+#include "app/option_value.h"
 
 namespace preftune {
 
@@ -62,17 +63,10 @@ const Option* option_named(std::string_view key, Command command);
 [[noreturn]] void refuse_key(Command command, std::string_view key, std::string_view origin,
                              const std::vector<std::string>& other_keys = {});
 
-// Takes YAML's 1_000 and 0x1f too.
-std::optional<double> parse_number(std::string_view text);
-
-// "a b c" as {"a", "b", "c"}.
-std::vector<std::string> split_words(std::string_view words);
-
 // The objectives that use an option, each with its own default or none. "*" stands for the rest.
 std::vector<std::pair<std::string, std::string>> objectives_of(const Option& option);
-
-// "a whole number from 1, or auto"
-std::string describe_values(const Option& option);
+std::string users_of(const Option& option);  // "dpo, cpo"
+bool is_used_by(const Option& option, std::string_view objective);
 
 // The name that a misspelt `word` most likely means, or nothing.
 std::optional<std::string> nearest_name(std::string_view word, const std::vector<std::string>& names);

@@ -6,6 +6,8 @@
 #include <string>
 
 #include "base/error.h"
+#include "base/output.h"
+#include "data/files/json_lines.h"
 #include "data/named_templates.h"
 #include "text/chat_template.h"
 #include "text/tokenizer.h"
@@ -14,15 +16,6 @@ namespace preftune {
 namespace {
 
 using Json = nlohmann::ordered_json;
-
-// Copying a JSON value recurses, and an ordered object copies its members as it grows.
-Json parse_line(const std::string& line) {
-  static constexpr int kMaxDepth = 100;
-  return Json::parse(line, [](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
-    if (depth > kMaxDepth) throw InputError("the line is nested more than {} deep", kMaxDepth);
-    return true;
-  });
-}
 
 Json answer_text(const Json& question, const Tokenizer& tokenizer) {
   if (!question["text"].is_string() || question.size() > 1) {
@@ -45,15 +38,13 @@ Json answer_conversation(Json& question, const Tokenizer& tokenizer, const ChatT
 
 Json answer(const std::string& line, const Tokenizer& tokenizer, const std::optional<ChatTemplate>& chat_template) {
   try {
-    Json question = parse_line(line);
+    Json question = parse_json_line(line);
     if (question.contains("text")) return answer_text(question, tokenizer);
     if (!question.contains("messages")) throw InputError("expected an object with \"text\" or \"messages\"");
     if (!chat_template) throw InputError("this tokenizer has no chat template. Give one with --chat_template.");
     return answer_conversation(question, tokenizer, *chat_template);
   } catch (const InputError& error) {
     return {{"error", error.what()}};
-  } catch (const Json::exception& error) {
-    return {{"error", fmt::format("the line is not valid JSON ({})", error.what())}};
   }
 }
 
@@ -66,10 +57,8 @@ void run_tokenize(const std::filesystem::path& tokenizer_folder, const std::stri
   if (choice.is_fallback) chat_template = ChatTemplate::from_folder(tokenizer_folder, tokenizer);
   if (!chat_template && !choice.origin.empty()) chat_template.emplace(choice.source, choice.origin, tokenizer);
   for (std::string line; std::getline(std::cin, line);) {
-    // A parser's message may quote invalid bytes. Each answer is flushed, for a caller that waits for it.
-    std::cout << answer(line, tokenizer, chat_template).dump(-1, ' ', false, Json::error_handler_t::replace) << '\n'
-              << std::flush;
-    if (!std::cout) throw Error("cannot write to standard output");
+    // A message may quote invalid bytes.
+    print_result(answer(line, tokenizer, chat_template).dump(-1, ' ', false, Json::error_handler_t::replace));
   }
 }
 

@@ -60,4 +60,11 @@ struct Row {
 // Rows that are worked on together. They belong to a data set that outlives the batch.
 using Batch = std::vector<Row*>;
 
+inline Batch batch_of(std::vector<Row>& rows) {
+  Batch batch;
+  batch.reserve(rows.size());
+  for (Row& row : rows) batch.push_back(&row);
+  return batch;
+}
+
 }  // namespace preftune

@@ -1,1 +1,1 @@
-preftune_library(generate PUBLIC preftune::model)
+preftune_library(generate PUBLIC preftune::model PRIVATE preftune::data)

@@ -104,10 +104,10 @@ class BusyCount {
 };
 
 void count_pass(GenerationCounts& counts, const Pass& pass, double seconds) {
-  (pass.decodes ? counts.decode_seconds : counts.prefill_seconds) += seconds;
   (pass.decodes ? counts.decode_steps : counts.prefill_passes) += 1;
   (pass.decodes ? counts.decode_tokens : counts.prefill_tokens) += std::ssize(pass.tokens.ids);
   if (!pass.decodes) return;
+  counts.decode_seconds += seconds;
   for (const op::Segment& segment : pass.tokens.segments) counts.keys_read += segment.prefix_count + segment.key_count;
 }
 

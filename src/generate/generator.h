@@ -13,9 +13,8 @@
 
 namespace preftune {
 
-// This rank's work. The times include the head and the sampler.
+// This rank's work. The time includes the head and the sampler.
 struct GenerationCounts {
-  double prefill_seconds = 0;
   double decode_seconds = 0;
   int64_t prefill_passes = 0;
   int64_t prefill_tokens = 0;

@@ -162,7 +162,7 @@ struct AdapterFolder::Contents {
     const bool lists_targets = !config.target_modules.empty();
     bool adapts = false;
     for (const auto& [name, stored_name] : stored_names) {
-      if (name.ends_with(kLoraASuffix) || name.ends_with(kLoraBSuffix)) {
+      if (is_lora_factor(name)) {
         const std::string module = without(without(name, kLoraASuffix), kLoraBSuffix);
         check_pair(module);
         adapts = true;
@@ -182,7 +182,7 @@ struct AdapterFolder::Contents {
       refuse(fmt::format("has {}, which does not start with {}", stored_name, kAdapterPrefix));
     }
     std::string name = stored_name.substr(kAdapterPrefix.size());
-    const bool is_factor = name.ends_with(kLoraASuffix) || name.ends_with(kLoraBSuffix);
+    const bool is_factor = is_lora_factor(name);
     const bool is_whole = name.find(".lora_") == name.npos && (name.ends_with(".weight") || name.ends_with(".bias"));
     if (!is_factor && !is_whole) {
       throw InputError(

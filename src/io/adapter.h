@@ -18,6 +18,10 @@ inline constexpr std::string_view kAdapterPrefix = "base_model.model.";
 inline constexpr std::string_view kLoraASuffix = ".lora_A.weight";
 inline constexpr std::string_view kLoraBSuffix = ".lora_B.weight";
 
+inline bool is_lora_factor(std::string_view tensor) {
+  return tensor.ends_with(kLoraASuffix) || tensor.ends_with(kLoraBSuffix);
+}
+
 struct AdapterConfig {
   std::string base_model;  // base_model_name_or_path
   std::string revision;    // Empty: "main".

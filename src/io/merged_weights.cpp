@@ -37,7 +37,7 @@ MergedWeights::MergedWeights(ModelWeights& base, TensorSource& adapter, MergePla
   take_base(base);
   if (!plan_.score.empty()) take_score();
   for (const TensorInfo& tensor : plan_.trained) {
-    if (!tensor.name.ends_with(kLoraASuffix) && !tensor.name.ends_with(kLoraBSuffix)) take_whole(tensor);
+    if (!is_lora_factor(tensor.name)) take_whole(tensor);
   }
   for (const TensorInfo& tensor : plan_.trained) {
     if (tensor.name.ends_with(kLoraASuffix)) take_factors(tensor);

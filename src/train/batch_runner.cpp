@@ -37,7 +37,7 @@ BatchRunner::BatchRunner(const Place& place, const JobSettings& settings, Loaded
       model_(model),
       train_rows_(settings.rows_per_micro_batch),
       eval_rows_(settings.eval_rows_per_micro_batch),
-      router_loss_(router_loss_coefficient(settings, model.blueprint.config)) {}
+      router_loss_(settings.router_loss_coefficient(model.blueprint.config)) {}
 
 // A rank with no rows that must join the others' collectives runs a stand-in, whose gradients stay zero.
 BatchRunner::Pass BatchRunner::forward(const Batch& rows, const Reading& reading, const Dropout& dropout, Keep keep,
@@ -233,18 +233,6 @@ Metrics as_evaluation(const Metrics& metrics) {
 
 int64_t targets_of(const Row& row, const Tokens& answer, Scored scored) {
   return scored == Scored::kEnds ? 1 : std::ssize(answer) - std::ranges::count(row.carries_loss, false);
-}
-
-double router_loss_coefficient(const JobSettings& settings, const ModelConfig& model) {
-  if (model.experts.count == 0) return 0;
-  return settings.router_aux_loss_coef.value_or(
-      objective_kind(settings.objective.name).router_loss.value_or(model.router_loss.value_or(0)));
-}
-
-Batch all_rows(Dataset& dataset) {
-  Batch batch;
-  for (Row& row : dataset.rows) batch.push_back(&row);
-  return batch;
 }
 
 }  // namespace preftune

@@ -67,9 +67,4 @@ Metrics as_evaluation(const Metrics& metrics);
 
 int64_t targets_of(const Row& row, const Tokens& answer, Scored scored);
 
-// The weight of the experts' balancing loss, which is computed for each row.
-double router_loss_coefficient(const JobSettings& settings, const ModelConfig& model);
-
-Batch all_rows(Dataset& dataset);
-
 }  // namespace preftune

@@ -59,6 +59,10 @@ Recompute recompute_named(std::string_view name) {
   return static_cast<Recompute>(found - kRecomputeNames.begin());
 }
 
+int64_t Layout::most_tokens(int64_t rows, int64_t longest_row) const {
+  return std::min(rows * longest_row, std::max(micro_batch_tokens, longest_row));
+}
+
 std::string describe(const Layout& layout) {
   std::string text = fmt::format("{} data x {} tensor, ZeRO {}", layout.data, layout.tensor, layout.zero_stage);
   if (layout.zero_stage > 0 && layout.zero_group < layout.data)
@@ -68,7 +72,7 @@ std::string describe(const Layout& layout) {
   if (layout.logit_chunk != kLargestLogitChunk) text += fmt::format(", logits for {} at a time", layout.logit_chunk);
   if (layout.concurrent_samples == 0) return text;
   text += fmt::format(", {} at a time", counted(layout.concurrent_samples, "sample"));
-  if (layout.zero_stage == 3 && layout.zero_group > 1)
+  if (layout.divides_weights())
     text += layout.gathers_to_sample ? " from gathered weights" : " in lockstep";
   return text;
 }

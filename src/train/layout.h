@@ -35,9 +35,12 @@ struct Layout {
   bool gathers_to_sample = false;  // Under ZeRO stage 3: all weights once a round, and not each for every token.
 
   MeshShape mesh() const { return {tensor, zero_group}; }
+  bool divides_weights() const { return zero_stage == 3 && zero_group > 1; }
+  // The most that a micro-batch of up to so many rows can hold.
+  int64_t most_tokens(int64_t rows, int64_t longest_row) const;
 };
 
-// "2 data x 4 tensor, ZeRO 3, selective recomputation, micro-batches of 4,096 tokens"
+// "2 data x 4 tensor, ZeRO 3, recompute selective, micro-batches of 4,096 tokens"
 std::string describe(const Layout& layout);
 
 // What is unset is the planner's to choose.

@@ -88,7 +88,7 @@ void score_reference(const Runtime& runtime, const JobSettings& settings, const 
   int64_t done = 0;
   for (const StoredBatch& batch : batches) {
     Dataset taken = batch.rows->take(batch.indices);
-    runner.score(all_rows(taken), &Row::reference);
+    runner.score(batch_of(taken.rows), &Row::reference);
     for (size_t i = 0; i < taken.rows.size(); ++i) batch.rows->keep_scores(batch.indices[i], taken.rows[i]);
     ++done;
     progress.update(done, fmt::format("{}/{}", done, total));

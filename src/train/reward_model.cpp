@@ -19,8 +19,7 @@ RewardModel::RewardModel(const Place& place, Blueprint blueprint, const RewardMo
 
 void RewardModel::rehearse() {
   const int64_t longest = settings_.limits.row;
-  const int64_t tokens =
-      std::min(settings_.rows_per_micro_batch * longest, std::max(place_.layout.micro_batch_tokens, longest));
+  const int64_t tokens = place_.layout.most_tokens(settings_.rows_per_micro_batch, longest);
   const int64_t count = ceil_div(tokens, longest);
   const Row row{.prompt = {0}, .answers = {Tokens(std::max<int64_t>(1, tokens / count - 1))}};
   read(std::vector(count * place_.layout.data, row));
@@ -34,11 +33,10 @@ void RewardModel::load(const Runtime& runtime, const ModelSource& source) {
 }
 
 std::vector<float> RewardModel::read(std::vector<Row> rows) {
-  Dataset dataset{.rows = std::move(rows)};
   const JobSettings job{.objective = {.name = "reward"}, .rows_per_micro_batch = settings_.rows_per_micro_batch};
   const Reading ends{.scored = Scored::kEnds, .tokens = false, .scalars = true};
   std::vector<float> rewards;
-  for (const auto& answers : BatchRunner(place_, job, model_).read(all_rows(dataset), ends)) {
+  for (const auto& answers : BatchRunner(place_, job, model_).read(batch_of(rows), ends)) {
     for (const AnswerScores& answer : answers) rewards.push_back(answer.scalars.front());
   }
   return rewards;

@@ -23,9 +23,10 @@ JobSettings JobSettings::counting_rows() const {
   return settings;
 }
 
-bool JobSettings::divides_groups(const ModelConfig& config) const {
-  return config.experts.count == 0 ||
-         router_aux_loss_coef.value_or(objective_kind(objective.name).router_loss.value_or(0)) == 0;
+double JobSettings::router_loss_coefficient(const ModelConfig& config) const {
+  if (config.experts.count == 0) return 0;
+  return router_aux_loss_coef.value_or(
+      objective_kind(objective.name).router_loss.value_or(config.router_loss.value_or(0)));
 }
 
 int64_t TrainSettings::step_limit(int64_t batch_size) const {

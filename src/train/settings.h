@@ -101,8 +101,10 @@ struct JobSettings {
   int64_t samples_per_row() const { return online ? online->group : 1; }
   // The same, for a BatchRunner, in whose rows a prompt has all its samples or as many as a micro-batch may hold.
   JobSettings counting_rows() const;
-  // Whether a prompt's samples may lie in several rows. The experts' balancing loss, which is by row, forbids it.
-  bool divides_groups(const ModelConfig& config) const;
+  // The weight of the experts' balancing loss, which is computed for each row.
+  double router_loss_coefficient(const ModelConfig& config) const;
+  // Whether a prompt's samples may lie in several rows.
+  bool divides_groups(const ModelConfig& config) const { return router_loss_coefficient(config) == 0; }
 
   ModelSettings reference_model() const {
     return {.name_or_path = reference_name_or_path,

@@ -19,7 +19,7 @@ StartingWeights::StartingWeights(std::unique_ptr<TensorSource> base, ModelConfig
 }
 
 void StartingWeights::read(const TensorInfo& tensor, const Box& box, const Tensor& to) {
-  const bool is_lora = tensor.name.find(".lora_") != std::string::npos;
+  const bool is_lora = is_lora_factor(tensor.name);
   const std::string module = tensor.name.substr(0, tensor.name.rfind('.'));
   if (adapter_ && (is_lora || std::ranges::count(in_adapter_, tensor.name, &TensorInfo::name) > 0)) {
     adapter_->read(tensor, box, to);
@@ -39,7 +39,7 @@ void StartingWeights::read(const TensorInfo& tensor, const Box& box, const Tenso
 
 void StartingWeights::initialise_adapter(const TensorInfo& tensor, const Box& box, const Tensor& to) const {
   const RandomStream random = random_.fork(tensor.name);
-  const double bound = tensor.name.ends_with("lora_A.weight") ? 1 / std::sqrt(static_cast<double>(tensor.cols())) : 0;
+  const double bound = tensor.name.ends_with(kLoraASuffix) ? 1 / std::sqrt(static_cast<double>(tensor.cols())) : 0;
   std::vector<float> values(to.cols);
   for (int64_t row = 0; row < to.rows; ++row) {
     const int64_t first = (box.rows.begin + row) * tensor.cols() + box.cols.begin;

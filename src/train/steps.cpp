@@ -20,7 +20,7 @@ Steps::Outcome<StepTotals> OfflineSteps::take(const Batch& rows, int64_t step, d
 }
 
 Steps::Outcome<Metrics> OfflineSteps::evaluate(Dataset& rows, int64_t step) {
-  Metrics metrics = learner_.runner.evaluate(objective_, all_rows(rows));
+  Metrics metrics = learner_.runner.evaluate(objective_, batch_of(rows.rows));
   const Timers::Phase phase = place_.device.phase("sampling");
   return {std::move(metrics), sample_answers(place_, settings_, source_, learner_.model, rows, step)};
 }
@@ -42,7 +42,7 @@ Metrics evaluation_keys(const JobSettings& settings, const ModelConfig& model, c
   }
   const std::unique_ptr<Objective> objective = make_objective(settings.objective);
   Metrics metrics = objective->prepare(rows);
-  if (router_loss_coefficient(settings, model) > 0) metrics["aux_loss"] = 0;
+  if (settings.router_loss_coefficient(model) > 0) metrics["aux_loss"] = 0;
   if (auto* online = dynamic_cast<OnlineObjective*>(objective.get())) {
     Row row{{0}, {{0}}};
     imagine_samples(row);

@@ -189,7 +189,7 @@ void Trainer::take_step() {
   const int64_t step = position_.step + 1;
   const World::Phase phase(world_, fmt::format("step {}", step), "step");
   Dataset rows = rows_.training.take(order_.batch(step));
-  const Batch batch = all_rows(rows);
+  const Batch batch = batch_of(rows.rows);
   last_step_ = steps_->take(batch, step, schedule_.rate_at(step));
   position_.step = step;
   StepTotals& totals = last_step_.figures;

@@ -153,7 +153,7 @@ TEST_F(Files, OnlyACellOfMessagesBecomesAList) {
     for (const char letter : text) quoted.append(letter == '"' ? 2 : 1, letter);
     return read("a.csv", "text\n\"" + quoted + "\"\n").at(0);
   };
-  const std::string list = R"([{"role":"user","content":"It's \"é\"\n\\"},{"role":"tool","content":null}])";
+  const std::string list = R"([{"role":"user","content":"It's \"\u00e9\"\n\\"},{"role":"tool","content":null}])";
   for (const char* between : {", ", "\n "}) {
     EXPECT_EQ(
         cell(fmt::format(R"([{{'role': "user", 'content': 'It\'s "\xe9"\n\\'}}{}{{'role': 'tool', 'content': None}}])",

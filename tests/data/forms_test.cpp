@@ -179,6 +179,7 @@ TEST_F(Forms, LabelsMarginsAndScoresAreReadFromText) {
 TEST(Cells, PythonsEscapesAreUndone) {
   EXPECT_EQ(structure_in(R"(["it's", 'a "b" \'c\'\n\xa0\U000e0001', None, True])"),
             Json::parse(R"(["it's", "a \"b\" 'c'\n\u00a0\udb40\udc01", null, true])"));
+  EXPECT_EQ(structure_in("['a\n\\U000000e9', nan]"), Json::parse(R"(["a\n\u00e9", null])"));
   for (const char* text : {"[1] is a note [2]", "['open]", "{a}"}) EXPECT_TRUE(structure_in(text).is_null()) << text;
 }
 

@@ -24,13 +24,6 @@ inline std::unique_ptr<OnlineObjective> make_online(const ObjectiveSettings& set
   return std::unique_ptr<OnlineObjective>(&dynamic_cast<OnlineObjective&>(*make_objective(settings).release()));
 }
 
-inline Batch batch_of(std::vector<Row>& rows) {
-  Batch batch;
-  batch.reserve(rows.size());
-  for (Row& row : rows) batch.push_back(&row);
-  return batch;
-}
-
 // Multiples of a power of two, so that sums in fp32 are exact.
 inline Scores varied_scores(const Objective& objective, const Batch& batch) {
   const Reading reading = objective.reading();

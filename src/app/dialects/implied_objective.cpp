@@ -33,9 +33,7 @@ bool has_loss(const std::string& objective, const YamlValue& types) {
 bool takes(const std::string& objective, const Option& option, const YamlValue& value) {
   if (option.name == "loss_type") return has_loss(objective, value);
   // Earlier versions of TRL have this key for pairs too.
-  if (option.objectives.empty() || option.name == "max_completion_length") return true;
-  return std::ranges::any_of(objectives_of(option),
-                             [&](const auto& entry) { return entry.first == "*" || entry.first == objective; });
+  return option.name == "max_completion_length" || is_used_by(option, objective);
 }
 
 // Those of `candidates` that are words of `name`.

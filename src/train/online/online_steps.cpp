@@ -11,12 +11,6 @@ namespace {
 
 constexpr const char* kStatePrefix = "objective.";
 
-Batch batch_of(std::vector<Row>& rows) {
-  Batch batch;
-  for (Row& row : rows) batch.push_back(&row);
-  return batch;
-}
-
 Row part_of(const Row& group, Range samples) {
   return {.prompt = group.prompt,
           .answers = {group.answers.begin() + samples.begin, group.answers.begin() + samples.end},

@@ -45,8 +45,8 @@ Rollout Rollouts::of_step(const Batch& prompts, int64_t step) {
 }
 
 Rollout Rollouts::of_held_out(Dataset& prompts) {
-  Rollout rollout = sample(all_rows(prompts), random_.fork("held-out samples"));
-  reward(rollout, all_rows(prompts));
+  Rollout rollout = sample(batch_of(prompts.rows), random_.fork("held-out samples"));
+  reward(rollout, batch_of(prompts.rows));
   return rollout;
 }
 

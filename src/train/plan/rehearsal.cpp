@@ -54,10 +54,10 @@ int64_t rows_in_micro_batch(const PlannedJob& job, const Layout& layout) {
 std::vector<std::vector<Layout>> ways_to_sample(const PlannedJob& job, Layout layout) {
   if (!job.settings.job.online) return {};
   const LayoutSettings& settings = job.settings.job.runtime.layout;
-  const bool can_gather = layout.zero_stage == 3 && layout.zero_group > 1;
   std::vector<std::vector<Layout>> ways;
   for (const bool gathers : {true, false}) {
-    if (settings.gathers_to_sample ? gathers != *settings.gathers_to_sample : gathers && !can_gather) continue;
+    if (settings.gathers_to_sample ? gathers != *settings.gathers_to_sample : gathers && !layout.divides_weights())
+      continue;
     layout.gathers_to_sample = gathers;
     layout.concurrent_samples =
         settings.concurrent_samples.value_or(std::min(kEnoughSequences, most_samples_of_rank(job, layout)));
@@ -120,7 +120,7 @@ Rehearsal::Rehearsal(const PlannedJob& job, const Machine& machine, const Layout
     at_rest_.state.weights += resting_bytes() - before;
   }
   for (const TensorInfo& tensor : parameters.global_tensors()) {
-    const bool added = tensor.name.find(".lora_") != std::string::npos || tensor.name.starts_with(kValueHead);
+    const bool added = is_lora_factor(tensor.name) || tensor.name.starts_with(kValueHead);
     if (!added) at_rest_.parameters += tensor.rows() * tensor.cols();
   }
   for (const TensorInfo& tensor : parameters.global_tensors(Role::kTrained))
@@ -131,7 +131,7 @@ Rehearsal::Rehearsal(const PlannedJob& job, const Machine& machine, const Layout
 Rehearsal::Rows Rehearsal::worst_micro_batches(int64_t most_rows, int64_t prompt) const {
   const Workload& workload = job_.workload;
   const int64_t longest = workload.longest_row;
-  const int64_t tokens = std::min(most_rows * longest, std::max(layout_.micro_batch_tokens, longest));
+  const int64_t tokens = layout_.most_tokens(most_rows, longest);
   const int64_t count = workload.uniform ? tokens / longest : ceil_div(tokens, longest);
   const int64_t length = std::max(workload.answers + 1, std::min(longest, tokens / count));
 
@@ -146,10 +146,12 @@ Rehearsal::Rows Rehearsal::worst_micro_batches(int64_t most_rows, int64_t prompt
   return {std::move(row), std::move(batch), count * length};
 }
 
+Rehearsal::Cost Rehearsal::spent() { return {backend().seconds(), tensor_traffic_, data_traffic_}; }
+
 Rehearsal::Cost Rehearsal::cost_of(const std::function<void()>& work) {
-  const Cost before{backend().seconds(), tensor_traffic_, data_traffic_};
+  const Cost before = spent();
   work();
-  return Cost{backend().seconds(), tensor_traffic_, data_traffic_} - before;
+  return spent() - before;
 }
 
 // Below 1 where the usual rows of a step are less than the worst micro-batch.
@@ -168,9 +170,9 @@ Rehearsal::Cost Rehearsal::read(const Reading& reading) {
 // What one micro-batch costs is multiplied by their number, and what follows them counts once.
 Rehearsal::Cost Rehearsal::update(int64_t batch_rows) {
   const Rows rows = worst_micro_batches(most_rows_of_rank(job_, layout_, batch_rows));
-  const Cost before{backend().seconds(), tensor_traffic_, data_traffic_};
+  const Cost before = spent();
   Cost passes;
-  const auto after_passes = [&] { passes = Cost{backend().seconds(), tensor_traffic_, data_traffic_} - before; };
+  const auto after_passes = [&] { passes = spent() - before; };
   const Cost once = cost_of([&] { learner_->update(*objective_, rows.batch, RandomStream(0), 0, after_passes); });
   if (!model().parameters.scatters_gradients()) passes.data = 0;
   return once + passes * (micro_batches_in(batch_rows, rows) - 1);
@@ -210,8 +212,7 @@ Rehearsal::Cost Rehearsal::take_round() {
   Cost cost = sample();
   if (reward_model_) {
     const int64_t longest = reward_model_settings(job_.settings.job, job_.reward_model->config).limits.row;
-    const int64_t tokens =
-        std::min(job_.settings.job.eval_rows_per_micro_batch * longest, std::max(layout_.micro_batch_tokens, longest));
+    const int64_t tokens = layout_.most_tokens(job_.settings.job.eval_rows_per_micro_batch, longest);
     const double of_rank = static_cast<double>(ceil_div(workload.batch_rows, layout_.data)) * workload.mean_row;
     cost = cost + cost_of([&] { reward_model_->rehearse(); }) * (of_rank / static_cast<double>(tokens));
   }

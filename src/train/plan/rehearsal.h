@@ -60,6 +60,7 @@ class Rehearsal {
   ShapeBackend& backend() { return dynamic_cast<ShapeBackend&>(device_.backend()); }
   LoadedModel& model() { return learner_ ? learner_->model : *frozen_; }
   Rows worst_micro_batches(int64_t most_rows, int64_t prompt = 1) const;
+  Cost spent();
   Cost cost_of(const std::function<void()>& work);
   double micro_batches_in(int64_t batch_rows, const Rows& each) const;
   Cost read(const Reading& reading);
