@@ -140,8 +140,8 @@ void Options::refuse_those_of_other_objectives() const {
     // Other trainers write out every key, and "0.0" is no change from "0".
     const std::optional<double> number = parse_number(value.text);
     if (applies(option) || !changed(name) || (number && number == parse_number(option.fallback))) continue;
-    refuse(name,
-           fmt::format("but the objective {} does not use it (it is for {}). Remove it.", text("objective"), users_of(option)));
+    refuse(name, fmt::format("but the objective {} does not use it (it is for {}). Remove it.", text("objective"),
+                             users_of(option)));
   }
 }
 

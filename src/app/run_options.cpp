@@ -85,7 +85,8 @@ void read_limits(const Options& options, RunSettings& settings) {
 
 void read_reports(const Options& options, RunSettings& settings) {
   if (options.given("report_to")) {
-    settings.tensorboard_dir = options.given("logging_dir") ? std::filesystem::path(options.text("logging_dir")) : settings.output_dir / "runs";
+    settings.tensorboard_dir = options.given("logging_dir") ? std::filesystem::path(options.text("logging_dir"))
+                                                            : settings.output_dir / "runs";
   }
   if (options.boolean("profile")) {
     settings.profiled_steps = options.integer("profile_steps");

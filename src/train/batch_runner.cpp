@@ -46,9 +46,9 @@ BatchRunner::Pass BatchRunner::forward(const Batch& rows, const Reading& reading
   Row stand_in{{0}, {{0}}};
   Pass pass = [&] {
     const Timers::Phase phase = place_.device.phase("forward");
-  PackedBatch packed(rows.empty() ? Batch{&stand_in} : rows, reading.scored, dropout);
-  Decoder::Record trunk = decoder.forward(packed.tokens(), keep);
-  return Pass{std::move(packed), std::move(trunk)};
+    PackedBatch packed(rows.empty() ? Batch{&stand_in} : rows, reading.scored, dropout);
+    Decoder::Record trunk = decoder.forward(packed.tokens(), keep);
+    return Pass{std::move(packed), std::move(trunk)};
   }();
   const Timers::Phase phase = place_.device.phase("head");
   const Targets& targets = pass.packed.targets();

@@ -72,8 +72,7 @@ std::string describe(const Layout& layout) {
   if (layout.logit_chunk != kLargestLogitChunk) text += fmt::format(", logits for {} at a time", layout.logit_chunk);
   if (layout.concurrent_samples == 0) return text;
   text += fmt::format(", {} at a time", counted(layout.concurrent_samples, "sample"));
-  if (layout.divides_weights())
-    text += layout.gathers_to_sample ? " from gathered weights" : " in lockstep";
+  if (layout.divides_weights()) text += layout.gathers_to_sample ? " from gathered weights" : " in lockstep";
   return text;
 }
 

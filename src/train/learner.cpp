@@ -21,7 +21,8 @@ bool has_dropout(const Tuning& tuning) {
 }  // namespace
 
 Learner::Learner(const Place& place, const TrainSettings& settings, Blueprint blueprint)
-    : device(place.device), model(place, for_training(std::move(blueprint), settings)),
+    : device(place.device),
+      model(place, for_training(std::move(blueprint), settings)),
       optimizer(model.parameters, place.mesh, place.device, settings.adamw),
       gradient_sum(model.parameters, place.mesh, place.device),
       runner(place, settings.job, model),
@@ -37,10 +38,10 @@ Metrics Learner::update(Objective& objective, const Batch& batch, const RandomSt
     if (after_passes) after_passes();
     double norm = 0;
     {
- const Timers::Phase phase = device.phase("gradient_sum");
- norm = gradient_sum.finish() / loss_scale.value;
-    runner.add_up(metrics);
-}
+      const Timers::Phase phase = device.phase("gradient_sum");
+      norm = gradient_sum.finish() / loss_scale.value;
+      runner.add_up(metrics);
+    }
     const double loss = metrics["loss"];
     const bool is_refused = highest_loss && (!std::isfinite(loss) || loss > *highest_loss);
     metrics["grad_norm"] = is_refused ? std::numeric_limits<double>::quiet_NaN() : norm;

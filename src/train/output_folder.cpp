@@ -41,8 +41,9 @@ std::vector<fs::path> litter_in(const fs::path& folder) {
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
     const std::string name = entry.path().filename();
     const auto begins = [&](const char* prefix) { return name.starts_with(prefix); };
-    const bool is_ours = std::ranges::any_of(
-        std::array{".checkpoint-", ".reference-scores.", ".model.", kRecipeFile, kMetricsFile, kSamplesFile, kTimersFile, kTraceFile}, begins);
+    const bool is_ours = std::ranges::any_of(std::array{".checkpoint-", ".reference-scores.", ".model.", kRecipeFile,
+                                                        kMetricsFile, kSamplesFile, kTimersFile, kTraceFile},
+                                             begins);
     if (name.starts_with(kRemovedPrefix) || (is_ours && (name.ends_with(".partial") || name.ends_with(".replaced"))))
       litter.push_back(entry.path());
   }
@@ -81,7 +82,9 @@ bool model_follows_recipe(const fs::path& folder) {
 
 // Without the lines that say how the run was started, or what it reports.
 std::string what_is_trained(const std::string& recipe) {
-  constexpr std::array kBesideThePoint{"resume_from_checkpoint", "overwrite_output_dir", "save_final_model", "report_to", "logging_dir", "profile", "profile_steps"};
+  constexpr std::array kBesideThePoint{
+      "resume_from_checkpoint", "overwrite_output_dir", "save_final_model", "report_to", "logging_dir", "profile",
+      "profile_steps"};
   std::string kept;
   std::istringstream lines(recipe);
   for (std::string line; std::getline(lines, line);) {

@@ -27,8 +27,8 @@ Metrics StepTotals::summary(double peak_flops) const {
                   {"samples_per_second", static_cast<double>(rows) / seconds},
                   {"tokens_per_second", static_cast<double>(tokens) / seconds},
                   {"mfu", flops / seconds / peak_flops},
-{"collective_wait_seconds", wait_seconds / static_cast<double>(steps)},
-{"sent_bytes_per_second", bytes_sent / seconds}};
+                  {"collective_wait_seconds", wait_seconds / static_cast<double>(steps)},
+                  {"sent_bytes_per_second", bytes_sent / seconds}};
   for (const auto& [name, sum] : sums) {
     metrics[name] = sum / (static_cast<double>(steps) - (absences.contains(name) ? absences.at(name) : 0));
   }
@@ -36,8 +36,15 @@ Metrics StepTotals::summary(double peak_flops) const {
 }
 
 std::string StepTotals::serialize() const {
-  return nlohmann::ordered_json{{"sums", sums},     {"absences", absences}, {"steps", steps},    {"rows", rows},
-              {"tokens", tokens}, {"flops", flops},       {"seconds", seconds}, {"wait_seconds", wait_seconds}, {"bytes_sent", bytes_sent}}
+  return nlohmann::ordered_json{{"sums", sums},
+                                {"absences", absences},
+                                {"steps", steps},
+                                {"rows", rows},
+                                {"tokens", tokens},
+                                {"flops", flops},
+                                {"seconds", seconds},
+                                {"wait_seconds", wait_seconds},
+                                {"bytes_sent", bytes_sent}}
       .dump();
 }
 
@@ -49,7 +56,9 @@ StepTotals StepTotals::parse(const std::string& text) {
                     stored.at("rows"),
                     stored.at("tokens"),
                     stored.at("flops"),
-                    stored.at("seconds"), stored.value("wait_seconds", 0.0), stored.value("bytes_sent", 0.0)};
+                    stored.at("seconds"),
+                    stored.value("wait_seconds", 0.0),
+                    stored.value("bytes_sent", 0.0)};
   for (const auto& sum : stored.at("sums").items()) {
     totals.sums[sum.key()] =
         sum.value().is_null() ? std::numeric_limits<double>::quiet_NaN() : sum.value().get<double>();

@@ -36,7 +36,12 @@ class OfflineSteps final : public Steps {
  public:
   OfflineSteps(const Place& place, const TrainSettings& settings, const ModelSource& source, Learner& learner,
                Objective& objective)
-      : place_(place), settings_(settings), source_(source), learner_(learner), objective_(objective), flops_(learner.model) {}
+      : place_(place),
+        settings_(settings),
+        source_(source),
+        learner_(learner),
+        objective_(objective),
+        flops_(learner.model) {}
 
   Outcome<StepTotals> take(const Batch& rows, int64_t step, double rate) override;
   Outcome<Metrics> evaluate(Dataset& rows, int64_t step) override;

@@ -131,9 +131,9 @@ void Trainer::give_up() {
 
 void Trainer::finish() {
   {
- const Timers::Phase phase = runtime_.device().phase("saving");
- checkpointer_->finish_job(guard_.is_sound());
-}
+    const Timers::Phase phase = runtime_.device().phase("saving");
+    checkpointer_->finish_job(guard_.is_sound());
+  }
   if (!guard_.is_sound()) log_warning("the last step was skipped, so the model may have diverged. Evaluate it first.");
   if (position_.step < calendar_.total_steps()) {
     log_info("stopping early, at step {}. The best was {}.", position_.step, best_.describe());
@@ -146,7 +146,8 @@ void Trainer::finish() {
     learner_->model.load_trained(world_, *weights);
   }
   world_.on_first_rank([&] { output_.prepare_to_publish(); });
-  if (settings_.run.saves_final_model) export_model(runtime_, learner_->model.parameters, settings_.run.output_dir, source_.files, save_dtype());
+  if (settings_.run.saves_final_model)
+    export_model(runtime_, learner_->model.parameters, settings_.run.output_dir, source_.files, save_dtype());
   world_.on_first_rank([&] { std::filesystem::remove_all(output_.reference_scores()); });
 }
 

@@ -66,9 +66,11 @@ Trainer::Trainer(Hardware hardware, const TrainSettings& settings)
   learner_.emplace(runtime_.place(), TrainSettings{.job = settings.job.counting_rows(), .adamw = settings.adamw},
                    Blueprint(source_));
   learner_->highest_loss = guard_.highest_loss();
-  check_disk_room(world_, settings, calendar_, output_,
-                  {.checkpoint = checkpoint_bytes(learner_->model.parameters, source_.files),
-                   .model = settings.run.saves_final_model ? model_bytes(learner_->model.parameters, source_.files, save_dtype()) : 0});
+  check_disk_room(
+      world_, settings, calendar_, output_,
+      {.checkpoint = checkpoint_bytes(learner_->model.parameters, source_.files),
+       .model =
+           settings.run.saves_final_model ? model_bytes(learner_->model.parameters, source_.files, save_dtype()) : 0});
   learner_->model.decoder.reserve_positions(plan_.positions);
   learner_->model.load(runtime_, source_, resumed_weights().get());
   steps_ = make_steps();

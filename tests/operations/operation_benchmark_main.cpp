@@ -128,8 +128,8 @@ void benchmark(const po::variables_map& given) {
   if (given["device"].as<std::string>() == "cpu") rates.flops = std::max(rates.flops, peak);
   const bool as_json = given.contains("json");
   if (as_json) {
-    std::cout << fmt::format(R"({{"device":{:?},"precision":"{}","flops_per_second":{},"bytes_per_second":{}}})", backend->info().name, name_of(dtype),
-                             rates.flops, rates.bytes);
+    std::cout << fmt::format(R"({{"device":{:?},"precision":"{}","flops_per_second":{},"bytes_per_second":{}}})",
+                             backend->info().name, name_of(dtype), rates.flops, rates.bytes);
   } else {
     std::cout << fmt::format(
                      "{}: peak {:.0f} GFLOP/s in {}. The limits are at {:.0f} GFLOP/s and {:.1f} GB/s, as measured\n",

@@ -134,12 +134,12 @@ std::vector<Timing> routing_timings(DType dtype, int64_t tokens, int64_t hidden)
   };
   const Prepare drop = [=](Operands& operands) {
     const op::Routing routing = routed(operands);
-    return op::GroupedDropout{{operands.output("out", {dtype, slots, hidden}),
-                               operands.input("in", {dtype, slots, hidden}),
-                               operands.random_bits("row_keys", 1, tokens), 0, 0, 0.05F, false},
-                              routing.tokens,
-                              operands.keep(std::vector<uint32_t>(kExperts)),
-                              {routing.offsets}};
+    return op::GroupedDropout{
+        {operands.output("out", {dtype, slots, hidden}), operands.input("in", {dtype, slots, hidden}),
+         operands.random_bits("row_keys", 1, tokens), 0, 0, 0.05F, false},
+        routing.tokens,
+        operands.keep(std::vector<uint32_t>(kExperts)),
+        {routing.offsets}};
   };
   const std::string sizes =
       sizes_of({dtype, tokens, hidden}, fmt::format(R"("experts":{},"picks":{})", kExperts, kPicks));

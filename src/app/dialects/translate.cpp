@@ -14,7 +14,9 @@ namespace {
 bool is_ours(Command command, std::string_view key) { return option_named(key, command) != nullptr; }
 
 // A recipe that names a tracker has most likely been written for another trainer, and gets the same leniency.
-bool is_native(Command command, std::string_view key) { return is_ours(command, key) && !is_listed("report_to logging_dir", key); }
+bool is_native(Command command, std::string_view key) {
+  return is_ours(command, key) && !is_listed("report_to logging_dir", key);
+}
 
 std::vector<std::string> keys_of_dialects() {
   std::string keys;

@@ -9,7 +9,8 @@ double bytes_of(const std::filesystem::path& file) { return static_cast<double>(
 
 }  // namespace
 
-StretchReader::StretchReader(const std::vector<std::filesystem::path>& files, const std::vector<RecordStretch>& stretches)
+StretchReader::StretchReader(const std::vector<std::filesystem::path>& files,
+                             const std::vector<RecordStretch>& stretches)
     : files_(files), stretches_(stretches) {
   for (const RecordStretch& stretch : stretches) {
     bytes_before_.push_back(bytes_before_.back());

@@ -45,7 +45,8 @@ OnlineSteps::OnlineSteps(const Runtime& runtime, const TrainSettings& settings, 
       learner_(learner),
       objective_(objective),
       rollouts_(runtime, settings.job, source, learner.model, reward_model, example),
-      watch_(settings.job), flops_(learner.model) {
+      watch_(settings.job),
+      flops_(learner.model) {
   if (objective.needs_reference())
     log_info("reference  the model{}, as it was before step 1", source.adapter ? " with its adapter" : "");
 }

@@ -27,7 +27,8 @@ Metrics decode_costs(const Communicator& data, const GenerationCounts& mine) {
 
 Rollouts::Rollouts(const Runtime& runtime, const JobSettings& settings, const ModelSource& source, LoadedModel& model,
                    const std::optional<ModelSource>& reward_model, const Row& example)
-    : world_(runtime.world()), place_(runtime.place()),
+    : world_(runtime.world()),
+      place_(runtime.place()),
       tokenizer_(source.encoder->tokenizer()),
       model_(model),
       generation_(settings.online->generation),

@@ -51,9 +51,11 @@ std::string trace_lines(const World& world, const Timers::Trace& trace, double o
     // Both ends are rounded alike, so events that nest or follow one another still do.
     const auto nanoseconds = [&](double time) { return std::round((time - origin) * 1e9); };
     const double start = nanoseconds(stretch.start);
-    text += fmt::format(",\n" R"({{"ph":"X","cat":"{}","name":"{}","pid":{},"tid":{},"ts":{:.3f},"dur":{:.3f})",
-                        kCategories.at(static_cast<size_t>(timer.kind)), timer.name, rank, stretch.on_device ? 1 : 0,
-                        start / 1e3, (nanoseconds(stretch.start + stretch.seconds) - start) / 1e3);
+    text += fmt::format(
+        ",\n"
+        R"({{"ph":"X","cat":"{}","name":"{}","pid":{},"tid":{},"ts":{:.3f},"dur":{:.3f})",
+        kCategories.at(static_cast<size_t>(timer.kind)), timer.name, rank, stretch.on_device ? 1 : 0, start / 1e3,
+        (nanoseconds(stretch.start + stretch.seconds) - start) / 1e3);
     if (timer.kind == Timer::Kind::kOperation)
       text += fmt::format(R"(,"args":{{"flops":{:.0f},"bytes":{:.0f}}})", call.flops, call.bytes);
     if (timer.kind == Timer::Kind::kCollective)

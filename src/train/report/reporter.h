@@ -16,8 +16,8 @@ namespace preftune {
 class Reporter {
  public:
   // Cuts the logs back to `position`. `peak_flops` is one rank's, and `planned_bytes` the most that any has reserved.
-  Reporter(const Runtime& runtime, const RunSettings& settings, const OutputFolder& output,
-           const RunPosition& position, double peak_flops, int64_t planned_bytes);
+  Reporter(const Runtime& runtime, const RunSettings& settings, const OutputFolder& output, const RunPosition& position,
+           double peak_flops, int64_t planned_bytes);
 
   // For the next line of training.
   void add_reference_seconds(double seconds) { pending_["reference_seconds"] = seconds; }

@@ -116,7 +116,8 @@ void TensorBoardLog::append(int64_t step, const Metrics& metrics) const {
   std::string summary;
   for (const auto& [name, value] : metrics) {
     const std::string tag = name.starts_with(kHeldOut) ? "eval/" + name.substr(kHeldOut.size()) : "train/" + name;
-    summary += delimited(kSummaryValue, delimited(kValueTag, tag) + char{kSimpleValue} + fixed_bytes(static_cast<float>(value)));
+    summary += delimited(kSummaryValue,
+                         delimited(kValueTag, tag) + char{kSimpleValue} + fixed_bytes(static_cast<float>(value)));
   }
   append_to_file(file_, event_record(step, delimited(kEventSummary, summary)));
 }

@@ -13,8 +13,9 @@ namespace preftune {
 namespace {
 
 constexpr int kTimersFormat = 1;
-constexpr std::array kFigures{&Timer::calls,        &Timer::seconds,          &Timer::flops, &Timer::bytes,
-                              &Timer::inclusive_seconds, &Timer::wait_seconds, &Timer::operation_seconds};
+constexpr std::array kFigures{
+    &Timer::calls,        &Timer::seconds,          &Timer::flops, &Timer::bytes, &Timer::inclusive_seconds,
+    &Timer::wait_seconds, &Timer::operation_seconds};
 
 double per_second(double amount, double seconds) { return seconds > 0 ? amount / seconds : 0; }
 
@@ -126,8 +127,9 @@ std::vector<std::string> TimerReport::table() const {
                                 "share", last_title));
     for (const Row* row : rows) {
       const Timer& names = row->names;
-      const std::string name = names.group.empty() ? names.name
-                                                   : fmt::format("{}{}, {}", names.of_tensors ? "" : "host ", names.name, names.group);
+      const std::string name = names.group.empty()
+                                   ? names.name
+                                   : fmt::format("{}{}, {}", names.of_tensors ? "" : "host ", names.name, names.group);
       const Spread seconds = row->of(&Timer::seconds);
       lines.push_back(fmt::format("  {:<38.38}{:>10}{:>10.3f}{:>10.3f}{:>10.3f}{:>6.1f}%{:>18}", name,
                                   format_count(std::llround(row->of(&Timer::calls).mean)), seconds.min, seconds.mean,
@@ -139,7 +141,8 @@ std::vector<std::string> TimerReport::table() const {
   section(Timer::Kind::kOperation, job_.times_operations ? 6 : 0, "operation", "rate", [](const Row& row) {
     const bool multiplies = row.of(&Timer::flops).mean > 0;
     const double amount = row.of(multiplies ? &Timer::flops : &Timer::bytes).mean;
-    return fmt::format("{:.1f} {}", per_second(amount / 1e9, row.of(&Timer::seconds).mean), multiplies ? "GFLOP/s" : "GB/s");
+    return fmt::format("{:.1f} {}", per_second(amount / 1e9, row.of(&Timer::seconds).mean),
+                       multiplies ? "GFLOP/s" : "GB/s");
   });
   section(Timer::Kind::kCollective, 4, "wait in a collective", "sent",
           [](const Row& row) { return format_bytes(std::llround(row.of(&Timer::bytes).mean)); });
