@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "data/cutting.h"
 #include "data/row_encoder.h"
 
 namespace preftune {

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "data/cells.h"
 #include "data/columns.h"
+#include "data/cutting.h"
 #include "data/forms/adapt.h"
 #include "data/ranking.h"
 

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "data/columns.h"
+#include "data/cutting.h"
 #include "data/files/json_lines.h"
 #include "data/forms/adapt.h"
 

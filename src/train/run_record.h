@@ -10,6 +10,7 @@
 #include "train/machine.h"
 #include "train/metrics_log.h"
 #include "train/model_source.h"
+#include "train/step_totals.h"
 
 namespace preftune {
 

@@ -7,6 +7,7 @@
 #include "train/learner.h"
 #include "train/needed_flops.h"
 #include "train/run_record.h"
+#include "train/step_totals.h"
 
 namespace preftune {
 

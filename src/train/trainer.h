@@ -16,6 +16,7 @@
 #include "train/report/profiler.h"
 #include "train/report/reporter.h"
 #include "train/rows/job_rows.h"
+#include "train/step_totals.h"
 #include "train/steps.h"
 #include "train/stop_request.h"
 

@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "data/cutting.h"
 #include "data/encoder.h"
 #include "data/row_shapes.h"
 #include "support/errors.h"

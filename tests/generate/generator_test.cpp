@@ -88,10 +88,9 @@ TEST(Generator, LogProbabilitiesAreThoseOfTheTrainingPass) {
       }
       const PackedBatch batch({&row}, Scored::kAnswers);
       const Decoder::Record record = model.decoder.forward(batch.tokens(), Keep::kOutputOnly);
-      EXPECT_THAT(recorded,
-                  testing::Pointwise(testing::FloatNear(2e-5F),
-                                     model.decoder.head().forward(record.hidden(), batch.targets(), 64).logprobs))
-          << family;
+      Readback readback(model.device);
+      const Head::Record scores = model.decoder.head().forward(record.hidden(), batch.targets(), 64, readback);
+      EXPECT_THAT(recorded, testing::Pointwise(testing::FloatNear(2e-5F), scores.logprobs)) << family;
     }
   }
 }

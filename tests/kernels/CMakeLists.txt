@@ -6,7 +6,7 @@ endif()
 get_source_file_property(kernel_options ${PROJECT_SOURCE_DIR}/cuda/attention_forward.cu
   TARGET_DIRECTORY emulated_backend COMPILE_OPTIONS)
 set_source_files_properties(faults_test.cpp wrappers.cu PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "${kernel_options}")
-preftune_test(kernels emulated_backend)
+preftune_test(kernels emulated_backend operation_cases)
 
 find_path(CUTLASS_INCLUDE_DIR cute/atom/mma_traits_sm80.hpp)
 if(CUTLASS_INCLUDE_DIR)

@@ -7,6 +7,7 @@
 #include "train/metrics_log.h"
 #include "train/output_folder.h"
 #include "train/runtime.h"
+#include "train/step_totals.h"
 
 namespace preftune {
 

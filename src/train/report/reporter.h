@@ -9,6 +9,7 @@
 #include "train/report/tensorboard_log.h"
 #include "train/run_record.h"
 #include "train/runtime.h"
+#include "train/step_totals.h"
 
 namespace preftune {
 
