@@ -23,11 +23,10 @@ constexpr double kNapInATransfer = 1e-4;
 
 int piece_size(size_t total, size_t done) { return static_cast<int>(std::min(total - done, kLargestPiece)); }
 
+// One at a time, because MPI_Testall would report a failure as MPI_ERR_IN_STATUS, which hides its cause.
 bool all_done(std::vector<MPI_Request>& pending) {
-  int done = 0;
-  check_mpi(MPI_Testall(static_cast<int>(pending.size()), pending.data(), &done, MPI_STATUSES_IGNORE), "MPI_Testall");
-  if (done != 0) pending.clear();
-  return done != 0;
+  while (!pending.empty() && request_is_done(pending.back())) pending.pop_back();
+  return pending.empty();
 }
 
 }  // namespace
@@ -186,7 +185,7 @@ void Communicator::wait_for_all() const {
 }
 
 void Communicator::wait(std::vector<MPI_Request>& pending, std::string_view operation, bool patiently) const {
-  if (pending.empty() || all_done(pending)) return;
+  if (all_done(pending)) return;
   const std::string waiting_in = fmt::format("{} of {}", operation, name_);
   const Stopwatch waited;
   for (double polled_at = 0; !all_done(pending); polled_at = waited.seconds()) {

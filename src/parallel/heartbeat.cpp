@@ -20,18 +20,12 @@ Heartbeat::Heartbeat(int rank, int ranks) {
   }
 }
 
-bool Heartbeat::Peer::has_taken_the_last() {
-  int done = 0;
-  check_mpi(MPI_Test(&sending, &done, MPI_STATUS_IGNORE), "MPI_Test");
-  return done != 0;
-}
-
 void Heartbeat::send(const RankReport& mine) {
   Packet packet{mine.seconds, mine.activity};
   mine.what.copy(packet.what.data(), packet.what.size() - 1);
   mine.phase.copy(packet.phase.data(), packet.phase.size() - 1);
   for (Peer& peer : peers_) {
-    if (peer.sent.activity == Activity::kLeft || !peer.has_taken_the_last()) continue;
+    if (peer.sent.activity == Activity::kLeft || !request_is_done(peer.sending)) continue;
     peer.sent = packet;
     check_mpi(MPI_Isend(&peer.sent, sizeof packet, MPI_BYTE, peer.rank, kTag, MPI_COMM_WORLD, &peer.sending),
               "MPI_Isend");
@@ -64,7 +58,8 @@ std::vector<RankReport> Heartbeat::listen(const RankReport& mine) {
 
 bool Heartbeat::is_over() {
   return std::ranges::all_of(peers_, [](Peer& peer) {
-    return peer.sent.activity == Activity::kLeft && peer.has_taken_the_last() && peer.heard.activity == Activity::kLeft;
+    return peer.sent.activity == Activity::kLeft && request_is_done(peer.sending) &&
+           peer.heard.activity == Activity::kLeft;
   });
 }
 

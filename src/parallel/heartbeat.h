@@ -38,8 +38,6 @@ class Heartbeat {
     Packet heard;
     Packet sent;
     MPI_Request sending = MPI_REQUEST_NULL;
-
-    bool has_taken_the_last();
   };
 
   std::vector<Peer> peers_;
