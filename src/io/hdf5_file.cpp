@@ -156,6 +156,7 @@ std::string Hdf5File::attribute(const std::string& object, const char* name) con
     throw Hdf5Error("its attribute {} is not one string", name);
   }
   const size_t length = H5Aget_storage_size(attribute);
+  if (length == 0) throw Hdf5Error("{}", last_cause());  // This call fails with zero, unlike the others.
   std::string text(length + 1, '\0');
   check(H5Aread(attribute, text_type(length), text.data()));
   return text.substr(0, text.find('\0'));
