@@ -12,6 +12,7 @@
 #include "base/output.h"
 #include "io/hub.h"
 #include "parallel/agreement.h"
+#include "parallel/build_id.h"
 #include "train/same_files.h"
 #include "train/stop_request.h"
 #include "version/build_facts.h"

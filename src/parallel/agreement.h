@@ -16,7 +16,4 @@ using Facts = std::map<std::string, std::string>;
 // differs. `subject` follows "the same": "recipe".
 void require_same(const World& world, const Facts& mine, std::string_view subject, std::string_view remedy);
 
-// The GNU build id of the program or library that holds `address`, or else a hash of its code.
-std::string build_id(const void* address);
-
 }  // namespace preftune

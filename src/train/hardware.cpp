@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "cpu/cpu_backend.h"
 #include "parallel/agreement.h"
+#include "parallel/build_id.h"
 #include "parallel/cores.h"
 #include "parallel/hosts.h"
 
