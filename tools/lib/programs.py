@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
+# For PyTorch. By default glibc hands each large tensor back to the kernel, and its pages are then paid for again.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
 def in_project_shell(line: str, *arguments: str) -> list[str]:
@@ -28,6 +30,23 @@ def output_of(command: list[str], environment: dict[str, str] | None = None) -> 
     return done.stdout.strip()
 
 
+def peers_python() -> str:
+    """An interpreter that has PyTorch and TRL for CPUs. They are installed the first time."""
+    return output_of(in_project_shell("peers_environment")) + "/bin/python"
+
+
+def on_ranks(ranks: int) -> list[str]:
+    """What goes before a program to run it on so many ranks of this host, however few its cores."""
+    return ["mpirun", "--oversubscribe", "--bind-to", "none", "-np", str(ranks)] if ranks > 1 else []
+
+
+def wait_for_peak_bytes(process: subprocess.Popen[bytes]) -> int:
+    """Waits as process.wait() does, and returns the peak resident bytes of the largest among it and its children."""
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    return usage.ru_maxrss * 1024
+
+
 def write_recipe(recipe: dict[str, Any], folder: Path) -> str:
     """Writes the recipe beside `folder`, which becomes its output_dir, and returns the file's name."""
     file = folder.with_suffix(".yaml")
@@ -43,12 +62,11 @@ def train(
     with log_file.open("w") as log:
         words = [*command, write_recipe(recipe, folder)]
         process = subprocess.Popen(words, env=os.environ | environment, stdout=log, stderr=log)
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
+        peak_bytes = wait_for_peak_bytes(process)
     if process.returncode != 0:
         sys.exit(f"{log_file.read_text()[-4000:]}\n{folder.name} ended with status {process.returncode}")
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     steps = [line for line in lines if "loss" in line]
     if len(steps) != recipe["max_steps"]:
         sys.exit(f"{folder.name} logged {len(steps)} steps, not {recipe['max_steps']}")
-    return steps, usage.ru_maxrss * 1024
+    return steps, peak_bytes
