@@ -6,6 +6,7 @@ import pytest
 
 from harness import PAIRS, evaluate, read_lines, write_lines
 
+FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gpt_neox", "phi", "mixtral"]
 ROWS = read_lines(PAIRS)[:6]
 
 

@@ -19,7 +19,7 @@ from harness import (
     train,
     write_lines,
 )
-from test_transformers import FAMILIES, load, tokens_of
+from in_transformers import FAMILIES, load, tokens_of
 
 PROMPTS = [row["prompt"] for row in read_lines(PAIRS)[:5]]
 OPTIONS = {"model_name_or_path": MODEL, "device": "cpu", "precision": "fp32", "max_new_tokens": 12}

@@ -3,7 +3,7 @@
 import pytest
 
 from harness import MODELS, RECIPE, command, execute, read_lines
-from test_online import recipe
+from online import recipe
 from unlike_ranks import ON_GPUS, needs_emulator
 
 pytestmark = needs_emulator

@@ -22,8 +22,9 @@ from harness import (
     train,
     write_lines,
 )
-from test_online import samples_of, tune
-from test_rows import data, dump, turns
+from in_transformers import load
+from online import samples_of, tune
+from rows import data, dump, turns
 
 START, END, VOCABULARY = 0, 1, 301
 PAIR = {"prompt": turns("why"), "chosen": "good", "rejected": "bad"}
@@ -109,8 +110,6 @@ def test_a_frozen_embedding_ends_answers_with_the_token_that_it_has(tmp_path):
 @pytest.mark.parametrize("options", [{}, {"use_peft": True, "lora_modules_to_save": "embed_tokens,lm_head"}])
 def test_a_tied_model_that_gained_tokens_has_the_same_logits_in_transformers(tmp_path, options):
     import torch
-
-    from test_transformers import load
 
     rows = write_lines(tmp_path / "rows", [PAIR])
     train(

@@ -24,6 +24,7 @@ from harness import (
     train,
     write_lines,
 )
+from in_transformers import FAMILIES
 
 REWARD_MODEL = MODELS / "llama-reward"
 TEMPLATE = ROOT / "inputs/plain-chat.jinja"
@@ -175,7 +176,7 @@ def assert_transformers_agrees(folder, rewards, batched=True):
 
 
 @pytest.mark.peers
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gpt_neox", "phi", "mixtral"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_transformers_gives_the_same_rewards_though_the_input_pads_with_its_end(tmp_path, family):
     train(tmp_path / "run", model_name_or_path=padded_with_its_end(tmp_path / "model", family), **QUICK)
     assert_transformers_agrees(tmp_path / "run", rewards_of(tmp_path / "run", tmp_path))

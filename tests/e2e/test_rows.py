@@ -6,6 +6,7 @@ import math
 import pytest
 
 from harness import CONFORMANCE, MODEL, MODELS, PAIRS, ROOT, read_lines, run, steps_of, the_error, train, write_lines
+from rows import data, dump, turns
 
 COMPLETIONS = CONFORMANCE / "data/completions.jsonl"
 UNPAIRED = CONFORMANCE / "data/unpaired.jsonl"
@@ -19,19 +20,7 @@ ROWS = read_lines(PAIRS)
 RANKING = {"prompt": "why:", "replies": [" good", " slow", " bad"]}
 
 
-def turns(*contents):
-    return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(contents)]
-
-
 CHATS = [{"messages": turns(row["prompt"], row["chosen"], "why", row["rejected"])} for row in ROWS]
-
-
-def data(rows, **options):
-    return run("data", **{"model_name_or_path": MODEL, "dataset_name": rows} | options)
-
-
-def dump(rows, **options):
-    return [json.loads(line) for line in data(rows, dump=True, **options).stdout.splitlines()]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from harness import MODEL, MODELS, PAIRS, RECIPE, command, execute, read_lines, read_weights, run, train
-from test_online import recipe
+from online import recipe
 from unlike_ranks import ON_GPUS, needs_emulator
 
 ROWS = {"max_length": 64, "global_batch_size": 3, "max_steps": 2, "shuffle": False, "save_strategy": "no"}
@@ -153,7 +153,9 @@ def test_on_gpus_each_phase_is_an_nvtx_range_and_a_profile_times_the_operations(
     # The first ones begin before the GPU is open.
     assert phases.keys() - ranges.keys() == {"start", "other"}
     assert all(phases[name] == count for name, count in ranges.items() if name != "device")
-    assert timers["device"] == "cuda" and tensor_traffic(timers)["the data group", "all_reduce"]["wait_seconds"]["min"] > 0
+    assert (
+        timers["device"] == "cuda" and tensor_traffic(timers)["the data group", "all_reduce"]["wait_seconds"]["min"] > 0
+    )
     assert {one["seconds"] is not None for one in timers["operations"]} == {profile}
     assert (output / "trace.json").exists() == profile
     if profile:

@@ -14,11 +14,10 @@ from harness import (
     train,
     write_lines,
 )
-from in_transformers import ROWS, assert_same_logprobs, load, tokens_of
+from in_transformers import FAMILIES, ROWS, assert_same_logprobs, load, tokens_of
 
 pytestmark = pytest.mark.peers
 
-FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gpt_neox", "phi", "mixtral"]
 NEW_SPELLINGS = ["rope_parameters", "layer_types", "dtype"]
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
 NF4 = [

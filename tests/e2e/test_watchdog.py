@@ -24,7 +24,7 @@ from harness import (
     training,
     write_lines,
 )
-from test_online import tune
+from online import tune
 from unlike_ranks import HOST, ON_GPUS, needs_emulator, process_of_rank, side_by_side
 
 TIMEOUT = 3
