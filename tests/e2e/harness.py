@@ -16,6 +16,9 @@ CONFORMANCE = ROOT / "tests/conformance"
 MODELS = CONFORMANCE / "models"
 MODEL = MODELS / "llama"
 PAIRS = CONFORMANCE / "data/pairs.jsonl"
+COMPLETIONS = CONFORMANCE / "data/completions.jsonl"
+UNPAIRED = CONFORMANCE / "data/unpaired.jsonl"
+PLAIN_TEMPLATE = ROOT / "inputs/plain-chat.jinja"
 BIN = Path(os.environ.get("PREFTUNE_BIN", ROOT / "build/bin")).resolve()
 EMULATED_BIN = BIN.parent / "emulated/bin"
 ENVIRONMENT = os.environ | {
@@ -98,6 +101,24 @@ def write_lines(path, rows):
     return path
 
 
+def write_scripts(folder, bodies):
+    """A shell script for each name, to stand in for that program."""
+    for name, body in bodies.items():
+        (folder / name).write_text(f"#!/bin/sh\n{body}\n")
+        (folder / name).chmod(0o755)
+
+
+def flip_a_byte(file):
+    damaged = bytearray(file.read_bytes())
+    damaged[len(damaged) // 2] ^= 1
+    file.write_bytes(damaged)
+
+
+def checkpoints(output):
+    """Their steps, in order."""
+    return sorted(int(folder.name.split("-")[1]) for folder in output.glob("checkpoint-*"))
+
+
 def steps_of(output):
     """The training lines of metrics.jsonl, without what depends on the machine."""
     measured = ("second", "mfu", "memory")
@@ -125,6 +146,14 @@ def read_weights(folder):
     return weights
 
 
+def assert_same_weights(got, expected):
+    """To rounding."""
+    ours, theirs = read_weights(got), read_weights(expected)
+    assert ours.keys() == theirs.keys()
+    for name, values in theirs.items():
+        assert math.dist(ours[name], values) / math.sqrt(len(values)) < 2e-7, name
+
+
 def assert_same_run(got, expected, first_step=1):
     """Metrics and weights agree to rounding."""
     wanted = [row for row in steps_of(expected) if row["step"] >= first_step]
@@ -132,10 +161,7 @@ def assert_same_run(got, expected, first_step=1):
     for ours, theirs in zip(steps_of(got), wanted, strict=True):
         for key, value in theirs.items():
             assert math.isclose(ours[key], value, rel_tol=1e-4, abs_tol=1e-4), (theirs["step"], key)
-    ours, theirs = read_weights(got), read_weights(expected)
-    assert ours.keys() == theirs.keys()
-    for name, values in theirs.items():
-        assert math.dist(ours[name], values) / math.sqrt(len(values)) < 2e-7, name
+    assert_same_weights(got, expected)
 
 
 def the_error(done):

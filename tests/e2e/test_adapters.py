@@ -11,6 +11,7 @@ from harness import (
     EMULATED_BIN,
     MODEL,
     MODELS,
+    PAIRS,
     assert_same_run,
     command,
     copy_model,
@@ -84,7 +85,7 @@ def test_the_written_recipe_reruns_a_continued_adapter(tmp_path):
     ids=["rslora", "qlora", "embedding", "head-and-norms"],
 )
 def test_the_adapter_and_the_merged_model_score_as_the_run_did(tmp_path, options):
-    train(tmp_path / "run", layout="1x2", eval_dataset_name=MODELS.parent / "data/pairs.jsonl", **LORA | options)
+    train(tmp_path / "run", layout="1x2", eval_dataset_name=PAIRS, **LORA | options)
     trained = read_lines(tmp_path / "run/metrics.jsonl")[-1]
     del trained["step"]
     assert evaluate(model_name_or_path=tmp_path / "run", **LORA | options) == pytest.approx(trained, rel=1e-5, abs=1e-5)

@@ -5,10 +5,12 @@ import json
 import pytest
 
 from harness import (
-    CONFORMANCE,
+    COMPLETIONS,
     MODELS,
     PAIRS,
-    ROOT,
+    PLAIN_TEMPLATE,
+    UNPAIRED,
+    checkpoints,
     evaluate,
     read_lines,
     read_weights,
@@ -19,15 +21,9 @@ from harness import (
     write_lines,
 )
 
-UNPAIRED, COMPLETIONS = CONFORMANCE / "data/unpaired.jsonl", CONFORMANCE / "data/completions.jsonl"
-
 
 def evaluations(output):
     return [line for line in read_lines(output / "metrics.jsonl") if "eval_loss" in line]
-
-
-def checkpoints(output):
-    return sorted(int(folder.name.split("-")[1]) for folder in output.glob("checkpoint-*"))
 
 
 @pytest.fixture(scope="module")
@@ -155,7 +151,7 @@ def test_whole_conversations_are_asked_for_their_last_turn(tmp_path):
     turns = [("user", "the sky"), ("assistant", "is blue"), ("user", "the sea"), ("assistant", "is too")]
     rows = [{"messages": [{"role": role, "content": f"{i} {text}"} for role, text in turns]} for i in range(2)]
     file = write_lines(tmp_path / "rows.jsonl", rows)
-    options = {"dataset_name": file, "eval_dataset_name": file, "chat_template": ROOT / "inputs/plain-chat.jinja"}
+    options = {"dataset_name": file, "eval_dataset_name": file, "chat_template": PLAIN_TEMPLATE}
     train(tmp_path / "out", objective="sft", max_steps=1, eval_samples=100000, eval_max_new_tokens=2, **options)
     prompts = [sample["prompt"] for sample in read_lines(tmp_path / "out/samples.jsonl")]
     assert len(prompts) == 2

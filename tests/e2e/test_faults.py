@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import RECIPE, command, execute, merge, read_weights, steps_of, the_error
+from harness import RECIPE, command, execute, flip_a_byte, merge, read_weights, steps_of, the_error
 
 # The reward program is the one place where a test can act at a known point of a run: after the checks at its start,
 # and before its next save. At its first sample it runs $FAULT.
@@ -160,12 +160,6 @@ def test_a_read_only_folder_is_named(tmp_path, unbroken, bound_by_modes, from_th
     assert str(folder) in message
     assert "Permission denied" in message
     assert_nothing_is_lost(folder)
-
-
-def flip_a_byte(file):
-    damaged = bytearray(file.read_bytes())
-    damaged[len(damaged) // 2] ^= 1
-    file.write_bytes(damaged)
 
 
 # test_resume.py flips a byte of a shard.

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from harness import ROOT
+from harness import ROOT, write_scripts
 
 LAUNCHER = 'while [ "$1" != sh ]; do shift; done; exec "$@"'
 STAND_INS = {"mpirun": LAUNCHER, "srun": LAUNCHER, "scontrol": "", "squeue": "echo 1800000000", "preftune": ""}
@@ -28,9 +28,8 @@ class Batch:
     def __init__(self, folder, script="train", words=("my recipe.yaml",), variables=None, **stand_ins):
         self.calls_file = folder / "calls"
         self.calls_file.touch()
-        for name, body in (STAND_INS | stand_ins).items():
-            (folder / name).write_text(f'#!/bin/sh\necho "{name} $*" >>"$CALLS"\n{body}\n')
-            (folder / name).chmod(0o755)
+        bodies = STAND_INS | stand_ins
+        write_scripts(folder, {name: f'echo "{name} $*" >>"$CALLS"\n{body}' for name, body in bodies.items()})
         ours = {"PATH": f"{folder}:{os.defpath}", "CALLS": str(self.calls_file), "SLURM_JOB_ID": "12"}
         self.process = subprocess.Popen(
             [shutil.copy(ROOT / f"jobs/{script}.sbatch", folder / "slurm_script"), *words],

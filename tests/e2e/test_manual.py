@@ -14,7 +14,20 @@ import subprocess
 
 import pytest
 
-from harness import BIN, ENVIRONMENT, MODEL, ROOT, copy_model, execute, read_lines, read_weights, run, write_lines
+from harness import (
+    BIN,
+    ENVIRONMENT,
+    MODEL,
+    PLAIN_TEMPLATE,
+    ROOT,
+    copy_model,
+    execute,
+    read_lines,
+    read_weights,
+    run,
+    write_lines,
+    write_scripts,
+)
 from manual import PAGES, anchors_of, blocks_of, links_of, prose_of, text_of
 from mock_hub import NAME, Hub, contents
 
@@ -51,7 +64,7 @@ class AnyName:
 @pytest.fixture
 def chat_model(tmp_path):
     folder = copy_model(tmp_path / "tiny")
-    shutil.copy(ROOT / "inputs/plain-chat.jinja", folder / "chat_template.jinja")
+    shutil.copy(PLAIN_TEMPLATE, folder / "chat_template.jinja")
     return folder
 
 
@@ -66,9 +79,7 @@ def shell(tmp_path, monkeypatch, hub, chat_model):
     (work / "build").mkdir()
     (work / "build/env.sh").touch()
     stand_ins.mkdir()
-    for name, body in STAND_INS.items():
-        (stand_ins / name).write_text(f"#!/bin/sh\n{body}\n")
-        (stand_ins / name).chmod(0o755)
+    write_scripts(stand_ins, STAND_INS)
 
     data = Hub()
     data.api, data.prefix = "/api/datasets", "/datasets"

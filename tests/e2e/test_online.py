@@ -12,8 +12,10 @@ from harness import (
     EMULATED_BIN,
     MODELS,
     PAIRS,
+    PLAIN_TEMPLATE,
     RECIPE,
     ROOT,
+    assert_same_weights,
     command,
     copy_model,
     evaluate,
@@ -43,9 +45,7 @@ def assert_same_rounds(got, expected):
     for ours, theirs in zip(*lines, strict=True):
         ours["decode_steps"] = theirs["decode_steps"] = None  # It depends on how many samples run at once.
         assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-4)
-    ours, theirs = read_weights(got), read_weights(expected)
-    for name, values in theirs.items():
-        assert math.dist(ours[name], values) / math.sqrt(len(values)) < 2e-7, name
+    assert_same_weights(got, expected)
 
 
 def assert_memory_was_planned(output, done):
@@ -296,18 +296,17 @@ def test_a_reward_model_reads_text_and_adds_to_the_program(tmp_path):
 
 
 def test_a_reward_model_reads_the_sampled_turn_of_a_pair_of_conversations(tmp_path):
-    template = ROOT / "inputs/plain-chat.jinja"
-    options = {"dataset_name": ROOT / "inputs/demo/train.jsonl", "chat_template": template, "max_steps": 1}
+    options = {"dataset_name": ROOT / "inputs/demo/train.jsonl", "chat_template": PLAIN_TEMPLATE, "max_steps": 1}
     options |= {"reward_command": None, "reward_model_path": MODELS / "llama-reward"}
     assert "no chat template" in the_error(tune(tmp_path, "grpo", status=2, **options))
-    tune(tmp_path, "grpo", reward_model_chat_template=template, **options)
+    tune(tmp_path, "grpo", reward_model_chat_template=PLAIN_TEMPLATE, **options)
     assert steps_of(tmp_path)[0]["frac_reward_zero_std"] == 0
 
 
 def test_a_sample_that_the_reward_model_cannot_read_leaves_a_checkpoint(tmp_path):
     rows = [{"prompt": "good node:"}, {"prompt": [{"role": "user", "content": "good node"}]}]
     options = {"dataset_name": write_lines(tmp_path / "rows.jsonl", rows), "shuffle": False, "global_batch_size": 1}
-    options |= {"chat_template": ROOT / "inputs/plain-chat.jinja", "num_mini_batches": 1, "save_strategy": "no"}
+    options |= {"chat_template": PLAIN_TEMPLATE, "num_mini_batches": 1, "save_strategy": "no"}
     options |= {"reward_command": None, "reward_model_path": MODELS / "llama-reward", "save_steps": None}
     done = tune(tmp_path / "run", "ppo", status=2, layout="2x1", **options)
     assert "cannot read a sample" in the_error(done)

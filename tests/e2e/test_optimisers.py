@@ -5,12 +5,12 @@ import statistics
 
 import pytest
 
-from harness import EMULATED_BIN, copy_model, read_lines, read_weights, steps_of, train
+from harness import copy_model, read_lines, read_weights, steps_of, train
+from unlike_ranks import ON_GPUS
 
 # Epsilon is small here, so that the second moment decides the size of an update.
 FP32 = {"adam_epsilon": 1e-6, "max_steps": 4, "save_steps": 2, "max_length": 48, "weight_decay": 0.1}
 EIGHT = FP32 | {"optim": "adamw_bnb_8bit"}
-ON_GPUS = {"folder": EMULATED_BIN, "device": "cuda"}
 
 
 def trained(output, **options):

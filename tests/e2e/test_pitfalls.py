@@ -7,10 +7,10 @@ import struct
 import pytest
 
 from harness import (
-    CONFORMANCE,
     MODEL,
     MODELS,
     PAIRS,
+    UNPAIRED,
     assert_same_run,
     copy_model,
     merge,
@@ -146,7 +146,7 @@ def test_a_step_that_is_not_finite_on_one_rank_leaves_weights_and_moments_untouc
 
 
 def test_kto_takes_one_class_in_a_batch_or_on_a_rank_and_warns_of_imbalance(tmp_path):
-    rows = read_lines(CONFORMANCE / "data/unpaired.jsonl")[:8]
+    rows = read_lines(UNPAIRED)[:8]
     rows = write_lines(tmp_path / "rows", [row | {"label": i < 7} for i, row in enumerate(rows)])
     options = {"objective": "kto", "dataset_name": rows, "shuffle": False, "global_batch_size": 2, "max_steps": 4}
     done = train(tmp_path / "run", layout="2x1", max_length=32, **options)

@@ -14,6 +14,7 @@ from harness import (
     assert_same_run,
     command,
     execute,
+    flip_a_byte,
     merge,
     read_weights,
     steps_of,
@@ -97,9 +98,7 @@ def test_an_interrupted_reference_pass_goes_on_where_it_was(tmp_path, unbroken):
 def test_auto_passes_over_a_damaged_checkpoint(tmp_path, unbroken):
     folder = stopped_after(6, unbroken, tmp_path / "run")
     shard = folder / "checkpoint-6/rank-00002.h5"
-    damaged = bytearray(shard.read_bytes())
-    damaged[len(damaged) // 2] ^= 1
-    shard.write_bytes(damaged)
+    flip_a_byte(shard)
     assert "rank-00002.h5" in the_error(merge(shard.parent, "--check", status=2))
     assert "rank-00002.h5" in the_error(train(tmp_path / "other", status=2, resume_from_checkpoint=shard.parent, **RUN))
     assert "passing over" in train(folder, layout="2x1", resume_from_checkpoint="auto", **RUN).stderr

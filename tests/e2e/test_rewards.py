@@ -10,6 +10,7 @@ from harness import (
     MODEL,
     MODELS,
     PAIRS,
+    PLAIN_TEMPLATE,
     ROOT,
     assert_same_run,
     copy_model,
@@ -27,7 +28,6 @@ from harness import (
 from in_transformers import FAMILIES
 
 REWARD_MODEL = MODELS / "llama-reward"
-TEMPLATE = ROOT / "inputs/plain-chat.jinja"
 ROWS = read_lines(PAIRS)[:5]
 RANKINGS = [
     {"prompt": row["prompt"], "replies": [row["chosen"], row["rejected"], " fast node", " slow"][: 2 + i % 3]}
@@ -98,7 +98,7 @@ def test_score_gives_a_text_one_reward_in_any_shape_of_row_and_on_any_layout(tmp
         {"messages": [question, answer]},
         {"prompt": [question], "completion": good},
     ]
-    options = {"chat_template": TEMPLATE, "skip_bad_rows": True}
+    options = {"chat_template": PLAIN_TEMPLATE, "skip_bad_rows": True}
     first = None
     for layout in ("1x1", "3x1", "1x2"):
         lines = score(REWARD_MODEL, rows, tmp_path, layout=layout, **options)

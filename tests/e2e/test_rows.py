@@ -5,12 +5,22 @@ import math
 
 import pytest
 
-from harness import CONFORMANCE, MODEL, MODELS, PAIRS, ROOT, read_lines, run, steps_of, the_error, train, write_lines
+from harness import (
+    COMPLETIONS,
+    MODEL,
+    MODELS,
+    PAIRS,
+    PLAIN_TEMPLATE,
+    UNPAIRED,
+    read_lines,
+    run,
+    steps_of,
+    the_error,
+    train,
+    write_lines,
+)
 from rows import data, dump, turns
 
-COMPLETIONS = CONFORMANCE / "data/completions.jsonl"
-UNPAIRED = CONFORMANCE / "data/unpaired.jsonl"
-PLAIN_TEMPLATE = ROOT / "inputs/plain-chat.jinja"
 MARKED_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role + ':\n' }}{% if m.role == 'assistant' %}"
     "{% generation %}{{ m.content + eos_token }}{% endgeneration %}{% else %}{{ m.content + '\n' }}{% endif %}"

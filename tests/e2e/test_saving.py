@@ -14,6 +14,7 @@ from harness import (
     MODEL,
     PAIRS,
     RECIPE,
+    checkpoints,
     command,
     copy_model,
     execute,
@@ -32,10 +33,6 @@ SHORT = {"max_length": 32, "lr_scheduler_type": "constant"}
 ENDLESS = SHORT | {"max_steps": 10**6, "save_strategy": "no"}
 # The rate is 0 at step 1. So step 2 is sound too, and its update ruins the weights.
 DIVERGING = {"max_length": 32, "lr_scheduler_type": "constant_with_warmup", "warmup_steps": 1, "max_steps": 20}
-
-
-def checkpoints(folder):
-    return sorted(int(path.name.split("-")[1]) for path in folder.glob("checkpoint-*"))
 
 
 def hidden(folder):

@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from harness import BIN, ENVIRONMENT, MODEL, PAIRS, ROOT, execute, read_lines, write_lines
+from harness import BIN, ENVIRONMENT, MODEL, PAIRS, ROOT, execute, read_lines, write_lines, write_scripts
 
 TOOLS = ROOT / "tools"
 # A sweep must set aside the evaluation and the saving.
@@ -120,9 +120,7 @@ def test_a_point_that_does_not_fit_is_named_so(tmp_path):
 
 
 def test_a_weak_sweep_is_submitted_once_and_gathered_later(tmp_path, monkeypatch):
-    for name, body in SLURM.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
-        (tmp_path / name).chmod(0o755)
+    write_scripts(tmp_path, SLURM)
     monkeypatch.setitem(ENVIRONMENT, "PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.setitem(ENVIRONMENT, "SLURM", str(tmp_path))
     folder = tmp_path / "sweep"

@@ -11,6 +11,7 @@ from harness import (
     MODEL,
     PAIRS,
     assert_same_run,
+    checkpoints,
     evaluate,
     merge,
     read_lines,
@@ -75,7 +76,7 @@ def test_a_log_line_holds_the_means_since_the_one_before(tmp_path):
 )
 def test_checkpoints_come_when_asked(tmp_path, options, saved):
     train(tmp_path, max_steps=None, num_train_epochs=1.5, **options)
-    assert {int(path.name.split("-")[1]) for path in tmp_path.glob("checkpoint-*")} == saved
+    assert set(checkpoints(tmp_path)) == saved
     assert steps_of(tmp_path)[-1]["step"] == 8
     assert (tmp_path / "model.safetensors").exists()
 

@@ -14,8 +14,9 @@ from harness import (
     ENVIRONMENT,
     MODEL,
     PAIRS,
+    PLAIN_TEMPLATE,
     RECIPE,
-    ROOT,
+    checkpoints,
     command,
     execute,
     merge,
@@ -40,8 +41,7 @@ def diagnosis_of(job):
 
 
 def assert_last_checkpoint_is_whole(output):
-    last = max(output.glob("checkpoint-*"), key=lambda folder: int(folder.name.split("-")[1]))
-    merge(last, output / "merged")
+    merge(output / f"checkpoint-{checkpoints(output)[-1]}", output / "merged")
 
 
 @pytest.mark.parametrize("rank", [0, pytest.param(2, marks=pytest.mark.slow)])
@@ -96,7 +96,7 @@ def loading(tmp_path):
     words = side_by_side(*(["-wdir", tmp_path / rank, *words] for rank in "01"))
     with subprocess.Popen(words, env=ENVIRONMENT, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as job:
         try:
-            template = (ROOT / "inputs/plain-chat.jinja").read_bytes()
+            template = PLAIN_TEMPLATE.read_bytes()
             (tmp_path / "0/template").write_bytes(template)
             with (tmp_path / "1/template").open("wb", buffering=0) as pipe:
                 yield job, pipe, template
