@@ -5,6 +5,8 @@ from collections import defaultdict
 
 from harness import ROOT
 
+DEFINITION = re.compile(r"(?:struct|class|enum class|enum) (\w+)( final)?( :.*)? \{")
+
 
 def public_types(path):
     """The types that a file defines directly in a named namespace."""
@@ -14,7 +16,7 @@ def public_types(path):
             namespaces.append(opened[1])
         elif line.startswith("}  // namespace"):
             namespaces.pop()
-        elif (defined := re.match(r"(?:struct|class|enum class|enum) (\w+)( final)?( :.*)? \{", line)) and all(namespaces):
+        elif (defined := DEFINITION.match(line)) and all(namespaces):
             yield "::".join([*namespaces, defined[1]])
 
 

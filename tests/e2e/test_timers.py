@@ -131,7 +131,12 @@ def test_the_trace_holds_the_first_steps_of_each_rank(two_ranks):
     assert "all_reduce" in {event["name"] for event in events_of(output, "collective")}
 
 
-def test_a_stopped_job_leaves_timers_and_a_report_never_fails_a_run(tmp_path):
+def test_a_stopped_job_leaves_timers(tmp_path):
+    train(tmp_path, status=75, time_limit_minutes=1e-6, **ROWS)
+    assert [timers_of(tmp_path)[key] for key in ("finished", "steps")] == [False, 1]
+
+
+def test_a_report_never_fails_a_run(tmp_path):
     (tmp_path / "out/trace.json").mkdir(parents=True)
     (tmp_path / "file").touch()
     reports = {"profile": True, "report_to": "tensorboard", "logging_dir": tmp_path / "file/events"}
@@ -153,9 +158,8 @@ def test_on_gpus_each_phase_is_an_nvtx_range_and_a_profile_times_the_operations(
     # The first ones begin before the GPU is open.
     assert phases.keys() - ranges.keys() == {"start", "other"}
     assert all(phases[name] == count for name, count in ranges.items() if name != "device")
-    assert (
-        timers["device"] == "cuda" and tensor_traffic(timers)["the data group", "all_reduce"]["wait_seconds"]["min"] > 0
-    )
+    assert timers["device"] == "cuda"
+    assert tensor_traffic(timers)["the data group", "all_reduce"]["wait_seconds"]["min"] > 0
     assert {one["seconds"] is not None for one in timers["operations"]} == {profile}
     assert (output / "trace.json").exists() == profile
     if profile:
