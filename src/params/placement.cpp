@@ -58,14 +58,6 @@ Placement fuse(const std::vector<Placement>& parts) {
   return fused;
 }
 
-Slice restrict_rows(Slice slice, Range global_rows) {
-  Range rows = intersect(slice.global.rows, global_rows);
-  if (rows.empty()) rows = {slice.global.rows.begin, slice.global.rows.begin};
-  slice.local.rows = rows.shifted(slice.local.rows.begin - slice.global.rows.begin);
-  slice.global.rows = rows;
-  return slice;
-}
-
 std::vector<Slice> slices_within(const Placement& placement, Range elements) {
   std::vector<Slice> parts;
   const int64_t cols = placement.cols;

@@ -51,9 +51,6 @@ Placement fuse(const std::vector<Placement>& parts);
 
 inline Tensor view_of(const Tensor& matrix, const Box& box) { return matrix.slice_rows(box.rows).slice_cols(box.cols); }
 
-// The part of a slice that lies in these rows of its global tensor.
-Slice restrict_rows(Slice slice, Range global_rows);
-
 // The parts of the slices that lie among these elements of the rank's matrix, read row by row. None is empty.
 std::vector<Slice> slices_within(const Placement& placement, Range elements);
 

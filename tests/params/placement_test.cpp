@@ -30,13 +30,6 @@ TEST(Placement, MatricesFuseByRowsAndBiasesByElements) {
   EXPECT_EQ(biases.slices[1].local, (Box{{0, 1}, {2, 5}}));
 }
 
-TEST(Placement, RestrictingMovesBothBoxes) {
-  const Slice slice = split_outputs({"a", {20, 3}}, {{10, 20}}).slices[0];
-  EXPECT_EQ(restrict_rows(slice, {5, 13}).local.rows, (Range{0, 3}));
-  EXPECT_EQ(restrict_rows(slice, {15, 99}).local.rows, (Range{5, 10}));
-  EXPECT_EQ(restrict_rows(slice, {30, 40}).local.rows, (Range{0, 0}));
-}
-
 TEST(Placement, StagingRunsCoverTheRowsInBoundedPieces) {
   EXPECT_THAT(staging_runs({1, 6}, 1 << 21), testing::ElementsAre(Range{1, 3}, Range{3, 5}, Range{5, 6}));
   EXPECT_THAT(staging_runs({0, 2}, 1 << 30), testing::ElementsAre(Range{0, 1}, Range{1, 2}));
