@@ -1,5 +1,6 @@
 #include "backend/download.h"
 #include "optim/moments.h"
+#include "params/staging.h"
 
 namespace preftune {
 namespace {

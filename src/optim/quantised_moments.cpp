@@ -10,6 +10,7 @@
 #include "base/random.h"
 #include "optim/moments.h"
 #include "optim/split_blocks.h"
+#include "params/staging.h"
 
 namespace preftune {
 namespace {

@@ -3,19 +3,9 @@
 #include <utility>
 
 #include "base/error.h"
+#include "params/staging.h"
 
 namespace preftune {
-
-void load_box(Device& device, const Tensor& to, TensorSource& source, const TensorInfo& tensor, const Box& box) {
-  std::vector<std::byte> staging;
-  for (const Range rows : staging_runs(box.rows, box.cols.size())) {
-    const Tensor target = to.slice_rows(rows.shifted(-box.rows.begin));
-    staging.resize(target.bytes());
-    const Tensor host = Tensor::dense(staging.data(), target.dtype, target.rows, target.cols);
-    source.read(tensor, {rows, box.cols}, host);
-    device.backend().upload(target, host);
-  }
-}
 
 Parameters::Parameters(Device& device, const Mesh& mesh, const Storage& storage)
     : device_(device), mesh_(mesh), storage_(storage), units_(1) {}

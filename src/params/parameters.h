@@ -56,9 +56,6 @@ struct StateBytes {
   int64_t total() const { return weights + gradients + optimizer; }
 };
 
-// Fills a device tensor with a box of a global one, a few rows at a time.
-void load_box(Device& device, const Tensor& to, TensorSource& source, const TensorInfo& tensor, const Box& box);
-
 class Parameters {
   struct Release {
     Parameters* parameters;

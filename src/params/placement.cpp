@@ -3,8 +3,6 @@
 namespace preftune {
 namespace {
 
-constexpr int64_t kStagedValues = int64_t{1} << 22;
-
 // The box of these output features.
 Box outputs_box(const TensorInfo& tensor, Range outputs) {
   return tensor.shape.size() == 1 ? Box{{0, 1}, outputs} : Box{outputs, {0, tensor.cols()}};
@@ -79,16 +77,6 @@ std::vector<Slice> slices_within(const Placement& placement, Range elements) {
     }
   }
   return parts;
-}
-
-std::vector<Range> staging_runs(Range rows, int64_t cols) {
-  const int64_t most = std::max<int64_t>(1, kStagedValues / std::max<int64_t>(1, cols));
-  std::vector<Range> runs;
-  do {
-    runs.push_back({rows.begin, std::min(rows.end, rows.begin + most)});
-    rows.begin = runs.back().end;
-  } while (!rows.empty());
-  return runs;
 }
 
 }  // namespace preftune

@@ -54,8 +54,4 @@ inline Tensor view_of(const Tensor& matrix, const Box& box) { return matrix.slic
 // The parts of the slices that lie among these elements of the rank's matrix, read row by row. None is empty.
 std::vector<Slice> slices_within(const Placement& placement, Range elements);
 
-// Cuts rows of `cols` values into runs that are small enough to stage in host memory. There is always one, even for
-// no rows.
-std::vector<Range> staging_runs(Range rows, int64_t cols);
-
 }  // namespace preftune

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "io/model_writer.h"
+#include "params/staging.h"
 
 namespace preftune {
 namespace {

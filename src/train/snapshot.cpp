@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "cpu/pages.h"
+#include "params/staging.h"
 #include "train/saving.h"
 
 namespace preftune {

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "io/architecture.h"
+#include "params/staging.h"
 
 namespace preftune {
 

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "params/random_weights.h"
+#include "params/staging.h"
 
 namespace preftune {
 namespace {
@@ -30,7 +31,7 @@ TEST(Placement, MatricesFuseByRowsAndBiasesByElements) {
   EXPECT_EQ(biases.slices[1].local, (Box{{0, 1}, {2, 5}}));
 }
 
-TEST(Placement, StagingRunsCoverTheRowsInBoundedPieces) {
+TEST(Staging, RunsCoverTheRowsInBoundedPieces) {
   EXPECT_THAT(staging_runs({1, 6}, 1 << 21), testing::ElementsAre(Range{1, 3}, Range{3, 5}, Range{5, 6}));
   EXPECT_THAT(staging_runs({0, 2}, 1 << 30), testing::ElementsAre(Range{0, 1}, Range{1, 2}));
   EXPECT_THAT(staging_runs({3, 3}, 0), testing::ElementsAre(Range{3, 3}));
