@@ -1,6 +1,7 @@
 #include "app/entry.h"
 
 #include <algorithm>
+#include <iterator>
 #include <sstream>
 
 #include "app/options.h"
@@ -69,6 +70,12 @@ void Entry::refuse_feature(std::string_view feature) const {
 
 const YamlValue& single(const YamlValue& value) {
   return value.is_list() && value.items.size() == 1 ? value.items.front() : value;
+}
+
+std::vector<std::string> list_items(const YamlValue& value) {
+  std::vector<std::string> words;
+  for (const YamlValue& item : value.as_list()) std::ranges::move(split_list(item.text), std::back_inserter(words));
+  return words;
 }
 
 bool is_listed(std::string_view list, std::string_view word) {

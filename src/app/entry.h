@@ -4,6 +4,7 @@
 #include <map>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "app/yaml_value.h"
 
@@ -32,6 +33,9 @@ struct Entry : YamlValue {
 // The item of a list of one, as which TRL writes some single values. Else the value itself.
 const YamlValue& single(const YamlValue& value);
 const YamlValue& single(YamlValue&& value) = delete;
+
+// What an option that takes a list makes of the value, whether that has items or is one text.
+std::vector<std::string> list_items(const YamlValue& value);
 
 // `list` is words with spaces between, of which "wandb_*" stands for all that begin so.
 bool is_listed(std::string_view list, std::string_view word);

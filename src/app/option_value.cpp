@@ -42,6 +42,12 @@ bool in_range(ValueKind kind, double value) {
   }
 }
 
+std::string without_list_marks(std::string text) {
+  const std::string_view marks = text.starts_with('[') && text.ends_with(']') ? ",[]'\"" : ",";
+  std::ranges::replace_if(text, [&](char letter) { return marks.find(letter) != std::string::npos; }, ' ');
+  return text;
+}
+
 }  // namespace
 
 std::optional<double> parse_number(std::string_view text) {
@@ -64,6 +70,8 @@ std::vector<std::string> split_words(std::string_view words) {
   return result;
 }
 
+std::vector<std::string> split_list(std::string text) { return split_words(without_list_marks(std::move(text))); }
+
 std::optional<double> parse_bytes(std::string_view text) {
   static const std::map<std::string_view, double> units{{"b", 1},        {"kib", 0x1p10}, {"mib", 0x1p20},
                                                         {"gib", 0x1p30}, {"tib", 0x1p40}, {"kb", 1e3},
@@ -80,14 +88,8 @@ std::optional<double> parse_bytes(std::string_view text) {
 
 std::optional<std::string> accepted_value(const Option& option, const std::string& value) {
   if (option.kind == ValueKind::kText || option.kind == ValueKind::kTree) return value;
-  std::string word = value;
-  if (option.kind == ValueKind::kList) {
-    // A flag may hold a list as Python writes it.
-    const std::string_view marks = word.starts_with('[') && word.ends_with(']') ? ",[]'\"" : ",";
-    std::ranges::replace_if(word, [&](char letter) { return marks.find(letter) != std::string::npos; }, ' ');
-    return word;
-  }
-  word = lower_case(word);
+  if (option.kind == ValueKind::kList) return without_list_marks(value);
+  std::string word = lower_case(value);
   const auto is_among = [&](std::string_view words) { return std::ranges::count(split_words(words), word) > 0; };
   if (is_among(option.words)) return word;
   if (option.kind == ValueKind::kBytes) {

@@ -16,6 +16,9 @@ std::optional<double> parse_number(std::string_view text);
 // "a b c" as {"a", "b", "c"}.
 std::vector<std::string> split_words(std::string_view words);
 
+// The same of a list in one text, which may also have commas, or be written as Python does: "['a', 'b']".
+std::vector<std::string> split_list(std::string text);
+
 // "24gib", in lower case.
 std::optional<double> parse_bytes(std::string_view text);
 

@@ -139,6 +139,22 @@ TEST_F(DialectsTest, KeysThatNeedArithmeticGetIt) {
   EXPECT_EQ(train_settings(parse("{total_episodes: 100, model_name: m}", "", kPlan)).step_limit(16), 7);
 }
 
+TEST_F(DialectsTest, RpoAlphaJoinsSeveralLossesThatHaveNoWeights) {
+  for (const char* types : {"[hinge, robust]", "'hinge,robust'", R"("['hinge', 'robust']")"}) {
+    EXPECT_THAT(objective_settings(parse(fmt::format("objective: dpo\nrpo_alpha: 0.5\nloss_type: {}", types))).losses,
+                ElementsAre(FieldsAre("hinge", 1), FieldsAre("robust", 1), FieldsAre("sft", 0.5)))
+        << types;
+  }
+}
+
+TEST_F(DialectsTest, AListInOneTextMeansWhatItsItemsDo) {
+  EXPECT_EQ(parse("seed: 1", "--loss_type hinge,robust").text("objective"), "dpo");
+  EXPECT_EQ(parse("objective: dpo", "--report_to ['tensorboard']").text("report_to"), "tensorboard");
+  const Options options =
+      parse("base_model: m\nadapter: lora\nlora_target_linear: true\nlora_target_modules: q_proj,lm_head");
+  EXPECT_THAT(split_words(options.text("lora_target_modules")), ElementsAre("q_proj", "lm_head"));
+}
+
 TEST_F(DialectsTest, MixedPrecisionWinsOverTheTypeOfTheWeights) {
   expect("{torch_dtype: float32, bf16: True}", "", "precision=bf16");
   expect("{bf16: false, fp16: on}", "", "precision=fp16");

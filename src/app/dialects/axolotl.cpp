@@ -24,9 +24,9 @@ void set_times_per_epoch(Draft& draft, const Entry& entry) {
 
 void target_all_linear(Draft& draft, const Entry& entry) {
   // all-linear leaves these two out, so a list that has them is judged as it stands.
-  const bool has_others = std::ranges::any_of(draft.value("lora_target_modules").as_list(), [](const YamlValue& item) {
-    return item.text == "embed_tokens" || item.text == "lm_head";
-  });
+  const bool has_others =
+      std::ranges::any_of(list_items(draft.value("lora_target_modules")),
+                          [](const std::string& name) { return name == "embed_tokens" || name == "lm_head"; });
   if (!entry.is_off() && !has_others) draft.set(entry, "lora_target_modules", "all-linear", kOverriding);
 }
 

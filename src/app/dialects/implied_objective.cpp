@@ -23,10 +23,8 @@ constexpr std::pair<std::string_view, std::string_view> kTellingKeys[] = {
 };
 
 bool has_loss(const std::string& objective, const YamlValue& types) {
-  return std::ranges::all_of(types.as_list(), [&](const YamlValue& item) {
-    return std::ranges::all_of(split_words(lower_case(item.text)), [&](const std::string& name) {
-      return std::ranges::count(objective_kind(objective).loss_types, name, &LossType::name) > 0;
-    });
+  return std::ranges::all_of(list_items(types), [&](const std::string& name) {
+    return std::ranges::count(objective_kind(objective).loss_types, lower_case(name), &LossType::name) > 0;
   });
 }
 

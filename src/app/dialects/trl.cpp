@@ -21,18 +21,16 @@ void set_special_token(Draft& draft, const Entry& entry) {
 
 void add_likelihood_loss(Draft& draft, const Entry& entry) {
   if (entry.is_off()) return;
-  const auto words = [&](const char* option) {
-    std::string text;
-    for (const YamlValue& item : draft.value(option).as_list()) text += item.text + " ";
-    return text;
-  };
-  const std::string types = draft.has("loss_type") ? words("loss_type") : "sigmoid ";
-  const std::string weights = draft.has("loss_weights") ? words("loss_weights") : "1 ";
+  std::vector<std::string> types = list_items(draft.value("loss_type"));
+  if (types.empty()) types.emplace_back("sigmoid");
+  std::vector<std::string> weights = list_items(draft.value("loss_weights"));
+  if (weights.empty()) weights.assign(types.size(), "1");
   // As the stronger of the two keys, so that both lists grow or neither.
   Entry source = entry;
   source.is_flag = entry.is_flag || draft.by_flag("loss_type") || draft.by_flag("loss_weights");
-  draft.set(source, "loss_type", types + "sft", kOverriding);
-  draft.set(source, "loss_weights", fmt::format("{}{}", weights, entry.positive_number()), kOverriding);
+  draft.set(source, "loss_type", fmt::format("{} sft", fmt::join(types, " ")), kOverriding);
+  draft.set(source, "loss_weights", fmt::format("{} {}", fmt::join(weights, " "), entry.positive_number()),
+            kOverriding);
 }
 
 void check_cycles(Draft& draft, const Entry& entry) {
@@ -59,9 +57,7 @@ void choose_trackers(Draft& draft, const Entry& entry) {
   bool writes_events = false;
   std::vector<std::string> others;
   for (const YamlValue& item : entry.as_list()) {
-    std::string names = entry.part(item).word();
-    std::ranges::replace(names, ',', ' ');
-    for (const std::string& name : split_words(names)) {
+    for (const std::string& name : split_list(entry.part(item).word())) {
       writes_events |= is_listed("tensorboard all", name);
       if (!is_listed("tensorboard all none false", name)) others.push_back(name);
     }
