@@ -5,7 +5,6 @@
 #include <cmath>
 #include <limits>
 #include <map>
-#include <sstream>
 
 #include "base/ascii.h"
 
@@ -61,13 +60,6 @@ std::optional<double> parse_number(std::string_view text) {
       std::from_chars(digits.data(), last, value, hexadecimal ? std::chars_format::hex : std::chars_format::general);
   if (failure != std::errc() || end != last || !std::isfinite(value)) return std::nullopt;
   return value;
-}
-
-std::vector<std::string> split_words(std::string_view words) {
-  std::istringstream stream{std::string(words)};
-  std::vector<std::string> result;
-  for (std::string word; stream >> word;) result.push_back(word);
-  return result;
 }
 
 std::vector<std::string> split_list(std::string text) { return split_words(without_list_marks(std::move(text))); }

@@ -7,16 +7,14 @@
 #include <vector>
 
 #include "app/option_table.h"
+#include "base/ascii.h"
 
 namespace preftune {
 
 // Takes YAML's 1_000 and 0x1f too.
 std::optional<double> parse_number(std::string_view text);
 
-// "a b c" as {"a", "b", "c"}.
-std::vector<std::string> split_words(std::string_view words);
-
-// The same of a list in one text, which may also have commas, or be written as Python does: "['a', 'b']".
+// The items of a list in one text: "a b", "a,b", or as Python writes it, "['a', 'b']".
 std::vector<std::string> split_list(std::string text);
 
 // "24gib", in lower case.

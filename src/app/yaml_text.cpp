@@ -4,6 +4,7 @@
 #include <fstream>
 #include <sstream>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "base/log.h"
@@ -15,7 +16,6 @@ namespace fs = std::filesystem;
 
 constexpr size_t kLargestFile = size_t{1} << 20;
 constexpr std::string_view kNoBreakSpace = "\u00A0";
-constexpr std::string_view kByteOrderMark = "\uFEFF";
 
 // The file may be a pipe, whose size is not known beforehand.
 std::string bounded_bytes(const fs::path& file) {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <filesystem>
-#include <ranges>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "data/cells.h"
@@ -89,12 +89,6 @@ constexpr auto kFormats = std::to_array<Format>({
 });
 // clang-format on
 
-std::vector<std::string> words_of(std::string_view text) {
-  std::vector<std::string> words;
-  for (const auto word : std::views::split(text, ' ')) words.emplace_back(word.begin(), word.end());
-  return words;
-}
-
 std::string jinja_of(const Format& format, std::string_view assistant) {
   const auto write = [](std::string_view expression) { return fmt::format("{{{{- {} -}}}}", expression); };
   const auto refuse = [&](std::string_view what) {
@@ -130,7 +124,7 @@ std::string jinja_of(const Format& format, std::string_view assistant) {
 TemplateChoice choice_of(const Format& format, std::string_view name) {
   TemplateChoice choice{.source = jinja_of(format, format.assistant),
                         .origin = fmt::format("the chat template {}", name),
-                        .markers = words_of(format.markers)};
+                        .markers = split_words(format.markers)};
   std::string assistant(format.assistant);
   if (assistant.find("eos_token") != std::string::npos) return choice;
   choice.end_of_turn = choice.markers.front();
@@ -147,7 +141,7 @@ const Format* find_format(std::string_view name) {
       return text;
     };
     for (const Format& format : kFormats) {
-      for (const std::string& known : words_of(format.names)) {
+      for (const std::string& known : split_words(format.names)) {
         if (same_word(plain(known), plain(std::string(name)))) return &format;
       }
     }
@@ -174,7 +168,7 @@ TemplateChoice choose_template(const std::string& value) {
   if (value.find("{{") != std::string::npos || value.find("{%") != std::string::npos)
     return {.source = value, .origin = "chat_template"};
   std::string names;
-  for (const Format& format : kFormats) names += words_of(format.names).front() + ", ";
+  for (const Format& format : kFormats) names += split_words(format.names).front() + ", ";
   throw InputError("chat_template: {:.200} is not a file, a template's text, or one of the names {}tokenizer_default.",
                    value, names);
 }

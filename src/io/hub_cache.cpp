@@ -1,11 +1,9 @@
 #include "io/hub_cache.h"
 
-#include <strings.h>
-
 #include <algorithm>
-#include <array>
 #include <cctype>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "base/log.h"
@@ -37,9 +35,8 @@ fs::path hub_home() {
 }
 
 bool is_offline() {
-  const std::string value = first_variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}).value_or("");
-  return std::ranges::any_of(std::array{"1", "on", "yes", "true"},
-                             [&](const char* word) { return strcasecmp(value.c_str(), word) == 0; });
+  const std::string value = lower_case(first_variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}).value_or(""));
+  return value == "1" || value == "on" || value == "yes" || value == "true";
 }
 
 bool is_repository_name(std::string_view name) {

@@ -6,7 +6,7 @@
 #include <array>
 #include <string_view>
 
-#include "data/files/ascii.h"
+#include "base/ascii.h"
 
 namespace preftune {
 

@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <memory>
 
+#include "base/ascii.h"
 #include "base/error.h"
-#include "data/files/ascii.h"
 #include "io/hub_dataset.h"
 
 namespace preftune {

@@ -2,8 +2,8 @@
 
 #include <yaml-cpp/yaml.h>
 
+#include "base/ascii.h"
 #include "base/error.h"
-#include "data/files/ascii.h"
 #include "data/files/text_input.h"
 
 namespace preftune {

@@ -2,9 +2,9 @@
 
 #include <array>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "data/files/arrow_records.h"
-#include "data/files/ascii.h"
 #include "data/files/json_records.h"
 #include "data/files/table_records.h"
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "data/files/ascii.h"
+#include "base/ascii.h"
 
 namespace preftune {
 namespace {

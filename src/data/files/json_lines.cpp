@@ -3,8 +3,8 @@
 #include <nlohmann/json.hpp>
 #include <string>
 
+#include "base/ascii.h"
 #include "base/error.h"
-#include "data/files/ascii.h"
 #include "data/files/record_reader.h"
 #include "text/unicode.h"
 

@@ -4,8 +4,8 @@
 #include <charconv>
 #include <cmath>
 
+#include "base/ascii.h"
 #include "base/error.h"
-#include "data/files/ascii.h"
 
 namespace preftune {
 namespace {

@@ -9,9 +9,9 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "base/files.h"
-#include "data/files/ascii.h"
 #include "data/files/dataset_card.h"
 #include "data/files/file_formats.h"
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <set>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "base/words.h"
-#include "data/files/ascii.h"
 #include "data/files/json_text.h"
 #include "data/files/message_cell.h"
 #include "data/files/table_rows.h"

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "base/log.h"
-#include "data/files/ascii.h"
 #include "data/files/record_reader.h"
 #include "text/unicode.h"
 
