@@ -1,13 +1,9 @@
 #include "train/machine.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
 #include <cctype>
 #include <cmath>
-#include <filesystem>
-#include <fstream>
 #include <set>
 #include <utility>
 
@@ -114,21 +110,6 @@ std::string known_gpus() {
   std::string names;
   for (const Card& card : kCards) names += (names.empty() ? "" : ", ") + std::string(card.name);
   return names;
-}
-
-int64_t host_memory_bytes() {
-  int64_t bytes = int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
-  // Slurm and containers set memory.max on this process's group or on one above it. Without a limit it reads "max".
-  std::ifstream groups("/proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    if (!line.starts_with("0::/")) continue;
-    for (std::filesystem::path group = line.substr(4);; group = group.parent_path()) {
-      if (int64_t limit = 0; std::ifstream("/sys/fs/cgroup" / group / "memory.max") >> limit)
-        bytes = std::min(bytes, limit);
-      if (group.empty()) break;
-    }
-  }
-  return bytes;
 }
 
 }  // namespace preftune

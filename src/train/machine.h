@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "backend/shape_backend.h"
+#include "train/host_memory.h"
 
 namespace preftune {
 
@@ -35,8 +36,5 @@ std::optional<Machine> gpu_machine(std::string_view name);
 // For a card that has no name, or none that is known: a common one with about that much memory.
 Machine typical_gpu_machine(std::optional<int64_t> memory);
 std::string known_gpus();
-
-// All that a node's processes may use, within the limits of their control group.
-int64_t host_memory_bytes();
 
 }  // namespace preftune

@@ -1,10 +1,10 @@
 #include "train/saving_room.h"
 
 #include <algorithm>
-#include <fstream>
 
 #include "base/error.h"
 #include "base/words.h"
+#include "train/host_memory.h"
 
 namespace preftune {
 namespace {
@@ -35,14 +35,6 @@ std::string shortage(const TrainSettings& settings, const DiskUse& disk, int64_t
       "output_dir {} has {} free, and the run needs {} at once: it writes {} of {}, and a model of {}. {}.",
       settings.run.output_dir.string(), format_bytes(disk.free), format_bytes(bytes_needed(settings, disk, saves)),
       counted(saves, "checkpoint"), format_bytes(disk.checkpoint), format_bytes(disk.model), fix);
-}
-
-int64_t available_host_bytes() {
-  std::ifstream figures("/proc/meminfo");
-  for (std::string word; figures >> word;) {
-    if (int64_t kibibytes = 0; word == "MemAvailable:" && figures >> kibibytes) return kibibytes << 10;
-  }
-  return host_memory_bytes();
 }
 
 void check_room(const TrainSettings& settings, const Calendar& calendar, int64_t step, const DiskUse& disk) {
