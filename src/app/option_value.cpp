@@ -1,12 +1,12 @@
 #include "app/option_value.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <limits>
 #include <map>
 
 #include "base/ascii.h"
+#include "base/number_text.h"
 
 namespace preftune {
 namespace {
@@ -54,12 +54,9 @@ std::optional<double> parse_number(std::string_view text) {
   const bool hexadecimal = text.starts_with("0x");
   std::string digits(text.substr(hexadecimal ? 2 : 0));
   if (!digits.starts_with('_')) std::erase(digits, '_');
-  double value = 0;
-  const char* last = digits.data() + digits.size();
-  const auto [end, failure] =
-      std::from_chars(digits.data(), last, value, hexadecimal ? std::chars_format::hex : std::chars_format::general);
-  if (failure != std::errc() || end != last || !std::isfinite(value)) return std::nullopt;
-  return value;
+  const std::optional<double> value =
+      exact_number<double>(digits, hexadecimal ? std::chars_format::hex : std::chars_format::general);
+  return value && std::isfinite(*value) ? value : std::nullopt;
 }
 
 std::vector<std::string> split_list(std::string text) { return split_words(without_list_marks(std::move(text))); }

@@ -1,7 +1,8 @@
 #include "app/sampling_options.h"
 
 #include <array>
-#include <charconv>
+
+#include "base/number_text.h"
 
 namespace preftune {
 namespace {
@@ -44,11 +45,8 @@ constexpr double kColdest = 1e-20;
 Tokens stop_token_ids(const Options& options) {
   Tokens ids;
   for (const std::string& word : split_words(options.text("stop_token_id"))) {
-    int32_t id = -1;
-    const char* const last = word.data() + word.size();
-    if (std::from_chars(word.data(), last, id).ptr != last || id < 0) {
-      options.refuse("stop_token_id", "but must hold token ids: whole numbers from 0.");
-    }
+    const int32_t id = exact_number<int32_t>(word).value_or(-1);
+    if (id < 0) options.refuse("stop_token_id", "but must hold token ids: whole numbers from 0.");
     ids.push_back(id);
   }
   return ids;

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <cmath>
 #include <nlohmann/json.hpp>
 #include <string>
 
 #include "base/ascii.h"
+#include "base/number_text.h"
 #include "data/python_literal.h"
 
 namespace preftune {
@@ -44,10 +44,8 @@ std::optional<double> number_in(const Json& value) {
     if (text.size() - comma == 4 && text.find_first_of("123456789") < comma) return std::nullopt;
     text[comma] = '.';
   }
-  double number = 0;
-  const auto [end, failure] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (failure != std::errc() || end != text.data() + text.size() || !std::isfinite(number)) return std::nullopt;
-  return number;
+  const std::optional<double> number = exact_number<double>(text);
+  return number && std::isfinite(*number) ? number : std::nullopt;
 }
 
 std::optional<bool> truth_in(const Json& value) {

@@ -1,9 +1,9 @@
 #include "data/column_mapping.h"
 
-#include <charconv>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/number_text.h"
 #include "data/cells.h"
 #include "data/columns.h"
 
@@ -15,11 +15,9 @@ using Json = nlohmann::ordered_json;
 // A list's items are numbered from 0, or from -1 at its end.
 const Json* member(const Json& value, std::string_view name) {
   if (!value.is_array()) return find_column(value, name);
-  int64_t index = 0;
-  const auto [end, failure] = std::from_chars(name.data(), name.data() + name.size(), index);
+  int64_t index = exact_number<int64_t>(name).value_or(std::ssize(value));
   if (index < 0) index += std::ssize(value);
-  const bool valid = failure == std::errc() && end == name.data() + name.size();
-  return valid && index >= 0 && index < std::ssize(value) ? &value[index] : nullptr;
+  return index >= 0 && index < std::ssize(value) ? &value[index] : nullptr;
 }
 
 // A name may itself hold dots, as those of a flattened table do.

@@ -1,10 +1,10 @@
 #include "io/checkpoint.h"
 
 #include <algorithm>
-#include <charconv>
 #include <functional>
 
 #include "base/log.h"
+#include "base/number_text.h"
 #include "io/boxes.h"
 #include "io/damage.h"
 #include "io/digest.h"
@@ -190,10 +190,7 @@ std::vector<fs::path> list_checkpoints(const fs::path& output_dir) {
   for (const fs::directory_entry& entry : fs::directory_iterator(output_dir, failure)) {
     const std::string name = entry.path().filename();
     if (!name.starts_with(kPrefix) || !entry.is_directory()) continue;
-    uint64_t step = 0;
-    const char* end = name.data() + name.size();
-    const auto parsed = std::from_chars(name.data() + kPrefix.size(), end, step);
-    if (parsed.ec == std::errc() && parsed.ptr == end) by_step.emplace(step, entry.path());
+    if (const auto step = exact_number<uint64_t>(name.substr(kPrefix.size()))) by_step.emplace(*step, entry.path());
   }
   if (failure && failure != std::errc::no_such_file_or_directory) {
     throw InputError("{}: cannot be read ({}). Check the path.", output_dir.string(), failure.message());

@@ -3,7 +3,6 @@
 #include <poll.h>
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <limits>
 #include <optional>
@@ -11,6 +10,7 @@
 #include "base/ascii.h"
 #include "base/files.h"
 #include "base/log.h"
+#include "base/number_text.h"
 #include "base/timer.h"
 #include "rewards/child_process.h"
 #include "rewards/error_output.h"
@@ -26,10 +26,8 @@ constexpr double kGraceSeconds = 2;
 // Rewards go on in fp32, so they must be finite there.
 std::optional<double> finite_number(std::string_view text) {
   if (text.starts_with('+') && !text.starts_with("+-")) text.remove_prefix(1);
-  double value = 0;
-  const auto [end, failure] = std::from_chars(text.data(), text.data() + text.size(), value);
-  const bool whole = failure == std::errc() && end == text.data() + text.size();
-  return whole && std::abs(value) <= std::numeric_limits<float>::max() ? std::optional(value) : std::nullopt;
+  const std::optional<double> value = exact_number<double>(text);
+  return value && std::abs(*value) <= std::numeric_limits<float>::max() ? value : std::nullopt;
 }
 
 // The completion comes last, so both ends are kept.

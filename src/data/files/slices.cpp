@@ -1,11 +1,11 @@
 #include "data/files/slices.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 
 #include "base/ascii.h"
 #include "base/error.h"
+#include "base/number_text.h"
 
 namespace preftune {
 namespace {
@@ -23,8 +23,8 @@ bool parse_bound(std::string_view text, std::optional<int64_t>& bound, bool& per
   percent = take_ending(text, "%") || percent;
   std::string digits(text);
   std::erase(digits, '_');
-  const auto [end, failure] = std::from_chars(digits.data(), digits.data() + digits.size(), bound.emplace());
-  return failure == std::errc() && end == digits.data() + digits.size();
+  bound = exact_number<int64_t>(digits);
+  return bound.has_value();
 }
 
 std::optional<SplitSlice> parse_slice(std::string_view text) {

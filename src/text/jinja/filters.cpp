@@ -1,9 +1,9 @@
 // Jinja's filters, with transformers' own `tojson`.
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <optional>
 
+#include "base/number_text.h"
 #include "text/jinja/budget.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/operators.h"
@@ -28,9 +28,7 @@ template <class Number, class... Base>
 std::optional<Number> parse_number(std::string_view text, Base... base) {
   text = strip(text, {}, true, true);
   if (text.starts_with('+')) text.remove_prefix(1);
-  Number number{};
-  const auto [end, status] = std::from_chars(text.data(), text.data() + text.size(), number, base...);
-  return status == std::errc() && end == text.data() + text.size() ? std::optional(number) : std::nullopt;
+  return exact_number<Number>(text, base...);
 }
 
 // Follows a path such as "function.name" or "0". An absent path leads to the item itself.
