@@ -5,6 +5,7 @@
 #include "app/read_settings.h"
 #include "base/log.h"
 #include "base/output.h"
+#include "base/paths.h"
 #include "io/adapter.h"
 #include "io/merge.h"
 #include "io/merge_lora.h"
@@ -97,7 +98,7 @@ void merge(const std::vector<std::string>& arguments) {
   const Options options = line.options();
   const std::vector<std::string>& paths = line.words(options.boolean("check") ? 1 : 2, 2, kUsage);
   refuse_options_without_effect(options, paths.size() == 2);
-  if (std::error_code absent; fs::exists(fs::path(paths[0]) / kAdapterConfigFile, absent)) {
+  if (is_here(fs::path(paths[0]) / kAdapterConfigFile)) {
     merge_from_adapter(options, paths);
   } else {
     merge_from_checkpoint(options, paths);

@@ -111,7 +111,7 @@ std::vector<DataSource> listed_sources(const Options& options, const char* key, 
 
 void refuse_split_of_file(const Options& options, std::string_view key, const std::filesystem::path& path) {
   const bool is_slice = options.text(key).find('[') != std::string::npos;
-  if (std::error_code failure; options.changed(key) && !is_slice && std::filesystem::is_regular_file(path, failure)) {
+  if (options.changed(key) && !is_slice && is_plain_file(path)) {
     options.refuse(
         key, fmt::format("but {} is a file, which has no splits. Name its folder, or remove the key.", path.string()));
   }
@@ -119,9 +119,8 @@ void refuse_split_of_file(const Options& options, std::string_view key, const st
 
 // Files that are named one by one are a single split, whatever it is called.
 void refuse_training_rows_as_test(const Options& options, const DataSource& training) {
-  std::error_code failure;
   const bool is_one_split = !training.data_files.empty() || (is_glob(training.name) && !is_here(training.name)) ||
-                            std::filesystem::is_regular_file(training.name, failure);
+                            is_plain_file(training.name);
   const auto name_of = [](const std::string& split) { return split.substr(0, split.find('[')); };
   if (!is_one_split || !options.changed("dataset_test_split") ||
       name_of(options.text("dataset_test_split")) == name_of(training.split))
@@ -135,7 +134,7 @@ void refuse_training_rows_as_test(const Options& options, const DataSource& trai
 bool has_test_split(const Options& options, const DataSource& source) {
   if (source.name.empty() || !source.data_files.empty() || source.split == options.text("dataset_train_split"))
     return false;
-  if (std::error_code failure; std::filesystem::exists(source.name, failure)) return has_split(source);
+  if (is_here(source.name)) return has_split(source);
   const std::string strategy = options.text("eval_strategy");
   const bool asked = options.command() == kEval || options.boolean("eval_on_start") ||
                      (strategy == "auto" ? options.given("eval_steps") : strategy != "no");

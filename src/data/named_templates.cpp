@@ -7,6 +7,7 @@
 #include "base/ascii.h"
 #include "base/error.h"
 #include "base/files.h"
+#include "base/paths.h"
 #include "data/cells.h"
 
 namespace preftune {
@@ -154,9 +155,7 @@ const Format* find_format(std::string_view name) {
 TemplateChoice choose_template(const std::string& value) {
   constexpr std::string_view kFallback = "tokenizer_default_fallback_";
   // A model's folder may well be named as its template is.
-  if (std::error_code absent; std::filesystem::exists(value, absent) && !std::filesystem::is_directory(value, absent)) {
-    return {.source = read_file(value), .origin = value};
-  }
+  if (is_here(value) && !is_folder(value)) return {.source = read_file(value), .origin = value};
   if (value.empty() || value == "tokenizer_default") return {.is_fallback = true};
   const bool is_fallback = value.starts_with(kFallback);
   const std::string name = value.substr(is_fallback ? kFallback.size() : 0);

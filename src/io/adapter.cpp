@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/files.h"
+#include "base/paths.h"
 #include "io/architecture.h"
 #include "io/boxes.h"
 #include "io/safetensors.h"
@@ -226,7 +227,7 @@ struct AdapterFolder::Contents {
 
 AdapterFolder::AdapterFolder(const fs::path& folder) {
   const fs::path config = folder / kAdapterConfigFile;
-  if (std::error_code absent; !fs::exists(config, absent)) {
+  if (!is_here(config)) {
     throw InputError("{}: has no {}. Give an adapter's folder; preftune-merge makes one from a checkpoint.",
                      folder.string(), kAdapterConfigFile);
   }

@@ -5,6 +5,7 @@
 
 #include "base/log.h"
 #include "base/number_text.h"
+#include "base/paths.h"
 #include "io/boxes.h"
 #include "io/damage.h"
 #include "io/digest.h"
@@ -69,8 +70,7 @@ std::unique_ptr<Hdf5File> open_shard(const fs::path& folder, const Manifest& man
 }
 
 Manifest read_manifest(const fs::path& folder) {
-  std::error_code absent;
-  if (!fs::is_directory(folder, absent)) {
+  if (!is_folder(folder)) {
     throw InputError("{}: is not a folder. Give a checkpoint-N folder.", folder.string());
   }
   const fs::path path = folder / kManifestFile;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/paths.h"
 #include "io/adapter.h"
 #include "io/hub_cache.h"
 #include "io/hub_client.h"
@@ -147,21 +148,20 @@ fs::path fetch_model(const std::string& name, const std::string& revision) {
 }
 
 std::optional<fs::path> find_model(const std::string& name_or_path, ModelParts parts) {
-  if (std::error_code absent; fs::is_directory(name_or_path, absent)) return name_or_path;
+  if (is_folder(name_or_path)) return name_or_path;
   return is_repository_name(name_or_path) ? Request(name_or_path, "", parts).cached() : std::nullopt;
 }
 
 fs::path resolve_model(const std::string& name_or_path, const std::string& revision, ModelParts parts) {
   fs::path path = name_or_path;
-  std::error_code absent;
-  if (fs::is_directory(path, absent)) return path;
-  if (fs::exists(path, absent)) {
+  if (is_folder(path)) return path;
+  if (is_here(path)) {
     throw InputError("{}: is a file. Give the folder that holds the model's config.json.", name_or_path);
   }
   if (!is_repository_name(name_or_path)) throw InputError("{}: no such folder. Check the path.", name_or_path);
   const Request request(name_or_path, revision, parts);
   if (const auto snapshot = request.cached()) return *snapshot;
-  if (fs::is_directory(path.parent_path(), absent)) {
+  if (is_folder(path.parent_path())) {
     throw InputError("{0}: no such folder. Check the path or, if this is a name on the hub, run `preftune fetch {0}`.",
                      name_or_path);
   }

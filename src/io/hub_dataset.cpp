@@ -6,6 +6,7 @@
 
 #include "base/files.h"
 #include "base/log.h"
+#include "base/paths.h"
 #include "io/environment.h"
 
 namespace preftune {
@@ -14,8 +15,7 @@ namespace fs = std::filesystem;
 bool HubDataset::is_cached(const std::string& name) {
   const bool has_cache =
       first_variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME", "HOME"}).has_value();
-  std::error_code absent;
-  return has_cache && fs::is_directory(HubCache(name, kHubDataset).folder(), absent);
+  return has_cache && is_folder(HubCache(name, kHubDataset).folder());
 }
 
 HubDataset::HubDataset(std::string name, const std::string& revision, bool refresh)

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/log.h"
+#include "base/paths.h"
 #include "io/adapter.h"
 #include "io/hub.h"
 #include "io/merge.h"
@@ -38,7 +39,7 @@ fs::path find_base(const AdapterConfig& adapter, const std::string& trained_on, 
     const std::string revision = settings.base_model == adapter.base_model ? adapter.revision : "";
     return resolve_model(settings.base_model, revision, ModelParts::kAll);
   }
-  if (std::error_code absent; fs::is_directory(trained_on, absent)) return trained_on;
+  if (is_folder(trained_on)) return trained_on;
   constexpr std::string_view kAdvice = "Say where it is with --model_name_or_path.";
   if (adapter.base_model.empty()) throw InputError("The adapter does not name its base model. {}", kAdvice);
   try {

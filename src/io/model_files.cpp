@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/files.h"
+#include "base/paths.h"
 #include "io/adapter.h"
 #include "io/file.h"
 #include "text/json_input.h"
@@ -16,12 +17,11 @@ namespace {
 constexpr std::string_view kTemplatesFolder = "additional_chat_templates/";
 
 void check_is_model(const fs::path& folder) {
-  std::error_code absent;
-  if (!fs::is_directory(folder, absent)) {
+  if (!is_folder(folder)) {
     throw InputError("{}: is not a folder. Give the folder that holds the model's config.json.", folder.string());
   }
-  if (fs::exists(fs::symlink_status(folder / kConfigFile, absent))) return;
-  if (fs::exists(folder / "manifest.json", absent)) {
+  if (is_in_its_folder(folder / kConfigFile)) return;
+  if (is_here(folder / "manifest.json")) {
     throw InputError(
         "{}: is a checkpoint, not a model. Give it as resume_from_checkpoint, or run preftune-merge on it.",
         folder.string());
@@ -56,11 +56,10 @@ bool is_model_file(std::string_view name) {
 
 std::vector<std::string> list_model_files(const fs::path& folder) {
   std::vector<std::string> names;
-  std::error_code absent;
   for (const char* name : kModelFileNames) {
-    // A link to nothing is listed, so that it is reported and not passed over.
-    if (fs::exists(fs::symlink_status(folder / name, absent))) names.emplace_back(name);
+    if (is_in_its_folder(folder / name)) names.emplace_back(name);
   }
+  std::error_code absent;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder / kTemplatesFolder, absent)) {
     std::string name = std::string(kTemplatesFolder) + entry.path().filename().string();
     if (is_model_file(name)) names.push_back(std::move(name));

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/paths.h"
 #include "io/adapter.h"
 #include "io/torch_file.h"
 #include "text/json_input.h"
@@ -20,11 +21,6 @@ constexpr int64_t kMaxIndexBytes = 256 << 20;
 std::string without_wrappers(std::string_view name) {
   while (name.starts_with("_orig_mod.") || name.starts_with("module.")) name.remove_prefix(name.find('.') + 1);
   return std::string(name);
-}
-
-bool is_listed(const fs::path& path) {
-  std::error_code absent;
-  return fs::exists(fs::symlink_status(path, absent));
 }
 
 [[noreturn]] void refuse_without_weights(const fs::path& folder) {
@@ -62,7 +58,7 @@ StoredTensors list_shards(const fs::path& folder, const WeightsFile& index) {
   for (const auto& [name, shard] : read_weights_index(folder / index.name)) {
     const fs::path path = folder / shard;
     if (!opened.contains(shard)) {
-      if (!is_listed(path)) {
+      if (!is_in_its_folder(path)) {
         throw InputError("{}: is missing, though {} lists it. Download or copy it.", path.string(), index.name);
       }
       opened[shard] = list_file(path, index.is_safetensors);
@@ -78,7 +74,7 @@ StoredTensors list_shards(const fs::path& folder, const WeightsFile& index) {
 
 StoredTensors list_folder(const fs::path& folder) {
   for (const WeightsFile& file : kWeightsFiles) {
-    if (!is_listed(folder / file.name)) continue;
+    if (!is_in_its_folder(folder / file.name)) continue;
     return file.is_index ? list_shards(folder, file) : list_file(folder / file.name, file.is_safetensors);
   }
   refuse_without_weights(folder);

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/log.h"
+#include "base/paths.h"
 #include "io/damage.h"
 #include "io/model_weights.h"
 
@@ -66,7 +67,7 @@ bool same_folder(const fs::path& a, const fs::path& b) {
 
 void check_is_folder(const fs::path& folder) {
   fs::path nearest = fs::absolute(folder);
-  for (std::error_code unknown; !fs::exists(nearest, unknown);) nearest = nearest.parent_path();
+  while (!is_here(nearest)) nearest = nearest.parent_path();
   if (fs::is_directory(nearest)) return;
   throw InputError("output_dir {}: {} is not a folder. Choose another.", folder.string(), nearest.string());
 }

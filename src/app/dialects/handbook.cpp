@@ -6,6 +6,7 @@
 
 #include "app/dialects/draft.h"
 #include "app/dialects/sources.h"
+#include "base/paths.h"
 
 namespace preftune {
 namespace {
@@ -43,8 +44,7 @@ void set_mixer(Draft& draft, const Entry& entry) {
     YamlValue source;
     source.put("path", YamlValue::scalar(mixer.items[i].key));
     if (!configs.empty()) source.put("config", configs[i]);
-    std::error_code failure;
-    if (tests && !std::filesystem::is_regular_file(mixer.items[i].key, failure)) held_out.items.push_back(source);
+    if (tests && !is_plain_file(mixer.items[i].key)) held_out.items.push_back(source);
     const Entry fraction = entry.part(mixer.items[i]);
     if (fraction.is_scalar() && fraction.is_any_of("0")) continue;
     source.put("weight", YamlValue::scalar(fmt::format("{}", fraction.positive_number())));

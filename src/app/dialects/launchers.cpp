@@ -7,16 +7,14 @@
 
 #include "app/dialects/draft.h"
 #include "base/ascii.h"
+#include "base/paths.h"
 
 namespace preftune {
 namespace {
 
 using enum Force;
 
-bool names_missing_file(const Entry& entry) {
-  std::error_code failure;
-  return entry.tree().is_scalar() && !std::filesystem::exists(entry.text, failure);
-}
+bool names_missing_file(const Entry& entry) { return entry.tree().is_scalar() && !is_here(entry.text); }
 
 YamlValue config_of(const Entry& entry) {
   YamlValue config = entry.tree();

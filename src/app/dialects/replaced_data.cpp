@@ -34,9 +34,7 @@ class Replacement {
 
   void settle(bool is_foreign) {
     if (draft_.has("datasets")) inherit_from_sources();
-    std::error_code failure;
-    const bool is_folder = fs::is_directory(name_, failure);
-    if (!is_folder || !is_here(fs::path(name_) / draft_.value("dataset_config").text)) drop("dataset_config");
+    if (!is_folder(name_) || !is_here(fs::path(name_) / draft_.value("dataset_config").text)) drop("dataset_config");
     drop("dataset_revision dataset_data_files");
     if (!is_here(draft_.value("eval_dataset_name").text) && is_foreign) drop("eval_dataset_name");
     // A count of rows was chosen for the recipe's data.
@@ -92,8 +90,7 @@ class Replacement {
   // Judges by the first row.
   bool mapping_suits() const {
     if (!draft_.by_recipe("dataset_columns") && !draft_.by_recipe("dataset_formats")) return true;
-    std::error_code failure;
-    if (!fs::is_regular_file(name_, failure) && !fs::is_directory(name_, failure)) return true;
+    if (!is_plain_file(name_) && !is_folder(name_)) return true;
     const DatasetSettings settings{.training = training_sources(draft_.options())};
     const std::optional<Record> record = RecordFiles(settings, Part::kTraining).next();
     const auto row = nlohmann::json::parse(record ? record->json : "", nullptr, false);

@@ -14,11 +14,6 @@ namespace {
 namespace fs = std::filesystem;
 using Paths = std::vector<fs::path>;
 
-bool is_folder(const fs::path& path) {
-  std::error_code absent;
-  return fs::is_directory(path, absent);
-}
-
 // As in load_dataset("json", data_files=...).
 bool only_names_a_format(const DataSource& source) {
   return !source.data_files.empty() && !is_here(source.name) &&
