@@ -91,10 +91,7 @@ DatasetSettings dataset_settings(const Options& options, RowShape shape) {
   if (settings.max_replies < 2) options.refuse("max_replies", "but a ranking needs two replies.");
   settings.limits.keep_start = options.text("truncation_mode") == "keep_start";
   if (options.given("max_answer_length")) settings.limits.answer = options.integer("max_answer_length");
-  for (const std::string& name :
-       split_words(std::ranges::find(objective_options(), "objective", &Option::name)->words)) {
-    settings.objectives[name] = objective_kind(name).shape;
-  }
+  for (const ObjectiveKind& kind : objective_kinds()) settings.objectives[kind.name] = kind.shape;
   return settings;
 }
 

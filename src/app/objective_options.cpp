@@ -9,7 +9,11 @@ namespace {
 
 using enum ValueKind;
 
-constexpr const char* kObjectiveNames = "orpo dpo cpo kto sft reward ppo grpo";
+std::string objective_names() {
+  std::string names;
+  for (const ObjectiveKind& kind : objective_kinds()) names += (names.empty() ? "" : " ") + kind.name;
+  return names;
+}
 
 std::string names_of(const std::vector<LossType>& types) {
   std::string names;
@@ -19,9 +23,8 @@ std::string names_of(const std::vector<LossType>& types) {
 
 std::string loss_type_help() {
   std::string help = "The form of the loss; dpo may add up several.";
-  for (const std::string& name : split_words(kObjectiveNames)) {
-    const std::vector<LossType>& types = objective_kind(name).loss_types;
-    if (!types.empty()) help += fmt::format(" {}: {}.", name, names_of(types));
+  for (const ObjectiveKind& kind : objective_kinds()) {
+    if (!kind.loss_types.empty()) help += fmt::format(" {}: {}.", kind.name, names_of(kind.loss_types));
   }
   return help;
 }
@@ -135,10 +138,11 @@ GrpoSettings grpo_settings(const Options& options) {
 }  // namespace
 
 std::span<const Option> objective_options() {
+  static const std::string objectives = objective_names();
   static const std::string loss_types = loss_type_help();
   // clang-format off
   static const auto table = std::to_array<Option>({
-    {"objective", kWord, "", kRecipe, "What is trained, and by which loss. Required.", kObjectiveNames},
+    {"objective", kWord, "", kRecipe, "What is trained, and by which loss. Required.", objectives},
     {"beta", kNonNegative, "0.1", kRecipe,
      "The scale of the rewards; in ORPO the weight of the odds ratio, and in GRPO that of the KL penalty.", "", "",
      "orpo dpo cpo kto grpo=0"},

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "objectives/loss_type.h"
@@ -12,6 +13,7 @@
 namespace preftune {
 
 struct ObjectiveKind {
+  std::string name;
   RowShape shape = RowShape::kPair;
   // The weight of the experts' balancing loss where the recipe gives none. Unset: the model's own, if it has one.
   std::optional<double> router_loss;
@@ -19,6 +21,7 @@ struct ObjectiveKind {
   std::vector<LossType> loss_types;  // None if it has no such choice.
 };
 
+std::span<const ObjectiveKind> objective_kinds();
 const ObjectiveKind& objective_kind(const std::string& name);
 
 // An OnlineObjective where the rows are prompts.
