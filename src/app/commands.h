@@ -12,6 +12,7 @@ void run_plan(const World& world, const Options& options);
 void run_score(const World& world, const Options& options);
 void run_data(const World& world, const Options& options);
 void run_generate(const World& world, const Options& options);
+void run_doctor(const World& world, const Options& options);
 void run_fetch(const World& world, const Options& options, const std::string& name);
 
 }  // namespace preftune

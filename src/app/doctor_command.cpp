@@ -1,5 +1,4 @@
-#include "app/doctor_command.h"
-
+#include "app/commands.h"
 #include "app/read_settings.h"
 #include "doctor/doctor.h"
 

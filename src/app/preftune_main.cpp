@@ -5,7 +5,6 @@
 #include "app/command_line.h"
 #include "app/commands.h"
 #include "app/completion.h"
-#include "app/doctor_command.h"
 #include "app/exit_status.h"
 #include "app/help.h"
 #include "app/tokenize_command.h"

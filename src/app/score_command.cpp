@@ -10,6 +10,7 @@
 #include "base/log.h"
 #include "base/output.h"
 #include "data/files/record_files.h"
+#include "data/row_collector.h"
 #include "train/plan/planner.h"
 #include "train/reward_model.h"
 
@@ -65,18 +66,14 @@ class Scorer {
   }
 
   std::string fields(const RecordRewards& result, int64_t line) {
-    const auto place = [&] { return files_.place(line, files_.spans()); };
     if (!result.fault.empty()) {
-      if (!skip_bad_rows_) {
-        throw InputError("{}: {}{} Fix it, or set skip_bad_rows.", place(), result.fault,
-                         result.fault.ends_with('.') ? "" : ".");
-      }
+      if (!skip_bad_rows_) refuse_bad_row(describe(BadRow{line, result.fault}, files_, files_.spans()));
       ++skipped_;
       return "\"error\": " +
              nlohmann::json(result.fault).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
     }
     if (!std::ranges::all_of(result.rewards, [](float reward) { return std::isfinite(reward); })) {
-      throw Error("{}: the reward is not finite. Try a wider precision.", place());
+      throw Error("{}: the reward is not finite. Try a wider precision.", files_.place(line, files_.spans()));
     }
     cut_ += result.cut ? 1 : 0;
     const std::string rewards = result.listed ? fmt::format("\"rewards\": [{}]", fmt::join(result.rewards, ", "))

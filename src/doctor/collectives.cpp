@@ -6,6 +6,7 @@
 #include "backend/group_check.h"
 #include "base/log.h"
 #include "base/timer.h"
+#include "base/timers.h"
 
 namespace preftune {
 namespace {
@@ -55,7 +56,7 @@ std::string time_collectives(const Axis& group, Device& device) {
     const auto time = [&](int passes, const std::function<void()>& collective) {
       const double seconds = seconds_for(group, backend, collective);
       longest = std::max(longest, seconds);
-      const double carried = static_cast<double>(passes * all.bytes()) * (size - 1) / size;
+      const double carried = ring_bytes(passes * all.bytes(), size);
       table += fmt::format("{:>12.1f} us{:>8.2f} GB/s", 1e6 * seconds, 1e-9 * carried / seconds);
     };
     time(2, [&] { members.start_all_reduce(all); });

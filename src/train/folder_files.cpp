@@ -5,6 +5,7 @@
 
 #include "base/log.h"
 #include "io/model_json.h"
+#include "text/byte_alphabet.h"
 
 namespace preftune {
 
@@ -38,7 +39,7 @@ void adopt_byte_tokenizer(ModelFiles& files) {
                      {"special", true}});
     vocabulary.emplace(token, vocabulary.size());
   }
-  for (int byte = 0; byte < 256; ++byte) vocabulary.emplace(fmt::format("<0x{:02X}>", byte), vocabulary.size());
+  for (int byte = 0; byte < 256; ++byte) vocabulary.emplace(to_byte_token(byte), vocabulary.size());
   const Json decoders = Json::array({Json{{"type", "ByteFallback"}}, Json{{"type", "Fuse"}}});
   store_json(files, kTokenizerFile,
              {{"version", "1.0"},
