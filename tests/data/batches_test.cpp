@@ -18,12 +18,6 @@ std::vector<Row> rows_of(int count) {
   return rows;
 }
 
-Batch pointers_to(std::vector<Row>& rows) {
-  Batch batch;
-  for (Row& row : rows) batch.push_back(&row);
-  return batch;
-}
-
 std::vector<int64_t> epoch_of(RowOrder& order, int64_t epoch) {
   std::vector<int64_t> lines;
   for (int64_t step = 1; step <= order.steps_per_epoch(); ++step) {
@@ -49,7 +43,7 @@ TEST(RowOrder, EachEpochIsANewPermutationThatDependsOnTheSeedAlone) {
 
 TEST(Deal, EachRowGoesToOneRankWithinTheLimitsAndLoadsAreEven) {
   std::vector<Row> rows = rows_of(40);
-  const Batch batch = pointers_to(rows);
+  const Batch batch = batch_of(rows);
   for (const int ranks : {1, 3, 64}) {
     Batch seen;
     std::vector<int64_t> loads(ranks);
@@ -71,7 +65,7 @@ TEST(Deal, EachRowGoesToOneRankWithinTheLimitsAndLoadsAreEven) {
 
 TEST(Deal, AllRanksGetAsManyMicroBatchesTheLargestFirst) {
   std::vector<Row> rows = rows_of(40);
-  const Batch batch = pointers_to(rows);
+  const Batch batch = batch_of(rows);
   const auto tokens_in = [](const Batch& micro_batch) {
     int64_t tokens = 0;
     for (const Row* row : micro_batch) tokens += row->tokens();
@@ -90,7 +84,7 @@ TEST(Deal, AllRanksGetAsManyMicroBatchesTheLargestFirst) {
 TEST(Deal, ALongRowHasARankToItself) {
   std::vector<Row> rows(7, Row{Tokens(5), {Tokens(5)}});
   rows[3].prompt.resize(55);
-  const Batch batch = pointers_to(rows);
+  const Batch batch = batch_of(rows);
   EXPECT_THAT(deal(batch, 2, 0, {.rows = 8, .tokens = 100}), ElementsAre(ElementsAre(&rows[3])));
 }
 

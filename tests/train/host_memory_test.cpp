@@ -2,17 +2,16 @@
 
 #include <gtest/gtest.h>
 
-#include "base/files.h"
-#include "base/temporary_folder.h"
+#include "support/scratch_folder.h"
 
 namespace preftune {
 namespace {
 
 int64_t memory_on_host_with(std::initializer_list<std::pair<const char*, const char*>> files) {
-  const TemporaryFolder root;
+  const ScratchFolder root;
   for (const auto& [name, text] : files) {
     std::filesystem::create_directories((root.path() / name).parent_path());
-    write_file(root.path() / name, text);
+    root.write(name, text);
   }
   return host_memory_bytes(root.path());
 }
