@@ -93,7 +93,6 @@ cublasStatus_t BlasPlan::ask_heuristic() {
                                      make_preference(product_).get(), 1, &best, &found);
   const bool usable = status == CUBLAS_STATUS_SUCCESS && found > 0 && best.state == CUBLAS_STATUS_SUCCESS;
   algorithm_ = usable ? BlasAlgorithm(best.algo) : std::nullopt;
-  borrowed_ = false;
   return status;
 }
 
@@ -102,25 +101,33 @@ void BlasPlan::choose() {
     check(status, "cublasLtMatmulAlgoGetHeuristic");
 }
 
-void BlasPlan::borrow(const cublasLtMatmulAlgo_t& algorithm) {
-  cublasLtMatmulHeuristicResult_t needs{};
-  const cublasStatus_t status = cublasLtMatmulAlgoCheck(library_, description_.get(), b_.get(), a_.get(), out_.get(),
-                                                        out_.get(), &algorithm, &needs);
-  if (status != CUBLAS_STATUS_SUCCESS || std::cmp_greater(needs.workspaceSize, kScratchBytes)) return;
-  algorithm_ = algorithm;
-  borrowed_ = true;
+cublasStatus_t BlasPlan::start(const cublasLtMatmulAlgo_t& algorithm, const op::Matmul& op,
+                               const Context& context) const {
+  const float alpha = 1;
+  const float beta = op.accumulate ? 1 : 0;
+  return cublasLtMatmul(library_, description_.get(), &alpha, op.b.data, b_.get(), op.a.data, a_.get(), &beta,
+                        op.out.data, out_.get(), op.out.data, out_.get(), &algorithm, context.scratch, kScratchBytes,
+                        context.stream);
 }
 
 bool BlasPlan::try_to_run(const op::Matmul& op, const Context& context) const {
   if (!algorithm_) return false;
-  const float alpha = 1;
-  const float beta = op.accumulate ? 1 : 0;
-  const cublasStatus_t status =
-      cublasLtMatmul(library_, description_.get(), &alpha, op.b.data, b_.get(), op.a.data, a_.get(), &beta, op.out.data,
-                     out_.get(), op.out.data, out_.get(), &*algorithm_, context.scratch, kScratchBytes, context.stream);
-  // An algorithm that does not fit its operands may also count as an invalid value.
-  if (unsupported(status) || (borrowed_ && status == CUBLAS_STATUS_INVALID_VALUE)) return false;
+  const cublasStatus_t status = start(*algorithm_, op, context);
+  if (unsupported(status)) return false;
   check(status, "cublasLtMatmul");
+  return true;
+}
+
+bool BlasPlan::try_to_adopt(const cublasLtMatmulAlgo_t& algorithm, const op::Matmul& op, const Context& context) {
+  cublasLtMatmulHeuristicResult_t needs{};
+  cublasStatus_t status = cublasLtMatmulAlgoCheck(library_, description_.get(), b_.get(), a_.get(), out_.get(),
+                                                  out_.get(), &algorithm, &needs);
+  if (status != CUBLAS_STATUS_SUCCESS || std::cmp_greater(needs.workspaceSize, kScratchBytes)) return false;
+  // The check does not promise that it will run, and one that does not fit may also count as an invalid value.
+  status = start(algorithm, op, context);
+  if (unsupported(status) || status == CUBLAS_STATUS_INVALID_VALUE) return false;
+  check(status, "cublasLtMatmul");
+  algorithm_ = algorithm;
   return true;
 }
 

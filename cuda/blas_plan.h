@@ -48,19 +48,19 @@ class BlasPlan {
   void choose();
   // The same, for a product that may never come, so that an error is no failure.
   void try_to_choose() { static_cast<void>(ask_heuristic()); }
-  // Takes another product's algorithm, unless cuBLASLt's check is against it.
-  void borrow(const cublasLtMatmulAlgo_t& algorithm);
 
   const BlasAlgorithm& algorithm() const { return algorithm_; }
-  bool borrowed() const { return borrowed_; }
 
   // False, with nothing done, if there is no algorithm or cuBLASLt refuses it.
   bool try_to_run(const op::Matmul& op, const Context& context) const;
+  // The same with another product's algorithm, which becomes this one's if it runs.
+  bool try_to_adopt(const cublasLtMatmulAlgo_t& algorithm, const op::Matmul& op, const Context& context);
 
  private:
   using Layout = Owner<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
 
   cublasStatus_t ask_heuristic();
+  cublasStatus_t start(const cublasLtMatmulAlgo_t& algorithm, const op::Matmul& op, const Context& context) const;
 
   cublasLtHandle_t library_;
   ProductForm product_;
@@ -69,7 +69,6 @@ class BlasPlan {
   Layout a_;
   Layout b_;
   BlasAlgorithm algorithm_;
-  bool borrowed_ = false;
 };
 
 }  // namespace preftune::cuda

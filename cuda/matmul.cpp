@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <functional>
 #include <map>
 #include <set>
 #include <tuple>
@@ -33,20 +34,22 @@ ProductForm with_tokens(ProductForm product, int64_t tokens) {
   return product;
 }
 
-// cuBLASLt loads a kernel when it first needs it, and does not say when. New shapes come with every micro-batch, so
-// waiting for each would undo the overlap with collectives. A new kind of product, or algorithm for it, is rare.
+// cuBLASLt loads a kernel when it first needs it, and does not say when. New sizes come with every micro-batch, so
+// waiting for each would undo the overlap with collectives. An algorithm that has never run is rare.
 class Loads {
  public:
-  // With no algorithm, for the heuristic.
-  void before_using(const ProductForm& product, const cublasLtMatmulAlgo_t& algorithm = {}) {
+  // `try_to_run` says whether the algorithm ran. One that was refused may not have been loaded.
+  bool attempt(const ProductForm& product, const cublasLtMatmulAlgo_t& algorithm,
+               const std::function<bool()>& try_to_run) {
     const Use use{{product.a.dtype, product.out.dtype},
                   {product.transpose_a, product.transpose_b},
                   {product.out.alignment, product.a.alignment, product.b.alignment},
                   std::bit_cast<AlgorithmBytes>(algorithm)};
-    if (used_.contains(use)) return;
-    before_blocking_call();
+    if (!used_.contains(use)) before_blocking_call();
+    if (!try_to_run()) return false;
     if (used_.size() >= kMostPlans) used_.clear();
     used_.insert(use);
+    return true;
   }
 
  private:
@@ -61,6 +64,7 @@ class Loads {
 class Ladder {
  public:
   Ladder(cublasLtHandle_t library, const ProductForm& product) {
+    before_blocking_call();  // The heuristic may load kernels too.
     for (int64_t tokens = 1; tokens <= kTopRung; tokens += std::max<int64_t>(1, std::bit_floor<uint64_t>(tokens) / 2)) {
       BlasPlan plan(library, with_tokens(product, tokens));
       plan.try_to_choose();
@@ -82,32 +86,24 @@ struct Multiplier::State {
   // False if cuBLASLt has no algorithm for the product.
   bool try_to_run(const op::Matmul& op, const Context& context) {
     const ProductForm product{MatrixForm(op.out), MatrixForm(op.a), MatrixForm(op.b), op.transpose_a, op.transpose_b};
-    BlasPlan& plan = plan_for(product);
-    if (plan.try_to_run(op, context)) return true;
-    if (!plan.borrowed()) return false;
-    // cuBLASLt's check does not promise that an algorithm will run.
-    choose_own(plan, product);
-    return plan.try_to_run(op, context);
-  }
+    if (const auto known = plans.find(product); known != plans.end()) return known->second.try_to_run(op, context);
 
-  BlasPlan& plan_for(const ProductForm& product) {
-    if (const auto known = plans.find(product); known != plans.end()) return known->second;
-    if (plans.size() >= kMostPlans) plans.clear();
-    if (ladders.size() >= kMostPlans) ladders.clear();
-    loads.before_using(product);
-    const Ladder& ladder = ladders.try_emplace(with_tokens(product, 0), library.get(), product).first->second;
     BlasPlan plan(library.get(), product);
-    if (const BlasAlgorithm& usual = ladder.at_or_above(product.a.rows)) {
-      loads.before_using(product, *usual);
-      plan.borrow(*usual);
+    const BlasAlgorithm& usual = ladder_of(product).at_or_above(product.a.rows);
+    bool ran = usual && loads.attempt(product, *usual, [&] { return plan.try_to_adopt(*usual, op, context); });
+    if (!ran) {
+      plan.choose();
+      const BlasAlgorithm& own = plan.algorithm();
+      ran = own && loads.attempt(product, *own, [&] { return plan.try_to_run(op, context); });
     }
-    if (!plan.borrowed()) choose_own(plan, product);
-    return plans.emplace(product, std::move(plan)).first->second;
+    if (plans.size() >= kMostPlans) plans.clear();
+    plans.emplace(product, std::move(plan));
+    return ran;
   }
 
-  void choose_own(BlasPlan& plan, const ProductForm& product) {
-    plan.choose();
-    if (const BlasAlgorithm& chosen = plan.algorithm()) loads.before_using(product, *chosen);
+  const Ladder& ladder_of(const ProductForm& product) {
+    if (ladders.size() >= kMostPlans) ladders.clear();
+    return ladders.try_emplace(with_tokens(product, 0), library.get(), product).first->second;
   }
 
   BlasLibrary library = make_blas_library();

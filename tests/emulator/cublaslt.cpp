@@ -16,8 +16,8 @@
 #include "tensor/tensor.h"
 
 struct cublasLtContext {
-  // A kernel for each pair of types, pair of transpositions and set of alignments.
-  std::set<std::tuple<preftune::DType, preftune::DType, std::array<bool, 2>, std::array<uint32_t, 4>>> loaded;
+  // A kernel for each pair of types, pair of transpositions, set of alignments and way to cut the sum.
+  std::set<std::tuple<preftune::DType, preftune::DType, std::array<bool, 2>, std::array<uint32_t, 4>, int64_t>> loaded;
 };
 
 namespace preftune::emulator {
@@ -300,7 +300,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t
       (workspaceSizeInBytes > 0 && !is_device_range(workspace, workspaceSizeInBytes))) {
     return invalid("the workspace must be device memory, as large as was promised and aligned to 256 bytes");
   }
-  const std::tuple kernel{product.a.dtype, product.d.dtype, product.description.transposed, algorithm.alignments};
+  const std::tuple kernel{product.a.dtype, product.d.dtype, product.description.transposed, algorithm.alignments,
+                          algorithm.first_terms};
   if (!lightHandle->loaded.contains(kernel) && check_blocking_call() != cudaSuccess) {
     return CUBLAS_STATUS_EXECUTION_FAILED;
   }

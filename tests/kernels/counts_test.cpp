@@ -34,6 +34,9 @@ class GpuCounts : public testing::Test {
   }
 
   int64_t queries(Product product) const { return count(case_of(product).prepare).heuristic_queries; }
+  std::unique_ptr<Group> lone_group() const {
+    return gpu->connect({0, 1, [](auto) {}, [](auto, double) {}});
+  }
 
   std::unique_ptr<Backend> gpu = cuda::make_backend(0);
 };
@@ -65,8 +68,25 @@ TEST_F(GpuCounts, AProductsBitsDoNotDependOnTheSizesThatCameBefore) {
   EXPECT_TRUE(run_case(c, *gpu) == run_case(c, *cuda::make_backend(0)));
 }
 
+// The emulator refuses to load a kernel behind a collective. 4099 is offered its rung's algorithm, but does not run it.
+TEST_F(GpuCounts, OnlyAnAlgorithmsFirstRunWaitsForCollectives) {
+  const auto group = lone_group();
+  queries(weight_gradient(4099));
+  for (const auto& [tokens, waits] : {std::pair{4100, 1}, {4104, 0}}) {
+    Operands operands(*gpu, Layout::kDense);
+    const Operation product = case_of(weight_gradient(tokens)).prepare(operands);
+    const Tensor summed = operands.input("summed", {kFp32, 1, 8});
+    gpu->synchronize();
+    group->start_all_reduce(summed);
+    const int64_t before = emulator::counts().waits;
+    run(*gpu, product);
+    EXPECT_EQ(emulator::counts().waits - before, waits) << tokens;
+    gpu->synchronize();
+  }
+}
+
 TEST_F(GpuCounts, WorkRunsBesideACollectiveUntilThatIsFinished) {
-  const auto group = gpu->connect({0, 1, [](auto) {}, [](auto, double) {}});
+  const auto group = lone_group();
   Operands operands(*gpu, Layout::kDense);
   const Tensor summed = operands.input("summed", {kFp32, 1, 8});
   const op::Zero work{operands.output("other", {kFp32, 1, 8})};
