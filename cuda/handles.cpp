@@ -3,6 +3,21 @@
 #include "cuda/status.h"
 
 namespace preftune::cuda {
+namespace {
+
+Event event_with(unsigned flags) {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, flags), "cudaEventCreateWithFlags");
+  return Event(event);
+}
+
+bool says_finished(cudaError_t status) {
+  if (status == cudaErrorNotReady) return false;
+  check(status, "work on the GPU");
+  return true;
+}
+
+}  // namespace
 
 Stream make_stream(Priority priority) {
   int normal = 0;
@@ -14,11 +29,8 @@ Stream make_stream(Priority priority) {
   return Stream(stream);
 }
 
-Event make_event() {
-  cudaEvent_t event = nullptr;
-  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "cudaEventCreateWithFlags");
-  return Event(event);
-}
+Event make_event() { return event_with(cudaEventDisableTiming); }
+Event make_timed_event() { return event_with(cudaEventDefault); }
 
 DeviceMemory make_device_memory(size_t bytes) {
   void* memory = nullptr;
@@ -43,5 +55,8 @@ void record(const Event& event, cudaStream_t stream) { check(cudaEventRecord(eve
 void run_after(cudaStream_t stream, const Event& event) {
   check(cudaStreamWaitEvent(stream, event.get(), 0), "cudaStreamWaitEvent");
 }
+
+bool finished(const Event& event) { return says_finished(cudaEventQuery(event.get())); }
+bool finished(cudaStream_t stream) { return says_finished(cudaStreamQuery(stream)); }
 
 }  // namespace preftune::cuda

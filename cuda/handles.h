@@ -33,6 +33,7 @@ enum class Priority : uint8_t { kNormal, kHighest };
 
 Stream make_stream(Priority priority);
 Event make_event();
+Event make_timed_event();
 DeviceMemory make_device_memory(size_t bytes);
 PinnedMemory make_pinned_memory(size_t bytes);
 
@@ -45,5 +46,9 @@ void record(const Event& event, cudaStream_t stream);
 
 // What is put on `stream` from now on runs after what `event` stands for now.
 void run_after(cudaStream_t stream, const Event& event);
+
+// Neither waits. Both throw Error if the work has failed.
+bool finished(const Event& event);
+bool finished(cudaStream_t stream);
 
 }  // namespace preftune::cuda

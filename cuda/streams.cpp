@@ -10,7 +10,6 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/timer.h"
-#include "cuda/status.h"
 
 namespace preftune::cuda {
 namespace {
@@ -24,12 +23,6 @@ constexpr std::chrono::microseconds kNap{50};
 constexpr double kSecondsOfGrace = 2;
 
 std::function<void(double)> gpu_watch;
-
-bool finished(cudaError_t status) {
-  if (status == cudaErrorNotReady) return false;
-  check(status, "work on the GPU");
-  return true;
-}
 
 }  // namespace
 
@@ -80,7 +73,7 @@ void Streams::poll(const std::function<bool()>& done) {
 
 void Streams::watch(double seconds) {
   const Member* last = members_.empty() ? nullptr : &members_.back();
-  if (last != nullptr && (!gpu_watch || !last->communicator->ready() || !finished(cudaStreamQuery(communication())))) {
+  if (last != nullptr && (!gpu_watch || !last->communicator->ready() || !finished(communication()))) {
     last->watch(last->communicator->activity(), seconds);
   } else if (gpu_watch) {
     gpu_watch(seconds);
@@ -100,10 +93,10 @@ void Streams::call(Communicator& communicator, const std::function<void()>& star
 }
 
 void Streams::wait_for(const Event& event) {
-  poll([&] { return finished(cudaEventQuery(event.get())); });
+  poll([&] { return finished(event); });
 }
 
-bool Streams::idle() { return finished(cudaStreamQuery(compute())) && finished(cudaStreamQuery(communication())); }
+bool Streams::idle() { return finished(compute()) && finished(communication()); }
 
 void Streams::wait_until_idle() {
   catch_up();
@@ -113,7 +106,7 @@ void Streams::wait_until_idle() {
 // With nothing to wait for it makes no CUDA call, which would spoil a graph's capture.
 void Streams::wait_for_collectives() {
   if (!collectives_started_) return;
-  poll([&] { return finished(cudaStreamQuery(communication())); });
+  poll([&] { return finished(communication()); });
   collectives_started_ = false;
 }
 

@@ -18,11 +18,7 @@ double seconds_between(const Event& first, const Event& last) {
 }  // namespace
 
 Event EventTimeline::stamp() {
-  if (spare_.empty()) {
-    cudaEvent_t made = nullptr;
-    check(cudaEventCreateWithFlags(&made, cudaEventDefault), "cudaEventCreateWithFlags");
-    spare_.emplace_back(made);
-  }
+  if (spare_.empty()) spare_.push_back(make_timed_event());
   Event event = std::move(spare_.back());
   spare_.pop_back();
   record(event, streams_.compute());
@@ -43,9 +39,7 @@ void EventTimeline::end() {
 // it is read, and these bounds keep the two clocks together: the first is met whenever the GPU has run dry.
 std::optional<Timers::Stretch> EventTimeline::take() {
   Pair& pair = queued_.front();
-  const cudaError_t status = cudaEventQuery(pair.last.get());
-  if (status == cudaErrorNotReady) return std::nullopt;
-  check(status, "work on the GPU");
+  if (!finished(pair.last)) return std::nullopt;
   const double seconds = seconds_between(pair.first, pair.last);
   const double chained = anchor_ ? anchor_time_ + seconds_between(anchor_, pair.first) : pair.queued_at;
   const double start = std::max({std::min(chained, now_seconds() - seconds), pair.queued_at, anchor_time_});

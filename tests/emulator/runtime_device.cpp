@@ -138,3 +138,9 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attr, int device) 
   *value = kClockKilohertz;
   return check_ordinal(device);
 }
+
+// The runtime does not count a GPU as its own peer.
+cudaError_t cudaDeviceCanAccessPeer(int* canAccessPeer, int device, int peerDevice) {
+  *canAccessPeer = 0;
+  return check_ordinal(device == 0 ? peerDevice : device);
+}
