@@ -65,10 +65,6 @@ bool suits_tensor_cores(const op::Attention& attention, const AttentionLimits& l
 
 }  // namespace
 
-bool is_decode_step(const op::Attention& attention) {
-  return std::ranges::all_of(attention.segments, [](const op::Segment& segment) { return segment.query_count == 1; });
-}
-
 void check_attention(const op::AttentionForward& forward) {
   if (has_work(forward.attention)) check_operands(forward.attention, forward.out, forward.log_sum_exp);
 }
@@ -76,7 +72,7 @@ void check_attention(const op::AttentionForward& forward) {
 void attention_forward(const op::AttentionForward& forward, const AttentionLimits& limits, const Context& context) {
   if (!has_work(forward.attention)) return;
   check_attention(forward);
-  if (is_decode_step(forward.attention)) {
+  if (forward.attention.decodes()) {
     decode_attention(forward, context);
   } else if (suits_tensor_cores(forward.attention, limits, {forward.out})) {
     flash_forward(forward, limits, context.stream);

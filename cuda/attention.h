@@ -18,9 +18,6 @@ struct AttentionLimits {
   int shared_bytes = 0;        // For one block, after opting in.
 };
 
-// Whether each segment has one query. The launches then depend on the number of segments, and not on what they say.
-bool is_decode_step(const op::Attention& attention);
-
 // The checks of attention_forward, which a replay of its launches leaves out.
 void check_attention(const op::AttentionForward& forward);
 

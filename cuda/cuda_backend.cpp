@@ -137,7 +137,8 @@ class CudaBackend final : public Backend {
 };
 
 void CudaBackend::run(const op::AttentionForward& op) {
-  if (!recurring_ || !is_decode_step(op.attention)) return attention_forward(op, gpu_.limits, next());
+  // A decode step's launches depend on the number of segments, and not on what they say.
+  if (!recurring_ || !op.attention.decodes()) return attention_forward(op, gpu_.limits, next());
   check_attention(op);
   const auto& [q, k, v, segments, device_segments, head_size, group_size, head_offset, scale, soft_cap, window] =
       op.attention;

@@ -104,10 +104,10 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   Pack<1> of_label = label < 0 ? Pack<1>{} : load<1>(logits.at(row, label));
   counting.apply(of_label);
   float* result = out.at(row);
-  result[0] = softmax.largest;
-  result[1] = sum;
-  result[2] = of_label[0];
-  result[3] = weighted;
+  result[op::LogitStatistics::kLargest] = softmax.largest;
+  result[op::LogitStatistics::kSumOfExponentials] = sum;
+  result[op::LogitStatistics::kLabelLogit] = of_label[0];
+  result[op::LogitStatistics::kWeightedLogits] = weighted;
 }
 
 template <class T>

@@ -22,7 +22,7 @@ void launch_matmul(const op::Matmul& op, cudaStream_t stream) {
                                   op.b,
                                   static_cast<int>(op.out.rows),
                                   static_cast<int>(op.out.cols),
-                                  static_cast<int>(op.transpose_a ? op.a.rows : op.a.cols),
+                                  static_cast<int>(op.inner()),
                                   op.transpose_a,
                                   op.transpose_b,
                                   op.accumulate};

@@ -47,7 +47,8 @@ bool Transfers::copy_if_pinned(const Tensor& to, const Tensor& from, const Tenso
   if (device.empty() || !is_pinned(device.data)) return false;
   record(caught_up_, streams_.compute());
   streams_.wait_for(caught_up_);
-  convert_on_host(to, from);
+  const bool dense = to.contiguous() && from.contiguous();
+  convert_on_host(dense ? to.flat() : to, dense ? from.flat() : from);
   return true;
 }
 

@@ -102,9 +102,7 @@ Cost cost_of(const op::Matmul& op) {
   const char* name = op.transpose_a   ? "matmul_weight_gradient"
                      : op.transpose_b ? "matmul_forward"
                                       : "matmul_input_gradient";
-  return {name,
-          {op.out, op.accumulate ? op.out : Tensor{}, op.a, op.b},
-          product_flops(op.out, op.transpose_a ? op.a.rows : op.a.cols)};
+  return {name, {op.out, op.accumulate ? op.out : Tensor{}, op.a, op.b}, product_flops(op.out, op.inner())};
 }
 
 Cost cost_of(const op::QuantisedMatmul& op) {
@@ -137,8 +135,7 @@ Cost cost_of(const op::GroupedDropout& op) {
 
 Cost cost_of(const op::AttentionForward& op) {
   const op::Attention& attention = op.attention;
-  const bool decodes =
-      std::ranges::all_of(attention.segments, [](const op::Segment& one) { return one.query_count == 1; });
+  const bool decodes = attention.decodes();
   const Tensor keys = keys_read(attention);
   return {decodes ? "attention_decode" : "attention_forward",
           {attention.q, op.out, keys, keys},

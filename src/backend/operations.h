@@ -87,6 +87,8 @@ struct Matmul {
   bool transpose_a = false;
   bool transpose_b = false;
   bool accumulate = false;
+
+  int64_t inner() const { return transpose_a ? a.rows : a.cols; }
 };
 
 // out = in W^T, for a few rows of `in`, straight from W's NF4 codes. Each weight is rounded to T, as by Dequantize.
@@ -249,6 +251,8 @@ struct Attention {
   float scale = 1;
   float soft_cap = 0;  // If positive, a scaled score z becomes soft_cap * tanh(z / soft_cap).
   int window = 0;      // If positive, position i sees position j only when i - j < window.
+
+  bool decodes() const { return q.rows == std::ssize(segments); }  // Each segment has one query.
 };
 
 struct AttentionForward {
@@ -276,7 +280,9 @@ struct AttentionBackward {
 // exp(logit - m), the label's logit, which is 0 where the label is negative (another rank has it), and, for the
 // entropy, the sum of (logit - m) exp(logit - m). An empty share gives -infinity, 0, 0 and 0.
 struct LogitStatistics {
-  Tensor out;     // fp32 [tokens, 4]
+  enum Column : uint8_t { kLargest, kSumOfExponentials, kLabelLogit, kWeightedLogits, kColumns };
+
+  Tensor out;     // fp32 [tokens, kColumns]
   Tensor logits;  // fp32 [tokens, share]
   Tensor labels;  // int32 [1, tokens], as columns of `logits`
   float soft_cap = 0;

@@ -105,7 +105,7 @@ void PlainBackend::run(const op::Dequantize& op) {
 }
 
 void PlainBackend::run(const op::Matmul& op) {
-  const int64_t inner = op.transpose_a ? op.a.rows : op.a.cols;
+  const int64_t inner = op.inner();
   for_each_element(op.out, [&](int64_t i, int64_t j) {
     double sum = op.accumulate ? get(op.out, i, j) : 0;
     for (int64_t k = 0; k < inner; ++k) {

@@ -105,7 +105,7 @@ namespace preftune::cpu {
 HWY_EXPORT(attend);
 
 void run(Workers& workers, const op::AttentionForward& op) {
-  if (std::ranges::all_of(op.attention.segments, [](const op::Segment& segment) { return segment.query_count == 1; })) {
+  if (op.attention.decodes()) {
     return decode_attention(workers, op);
   }
   const std::vector<QueryTile> tiles = query_tiles(op.attention);

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "cpu/kernels.h"
 #include "cpu/matmul.h"
+#include "cpu/transfer.h"
 
 namespace preftune {
 namespace {
@@ -41,8 +42,8 @@ class CpuBackend final : public Backend {
 
   void* allocate(int64_t bytes) override { return cpu::map_pages(bytes); }
   void release(void* memory, int64_t bytes) noexcept override { cpu::unmap_pages(memory, bytes); }
-  void upload(const Tensor& device, const Tensor& host) override { transfer(device, host); }
-  void download(const Tensor& host, const Tensor& device) override { transfer(host, device); }
+  void upload(const Tensor& device, const Tensor& host) override { cpu::transfer(workers_, device, host); }
+  void download(const Tensor& host, const Tensor& device) override { cpu::transfer(workers_, host, device); }
   void synchronize() override {}
   std::unique_ptr<Group> connect(const Rendezvous&) override { return nullptr; }
 
@@ -84,11 +85,6 @@ class CpuBackend final : public Backend {
   void run(const op::GroupedDropout& op) override { cpu::run(workers_, op); }
 
  private:
-  void transfer(const Tensor& to, const Tensor& from) {
-    require(to.dtype == from.dtype, "both sides of a transfer have one type");
-    run(op::Copy{to, from});
-  }
-
   cpu::Workers workers_;
   cpu::Multiplier multiplier_;
   DeviceInfo info_;

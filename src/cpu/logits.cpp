@@ -80,10 +80,10 @@ void logit_statistics(const op::LogitStatistics& op, Range rows) {
       weighted += sum_of(weighted_sums);
     }
     auto* const out = op.out.row<float>(row);
-    out[0] = largest;
-    out[1] = static_cast<float>(total);
-    out[2] = of_label;
-    out[3] = static_cast<float>(weighted);
+    out[op::LogitStatistics::kLargest] = largest;
+    out[op::LogitStatistics::kSumOfExponentials] = static_cast<float>(total);
+    out[op::LogitStatistics::kLabelLogit] = of_label;
+    out[op::LogitStatistics::kWeightedLogits] = static_cast<float>(weighted);
   }
 }
 

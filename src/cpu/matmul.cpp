@@ -15,15 +15,10 @@ namespace {
 
 // A widened value takes part in this many products, and the three blocks fill 48 MiB at most.
 constexpr int64_t kWideBlock = 2048;
+constexpr int64_t kWideCut = 64;
 
 Tensor block_of(const Tensor& matrix, bool transposed, Range rows, Range cols) {
   return transposed ? matrix.slice_rows(cols).slice_cols(rows) : matrix.slice_rows(rows).slice_cols(cols);
-}
-
-template <class Body>
-void for_wide_blocks(int64_t extent, const Body& body) {
-  const int64_t parts = ceil_div(extent, kWideBlock);
-  for (int64_t part = 0; part < parts; ++part) body(split(extent, parts, part, 64));
 }
 
 }  // namespace
@@ -35,7 +30,7 @@ Multiplier::~Multiplier() = default;
 bool Multiplier::has_units_for(DType dtype) const { return primitives_->has_units_for(dtype); }
 
 void Multiplier::run(const op::Matmul& op) {
-  const int64_t k = inner_extent(op);
+  const int64_t k = op.inner();
   require(op.out.rows == (op.transpose_a ? op.a.cols : op.a.rows) &&
               op.out.cols == (op.transpose_b ? op.b.rows : op.b.cols) && k == (op.transpose_b ? op.b.cols : op.b.rows),
           "the shapes of a product fit");
@@ -52,7 +47,7 @@ void Multiplier::run(const op::Matmul& op) {
 void Multiplier::run_widened(const op::Matmul& op) {
   const int64_t m = std::min(op.out.rows, kWideBlock);
   const int64_t n = std::min(op.out.cols, kWideBlock);
-  const int64_t k = std::min(inner_extent(op), kWideBlock);
+  const int64_t k = std::min(op.inner(), kWideBlock);
   const int64_t a_room = round_up(m * k, 16);
   const int64_t b_room = round_up(k * n, 16);
   auto* const memory = workers_.scratch.take<float>(a_room + b_room + m * n);
@@ -62,11 +57,11 @@ void Multiplier::run_widened(const op::Matmul& op) {
     return wide;
   };
 
-  for_wide_blocks(op.out.rows, [&](Range rows) {
-    for_wide_blocks(op.out.cols, [&](Range cols) {
+  for_parts(op.out.rows, kWideBlock, kWideCut, [&](Range rows) {
+    for_parts(op.out.cols, kWideBlock, kWideCut, [&](Range cols) {
       const Tensor out = block_of(op.out, false, rows, cols);
       const Tensor sums = out.dtype == DType::kFp32 ? out : widen(memory + a_room + b_room, out, op.accumulate);
-      for_wide_blocks(inner_extent(op), [&](Range inner) {
+      for_parts(op.inner(), kWideBlock, kWideCut, [&](Range inner) {
         const bool ran = primitives_->try_run({sums, widen(memory, block_of(op.a, op.transpose_a, rows, inner)),
                                                widen(memory + a_room, block_of(op.b, op.transpose_b, inner, cols)),
                                                op.transpose_a, op.transpose_b, op.accumulate || inner.begin > 0});

@@ -5,8 +5,6 @@
 
 #include <algorithm>
 
-#include "cpu/primitives.h"
-
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/packed_product.cpp"
 #include <hwy/cache_control.h>
@@ -307,12 +305,6 @@ constexpr int64_t kLeastExtent = 64;
 constexpr int64_t kMostInner = 3072;               // A panel then has 288 KiB.
 constexpr int64_t kMostValues = int64_t{9} << 19;  // Of `a` at a time, for the third-level cache.
 
-template <class Body>
-void for_parts(int64_t extent, int64_t most, int64_t multiple, const Body& body) {
-  const int64_t parts = ceil_div(extent, most);
-  for (int64_t part = 0; part < parts; ++part) body(split(extent, parts, part, multiple));
-}
-
 void pack(const Workers& workers, const PackedFactor& factor) {
   workers.for_tasks(workers.threads, [&](int64_t part, int) {
     const Range mine = split(factor.bands(), workers.threads, part);
@@ -328,7 +320,7 @@ bool needs_packing(const PackedFactor& a) {
 }  // namespace
 
 bool suits_packing(const op::Matmul& op) {
-  return op.a.dtype == DType::kBf16 && std::min({op.out.rows, op.out.cols, inner_extent(op)}) >= kLeastExtent &&
+  return op.a.dtype == DType::kBf16 && std::min({op.out.rows, op.out.cols, op.inner()}) >= kLeastExtent &&
          HWY_DYNAMIC_DISPATCH(multiplies_pairs)();
 }
 

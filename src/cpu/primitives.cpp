@@ -40,7 +40,7 @@ dnnl::matmul::primitive_desc plan(const dnnl::engine& engine, const op::Matmul& 
   }
   const auto a = describe(op.a, op.transpose_a);
   auto b = describe(op.b, op.transpose_b);
-  if (packs_b(op)) b = {{inner_extent(op), op.out.cols}, type_of(op.b), dnnl::memory::format_tag::any};
+  if (packs_b(op)) b = {{op.inner(), op.out.cols}, type_of(op.b), dnnl::memory::format_tag::any};
   const auto out = describe(op.out, false);
   const bool optional = op.a.dtype != DType::kFp32;
 #if DNNL_VERSION_MAJOR >= 3
@@ -94,9 +94,17 @@ bool Primitives::has_units_for(DType dtype) const {
 }
 
 Primitives::Product& Primitives::find(const op::Matmul& op) {
-  const Key key{op.out.rows,    op.out.cols,    inner_extent(op),      op.out.stride,
-                op.a.stride,    op.b.stride,    size_of(op.out.dtype), static_cast<int64_t>(op.a.dtype),
-                op.transpose_a, op.transpose_b, op.accumulate};
+  const Key key{op.out.rows,
+                op.out.cols,
+                op.inner(),
+                op.out.stride,
+                op.a.stride,
+                op.b.stride,
+                size_of(op.out.dtype),
+                static_cast<int64_t>(op.a.dtype),
+                op.transpose_a,
+                op.transpose_b,
+                op.accumulate};
   if (const auto found = products_.find(key); found != products_.end()) return *found->second;
 
   auto product = std::make_unique<Product>();

@@ -11,8 +11,6 @@
 
 namespace preftune::cpu {
 
-inline int64_t inner_extent(const op::Matmul& op) { return op.transpose_a ? op.a.rows : op.a.cols; }
-
 class Primitives {
  public:
   explicit Primitives(int threads);

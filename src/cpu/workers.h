@@ -50,6 +50,13 @@ class Blocks {
   int64_t across_;
 };
 
+// Cuts an extent into the fewest nearly equal parts of at most `most`, and takes them in turn.
+template <class Body>
+void for_parts(int64_t extent, int64_t most, int64_t multiple, const Body& body) {
+  const int64_t parts = ceil_div(extent, most);
+  for (int64_t part = 0; part < parts; ++part) body(split(extent, parts, part, multiple));
+}
+
 // A body must not throw.
 struct Workers {
   int threads = 1;

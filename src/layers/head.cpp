@@ -10,9 +10,6 @@
 namespace preftune {
 namespace {
 
-// A row of op::LogitStatistics.
-enum Statistic : uint8_t { kLargest, kSumOfExponentials, kLabelLogit, kWeightedLogits, kStatistics };
-
 // The short chunk comes first, since the last one is kept.
 std::vector<Range> chunks(int64_t targets, int64_t chunk) {
   std::vector<Range> result;
@@ -47,6 +44,7 @@ Buffer Head::gather_from_group(const Tensor& mine) const {
 
 Head::Record Head::forward(const Tensor& hidden, const Targets& targets, int64_t chunk, Readback& readback,
                            float temperature) const {
+  using enum op::LogitStatistics::Column;
   Device& device = context_.device;
   const int64_t count = std::ssize(targets.labels);
   // Rows are padded, so that they stay aligned for tensor cores when the vocabulary's size is odd.
@@ -54,7 +52,7 @@ Head::Record Head::forward(const Tensor& hidden, const Targets& targets, int64_t
                 .sources = gather_rows(context_.device, hidden, targets.sources),
                 .labels = device.upload(view_of(table_.local_rows(targets.labels))),
                 .last_logits = device.empty(DType::kFp32, std::min(count, chunk), round_up(table_.share.size(), 8))};
-  const Buffer statistics = device.empty(DType::kFp32, count, kStatistics);
+  const Buffer statistics = device.empty(DType::kFp32, count, kColumns);
   for (const Range some : chunks(count, chunk)) {
     const Tensor logits = chunk_view(record.last_logits, some);
     compute_logits(logits, record.sources.slice_rows(some));
@@ -66,8 +64,8 @@ Head::Record Head::forward(const Tensor& hidden, const Targets& targets, int64_t
   readback.ask(gather_from_group(statistics), all);
   readback.finish();
   for (int64_t target = 0; target < count; ++target) {
-    const auto of = [&](int rank, Statistic which) -> double {
-      return all[(rank * count + target) * kStatistics + which];
+    const auto of = [&](int rank, op::LogitStatistics::Column which) -> double {
+      return all[(rank * count + target) * kColumns + which];
     };
     double largest = -std::numeric_limits<double>::infinity();
     for (int rank = 0; rank < context_.tensor.size(); ++rank) largest = std::max(largest, of(rank, kLargest));

@@ -1,5 +1,5 @@
 // From hidden states to the log-probabilities of given tokens. Logits exist only for a chunk of targets at a time,
-// over this rank's share of the vocabulary; the ranks exchange three numbers a target.
+// over this rank's share of the vocabulary; the ranks exchange four numbers a target.
 #pragma once
 
 #include <span>

@@ -55,7 +55,7 @@ Linear::Linear(const LayerContext& context, const std::vector<Module>& modules, 
   }
   weight_ = &context.parameters.declare(fuse(weights), weight_role(modules));
   if (options.bias) bias_ = &context.parameters.declare(fuse(biases), context.tuning.linear_role());
-  if (!adapted.empty()) low_rank_.emplace(context, adapted, 0);
+  if (!adapted.empty()) low_rank_.emplace(context, adapted);
 }
 
 // Here it is the reverse: A is split, and every rank has all of B.
@@ -74,7 +74,7 @@ Linear::Linear(const LayerContext& context, const std::string& name, int64_t out
                                split_inputs({name + ".lora_A.weight", {rank, inputs}}, share),
                                context.replicated({name + ".lora_B.weight", {outputs, rank}}, Gradient::kPartial),
                                {0, outputs}};
-  low_rank_.emplace(context, std::vector{module}, share.begin);
+  low_rank_.emplace(context, std::vector{module});
 }
 
 Linear::Record Linear::record_of(const Tensor& in, const Tensor& dropout_keys) const {

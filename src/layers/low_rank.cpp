@@ -5,11 +5,11 @@
 
 namespace preftune {
 
-LowRank::LowRank(const LayerContext& context, const std::vector<Module>& modules, int64_t first_input)
+LowRank::LowRank(const LayerContext& context, const std::vector<Module>& modules)
     : device_(context.device),
       scale_(context.tuning.lora->scale),
       dropout_(context.tuning.lora->dropout),
-      first_input_(static_cast<uint32_t>(first_input)) {
+      first_input_(static_cast<uint32_t>(modules.front().a.slices.front().global.cols.begin)) {
   std::vector<Placement> all_a;
   for (const Module& module : modules) {
     const Range inner = Range{0, module.a.rows}.shifted(std::ssize(all_a) * module.a.rows);

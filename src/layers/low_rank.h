@@ -18,8 +18,7 @@ class LowRank {
     Range outputs;  // Its columns in the layer's output.
   };
 
-  // `first_input` is where this rank's inputs begin among all, which decides their dropout.
-  LowRank(const LayerContext& context, const std::vector<Module>& modules, int64_t first_input);
+  LowRank(const LayerContext& context, const std::vector<Module>& modules);
 
   // scale A dropout(x): [tokens, modules * rank]. `dropout_keys` has one key a token, or is empty for no dropout.
   Buffer project(const Tensor& in, const Tensor& dropout_keys) const;
@@ -47,7 +46,7 @@ class LowRank {
   Device& device_;
   float scale_;
   float dropout_;
-  uint32_t first_input_;
+  uint32_t first_input_;  // Where this rank's inputs begin among all, which decides their dropout.
   const Parameter* a_ = nullptr;
   std::vector<Part> parts_;
 };

@@ -34,16 +34,19 @@ void Mlp::activate_back(const Tensor& widened, const Tensor& activated_gradient)
                                      .activation = activation_});
 }
 
-Buffer Mlp::forward(const Tensor& in, const Tensor& dropout_keys, Record& record) const {
+void Mlp::widen_and_activate(const Tensor& in, const Tensor& dropout_keys, Record& record) const {
   record.widened = widen_.forward(in, dropout_keys, record.widen);
   record.activated = activate(record.widened);
+}
+
+Buffer Mlp::forward(const Tensor& in, const Tensor& dropout_keys, Record& record) const {
+  widen_and_activate(in, dropout_keys, record);
   return down_.forward(record.activated, dropout_keys, record.down);
 }
 
 Mlp::Record Mlp::record_of(const Tensor& in, const Tensor& dropout_keys) const {
   Record record;
-  record.widened = widen_.forward(in, dropout_keys, record.widen);
-  record.activated = activate(record.widened);
+  widen_and_activate(in, dropout_keys, record);
   record.down = down_.record_of(record.activated, dropout_keys);
   return record;
 }

@@ -41,6 +41,7 @@ class Mlp {
   void activate_back(const Tensor& widened, const Tensor& activated_gradient) const;
 
  private:
+  void widen_and_activate(const Tensor& in, const Tensor& dropout_keys, Record& record) const;
   Tensor activation_input(const Tensor& widened) const { return widened.slice_cols({0, share_.size()}); }
   Tensor multiplier(const Tensor& widened) const { return widened.slice_cols({share_.size(), widened.cols}); }
 

@@ -1,4 +1,3 @@
-#include "backend/download.h"
 #include "optim/moments.h"
 #include "params/staging.h"
 
@@ -28,8 +27,8 @@ class Fp32Moments final : public Moments {
   Copy copy_to(std::byte* host, const Piece& piece, Range rows) const override {
     const Tensor first = Tensor::dense(host, DType::kFp32, rows.size(), piece.box.cols.size());
     const Tensor second = Tensor::dense(host + first.bytes(), DType::kFp32, first.rows, first.cols);
-    download_at_once(device_.backend(), first, of(Moment::kFirst, piece).slice_rows(rows));
-    download_at_once(device_.backend(), second, of(Moment::kSecond, piece).slice_rows(rows));
+    device_.backend().download(first, of(Moment::kFirst, piece).slice_rows(rows));
+    device_.backend().download(second, of(Moment::kSecond, piece).slice_rows(rows));
     return [=](Moment moment, std::vector<float>& /*scratch*/) { return moment == Moment::kFirst ? first : second; };
   }
 

@@ -4,7 +4,6 @@
 #include <bit>
 #include <utility>
 
-#include "backend/download.h"
 #include "backend/moment_operations.h"
 #include "base/error.h"
 #include "base/random.h"
@@ -187,7 +186,7 @@ class QuantisedMoments final : public Moments {
     const Tensor scales = Tensor::dense(host, DType::kFp32, 1, 2 * slots.size());
     const Tensor codes = Tensor::dense(host + scales.bytes(), DType::kBf16, rows.size(), piece.box.cols.size());
     device_.backend().download(scales, part.scales_of(slots));
-    download_at_once(device_.backend(), codes, part.codes_of(rows));
+    device_.backend().download(codes, part.codes_of(rows));
     return [=, part = &part](Moment moment, std::vector<float>& scratch) {
       scratch.resize(codes.size());
       const Tensor values = view_of(scratch).reshaped(codes.rows, codes.cols);

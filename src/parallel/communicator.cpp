@@ -81,17 +81,6 @@ void Communicator::overlay(std::span<float> values) const { reduce(values, MPI_U
 
 void Communicator::max(std::span<double> values) const { reduce(values, MPI_DOUBLE, MPI_MAX); }
 
-void Communicator::sum_to(std::span<float> values, int root) const {
-  const Timers::Wait timing = timed("reduce", ring_bytes(std::ssize(std::as_bytes(values)), size_));
-  std::vector<MPI_Request> pending;
-  for (size_t done = 0; !is_alone() && done < values.size(); done += kLargestPiece) {
-    check_mpi(MPI_Ireduce(rank_ == root ? MPI_IN_PLACE : &values[done], rank_ == root ? &values[done] : nullptr,
-                          piece_size(values.size(), done), MPI_FLOAT, MPI_SUM, root, handle_, &pending.emplace_back()),
-              "MPI_Ireduce");
-  }
-  wait(pending, "a reduce-scatter");
-}
-
 int64_t Communicator::max(int64_t value) const {
   reduce(std::span(&value, 1), MPI_INT64_T, MPI_MAX);
   return value;
@@ -100,6 +89,22 @@ int64_t Communicator::max(int64_t value) const {
 void Communicator::start_sum(std::span<float> values, std::vector<MPI_Request>& pending) const {
   start_reduction(values, MPI_FLOAT, MPI_SUM, pending);
   all_done(pending);  // MPI moves data only inside its own calls.
+}
+
+void Communicator::start_send(std::span<const std::byte> bytes, int to, std::vector<MPI_Request>& pending) const {
+  for (size_t done = 0; done < bytes.size(); done += kLargestPiece) {
+    check_mpi(
+        MPI_Isend(&bytes[done], piece_size(bytes.size(), done), MPI_BYTE, to, 0, handle_, &pending.emplace_back()),
+        "MPI_Isend");
+  }
+}
+
+void Communicator::start_receive(std::span<std::byte> bytes, int from, std::vector<MPI_Request>& pending) const {
+  for (size_t done = 0; done < bytes.size(); done += kLargestPiece) {
+    check_mpi(
+        MPI_Irecv(&bytes[done], piece_size(bytes.size(), done), MPI_BYTE, from, 0, handle_, &pending.emplace_back()),
+        "MPI_Irecv");
+  }
 }
 
 void Communicator::broadcast(std::span<std::byte> bytes, int root) const {
@@ -159,13 +164,10 @@ std::string Communicator::send_to_first(std::string text, int from) const {
   const Timers::Wait timing = timed("send", rank_ == 0 ? 0 : static_cast<double>(text.size()));
   const auto pass = [&](std::span<std::byte> bytes) {
     std::vector<MPI_Request> pending;
-    for (size_t done = 0; done < bytes.size(); done += kLargestPiece) {
-      const int count = piece_size(bytes.size(), done);
-      if (rank_ == 0) {
-        check_mpi(MPI_Irecv(&bytes[done], count, MPI_BYTE, from, 0, handle_, &pending.emplace_back()), "MPI_Irecv");
-      } else {
-        check_mpi(MPI_Isend(&bytes[done], count, MPI_BYTE, 0, 0, handle_, &pending.emplace_back()), "MPI_Isend");
-      }
+    if (rank_ == 0) {
+      start_receive(bytes, from, pending);
+    } else {
+      start_send(bytes, 0, pending);
     }
     wait(pending, "a message to the first");
   };

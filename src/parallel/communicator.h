@@ -37,8 +37,6 @@ class Communicator {
 
   void sum(std::span<double> values) const;
   void sum(std::span<float> values) const;
-  // Only the member `root` gets the sum.
-  void sum_to(std::span<float> values, int root) const;
   void max(std::span<double> values) const;
   int64_t max(int64_t value) const;
   // Completes values of which each is set on at most one member and is +0 on the rest. Exact, unlike a sum.
@@ -56,8 +54,10 @@ class Communicator {
   // for which one shows no sign of life, and not to the wait.
   void wait_for_all() const;
 
-  // A sum that goes on in the background until wait(). These two are left to their caller to time.
+  // These go on in the background until wait(), and are left to their caller to time.
   void start_sum(std::span<float> values, std::vector<MPI_Request>& pending) const;
+  void start_send(std::span<const std::byte> bytes, int to, std::vector<MPI_Request>& pending) const;
+  void start_receive(std::span<std::byte> bytes, int from, std::vector<MPI_Request>& pending) const;
   void wait(std::vector<MPI_Request>& pending, std::string_view operation, bool patiently = false) const;
 
  private:

@@ -1,62 +1,69 @@
 #include "parallel/mpi_group.h"
 
+#include <algorithm>
+#include <functional>
+
 namespace preftune {
 namespace {
 
 // MPI takes working memory in proportion to a sum, so long ones go in pieces, with few on their way at once.
 constexpr int64_t kPiece = int64_t{1} << 20;
 constexpr size_t kMostPending = 8;
+constexpr int64_t kExchanged = int64_t{1} << 16;  // Values. They and their sums stay in the second-level cache.
 
 std::span<float> floats_of(const Tensor& host) { return {host.row<float>(), static_cast<size_t>(host.size())}; }
 
 std::span<std::byte> bytes_of(const Tensor& host) { return {host.row<std::byte>(), static_cast<size_t>(host.bytes())}; }
 
-Tensor piece_of(const Tensor& values, int64_t first) {
-  return values.flat().slice_cols({first, std::min(first + kPiece, values.size())});
+// Room in `bytes` for a tensor like this one.
+Tensor room_for(const Tensor& like, std::vector<std::byte>& bytes) {
+  bytes.resize(like.bytes());
+  return Tensor::dense(bytes.data(), like.dtype, like.rows, like.cols);
 }
 
 }  // namespace
 
-// MPI has no 16-bit floating-point type, and may not be able to read the device's memory.
-template <class Sum>
-void MpiGroup::in_fp32_pieces(const Tensor& values, const Sum& sum) {
-  const bool on_host = device_.backend().info().host_memory;
-  for (int64_t first = 0; first < values.size(); first += kPiece) {
-    const Tensor piece = piece_of(values, first);
-    if (on_host && piece.dtype == DType::kFp32) {
-      sum(floats_of(piece));
-      continue;
-    }
-    wide_.resize(piece.cols);
-    if (on_host) {
-      device_.run(op::Copy{view_of(wide_), piece});
-      sum(std::span(wide_));
-      device_.run(op::Copy{piece, view_of(wide_)});
-      continue;
-    }
-    staged_.resize(piece.bytes());
-    const Tensor staged = Tensor::dense(staged_.data(), piece.dtype, 1, piece.cols);
-    device_.backend().download(staged, piece);
-    convert_on_host(view_of(wide_), staged);
-    sum(std::span(wide_));
-    convert_on_host(staged, view_of(wide_));
-    device_.backend().upload(piece, staged);
-  }
+// MPI has no 16-bit floating-point type, and may not be able to read the device's memory. So sums are fp32 on the host.
+void MpiGroup::convert(const Tensor& to, const Tensor& from) {
+  if (on_host()) return device_.run(op::Copy{to, from});
+  convert_on_host(to, from);
+}
+
+// Valid until the next call of this or of store().
+Tensor MpiGroup::readable(const Tensor& piece) {
+  if (on_host()) return piece;
+  const Tensor staged = room_for(piece, staged_);
+  device_.backend().download(staged, piece);
+  return staged;
+}
+
+void MpiGroup::store(const Tensor& piece, const Tensor& sums) {
+  if (on_host()) return convert(piece, sums);
+  const Tensor staged = room_for(piece, staged_);
+  convert(staged, sums);
+  device_.backend().upload(piece, staged);
 }
 
 void MpiGroup::start_all_reduce(const Tensor& values) {
   if (members_.size() == 1) return;
-  const bool in_place = values.dtype == DType::kFp32 && device_.backend().info().host_memory;
-  in_fp32_pieces(values, [&](std::span<float> piece) {
-    if (pending_.size() >= kMostPending) finish_all();
-    members_.start_sum(piece, pending_);
-    if (!in_place) finish_all();
-  });
+  for (int64_t first = 0; first < values.size(); first += kPiece) {
+    const Tensor piece = values.flat().slice_cols({first, std::min(first + kPiece, values.size())});
+    if (on_host() && piece.dtype == DType::kFp32) {
+      if (pending_.size() >= kMostPending) finish_all();
+      members_.start_sum(floats_of(piece), pending_);
+      continue;
+    }
+    sums_.resize(piece.cols);
+    convert(view_of(sums_), readable(piece));
+    members_.start_sum(sums_, pending_);
+    finish_all();
+    store(piece, view_of(sums_));
+  }
 }
 
 void MpiGroup::start_all_gather(const Tensor& all, const Tensor& mine) {
   if (mine.empty()) return;
-  if (device_.backend().info().host_memory) {
+  if (on_host()) {
     members_.all_gather(bytes_of(all), bytes_of(mine));
     return;
   }
@@ -68,13 +75,41 @@ void MpiGroup::start_all_gather(const Tensor& all, const Tensor& mine) {
   device_.backend().upload(all.flat(), host.flat());
 }
 
+// `parts` has a row for each member. In round r each member sends to the one r places on, so all links are busy at
+// once, and the values travel in their own type.
+void MpiGroup::sum_from_members(const Tensor& mine, const Tensor& parts) {
+  const int size = members_.size();
+  const int rank = members_.rank();
+  const auto part = [&](int member) { return readable(parts.slice_rows({member, member + 1})); };
+  const Tensor received = room_for(mine, received_);
+  sums_.resize(mine.cols);
+  terms_.resize(mine.cols);
+  convert(view_of(sums_), part(rank));
+  std::vector<MPI_Request> pending;
+  for (int round = 1; round < size; ++round) {
+    const int to = (rank + round) % size;
+    const Tensor sent = part(to);
+    members_.start_receive(bytes_of(received), (rank + size - round) % size, pending);
+    members_.start_send(bytes_of(sent), to, pending);
+    members_.wait(pending, "a reduce-scatter");
+    const bool is_wide = received.dtype == DType::kFp32;
+    if (!is_wide) convert(view_of(terms_), received);
+    std::ranges::transform(sums_, is_wide ? floats_of(received) : std::span(terms_), sums_.begin(), std::plus());
+  }
+  store(mine, view_of(sums_));
+}
+
 void MpiGroup::start_reduce_scatter(const Tensor& mine, const Tensor& all) {
   if (mine.empty()) return;
-  const auto part = [&](int member) { return all.flat().slice_cols(Range{member, member + 1}.scaled(mine.size())); };
-  for (int member = 0; members_.size() > 1 && member < members_.size(); ++member) {
-    in_fp32_pieces(part(member), [&](std::span<float> piece) { members_.sum_to(piece, member); });
+  if (members_.size() == 1) {
+    if (mine.data != all.data) device_.run(op::Copy{mine.flat(), all.flat()});
+    return;
   }
-  if (part(members_.rank()).data != mine.data) device_.run(op::Copy{mine.flat(), part(members_.rank())});
+  const Tensor parts = all.reshaped(members_.size(), mine.size());
+  for (int64_t first = 0; first < mine.size(); first += kExchanged) {
+    const Range piece{first, std::min(first + kExchanged, mine.size())};
+    sum_from_members(mine.flat().slice_cols(piece), parts.slice_cols(piece));
+  }
 }
 
 void MpiGroup::finish_all() { members_.wait(pending_, "an all-reduce"); }

@@ -22,14 +22,17 @@ class MpiGroup final : public Group {
   void finish_all() override;
 
  private:
-  template <class Sum>
-  void in_fp32_pieces(const Tensor& values, const Sum& sum);
+  bool on_host() const { return device_.backend().info().host_memory; }
+  void convert(const Tensor& to, const Tensor& from);
+  Tensor readable(const Tensor& piece);
+  void store(const Tensor& piece, const Tensor& sums);
+  void sum_from_members(const Tensor& mine, const Tensor& parts);
 
   const Communicator& members_;
   Device& device_;
   std::vector<MPI_Request> pending_;
-  std::vector<float> wide_;
-  std::vector<std::byte> staged_;
+  std::vector<float> sums_, terms_;
+  std::vector<std::byte> staged_, received_;
 };
 
 }  // namespace preftune

@@ -4,7 +4,6 @@
 #include <cstring>
 #include <vector>
 
-#include "backend/download.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "cpu/pages.h"
@@ -46,7 +45,7 @@ class RunCopy {
       : run_(run),
         weights_(Tensor::dense(host, DType::kFp32, run.rows.size(), run.piece->box.cols.size())),
         moments_(learner.optimizer.moments().copy_to(host + bytes_of_weights(run), *run.piece, run.rows)) {
-    download_at_once(device.backend(), weights_, master_of(learner.model.parameters, *run.piece).slice_rows(run.rows));
+    device.backend().download(weights_, master_of(learner.model.parameters, *run.piece).slice_rows(run.rows));
   }
 
   void write(ShardWriter& shard, std::vector<float>& scratch) const {

@@ -2,9 +2,12 @@
 #include <gtest/gtest.h>
 #include <sys/resource.h>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <limits>
+#include <numeric>
+#include <vector>
 
 #include "base/error.h"
 #include "cases/builders.h"
@@ -39,6 +42,22 @@ TEST(CpuBackend, AllocatesAlignedMemoryOrNull) {
     backend->release(memory, bytes);
   }
   EXPECT_EQ(backend->allocate(int64_t{1} << 60), nullptr);
+}
+
+TEST(CpuBackend, ALargeDownloadWritesItsValuesAndNoOthersAtAnyAlignment) {
+  constexpr int64_t kValues = 70001;
+  std::vector<float> source(kValues + 1);
+  std::iota(source.begin(), source.end(), 1.0F);
+  for (const int threads : {1, 3}) {
+    for (const int64_t offset : {0, 1, 7, 16}) {
+      std::vector<float> got(kValues + 32);
+      std::vector<float> wanted = got;
+      std::copy_n(source.begin() + 1, kValues, wanted.begin() + offset);
+      make_cpu_backend(threads)->download(view_of(got).slice_cols({offset, offset + kValues}),
+                                          view_of(source).slice_cols({1, kValues + 1}));
+      EXPECT_TRUE(got == wanted) << threads << " threads, at " << offset;
+    }
+  }
 }
 
 TEST(CpuBackend, MeasuresEachPeakOnce) {

@@ -1,5 +1,5 @@
 # Compiles a target's files a few at a time, which takes a third as long, since they share their headers. So the private
-# names of one folder's files must differ, unless APART names that folder. clang-tidy still reads each file alone.
+# names of one folder's files must differ, unless APART names that folder.
 # The linker takes a batch whole, so those that FOR_MERGE names are kept from the files that call MPI or oneDNN.
 function(preftune_compile_in_batches target)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "APART;FOR_MERGE")

@@ -1,6 +1,6 @@
 """TRL's side of tools/benchmark: trains a preftune recipe, given as JSON, and writes metrics.jsonl as preftune does.
 
-The settings are the fastest of those tried; docs/benchmark.md lists the others.
+The settings are the fastest of those tried; docs/performance.md lists the others.
 """
 
 import json

@@ -2,7 +2,8 @@
 
 CMake lists a .cu file twice, for nvcc and for the emulator. Only the second entry is one that clang can follow.
 Files that CMake compiles as one batch are first read as one text, which parses their headers once. Only if that has a
-finding are they read one by one. It is their text and not CMake's list of includes, since some checks skip what is included.
+finding are they read one by one. It is their text and not CMake's list of includes, since some checks skip what is
+included.
 """
 
 import argparse
