@@ -80,9 +80,10 @@ TEST(EmulatedModule, SharesAGpuAndSpoilsProductsOnRequest) {
   if (std::getenv("PREFTUNE_CUDA_MODULE") != nullptr) GTEST_SKIP() << "it needs the emulator";
   const auto square_three = [] {
     const std::unique_ptr<Backend> gpu = module_under_test().open(0);
-    const DeviceTensor three(*gpu, std::vector<float>{3});
+    // Two columns, since the stand-in for cuBLASLt has no algorithm for rows of 4 bytes.
+    const DeviceTensor three(*gpu, std::vector<float>{3, 0});
     const DeviceTensor square(*gpu, DType::kFp32, 1, 1);
-    gpu->run(op::Matmul{*square, *three, *three});
+    gpu->run(op::Matmul{*square, *three, *three, false, true});
     fmt::print(stderr, "{}", gpu->info().identity);
     return static_cast<int>(square.download()[0]);
   };

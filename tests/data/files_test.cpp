@@ -154,13 +154,14 @@ TEST_F(Files, OnlyACellOfMessagesBecomesAList) {
     return read("a.csv", "text\n\"" + quoted + "\"\n").at(0);
   };
   const std::string list = R"([{"role":"user","content":"It's \"\u00e9\"\n\\"},{"role":"tool","content":null}])";
+  const std::string row = Json({{"text", Json::parse(list)}}).dump();
   for (const char* between : {", ", "\n "}) {
     EXPECT_EQ(
         cell(fmt::format(R"([{{'role': "user", 'content': 'It\'s "\xe9"\n\\'}}{}{{'role': 'tool', 'content': None}}])",
                          between)),
-        "{\"text\":" + list + "}");
+        row);
   }
-  EXPECT_EQ(cell(list), "{\"text\":" + list + "}");
+  EXPECT_EQ(cell(list), row);
   for (const char* text : {"[1, 2]", "[]", R"([{"name": "a"}])", "true", "1e3"})
     EXPECT_EQ(cell(text), Json({{"text", text}}).dump());
   EXPECT_THAT(cell(list.substr(0, 30)), HasSubstr("line 2: \"text\": it starts as a list of messages"));

@@ -50,15 +50,16 @@ class CheckpointTest : public testing::Test {
   }
 
   // Saves these boxes of kMatrix, one a rank.
-  void save_boxes(const std::vector<Box>& boxes) const {
-    const fs::path staging = begin_checkpoint(folder_, "id");
+  void save_boxes(const std::vector<Box>& boxes) {
+    const std::string id = std::to_string(++saves_);
+    const fs::path staging = begin_checkpoint(folder_, id);
     std::vector<std::string> entries;
     for (const Box& box : boxes) {
-      ShardWriter writer(staging, static_cast<int>(entries.size()), "id");
+      ShardWriter writer(staging, static_cast<int>(entries.size()), id);
       writer.write("weights", kMatrix, box, Patch(box, DType::kFp32).fill(kMatrix.name));
       entries.push_back(writer.finish());
     }
-    commit_checkpoint(folder_, "id", some_state(), entries);
+    commit_checkpoint(folder_, id, some_state(), entries);
   }
 
   // Changes the manifest as a writer with other ideas would, with a checksum that fits.
@@ -79,6 +80,7 @@ class CheckpointTest : public testing::Test {
 
   ScratchFolder scratch_;
   fs::path folder_ = scratch_.path() / "checkpoint-4";
+  int saves_ = 0;  // No two saves may share an id.
 };
 
 TEST_F(CheckpointTest, AnyLayoutReadsWhatAnotherWroteInAnyType) {
@@ -196,7 +198,7 @@ TEST_F(CheckpointTest, AFullDiskIsAnErrorAndSparesTheLastCheckpoint) {
   const rlim_t size = fs::file_size(folder_ / "rank-00000.h5");
   for (const rlim_t room : {rlim_t{10}, rlim_t{1000}, size / 2, size - 1}) {
     const FullDisk disk(room);
-    EXPECT_THAT([&] { save(folder_, 1, 1, "again", DType::kFp32, tensors); },
+    EXPECT_THAT([&] { save(folder_, 1, 1, std::to_string(++saves_), DType::kFp32, tensors); },
                 ThrowsMessage<Error>(HasSubstr("rank-00000.h5: cannot be written (File too large)")));
   }
   Checkpoint(folder_).verify();

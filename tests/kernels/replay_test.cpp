@@ -187,13 +187,18 @@ TEST_F(BehindACollective, OnlyAKernelsFirstLaunchWaits) {
   EXPECT_FALSE(waits(work));
 }
 
-TEST_F(BehindACollective, ANewKindOfProductWaitsButANewShapeDoesNot) {
-  const Tensor row = floats({1, 2, 3});
-  const Tensor part = row.slice_cols({0, 2});
-  EXPECT_TRUE(waits([&] { gpu->run(op::Matmul{total, row, row, false, true}); }));
-  EXPECT_FALSE(waits([&] { gpu->run(op::Matmul{total, part, part, false, true}); }));
-  EXPECT_TRUE(waits([&] { gpu->run(op::Matmul{total, row, row.reshaped(3, 1)}); }));
-  EXPECT_THAT(values_of(total), ElementsAre(14));
+TEST_F(BehindACollective, ANewKindOfProductWaitsButANewNumberOfTokensDoesNot) {
+  const Tensor in = floats({1, 2, 3, 4, 5, 6}).reshaped(3, 2);
+  const Tensor weight = floats({1, 0, 1, 1}).reshaped(2, 2);
+  const Tensor out = floats({0, 0, 0, 0, 0, 0});
+  const auto multiply = [&](int64_t tokens, bool transposed) {
+    const Range rows{0, tokens};
+    gpu->run(op::Matmul{out.reshaped(3, 2).slice_rows(rows), in.slice_rows(rows), weight, false, transposed});
+  };
+  EXPECT_TRUE(waits([&] { multiply(2, true); }));
+  EXPECT_FALSE(waits([&] { multiply(3, true); }));
+  EXPECT_TRUE(waits([&] { multiply(2, false); }));
+  EXPECT_THAT(values_of(out), ElementsAre(3, 2, 7, 4, 5, 11));
 }
 
 TEST_F(BehindACollective, MakingAGraphWaitsButLaunchingItDoesNot) {
@@ -212,8 +217,8 @@ TEST(Signature, SeesEachFieldOfANestedOperationButNoPadding) {
   op::QuantisedMatmul changed;
   changed.weight.scale_offset = 1;
   EXPECT_NE(bytes_of(changed), bytes_of({}));
-  // Seven tensors, two indices and the offset.
-  EXPECT_EQ(bytes_of({}).size(), 7 * (4 * sizeof(int64_t) + sizeof(DType)) + 2 * sizeof(int64_t) + sizeof(float));
+  // Eight tensors, two indices and the offset.
+  EXPECT_EQ(bytes_of({}).size(), 8 * (4 * sizeof(int64_t) + sizeof(DType)) + 2 * sizeof(int64_t) + sizeof(float));
 }
 
 }  // namespace
