@@ -52,7 +52,7 @@ void Streams::remove(const Communicator& communicator) noexcept {
   std::erase_if(members_, [&](const Member& member) { return member.communicator == &communicator; });
 }
 
-void Streams::poll(const std::function<bool()>& done) {
+void Streams::poll(const std::function<bool()>& done, bool in_call) {
   if (failure_) std::rethrow_exception(failure_);
   try {
     for (const Stopwatch waited; !done();) {
@@ -61,7 +61,7 @@ void Streams::poll(const std::function<bool()>& done) {
         std::this_thread::yield();
         continue;
       }
-      watch(waited.seconds());
+      watch(waited.seconds(), in_call);
       std::this_thread::sleep_for(kNap);
     }
   } catch (const std::exception& failure) {
@@ -71,9 +71,9 @@ void Streams::poll(const std::function<bool()>& done) {
   }
 }
 
-void Streams::watch(double seconds) {
+void Streams::watch(double seconds, bool in_call) {
   const Member* last = members_.empty() ? nullptr : &members_.back();
-  if (last != nullptr && (!gpu_watch || !last->communicator->ready() || !finished(communication()))) {
+  if (last != nullptr && (in_call || !gpu_watch || !last->communicator->ready() || !finished(communication()))) {
     last->watch(last->communicator->activity(), seconds);
   } else if (gpu_watch) {
     gpu_watch(seconds);
@@ -86,10 +86,11 @@ void Streams::call(Communicator& communicator, const std::function<void()>& star
   std::rotate(member, member + 1, members_.end());
   collectives_started_ = true;
   bool started = false;
-  poll([&] {
+  const auto queued = [&] {
     if (!std::exchange(started, true)) start();
     return communicator.ready();
-  });
+  };
+  poll(queued, true);
 }
 
 void Streams::wait_for(const Event& event) {

@@ -53,8 +53,9 @@ class Streams {
     decltype(Rendezvous::watch) watch;
   };
 
-  void poll(const std::function<bool()>& done);
-  void watch(double seconds);
+  // `in_call` says that the wait is known to be for NCCL.
+  void poll(const std::function<bool()>& done, bool in_call = false);
+  void watch(double seconds, bool in_call);
   bool idle();
   void wait_for_collectives();
   void abort_all(const char* cause) noexcept;

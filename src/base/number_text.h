@@ -11,9 +11,8 @@ namespace preftune {
 template <class Number, class... Format>
 std::optional<Number> exact_number(std::string_view text, Format... format) {
   Number number{};
-  const char* const last = text.data() + text.size();
-  const auto [end, failure] = std::from_chars(text.data(), last, number, format...);
-  return failure == std::errc() && end == last ? std::optional(number) : std::nullopt;
+  const auto [end, failure] = std::from_chars(text.data(), text.data() + text.size(), number, format...);
+  return failure == std::errc() && end == text.data() + text.size() ? std::optional(number) : std::nullopt;
 }
 
 }  // namespace preftune

@@ -44,6 +44,11 @@ void MpiGroup::store(const Tensor& piece, const Tensor& sums) {
   device_.backend().upload(piece, staged);
 }
 
+// A group of one stays on the device, so that the host need not wait for it.
+void MpiGroup::copy_unless_same(const Tensor& to, const Tensor& from) {
+  if (to.data != from.data) device_.run(op::Copy{to.flat(), from.flat()});
+}
+
 void MpiGroup::start_all_reduce(const Tensor& values) {
   if (members_.size() == 1) return;
   for (int64_t first = 0; first < values.size(); first += kPiece) {
@@ -63,6 +68,7 @@ void MpiGroup::start_all_reduce(const Tensor& values) {
 
 void MpiGroup::start_all_gather(const Tensor& all, const Tensor& mine) {
   if (mine.empty()) return;
+  if (members_.size() == 1) return copy_unless_same(all, mine);
   if (on_host()) {
     members_.all_gather(bytes_of(all), bytes_of(mine));
     return;
@@ -101,10 +107,7 @@ void MpiGroup::sum_from_members(const Tensor& mine, const Tensor& parts) {
 
 void MpiGroup::start_reduce_scatter(const Tensor& mine, const Tensor& all) {
   if (mine.empty()) return;
-  if (members_.size() == 1) {
-    if (mine.data != all.data) device_.run(op::Copy{mine.flat(), all.flat()});
-    return;
-  }
+  if (members_.size() == 1) return copy_unless_same(mine, all);
   const Tensor parts = all.reshaped(members_.size(), mine.size());
   for (int64_t first = 0; first < mine.size(); first += kExchanged) {
     const Range piece{first, std::min(first + kExchanged, mine.size())};

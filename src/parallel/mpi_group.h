@@ -25,6 +25,7 @@ class MpiGroup final : public Group {
   bool on_host() const { return device_.backend().info().host_memory; }
   void convert(const Tensor& to, const Tensor& from);
   Tensor readable(const Tensor& piece);
+  void copy_unless_same(const Tensor& to, const Tensor& from);
   void store(const Tensor& piece, const Tensor& sums);
   void sum_from_members(const Tensor& mine, const Tensor& parts);
 

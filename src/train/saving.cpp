@@ -120,6 +120,7 @@ void export_model(const Runtime& runtime, const Parameters& parameters, const st
                   const ModelFiles& files, DType dtype) {
   std::vector<TensorInfo> tensors = parameters.global_tensors(Role::kTrained);
   std::erase_if(tensors, is_of_value_head);
+  std::ranges::sort(tensors, {}, &TensorInfo::name);  // As a merge does, so that both write the same bytes.
   std::map<std::string, std::vector<const Piece*>> owned;
   for (const Piece& piece : parameters.pieces()) {
     if (piece.owned) owned[piece.tensor.name].push_back(&piece);

@@ -58,7 +58,7 @@ def test_a_steady_step_waits_once_a_micro_batch_and_neither_allocates_nor_choose
             passes = len(of(step, "step/forward", "waits"))
             assert of(step, "step/forward", "waits") == of(step, "step/backward", "waits") == [0] * passes
             assert of(step, "step/head", "waits") == [1] * passes
-            assert step[-1]["waits"] == passes + 1  # The last is for the gradient's norm.
+            assert step[-1]["waits"] == passes + 2  # For the gradient's norm, and for the update.
             assert step[-1]["allocations"] == step[-1]["heuristic_queries"] == 0
             assert (step[-1]["collectives"] > 0) == (len(ranks) > 1)
 

@@ -214,6 +214,6 @@ def test_each_operation_stands_beside_its_limit_and_pytorch():
     printed = tool(
         "operation-benchmark", "--program", program, "--python", sys.executable, "--shape=tiny", "--seconds=0"
     ).stdout
-    rows = [line.split() for line in printed.splitlines() if "/bf16/" in line[:44]]
+    rows = [line.split() for line in printed.splitlines() if "/bf16/" in line[:44] or "/fp32/" in line[:44]]
     alone = {row[0].partition("/")[0] for row in rows if not row[6].endswith("x")}
-    assert len(rows) > 60 and alone == {"dequantize", "quantised_matmul", "adamw8"}
+    assert len(rows) > 60 and alone == {"logit_tally", "dequantize", "quantised_matmul", "adamw8"}

@@ -16,6 +16,11 @@ LORA = {"use_peft": True, "lora_r": 8, "lora_target_modules": "all-linear"}
 LISTS = ("phases", "operations", "collectives")
 
 
+def aligned(values):
+    """How many places a tensor takes in its unit."""
+    return math.ceil(len(values) / 128) * 128
+
+
 def timers_of(output):
     return json.loads((output / "timers.json").read_text())
 
@@ -91,7 +96,7 @@ def test_min_mean_and_max_run_over_the_ranks(two_ranks):
 
 def test_data_ranks_send_each_gradient_once_a_step(two_ranks):
     output = two_ranks[0]
-    gradients = 4 * sum(map(len, read_weights(output).values()))
+    gradients = 4 * sum(map(aligned, read_weights(output).values()))
     ((key, summing),) = tensor_traffic(timers_of(output)).items()
     assert key == ("the data group", "all_reduce")
     # A ring of two sends half of them to scatter, and half to gather.
@@ -105,7 +110,7 @@ def test_zero_scatters_the_gradients_and_gathers_the_weights(tmp_path):
     train(tmp_path, layout="3x1", zero_stage=1, **ROWS | {"max_steps": 1})
     weights = read_weights(tmp_path)
     matrices = 4 * sum(len(values) for name, values in weights.items() if "norm" not in name)
-    vectors = 4 * sum(len(values) for name, values in weights.items() if "norm" in name)
+    vectors = 4 * sum(aligned(values) for name, values in weights.items() if "norm" in name)
     sent = {key[1]: one["bytes_sent"]["max"] for key, one in tensor_traffic(timers_of(tmp_path)).items()}
     # Each unit is padded to equal parts.
     assert sent["reduce_scatter"] == pytest.approx(matrices * 2 / 3, rel=0.01)

@@ -42,7 +42,7 @@ use_prefix() (
   steps=$(($(printf '%s\n' "${checkpoints[@]##*-}" | sort -n | tail -n 1) + 2))
   train_quietly --output_dir stopped --max_steps $steps --resume_from_checkpoint auto
   train_quietly --output_dir whole --max_steps $steps --save_steps $steps
-  grep -q '2 ranks' train.log || die "the launcher did not start one job of two ranks: $(<train.log)"
+  grep -q '^ranks  *2 on' train.log || die "the launcher did not start one job of two ranks: $(<train.log)"
   cmp {stopped,whole}/model.safetensors || die "the resumed run differs from the unbroken one"
   preftune-merge whole/checkpoint-$steps merged
   cmp {merged,whole}/model.safetensors || die "the merged checkpoint differs from the final model"
