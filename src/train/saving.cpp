@@ -1,5 +1,6 @@
 #include "train/saving.h"
 
+#include <algorithm>
 #include <exception>
 #include <map>
 #include <optional>
