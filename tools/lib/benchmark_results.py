@@ -21,6 +21,10 @@ class Result:
     def seconds(self) -> float:
         return self.total("step_seconds") + float(self.steps[0].get("reference_seconds", 0))
 
+    @property
+    def mfu(self) -> float:
+        return float(sum(step["mfu"] * step["step_seconds"] for step in self.steps)) / self.total("step_seconds")
+
 
 def print_table(work: str, count: int, unit: str, sides: dict[str, Result], metrics: tuple[str, ...]) -> None:
     """One line a side, each of which has trained on `count` of `unit`."""
