@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   *out.at(row, op::LogitDraw::kNotFinite) = not_finite;
 }
 
-__global__ void __launch_bounds__(kMaxRowThreads, 2)
+__global__ void __launch_bounds__(kMaxRowThreads, 1)
     tally_kernel(Matrix<float> counts, Matrix<float> masses, Candidates candidates, Matrix<float> thresholds,
                  Matrix<float> largest) {
   const int64_t row = blockIdx.x;
