@@ -274,7 +274,7 @@ std::vector<Timing> timing_cases(ModelSize size, DType dtype) {
   // The rest only move memory: so many bytes for each element of their shape.
   const auto add_pass = [&](const char* operation, const char* label, Shape shape, Prepare prepare, double bytes,
                             const std::string& more = "") {
-    add(operation, label, {std::move(prepare), sizes_of(shape, more)}, 0,
+    add(operation, label, {std::move(prepare), sizes_of(shape, more)}, 0.0,
         static_cast<int64_t>(bytes * shape.rows * shape.cols));
   };
   const Shape stream{dtype, tokens, model.hidden};
