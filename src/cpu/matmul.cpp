@@ -73,9 +73,9 @@ void Multiplier::run_widened(const op::Matmul& op) {
 }
 
 double Multiplier::measure_flops(DType dtype) {
-  constexpr int64_t kSide = 512;
+  constexpr int64_t kSide = 576;  // With a power of two, rows compete for the same sets of the cache.
   constexpr double kSeconds = 0.03;
-  const int64_t rows = 384 * workers_.threads;
+  const int64_t rows = kSide * workers_.threads;
   Scratch memory;
   const Tensor all = Tensor::dense(memory.take<float>((2 * rows + kSide) * kSide), dtype, 2 * rows + kSide, kSide);
   cpu::run(workers_, op::Zero{all});

@@ -19,8 +19,10 @@ dnnl::memory::data_type type_of(const Tensor& tensor) {
   return tensor.dtype == DType::kBf16 ? bf16 : f16;
 }
 
+int64_t stride_of(const Tensor& tensor) { return tensor.rows == 1 ? tensor.cols : tensor.stride; }
+
 dnnl::memory::desc describe(const Tensor& tensor, bool transposed) {
-  const int64_t stride = tensor.rows == 1 ? tensor.cols : tensor.stride;
+  const int64_t stride = stride_of(tensor);
   if (transposed) return {{tensor.cols, tensor.rows}, type_of(tensor), dnnl::memory::dims{1, stride}};
   return {{tensor.rows, tensor.cols}, type_of(tensor), dnnl::memory::dims{stride, 1}};
 }
@@ -50,6 +52,14 @@ dnnl::matmul::primitive_desc plan(const dnnl::engine& engine, const op::Matmul& 
 #endif
   if (optional && found && std::string_view(found.impl_info_str()).starts_with("ref")) return {};
   return found;
+}
+
+void run_sgemm(const op::Matmul& op) {
+  const dnnl::status status =
+      dnnl::sgemm(op.transpose_a ? 'T' : 'N', op.transpose_b ? 'T' : 'N', op.out.rows, op.out.cols, op.inner(), 1,
+                  op.a.row<float>(0), stride_of(op.a), op.b.row<float>(0), stride_of(op.b), op.accumulate ? 1 : 0,
+                  op.out.row<float>(0), stride_of(op.out));
+  dnnl::error::wrap_c_api(static_cast<dnnl_status_t>(status), "oneDNN could not multiply");
 }
 
 // oneDNN's sets of instructions are bit masks.
@@ -82,6 +92,8 @@ Primitives::Primitives(int threads) : threads_(threads), engine_(std::make_uniqu
     return static_cast<bool>(plan(engine_->engine, {square, square, square}));
   };
   matrix_units_ = has_instructions(dnnl::cpu_isa::avx512_core_amx);
+  // With AVX2 alone, oneDNN's primitives are slower than its BLAS function, most of all for a weight's gradient.
+  prefers_sgemm_ = has_instructions(dnnl::cpu_isa::avx2) && !has_instructions(dnnl::cpu_isa::avx512_core);
   // On older AVX-512 CPUs oneDNN emulates bf16, which is slower than widening.
   bf16_units_ = has_instructions(dnnl::cpu_isa::avx512_core_bf16) && can_multiply(DType::kBf16);
   fp16_units_ = can_multiply(DType::kFp16);
@@ -132,6 +144,10 @@ Primitives::Product& Primitives::find(const op::Matmul& op) {
 bool Primitives::try_run(const op::Matmul& op) {
   if (!has_units_for(op.a.dtype)) return false;
   omp_set_num_threads(threads_);  // The only way to tell oneDNN.
+  if (prefers_sgemm_ && op.a.dtype == DType::kFp32 && op.out.dtype == DType::kFp32) {
+    run_sgemm(op);
+    return true;
+  }
   Product& product = find(op);
   product.last_call = ++calls_;
   if (!product.primitive) return false;

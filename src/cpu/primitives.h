@@ -36,6 +36,7 @@ class Primitives {
   bool bf16_units_ = false;
   bool fp16_units_ = false;
   bool matrix_units_ = false;
+  bool prefers_sgemm_ = false;
   Scratch scratchpad_;
   Scratch packed_;
 };
