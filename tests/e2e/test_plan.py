@@ -111,6 +111,18 @@ def test_a_large_embeddings_gradient_does_not_linger_into_the_next_micro_batch(t
     assert peak == pytest.approx(plan(ranks=2, tensor_parallel_size=1, **options)["bytes_per_rank"]["total"], rel=0.01)
 
 
+def test_on_a_cpu_a_large_saving_is_taken_if_it_is_cheap():
+    job = {
+        "model_name_or_path": ROOT / "inputs/llama-1b",
+        "objective": "orpo",
+        "use_peft": True,
+        "device_memory": "1TiB",
+    }
+    cases = [{"device": "cpu"}, {"device": "cpu", "max_length": 16, "global_batch_size": 1}, {"gpu": "h100"}]
+    cases.append({"device": "cpu", "recompute": "none"})
+    assert [plan(**job, **case)["layout"]["recompute"] for case in cases] == ["selective", "none", "none", "none"]
+
+
 def test_on_a_cpu_offloading_makes_no_room(large):
     job = {
         "model_name_or_path": large,

@@ -15,6 +15,7 @@ namespace {
 
 // The estimates are rough, so a simpler layout wins unless another is this much faster.
 constexpr double kWorthwhileGain = 1.03;
+constexpr int64_t kWorthwhileSaving = int64_t{128} << 20;
 constexpr int64_t kSmallestLogitChunk = 256;
 
 // The first rank has the largest share of everything, except perhaps of the key-value heads.
@@ -56,10 +57,21 @@ class Candidate {
       if (!best || kWorthwhileGain * trial.usage.step_seconds < best->usage.step_seconds) best = trial;
       if (largest == passes.begin()) break;  // More recomputation can only be slower.
     }
-    return best.value();
+    return machine_.gpu ? best.value() : with_cheap_saving(best.value());
   }
 
  private:
+  // A job has its GPUs to itself, but shares a host's memory. So on CPUs it saves what costs next to no time.
+  Trial with_cheap_saving(const Trial& trial) {
+    const bool has_choice = trial.layout.recompute == Recompute::kNone && recomputations().size() > 1;
+    if (!has_choice || trial.usage.peak - trial.usage.state.total() < kWorthwhileSaving) return trial;
+    Layout pass = trial.layout;
+    pass.recompute = Recompute::kSelective;
+    const Trial leaner = attempt(pass);
+    const bool is_cheap = leaner.usage.step_seconds <= kWorthwhileGain * trial.usage.step_seconds;
+    return is_cheap && leaner.needed() + kWorthwhileSaving <= trial.needed() ? leaner : trial;
+  }
+
   // Sampling and training never hold memory at the same time, so the choices for the one do not bear on the other.
   void choose_sampling() {
     const std::vector<std::vector<Layout>> ways = ways_to_sample(job_, layout_);
