@@ -11,6 +11,17 @@
 namespace preftune {
 namespace {
 
+// Each is looked up once. OpenSSL would otherwise search its shared tables at every use, on whichever thread.
+const EVP_MD* sha256_kind() {
+  static const EVP_MD* const kind = EVP_MD_fetch(nullptr, "SHA256", nullptr);
+  return kind;
+}
+
+const EVP_MD* sha1_kind() {
+  static const EVP_MD* const kind = EVP_MD_fetch(nullptr, "SHA1", nullptr);
+  return kind;
+}
+
 class Digest {
  public:
   explicit Digest(const EVP_MD* kind) { check(context_ && EVP_DigestInit_ex(context_.get(), kind, nullptr) == 1); }
@@ -45,14 +56,14 @@ class Digest {
 
 }  // namespace
 
-std::string sha256(std::string_view bytes) { return Digest(EVP_sha256()).add(bytes).finish(); }
+std::string sha256(std::string_view bytes) { return Digest(sha256_kind()).add(bytes).finish(); }
 
 std::string sha256(const File& file, const std::function<void()>& after_block) {
-  return Digest(EVP_sha256()).add(file, after_block).finish();
+  return Digest(sha256_kind()).add(file, after_block).finish();
 }
 
 std::string git_blob_id(const File& file) {
-  return Digest(EVP_sha1()).add(fmt::format("blob {}", file.size()) + '\0').add(file).finish();
+  return Digest(sha1_kind()).add(fmt::format("blob {}", file.size()) + '\0').add(file).finish();
 }
 
 }  // namespace preftune
