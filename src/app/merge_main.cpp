@@ -100,6 +100,9 @@ void merge(const std::vector<std::string>& arguments) {
   refuse_options_without_effect(options, paths.size() == 2);
   if (is_here(fs::path(paths[0]) / kAdapterConfigFile)) {
     merge_from_adapter(options, paths);
+  } else if (holds_model_weights(paths[0])) {
+    throw InputError("{}: is a whole model already, which needs no merge. Use it as it is, or name a checkpoint in it.",
+                     paths[0]);
   } else {
     merge_from_checkpoint(options, paths);
   }

@@ -9,6 +9,7 @@
 #include "app/help.h"
 #include "app/tokenize_command.h"
 #include "base/output.h"
+#include "base/words.h"
 #include "io/hub.h"
 #include "parallel/agreement.h"
 #include "parallel/build_id.h"
@@ -62,6 +63,8 @@ std::string overview() {
     text += fmt::format("  preftune {} {}\n      {}\n", entry.name, entry.arguments, entry.summary);
   }
   return text +
+         "  preftune-merge CHECKPOINT OUT [--merge_lora]\n"
+         "      Turns a checkpoint, or an adapter and its base, into a Hugging Face folder.\n"
          "\n`preftune COMMAND --help` lists a command's options, and `preftune options` all of them.\n"
          "`preftune --version` describes this build, and `preftune completion` prints a completion script for bash.";
 }
@@ -74,6 +77,9 @@ std::string completion_script() {
 }
 
 [[noreturn]] void refuse_command(const std::string& word) {
+  if (word == "merge") throw InputError("\"merge\" is not a command. Run the program preftune-merge.");
+  if (std::ranges::count(split_words(option_named("objective", kTrain)->words), word) > 0)
+    throw InputError("\"{0}\" is not a command. Run preftune train --objective {0}.", word);
   std::vector<std::string> names;
   names.reserve(kCommands.size());
   for (const CommandEntry& entry : kCommands) names.emplace_back(entry.name);

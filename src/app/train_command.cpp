@@ -28,12 +28,21 @@ Options resolved(Options options, const TrainSettings& settings, const Trainer& 
   return options;
 }
 
+void refuse_unwanted_adapter(const Options& options, const ModelSource& source) {
+  if (!source.adapter || !options.given("use_peft") || options.boolean("use_peft")) return;
+  if (!options.text("lora_model_dir").empty()) return;
+  options.refuse("use_peft", fmt::format("but {0} is an adapter. Remove the key to train it further. To train all "
+                                         "weights, merge it first: preftune-merge {0} OUT --merge_lora",
+                                         options.text("model_name_or_path")));
+}
+
 }  // namespace
 
 void run_train(const World& world, const Options& options) {
   TrainSettings settings;
   world.together([&] { settings = train_settings(options); });
   Trainer trainer(world, settings);
+  world.together([&] { refuse_unwanted_adapter(options, trainer.source()); });
   trainer.run(recipe_text(resolved(options, settings, trainer)));
 }
 

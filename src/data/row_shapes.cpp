@@ -43,6 +43,11 @@ std::string_view describe(const Json& record, RowShape shape) {
   for (const auto& [name, shape] : settings.objectives) {
     if (suits(record, shape, "")) takers += (takers.empty() ? ". Objectives that take such a row: " : ", ") + name;
   }
+  if (settings.shape == RowShape::kCompletion && found == RowShape::kPair) {
+    takers +=
+        fmt::format(". To tune on the chosen answers, set {}",
+                    has_column(record, "prompt") ? "dataset_columns: completion=chosen" : "dataset_text_field: chosen");
+  }
   throw InputError("this is {}, but {}{}", describe(record, *found), lack, takers);
 }
 

@@ -28,8 +28,10 @@ void merge_checkpoint(const Checkpoint& checkpoint, const fs::path& out, DType d
   if (tensors.empty() || !checkpoint.state().model_files.contains(kConfigFile)) {
     throw InputError("{}: holds no model. Merge another checkpoint.", checkpoint.folder().string());
   }
-  write_merged(*checkpoint.section(kWeightsSection), tensors, checkpoint.state().model_files, inputs_of(checkpoint),
-               out, dtype);
+  const CheckpointState& state = checkpoint.state();
+  const std::string base = state.notes.contains(kBaseModelNote) ? state.notes.at(kBaseModelNote) : "";
+  write_merged(*checkpoint.section(kWeightsSection), tensors, with_base_fingerprint(state.model_files, base),
+               inputs_of(checkpoint), out, dtype);
 }
 
 void write_merged(TensorSource& weights, const std::vector<TensorInfo>& tensors, const ModelFiles& files,

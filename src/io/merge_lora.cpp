@@ -22,6 +22,7 @@ namespace {
 using nlohmann::ordered_json;
 
 constexpr const char* kTiedKey = "tie_word_embeddings";
+constexpr const char* kFingerprintFile = "base_fingerprint.txt";
 
 ordered_json config_of(const ModelFiles& files, const fs::path& folder) {
   ordered_json config = ordered_json::parse(files.at(kConfigFile), nullptr, false);
@@ -144,6 +145,15 @@ void log_base(const Base& base, const MergePlan& plan) {
 
 }  // namespace
 
+ModelFiles with_base_fingerprint(ModelFiles files, const std::string& fingerprint) {
+  if (files.contains(kAdapterConfigFile) && !fingerprint.empty()) files[kFingerprintFile] = fingerprint + "\n";
+  return files;
+}
+
+std::string base_fingerprint_in(const fs::path& adapter) {
+  return is_here(adapter / kFingerprintFile) ? read_file(adapter / kFingerprintFile) : "";
+}
+
 void merge_lora_checkpoint(const Checkpoint& checkpoint, const fs::path& out, const LoraMergeSettings& settings) {
   const CheckpointState& state = checkpoint.state();
   if (!holds_adapter(checkpoint) || !state.model_files.contains(kConfigFile)) {
@@ -209,6 +219,7 @@ void merge_lora_folder(const fs::path& folder, const fs::path& out, const LoraMe
   if (fs::exists(folder / kGenerationFile)) files[kGenerationFile] = read_file(folder / kGenerationFile);
   if (!plan.score.empty())
     make_reward_model(files, base.family, fs::exists(folder / kTokenizerFile) ? folder : base.folder, tokens);
+  check_same_values(base, base_fingerprint_in(folder), settings);
   log_base(base, plan);
   write_merged(merged, tensors, files, {{folder, "the adapter"}, {base.folder, "the base model"}}, out,
                settings.dtype.value_or(base.weights.dtype()));

@@ -18,6 +18,10 @@ inline constexpr const char* kBaseTiedHeadNote = "base_tied_head";
 inline constexpr const char* kNf4Note = "nf4";
 inline constexpr const char* kNf4TensorsNote = "nf4_tensors";
 
+// An adapter's folder keeps kBaseModelNote in a file, since PEFT fails on unknown keys in adapter_config.json.
+ModelFiles with_base_fingerprint(ModelFiles files, const std::string& fingerprint);
+std::string base_fingerprint_in(const std::filesystem::path& adapter);  // Empty if it has none.
+
 // kAuto is kQuantised for a QLoRA checkpoint, since that reproduces the trained model, and else kOriginal.
 enum class MergeBase : uint8_t { kAuto, kQuantised, kOriginal };
 

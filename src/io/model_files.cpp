@@ -23,7 +23,8 @@ void check_is_model(const fs::path& folder) {
   if (is_in_its_folder(folder / kConfigFile)) return;
   if (is_here(folder / "manifest.json")) {
     throw InputError(
-        "{}: is a checkpoint, not a model. Give it as resume_from_checkpoint, or run preftune-merge on it.",
+        "{}: is a checkpoint, not a model. Give its run's output_dir, or run preftune-merge on it. To resume, give it "
+        "as resume_from_checkpoint.",
         folder.string());
   }
   throw InputError("{}: has no config.json. Give a Hugging Face model folder.", folder.string());

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/files.h"
+#include "base/log.h"
 #include "io/adapter.h"
 #include "io/boxes.h"
 #include "io/model_weights.h"
@@ -167,6 +168,9 @@ void ModelWriter::finish() {
     publish(staging_.path() / name, folder_ / name);
   }
   remove_path(staging_.path());
+  if (dtype_ != DType::kFp32)
+    log_info("the weights are rounded to {}, which drops the smallest updates. save_dtype fp32 keeps them",
+             name_of(dtype_));
 }
 
 }  // namespace preftune

@@ -92,8 +92,10 @@ AdapterConfig choose_adapter(const LoraSettings& settings, const ModelConfig& mo
   AdapterConfig config = for_task(*existing, model);
   const auto check = [&](const char* key, bool same) {
     if (same || !settings.given.contains(key)) return;
-    throw InputError("{} differs from the {} of the adapter that is continued. Remove the key.", key,
-                     kAdapterConfigFile);
+    throw InputError(
+        "{} differs from the {} of the adapter that is continued. Remove the key. For a new adapter, first merge this "
+        "one: preftune-merge --merge_lora.",
+        key, kAdapterConfigFile);
   };
   const auto same_modules = [&](Names AdapterConfig::* entries, const Names& modules, Rule rule) {
     return matches(asked.*entries, modules, rule) == matches(config.*entries, modules, rule);

@@ -6,11 +6,11 @@
 #include "base/files.h"
 #include "base/log.h"
 #include "io/architecture.h"
+#include "io/merge_lora.h"
 #include "io/model_json.h"
 #include "io/model_weights.h"
 #include "params/random_weights.h"
 #include "train/adapter_setup.h"
-
 #include "train/encoder_setup.h"
 #include "train/folder_files.h"
 #include "train/head_setup.h"
@@ -33,6 +33,7 @@ fs::path resolve_together(const World& world, const std::string& name, const std
 struct ExistingAdapter {
   std::optional<AdapterConfig> config;
   std::shared_ptr<AdapterFolder> folder;
+  std::string base_fingerprint;
 
   const AdapterConfig* get() const { return config ? &*config : nullptr; }
 };
@@ -43,7 +44,7 @@ ExistingAdapter read_adapter(const fs::path& folder, ModelParts parts) {
     return {parse_adapter_config(read_file(path), path.string()), nullptr};
   }
   auto adapter = std::make_shared<AdapterFolder>(folder);
-  return {adapter->config(), adapter};
+  return {adapter->config(), adapter, base_fingerprint_in(folder)};
 }
 
 // A job may be planned before the one that makes its adapter has run.
@@ -82,6 +83,10 @@ ExistingAdapter open_adapter(const World& world, ModelSettings& settings, ModelP
     if (!names_adapter) return;
     settings.name_or_path = adapter.config->base_model;
     settings.revision = adapter.config->revision;
+    if (fs::path(settings.name_or_path).is_absolute() && !fs::exists(settings.name_or_path)) {
+      throw InputError("{}: its base model {} is gone. Give that as model_name_or_path, and this as lora_model_dir.",
+                       folder.string(), settings.name_or_path);
+    }
     if (!settings.name_or_path.empty()) return;
     throw InputError("{}: names no base model. Give that as model_name_or_path, and this as lora_model_dir.",
                      folder.string());
@@ -229,6 +234,8 @@ ModelSource open_model(const World& world, ModelSettings settings, ModelParts pa
     check_heads(settings, source, stored, adapter.get());
     if (settings.training && settings.heads == Heads::kReward) set_up_padding(source);
     source.weights = std::make_unique<StartingWeights>(std::move(base), stored, source.loaded_adapter, settings.seed);
+    if (!adapter.base_fingerprint.empty() && !adapter.base_fingerprint.starts_with(source.weights->base_fingerprint()))
+      log_warning("{}: has other weights than the model on which the adapter was trained.", source.name);
   });
   return source;
 }

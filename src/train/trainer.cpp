@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/timer.h"
 #include "base/words.h"
+#include "io/merge_lora.h"
 #include "rewards/reward_command.h"
 #include "train/reference.h"
 #include "train/saving.h"
@@ -146,8 +147,10 @@ void Trainer::finish() {
     learner_->model.load_trained(world_, *weights);
   }
   world_.on_first_rank([&] { output_.prepare_to_publish(); });
-  if (settings_.run.saves_final_model)
-    export_model(runtime_, learner_->model.parameters, settings_.run.output_dir, source_.files, save_dtype());
+  if (settings_.run.saves_final_model) {
+    export_model(runtime_, learner_->model.parameters, settings_.run.output_dir,
+                 with_base_fingerprint(source_.files, identity_.base_model), save_dtype());
+  }
   world_.on_first_rank([&] { std::filesystem::remove_all(output_.reference_scores()); });
 }
 

@@ -188,3 +188,18 @@ def test_a_models_own_dropout_is_refused_only_if_the_user_asks_for_dropout(tmp_p
     assert "attention_dropout" in the_error(train(tmp_path / "asked", status=2, disable_dropout=False, **options))
     rows = write_lines(tmp_path / "rows", [{"text": "good layer"}])
     assert "attention_dropout" in train(tmp_path / "default", objective="sft", dataset_name=rows, **options).stderr
+
+
+def test_mistakes_between_stages_are_told_their_remedy(tmp_path):
+    base, adapter = copy_model(tmp_path / "base"), tmp_path / "adapter"
+    train(adapter, model_name_or_path=base, max_steps=1, **LORA)
+    further = {"model_name_or_path": adapter, "status": 2}
+    assert f"preftune-merge {adapter} OUT" in the_error(train(tmp_path / "out", use_peft="false", **further))
+    assert "first merge this one" in the_error(train(tmp_path / "out", lora_r=3, **further))
+    assert "rounded to bf16" in merge(adapter, tmp_path / "half", "--merge_lora", "--save_dtype", "bf16").stderr
+    assert "rounded to" not in merge(adapter, tmp_path / "full", "--merge_lora", "--save_dtype", "fp32").stderr
+    assert "needs no merge" in the_error(merge(base, tmp_path / "out", "--merge_lora", status=2))
+    shutil.rmtree(base)
+    assert f"its base model {base} is gone" in the_error(train(tmp_path / "out", **further))
+    assert "Run the program preftune-merge" in the_error(run("merge", status=2))
+    assert "train --objective sft" in the_error(run("sft", status=2))

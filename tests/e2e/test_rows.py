@@ -65,6 +65,7 @@ def test_a_row_of_another_shape_names_the_objectives_that_take_it(tmp_path, obje
     message = the_error(data(write_lines(tmp_path / "rows", [row]), objective=objective, status=2))
     assert f"rows, line 1: this is {found}," in message
     assert f"take such a row: {takers}." in message
+    assert ("dataset_columns: completion=chosen" in message) == (found == "a pair")
 
 
 def test_pairs_and_rankings_do_not_mix_even_across_ranks(tmp_path):

@@ -243,12 +243,17 @@ def test_a_resume_with_other_settings_is_refused_or_warned_of_as_asked(tmp_path)
     assert (len(ours), ours[1] - ours[0]) == (2, theirs[2] - theirs[1])
 
 
-def test_a_merge_notices_a_base_that_has_changed(tmp_path):
+@pytest.mark.parametrize("source", ["lora/checkpoint-3", "lora", "converted"])
+def test_a_base_that_has_changed_is_noticed(tmp_path, source):
     base = copy_model(tmp_path / "base")
     train(tmp_path / "lora", model_name_or_path=base, use_peft=True, **SHORT)
     train(tmp_path / "tuned", learning_rate=0.1, **SHORT)
+    merge(tmp_path / "lora/checkpoint-3", tmp_path / "converted")
+    answer = {"model_name_or_path": tmp_path / source.split("/")[0], "prompt": "Hi", "max_new_tokens": 1}
+    assert "has other weights" not in run("generate", **answer).stderr
     shutil.copy(tmp_path / "tuned/model.safetensors", base)
-    words = (tmp_path / "lora/checkpoint-3", tmp_path / "merged", "--merge_lora", "--overwrite_output_dir")
+    assert "has other weights" in run("generate", **answer).stderr
+    words = (tmp_path / source, tmp_path / "merged", "--merge_lora", "--overwrite_output_dir")
     assert "has other weights" in the_error(merge(*words, status=2))
     assert "has other weights" in merge(*words, "--model_name_or_path", base).stderr
     assert "warning" not in merge(*words, "--model_name_or_path", MODEL).stderr

@@ -104,7 +104,7 @@ constexpr auto kRewrites = std::to_array<Rewrite>({
 });
 
 constexpr auto kLacking = std::to_array<Lacking>({
-    {"sample_packing max_packed_sequence_len", "packing of several rows into one, which a batch would count once"},
+    {"sample_packing max_packed_sequence_len", "the packing of several rows into one"},
     {"pretraining_dataset", "pretraining on a stream"},
     {"dataset_exact_deduplication", "the removal of duplicate rows"},
     {"dataset_shard_num", "shards of a data set (a slice of the split is the nearest)"},

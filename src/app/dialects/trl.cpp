@@ -47,7 +47,9 @@ void replace_reward_functions(Draft& draft, const Entry& entry) {
   if (entry.is_empty()) return;
   const bool replaced = draft.by_flag("reward_command") || draft.by_flag("reward_model_path");
   if (!replaced && (draft.command() & (kTrain | kEval)) != 0)
-    entry.refuse("but preftune runs no Python reward functions. Give a program with --reward_command instead.");
+    entry.refuse(
+        "but preftune runs no Python reward functions. Give a program with --reward_command, or a reward model with "
+        "--reward_model_path.");
   draft.list_as_unused(entry.key);
   draft.list_as_unused(draft.drop("reward_weights"));
 }
@@ -137,7 +139,7 @@ constexpr auto kLacking = std::to_array<Lacking>({
     {"optim_args optim_target_modules adafactor", "optimisers other than plain AdamW"},
     {"power", "polynomial decay of a power other than 1", "1"},
     {"timescale", "a timescale of inverse_sqrt other than the warm-up"},
-    {"packing", "packing of several rows into one, which a batch would count once"},
+    {"packing", "the packing of several rows into one"},
     {"chat_template_kwargs", "recipe-wide template variables"},
     {"tools max_tool_calling_iterations", "tool calls while sampling"},
     {"is_encoder_decoder", "encoder-decoder models"},
