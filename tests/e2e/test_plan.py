@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harness import MODELS, RECIPE, copy_model, read_lines, run, steps_of, the_error, train, write_lines
+from harness import MODELS, RECIPE, ROOT, copy_model, read_lines, run, steps_of, the_error, train, write_lines
 
 LORA = {"use_peft": "true", "lora_target_modules": "all-linear", "lora_r": 4}
 QLORA = LORA | {"load_in_4bit": "true", "bnb_4bit_use_double_quant": "true"}
