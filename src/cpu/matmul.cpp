@@ -73,16 +73,16 @@ void Multiplier::run_widened(const op::Matmul& op) {
 }
 
 double Multiplier::measure_flops(DType dtype) {
-  constexpr int64_t kSide = 576;  // With a power of two, rows compete for the same sets of the cache.
+  // A smaller product is slower than a model's. With a power of two, rows compete for the same sets of the cache.
+  constexpr int64_t kSide = 1152;
   constexpr double kSeconds = 0.03;
-  const int64_t rows = kSide * workers_.threads;
+  const int64_t rows = kSide / 2 * workers_.threads;
   Scratch memory;
   const Tensor all = Tensor::dense(memory.take<float>((2 * rows + kSide) * kSide), dtype, 2 * rows + kSide, kSide);
   cpu::run(workers_, op::Zero{all});
   const op::Matmul product{all.slice_rows({0, rows}), all.slice_rows({rows, 2 * rows}),
                            all.slice_rows({2 * rows, all.rows})};
 
-  run(product);
   double best = std::numeric_limits<double>::infinity();
   const Stopwatch total;
   for (int round = 0; round < 4 || total.seconds() < kSeconds; ++round) {

@@ -21,10 +21,6 @@ class Result:
     def seconds(self) -> float:
         return self.total("step_seconds") + float(self.steps[0].get("reference_seconds", 0))
 
-    @property
-    def mfu(self) -> float:
-        return float(sum(step["mfu"] * step["step_seconds"] for step in self.steps)) / self.total("step_seconds")
-
 
 def print_table(work: str, count: int, unit: str, sides: dict[str, Result], metrics: tuple[str, ...]) -> None:
     """One line a side, each of which has trained on `count` of `unit`."""
@@ -38,6 +34,18 @@ def against_trl(peer: Result, ours: Result, unit: str) -> str:
     return (
         f"preftune trains {peer.seconds / ours.seconds:.2f}x as many {unit} a second, "
         f"in {ours.peak_bytes / peer.peak_bytes:.0%} of the host memory ({peer.steps[0]['versions']})"
+    )
+
+
+def against_products(ours: Result, timers: dict[str, Any]) -> str:
+    """A short measurement at the start can be low, so the rate of the run's own products stands beside it."""
+    peak = timers["peak_flops"]
+    useful = peak * sum(step["mfu"] * step["step_seconds"] for step in ours.steps) / ours.total("step_seconds")
+    products = [operation for operation in timers["operations"] if operation["name"].startswith("matmul")]
+    flops, seconds = (sum(product[key]["mean"] for product in products) for key in ("flops", "seconds"))
+    return (
+        f"Its steps do {useful / 1e9:.0f} useful GFLOP/s. Matrix products ran at {peak / 1e9:.0f} at its start "
+        f"({useful / peak:.0%}), and at {flops / seconds / 1e9:.0f} while it trained ({useful * seconds / flops:.0%})"
     )
 
 
