@@ -20,11 +20,13 @@ namespace {
 
 namespace fs = std::filesystem;
 
+// In caches of their own, hosts may have a branch at different commits. All take the first rank's.
 fs::path resolve_together(const World& world, const std::string& name, const std::string& revision, ModelParts parts) {
   fs::path folder;
   world.on_first_rank([&] { folder = resolve_model(name, revision, parts); });
+  const std::string commit = world.all().broadcast_text(folder == name ? revision : folder.filename().string());
   world.together([&] {
-    if (folder.empty()) folder = resolve_model(name, revision, parts);
+    if (folder.empty()) folder = resolve_model(name, commit, parts);
   });
   return folder;
 }

@@ -1,6 +1,7 @@
 """Bad input exits 2 with one message before anything is written, and no failure leaves a rank hanging."""
 
 import re
+import shutil
 import struct
 
 import pytest
@@ -132,6 +133,22 @@ def test_a_rank_that_sees_other_files_is_named(tmp_path):
     message = refusal_of(tmp_path, *(["-wdir", tmp_path / rank, *words] for rank in "01"))
     assert f"for rank 1 on {HOST}, config.json is" in message
     assert re.findall(r"(\S+) is [\d,]+ bytes", message) == ["config.json", "model.safetensors"]
+
+
+def test_all_ranks_take_the_commit_that_the_first_finds(tmp_path):
+    def rank_with(commit):
+        repository = tmp_path / commit / "models--owner--model"
+        copy_model(repository / "snapshots" / commit)
+        (repository / "refs").mkdir()
+        (repository / "refs/main").write_text(commit)
+        words = train_words(tmp_path, model_name_or_path="owner/model")
+        return ["env", f"HF_HUB_CACHE={repository.parent}", "HF_HUB_OFFLINE=1", *words]
+
+    new, old = "a" * 40, "b" * 40
+    ranks = rank_with(new), rank_with(old)
+    assert f"lacks some or all of its revision {new}" in refusal_of(tmp_path, *ranks)
+    shutil.copytree(tmp_path / new, tmp_path / old, ignore=shutil.ignore_patterns("refs"), dirs_exist_ok=True)
+    execute(side_by_side(*ranks))
 
 
 @needs_emulator
