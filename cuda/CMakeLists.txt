@@ -18,6 +18,10 @@ function(built_with_header name header prefix)
   preftune_built_with(${name} "${version}")
 endfunction()
 
+if(CMAKE_VERSION VERSION_LESS 3.25.2)
+  # Debian 12's CMake fails on a toolkit without libnvToolsExt, unless the project asks for an older CMake.
+  set(CMAKE_MINIMUM_REQUIRED_VERSION 3.24)
+endif()
 find_package(CUDAToolkit 12 QUIET GLOBAL)
 find_path(CUBLASLT_INCLUDE_DIR cublasLt.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
 find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${NCCL_ROOT} ENV NCCL_ROOT ENV NCCL_HOME ${CUDAToolkit_INCLUDE_DIRS}
