@@ -10,6 +10,15 @@ function(preftune_cuda_module target folder)
   target_link_options(${target} PRIVATE LINKER:--version-script=${exports} LINKER:--no-undefined LINKER:--build-id)
 endfunction()
 
+# In each folder that nvcc compiles for.
+macro(preftune_enable_cuda)
+  enable_language(CUDA)
+  if(CMAKE_VERSION VERSION_LESS 3.25.2) # Debian 12's CMake does not know that nvcc 12 has C++20.
+    set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+    set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+  endif()
+endmacro()
+
 # For a library whose header defines PREFIX_MAJOR, PREFIX_MINOR and PREFIX_PATCH, in that order.
 function(built_with_header name header prefix)
   file(STRINGS ${header} numbers REGEX "^#define ${prefix}_(MAJOR|MINOR|PATCH) ")
@@ -67,11 +76,7 @@ if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   default_cuda_architectures(architectures)
   set(CMAKE_CUDA_ARCHITECTURES ${architectures} CACHE STRING "The GPU architectures to compile for")
 endif()
-enable_language(CUDA)
-if(CMAKE_VERSION VERSION_LESS 3.25.2) # Debian 12's CMake does not know that nvcc 12 has C++20.
-  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
-  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
-endif()
+preftune_enable_cuda()
 message(STATUS "CUDA back end: nvcc ${CMAKE_CUDA_COMPILER_VERSION}, architectures ${CMAKE_CUDA_ARCHITECTURES}")
 preftune_built_with(CUDA "${CMAKE_CUDA_COMPILER_VERSION}")
 built_with_header(cuBLAS ${CUBLASLT_INCLUDE_DIR}/cublas_api.h CUBLAS_VER)

@@ -26,7 +26,7 @@ set_tests_properties(wrappers_sm_75 PROPERTIES ENVIRONMENT PREFTUNE_EMULATOR_SM=
 
 # The same source for a real GPU. A file has one language in a folder, so nvcc gets a copy.
 if(TARGET preftune_cuda)
-  enable_language(CUDA)
+  preftune_enable_cuda()
   configure_file(wrappers.cu wrappers_gpu.cu COPYONLY)
   add_executable(wrappers_gpu_test ${CMAKE_CURRENT_BINARY_DIR}/wrappers_gpu.cu
     ${PROJECT_SOURCE_DIR}/cuda/blocking.cpp ${PROJECT_SOURCE_DIR}/cuda/handles.cpp ${PROJECT_SOURCE_DIR}/cuda/status.cpp)

@@ -48,5 +48,6 @@ use_prefix() (
   cmp {merged,whole}/model.safetensors || die "the merged checkpoint differs from the final model"
   preftune-report whole >/dev/null
   preftune-scale --help >/dev/null
+  [[ -z $(find "$1/share/preftune" -name __pycache__) ]] || die "the tools wrote into $1, which uninstalling would leave"
   say "$1: ORPO ran on two ranks, stopped, resumed to the same bits, and merged"
 )

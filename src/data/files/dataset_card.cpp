@@ -17,8 +17,10 @@ std::string configs_entry(const std::filesystem::path& readme) {
   TextInput input(readme);
   std::string entry;
   bool inside = false;
-  for (bool opened = false; const std::optional<size_t> end = input.find('\n'); input.drop(*end + 1)) {
-    const std::string_view line = input.window().substr(0, *end + 1);
+  bool opened = false;
+  for (size_t length = 0; const std::optional<size_t> end = input.find('\n'); input.drop(length)) {
+    length = *end + 1;
+    const std::string_view line = input.window().substr(0, length);
     const std::string_view text = trimmed(line);
     if (text.empty()) continue;
     if ((text == "---") == opened) break;
