@@ -42,7 +42,10 @@ TEST(Operations, RepeatBitForBitAndMostlyIgnoreTheThreadCount) {
   const auto three = make_cpu_backend(3);
   for (const Case& c : all_cases()) {
     const Result result = run_case(c, *three);
-    if (c.name.starts_with("matmul") || c.name.starts_with("attention_backward")) {
+    // oneDNN splits a product's sums among the threads, and a grouped product is one such for each group.
+    const bool is_product =
+        c.name.starts_with("matmul") || c.name.starts_with("grouped_matmul") || c.name.starts_with("grouped_gradient");
+    if (is_product || c.name.starts_with("attention_backward")) {
       EXPECT_EQ(compare(result, run_case(c, *one)), "") << c.name;
       EXPECT_TRUE(result == run_case(c, *three)) << c.name;
     } else {
