@@ -38,13 +38,15 @@ Deadline limit(double seconds, std::string_view call, std::string_view advice, i
 }
 
 // Open MPI spends a second probing networks, which a job on one node does not need. The user's settings win.
-void skip_network_probes_on_one_node() {
+void spare_start_up_on_one_node() {
   const std::string_view size = environment("OMPI_COMM_WORLD_SIZE");
   const bool alone = size.empty() && environment("PMIX_RANK").empty() && environment("PMI_RANK").empty() &&
                      environment("SLURM_STEP_ID").empty();
   if (!alone && (size.empty() || size != environment("OMPI_COMM_WORLD_LOCAL_SIZE"))) return;
   setenv("OMPI_MCA_pml", "ob1", 0);
   setenv("OMPI_MCA_btl", "^ofi,openib,uct,usnic,tcp", 0);
+  // Else Open MPI 4 starts a daemon, which only spawning needs, and which fails under a limit on the size of files.
+  if (alone) setenv("OMPI_MCA_ess_singleton_isolated", "1", 0);
 }
 
 MPI_Comm duplicate_world(Watchdog& watchdog) {
@@ -101,7 +103,7 @@ int World::nodes() const { return static_cast<int>(std::set(hosts_.begin(), host
 
 int World::run(const std::function<void(World&)>& program, const std::function<void(double&)>& prepare) {
   Timers timers;
-  skip_network_probes_on_one_node();
+  spare_start_up_on_one_node();
   mute_log(launched_as() != "0");
   double timeout = kDefaultTimeout;
   std::exception_ptr unprepared;

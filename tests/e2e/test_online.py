@@ -43,7 +43,7 @@ def assert_same_rounds(got, expected):
     assert samples_of(got, held_out=True) == samples_of(expected, held_out=True)
     lines = [steps_of(output) + evaluations_of(output) for output in (got, expected)]
     for ours, theirs in zip(*lines, strict=True):
-        ours["decode_steps"] = theirs["decode_steps"] = None  # It depends on how many samples run at once.
+        ours["decode_steps"] = theirs["decode_steps"] = 0  # It depends on how many samples run at once.
         assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-4)
     assert_same_weights(got, expected)
 
