@@ -70,6 +70,9 @@ TEST(CpuBackend, MeasuresEachPeakOnce) {
 }
 
 TEST(CpuBackend, RepeatedOperationsTouchNoNewPages) {
+#ifdef __SANITIZE_ADDRESS__
+  GTEST_SKIP() << "AddressSanitizer's allocator holds freed memory back";
+#endif
   const auto backend = make_cpu_backend(1);
   for (const Prepare& prepare :
        {matmul(DType::kBf16, {400, 500, 300, true, false, true, true}), matmul(DType::kFp16, {400, 500, 300}),
