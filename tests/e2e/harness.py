@@ -166,6 +166,7 @@ def assert_same_run(got, expected, first_step=1):
 
 def the_error(done):
     """The one message that a failed job printed."""
-    errors = [line for line in done.stderr.splitlines() if line.startswith("error")]
+    lines = done.stderr.replace("\0", "").splitlines()  # Open MPI ends a notice of its own with a NUL.
+    errors = [line for line in lines if line.startswith("error")]
     assert len(errors) == 1, done.stderr
     return errors[0]
