@@ -134,7 +134,8 @@ class Client:
         self.cache = home / ".cache/huggingface/hub"
         self.repository = self.cache / "models--owner--tiny"
         # The caller's tokens, proxies and caches must not reach the program.
-        self.environment = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ}
+        kept = ("PATH", "LD_LIBRARY_PATH", "ASAN_OPTIONS", "UBSAN_OPTIONS", "OMPI_MCA_memory")
+        self.environment = {name: os.environ[name] for name in kept if name in os.environ}
         self.environment |= {"HOME": str(home), "HF_ENDPOINT": hub.site.url}
 
     def start(self, *arguments, **variables):
