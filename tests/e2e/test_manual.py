@@ -88,7 +88,8 @@ def shell(tmp_path, monkeypatch, hub, chat_model):
     hub.files = contents(chat_model)
     hub.site.hub = AnyName(hub, data)
     # The caller's tokens, proxies, GPUs and Slurm job must not reach the commands.
-    environment = {key: value for key, value in ENVIRONMENT.items() if key.startswith(("OMP", "UCX_", "LD_"))}
+    kept = ("OMP", "UCX_", "LD_", "ASAN_", "UBSAN_")
+    environment = {key: value for key, value in ENVIRONMENT.items() if key.startswith(kept)}
     environment |= {"PATH": f"{stand_ins}:{BIN}:{os.environ['PATH']}", "HOME": str(tmp_path)}
     environment |= {"HF_ENDPOINT": hub.site.url, "CUDA_VISIBLE_DEVICES": ""}
     monkeypatch.chdir(work)
