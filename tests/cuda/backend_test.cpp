@@ -69,11 +69,17 @@ int open_and_tell_bf16() {
   }
 }
 
+#ifdef __SANITIZE_ADDRESS__
+// But for three lines about the first fibre, whose stack the sanitizer does not know.
+constexpr const char* kSilence = "^(==[^\n]*ASan[^\n]*\n[^\n]*\n[^\n]*/189\n)?$";
+#else
+constexpr const char* kSilence = "^$";
+#endif
+
 TEST(EmulatedModule, SaysWhenItWasBuiltForAnotherGpu) {
   if (std::getenv("PREFTUNE_CUDA_MODULE") != nullptr) GTEST_SKIP() << "it needs the emulator";
   expect_in_new_process("PREFTUNE_EMULATOR_CODE", "75", open_and_tell_bf16, 0, "cannot use bf16. Add 80 to CMAKE");
-  // Silence, but for AddressSanitizer's notice of the first fibre, whose stack it does not know.
-  expect_in_new_process("PREFTUNE_EMULATOR_CODE", "80", open_and_tell_bf16, 1, "^(==[^\n]*ASan[^\n]*\n.*/189\n)?$");
+  expect_in_new_process("PREFTUNE_EMULATOR_CODE", "80", open_and_tell_bf16, 1, kSilence);
   expect_in_new_process("PREFTUNE_EMULATOR_CODE", "90", open_and_tell_bf16, 2, "no code for this GPU");
 }
 
