@@ -11,8 +11,8 @@ include(tools/cmake/library.cmake)
 
 # A folder may link only to those before it in this list.
 foreach(folder
-    src/base src/tensor src/backend src/cpu cuda src/parallel src/params src/text src/io src/data
-    src/layers src/model src/optim src/generate src/objectives src/rewards src/train src/cases src/doctor
+    src/base src/tensor src/backend src/cpu cuda src/cases src/parallel src/params src/text src/io src/data
+    src/layers src/model src/optim src/generate src/objectives src/rewards src/train src/doctor
     src/version src/app)
   add_subdirectory(${folder})
 endforeach()

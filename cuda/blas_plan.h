@@ -33,6 +33,7 @@ struct ProductForm {
   MatrixForm b;
   bool transpose_a;
   bool transpose_b;
+  bool accumulate;  // The heuristic is not told, but one algorithm may have a kernel for each way.
 
   auto operator<=>(const ProductForm&) const = default;
 };

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "cuda/nccl_defaults.h"
 
 namespace preftune::cuda {
 namespace {
@@ -32,13 +33,8 @@ const char* remedy(ncclResult_t status) {
 
 }  // namespace
 
-std::string nccl_version() {
-  int version = 0;
-  require(ncclGetVersion(&version) == ncclSuccess, "NCCL tells its version");
-  return fmt::format("{}.{}.{}", version / 10000, version / 100 % 100, version % 100);
-}
-
 Communicator::Communicator(const Rendezvous& rendezvous) {
+  set_nccl_defaults();
   ncclUniqueId id{};
   if (rendezvous.rank == 0) check(ncclGetUniqueId(&id));
   rendezvous.broadcast(std::as_writable_bytes(std::span(id.internal)));

@@ -4,14 +4,10 @@
 #include <cuda_runtime_api.h>
 #include <nccl.h>
 
-#include <string>
-
 #include "backend/group.h"
 #include "tensor/tensor.h"
 
 namespace preftune::cuda {
-
-std::string nccl_version();  // Of the library that is loaded: "2.28.9"
 
 class Communicator {
  public:

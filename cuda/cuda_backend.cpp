@@ -20,6 +20,12 @@
 namespace preftune::cuda {
 namespace {
 
+// Some drivers call a block that is too large to pin an invalid value.
+cudaError_t pin(void** memory, size_t bytes) {
+  const cudaError_t status = cudaMallocHost(memory, bytes);
+  return status == cudaErrorInvalidValue ? cudaErrorMemoryAllocation : status;
+}
+
 void* try_to_allocate(cudaError_t (*allocate)(void**, size_t), int64_t bytes, const char* what) {
   before_blocking_call();
   void* memory = nullptr;
@@ -43,8 +49,18 @@ class CudaBackend final : public Backend {
     return tensor_cores ? gpu_.tensor_core_flops : gpu_.fp32_flops;
   }
 
+  int64_t free_bytes() override {
+    before_blocking_call();
+    size_t free = 0;
+    size_t total = 0;
+    check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
+    return static_cast<int64_t>(free);
+  }
+
+  int64_t fallback_products() const override { return multiplier_.fallbacks(); }
+
   void* allocate(int64_t bytes) override { return try_to_allocate(cudaMalloc, bytes, "cudaMalloc"); }
-  void* allocate_pinned(int64_t bytes) override { return try_to_allocate(cudaMallocHost, bytes, "cudaMallocHost"); }
+  void* allocate_pinned(int64_t bytes) override { return try_to_allocate(pin, bytes, "cudaMallocHost"); }
   void release(void* memory, int64_t /*bytes*/) noexcept override { give_back(DeviceMemory(memory)); }
   void release_pinned(void* memory, int64_t /*bytes*/) noexcept override { give_back(PinnedMemory(memory)); }
 

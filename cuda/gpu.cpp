@@ -9,6 +9,7 @@
 #include "base/log.h"
 #include "cuda/kernels.h"
 #include "cuda/status.h"
+#include "cuda/versions.h"
 
 namespace preftune::cuda {
 namespace {
@@ -58,7 +59,8 @@ Gpu select_gpu(int device) {
                    .fast_bf16 = compiled >= 80,
                    .runs_bf16 = compiled >= 80,
                    .max_head_size = kMaxAttentionHeadSize,
-                   .memory_bytes = static_cast<int64_t>(properties.totalGlobalMem)},
+                   .memory_bytes = static_cast<int64_t>(properties.totalGlobalMem),
+                   .libraries = all_versions()},
           .limits = {compiled, static_cast<int>(properties.sharedMemPerBlockOptin)},
           .fp32_flops = cycles * (capability <= 80 ? 128 : 256),
           .tensor_core_flops = cycles * tensor_core_flops_per_cycle(capability, model)};

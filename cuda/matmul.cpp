@@ -27,7 +27,7 @@ constexpr int64_t kSlowProduct = int64_t{1} << 31;
 
 // In each of a layer's three products, the rows of `a` are the tokens.
 ProductForm with_tokens(ProductForm product, int64_t tokens) {
-  auto& [out, a, b, transpose_a, transpose_b] = product;
+  auto& [out, a, b, transpose_a, transpose_b, accumulate] = product;
   a.rows = tokens;
   (!transpose_a ? out.rows : transpose_b ? b.cols : b.rows) = tokens;
   if (transpose_a && transpose_b) b.stride = round_up(tokens, 128);
@@ -42,7 +42,7 @@ class Loads {
   bool attempt(const ProductForm& product, const cublasLtMatmulAlgo_t& algorithm,
                const std::function<bool()>& try_to_run) {
     const Use use{{product.a.dtype, product.out.dtype},
-                  {product.transpose_a, product.transpose_b},
+                  {product.transpose_a, product.transpose_b, product.accumulate},
                   {product.out.alignment, product.a.alignment, product.b.alignment},
                   std::bit_cast<AlgorithmBytes>(algorithm)};
     if (!used_.contains(use)) before_blocking_call();
@@ -54,7 +54,7 @@ class Loads {
 
  private:
   using AlgorithmBytes = std::array<uint8_t, sizeof(cublasLtMatmulAlgo_t)>;
-  using Use = std::tuple<std::array<DType, 2>, std::array<bool, 2>, std::array<uint32_t, 3>, AlgorithmBytes>;
+  using Use = std::tuple<std::array<DType, 2>, std::array<bool, 3>, std::array<uint32_t, 3>, AlgorithmBytes>;
 
   std::set<Use> used_;
 };
@@ -85,7 +85,8 @@ class Ladder {
 struct Multiplier::State {
   // False if cuBLASLt has no algorithm for the product.
   bool try_to_run(const op::Matmul& op, const Context& context) {
-    const ProductForm product{MatrixForm(op.out), MatrixForm(op.a), MatrixForm(op.b), op.transpose_a, op.transpose_b};
+    const ProductForm product{MatrixForm(op.out), MatrixForm(op.a), MatrixForm(op.b),
+                              op.transpose_a,     op.transpose_b,   op.accumulate};
     if (const auto known = plans.find(product); known != plans.end()) return known->second.try_to_run(op, context);
 
     BlasPlan plan(library.get(), product);
@@ -110,12 +111,15 @@ struct Multiplier::State {
   std::map<ProductForm, Ladder> ladders;
   std::map<ProductForm, BlasPlan> plans;
   Loads loads;
+  int64_t fallbacks = 0;
   bool warned = false;
 };
 
 Multiplier::Multiplier() : state_(std::make_unique<State>()) {}
 
 Multiplier::~Multiplier() = default;
+
+int64_t Multiplier::fallbacks() const { return state_->fallbacks; }
 
 void Multiplier::run(const op::Matmul& op, const Context& context) {
   if (op.out.empty()) return;
@@ -132,6 +136,7 @@ void Multiplier::run(const op::Matmul& op, const Context& context) {
 
   if (state_->try_to_run(op, context)) return;
 
+  ++state_->fallbacks;
   if (m * n * k >= kSlowProduct && !std::exchange(state_->warned, true)) {
     log_warning("cuBLASLt has no algorithm for a {} x {} x {} product in {}, so a much slower kernel runs it.", m, n, k,
                 name_of(op.a.dtype));

@@ -14,6 +14,9 @@ class Multiplier {
 
   void run(const op::Matmul& op, const Context& context);
 
+  // How many products cuBLASLt has refused, which the plain kernel then ran.
+  int64_t fallbacks() const;
+
  private:
   struct State;
   std::unique_ptr<State> state_;

@@ -10,6 +10,7 @@
 #include "cuda/cuda_backend.h"
 #include "cuda/status.h"
 #include "cuda/streams.h"
+#include "cuda/versions.h"
 
 // The toolkit has this header, but some ways of installing that in parts leave it out.
 #if __has_include(<nvtx3/nvToolsExt.h>)
@@ -19,25 +20,17 @@
 namespace preftune::cuda {
 namespace {
 
-// Zero if there is no driver.
-int driver_version() {
-  int version = 0;
-  return cudaDriverGetVersion(&version) == cudaSuccess ? version : 0;
-}
-
-std::string cuda_version(int version) { return fmt::format("{}.{}", version / 1000, version % 1000 / 10); }
-
 std::string why_no_devices(cudaError_t status) {
   // Callers go on with the sentence, so it loses its full stop.
   if (const std::string_view advice = remedy(status); !advice.empty()) {
     return fmt::format("CUDA cannot start: {}.{}", cudaGetErrorString(status), advice.substr(0, advice.size() - 1));
   }
-  if (driver_version() == 0) return "this host has no NVIDIA driver";
+  if (driver_cuda_version() == 0) return "this host has no NVIDIA driver";
   if (status == cudaErrorInsufficientDriver) {
     return fmt::format(
         "the NVIDIA driver supports CUDA {}, but this build needs CUDA {}; update the driver, or build again with "
         "an older toolkit",
-        cuda_version(driver_version()), CUDART_VERSION / 1000);
+        cuda_version(driver_cuda_version()), CUDART_VERSION / 1000);
   }
   if (status != cudaSuccess && status != cudaErrorNoDevice) {
     return fmt::format("CUDA cannot start: {}; see whether nvidia-smi works", cudaGetErrorString(status));
@@ -76,10 +69,7 @@ class Module final : public CudaModule {
     return access != 0;
   }
 
-  Versions versions() override {
-    return {driver_version() == 0 ? "none" : cuda_version(driver_version()), cuda_version(CUDART_VERSION),
-            nccl_version()};
-  }
+  Versions versions() override { return {all_versions(), nccl_version()}; }
 };
 
 }  // namespace

@@ -75,10 +75,10 @@ class NcclGroup final : public Group {
   Communicator communicator_;
 };
 
-// NCCL connects its peers, and takes its buffers, at the first collective that needs them. It picks its protocol by
-// size, so this sends a short message and a long one of each kind.
-void warm_up(Group& group, Backend& backend, const Rendezvous& rendezvous) {
-  for (const int64_t count : {int64_t{1}, ceil_div(int64_t{1} << 20, int64_t{rendezvous.size})}) {
+// NCCL connects its peers at the first collective that needs them. It picks its protocol by size, so this checks a
+// short message and a long one of each kind.
+void check_group(Group& group, Backend& backend, const Rendezvous& rendezvous) {
+  for (const int64_t count : {int64_t{1}, ceil_div(kCheckedCollectiveBytes / size_of(DType::kFp32), rendezvous.size)}) {
     check_collectives(group, backend, rendezvous.rank, rendezvous.size, count,
                       "An IOMMU or PCI ACS may be disturbing NCCL's traffic between GPUs: try NCCL_P2P_DISABLE=1, and "
                       "tell the administrator.");
@@ -92,7 +92,7 @@ std::unique_ptr<Group> connect_nccl(Backend& backend, Streams& streams, const Re
   streams.wait_until_idle();
   auto group = std::make_unique<NcclGroup>(streams, rendezvous);
   group->wait_until_connected();
-  warm_up(*group, backend, rendezvous);
+  check_group(*group, backend, rendezvous);
   return group;
 }
 

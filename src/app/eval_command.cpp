@@ -5,7 +5,7 @@
 #include "objectives/rollout.h"
 #include "train/metrics_log.h"
 #include "train/online/rollouts.h"
-#include "train/plan/planner.h"
+#include "train/prepare_device.h"
 #include "train/reference.h"
 #include "train/rows/job_rows.h"
 #include "train/rows/load_dataset.h"
@@ -58,7 +58,7 @@ void run_eval(const World& world, const Options& options) {
                        hardware.machine());
   });
   const Runtime runtime(std::move(hardware), plan.layout);
-  reserve_memory(runtime, plan);
+  prepare_device(runtime, plan);
   LoadedModel model(runtime, source);
   model.decoder.reserve_positions(plan.positions);
   runtime.announce();

@@ -1,5 +1,6 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <sstream>
 
 #include "app/commands.h"
@@ -10,6 +11,7 @@
 #include "generate/completion_text.h"
 #include "generate/generator.h"
 #include "train/folder_files.h"
+#include "train/gpu_check.h"
 #include "train/loaded_model.h"
 
 namespace preftune {
@@ -28,11 +30,12 @@ class Answerer {
       : options_(options),
         runtime_(world, runtime),
         source_(open_model(world, model)),
-        model_(runtime_, source_),
         settings_(std::move(settings)),
         samples_(static_cast<int>(options.integer("num_generations"))),
         random_(RandomStream(model.seed).fork("sampling")) {
     world.together([&] { settings_.fit_to_model(end_tokens(source_.files, tokenizer()), source_.config.vocabulary); });
+    check_gpu(runtime_, [&](const OperationObserver& observer) { dry_run(observer); });
+    model_.emplace(runtime_, source_);
     runtime_.announce();
   }
 
@@ -70,6 +73,22 @@ class Answerer {
   const World& world() const { return runtime_.world(); }
   const Tokenizer& tokenizer() const { return source_.encoder->tokenizer(); }
   int64_t sequences() const { return settings_.most_sequences.value_or(kSequences); }
+
+  // The prompts are not known yet, so it takes one as long as a prefill pass.
+  void dry_run(const OperationObserver& observer) const {
+    auto owned = std::make_unique<ShapeBackend>(runtime_.machine().rates, observer);
+    ShapeBackend& backend = *owned;
+    Device device(std::move(owned), runtime_.device().compute_type());
+    double sent = 0;
+    const Mesh mesh(
+        world().size(), runtime_.layout().mesh(), runtime_.mesh().tensor.rank(),
+        [&](int size, int /*stride*/) { return backend.imagine_group(size, runtime_.machine().in_node, sent); });
+    LoadedModel model({device, mesh, runtime_.layout()}, Blueprint(source_));
+    const int64_t prompt = CacheLimits().prefill_tokens;
+    for (const int64_t at_once : {sequences(), int64_t{1}})
+      rehearse_generation(model.decoder, device, mesh, settings_, cache_limits(settings_, at_once, prompt, samples_),
+                          prompt);
+  }
 
   // One line, and as many more as are waiting, up to a batch. So a program that awaits each answer gets it.
   std::string read_lines() const {
@@ -124,7 +143,7 @@ class Answerer {
     CacheLimits limits = cache_limits(settings_, sequences(), longest, samples_);
     limits.slots = std::min(limits.slots, all_slots);
     const Generation generation =
-        generate_everywhere(model_.decoder, runtime_.device(), runtime_.mesh(), requests, settings_, limits, random_);
+        generate_everywhere(model_->decoder, runtime_.device(), runtime_.mesh(), requests, settings_, limits, random_);
     for (size_t i = 0; world().is_first() && i < generation.completions.size(); ++i) {
       const Tokens& tokens = generation.completions[i].tokens;
       print(completion_text(tokenizer(), requests[i / samples_].prompt, tokens), tokens);
@@ -134,7 +153,7 @@ class Answerer {
   const Options& options_;
   Runtime runtime_;
   ModelSource source_;
-  LoadedModel model_;
+  std::optional<LoadedModel> model_;
   GenerationSettings settings_;
   int samples_;
   RandomStream random_;

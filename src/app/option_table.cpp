@@ -89,11 +89,13 @@ constexpr auto kHardware = std::to_array<Option>({
      "The type of products and activations. auto: bf16 where there are units for it, else fp16 on a GPU and fp32 on a "
      "CPU. fp16 trains with dynamic loss scaling.", "auto fp32 bf16 fp16"},
     {"device_memory", kBytes, "auto", kRecipe,
-     "What one rank may use, with CUDA's own needs. auto: all of its GPU, or its share of the host's memory.", "auto"},
+     "What one rank may use, with CUDA's own needs. auto: what is free on its GPU, or its share of the host's memory.", "auto"},
     {"collectives", kWord, "auto", kRuns | kDoctor, "auto: nccl on GPUs. Under mpi, ranks may share a GPU.", "auto nccl mpi"},
     {"collective_timeout", kPositive, "300", kRuns | kDoctor,
      "Seconds in a collective, or without a sign of life while loading or saving, before the missing ranks are named "
      "and the job ends."},
+    {"check_gpu", kBoolean, "true", kRuns,
+     "Before any work on a GPU, tests the job's operations there against a float64 reference, and stops if one is wrong."},
 });
 
 constexpr auto kLayout = std::to_array<Option>({

@@ -153,6 +153,7 @@ RuntimeSettings runtime_settings(const Options& options) {
       .precision = precision_setting(options),
       .layout = layout_settings(options),
       .collective_timeout = options.number("collective_timeout"),
+      .checks_gpu = options.boolean("check_gpu"),
   };
   if (options.text("device_memory") != "auto") settings.device_memory = options.bytes("device_memory");
   if (const std::string device = options.text("device"); device != "auto") {

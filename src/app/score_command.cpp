@@ -11,7 +11,7 @@
 #include "base/output.h"
 #include "data/files/record_files.h"
 #include "data/row_collector.h"
-#include "train/plan/planner.h"
+#include "train/prepare_device.h"
 #include "train/reward_model.h"
 
 namespace preftune {
@@ -119,7 +119,7 @@ void run_score(const World& world, const Options& options) {
                        hardware.machine());
   });
   const Runtime runtime(std::move(hardware), plan.layout);
-  reserve_memory(runtime, plan);
+  prepare_device(runtime, plan);
   RewardModel model(runtime.place(), Blueprint(source),
                     {settings.data.limits, settings.rows_per_micro_batch, settings.data.training.front().mapping});
   model.load(runtime, source);

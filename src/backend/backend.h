@@ -24,6 +24,7 @@ struct DeviceInfo {
   int max_head_size = 0;     // Attention takes every multiple of head_size_step up to this.
   int head_size_step = 1;
   int64_t memory_bytes = 0;  // All that a GPU has, in use or not. Zero for a CPU.
+  std::string libraries;     // The versions of those whose rounding shows in a result, and of a GPU's driver.
 };
 
 class Backend {
@@ -32,8 +33,14 @@ class Backend {
 
   virtual const DeviceInfo& info() const = 0;
 
-  // The best rate of matrix products in this type, in FLOP/s: measured on a CPU, and from the data sheet on a GPU.
+  // The best rate of matrix products in this type, in FLOP/s: measured on a CPU, and at the highest clock on a GPU.
   virtual double peak_flops(DType dtype) = 0;
+
+  // The memory of a GPU that no process holds. Zero for a CPU.
+  virtual int64_t free_bytes() { return 0; }
+
+  // How many products so far the vendor's library has refused, so that a much slower kernel of ours ran them.
+  virtual int64_t fallback_products() const { return 0; }
 
   // Memory from the system, aligned to 256 bytes; null if there is not enough. Slow: layers use a MemoryPool.
   virtual void* allocate(int64_t bytes) = 0;

@@ -32,8 +32,7 @@ class CudaModule {
   virtual bool has_peer_access(int device, int peer) = 0;
 
   struct Versions {
-    std::string driver;  // The latest CUDA that it supports, or "none".
-    std::string cuda;
+    std::string all;  // As in DeviceInfo::libraries.
     std::string nccl;
   };
   virtual Versions versions() = 0;

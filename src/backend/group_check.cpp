@@ -1,5 +1,6 @@
 #include "backend/group_check.h"
 
+#include <memory>
 #include <vector>
 
 #include "base/error.h"
@@ -10,15 +11,32 @@ namespace {
 // Small whole numbers, so that their sums are exact in any order.
 float value_of(int64_t member, int64_t index) { return static_cast<float>((member + 3 * index) % 61 + 1); }
 
-}  // namespace
-
-void check_collectives(Group& group, Backend& backend, int rank, int size, int64_t count, std::string_view remedy) {
-  const int64_t bytes = (size + 1) * count * size_of(DType::kFp32);
-  const auto release = [&](void* memory) { backend.release(memory, bytes); };
-  const std::unique_ptr<void, decltype(release)> memory(backend.allocate(bytes), release);
-  if (!memory) {
+std::shared_ptr<void> memory_for_test(Backend& backend, int64_t values) {
+  const int64_t bytes = values * size_of(DType::kFp32);
+  void* memory = backend.allocate(bytes);
+  if (memory == nullptr) {
     throw Error("{} has no memory left for testing collectives. Is another process using it?", backend.info().name);
   }
+  return {memory, [&backend, bytes](void* taken) { backend.release(taken, bytes); }};
+}
+
+}  // namespace
+
+void warm_up_collectives(Group& group, Backend& backend, int rank, int size, int64_t bytes) {
+  const int64_t count = bytes / size_of(DType::kFp32) / size;
+  const std::shared_ptr<void> memory = memory_for_test(backend, size * count);
+  const Tensor all = Tensor::dense(memory.get(), DType::kFp32, size, count);
+  const Tensor mine = all.slice_rows({rank, rank + 1});
+  backend.run(op::Zero{all});
+  group.all_gather(all, mine);
+  group.all_reduce(all);
+  group.start_reduce_scatter(mine, all);
+  group.finish_all();
+  backend.synchronize();
+}
+
+void check_collectives(Group& group, Backend& backend, int rank, int size, int64_t count, std::string_view remedy) {
+  const std::shared_ptr<void> memory = memory_for_test(backend, (size + 1) * count);
   const Tensor both = Tensor::dense(memory.get(), DType::kFp32, size + 1, count);
   const Tensor all = both.slice_rows({0, size});
   const Tensor mine = both.slice_rows({size, size + 1});

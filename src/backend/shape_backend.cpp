@@ -6,7 +6,6 @@
 #include <cstring>
 #include <utility>
 
-#include "backend/expert_operations.h"
 #include "base/timers.h"
 
 namespace preftune {
@@ -25,15 +24,16 @@ class ShapeBackend::ShapeGroup final : public Group {
   ShapeGroup(ShapeBackend& backend, int size, const Link& link, double& sent)
       : backend_(backend), size_(size), link_(link), sent_(sent) {}
 
-  void start_all_reduce(const Tensor& values) override { send(2 * values.bytes()); }
+  void start_all_reduce(const Tensor& values) override { send(values.bytes(), 2); }
   void start_all_gather(const Tensor& all, const Tensor&) override { send(all.bytes()); }
   void start_reduce_scatter(const Tensor&, const Tensor& all) override { send(all.bytes()); }
   void finish_all() override { backend_.clock_ = std::max(backend_.clock_, over_); }
 
  private:
-  void send(int64_t whole) {
+  void send(int64_t whole, int rounds = 1) {
     if (size_ == 1 || whole == 0) return;
-    const double bytes = ring_bytes(whole, size_);
+    backend_.largest_collective_ = std::max(backend_.largest_collective_, whole);
+    const double bytes = ring_bytes(rounds * whole, size_);
     sent_ += bytes;
     over_ = backend_.wire_clock_ = std::max(backend_.clock_, backend_.wire_clock_) +
                                    link_.latency_seconds * std::log2(size_) + bytes / link_.bytes_per_second;
@@ -74,9 +74,6 @@ void ShapeBackend::spend(const Cost& cost, double flops_per_second) {
   if (seconds == 0) return;
   clock_ += rates_.launch_seconds + std::max(seconds, flops_per_second > 0 ? cost.flops / flops_per_second : 0);
 }
-
-void ShapeBackend::run(const op::GroupedMatmul& op) { spend(cost_of(op), peak_flops(op.in.dtype)); }
-void ShapeBackend::run(const op::GroupedGradient& op) { spend(cost_of(op), peak_flops(op.in.dtype)); }
 
 double ShapeBackend::attention_rate(const op::Attention& attention) {
   return kAttentionEfficiency * peak_flops(attention.q.dtype);

@@ -3,11 +3,11 @@
 #pragma once
 
 #include <memory>
+#include <utility>
 
+#include "backend/any_operation.h"
 #include "backend/backend.h"
 #include "backend/cost.h"
-#include "backend/moment_operations.h"
-#include "backend/sampling_operations.h"
 
 namespace preftune {
 
@@ -28,9 +28,11 @@ struct Link {
 
 class ShapeBackend final : public Backend {
  public:
-  explicit ShapeBackend(const DeviceRates& rates) : rates_(rates) {}
+  explicit ShapeBackend(const DeviceRates& rates, OperationObserver observer = {})
+      : rates_(rates), observer_(std::move(observer)) {}
 
   double seconds() const { return clock_; }
+  int64_t largest_collective_bytes() const { return largest_collective_; }
 
   // A group that adds to `sent` the bytes that each member sends.
   std::unique_ptr<Group> imagine_group(int size, const Link& link, double& sent);
@@ -45,54 +47,61 @@ class ShapeBackend final : public Backend {
   void synchronize() override {}
   std::unique_ptr<Group> connect(const Rendezvous&) override { return nullptr; }
 
-  void run(const op::Zero& op) override { spend(cost_of(op)); }
-  void run(const op::Copy& op) override { spend(cost_of(op)); }
-  void run(const op::Scale& op) override { spend(cost_of(op)); }
-  void run(const op::RowDots& op) override { spend(cost_of(op)); }
-  void run(const op::Dropout& op) override { spend(cost_of(op)); }
-  void run(const op::Dequantize& op) override { spend(cost_of(op)); }
-  void run(const op::Matmul& op) override { spend(cost_of(op), peak_flops(op.a.dtype)); }
-  void run(const op::QuantisedMatmul& op) override { spend(cost_of(op)); }
-  void run(const op::AddBias& op) override { spend(cost_of(op)); }
-  void run(const op::SumRows& op) override { spend(cost_of(op)); }
-  void run(const op::GatherRows& op) override { spend(cost_of(op)); }
-  void run(const op::ScatterAddRows& op) override { spend(cost_of(op)); }
-  void run(const op::NormForward& op) override { spend(cost_of(op)); }
-  void run(const op::NormBackward& op) override { spend(cost_of(op)); }
-  void run(const op::GroupNormForward& op) override { spend(cost_of(op)); }
-  void run(const op::GroupNormBackward& op) override { spend(cost_of(op)); }
-  void run(const op::Rotary& op) override { spend(cost_of(op)); }
-  void run(const op::ActivationForward& op) override { spend(cost_of(op)); }
-  void run(const op::ActivationBackward& op) override { spend(cost_of(op)); }
-  void run(const op::AttentionForward& op) override { spend(cost_of(op), attention_rate(op.attention)); }
+  void run(const op::Zero& op) override { take(op); }
+  void run(const op::Copy& op) override { take(op); }
+  void run(const op::Scale& op) override { take(op); }
+  void run(const op::RowDots& op) override { take(op); }
+  void run(const op::Dropout& op) override { take(op); }
+  void run(const op::Dequantize& op) override { take(op); }
+  void run(const op::Matmul& op) override { take(op, peak_flops(op.a.dtype)); }
+  void run(const op::QuantisedMatmul& op) override { take(op); }
+  void run(const op::AddBias& op) override { take(op); }
+  void run(const op::SumRows& op) override { take(op); }
+  void run(const op::GatherRows& op) override { take(op); }
+  void run(const op::ScatterAddRows& op) override { take(op); }
+  void run(const op::NormForward& op) override { take(op); }
+  void run(const op::NormBackward& op) override { take(op); }
+  void run(const op::GroupNormForward& op) override { take(op); }
+  void run(const op::GroupNormBackward& op) override { take(op); }
+  void run(const op::Rotary& op) override { take(op); }
+  void run(const op::ActivationForward& op) override { take(op); }
+  void run(const op::ActivationBackward& op) override { take(op); }
+  void run(const op::AttentionForward& op) override { take(op, attention_rate(op.attention)); }
   // The kernels make seven products for the four that count.
-  void run(const op::AttentionBackward& op) override { spend(cost_of(op), attention_rate(op.attention) * 4 / 7); }
-  void run(const op::LogitStatistics& op) override { spend(cost_of(op)); }
-  void run(const op::LogitGradient& op) override { spend(cost_of(op)); }
-  void run(const op::SumSquares& op) override { spend(cost_of(op)); }
-  void run(const op::AdamW& op) override { spend(cost_of(op)); }
-  void run(const op::MomentScales& op) override { spend(cost_of(op)); }
-  void run(const op::AdamW8& op) override { spend(cost_of(op)); }
-  void run(const op::LogitDraw& op) override { spend(cost_of(op)); }
-  void run(const op::LogitTally& op) override { spend(cost_of(op)); }
-  void run(const op::Route& op) override { spend(cost_of(op)); }
-  void run(const op::RouteBackward& op) override { spend(cost_of(op)); }
-  void run(const op::SumSlots& op) override { spend(cost_of(op)); }
-  void run(const op::RouterUsage& op) override { spend(cost_of(op)); }
-  void run(const op::GroupedMatmul& op) override;
-  void run(const op::GroupedGradient& op) override;
-  void run(const op::GroupedDropout& op) override { spend(cost_of(op)); }
+  void run(const op::AttentionBackward& op) override { take(op, attention_rate(op.attention) * 4 / 7); }
+  void run(const op::LogitStatistics& op) override { take(op); }
+  void run(const op::LogitGradient& op) override { take(op); }
+  void run(const op::SumSquares& op) override { take(op); }
+  void run(const op::AdamW& op) override { take(op); }
+  void run(const op::MomentScales& op) override { take(op); }
+  void run(const op::AdamW8& op) override { take(op); }
+  void run(const op::LogitDraw& op) override { take(op); }
+  void run(const op::LogitTally& op) override { take(op); }
+  void run(const op::Route& op) override { take(op); }
+  void run(const op::RouteBackward& op) override { take(op); }
+  void run(const op::SumSlots& op) override { take(op); }
+  void run(const op::RouterUsage& op) override { take(op); }
+  void run(const op::GroupedMatmul& op) override { take(op, peak_flops(op.in.dtype)); }
+  void run(const op::GroupedGradient& op) override { take(op, peak_flops(op.in.dtype)); }
+  void run(const op::GroupedDropout& op) override { take(op); }
 
  private:
   class ShapeGroup;
 
+  template <class Op>
+  void take(const Op& op, double flops_per_second = 0) {
+    if (observer_) observer_(op);
+    spend(cost_of(op), flops_per_second);
+  }
   // One launch, which lasts as long as the slower of its traffic and its arithmetic, if that has a rate.
   void spend(const Cost& cost, double flops_per_second = 0);
   double attention_rate(const op::Attention& attention);
 
   DeviceRates rates_;
+  OperationObserver observer_;
   DeviceInfo info_{.name = "the planned device", .fast_bf16 = true, .runs_bf16 = true};
   int64_t allocated_ = 0;
+  int64_t largest_collective_ = 0;
   double clock_ = 0;
   double wire_clock_ = 0;  // When the last collective will be over. They run one after another.
 };

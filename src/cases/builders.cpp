@@ -203,6 +203,7 @@ Prepare dequantize(Shape out, Nf4Place place, bool double_quantised) {
 Prepare quantised_matmul(DType dtype, Product p, Nf4Place place, bool double_quantised,
                          const std::vector<int32_t>& rows) {
   return [=](Operands& operands) {
+    operands.note_product(dtype, p.k);
     return op::QuantisedMatmul{destination(operands, {dtype, p.m, p.n}, !rows.empty()),
                                operands.input("in", {dtype, p.m, p.k}),
                                make_nf4(operands, {dtype, p.n, p.k}, place, double_quantised),
@@ -212,6 +213,7 @@ Prepare quantised_matmul(DType dtype, Product p, Nf4Place place, bool double_qua
 
 Prepare matmul(DType dtype, Product p) {
   return [=](Operands& operands) {
+    operands.note_product(dtype, p.k);
     const Shape out{p.fp32_out ? kFp32 : dtype, p.m, p.n};
     return op::Matmul{destination(operands, out, p.accumulate),
                       operands.input("a", p.transpose_a ? Shape{dtype, p.k, p.m} : Shape{dtype, p.m, p.k}),

@@ -89,4 +89,29 @@ Prepare sum_squares(int64_t rows, int64_t cols);
 Prepare adamw(DType rounded, int64_t count, float magnitude);
 Prepare adamw8(DType rounded, int64_t count);
 
+struct LogitShape {
+  int64_t rows = 0;
+  int64_t cols = 0;
+  Layout layout = Layout::kDense;
+  bool shaped = false;  // With a soft cap, a temperature and barred columns.
+  bool coarse = false;  // Multiples of 1/4. Of a whole vocabulary, some other logit would lie on a threshold.
+};
+
+Prepare greedy_draw(LogitShape shape);
+Prepare logit_draw(LogitShape shape, bool with_floors);
+Prepare logit_tally(LogitShape shape);
+
+struct Mixture {
+  int64_t tokens = 0;
+  int64_t experts = 0;
+  int64_t picks = 0;
+  Layout layout = Layout::kDense;
+  bool ties = false;
+};
+
+Prepare route(Mixture mixture);
+Prepare route_backward(DType dtype, Mixture mixture, bool balanced);
+Prepare sum_slots(DType dtype, Mixture mixture, int64_t width, bool weighted);
+Prepare router_usage(Mixture mixture);
+
 }  // namespace preftune::cases

@@ -5,26 +5,14 @@
 
 #include <functional>
 #include <string>
-#include <variant>
 #include <vector>
 
+#include "backend/any_operation.h"
 #include "backend/backend.h"
-#include "backend/expert_operations.h"
-#include "backend/moment_operations.h"
-#include "backend/sampling_operations.h"
 #include "cases/operands.h"
 #include "cases/result.h"
 
 namespace preftune::cases {
-
-using Operation =
-    std::variant<op::Zero, op::Copy, op::Scale, op::RowDots, op::Dropout, op::Dequantize, op::Matmul, op::AddBias,
-                 op::SumRows, op::GatherRows, op::ScatterAddRows, op::NormForward, op::NormBackward,
-                 op::GroupNormForward, op::GroupNormBackward, op::Rotary, op::ActivationForward, op::ActivationBackward,
-                 op::AttentionForward, op::AttentionBackward, op::LogitStatistics, op::LogitGradient, op::SumSquares,
-                 op::AdamW, op::MomentScales, op::AdamW8, op::LogitDraw, op::LogitTally, op::QuantisedMatmul, op::Route,
-                 op::RouteBackward, op::SumSlots, op::RouterUsage, op::GroupedMatmul, op::GroupedGradient,
-                 op::GroupedDropout>;
 
 // Makes the operands, and returns the operation on them. A backward case runs its forward pass here.
 using Prepare = std::function<Operation(Operands&)>;

@@ -1,19 +1,13 @@
 // The operations of a mixture of experts.
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 
+#include "cases/builders.h"
 #include "cases/table.h"
 
 namespace preftune::cases {
 namespace {
-
-struct Mixture {
-  int64_t tokens = 0;
-  int64_t experts = 0;
-  int64_t picks = 0;
-  Layout layout = Layout::kDense;
-  bool ties = false;
-};
 
 op::Route make_route(Operands& operands, const Mixture& mixture) {
   const auto [tokens, experts, picks, layout, ties] = mixture;
@@ -28,43 +22,23 @@ op::Route make_route(Operands& operands, const Mixture& mixture) {
 }
 
 op::Routing routed(Operands& operands, const Mixture& mixture) {
-  const op::Route route = make_route(operands, mixture);
-  operands.backend().run(route);
-  return route.routing;
+  const op::Route op = make_route(operands, mixture);
+  operands.backend().run(op);
+  return op.routing;
 }
 
 void add_routing_cases(const Table& table, const Mixture& mixture) {
-  const int64_t tokens = mixture.tokens;
-  const int64_t slots = tokens * mixture.picks;
-  const DType dtype = table.dtype;
-  const Shape by_expert{kFp32, tokens, mixture.experts};
   const auto add = [&](const char* operation, const char* variant, Prepare prepare) {
-    table.add(operation, fmt::format("{}x{}_of_{}{}", tokens, mixture.picks, mixture.experts, variant), mixture.layout,
-              std::move(prepare));
+    table.add(operation, fmt::format("{}x{}_of_{}{}", mixture.tokens, mixture.picks, mixture.experts, variant),
+              mixture.layout, std::move(prepare));
   };
   for (const bool more : {false, true}) {
-    add("route_backward", more ? "_balanced" : "", [=](Operands& operands) {
-      return op::RouteBackward{operands.output("logit_gradients", {dtype, tokens, mixture.experts}),
-                               operands.input("weight_gradients", {kFp32, 1, slots}),
-                               more ? operands.input("probability_gradients", by_expert) : Tensor{},
-                               routed(operands, mixture)};
-    });
-    add("sum_slots", more ? "_weighted" : "", [=](Operands& operands) {
-      const op::Routing routing = routed(operands, mixture);
-      return op::SumSlots{operands.output("out", {dtype, tokens, 19}), operands.input("in", {dtype, slots, 19}),
-                          routing.slots, more ? routing.weights : Tensor{}};
-    });
+    add("route_backward", more ? "_balanced" : "", route_backward(table.dtype, mixture, more));
+    add("sum_slots", more ? "_weighted" : "", sum_slots(table.dtype, mixture, 19, more));
   }
-  if (dtype != kFp32) return;
-  add("route", "", [=](Operands& operands) { return make_route(operands, mixture); });
-  add("router_usage", "", [=](Operands& operands) {
-    const auto end = static_cast<int32_t>(tokens);
-    const Shape sums{kFp32, 3, mixture.experts};
-    return op::RouterUsage{operands.updated("picked", sums), operands.updated("probability", sums),
-                           operands.integers("run_offsets", std::vector{0, end / 7, end / 7, end - end / 9}),
-                           operands.input("shares", {kFp32, 1, tokens}, [](float draw) { return std::abs(draw); }),
-                           routed(operands, mixture)};
-  });
+  if (table.dtype != kFp32) return;
+  add("route", "", route(mixture));
+  add("router_usage", "", router_usage(mixture));
 }
 
 struct GroupedShape {
@@ -104,6 +78,7 @@ void add_grouped_cases(const Table& table, const GroupedShape& shape) {
     const bool accumulate = transpose == (shape.layout == Layout::kPadded);
     table.add("grouped_matmul", fmt::format("{}_{}", transpose ? "nt" : "nn", shape.label), shape.layout,
               [=](Operands& operands) {
+                operands.note_product(dtype, shape.k);
                 const Shape weights{dtype, shape.taken() * (transpose ? shape.n : shape.k),
                                     transpose ? shape.k : shape.n};
                 return op::GroupedMatmul{shape.result(operands, dtype, accumulate),
@@ -115,6 +90,7 @@ void add_grouped_cases(const Table& table, const GroupedShape& shape) {
               });
   }
   table.add("grouped_gradient", shape.label, shape.layout, [=](Operands& operands) {
+    operands.note_product(dtype, std::ranges::max(shape.rows));
     return op::GroupedGradient{
         shape.cut(operands, operands.updated("gradients", {kFp32, shape.taken() * shape.n, shape.k})),
         operands.input("out_gradient", {dtype, rows, shape.n}), operands.input("in", {dtype, rows, shape.k}),
@@ -136,6 +112,41 @@ void add_grouped_cases(const Table& table, const GroupedShape& shape) {
 }
 
 }  // namespace
+
+Prepare route(Mixture mixture) {
+  return [=](Operands& operands) { return make_route(operands, mixture); };
+}
+
+Prepare route_backward(DType dtype, Mixture mixture, bool balanced) {
+  return [=](Operands& operands) {
+    return op::RouteBackward{
+        operands.output("logit_gradients", {dtype, mixture.tokens, mixture.experts}),
+        operands.input("weight_gradients", {kFp32, 1, mixture.tokens * mixture.picks}),
+        balanced ? operands.input("probability_gradients", {kFp32, mixture.tokens, mixture.experts}) : Tensor{},
+        routed(operands, mixture)};
+  };
+}
+
+Prepare sum_slots(DType dtype, Mixture mixture, int64_t width, bool weighted) {
+  return [=](Operands& operands) {
+    const op::Routing routing = routed(operands, mixture);
+    return op::SumSlots{operands.output("out", {dtype, mixture.tokens, width}),
+                        operands.input("in", {dtype, mixture.tokens * mixture.picks, width}), routing.slots,
+                        weighted ? routing.weights : Tensor{}};
+  };
+}
+
+Prepare router_usage(Mixture mixture) {
+  return [=](Operands& operands) {
+    const auto end = static_cast<int32_t>(mixture.tokens);
+    const Shape sums{kFp32, 3, mixture.experts};
+    return op::RouterUsage{
+        operands.updated("picked", sums), operands.updated("probability", sums),
+        operands.integers("run_offsets", std::vector{0, end / 7, end / 7, end - end / 9}),
+        operands.input("shares", {kFp32, 1, mixture.tokens}, [](float draw) { return std::abs(draw); }),
+        routed(operands, mixture)};
+  };
+}
 
 void add_expert_cases(const Table& table) {
   using enum Layout;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 
 #include "base/error.h"
 #include "base/random.h"
@@ -22,10 +23,20 @@ Tensor moved_to(void* copy, const Tensor& whole, Tensor tensor) {
   return tensor;
 }
 
-void fill_randomly(const Tensor& tensor, const char* name, const Operands::Values& values) {
+// They are kept, because drawing them would take most of the time of a case with wide rows.
+std::vector<float> normal_draws(const char* name, int64_t count) {
+  thread_local std::map<std::string, std::vector<float>> kept;
+  std::vector<float>& draws = kept[name];
   const RandomStream random = RandomStream(0).fork(name);
-  std::vector<float> draws(std::min(tensor.size(), kPeriod));
-  for (size_t i = 0; i < draws.size(); ++i) draws[i] = values ? values(random.normal(i)) : random.normal(i);
+  while (std::ssize(draws) < count) draws.push_back(random.normal(draws.size()));
+  return {draws.begin(), draws.begin() + count};
+}
+
+void fill_randomly(const Tensor& tensor, const char* name, const Operands::Values& values) {
+  std::vector<float> draws = normal_draws(name, std::min(tensor.size(), kPeriod));
+  if (values) {
+    for (float& draw : draws) draw = values(draw);
+  }
   std::vector<std::byte> rounded(draws.size() * size_of(tensor.dtype));
   const Tensor period = Tensor::dense(rounded.data(), tensor.dtype, 1, std::ssize(draws));
   convert_on_host(period, view_of(draws));
@@ -95,6 +106,8 @@ Result Operands::download() const {
     const int64_t halves = size_of(host.dtype) / 2;
 
     Output& output = result.emplace_back(Output{operand.name, host.dtype, operand.accuracy, host.cols});
+    output.tensor_core_terms = tensor_core_terms_;
+    output.values.reserve(host.size());
     for (int64_t row = 0; row < host.rows; ++row) {
       for (int64_t col = 0; col < host.cols; ++col) {
         output.values.push_back(operand.accuracy == Accuracy::kScratch ? 0 : get(host, row, col));

@@ -27,6 +27,11 @@ struct Shape {
   int64_t cols = 0;
 };
 
+// For Output::tensor_core_terms.
+inline int64_t tensor_core_terms(const Backend& backend, DType factors, int64_t terms) {
+  return backend.info().host_memory || factors == kFp32 ? 0 : terms;
+}
+
 class Operands {
  public:
   // Turns a draw from the standard normal distribution into an element. The draws depend on the tensor's name alone.
@@ -42,6 +47,9 @@ class Operands {
   Tensor output(const char* name, Shape shape, Accuracy accuracy = Accuracy::kFp32);
   Tensor integers(const char* name, std::span<const int32_t> values);
   Tensor random_bits(const char* name, int64_t rows, int64_t cols);  // int32
+  // Says that the case is a product of this type with so many terms in a sum. On a GPU's tensor cores, that has a wider
+  // bound.
+  void note_product(DType factors, int64_t terms) { tensor_core_terms_ = tensor_core_terms(backend_, factors, terms); }
   // A copy in host memory that lasts as long as the operands.
   template <class T>
   std::span<const T> keep(const std::vector<T>& values) {
@@ -65,6 +73,7 @@ class Operands {
 
   Backend& backend_;
   Layout layout_;
+  int64_t tensor_core_terms_ = 0;
   std::vector<Operand> operands_;
   std::vector<std::shared_ptr<const void>> kept_;
 };

@@ -7,7 +7,7 @@
 
 namespace preftune::cases {
 
-class PlainBackend final : public Backend {
+class PlainBackend : public Backend {
  public:
   const DeviceInfo& info() const override { return info_; }
   double peak_flops(DType dtype) override;

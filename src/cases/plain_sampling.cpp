@@ -1,3 +1,4 @@
+#include <array>
 #include <cmath>
 #include <limits>
 
@@ -50,17 +51,20 @@ void PlainBackend::run(const op::LogitDraw& op) {
 
 void PlainBackend::run(const op::LogitTally& op) {
   for (int64_t row = 0; row < op.counts.rows; ++row) {
-    for (int t = 0; t < op::LogitTally::kThresholds; ++t) {
-      double count = 0;
-      double mass = 0;
-      for (int64_t col = 0; col < op.candidates.logits.cols; ++col) {
-        const double logit = logit_of(op.candidates, row, col);
+    std::array<double, op::LogitTally::kThresholds> counts{};
+    std::array<double, op::LogitTally::kThresholds> masses{};
+    for (int64_t col = 0; col < op.candidates.logits.cols; ++col) {
+      const double logit = logit_of(op.candidates, row, col);
+      const double mass = std::exp(logit - get(op.largest, 0, row));
+      for (int t = 0; t < op::LogitTally::kThresholds; ++t) {
         if (logit < get(op.thresholds, row, t)) continue;
-        count += 1;
-        mass += std::exp(logit - get(op.largest, 0, row));
+        counts[t] += 1;
+        masses[t] += mass;
       }
-      set(op.counts, row, t, count);
-      set(op.masses, row, t, mass);
+    }
+    for (int t = 0; t < op::LogitTally::kThresholds; ++t) {
+      set(op.counts, row, t, counts[t]);
+      set(op.masses, row, t, masses[t]);
     }
   }
 }

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "base/range.h"
 
 namespace preftune::cases {
 namespace {
@@ -11,6 +12,11 @@ namespace {
 // A sum of k random terms in fp32 is off by about sqrt(k) / 4 roundings of its largest result, and exp(x) by |x|
 // roundings. 32 roundings of 2^-24 cover both at the sizes of the cases, and are 256 times finer than fp16 or TF32.
 constexpr double kFp32Error = 0x1p-19;
+
+// Tensor cores truncate their running sum where other units round it, so their errors do not cancel: they all point
+// towards zero. An instruction adds at least 8 terms, and loses less than a unit in the sum's last place, which is at
+// most 2^-23 of the largest sum. Turing truncates after every 4 terms, but a truncation loses half a unit on average.
+double truncation_error(int64_t terms) { return static_cast<double>(ceil_div(terms, 8)) * 0x1p-23; }
 
 // The largest relative error of one rounding.
 double rounding_error(DType dtype) {
@@ -26,16 +32,19 @@ double spacing(DType dtype, double value) {
 
 // The error before the last rounding, as a share of the tensor's size. Each side of an attention gradient has three
 // independent roundings of about 0.4 rounding_error each, so two sides differ by about one. Twice that is allowed.
-double relative_error(const Output& output) {
-  return output.accuracy == Accuracy::kFp32 ? kFp32Error : 2 * std::max(kFp32Error, rounding_error(output.dtype));
+double relative_error(const Output& output, double of_sums) {
+  return output.accuracy == Accuracy::kFp32 ? of_sums : 2 * std::max(of_sums, rounding_error(output.dtype));
 }
 
-std::string compare_values(const Output& actual, const Output& expected) {
+std::string compare_values(const Output& actual, const Output& expected, double least_error) {
+  const double of_sums = std::max(kFp32Error, least_error) +
+                         truncation_error(std::max(actual.tensor_core_terms, expected.tensor_core_terms));
+  const double bound = relative_error(expected, of_sums);
   double largest = 0;
   for (const double value : expected.values) {
     if (std::isfinite(value)) largest = std::max(largest, std::abs(value));
   }
-  const double shared_error = relative_error(expected) * largest;
+  const double shared_error = bound * largest;
 
   std::string first;
   int64_t wrong = 0;
@@ -45,10 +54,11 @@ std::string compare_values(const Output& actual, const Output& expected) {
     const double want = expected.values[i];
     const double got = actual.values[i];
     if (std::isinf(want) && got == want) continue;
-    const bool exact = expected.accuracy == Accuracy::kExact || !std::isfinite(want);
-    const double allowed = exact ? 0 : spacing(expected.dtype, want) + shared_error;
     error_squares += (got - want) * (got - want);
     value_squares += want * want;
+    if (got == want) continue;
+    const bool exact = expected.accuracy == Accuracy::kExact || !std::isfinite(want);
+    const double allowed = exact ? 0 : spacing(expected.dtype, want) + shared_error;
     if (std::abs(got - want) <= allowed || wrong++ > 0) continue;
     first = fmt::format("[{}, {}] is {:.9g}, not {:.9g} +- {:.2g}", i / expected.cols, i % expected.cols, got, want,
                         allowed);
@@ -57,16 +67,15 @@ std::string compare_values(const Output& actual, const Output& expected) {
 
   // In 16 bits the bound on each value is wide beside a typical value, so the typical error is bounded as well.
   const double typical = std::sqrt(error_squares / value_squares);
-  if (expected.accuracy == Accuracy::kRoundedTerms && typical > relative_error(expected)) {
-    return fmt::format("the relative root-mean-square error is {:.2g}, above {:.2g}", typical,
-                       relative_error(expected));
+  if (expected.accuracy == Accuracy::kRoundedTerms && typical > bound) {
+    return fmt::format("the relative root-mean-square error is {:.2g}, above {:.2g}", typical, bound);
   }
   return {};
 }
 
 }  // namespace
 
-std::string compare(const Result& actual, const Result& expected) {
+std::string compare(const Result& actual, const Result& expected, double least_error) {
   require(actual.size() == expected.size(), "both results come from one case");
   std::string message;
   for (size_t i = 0; i < actual.size(); ++i) {
@@ -75,7 +84,7 @@ std::string compare(const Result& actual, const Result& expected) {
       message += fmt::format("{}: {} elements outside the tensor were written\n", actual[i].name, damaged);
     }
     if (expected[i].accuracy == Accuracy::kScratch) continue;
-    const std::string difference = compare_values(actual[i], expected[i]);
+    const std::string difference = compare_values(actual[i], expected[i], least_error);
     if (!difference.empty()) message += fmt::format("{}: {}\n", actual[i].name, difference);
   }
   return message;

@@ -23,7 +23,8 @@ struct Output {
   Accuracy accuracy = Accuracy::kExact;
   int64_t cols = 0;
   std::vector<double> values;
-  int64_t damaged_guards = 0;  // Elements around the tensor, and between its rows, that have changed.
+  int64_t damaged_guards = 0;     // Elements around the tensor, and between its rows, that have changed.
+  int64_t tensor_core_terms = 0;  // In each sum of a product that tensor cores may have made.
 
   bool operator==(const Output&) const = default;
 };
@@ -31,7 +32,8 @@ struct Output {
 // Every operand of a case, its inputs included.
 using Result = std::vector<Output>;
 
-// Empty if the results agree. Otherwise a line for each tensor that differs.
-std::string compare(const Result& actual, const Result& expected);
+// Empty if the results agree. Otherwise a line for each tensor that differs. `least_error` widens the bound on sums in
+// fp32, as a share of a tensor's largest value, for cases that are larger than the table's.
+std::string compare(const Result& actual, const Result& expected, double least_error = 0);
 
 }  // namespace preftune::cases

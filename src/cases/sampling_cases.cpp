@@ -4,17 +4,11 @@
 #include <cmath>
 
 #include "backend/sampling_operations.h"
+#include "cases/builders.h"
 #include "cases/table.h"
 
 namespace preftune::cases {
 namespace {
-
-struct LogitShape {
-  int64_t rows = 0;
-  int64_t cols = 0;
-  Layout layout = Layout::kDense;
-  bool shaped = false;  // With a soft cap, a temperature and barred columns.
-};
 
 // Most of a short row is barred, so a back end that ignores the list picks one of those.
 op::Candidates candidates(Operands& operands, const LogitShape& shape, const Operands::Values& values) {
@@ -27,16 +21,19 @@ op::Candidates candidates(Operands& operands, const LogitShape& shape, const Ope
 }
 
 float spread(float draw) { return std::min(2 * draw, 7.0F); }
+float coarse_spread(float draw) { return std::round(4 * spread(draw)) / 4; }
+
+}  // namespace
 
 // Rounded logits tie.
-Prepare greedy(LogitShape shape) {
+Prepare greedy_draw(LogitShape shape) {
   return [=](Operands& operands) {
     return op::LogitDraw{operands.output("out", {kFp32, shape.rows, op::LogitDraw::kColumns}),
                          candidates(operands, shape, [](float draw) { return std::round(draw); })};
   };
 }
 
-Prepare draw(LogitShape shape, bool with_floors) {
+Prepare logit_draw(LogitShape shape, bool with_floors) {
   return [=](Operands& operands) {
     return op::LogitDraw{operands.output("out", {kFp32, shape.rows, op::LogitDraw::kColumns}),
                          candidates(operands, shape, spread), operands.random_bits("keys", shape.rows, 2),
@@ -44,20 +41,19 @@ Prepare draw(LogitShape shape, bool with_floors) {
   };
 }
 
-Prepare tally(LogitShape shape) {
+Prepare logit_tally(LogitShape shape) {
   return [=](Operands& operands) {
     const Shape out{kFp32, shape.rows, op::LogitTally::kThresholds};
     const auto ascending = [next = 0](float draw) mutable {
       return static_cast<float>(next++ % op::LogitTally::kThresholds) / 2 - 1 + std::tanh(draw) / 4;
     };
     return op::LogitTally{
-        operands.output("counts", out), operands.output("masses", out), candidates(operands, shape, spread),
+        operands.output("counts", out), operands.output("masses", out),
+        candidates(operands, shape, shape.coarse ? coarse_spread : spread),
         operands.input("thresholds", out, ascending),
         operands.input("largest", {kFp32, 1, shape.rows}, [](float draw) { return 8 + std::tanh(draw); })};
   };
 }
-
-}  // namespace
 
 void add_sampling_cases(const Table& table) {
   if (table.dtype != kFp32) return;
@@ -70,10 +66,10 @@ void add_sampling_cases(const Table& table) {
                                   {6, 1031, kMisaligned, true},
                                   {3, 8209, kPadded}}) {
     const std::string label = fmt::format("{}x{}", shape.rows, shape.cols);
-    table.add("logit_draw", label + "_greedy", shape.layout, greedy(shape));
-    table.add("logit_draw", label, shape.layout, draw(shape, false));
-    table.add("logit_draw", label + "_floors", shape.layout, draw(shape, true));
-    table.add("logit_tally", label, shape.layout, tally(shape));
+    table.add("logit_draw", label + "_greedy", shape.layout, greedy_draw(shape));
+    table.add("logit_draw", label, shape.layout, logit_draw(shape, false));
+    table.add("logit_draw", label + "_floors", shape.layout, logit_draw(shape, true));
+    table.add("logit_tally", label, shape.layout, logit_tally(shape));
   }
 }
 

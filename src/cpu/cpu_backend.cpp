@@ -1,5 +1,7 @@
 #include "cpu/cpu_backend.h"
 
+#include <oneapi/dnnl/dnnl.h>
+
 #include <fstream>
 #include <map>
 #include <string>
@@ -31,7 +33,10 @@ class CpuBackend final : public Backend {
               .fast_bf16 = multiplier_.has_units_for(DType::kBf16),
               .runs_bf16 = true,
               .max_head_size = 1024,
-              .head_size_step = 2} {}
+              .head_size_step = 2,
+              .libraries =
+                  fmt::format("oneDNN {}.{}.{}", dnnl_version()->major, dnnl_version()->minor, dnnl_version()->patch)} {
+  }
 
   const DeviceInfo& info() const override { return info_; }
 

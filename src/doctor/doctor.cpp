@@ -96,9 +96,7 @@ class Doctor {
       module_ = load_cuda_module(default_cuda_module(), why_no_gpu);
       if (module_ != nullptr) {
         gpus_ = module_->device_count(why_no_gpu);
-        const auto [driver, cuda, nccl] = module_->versions();
-        findings.push_back(
-            {Grade::kFact, fmt::format("built with CUDA {}; NCCL {}; the driver's CUDA: {}", cuda, nccl, driver)});
+        findings.push_back({Grade::kFact, module_->versions().all});
       }
       findings.push_back({Grade::kFact, gpus_ > 0 ? counted(gpus_, "GPU") + " in sight" : "no GPU: " + why_no_gpu});
       append(findings, inspect_pci("/sys/bus/pci/devices", gpus_));

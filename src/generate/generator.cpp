@@ -31,7 +31,8 @@ class PassRunner {
     for (const Range slots : pass.stale_slots) {
       for (const Buffer& layer : cache_) device_.run(op::Zero{layer.slice_rows(slots)});
     }
-    const Buffer logits = logits_of(pass, &cache_);
+    const Buffer padded = logits_of(pass, &cache_);
+    const Tensor logits = padded.slice_cols({0, decoder_.head().share().size()});
     if (pass.decodes) return sampler_.sample(logits, pass.draws);
 
     std::vector<Drawn> drawn;

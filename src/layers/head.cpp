@@ -27,13 +27,9 @@ Head::Head(const LayerContext& context, const VocabularyTable& table, const std:
         &context.parameters.declare(split_outputs({name + ".bias", {table.size}}, {table.share}), table.weight.role);
 }
 
-Tensor Head::chunk_view(const Tensor& buffer, Range chunk) const {
-  return view_of(buffer, {{0, chunk.size()}, {0, table_.share.size()}});
-}
-
 void Head::compute_logits(const Tensor& logits, const Tensor& sources) const {
   multiply(context_.device, logits, sources, table_.weight);
-  if (bias_ != nullptr) context_.device.run(op::AddBias{logits, bias_->value});
+  if (bias_ != nullptr) context_.device.run(op::AddBias{unpadded(logits), bias_->value});
 }
 
 Buffer Head::gather_from_group(const Tensor& mine) const {
@@ -47,17 +43,16 @@ Head::Record Head::forward(const Tensor& hidden, const Targets& targets, int64_t
   using enum op::LogitStatistics::Column;
   Device& device = context_.device;
   const int64_t count = std::ssize(targets.labels);
-  // Rows are padded, so that they stay aligned for tensor cores when the vocabulary's size is odd.
   Record record{.scale = 1 / temperature,
                 .sources = gather_rows(context_.device, hidden, targets.sources),
                 .labels = device.upload(view_of(table_.local_rows(targets.labels))),
-                .last_logits = device.empty(DType::kFp32, std::min(count, chunk), round_up(table_.share.size(), 8))};
+                .last_logits = device.empty(DType::kFp32, std::min(count, chunk), table_.padded_share())};
   const Buffer statistics = device.empty(DType::kFp32, count, kColumns);
   for (const Range some : chunks(count, chunk)) {
-    const Tensor logits = chunk_view(record.last_logits, some);
+    const Tensor logits = record.last_logits.slice_rows({0, some.size()});
     compute_logits(logits, record.sources.slice_rows(some));
-    device.run(op::LogitStatistics{statistics.slice_rows(some), logits, record.labels.slice_cols(some), soft_cap_,
-                                   record.scale});
+    device.run(op::LogitStatistics{statistics.slice_rows(some), unpadded(logits), record.labels.slice_cols(some),
+                                   soft_cap_, record.scale});
   }
 
   std::vector<float> all;
@@ -96,24 +91,28 @@ void Head::backward(Record record, const Targets& targets, std::span<const float
 
   const bool in_place = device.compute_type() == DType::kFp32;
   const Buffer rounded = device.activations(in_place ? 0 : record.last_logits.rows, record.last_logits.cols);
+  // The padding's gradient must be zero. In place it is already, because the padding's logits are.
+  if (!in_place) device.run(op::Zero{rounded.slice_cols({table_.share.size(), rounded.cols})});
 
   std::vector<Range> last_first = chunks(count, record.last_logits.rows);
   std::ranges::reverse(last_first);
   for (const Range chunk : last_first) {
-    const Tensor logits = chunk_view(record.last_logits, chunk);
+    const Tensor logits = record.last_logits.slice_rows({0, chunk.size()});
     const Tensor sources = record.sources.slice_rows(chunk);
     if (chunk.end != count) compute_logits(logits, sources);
-    const Tensor gradient = in_place ? logits : chunk_view(rounded, chunk);
-    device.run(op::LogitGradient{gradient, logits, record.labels.slice_cols(chunk), log_sum_exp.slice_cols(chunk),
-                                 weights.slice_cols(chunk), soft_cap_, record.scale});
-    add_gradients(device, table_.weight, bias_, sources, gradient);
-    multiply_back(device, sources, gradient, table_.weight);  // The sources give way to their gradients.
+    const Tensor gradient = in_place ? logits : rounded.slice_rows({0, chunk.size()});
+    device.run(op::LogitGradient{unpadded(gradient), unpadded(logits), record.labels.slice_cols(chunk),
+                                 log_sum_exp.slice_cols(chunk), weights.slice_cols(chunk), soft_cap_, record.scale});
+    add_gradients(device, table_.weight, nullptr, sources, gradient);
+    if (bias_ != nullptr && bias_->role == Role::kTrained) device.run(op::SumRows{bias_->gradient, unpadded(gradient)});
+    // Overwrites `sources` with its gradient, to save a buffer.
+    multiply_back(device, sources, gradient, table_.weight);
   }
   RowScatter(device, targets.sources).add(hidden_gradient, record.sources);
 }
 
 Buffer Head::logits(const Tensor& hidden, std::span<const int32_t> sources) const {
-  Buffer out = context_.device.empty(DType::kFp32, std::ssize(sources), table_.share.size());
+  Buffer out = context_.device.empty(DType::kFp32, std::ssize(sources), table_.padded_share());
   compute_logits(out, gather_rows(context_.device, hidden, sources));
   return out;
 }

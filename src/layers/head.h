@@ -37,14 +37,15 @@ class Head {
   void backward(Record record, const Targets& targets, std::span<const float> logprob_gradients,
                 const Tensor& hidden_gradient) const;
 
-  // This rank's share of the raw logits after each of a few tokens: fp32 [sources, share().size()].
+  // This rank's share of the raw logits after each of a few tokens: the first share().size() columns of
+  // the fp32 result, which has a row for each source.
   Buffer logits(const Tensor& hidden, std::span<const int32_t> sources) const;
   Range share() const { return table_.share; }
   float soft_cap() const { return soft_cap_; }
 
  private:
-  Tensor chunk_view(const Tensor& buffer, Range chunk) const;
-
+  // Logits have a column for each row of the padded table.
+  Tensor unpadded(const Tensor& logits) const { return logits.slice_cols({0, table_.share.size()}); }
   void compute_logits(const Tensor& logits, const Tensor& sources) const;
   Buffer gather_from_group(const Tensor& mine) const;
 

@@ -29,7 +29,8 @@ Hardware::Hardware(const World& world, const RuntimeSettings& settings) : world_
 // A CPU's rate is measured on this rank's own cores, while the other ranks do the same.
 double Hardware::peak_flops() const {
   const double peak = device_->backend().peak_flops(device_->compute_type());
-  return kind_ == DeviceKind::kCuda ? peak / static_cast<double>(sharers_) : peak;
+  if (kind_ == DeviceKind::kCpu) return peak;
+  return gpu_peak_flops(device_->backend().info().name, device_->compute_type(), peak) / static_cast<double>(sharers_);
 }
 
 std::unique_ptr<Backend> Hardware::open_backend(const RuntimeSettings& settings) {
@@ -62,8 +63,9 @@ std::unique_ptr<Backend> Hardware::open_backend(const RuntimeSettings& settings)
                                 [module] { module->end_range(); });
   });
   if (kind_ == DeviceKind::kCuda) {
-    require_same(world_,
-                 {{"the CUDA module's build id", build_id(module)}, {"NCCL's version", module->versions().nccl}},
+    cuda_build_ = build_id(module);
+    checks_gpu_ = settings.checks_gpu;
+    require_same(world_, {{"the CUDA module's build id", cuda_build_}, {"NCCL's version", module->versions().nccl}},
                  "build", "Install one build and one NCCL where all hosts see them.");
   }
   return backend;
@@ -115,7 +117,15 @@ Machine Hardware::survey(const RuntimeSettings& settings) const {
   const std::string name = world_.all().broadcast_text(info.name);
   Machine machine =
       kind_ == DeviceKind::kCpu ? cpu_machine() : gpu_machine(name).value_or(typical_gpu_machine(info.memory_bytes));
-  const int64_t mine = (machine.gpu ? info.memory_bytes : machine.memory) / sharers_;
+  int64_t usable = machine.memory;
+  if (machine.gpu) {
+    world_.together([&] { usable = usable_gpu_memory(info.memory_bytes, device_->backend().free_bytes(), sharers_); });
+    // A large context of our own also falls short of the total, by less than this.
+    const int64_t short_by = world_.all().max(info.memory_bytes - usable);
+    machine.memory_of_others = short_by > kLateCudaBytes ? short_by : 0;
+  }
+  const int64_t mine = usable / sharers_;
+  machine.libraries = world_.all().broadcast_text(info.libraries);
   machine.memory = -world_.all().max(-std::min(mine, settings.device_memory.value_or(mine)));
   machine.ranks = world_.size();
   machine.ranks_per_node = static_cast<int>(world_.all().max(world_.node().size()));
@@ -135,6 +145,9 @@ void Hardware::announce() const {
     if (++lines <= kMostLines) log_info("           {} x {}", ranks, name);
   }
   if (lines > kMostLines) log_info("           and {} more", lines - kMostLines);
+  if (machine_.gpu) log_info("           {}", machine_.libraries);
+  if (machine_.memory_of_others > 0)
+    log_info("           other processes hold about {} of a GPU", format_bytes(machine_.memory_of_others));
 }
 
 }  // namespace preftune

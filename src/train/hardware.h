@@ -22,6 +22,9 @@ class Hardware {
   Device& device() const { return *device_; }
   Collectives collectives() const { return collectives_; }
   std::optional<int> gpu() const { return gpu_; }  // Its number, among those that this rank sees.
+  int64_t ranks_on_device() const { return sharers_; }
+  bool checks_gpu() const { return checks_gpu_; }
+  const std::string& cuda_build() const { return cuda_build_; }  // The module's build id.
   // The same on all ranks: the first one's kind of device, and the smallest memory.
   const Machine& machine() const { return machine_; }
   // This rank's share of its device's best rate in the compute type.
@@ -42,6 +45,8 @@ class Hardware {
   std::optional<int> gpu_;
   int64_t sharers_ = 1;  // The ranks on this device.
   std::string why_no_gpu_;
+  std::string cuda_build_;
+  bool checks_gpu_ = false;
   Collectives collectives_ = Collectives::kMpi;
   std::unique_ptr<Device> device_;
   Machine machine_;

@@ -48,7 +48,9 @@ constexpr std::array kCards{
     Card{"A100 40GB",  39.4,  312,  19, 1555, 300, 32, 25},
     Card{"A100",       79.1,  312,  19, 2039, 300, 32, 25},
     Card{"H100 PCIe",  79.1,  756,  51, 2000,  32, 64, 25},
+    Card{"H100 NVL",   93,    835,  60, 3900, 300, 64, 25},
     Card{"H100",       79.1,  989,  67, 3350, 450, 64, 50},
+    Card{"H200 NVL",  139.7,  835,  60, 4800, 450, 64, 25},
     Card{"H200",      139.7,  989,  67, 4800, 450, 64, 50},
     Card{"B200",      178.3, 2250,  75, 8000, 900, 64, 50},
 };
@@ -64,6 +66,14 @@ std::set<std::string> words_of(std::string_view name) {
     if (std::isalnum(static_cast<unsigned char>(letter)) == 0 && !word.empty()) words.insert(std::exchange(word, {}));
   }
   return words;
+}
+
+const Card* card_named(std::string_view name) {
+  const std::set<std::string> words = words_of(name);
+  for (const Card& card : kCards) {
+    if (std::ranges::includes(words, words_of(card.name))) return &card;
+  }
+  return nullptr;
 }
 
 Machine machine_of(const Card& card) {
@@ -84,6 +94,17 @@ int64_t Machine::overhead(int groups) const {
   return kContextBytes + groups * (in_node.bytes_per_second < kSlowestNvlink ? kGroupBytes : kNvlinkGroupBytes);
 }
 
+// Machine::overhead counts each rank's context, of which all but the late part has left the free memory already.
+int64_t usable_gpu_memory(int64_t total, int64_t free, int64_t ranks) {
+  return std::min(total, free + ranks * (kContextBytes - kLateCudaBytes));
+}
+
+double gpu_peak_flops(std::string_view name, DType dtype, double at_highest_clock) {
+  const Card* card = card_named(name);
+  if (card == nullptr) return at_highest_clock;
+  return std::min(at_highest_clock, 1e12 * (dtype == DType::kFp32 ? card->teraflops_fp32 : card->teraflops_16_bits));
+}
+
 Machine cpu_machine() {
   return {.name = "CPU",
           .gpu = false,
@@ -94,11 +115,8 @@ Machine cpu_machine() {
 }
 
 std::optional<Machine> gpu_machine(std::string_view name) {
-  const std::set<std::string> words = words_of(name);
-  for (const Card& card : kCards) {
-    if (std::ranges::includes(words, words_of(card.name))) return machine_of(card);
-  }
-  return std::nullopt;
+  const Card* card = card_named(name);
+  return card == nullptr ? std::nullopt : std::optional(machine_of(*card));
 }
 
 Machine typical_gpu_machine(std::optional<int64_t> memory) {

@@ -14,6 +14,7 @@ class Runtime {
   Runtime(const World& world, const RuntimeSettings& settings) : Runtime(Hardware(world, settings), settings.layout) {}
 
   const World& world() const { return hardware_.world(); }
+  const Hardware& hardware() const { return hardware_; }
   Device& device() const { return hardware_.device(); }
   const Machine& machine() const { return hardware_.machine(); }
   double peak_flops() const { return hardware_.peak_flops(); }

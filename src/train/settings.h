@@ -32,6 +32,7 @@ struct RuntimeSettings {
   LayoutSettings layout;
   std::optional<int64_t> device_memory;  // What one rank may use.
   double collective_timeout = 0;
+  bool checks_gpu = true;
 };
 
 struct LoraSettings {

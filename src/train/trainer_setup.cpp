@@ -2,6 +2,7 @@
 #include "base/error.h"
 #include "text/template_clock.h"
 #include "train/online/online_steps.h"
+#include "train/prepare_device.h"
 #include "train/reference.h"
 #include "train/saving.h"
 #include "train/saving_room.h"
@@ -61,7 +62,7 @@ Trainer::Trainer(Hardware hardware, const TrainSettings& settings)
   const World::Phase phase(world_, "loading the model", "loading");
   Device& device = runtime_.device();
   if (settings.run.profiled_steps > 0) device.meter()->time_operations();
-  reserve_memory(runtime_, plan_);
+  prepare_device(runtime_, plan_);
   planned_bytes_ = world_.all().max(device.pool().reserved_bytes());
   learner_.emplace(runtime_.place(), TrainSettings{.job = settings.job.counting_rows(), .adamw = settings.adamw},
                    Blueprint(source_));

@@ -107,6 +107,7 @@ TEST_F(CudaBackend, DescribesItsGpu) {
   const DeviceInfo& info = gpu->info();
   EXPECT_THAT(info.name, ContainsRegex(R"(\(sm_[0-9]+\), [0-9a-f]{4}:)"));
   EXPECT_THAT(info.identity, ContainsRegex("^GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"));
+  EXPECT_THAT(info.libraries, ContainsRegex(R"(^driver .*, cuBLASLt 1[0-9]\.[0-9]+\.[0-9]+, NCCL 2\.)"));
   EXPECT_FALSE(info.host_memory);
   EXPECT_GT(info.memory_bytes, int64_t{1} << 30);
   EXPECT_EQ(info.runs_bf16, info.name.find("sm_75") == std::string::npos);
@@ -122,8 +123,21 @@ TEST_F(CudaBackend, GoesOnWorkingAfterMemoryRanOut) {
   EXPECT_THAT(values.download(), ElementsAre(0, 2, 4));
 }
 
-TEST_F(CudaBackend, WorksOnPinnedMemoryInPlaceAndInOrder) {
+TEST_F(CudaBackend, CountsItsAllocationsAsNotFree) {
+  const int64_t before = gpu->free_bytes();
+  EXPECT_LT(before, gpu->info().memory_bytes);
+  const DeviceTensor taken(*gpu, DType::kFp32, 1, int64_t{1} << 26);
+  EXPECT_LE(gpu->free_bytes(), before - taken->bytes() / 2);  // A real GPU hands memory out in large pieces.
+}
+
+TEST_F(CudaBackend, TakesEitherRefusalToPinAsALackOfMemory) {
+  if (!is_emulated(*gpu)) GTEST_SKIP() << "a real host that overcommits would try to pin so much";
+  EXPECT_EQ(gpu->allocate_pinned(int64_t{1} << 36), nullptr);
   EXPECT_EQ(gpu->allocate_pinned(int64_t{1} << 44), nullptr);
+  EXPECT_THAT(DeviceTensor(*gpu, counting(2)).download(), ElementsAre(0, 1));
+}
+
+TEST_F(CudaBackend, WorksOnPinnedMemoryInPlaceAndInOrder) {
   constexpr int64_t kBytes = 12 * sizeof(float);
   const std::shared_ptr<void> memory(gpu->allocate_pinned(kBytes), [&](void* p) { gpu->release_pinned(p, kBytes); });
   EXPECT_EQ(reinterpret_cast<uintptr_t>(memory.get()) % 256, 0);

@@ -150,6 +150,22 @@ TEST_F(Nccl, StartedSumsRunBesideAnotherGroupsWork) {
   EXPECT_THAT(activations.download(), Each(total_of_alike));
 }
 
+// The emulator refuses to load a kernel behind an unfinished collective, as that could hang.
+TEST_F(Nccl, AProductThatFirstAccumulatesWaitsForTheCollectivesBeforeIt) {
+  const DeviceTensor factor = mine(8);
+  const DeviceTensor product = mine(64);
+  const DeviceTensor values = mine(5);
+  op::Matmul outer{.out = product->reshaped(8, 8), .a = *factor, .b = *factor, .transpose_a = true};
+  gpu->run(outer);
+  group->start_all_reduce(*values);
+  outer.accumulate = true;
+  gpu->run(outer);
+  group->finish_all();
+  EXPECT_THAT(product.download(), Each(2 * (rank + 1) * (rank + 1)));
+}
+
+TEST_F(Nccl, IsToldWhetherToSumInTheSwitch) { EXPECT_NE(std::getenv("NCCL_NVLS_ENABLE"), nullptr); }
+
 TEST_F(Nccl, ARankMayWaitForItsResultWhileTheOthersAreInMpi) {
   const DeviceTensor values = mine(5);
   group->all_reduce(*values);

@@ -21,6 +21,10 @@ UNPAIRED = CONFORMANCE / "data/unpaired.jsonl"
 PLAIN_TEMPLATE = ROOT / "inputs/plain-chat.jinja"
 BIN = Path(os.environ.get("PREFTUNE_BIN", ROOT / "build/bin")).resolve()
 EMULATED_BIN = BIN.parent / "emulated/bin"
+# With PREFTUNE_TEST_GPUS=N, the tests of the CUDA back end use this host's N GPUs, and not the emulator.
+REAL_GPUS = int(os.environ.get("PREFTUNE_TEST_GPUS", "0"))
+CUDA_BIN = BIN if REAL_GPUS else EMULATED_BIN
+ON_GPUS = {"folder": CUDA_BIN, "device": "cuda"}
 ENVIRONMENT = os.environ | {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -50,6 +54,8 @@ def command(name, layout="1x1", folder=BIN, **options):
     launcher = ["mpirun", "--oversubscribe", "--bind-to", "none", "-np", data * tensor] if data * tensor > 1 else []
     if data * tensor > 1:
         options.setdefault("tensor_parallel_size", tensor)
+    if folder == BIN and options.get("device") == "cuda" and data * tensor > REAL_GPUS > 0:
+        options.setdefault("collectives", "mpi")  # NCCL does not let ranks share a GPU.
     flags = [word for key, value in options.items() if value is not None for word in (f"--{key}", value)]
     return [str(word) for word in (*launcher, folder / "preftune", *name.split(), *flags)]
 

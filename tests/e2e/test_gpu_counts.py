@@ -16,7 +16,7 @@ EXPERTS = {"model_name_or_path": MODELS / "mixtral"}
 def count(folder, **options):
     """For each rank and step, the ranges that ended in it. The step's own comes last."""
     folder.mkdir(exist_ok=True)
-    words = command("train", output_dir=folder / "output", **RECIPE | ON_GPUS | options)
+    words = command("train", output_dir=folder / "output", **RECIPE | ON_GPUS | {"check_gpu": False} | options)
     execute(["env", f"PREFTUNE_EMULATOR_COUNTS={folder}", *words])
     ranks = []
     for file in sorted(folder.glob("*.jsonl")):
@@ -67,3 +67,11 @@ def test_log_probabilities_and_values_come_in_one_wait(tmp_path):
     ((_, step),) = count(tmp_path, **recipe("ppo", max_steps=2, eval_samples=0))
     waits = [line["waits"] for line in step if line["range"].endswith("/head") and "backward" not in line["range"]]
     assert set(waits) == {1}
+
+
+@pytest.mark.parametrize("options", [SHORT | {"layout": "1x2"}, recipe("grpo", global_batch_size=4, eval_samples=0)])
+def test_an_odd_vocabulary_keeps_every_product_aligned_for_tensor_cores(tmp_path, options):
+    """The tiny models have 301 tokens."""
+    for (step,) in count(tmp_path, precision="bf16", max_steps=1, **options):
+        assert step[-1]["launches"] > 100
+        assert step[-1]["unaligned_products"] == 0

@@ -23,12 +23,14 @@ struct OpenRange {
 std::vector<OpenRange> open_ranges;
 
 // Without the instructions, since a kernel may run long after the range that launched it.
-constexpr std::array<std::pair<const char*, int64_t Counts::*>, 10> kReportedCounts{{
+constexpr std::array<std::pair<const char*, int64_t Counts::*>, 12> kReportedCounts{{
     {"launches", &Counts::launches},
     {"graphs", &Counts::graphs},
     {"launches_beside_collectives", &Counts::launches_beside_collectives},
     {"collectives", &Counts::collectives},
+    {"collective_bytes", &Counts::collective_bytes},
     {"heuristic_queries", &Counts::heuristic_queries},
+    {"unaligned_products", &Counts::unaligned_products},
     {"allocations", &Counts::allocations},
     {"waits", &Counts::waits},
     {"pauses", &Counts::pauses},

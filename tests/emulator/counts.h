@@ -11,7 +11,9 @@ struct Counts {
   int64_t graphs = 0;                       // Of those.
   int64_t launches_beside_collectives = 0;  // Those that need not wait for a collective that was started before them.
   int64_t collectives = 0;
+  int64_t collective_bytes = 0;  // Of the larger buffer of each.
   int64_t heuristic_queries = 0;
+  int64_t unaligned_products = 0;  // Those that miss cuBLAS's conditions for the full speed of tensor cores.
   int64_t allocations = 0;
   int64_t waits = 0;   // For all that is queued on a stream, which then runs dry.
   int64_t pauses = 0;  // For earlier work, while later work keeps the stream busy.

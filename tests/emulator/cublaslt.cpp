@@ -16,8 +16,10 @@
 #include "tensor/tensor.h"
 
 struct cublasLtContext {
-  // A kernel for each pair of types, pair of transpositions, set of alignments and way to cut the sum.
-  std::set<std::tuple<preftune::DType, preftune::DType, std::array<bool, 2>, std::array<uint32_t, 4>, int64_t>> loaded;
+  // A kernel for each pair of types, pair of transpositions, set of alignments and way to cut the sum, with and without
+  // reading C.
+  std::set<std::tuple<preftune::DType, preftune::DType, std::array<bool, 2>, std::array<uint32_t, 4>, int64_t, bool>>
+      loaded;
 };
 
 namespace preftune::emulator {
@@ -152,6 +154,19 @@ bool overlap(const Tensor& a, const Tensor& b) {
 
 bool aligned(const void* pointer, uint32_t bytes) { return reinterpret_cast<uintptr_t>(pointer) % bytes == 0; }
 
+// For full speed, each column starts at a multiple of 16 bytes, and is a multiple of 16 bytes long.
+bool suits_tensor_cores(const Tensor& matrix) {
+  return aligned(matrix.data, 16) && (matrix.cols | matrix.stride) * size_of(matrix.dtype) % 16 == 0;
+}
+
+// Of a product's alpha. An unsteady one is right to rounding, and differs from the one before.
+float planted_factor() {
+  static bool odd = false;
+  odd = !odd;
+  if (planted_fault() == Fault::kUnsteadyProduct && odd) return 1 + 0x1p-22F;
+  return planted_fault() == Fault::kProduct ? 2 : 1;
+}
+
 }  // namespace
 }  // namespace preftune::emulator
 
@@ -160,6 +175,8 @@ using namespace preftune::emulator;
 
 cublasStatus_t cublasLtCreate(cublasLtHandle_t* lightHandle) { return create<cublasLtContext>(lightHandle); }
 cublasStatus_t cublasLtDestroy(cublasLtHandle_t lightHandle) { return destroy<cublasLtContext>(lightHandle); }
+
+size_t cublasLtGetVersion() { return CUBLAS_VERSION; }
 
 const char* cublasLtGetStatusString(cublasStatus_t status) {
   return status == CUBLAS_STATUS_SUCCESS ? "success" : "the emulator refused the call";
@@ -241,6 +258,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*lightHandle*/, 
 
   // The library promises no algorithm for any product. Both of its ways to say so are taken now and then.
   *returnAlgoCount = 0;
+  if (planted_fault() == Fault::kNoAlgorithm && product.d.dtype != product.a.dtype) return CUBLAS_STATUS_NOT_SUPPORTED;
   if (product.a.dtype == DType::kBf16 && compute_capability() < 80 && product.description.transposed[0]) {
     return CUBLAS_STATUS_NOT_SUPPORTED;
   }
@@ -300,15 +318,16 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t
       (workspaceSizeInBytes > 0 && !is_device_range(workspace, workspaceSizeInBytes))) {
     return invalid("the workspace must be device memory, as large as was promised and aligned to 256 bytes");
   }
-  const std::tuple kernel{product.a.dtype, product.d.dtype, product.description.transposed, algorithm.alignments,
-                          algorithm.first_terms};
+  const std::tuple kernel{product.a.dtype,      product.d.dtype,       product.description.transposed,
+                          algorithm.alignments, algorithm.first_terms, *static_cast<const float*>(beta) != 0};
   if (!lightHandle->loaded.contains(kernel) && check_blocking_call() != cudaSuccess) {
     return CUBLAS_STATUS_EXECUTION_FAILED;
   }
   lightHandle->loaded.insert(kernel);
+  counts().unaligned_products += std::ranges::all_of(matrices, suits_tensor_cores) ? 0 : 1;
   launch_on(stream, [=, alpha = *static_cast<const float*>(alpha), beta = *static_cast<const float*>(beta)] {
     if (workspaceSizeInBytes > 0) std::memset(workspace, 0xFF, std::min(workspaceSizeInBytes, kSpoiltBytes));
-    multiply(product, planted_fault() == Fault::kProduct ? 2 * alpha : alpha, beta, algorithm.first_terms);
+    multiply(product, planted_factor() * alpha, beta, algorithm.first_terms);
   });
   return CUBLAS_STATUS_SUCCESS;
 }

@@ -13,6 +13,7 @@
 #include "emulator/builtins.h"
 #include "emulator/instructions.h"
 #include "emulator/launch.h"
+#include "emulator/runtime.h"
 #include "emulator/scheduler.h"
 
 namespace preftune::emulator {
@@ -24,6 +25,16 @@ void check_argument(const Argument& argument) {
     expect_device_pointer(argument);
   } else if constexpr (requires { requires std::is_pointer_v<decltype(argument.data)>; }) {
     expect_device_pointer(argument.data);
+  }
+}
+
+// The planted fault in attention: every kernel that takes an AttentionPlan gets scores that are a tenth too large.
+template <class Argument>
+void plant_fault(Argument& argument) {
+  if constexpr (requires { argument.outer_scale *= 1; }) {
+    if (planted_fault() == Fault::kAttention) argument.outer_scale *= 1.1F;
+  } else if constexpr (requires { argument.attention.outer_scale; }) {
+    plant_fault(argument.attention);
   }
 }
 
@@ -41,6 +52,7 @@ cudaError_t launch(void (*kernel)(Params...), dim3 grid, dim3 block, size_t shar
   }
   return [&](Params... params) {
     (emulator::check_argument(params), ...);
+    (emulator::plant_fault(params), ...);
     return emulator::launch_grid(grid, block, shared_bytes, stream, [=] { kernel(params...); });
   }(std::forward<Args>(args)...);
 }

@@ -8,6 +8,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <map>
+#include <string>
 #include <vector>
 
 #include "base/range.h"
@@ -107,7 +108,10 @@ void* allocate_device(size_t bytes) {
   return map(device_allocations, bytes, PROT_NONE);
 }
 
-size_t free_device_bytes() { return kDeviceBytes - device_bytes_in_use; }
+size_t free_device_bytes() {
+  const char* others = std::getenv("PREFTUNE_EMULATOR_TAKEN_MIB");
+  return kDeviceBytes - device_bytes_in_use - (others == nullptr ? 0 : std::stoull(others) << 20);
+}
 
 bool free_device(void* memory) {
   const size_t bytes = unmap(device_allocations, memory);

@@ -6,6 +6,7 @@
 // the same, and a little later reports that the network has failed.
 #include <nccl.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
@@ -182,6 +183,7 @@ struct ncclComm {
 
     ++collectives_started;
     ++counts().collectives;
+    counts().collective_bytes += std::max(input.bytes(), output.bytes());
     const bool fails = has_fault(fmt::format("error={}", collectives_started));
     if (fails) polls_until_error = kPollsUntilError;
     if (fails || has_fault(fmt::format("stall={}", collectives_started))) {

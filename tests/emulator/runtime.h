@@ -49,7 +49,7 @@ int compute_capability();
 int code_capability();
 
 // What PREFTUNE_EMULATOR_FAULT makes go wrong.
-enum class Fault : uint8_t { kNone, kProduct, kHang };
+enum class Fault : uint8_t { kNone, kProduct, kUnsteadyProduct, kNoAlgorithm, kAttention, kHang };
 Fault planted_fault();
 
 // The most shared memory that a block may opt in to on that architecture.

@@ -1,7 +1,9 @@
 // The CUDA runtime's device queries and errors. Each process sees one GPU of its own.
 #include <fmt/format.h>
+#include <mpi.h>
 #include <unistd.h>
 
+#include <array>
 #include <cstdlib>
 #include <cstring>
 #include <string>
@@ -34,6 +36,17 @@ int read_capability(const char* variable, int otherwise) {
   throw InputError("{} is \"{}\". Use 70, 75, 80, 86, 89, 90, 100 or 120.", variable, setting);
 }
 
+// As on a host with several GPUs, a rank meets the same one in every job. One with a planted fault is another GPU.
+std::array<int, 2> gpu_identity() {
+  if (const char* shared = std::getenv("PREFTUNE_EMULATOR_GPU")) return {-1 - std::stoi(shared), 0};
+  int started = 0;
+  int rank = 0;
+  require(
+      MPI_Initialized(&started) == MPI_SUCCESS && (started == 0 || MPI_Comm_rank(MPI_COMM_WORLD, &rank) == MPI_SUCCESS),
+      "MPI tells this process's rank");
+  return {rank, static_cast<int>(planted_fault())};
+}
+
 }  // namespace
 
 void expect_device_chosen() { require(device_chosen, "a thread chooses its GPU before it uses one"); }
@@ -53,8 +66,12 @@ Fault planted_fault() {
     const char* setting = std::getenv("PREFTUNE_EMULATOR_FAULT");
     if (setting == nullptr) return Fault::kNone;
     if (std::strcmp(setting, "product") == 0) return Fault::kProduct;
+    if (std::strcmp(setting, "unsteady") == 0) return Fault::kUnsteadyProduct;
+    if (std::strcmp(setting, "no_algorithm") == 0) return Fault::kNoAlgorithm;
+    if (std::strcmp(setting, "attention") == 0) return Fault::kAttention;
     if (std::strcmp(setting, "hang") == 0) return Fault::kHang;
-    throw InputError("PREFTUNE_EMULATOR_FAULT is \"{}\". Use product or hang.", setting);
+    throw InputError("PREFTUNE_EMULATOR_FAULT is \"{}\". Use product, unsteady, no_algorithm, attention or hang.",
+                     setting);
   }();
   return fault;
 }
@@ -122,9 +139,8 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attr, const void* /*func*/
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* prop, int device) {
   *prop = {};
   fmt::format_to(prop->name, "Emulated GPU");
-  const char* shared = std::getenv("PREFTUNE_EMULATOR_GPU");
-  const int owner = shared == nullptr ? getpid() : -1 - std::stoi(shared);
-  std::memcpy(prop->uuid.bytes, &owner, sizeof owner);
+  const std::array identity = gpu_identity();
+  std::memcpy(prop->uuid.bytes, identity.data(), sizeof identity);
   prop->major = compute_capability() / 10;
   prop->minor = compute_capability() % 10;
   prop->multiProcessorCount = kMultiprocessors;

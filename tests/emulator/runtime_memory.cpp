@@ -24,8 +24,15 @@ cudaError_t cudaFree(void* devPtr) {
   return free_device(devPtr) ? cudaSuccess : refuse("cudaFree takes what cudaMalloc gave");
 }
 
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+  *free = free_device_bytes();
+  *total = kDeviceBytes;
+  return cudaSuccess;
+}
+
 cudaError_t cudaMallocHost(void** ptr, size_t size) {
   if (const cudaError_t status = check_blocking_call(); status != cudaSuccess) return status;
+  if (size >= size_t{512} << 30) return refuse("a driver may call so large a block an invalid value");
   ++counts().allocations;
   *ptr = size == 0 ? nullptr : allocate_pinned(size);
   return size == 0 || *ptr != nullptr ? cudaSuccess : refuse("the host is full", cudaErrorMemoryAllocation);

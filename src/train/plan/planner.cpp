@@ -200,36 +200,25 @@ Plan make_plan(const PlannedJob& job, const Machine& machine) {
 }
 
 Trial plan_to_run(const PlannedJob& job, const Machine& machine, const std::string& recorded) {
+  Plan plan;
   if (const auto pinned = job.settings.job.runtime.layout.with_recorded(recorded)) {
     PlannedJob as_before = job;
     as_before.settings.job.runtime.layout = *pinned;
-    if (const Plan plan = make_plan(as_before, machine); plan.fits) return plan.chosen;
+    plan = make_plan(as_before, machine);
   }
-  const Plan plan = make_plan(job, machine);
-  if (plan.fits) return plan.chosen;
-  throw InputError("the job does not fit: a rank needs at least {} and has {}. It would fit with any one of these: {}.",
-                   format_bytes(plan.chosen.needed()), format_bytes(machine.memory),
-                   fmt::join(remedies(job, machine), "; "));
-}
-
-void reserve_memory(const Runtime& runtime, const Trial& plan) {
-  const Usage& usage = plan.usage;
-  Device& device = runtime.device();
-  runtime.world().together([&] {
-    if (!device.pool().reserve(usage.reserve + plan.spare) && !device.pool().reserve(usage.reserve)) {
-      throw Error("{} has not {} free. If other processes must share it, set device_memory to what they leave.",
-                  device.backend().info().name, format_bytes(usage.reserve));
-    }
-    device.pool().touch(usage.reserve);
-    // Pinning more than there is would not fail, but would call the kernel's out-of-memory killer.
-    const int64_t of_node = usage.pinned * runtime.world().node().size();
-    if (of_node > host_memory_bytes() || !device.pool(Memory::kPinned).reserve(usage.pinned)) {
-      throw InputError(
-          "offload_optimizer must pin {} on this node, which has {}. Ask for more memory, or use more nodes.",
-          format_bytes(of_node), format_bytes(host_memory_bytes()));
-    }
-    device.pool(Memory::kPinned).touch(usage.pinned);
-  });
+  if (!plan.fits) plan = make_plan(job, machine);
+  if (plan.fits) {
+    plan.chosen.job = std::make_shared<const PlannedJob>(job);
+    return plan.chosen;
+  }
+  const std::string others =
+      machine.memory_of_others == 0
+          ? ""
+          : fmt::format(", because other processes hold about {} of a GPU", format_bytes(machine.memory_of_others));
+  throw InputError(
+      "the job does not fit: a rank needs at least {} and has {}{}. It would fit with any one of these: {}.",
+      format_bytes(plan.chosen.needed()), format_bytes(machine.memory), others,
+      fmt::join(remedies(job, machine), "; "));
 }
 
 }  // namespace preftune

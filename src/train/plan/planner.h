@@ -1,6 +1,7 @@
 // Finds the fastest layout that fits, by rehearsing the job on each that the settings allow.
 #pragma once
 
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -14,7 +15,8 @@ struct Trial {
   int64_t positions = 0;  // In the rotary table.
   int64_t overhead = 0;   // Outside the pool. On a CPU, that is what is offloaded.
 
-  int64_t spare = 0;  // Reserved too, if the device has it.
+  int64_t spare = 0;                      // Reserved too, if the device has it.
+  std::shared_ptr<const PlannedJob> job;  // Only from plan_to_run().
 
   int64_t needed() const { return usage.reserve + overhead; }
 };
@@ -34,8 +36,5 @@ bool can_fit(const PlannedJob& job, const Machine& machine);
 // For a job that is about to run. Throws an InputError with the remedies if it does not fit. `recorded` is a resumed
 // run's layout, which is kept if it can be.
 Trial plan_to_run(const PlannedJob& job, const Machine& machine, const std::string& recorded = "");
-
-// Collective. Takes all the memory that the job will need.
-void reserve_memory(const Runtime& runtime, const Trial& plan);
 
 }  // namespace preftune

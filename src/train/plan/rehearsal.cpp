@@ -1,6 +1,7 @@
 #include "train/plan/rehearsal.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "generate/generator.h"
 #include "train/online/online_steps.h"
@@ -89,10 +90,11 @@ struct Rehearsal::Rows {
   int64_t tokens_of_rank;
 };
 
-Rehearsal::Rehearsal(const PlannedJob& job, const Machine& machine, const Layout& layout, int tensor_rank)
+Rehearsal::Rehearsal(const PlannedJob& job, const Machine& machine, const Layout& layout, int tensor_rank,
+                     OperationObserver observer)
     : job_(job),
       layout_(layout),
-      device_(std::make_unique<ShapeBackend>(machine.rates), job.precision),
+      device_(std::make_unique<ShapeBackend>(machine.rates, std::move(observer)), job.precision),
       mesh_(machine.ranks, layout.mesh(), tensor_rank,
             [&](int size, int stride) {
               const bool in_node = size * stride <= machine.ranks_per_node;
@@ -238,6 +240,7 @@ Usage Rehearsal::usage_with(const Cost& step) {
   usage.peak = pool.peak_bytes();
   usage.reserve = pool.reach_bytes() + room_for_gaps(pool.reach_bytes() - pool.live_bytes());
   usage.pinned = device_.pool(Memory::kPinned).reach_bytes();
+  usage.largest_collective = backend().largest_collective_bytes();
   usage.step_seconds = step.seconds;
   usage.tensor_traffic = step.tensor;
   usage.data_traffic = step.data;

@@ -35,7 +35,8 @@ struct Usage {
   int64_t peak = 0;     // Of live bytes.
   int64_t reserve = 0;  // With the gaps between them.
   int64_t pinned = 0;
-  int64_t snapshot = 0;  // In host memory, if the job saves in the background.
+  int64_t snapshot = 0;            // In host memory, if the job saves in the background.
+  int64_t largest_collective = 0;  // In bytes.
   double step_seconds = 0;
   double tensor_traffic = 0;  // Bytes that it sends in a step.
   double data_traffic = 0;
@@ -44,7 +45,8 @@ struct Usage {
 class Rehearsal {
  public:
   // Builds all that stays on the device.
-  Rehearsal(const PlannedJob& job, const Machine& machine, const Layout& layout, int tensor_rank);
+  Rehearsal(const PlannedJob& job, const Machine& machine, const Layout& layout, int tensor_rank,
+            OperationObserver observer = {});
 
   int64_t resting_bytes() { return device_.pool().live_bytes(); }
 

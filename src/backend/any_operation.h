@@ -1,0 +1,26 @@
+// Any one of the operations, for code that treats them all alike.
+#pragma once
+
+#include <functional>
+#include <variant>
+
+#include "backend/expert_operations.h"
+#include "backend/moment_operations.h"
+#include "backend/operations.h"
+#include "backend/sampling_operations.h"
+
+namespace preftune {
+
+using Operation =
+    std::variant<op::Zero, op::Copy, op::Scale, op::RowDots, op::Dropout, op::Dequantize, op::Matmul, op::AddBias,
+                 op::SumRows, op::GatherRows, op::ScatterAddRows, op::NormForward, op::NormBackward,
+                 op::GroupNormForward, op::GroupNormBackward, op::Rotary, op::ActivationForward, op::ActivationBackward,
+                 op::AttentionForward, op::AttentionBackward, op::LogitStatistics, op::LogitGradient, op::SumSquares,
+                 op::AdamW, op::MomentScales, op::AdamW8, op::LogitDraw, op::LogitTally, op::QuantisedMatmul, op::Route,
+                 op::RouteBackward, op::SumSlots, op::RouterUsage, op::GroupedMatmul, op::GroupedGradient,
+                 op::GroupedDropout>;
+
+// The operation's tensors and spans last only as long as the call.
+using OperationObserver = std::function<void(const Operation&)>;
+
+}  // namespace preftune
