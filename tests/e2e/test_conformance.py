@@ -1,46 +1,37 @@
-"""Each step and the final weights against TRL's, on the CPU and through the emulated CUDA module."""
+"""Each step and the final weights against TRL's, in fp32, on the CPU and through the CUDA sources.
 
+test_gradients.py holds 16 bits against fp32.
+"""
+
+import math
 import sys
 from itertools import product
 
 import pytest
 
-from harness import BIN, CONFORMANCE, EMULATED_BIN, execute
+from harness import BIN, CONFORMANCE, CUDA_BIN, REAL_GPUS, execute
 
 LLAMA = ["orpo-llama", "dpo-llama"]
 OTHERS = sorted({case.stem for case in CONFORMANCE.glob("cases/*.yaml")} - set(LLAMA))
 STAGES, RECOMPUTE = range(4), ["none", "selective", "full"]
-PRECISIONS = pytest.mark.parametrize("precision", ["fp32", "bf16"])
 
 
 def slow(layout):
     return pytest.param(layout, marks=pytest.mark.slow)
 
 
-def check(case, layout, precision, device, *more, flags=()):
-    folder = EMULATED_BIN if device == "cuda" else BIN
-    words = [
-        case,
-        "--bin",
-        folder,
-        "--layout",
-        layout,
-        "--precision",
-        precision,
-        *more,
-        "--",
-        "--device",
-        device,
-        *flags,
-    ]
+def check(case, layout, device, *more, flags=()):
+    folder = CUDA_BIN if device == "cuda" else BIN
+    if device == "cuda" and math.prod(map(int, layout.split("x"))) > REAL_GPUS > 0:
+        flags = (*flags, "--collectives", "mpi")
+    words = [case, "--bin", folder, "--layout", layout, *more, "--", "--device", device, *flags]
     assert execute([sys.executable, CONFORMANCE / "check", *words]).stdout.endswith("1 passed, 0 failed\n")
 
 
-@PRECISIONS
 @pytest.mark.parametrize("case", LLAMA)
 @pytest.mark.parametrize("layout", ["1x1", "2x1", "1x2", "2x2", "1x4", "3x2"])
-def test_llama_matches_trl_and_resumes_on_another_layout(case, precision, layout):
-    check(case, layout, precision, "cpu", "--resume", "3x1")
+def test_llama_matches_trl_and_resumes_on_another_layout(case, layout):
+    check(case, layout, "cpu", "--resume", "3x1")
 
 
 def leaner(stage, recompute):
@@ -56,22 +47,7 @@ def in_turn(case):
 @pytest.mark.parametrize("case", OTHERS)
 @pytest.mark.parametrize("layout", [slow("1x1"), slow("3x1"), "2x2"])
 def test_the_other_cases_match_trl_and_resume(case, layout):
-    check(case, layout, "fp32", "cpu", "--resume", "1x3", flags=in_turn(case))
-
-
-# The last step of a case is a single row. In these two it is so sensitive that bf16 exceeds the limit by chance, in
-# PyTorch too: through near-ties between experts (docs/models.md), and through a gradient that is the small difference
-# of two large numbers (docs/objectives.md). test_adapters.py has the first one's training without that discontinuity.
-LEFT_TO_CHANCE = ["lora-dpo-mixtral", "dpo-llama-ipo"]
-
-
-@pytest.mark.parametrize(
-    ("case", "precision"),
-    [(case, "fp16") for case in LLAMA + OTHERS] + [(case, "bf16") for case in OTHERS if case not in LEFT_TO_CHANCE],
-)
-@pytest.mark.parametrize("layout", ["2x1", slow("2x2")])
-def test_every_case_matches_trl_in_16_bits(case, precision, layout):
-    check(case, layout, precision, "cpu")
+    check(case, layout, "cpu", "--resume", "1x3", flags=in_turn(case))
 
 
 @pytest.mark.slow
@@ -79,24 +55,17 @@ def test_every_case_matches_trl_in_16_bits(case, precision, layout):
 @pytest.mark.parametrize("layout", ["2x1", "2x2"])
 @pytest.mark.parametrize(("stage", "recompute"), list(product(STAGES, RECOMPUTE)))
 def test_every_case_matches_trl_with_every_stage_and_recomputation(case, layout, stage, recompute):
-    check(case, layout, "fp32", "cpu", flags=leaner(stage, recompute))
+    check(case, layout, "cpu", flags=leaner(stage, recompute))
 
 
 @pytest.mark.parametrize(
-    ("case", "precision", "layout", "flags"),
-    [
-        ("orpo-llama", "fp32", "1x1", ()),
-        ("dpo-llama", "bf16", "1x1", ()),
-        ("orpo-llama", "fp16", "2x2", leaner(3, "full")),
-        ("orpo-llama", "bf16", "2x2", leaner(1, "selective")),
-        ("dpo-llama", "fp32", "2x2", leaner(2, "none")),
-    ],
+    ("case", "layout", "flags"), [("orpo-llama", "1x1", ()), ("dpo-llama", "2x2", leaner(2, "none"))]
 )
-def test_llama_matches_trl_through_the_cuda_sources(case, precision, layout, flags):
-    check(case, layout, precision, "cuda", flags=flags)
+def test_llama_matches_trl_through_the_cuda_sources(case, layout, flags):
+    check(case, layout, "cuda", flags=flags)
 
 
 @pytest.mark.parametrize("case", OTHERS)
 @pytest.mark.parametrize("layout", [slow("1x1"), "1x2", slow("2x1")])
 def test_the_other_cases_match_trl_through_the_cuda_sources(case, layout):
-    check(case, layout, "fp32", "cuda", flags=in_turn(case))
+    check(case, layout, "cuda", flags=in_turn(case))

@@ -1,0 +1,84 @@
+"""Writes gradient_errors.json: for each case and 16-bit type, PyTorch's relative error in each first gradient.
+
+That is TRL's trainer with eager attention on a CPU, in mixed precision as accelerate runs it: fp32 weights, the model's
+forward pass under autocast, and for fp16 a scaled loss. It needs what tests/conformance/make_cases.py needs.
+Given the names of cases, it measures only those.
+"""
+
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import peft
+import torch
+import transformers
+import trl
+import yaml
+from accelerate.utils import convert_outputs_to_fp32
+
+from gradients import CASES, PYTORCH_ERRORS, Case, relative_errors
+from harness import CONFORMANCE
+
+sys.path.insert(0, str(CONFORMANCE))
+import make_cases
+
+TRAINERS = dict(make_cases.TRAINERS)
+TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def in_mixed_precision(trainer_class, dtype, loss_scale):
+    class Trainer(trainer_class):
+        def __init__(self, **arguments):
+            super().__init__(**arguments)
+            for model in filter(None, [self.model, getattr(self, "ref_model", None)]):
+                model.forward = convert_outputs_to_fp32(torch.autocast("cpu", dtype)(model.forward))
+            self.accelerator.backward = self.backward
+
+        def backward(self, loss, **_):
+            (loss * loss_scale).backward()
+            for weight in self.model.parameters():
+                if weight.grad is not None:
+                    weight.grad /= loss_scale
+
+    return Trainer
+
+
+def gradient(case, dtype=None, loss_scale=1):
+    recipe = yaml.safe_load(case.recipe.read_text()) | case.changes
+    trainer, config = TRAINERS[recipe["objective"]]
+    make_cases.TRAINERS[recipe["objective"]] = (
+        in_mixed_precision(trainer, dtype, loss_scale) if dtype else trainer,
+        config,
+    )
+    with tempfile.TemporaryDirectory() as output:
+        make_cases.train(CONFORMANCE, recipe, output)
+        return case.gradient_in(Path(output))
+
+
+def errors_in(case, dtype, exact):
+    """fp16's loss scale is the largest that does not overflow, as GradScaler would find it."""
+    for loss_scale in [2**power for power in range(16, -1, -2)] if dtype == torch.float16 else [1]:
+        errors = relative_errors(gradient(case, dtype, loss_scale), exact)
+        if all(error < 1e3 for error in errors.values()):
+            return {name: float(f"{error:.3g}") for name, error in errors.items()}
+    raise OverflowError(case.recipe)
+
+
+def main():
+    transformers.logging.set_verbosity_error()
+    os.chdir(CONFORMANCE)  # An adapter names its base from there.
+    errors = json.loads(PYTORCH_ERRORS.read_text())["errors"] if sys.argv[1:] else {}
+    for name in sys.argv[1:] or CASES:
+        with tempfile.TemporaryDirectory() as scratch:
+            case = Case(name, Path(scratch))
+            exact = gradient(case)
+            errors[name] = {key: errors_in(case, dtype, exact) for key, dtype in TYPES.items()}
+        print(name, {key: max(each.values()) for key, each in errors[name].items()}, flush=True)
+    made_with = {module.__name__: module.__version__ for module in (torch, transformers, trl, peft)}
+    PYTORCH_ERRORS.write_text(json.dumps({"made_with": made_with, "errors": errors}, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
