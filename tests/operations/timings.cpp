@@ -227,6 +227,10 @@ std::vector<Timing> timing_cases(ModelSize size, DType dtype) {
     add_product(fmt::format("{}_input_gradient", name), {rows, in, out});
     add_product(fmt::format("{}_weight_gradient", name), {out, in, rows, true, false, true, true});
   }
+  // On a GPU this takes the algorithm that was chosen for half as many tokens again, where PyTorch asks for its own.
+  const int64_t uneven = tokens / 2 + 3;
+  add_product("qkv_forward_uneven", {uneven, q + 2 * kv, model.hidden, false, true});
+  add_product("qkv_weight_gradient_uneven", {q + 2 * kv, model.hidden, uneven, true, false, true, true});
   // An adapter on the up projection: x A^T, then that times B^T, and the gradients of both products. The operands
   // are strided, as the columns of a fused projection are.
   for (const int64_t rank : {8, 16, 64}) {

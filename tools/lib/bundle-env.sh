@@ -3,16 +3,18 @@
 preftune_bundle=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 export OPAL_PREFIX=$preftune_bundle/runtime PMIX_PREFIX=$preftune_bundle/runtime PRTE_PREFIX=$preftune_bundle/runtime
 export PATH=$preftune_bundle/build/bin:$preftune_bundle/runtime/bin:$PATH
-export LD_LIBRARY_PATH=$preftune_bundle/runtime/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 
-# cuBLASLt and NCCL may be in a toolkit that the loader does not know, or come only with PyTorch.
+# cuBLASLt and NCCL may come only with PyTorch, or be in a toolkit that the loader does not know. PyTorch's come first,
+# because it must not meet another cuBLASLt than its own.
 while read -r preftune_folder; do
   for preftune_library in "$preftune_folder"/{lib64,nvidia/*/lib}/lib{cublasLt,nccl}.so.*; do
-    if [[ -f $preftune_library ]]; then LD_LIBRARY_PATH+=:${preftune_library%/*}; fi
+    if [[ -f $preftune_library && :${LD_LIBRARY_PATH:-}: != *":${preftune_library%/*}:"* ]]; then
+      export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}${preftune_library%/*}
+    fi
   done
 done < <(
+  "${PREFTUNE_PYTHON:-python3}" -c 'import sys; print(*sys.path, sep="\n")' 2>/dev/null || true
   echo "${CUDA_HOME:-/usr/local/cuda}"
-  python3 -c 'import sys; print(*sys.path, sep="\n")' 2>/dev/null
 )
 
 # A bundle runs on one host, which may have no network at all.
