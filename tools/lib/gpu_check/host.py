@@ -46,8 +46,8 @@ class Host:
         if not self.module.exists() or not (ROOT / "build/env.sh").exists():
             sys.exit(f"{self.module} is missing: run tools/setup --tests")
 
-        # The build environment's own python3 has no PyTorch, so the caller's is looked up first. A link is not followed,
-        # because a virtual environment's interpreter is one.
+        # The build environment's own python3 has no PyTorch, so the caller's is looked up first. A link is not
+        # followed, because a virtual environment's interpreter is one.
         self.python = str(Path(shutil.which(arguments.python) or arguments.python).absolute())
         os.environ["PREFTUNE_PYTHON"] = self.python
         variables = output_of(built("env", "-0")).split("\0")

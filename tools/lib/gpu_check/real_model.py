@@ -14,7 +14,8 @@ load = transformers.AutoModelForCausalLM.from_pretrained
 (merged, problems), (written, _) = (load(folder, output_loading_info=True) for folder in sys.argv[1:])
 assert not any(problems.values()), problems
 torch.testing.assert_close(merged.state_dict(), written.state_dict(), rtol=0, atol=0)
-ids = transformers.AutoTokenizer.from_pretrained(sys.argv[1])("The capital of France is Paris.", return_tensors="pt").input_ids
+tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
+ids = tokenizer("The capital of France is Paris.", return_tensors="pt").input_ids
 loss = merged(ids, labels=ids).loss.item()
 assert loss < 0.7 * torch.tensor(merged.config.vocab_size).log(), f"its loss of {loss} is near that of a guess"
 print(f"transformers {transformers.__version__} loads it, with a loss of {loss:.2f} on a sentence")
@@ -57,8 +58,8 @@ def main_job(checker: Checker) -> None:
         try:
             compare_runs(resumed, on_gpu, exactly=True)
             checker.record("ok", "the resumed run ends on the same bits")
-        except CheckError as error:
-            checker.record("FAILED", f"the resumed run differs: {error}")
+        except CheckError as difference:
+            checker.record("FAILED", f"the resumed run differs: {difference}")
         merge = [host.bin / "preftune-merge", resumed / f"checkpoint-{steps}", merged, "--save_dtype", "fp32"]
         name = "the merged model in transformers"
         if checker.check("its merge", merge) and checker.python_has(name, "transformers"):

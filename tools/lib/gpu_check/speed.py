@@ -98,9 +98,8 @@ def profile_ours(checker: Checker, work: Workload) -> None:
     total = sum(row[0] for row in rows)
     checker.write(f"{'operation':28}{'ms':>10}{'share':>8}{'calls':>9}{'TFLOP/s':>9}{'GB/s':>8}")
     for seconds, operation, calls, flops, moved in sorted(rows, reverse=True):
-        checker.write(
-            f"{operation:28}{seconds * 1e3:10.1f}{seconds / total:8.1%}{calls:9.0f}{flops / 1e12:9.1f}{moved / 1e9:8.0f}"
-        )
+        rates = f"{flops / 1e12:9.1f}{moved / 1e9:8.0f}"
+        checker.write(f"{operation:28}{seconds * 1e3:10.1f}{seconds / total:8.1%}{calls:9.0f}{rates}")
     checker.note(", ".join(f"{row[1]} {row[0] / total:.0%}" for row in sorted(rows, reverse=True)[:5]))
 
 
