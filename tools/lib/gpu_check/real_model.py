@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lib.gpu_check.checker import Checker
 from lib.programs import write_recipe
-from lib.runs import CheckError, compare_runs
+from lib.runs import CheckError, compare_weights, expect
 
 MOST_LOSS_ERROR = 0.02
 # Its arguments are the merged model and the one that the job wrote.
@@ -56,7 +56,8 @@ def main_job(checker: Checker) -> None:
     middle = on_gpu / f"checkpoint-{steps // 2}"
     if train(f"the same from {middle.name}", resumed, device="cuda", resume_from_checkpoint=str(middle)):
         try:
-            compare_runs(resumed, on_gpu, exactly=True)
+            expect(losses_in(resumed) == losses_in(on_gpu)[steps // 2 :], "it has other losses")
+            compare_weights(resumed, on_gpu, exactly=True)
             checker.record("ok", "the resumed run ends on the same bits")
         except CheckError as difference:
             checker.record("FAILED", f"the resumed run differs: {difference}")
