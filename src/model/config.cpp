@@ -54,6 +54,9 @@ std::vector<int> read_windows(const Fields& fields, const Family& family, int la
   if (listed && (!fields.raw("layer_types").is_array() || std::ssize(fields.raw("layer_types")) < layers)) {
     fields.refuse("layer_types", "a list with an entry for each layer");
   }
+  const auto is_known = [](const Json& type) { return type == "sliding_attention" || type == "full_attention"; };
+  if (listed && !std::ranges::all_of(fields.raw("layer_types"), is_known))
+    fields.refuse("layer_types", "a list of sliding_attention and full_attention");
   const bool from_first = !upper || (fields.has("max_window_layers") && fields.raw("max_window_layers") == 0);
   const int first = from_first ? 0 : fields.get<int>("max_window_layers", 28);
   for (int layer = 0; layer < layers; ++layer) {
@@ -241,6 +244,10 @@ ModelConfig parse_model_config(const std::string& text, const std::string& origi
 
   const Family& family = find_family(fields, origin);
   ModelConfig config = family.defaults;
+  if (fields.has("transformers_weights") && fields.raw("transformers_weights") != "model.safetensors" &&
+      fields.raw("transformers_weights") != "model.safetensors.index.json") {
+    fields.refuse("transformers_weights", "absent, with the weights under their usual name, model.safetensors");
+  }
   config.quantised = read_quantisation(fields);
   config.vocabulary = fields.get<int64_t>("vocab_size");
   config.hidden = fields.get<int64_t>("hidden_size");

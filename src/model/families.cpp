@@ -38,7 +38,7 @@ Family mistral() {
   Family family = like_llama("mistral");
   family.defaults.attention.kv_heads = 8;
   family.attention_bias_key = nullptr;
-  family.windows = Windows::kAll;
+  family.windows = Windows::kAllUnlessListed;  // With layer_types, transformers loads it as Ministral.
   return family;
 }
 
@@ -50,6 +50,7 @@ Family mixtral() {
   model.rotary.theta = 1e6;
   model.mlp = {.gate = "w1", .up = "w3", .down = "w2"};
   model.experts = {.count = 8, .picks = 2, .router = "block_sparse_moe.gate", .prefix = "block_sparse_moe.experts."};
+  family.windows = Windows::kAll;
   family.window = 0;
   return family;
 }

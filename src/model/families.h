@@ -15,7 +15,8 @@ namespace preftune {
 // Which layers have a sliding window, unless `layer_types` says.
 enum class Windows : uint8_t {
   kNone,
-  kAll,
+  kAll,  // Whatever `layer_types` says.
+  kAllUnlessListed,
   kEvenLayers,
   kUpperLayers,  // From `max_window_layers` on, if `use_sliding_window`.
 };
