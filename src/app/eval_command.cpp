@@ -25,6 +25,36 @@ Metrics evaluate_samples(const World& world, Rollouts& rollouts, Dataset& prompt
   return as_evaluation(rollout_metrics(batch_of(sampled)));
 }
 
+// An adapter's base is its reference, unless its run had another one, or began with an adapter that it trained further.
+void check_has_reference(const ModelSource& source, const std::string& objective) {
+  const RunIdentity& origin = source.adapter_origin;
+  if (source.loaded_adapter && origin.text(kReferenceModel).empty() &&
+      origin.text(std::string(kReferenceModel) + kSampleOf).empty() &&
+      origin.text(std::string(kBaseModel) + kAdapterOf).empty()) {
+    return;
+  }
+  throw InputError(
+      "{} compares a model with its reference, and none is named. Set ref_model_name_or_path to the reference that "
+      "training used, which by default is the model that it started from.",
+      objective);
+}
+
+class WithoutAdapter final : public TensorSource {
+ public:
+  explicit WithoutAdapter(StartingWeights& weights) : weights_(weights) {}
+  void read(const TensorInfo& tensor, const Box& box, const Tensor& to) override {
+    weights_.read_without_adapter(tensor, box, to);
+  }
+
+ private:
+  StartingWeights& weights_;
+};
+
+void reload(const World& world, LoadedModel& model, TensorSource& weights) {
+  world.together([&] { model.parameters.load_frozen(weights); });
+  model.parameters.share_values();
+}
+
 }  // namespace
 
 void run_eval(const World& world, const Options& options) {
@@ -42,6 +72,8 @@ void run_eval(const World& world, const Options& options) {
   Hardware hardware(world, settings.runtime);
   const ModelSource source = open_model(world, settings.model);
   const std::optional<ModelSource> reference = open_reference(world, settings, source);
+  if (!settings.online && objective->needs_reference() && !reference)
+    world.together([&] { check_has_reference(source, settings.objective.name); });
   const std::optional<ModelSource> reward_model = open_reward_model(world, settings);
   StoredRows rows =
       load_dataset(world, source, settings.data, settings.data.has_held_out() ? Part::kHeldOut : Part::kTraining);
@@ -70,10 +102,10 @@ void run_eval(const World& world, const Options& options) {
     metrics = evaluate_samples(world, rollouts, dataset);
   } else {
     if (objective->needs_reference()) {
-      if (!reference) {
-        log_warning("the model is its own reference, so all rewards are 0. Name another with ref_model_name_or_path.");
-      }
+      WithoutAdapter base(*source.weights);
+      if (!reference) reload(world, model, base);
       score_reference(runtime, settings, reference, model, unscored(in_batches(rows, rows.size())), nullptr);
+      if (!reference) reload(world, model, *source.weights);
     }
     Dataset dataset = rows.take_all();
     metrics = BatchRunner(runtime.place(), settings, model).evaluate(*objective, batch_of(dataset.rows));

@@ -7,6 +7,7 @@
 #include "base/output.h"
 #include "base/paths.h"
 #include "io/adapter.h"
+#include "io/folder_lock.h"
 #include "io/merge.h"
 #include "io/merge_lora.h"
 #include "io/model_weights.h"
@@ -32,21 +33,40 @@ void refuse_options_without_effect(const Options& options, bool has_out) {
   }
 }
 
-void refuse_to_overwrite(const Options& options, const fs::path& out) {
-  if (holds_model_weights(out) && !options.boolean("overwrite_output_dir")) {
-    throw InputError("{} already holds a model. Choose another folder, or add --overwrite_output_dir.", out.string());
+// Keeps other merges and runs out of the folder, from before it is looked at until the model is whole.
+class MergeTarget {
+ public:
+  MergeTarget(const Options& options, const fs::path& out, const std::vector<MergeInput>& inputs) {
+    check_spares(inputs, out);
+    lock_.emplace(out);
+    if (holds_model_weights(out) && !options.boolean("overwrite_output_dir")) {
+      throw InputError("{} already holds a model. Choose another folder, or add --overwrite_output_dir.", out.string());
+    }
   }
+
+ private:
+  std::optional<FolderLock> lock_;
+};
+
+ModelConfig config_in(const fs::path& folder) {
+  return parse_model_config(read_config_file(folder), (folder / kConfigFile).string());
 }
 
-std::string fingerprint_of(const fs::path& folder) {
-  const ModelConfig config = parse_model_config(read_config_file(folder), (folder / kConfigFile).string());
-  return StartingWeights(std::make_unique<ModelWeights>(folder), config, nullptr, 0).base_fingerprint();
+std::string sample_of(const fs::path& folder) {
+  return StartingWeights(std::make_unique<ModelWeights>(folder), config_in(folder), nullptr, 0).sample_fingerprint();
+}
+
+std::vector<std::string> quantised_in(const fs::path& folder) {
+  std::vector<std::string> names = config_in(folder).linear_modules();
+  for (std::string& name : names) name += ".weight";
+  return names;
 }
 
 LoraMergeSettings lora_merge_settings(const Options& options) {
   LoraMergeSettings settings{.base_model = options.text("model_name_or_path"),
                              .dtype = dtype_unless_auto(options, "save_dtype"),
-                             .fingerprint_of = fingerprint_of,
+                             .sample_of = sample_of,
+                             .quantised_in = quantised_in,
                              .outline_of = family_outline};
   if (options.text("merge_base") == "quantized") settings.base = MergeBase::kQuantised;
   if (options.text("merge_base") == "original") settings.base = MergeBase::kOriginal;
@@ -58,7 +78,7 @@ void merge_from_adapter(const Options& options, const std::vector<std::string>& 
   if (!options.boolean("merge_lora")) {
     throw InputError("{}: is an adapter already. Add --merge_lora to merge it into its base model.", paths[0]);
   }
-  refuse_to_overwrite(options, paths[1]);
+  const MergeTarget target(options, paths[1], {{paths[0], "the adapter"}});
   merge_lora_folder(paths[0], paths[1], lora_merge_settings(options));
   log_info("the merged model is in {}", paths[1]);
 }
@@ -70,13 +90,12 @@ void merge_from_checkpoint(const Options& options, const std::vector<std::string
     log_info("{}: every checksum holds", paths[0]);
   }
   if (paths.size() == 1) return;
-  refuse_to_overwrite(options, paths[1]);
+  const MergeTarget target(options, paths[1], inputs_of(checkpoint));
   const bool into_base = options.boolean("merge_lora");
   if (into_base) {
     merge_lora_checkpoint(checkpoint, paths[1], lora_merge_settings(options));
   } else {
-    const DType dtype = dtype_unless_auto(options, "save_dtype").value_or(checkpoint.state().save_dtype);
-    merge_checkpoint(checkpoint, paths[1], dtype);
+    merge_checkpoint(checkpoint, paths[1], dtype_unless_auto(options, "save_dtype"));
   }
   log_info("the {} of step {} is in {}", holds_adapter(checkpoint) && !into_base ? "adapter" : "model",
            checkpoint.state().step, paths[1]);

@@ -52,7 +52,7 @@ void run_plan(const World& world, const Options& options) {
   const ModelSource model = open_model(world, settings.job.model, ModelParts::kConfig);
   std::optional<Blueprint> reference;
   if (!settings.job.reference_name_or_path.empty()) {
-    reference.emplace(open_model(world, settings.job.reference_model(), ModelParts::kConfig));
+    reference.emplace(open_model(world, model.reference_settings(settings.job), ModelParts::kConfig));
   }
   const std::optional<ModelSource> reward_model = open_reward_model(world, settings.job, ModelParts::kConfig);
   world.on_first_rank([&] {

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/words.h"
+#include "train/dtype_choice.h"
 
 namespace preftune {
 namespace {
@@ -14,6 +15,13 @@ constexpr size_t kRunnersUpShown = 4;
 
 // All that is not kept from step to step, gathered weights and the key-value cache included.
 int64_t activations_of(const Usage& usage) { return usage.peak - usage.state.total(); }
+
+// A checkpoint holds the master weights and two moments, all in fp32.
+int64_t checkpoint_bytes_of(const Usage& usage) { return usage.trained_parameters * 3 * size_of(DType::kFp32); }
+
+int64_t model_bytes_of(const Usage& usage, const RunSettings& run) {
+  return run.saves_final_model ? usage.trained_parameters * size_of(widest_save_dtype(run)) : 0;
+}
 
 Json json_of(const Trial& trial) {
   const Layout& layout = trial.layout;
@@ -59,6 +67,8 @@ std::string PlanReport::json() const {
               {"precision", name_of(job.precision)},
               {"device_memory", machine.memory}};
   report.update(json_of(plan.chosen));
+  report["disk_bytes"] = {{"checkpoint", checkpoint_bytes_of(plan.chosen.usage)},
+                          {"model", model_bytes_of(plan.chosen.usage, job.settings.run)}};
   report["runners_up"] = Json::array();
   for (const Trial& trial : plan.runners_up) report["runners_up"].push_back(json_of(trial));
   report["remedies"] = remedies;
@@ -96,6 +106,13 @@ std::string PlanReport::text() const {
     text += fmt::format("\nTo save in the background, a node needs {} more of host memory.",
                         format_bytes(usage.snapshot * std::min(machine.ranks, machine.ranks_per_node)));
   }
+  const RunSettings& run = job.settings.run;
+  text += fmt::format("\nOn the disk, a checkpoint takes {}", format_bytes(checkpoint_bytes_of(usage)));
+  if (run.saves_final_model) {
+    text += fmt::format(", and the {} {} in {}", job.model.tuning.lora ? "adapter" : "model",
+                        format_bytes(model_bytes_of(usage, run)), name_of(widest_save_dtype(run)));
+  }
+  text += ".";
   text += fmt::format(
       "\nIn a step it sends {} in its tensor group and {} to other data ranks.\nA step takes about {:.3g} s, by the "
       "data sheet.",

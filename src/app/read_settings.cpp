@@ -168,6 +168,10 @@ ModelSettings model_settings(const Options& options) {
   if (options.boolean("bnb_4bit_use_double_quant") && !options.boolean("load_in_4bit")) {
     options.refuse("bnb_4bit_use_double_quant", "but nothing is quantised. Set load_in_4bit too.");
   }
+  std::set<std::string> given_4bit_keys;
+  for (const char* name : {"load_in_4bit", "bnb_4bit_use_double_quant"}) {
+    if (options.given(name)) given_4bit_keys.insert(name);
+  }
   return {.name_or_path = options.required("model_name_or_path"),
           .revision = options.text("model_revision"),
           .tokenizer_name_or_path = options.text("tokenizer_name_or_path"),
@@ -178,6 +182,7 @@ ModelSettings model_settings(const Options& options) {
           .lora = lora_settings(options),
           .load_in_4bit = options.boolean("load_in_4bit"),
           .double_quantised = options.boolean("bnb_4bit_use_double_quant"),
+          .given_4bit_keys = given_4bit_keys,
           .training = (options.command() & (kTrain | kData | kPlan)) != 0,
           .dropout = !options.boolean("disable_dropout"),
           .dropout_was_asked = options.changed("disable_dropout") && !options.boolean("disable_dropout"),

@@ -1,11 +1,10 @@
 #include "app/run_options.h"
 
-#include <fmt/format.h>
-
+#include <algorithm>
 #include <array>
-#include <cstdlib>
 
 #include "app/read_settings.h"
+#include "base/secrets.h"
 
 namespace preftune {
 namespace {
@@ -16,12 +15,12 @@ using enum ValueKind;
 constexpr auto kOutput = std::to_array<Option>({
     {"output_dir", kText, "trainer_output", kRecipe, "Where the model, the checkpoints and the metrics go."},
     {"overwrite_output_dir", kBoolean, "false", kRecipe | kMerge,
-     "Replace the model and the checkpoints of an earlier run."},
+     "Replace an earlier run or model of preftune's, once the new one has saved. Other files are never removed."},
     {"resume_from_checkpoint", kText, "", kRecipe,
      "A checkpoint, or auto: the newest whole one in output_dir, else a fresh start."},
     {"changed_resume", kWord, "auto", kRecipe,
-     "What becomes of a resume with other settings. auto: other rows, models or objectives are refused, and other loss "
-     "settings get a warning.", "auto refuse allow"},
+     "auto: a resume with other rows, models or loss settings is refused. allow: it goes on, and recipe.yaml says what "
+     "has changed.", "auto allow"},
     {"logging_steps", kSteps, "10", kRecipe, "Steps between lines of metrics.jsonl; below 1, a share of the run."},
     {"report_to", kList, "", kRecipe,
      "tensorboard or all: also write the metrics as TensorBoard's event files. Other trackers are unused."},
@@ -35,7 +34,8 @@ constexpr auto kOutput = std::to_array<Option>({
     {"save_in_background", kWord, "auto", kRecipe,
      "Copy the state to host memory, and write it while training goes on. auto: if it fits.", "auto true false"},
     {"save_dtype", kWord, "auto", kRecipe | kMerge,
-     "The type of the written model. auto: that of the input model; fp32 for an adapter.",
+     "The type of the written model. auto: the input model's, unless that would lose the update; then, and for an "
+     "adapter, fp32.",
      "auto fp32 bf16 fp16"},
     {"save_final_model", kBoolean, "true", kRecipe, "Write the tuned model at the end. A benchmark can do without."},
     {"save_total_limit", kCount, "", kRecipe,
@@ -55,20 +55,32 @@ std::string resume_setting(const Options& options) {
   return value == "false" || value == "False" ? "" : value;
 }
 
-// Paths are left out, since a model is known by its fingerprint. A number has one spelling.
-std::map<std::string, std::string> loss_settings(const Options& options) {
-  std::map<std::string, std::string> settings;
-  for (const Option& option : objective_options()) {
-    if (option.kind == kText || (option.commands & options.command()) == 0 || !options.applies(option)) continue;
-    std::string& value = settings[std::string(option.name)];
-    for (const std::string& word : split_words(options.text(option.name))) {
-      char* end = nullptr;
-      const double number = std::strtod(word.c_str(), &end);
-      value += (value.empty() ? "" : " ") + (*end == '\0' ? fmt::format("{}", number) : word);
+// A run's identity has the rows, the models and the adapter themselves, and the batch size and the length as resolved.
+// So their options are left out of it, as are those that only say where and how fast the run is computed. Any other
+// option counts, so that a new one cannot be forgotten.
+constexpr std::string_view kIndirectGroups[] = {"Data",     "Rows",   "LoRA and QLoRA", "Batches",
+                                                "Hardware", "Layout", "Output"};
+constexpr std::string_view kDecisiveInThem = "shuffle loss_watchdog_threshold loss_watchdog_patience";
+constexpr std::string_view kIndirect =
+    "model_name_or_path model_revision tokenizer_name_or_path chat_template special_tokens ref_model_name_or_path "
+    "reward_model_path reward_model_chat_template reward_model_load_in_4bit reward_workers reward_timeout "
+    "ds3_gather_for_generation max_concurrent_samples offload_optimizer";
+// These may change on a resume. So may reward_command, so that a program which has failed can be mended.
+constexpr std::string_view kAdjustableGroups[] = {"Optimiser", "Evaluation", "Output"};
+
+void read_decisive(const Options& options, RunSettings& settings) {
+  for (const OptionGroup& group : option_groups()) {
+    const bool is_indirect = std::ranges::count(kIndirectGroups, group.title) > 0;
+    for (const Option& option : group.options) {
+      if ((option.commands & kTrain) == 0 || !options.applies(option)) continue;
+      if (is_indirect ? !is_listed(kDecisiveInThem, option.name) : is_listed(kIndirect, option.name)) continue;
+      const std::string name(option.name);
+      const bool is_command = name == "reward_command";
+      settings.decisive[name] =
+          is_command ? without_secrets(options.text(name)) : canonical_setting(options.text(name));
+      if (is_command || std::ranges::count(kAdjustableGroups, group.title) > 0) settings.adjustable.insert(name);
     }
   }
-  settings.erase("objective");
-  return settings;
 }
 
 void read_limits(const Options& options, RunSettings& settings) {
@@ -116,9 +128,8 @@ RunSettings run_settings(const Options& options) {
   if (options.given("save_minutes")) settings.save_minutes = options.number("save_minutes");
   if (const std::string wish = options.text("save_in_background"); wish != "auto")
     settings.save_in_background = wish == "true";
-  if (const std::string change = options.text("changed_resume"); change != "auto")
-    settings.changed_resume = change == "allow" ? ChangedResume::kAllow : ChangedResume::kRefuse;
-  settings.loss_settings = loss_settings(options);
+  settings.allows_changed_resume = options.text("changed_resume") == "allow";
+  read_decisive(options, settings);
   settings.saves_final_model = options.boolean("save_final_model");
   read_limits(options, settings);
   read_reports(options, settings);

@@ -6,7 +6,8 @@
 namespace preftune {
 namespace {
 
-// Pins each `auto` that bears on the result. The device and the collectives stay free, so the recipe runs elsewhere.
+// Pins each `auto` that depends on the hardware. The device and the collectives stay free, so the recipe runs
+// elsewhere.
 Options resolved(Options options, const TrainSettings& settings, const Trainer& trainer) {
   const auto pin = [&](const char* name, const auto& value) { options.set(name, fmt::format("{}", value), "the run"); };
   pin("precision", name_of(trainer.runtime().device().compute_type()));
@@ -17,13 +18,17 @@ Options resolved(Options options, const TrainSettings& settings, const Trainer& 
   pin("global_batch_size", trainer.global_batch_size());
   pin("gradient_accumulation_steps", 1);
   pin("max_prompt_length", settings.job.data.limits.prompt);
-  pin("save_dtype", name_of(trainer.save_dtype()));
   if (const std::optional<AdapterConfig>& adapter = trainer.source().adapter) {
     pin("use_peft", true);
     pin("lora_r", adapter->rank);
     pin("lora_alpha", adapter->alpha);
     pin("use_rslora", adapter->rslora);
     pin("lora_dropout", adapter->dropout);
+    // An adapter that is continued may have brought its base's quantisation.
+    if (trainer.source().tuning.quantises && !trainer.source().config.quantised) {
+      pin("load_in_4bit", true);
+      pin("bnb_4bit_use_double_quant", trainer.source().double_quantised);
+    }
   }
   return options;
 }

@@ -25,7 +25,7 @@ constexpr auto kKnownKeys = std::to_array<std::string_view>(
      "target_modules", "modules_to_save", "bias", "init_lora_weights", "layers_to_transform", "exclude_modules",
      // Without effect, or only with a setting that is checked.
      "auto_mapping", "inference_mode", "peft_version", "runtime_config", "layers_pattern", "megatron_core",
-     "qalora_group_size", "eva_config", "loftq_config", "corda_config"});
+     "qalora_group_size", "eva_config", "loftq_config", "corda_config", "ensure_weight_tying"});
 
 bool is_set(const ordered_json& value) { return !value.empty() && value != false; }
 
@@ -91,6 +91,12 @@ class Settings {
     const ordered_json init = at("init_lora_weights");
     if (init.is_string() && init != "gaussian" && init != "eva" && init != "orthogonal") {
       refuse("init_lora_weights", "That changes the base's weights. Convert the adapter to plain LoRA with PEFT.");
+    }
+    // It ties the modules that are saved whole, and does nothing where there are none.
+    if (is_set(at("ensure_weight_tying")) && is_set(at("modules_to_save"))) refuse("ensure_weight_tying", kAdvice);
+    if (is_set(at("target_parameters"))) {
+      refuse("target_parameters",
+             "LoRA on fused experts is not supported. Merge this adapter with PEFT, and use the merged model.");
     }
     for (const auto& [key, value] : json_.items()) {
       if (is_set(value) && std::ranges::count(kKnownKeys, key) == 0) refuse(key, kAdvice);

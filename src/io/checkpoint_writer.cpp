@@ -6,11 +6,13 @@
 #include <future>
 
 #include "base/files.h"
+#include "base/paths.h"
 #include "io/boxes.h"
 #include "io/digest.h"
 #include "io/file.h"
 #include "io/hdf5_file.h"
 #include "io/manifest.h"
+#include "io/run_files.h"
 
 namespace preftune {
 namespace fs = std::filesystem;
@@ -40,18 +42,19 @@ auto writing(const fs::path& path, const Work& work) {
 // A rename cannot replace a folder. Where the file system cannot exchange two, the old one steps aside first.
 void publish_folder(const fs::path& staging, const fs::path& folder) {
   const fs::path replaced = hidden_beside(folder, "replaced");
+  if (is_in_its_folder(folder) && !is_our_checkpoint(folder)) set_aside(folder);
   sync_to_disk(staging);
   if (renameat2(AT_FDCWD, staging.c_str(), AT_FDCWD, folder.c_str(), RENAME_EXCHANGE) == 0) {
     sync_to_disk(fs::absolute(folder).parent_path());
-    remove_path(staging);
+    remove_checkpoint(staging, folder);
   } else {
     if (fs::exists(folder)) {
-      remove_path(replaced);
+      remove_checkpoint(replaced, folder);
       publish(folder, replaced);
     }
     publish(staging, folder);
   }
-  remove_path(replaced);
+  remove_checkpoint(replaced, folder);
 }
 
 void add_shard(Manifest& manifest, const fs::path& staging, const std::string& entry) {

@@ -44,8 +44,8 @@ class ShardWriter {
   OnProgress on_progress_;
 };
 
-// Checks that the shards cover each tensor exactly once, completes the folder, and gives it its final name. A folder
-// that had that name is removed only afterwards.
+// Checks that the shards cover each tensor exactly once, completes the folder, and gives it its final name. A
+// checkpoint of ours that had that name is removed only afterwards, and anything else is set aside.
 void commit_checkpoint(const std::filesystem::path& final_folder, const std::string& checkpoint_id,
                        const CheckpointState& state, const std::vector<std::string>& shard_entries);
 

@@ -45,6 +45,14 @@ LockHolder holder_in(const std::string& text) {
   return holder;
 }
 
+// A lock ends with its counter. One whose holder has died while it made the file is empty, or holds only zeros.
+bool may_be_lock(const std::string& text) {
+  constexpr size_t kCounterLine = 21;
+  if (text.find_first_not_of('\0') == std::string::npos) return true;
+  return text.size() > kCounterLine &&
+         text.find_first_not_of("0123456789", text.size() - kCounterLine) == text.size() - 1;
+}
+
 // Nothing if the file is another user's, or if its file system gives the lock to all who ask.
 std::optional<File> open_if_locks_exclude(const fs::path& path) {
   if (access(path.c_str(), W_OK) != 0) return std::nullopt;
@@ -109,6 +117,10 @@ bool FolderLock::try_to_take() {
 // Returns when the file is worth another try.
 void FolderLock::clear_if_dead(const LockHolder& holder) const {
   const std::optional<std::string> seen = contents(path_);
+  if (seen && !may_be_lock(*seen)) {
+    throw InputError("{}: is another program's file, and preftune needs that name. Move it, or choose another folder.",
+                     path_.string());
+  }
   const LockHolder other = holder_in(seen.value_or(""));
   const auto refuse = [&](const std::string& text) {
     throw InputError("output_dir {} is in use by another job ({}). Wait for it to end, or choose another folder.",

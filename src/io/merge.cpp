@@ -7,9 +7,40 @@
 #include "io/manifest.h"
 #include "io/merge_lora.h"
 #include "io/model_writer.h"
+#include "io/rounding_loss.h"
+#include "io/run_files.h"
 
 namespace preftune {
 namespace fs = std::filesystem;
+namespace {
+
+DType merged_dtype(const CheckpointState& state, std::optional<DType> asked) {
+  const auto origin = state.notes.find(kDtypeOriginNote);
+  if (asked || (origin != state.notes.end() && origin->second == kDtypeWasAsked)) {
+    announce_rounding(asked.value_or(state.save_dtype));
+    return asked.value_or(state.save_dtype);
+  }
+  if (origin != state.notes.end()) {
+    if (origin->second != name_of(state.save_dtype)) announce_widening(dtype_named(origin->second));
+    return state.save_dtype;
+  }
+  if (state.save_dtype != DType::kFp32) {
+    log_info("the weights are written in fp32, because the checkpoint does not say whether {} would lose the update",
+             name_of(state.save_dtype));
+  }
+  return DType::kFp32;
+}
+
+void check_room_for_merge(const fs::path& out, int64_t bytes, DType dtype) {
+  std::error_code unknown;
+  const fs::space_info space = fs::space(out, unknown);
+  if (unknown || space.capacity == 0 || space.available >= static_cast<uintmax_t>(bytes)) return;
+  throw InputError("{} has {} free, and the model takes {} in {}. Free some space, or choose another folder.",
+                   out.string(), format_bytes(static_cast<int64_t>(space.available)), format_bytes(bytes),
+                   name_of(dtype));
+}
+
+}  // namespace
 
 bool holds_adapter(const Checkpoint& checkpoint) { return checkpoint.state().model_files.contains(kAdapterConfigFile); }
 
@@ -23,31 +54,37 @@ std::vector<MergeInput> inputs_of(const Checkpoint& checkpoint) {
   return inputs;
 }
 
-void merge_checkpoint(const Checkpoint& checkpoint, const fs::path& out, DType dtype) {
+void merge_checkpoint(const Checkpoint& checkpoint, const fs::path& out, std::optional<DType> dtype) {
   const std::vector<TensorInfo> tensors = checkpoint.tensors(kWeightsSection);
   if (tensors.empty() || !checkpoint.state().model_files.contains(kConfigFile)) {
     throw InputError("{}: holds no model. Merge another checkpoint.", checkpoint.folder().string());
   }
   const CheckpointState& state = checkpoint.state();
-  const std::string base = state.notes.contains(kBaseModelNote) ? state.notes.at(kBaseModelNote) : "";
-  write_merged(*checkpoint.section(kWeightsSection), tensors, with_base_fingerprint(state.model_files, base),
-               inputs_of(checkpoint), out, dtype);
+  check_spares(inputs_of(checkpoint), out);
+  write_merged(*checkpoint.section(kWeightsSection), tensors, state.model_files,
+               {RunIdentity::of_notes(state.notes), state.step}, out, merged_dtype(state, dtype));
 }
 
-void write_merged(TensorSource& weights, const std::vector<TensorInfo>& tensors, const ModelFiles& files,
-                  const std::vector<MergeInput>& inputs, const fs::path& out, DType dtype) {
+void check_spares(const std::vector<MergeInput>& inputs, const fs::path& out) {
   if (fs::exists(out) && !fs::is_directory(out)) {
     throw InputError("{}: is a file. Give a folder for the merged model.", out.string());
   }
   for (const MergeInput& input : inputs) {
-    if (std::error_code absent; fs::equivalent(out, input.folder, absent)) {
-      throw InputError("{}: belongs to {}. Give another folder for the merged model.", out.string(), input.owner);
-    }
+    const std::optional<fs::path> endangered = endangered_by(input.folder, out);
+    // A merge leaves checkpoints alone, so it may write to the folder that holds them.
+    std::error_code absent;
+    if (!endangered || (*endangered == input.folder && !fs::equivalent(out, input.folder, absent))) continue;
+    throw InputError("{}: belongs to {}. Give another folder for the merged model.", out.string(), input.owner);
   }
+}
+
+void write_merged(TensorSource& weights, const std::vector<TensorInfo>& tensors, const ModelFiles& files,
+                  const ModelRecord& record, const fs::path& out, DType dtype) {
   int64_t total = 0;
   for (const TensorInfo& tensor : tensors) total += whole(tensor).size() * size_of(dtype);
 
   ModelWriter writer(out, files, tensors, dtype);
+  check_room_for_merge(out, total, dtype);
   Progress progress("merging", total);
   int64_t done = 0;
   for (const TensorInfo& tensor : tensors) {
@@ -58,7 +95,7 @@ void write_merged(TensorSource& weights, const std::vector<TensorInfo>& tensors,
       progress.update(done, fmt::format("{} of {}", format_bytes(done), format_bytes(total)));
     });
   }
-  writer.finish();
+  writer.finish(record);
 }
 
 }  // namespace preftune

@@ -2,17 +2,24 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string_view>
 #include <vector>
 
 #include "io/checkpoint.h"
+#include "io/model_record.h"
 
 namespace preftune {
 
+// The note that says how a checkpoint's save_dtype was chosen: "asked", or the input model's type.
+inline constexpr const char* kDtypeOriginNote = "save_dtype_from";
+inline constexpr const char* kDtypeWasAsked = "asked";
+
 bool holds_adapter(const Checkpoint& checkpoint);
 
-// Holds a few rows of one tensor at a time. A merge that fails leaves `out` as it was.
-void merge_checkpoint(const Checkpoint& checkpoint, const std::filesystem::path& out, DType dtype);
+// Holds a few rows of one tensor at a time. A merge that fails leaves `out` as it was. Without `dtype`, the type is
+// the one that the run would have written at that step.
+void merge_checkpoint(const Checkpoint& checkpoint, const std::filesystem::path& out, std::optional<DType> dtype);
 
 // A folder that a merge reads, and so must not write to.
 struct MergeInput {
@@ -22,8 +29,11 @@ struct MergeInput {
 
 std::vector<MergeInput> inputs_of(const Checkpoint& checkpoint);
 
+// Throws InputError if writing to `out` would replace one of them.
+void check_spares(const std::vector<MergeInput>& inputs, const std::filesystem::path& out);
+
 // Reads each tensor in bands of whole rows, in order and in `dtype`, and writes it to `out`.
 void write_merged(TensorSource& weights, const std::vector<TensorInfo>& tensors, const ModelFiles& files,
-                  const std::vector<MergeInput>& inputs, const std::filesystem::path& out, DType dtype);
+                  const ModelRecord& record, const std::filesystem::path& out, DType dtype);
 
 }  // namespace preftune

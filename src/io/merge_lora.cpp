@@ -10,9 +10,11 @@
 #include "base/log.h"
 #include "base/paths.h"
 #include "io/adapter.h"
+#include "io/fingerprint.h"
 #include "io/hub.h"
 #include "io/merge.h"
 #include "io/merged_weights.h"
+#include "io/rounding_loss.h"
 #include "io/special_tokens.h"
 
 namespace preftune {
@@ -22,7 +24,6 @@ namespace {
 using nlohmann::ordered_json;
 
 constexpr const char* kTiedKey = "tie_word_embeddings";
-constexpr const char* kFingerprintFile = "base_fingerprint.txt";
 
 ordered_json config_of(const ModelFiles& files, const fs::path& folder) {
   ordered_json config = ordered_json::parse(files.at(kConfigFile), nullptr, false);
@@ -89,16 +90,35 @@ void check_same_network(const Base& base, const ordered_json& tuned) {
   }
 }
 
-// A base that is named may be meant to differ, as a model's original does from its quantised copy.
-void check_same_values(const Base& base, const std::string& recorded, const LoraMergeSettings& settings) {
-  if (recorded.empty() || !settings.fingerprint_of || recorded.starts_with(settings.fingerprint_of(base.folder)))
-    return;
-  const std::string fault =
-      fmt::format("{}: has other weights than the model on which the adapter was trained.", base.folder.string());
-  if (settings.base_model.empty()) {
-    throw InputError("{} Give that model with --model_name_or_path, or this one to merge into it all the same.", fault);
+// `was_stored_quantised`: the base in training was a folder that bitsandbytes had quantised. A user who asks for the
+// original weights, and names them, then means another folder.
+void check_same_base(Base& base, const RunIdentity& then, bool was_stored_quantised, const LoraMergeSettings& settings,
+                     std::string_view way_out) {
+  if (was_stored_quantised && settings.base == MergeBase::kOriginal && !settings.base_model.empty()) return;
+  const std::string role = kBaseModel;
+  RunIdentity now{{{role + kConfigOf, canonical_config(base.files.at(kConfigFile))}}};
+  if (then.has(role + kSampleOf)) now.entries[role + kSampleOf] = settings.sample_of(base.folder);
+  if (then.has(role)) {
+    const std::string tied_head = base.is_tied(base.config) ? base.family.head + ".weight" : "";
+    now.entries[role] = WeightsFingerprint(base.weights, tied_head).compute();
   }
-  log_warning("{} The merged model will differ from the trained one.", fault);
+  const std::vector<IdentityChange> changes = then.changes_to(now);
+  if (changes.empty()) return;
+  throw InputError(
+      "{}: the adapter was trained with {}. Give that model with --model_name_or_path. To put the adapter on another "
+      "model on purpose, {}.",
+      base.folder.string(), describe(changes), way_out);
+}
+
+DType dtype_of_sum(MergedWeights& merged, const Base& base, const LoraMergeSettings& settings) {
+  if (settings.dtype) {
+    announce_rounding(*settings.dtype);
+    return *settings.dtype;
+  }
+  const DType input = base.weights.dtype();
+  if (input == DType::kFp32 || merged.keeps_update_in(input)) return input;
+  announce_widening(input);
+  return DType::kFp32;
 }
 
 // The number of tokens for which the merged embedding and head have rows.
@@ -114,7 +134,7 @@ int64_t vocabulary_of(const std::vector<TensorInfo>& tensors, const MergePlan& p
 
 void refuse_quantised_base(const fs::path& source, const LoraMergeSettings& settings) {
   if (settings.base != MergeBase::kQuantised) return;
-  throw InputError("{}: merge_base is quantized, but only a QLoRA checkpoint says what was quantised. Leave it out.",
+  throw InputError("{}: merge_base is quantized, but this is not a QLoRA adapter of preftune's. Leave it out.",
                    source.string());
 }
 
@@ -144,15 +164,6 @@ void log_base(const Base& base, const MergePlan& plan) {
 }
 
 }  // namespace
-
-ModelFiles with_base_fingerprint(ModelFiles files, const std::string& fingerprint) {
-  if (files.contains(kAdapterConfigFile) && !fingerprint.empty()) files[kFingerprintFile] = fingerprint + "\n";
-  return files;
-}
-
-std::string base_fingerprint_in(const fs::path& adapter) {
-  return is_here(adapter / kFingerprintFile) ? read_file(adapter / kFingerprintFile) : "";
-}
 
 void merge_lora_checkpoint(const Checkpoint& checkpoint, const fs::path& out, const LoraMergeSettings& settings) {
   const CheckpointState& state = checkpoint.state();
@@ -185,18 +196,24 @@ void merge_lora_checkpoint(const Checkpoint& checkpoint, const fs::path& out, co
         "{}: has {} tokens, but the adapter was trained with {}. Give that model with --model_name_or_path.",
         base.folder.string(), tokens, config.at("vocab_size").dump());
   }
-  check_same_values(base, note(kBaseModelNote), settings);
   std::vector<MergeInput> inputs = inputs_of(checkpoint);
   inputs.push_back({base.folder, "the base model"});
+  check_spares(inputs, out);
+  const RunIdentity identity = RunIdentity::of_notes(state.notes);
+  check_same_base(base, identity, config.contains("quantization_config"), settings,
+                  fmt::format("write its folder first, without --merge_lora, and remove {} from it", kModelRecordFile));
   log_base(base, plan);
-  write_merged(merged, tensors, as_plain_model(state.model_files, config), inputs, out,
-               settings.dtype.value_or(base.weights.dtype()));
+  write_merged(merged, tensors, as_plain_model(state.model_files, config), {identity, state.step}, out,
+               dtype_of_sum(merged, base, settings));
 }
 
 void merge_lora_folder(const fs::path& folder, const fs::path& out, const LoraMergeSettings& settings) {
   AdapterFolder adapter(folder);
-  refuse_quantised_base(folder, settings);
-  Base base(find_base(adapter.config(), "", settings), settings);
+  const RunIdentity identity = identity_of_adapter(folder);
+  const std::string quantization = identity.text(std::string(kBaseModel) + kQuantizationOf);
+  const bool is_qlora = quantization == kSingleNf4 || quantization == kDoubleNf4;
+  if (!is_qlora) refuse_quantised_base(folder, settings);
+  Base base(find_base(adapter.config(), holds_whole_model(folder) ? folder.string() : "", settings), settings);
 
   MergePlan plan = base.plan(adapter.config(), adapter.tensors());
   // PEFT trains a copy of a module that it saves whole, so a change to either of two tied matrices parts them.
@@ -207,6 +224,10 @@ void merge_lora_folder(const fs::path& folder, const fs::path& out, const LoraMe
       });
   plan.tied = base.is_tied(base.config) && !parts_them;
   plan.head_from_embedding = base.is_tied(base.config) && parts_them;
+  if (is_qlora && settings.base != MergeBase::kOriginal && !base.config.contains("quantization_config")) {
+    std::ranges::move(settings.quantised_in(base.folder), std::inserter(plan.quantised, plan.quantised.end()));
+    plan.double_quantised = quantization == kDoubleNf4;
+  }
   MergedWeights merged(base.weights, adapter, plan);
   const std::vector<TensorInfo> tensors = merged.tensors();
 
@@ -219,10 +240,14 @@ void merge_lora_folder(const fs::path& folder, const fs::path& out, const LoraMe
   if (fs::exists(folder / kGenerationFile)) files[kGenerationFile] = read_file(folder / kGenerationFile);
   if (!plan.score.empty())
     make_reward_model(files, base.family, fs::exists(folder / kTokenizerFile) ? folder : base.folder, tokens);
-  check_same_values(base, base_fingerprint_in(folder), settings);
+  check_spares({{folder, "the adapter"}, {base.folder, "the base model"}}, out);
+  const std::optional<ModelRecord> record = ModelRecord::in(folder);
+  const std::string config_then = identity.text(std::string(kBaseModel) + kConfigOf);
+  check_same_base(base, identity, config_then.find("quantization_config") != std::string::npos, settings,
+                  fmt::format("remove {} from its folder", record ? kModelRecordFile : kSampleFingerprintFile));
   log_base(base, plan);
-  write_merged(merged, tensors, files, {{folder, "the adapter"}, {base.folder, "the base model"}}, out,
-               settings.dtype.value_or(base.weights.dtype()));
+  write_merged(merged, tensors, files, {identity, record ? record->step : 0}, out,
+               dtype_of_sum(merged, base, settings));
 }
 
 }  // namespace preftune

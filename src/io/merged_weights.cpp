@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "io/adapter.h"
 #include "io/boxes.h"
+#include "io/rounding_loss.h"
 #include "tensor/nf4.h"
 
 namespace preftune {
@@ -33,7 +34,7 @@ std::array<float, kTile> tile_product(const float* b, const float* a, int64_t ra
 }  // namespace
 
 MergedWeights::MergedWeights(ModelWeights& base, TensorSource& adapter, MergePlan plan)
-    : adapter_(adapter), plan_(std::move(plan)) {
+    : base_(base), adapter_(adapter), plan_(std::move(plan)) {
   take_base(base);
   if (!plan_.score.empty()) take_score();
   for (const TensorInfo& tensor : plan_.trained) {
@@ -119,6 +120,23 @@ std::vector<TensorInfo> MergedWeights::tensors() const {
   tensors.reserve(weights_.size());
   for (const auto& [name, weight] : weights_) tensors.push_back({name, weight.stored.shape});
   return tensors;
+}
+
+bool MergedWeights::keeps_update_in(DType dtype) {
+  // No 16-bit type holds NF4's values, and finding out how near it comes would quantise the model twice.
+  if (!plan_.quantised.empty()) return false;
+  const std::vector<TensorInfo> in_base = base_.tensors();
+  RoundingLoss loss{dtype};
+  for (const TensorInfo& tensor : tensors()) {
+    const Box box{sampled_rows(tensor), {0, tensor.cols()}};
+    std::vector<float> merged(box.size());
+    read(tensor, box, view_of(merged).reshaped(box.rows.size(), tensor.cols()));
+    std::vector<float> start = merged;
+    if (std::ranges::count(in_base, tensor) > 0)
+      base_.read(tensor, box, view_of(start).reshaped(box.rows.size(), tensor.cols()));
+    loss.add(start, merged);
+  }
+  return loss.keeps_update();
 }
 
 void MergedWeights::prepare(const std::string& name, const Weight& weight) {

@@ -33,6 +33,9 @@ class MergedWeights : public TensorSource {
 
   std::vector<TensorInfo> tensors() const;  // In the order of their names.
 
+  // Whether rounding the sum to this 16-bit type keeps what the adapter has added.
+  bool keeps_update_in(DType dtype);
+
   // The box has whole rows.
   void read(const TensorInfo& tensor, const Box& box, const Tensor& to) override;
 
@@ -58,6 +61,7 @@ class MergedWeights : public TensorSource {
   void dequantize(Range rows, const Tensor& to) const;
   void add_update(Range rows, int64_t rank, const Tensor& to) const;
 
+  ModelWeights& base_;
   TensorSource& adapter_;
   MergePlan plan_;
   std::map<std::string, Weight> weights_;

@@ -1,11 +1,16 @@
 #include "io/model_weights.h"
 
+#include <sys/stat.h>
+
 #include <algorithm>
+#include <ctime>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "base/error.h"
 #include "base/paths.h"
 #include "io/adapter.h"
+#include "io/model_files.h"
 #include "io/torch_file.h"
 #include "text/json_input.h"
 
@@ -80,7 +85,26 @@ StoredTensors list_folder(const fs::path& folder) {
   refuse_without_weights(folder);
 }
 
+std::string stamp_of_files(const StoredTensors& tensors) {
+  constexpr std::time_t kCoarsestTick = 2;
+  std::set<fs::path> files;
+  for (const auto& [name, tensor] : tensors) files.insert(tensor.file->path());
+  std::string stamp = fmt::format("{} tensors\n", tensors.size());
+  for (const fs::path& file : files) {
+    struct stat status{};
+    if (stat(file.c_str(), &status) != 0 || status.st_ctim.tv_sec + kCoarsestTick >= std::time(nullptr)) return "";
+    stamp += fmt::format("{} {} {} {}.{} {}.{}\n", fs::canonical(file).string(), status.st_ino, status.st_size,
+                         status.st_mtim.tv_sec, status.st_mtim.tv_nsec, status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
+  }
+  return stamp;
+}
+
 }  // namespace
+
+bool holds_whole_model(const fs::path& folder) {
+  return is_here(folder / kConfigFile) &&
+         std::ranges::any_of(kWeightsFiles, [&](const WeightsFile& file) { return is_here(folder / file.name); });
+}
 
 bool holds_model_weights(const fs::path& folder) {
   return fs::exists(folder / kAdapterWeightsFile) ||
@@ -118,6 +142,7 @@ ModelWeights::ModelWeights(const fs::path& folder) : folder_(folder) {
     }
     plain_.emplace(first->first, std::move(tensor));
   }
+  stamp_ = stamp_of_files(plain_);
   quantised_ = take_nf4_matrices(plain_);
   dtype_ = commonest_dtype();
 }
@@ -129,6 +154,10 @@ DType ModelWeights::commonest_dtype() const {
   }
   if (elements.empty()) throw InputError("{}: has no F32, BF16 or F16 tensor. {}", folder_.string(), kSupportedWeights);
   return std::ranges::max_element(elements, {}, [](const auto& count) { return count.second; })->first;
+}
+
+std::optional<DType> ModelWeights::dtype_of(const std::string& name) const {
+  return plain_.contains(name) ? plain_.at(name).dtype : std::nullopt;
 }
 
 std::vector<TensorInfo> ModelWeights::tensors() const {

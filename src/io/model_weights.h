@@ -32,6 +32,8 @@ inline constexpr std::array kWeightsFiles{
     WeightsFile{kWeightsFile, false, true}, WeightsFile{kWeightsIndexFile, true, true},
     WeightsFile{"pytorch_model.bin", false, false}, WeightsFile{"pytorch_model.bin.index.json", true, false}};
 
+// Whether the folder has a config.json and weights of its own, as against an adapter's alone.
+bool holds_whole_model(const std::filesystem::path& folder);
 // True for an adapter's weights too.
 bool holds_model_weights(const std::filesystem::path& folder);
 
@@ -49,7 +51,13 @@ class ModelWeights : public TensorSource {
   bool is_quantised(const std::string& name) const { return quantised_.contains(name); }
   std::vector<TensorInfo> tensors() const;  // In the order of their names.
   DType dtype() const { return dtype_; }    // The type that holds most of the elements that are not quantised.
+  std::optional<DType> dtype_of(const std::string& name) const;  // Nothing for a quantised matrix.
 
+  // Changes whenever one of the files is written to or replaced. Empty if that happened within the last seconds, since
+  // a second write in the same tick of the file system's clock would not show.
+  const std::string& stamp() const { return stamp_; }
+
+  // Several threads may read at once.
   void read(const TensorInfo& tensor, const Box& box, const Tensor& to) override;
 
  private:
@@ -59,6 +67,7 @@ class ModelWeights : public TensorSource {
   std::map<std::string, StoredTensor> plain_;
   std::map<std::string, Nf4Matrix> quantised_;
   DType dtype_ = DType::kFp32;
+  std::string stamp_;
 };
 
 }  // namespace preftune

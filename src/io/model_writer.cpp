@@ -1,13 +1,15 @@
 #include "io/model_writer.h"
 
+#include <algorithm>
 #include <array>
 #include <limits>
 #include <nlohmann/json.hpp>
 #include <set>
+#include <utility>
 
 #include "base/error.h"
 #include "base/files.h"
-#include "base/log.h"
+#include "base/paths.h"
 #include "io/adapter.h"
 #include "io/boxes.h"
 #include "io/model_weights.h"
@@ -48,11 +50,13 @@ std::vector<Range> divide_into_shards(const std::vector<TensorInfo>& tensors, DT
   return shards;
 }
 
-bool is_shard_name(std::string_view name) {
-  constexpr std::string_view kPattern = "model-#####-of-#####.safetensors";
-  return std::ranges::equal(name, kPattern, [](char letter, char expected) {
-    return expected == '#' ? letter >= '0' && letter <= '9' : letter == expected;
-  });
+// In each type, infinities and NaNs are the values whose exponent has all its bits set.
+template <class Bits>
+bool has_full_exponent(const Tensor& values, Bits exponent) {
+  const Bits* bits = values.row<Bits>();
+  int64_t count = 0;
+  for (int64_t i = 0; i < values.size(); ++i) count += (bits[i] & exponent) == exponent ? 1 : 0;
+  return count > 0;
 }
 
 }  // namespace
@@ -134,6 +138,7 @@ void ModelWriter::append(const Tensor& rows) {
   if (!file_) open_next_shard();
   for_each_band({{0, rows.rows}, {0, rows.cols}}, dtype_, [&](const Box& band, const Tensor& values) {
     convert_on_host(values, rows.slice_rows(band.rows));
+    check_is_finite(values);
     file_->write(offset_, values.data, values.bytes());
     offset_ += values.bytes();
   });
@@ -145,32 +150,46 @@ void ModelWriter::append(const Tensor& rows) {
   file_.reset();
 }
 
-// The entry points go first, so that a crash never leaves something that loads as a mixture of two models.
-void ModelWriter::remove_earlier_model() const {
-  std::vector<std::string> stale;
-  if (fs::exists(folder_ / kConfigFile) || fs::exists(folder_ / kAdapterConfigFile)) stale = list_model_files(folder_);
-  for (const char* name : {kWeightsFile, kWeightsIndexFile, kAdapterWeightsFile, kAdapterConfigFile}) {
-    remove_path(folder_ / name);
+void ModelWriter::check_is_finite(const Tensor& values) const {
+  if (dtype_ == DType::kFp32 ? !has_full_exponent<uint32_t>(values, 0x7F800000)
+                             : !has_full_exponent<uint16_t>(values, dtype_ == DType::kBf16 ? 0x7F80 : 0x7C00)) {
+    return;
   }
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder_)) {
-    if (is_shard_name(entry.path().filename().string())) stale.push_back(entry.path().filename());
-  }
-  for (const std::string& name : stale) {
-    if (std::ranges::count(staged_, name) == 0) remove_path(folder_ / name);
-  }
+  throw Error(
+      "{}: no model is written, because {} has values that are not finite in {}. {}Use an earlier checkpoint, or "
+      "train with a lower learning_rate.",
+      folder_.string(), tensors_[tensor_].name, name_of(dtype_),
+      dtype_ == DType::kFp16 ? "That type ends at 65504, so save_dtype fp32 may hold them. " : "");
 }
 
-void ModelWriter::finish() {
+// The entry points go first, so that a crash never leaves something that loads as a mixture of two models.
+void ModelWriter::clear_the_way(const ModelRecord& record) const {
+  auto [ours, foreign] = find_model_files(folder_);
+  // Another program's model is set aside whole. A loose file need not be, if the new model has the same.
+  const bool has_foreign_weights = std::ranges::any_of(
+      foreign, [](const std::string& name) { return name.ends_with(".safetensors") || name.ends_with(".bin"); });
+  std::erase_if(foreign, [&](const std::string& name) {
+    return !has_foreign_weights && record.files.contains(name) && is_plain_file(folder_ / name) &&
+           file_checksum(folder_ / name) == record.files.at(name);
+  });
+  if (has_foreign_weights) std::ranges::move(std::exchange(ours, {}), std::back_inserter(foreign));
+  for (const std::string& name : ours) remove_path(folder_ / name);
+  set_model_aside(folder_, foreign);
+}
+
+void ModelWriter::finish(ModelRecord record) {
   require(tensor_ == std::ssize(tensors_), "every tensor has been appended");
-  remove_earlier_model();
+  record.dtype = name_of(dtype_);
+  for (const std::string& name : staged_) record.files[name] = file_checksum(staging_.path() / name);
+  write_file(staging_.path() / kModelRecordFile, record.text());
+  clear_the_way(record);
+  // The record comes first, so that what a crash leaves is known to be ours.
+  publish(staging_.path() / kModelRecordFile, folder_ / kModelRecordFile);
   for (const std::string& name : staged_) {
     make_folder((folder_ / name).parent_path());
     publish(staging_.path() / name, folder_ / name);
   }
   remove_path(staging_.path());
-  if (dtype_ != DType::kFp32)
-    log_info("the weights are rounded to {}, which drops the smallest updates. save_dtype fp32 keeps them",
-             name_of(dtype_));
 }
 
 }  // namespace preftune

@@ -9,6 +9,7 @@
 
 #include "io/file.h"
 #include "io/model_files.h"
+#include "io/model_record.h"
 #include "tensor/tensor_source.h"
 
 namespace preftune {
@@ -23,12 +24,13 @@ class ModelWriter {
   ModelWriter(const std::filesystem::path& folder, const ModelFiles& files, std::vector<TensorInfo> tensors,
               DType dtype, int64_t shard_bytes = kShardBytes);
 
-  // The next whole rows of the current tensor, in any floating-point type.
+  // The next whole rows of the current tensor, in any floating-point type. Throws Error if a value is not finite in
+  // the model's type.
   void append(const Tensor& rows);
 
-  // Publishes the model, and removes those files of an earlier model or adapter that a loader would take for part of
-  // it.
-  void finish();
+  // Publishes the model with `record`, to which it adds the type and the files. An earlier model of ours is removed.
+  // Any other file that a loader would take for part of the new one is set aside.
+  void finish(ModelRecord record = {});
 
  private:
   // A hidden folder inside the model's, which goes away with the writer.
@@ -49,7 +51,8 @@ class ModelWriter {
   std::string shard_name(size_t shard) const;
   std::string index_text() const;
   void open_next_shard();
-  void remove_earlier_model() const;
+  void check_is_finite(const Tensor& values) const;
+  void clear_the_way(const ModelRecord& record) const;
 
   std::filesystem::path folder_;
   bool is_adapter_;

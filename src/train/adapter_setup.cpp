@@ -110,4 +110,12 @@ AdapterConfig choose_adapter(const LoraSettings& settings, const ModelConfig& mo
   return config;
 }
 
+bool adapts_experts(const AdapterConfig& adapter, const ModelConfig& model) {
+  if (model.experts.count == 0) return false;
+  return std::ranges::any_of(
+      matches(adapter.target_modules, targetable_modules(model), is_target), [&](const std::string& module) {
+        return module.ends_with(model.experts.router) || module.find(model.experts.prefix) != std::string::npos;
+      });
+}
+
 }  // namespace preftune

@@ -11,4 +11,7 @@ namespace preftune {
 // contradicts the existing adapter. A reward model's head is always among the modules to save.
 AdapterConfig choose_adapter(const LoraSettings& settings, const ModelConfig& model, const AdapterConfig* existing);
 
+// Whether an expert's matrix or a router is among its targets.
+bool adapts_experts(const AdapterConfig& adapter, const ModelConfig& model);
+
 }  // namespace preftune

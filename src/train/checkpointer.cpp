@@ -129,9 +129,12 @@ void Checkpointer::conclude() {
 
 void Checkpointer::prune_if_proven() {
   if (in_flight_ || !newest_ || !newest_->is_proven || std::exchange(newest_->has_displaced, true)) return;
-  if (!world_.is_first() || !settings_.save_total_limit) return;
-  writer_.run(settings_.output_dir,
-              [this, best = newest_->best](const OnProgress& on_progress) { output_.prune(best, on_progress); });
+  const bool replaces = output_.is_replacing() && newest_->step > 0 && std::exchange(is_replacing_, false);
+  if (!world_.is_first() || (!settings_.save_total_limit && !replaces)) return;
+  writer_.run(settings_.output_dir, [this, replaces, best = newest_->best](const OnProgress& on_progress) {
+    if (replaces) output_.remove_replaced_run(on_progress);
+    if (settings_.save_total_limit) output_.prune(best, on_progress);
+  });
 }
 
 void Checkpointer::finish() {

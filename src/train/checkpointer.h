@@ -29,14 +29,16 @@ class Checkpointer {
   // First waits for the save in flight. `state` has no model files.
   void save(CheckpointState state, std::optional<int64_t> best);
 
-  // After each step. The newest checkpoint displaces older ones only once a sound step has been taken from it, since
-  // its weights may be the ones that have diverged.
+  // After each step. The newest checkpoint displaces older ones, and a run that is replaced, only once a sound step
+  // has been taken from it, since its weights may be the ones that have diverged.
   void after_step(bool was_sound);
   // Whether save_minutes have passed since the last save, or since this was last true.
   bool clock_is_due();
 
   // Both wait until all is on the disk. Afterwards save_total_limit holds, unless the last step was not sound.
   void finish_job(bool is_sound);
+  // From here on, the run that this one replaces is left alone. It goes only after the final model is written.
+  void spare_replaced_run() { is_replacing_ = false; }
   // On the way out with another error, which a failed save must not hide.
   void finish_quietly();
 
@@ -65,6 +67,7 @@ class Checkpointer {
   const Learner& learner_;
   const ModelFiles& files_;
   std::function<void(ShardWriter&)> write_constants_;
+  bool is_replacing_ = true;  // There may be an earlier run to remove.
   double guessed_seconds_ = 0;
   double longest_seconds_ = 0;
 

@@ -24,6 +24,13 @@ void check_nothing_is_left_over(const ModelSource& source, const std::vector<Ten
   const auto* stored = dynamic_cast<const ModelWeights*>(&source.weights->base());
   if (stored == nullptr) return;
   for (const TensorInfo& tensor : stored->tensors()) {
+    if (tensor.name.find(".experts.") == std::string::npos || tensor.shape.size() != 3) continue;
+    throw InputError(
+        "{}: its experts are fused into {}, and preftune reads a matrix for each. Load the model in transformers, and "
+        "call save_pretrained without save_original_format=False.",
+        source.folder.string(), tensor.name);
+  }
+  for (const TensorInfo& tensor : stored->tensors()) {
     if (!is_parameter(tensor.name) || !tensor.name.starts_with(source.config.names.blocks)) continue;
     if (std::ranges::find(used, tensor.name, &TensorInfo::name) != used.end()) continue;
     throw InputError(
@@ -36,6 +43,12 @@ void check_adapter_fits(const ModelSource& source, const std::vector<TensorInfo>
   if (!source.loaded_adapter) return;
   for (const TensorInfo& tensor : source.loaded_adapter->tensors()) {
     if (std::ranges::count(used, tensor) > 0) continue;
+    if (is_lora_factor(tensor.name) && !tensor.name.starts_with(source.config.names.blocks)) {
+      throw InputError(
+          "the adapter has {}, but LoRA is run only inside the layers. Merge it with preftune-merge {} OUT "
+          "--merge_lora, and use the merged model.",
+          tensor.name, source.adapter_folder.string());
+    }
     throw InputError(
         "the adapter's {}, of shape [{}], has no place in {}. Use the base that the adapter was made for: {}.",
         tensor.name, fmt::join(tensor.shape, ", "), source.name, source.loaded_adapter->config().base_model);

@@ -6,10 +6,12 @@
 #include "base/files.h"
 #include "base/log.h"
 #include "io/architecture.h"
-#include "io/merge_lora.h"
+#include "io/fingerprint.h"
 #include "io/model_json.h"
+#include "io/model_record.h"
 #include "io/model_weights.h"
 #include "params/random_weights.h"
+#include "train/adapter_origin.h"
 #include "train/adapter_setup.h"
 #include "train/encoder_setup.h"
 #include "train/folder_files.h"
@@ -35,7 +37,8 @@ fs::path resolve_together(const World& world, const std::string& name, const std
 struct ExistingAdapter {
   std::optional<AdapterConfig> config;
   std::shared_ptr<AdapterFolder> folder;
-  std::string base_fingerprint;
+  fs::path path;
+  RunIdentity origin;
 
   const AdapterConfig* get() const { return config ? &*config : nullptr; }
 };
@@ -43,10 +46,10 @@ struct ExistingAdapter {
 ExistingAdapter read_adapter(const fs::path& folder, ModelParts parts) {
   if (parts == ModelParts::kConfig && !fs::exists(folder / kAdapterWeightsFile)) {
     const fs::path path = folder / kAdapterConfigFile;
-    return {parse_adapter_config(read_file(path), path.string()), nullptr};
+    return {parse_adapter_config(read_file(path), path.string()), nullptr, folder, identity_of_adapter(folder)};
   }
   auto adapter = std::make_shared<AdapterFolder>(folder);
-  return {adapter->config(), adapter, base_fingerprint_in(folder)};
+  return {adapter->config(), adapter, folder, identity_of_adapter(folder)};
 }
 
 // A job may be planned before the one that makes its adapter has run.
@@ -58,15 +61,20 @@ ExistingAdapter adapter_for_plan(LoraSettings& lora) {
   return {};
 }
 
-// Where the name is that of an adapter, `settings` comes to name its base.
+// Where the name is that of an adapter, `settings` comes to name its base. As in transformers, that is the folder
+// itself if it is a local one that holds a model too.
 ExistingAdapter open_adapter(const World& world, ModelSettings& settings, ModelParts parts) {
   const fs::path named = resolve_together(world, settings.name_or_path, settings.revision, ModelParts::kConfig);
   bool names_adapter = false;
   world.together([&] {
-    names_adapter = fs::exists(named / kAdapterConfigFile) && !fs::exists(named / kConfigFile);
-    if (!names_adapter || settings.lora.model_dir.empty()) return;
-    throw InputError("model_name_or_path {} is an adapter, and lora_model_dir names another. Name the base model.",
-                     settings.name_or_path);
+    names_adapter = fs::exists(named / kAdapterConfigFile);
+    std::error_code absent;
+    if (!names_adapter || settings.lora.model_dir.empty() || fs::equivalent(named, settings.lora.model_dir, absent))
+      return;
+    throw InputError(
+        "model_name_or_path {} {} an adapter, and lora_model_dir names another. Name a folder that holds the base "
+        "model alone.",
+        settings.name_or_path, holds_whole_model(named) ? "also holds" : "is");
   });
   ExistingAdapter adapter;
   if (!names_adapter && settings.lora.model_dir.empty()) return adapter;
@@ -82,7 +90,7 @@ ExistingAdapter open_adapter(const World& world, ModelSettings& settings, ModelP
     adapter = read_adapter(folder, parts);
     if (settings.tokenizer_name_or_path.empty() && fs::exists(folder / kTokenizerFile))
       settings.tokenizer_name_or_path = folder;
-    if (!names_adapter) return;
+    if (!names_adapter || (folder == settings.name_or_path && holds_whole_model(folder))) return;
     settings.name_or_path = adapter.config->base_model;
     settings.revision = adapter.config->revision;
     if (fs::path(settings.name_or_path).is_absolute() && !fs::exists(settings.name_or_path)) {
@@ -102,7 +110,10 @@ void set_up_lora(const ModelSettings& settings, const AdapterConfig* existing, M
   const bool is_local = fs::exists(settings.name_or_path);
   adapter.base_model = is_local ? fs::canonical(settings.name_or_path).string() : settings.name_or_path;
   adapter.revision = is_local || settings.revision == "main" ? "" : settings.revision;
-  source.files[kAdapterConfigFile] = adapter_config_text(adapter);
+  // PEFT refuses to load dropout on experts or routers, and dropout is no part of the weights.
+  AdapterConfig written = adapter;
+  if (adapts_experts(adapter, config)) written.dropout = 0;
+  source.files[kAdapterConfigFile] = adapter_config_text(written);
   source.tuning.lora = {adapter.rank, static_cast<float>(adapter.scale()),
                         settings.dropout ? static_cast<float>(adapter.dropout) : 0, adapter.target_modules,
                         adapter.modules_to_save};
@@ -143,14 +154,35 @@ void check_tuning(const ModelSettings& settings, const ModelSource& source) {
   }
 }
 
+// transformers unties a stored head that differs from the embedding, whatever config.json says.
+void check_head_is_tied(ModelWeights& weights, const ModelConfig& stored, const fs::path& folder) {
+  const TensorInfo head{stored.names.head + ".weight", {stored.vocabulary, stored.hidden}};
+  const TensorInfo embedding{stored.names.embedding + ".weight", head.shape};
+  if (!stored.tied_head || !weights.has(head.name) || !weights.has(embedding.name)) return;
+  constexpr int64_t kComparedRows = 64;
+  std::vector<float> of_head(head.cols());
+  std::vector<float> of_embedding(head.cols());
+  for (int64_t i = 0; i < kComparedRows; ++i) {
+    const Box row{Range{0, 1}.shifted((head.rows() - 1) * i / (kComparedRows - 1)), {0, head.cols()}};
+    weights.read(head, row, view_of(of_head));
+    weights.read(embedding, row, view_of(of_embedding));
+    if (of_head == of_embedding) continue;
+    throw InputError(
+        "{}: tie_word_embeddings is true, but the weights hold a {} that differs from {}. Set it to false.",
+        (folder / kConfigFile).string(), head.name, embedding.name);
+  }
+}
+
 // `stored` comes to say whether the weights hold a score head, which config.json may be wrong about.
 std::unique_ptr<TensorSource> open_base(const ModelSettings& settings, ModelConfig& stored, ModelSource& source) {
   const ModelConfig& config = source.config;
   if (settings.random_init) {
+    source.known_fingerprint = fmt::format("random, with seed {}", settings.seed);
     return std::make_unique<RandomWeights>(settings.seed, config.initial_deviation, 1 - config.norm.kind.weight_offset);
   }
   auto weights = std::make_unique<ModelWeights>(source.folder);
   source.stored_type = weights->dtype();
+  check_head_is_tied(*weights, stored, source.folder);
   if (!config.has_token_head)
     stored.scalar_head = weights->has(config.scalar_head + ".weight") ? config.scalar_head : "";
   if (weights->has(config.names.head + ".weight")) stored.has_token_head = true;
@@ -190,6 +222,34 @@ void ModelSource::check_length(int64_t tokens, std::string_view key) const {
                    *config.longest_text, key);
 }
 
+const std::string& ModelSource::fingerprint(const World& world) {
+  if (!known_fingerprint.empty()) return known_fingerprint;
+  const ModelConfig& stored = weights->base_config();
+  const WeightsFingerprint hash(dynamic_cast<ModelWeights&>(weights->base()),
+                                stored.tied_head ? stored.names.head + ".weight" : "");
+  world.on_first_rank([&] { known_fingerprint = hash.cached().value_or(""); });
+  known_fingerprint = world.all().broadcast_text(known_fingerprint);
+  if (!known_fingerprint.empty()) return known_fingerprint;
+  std::string part;
+  world.together([&] { part = hash.hash_part(world.rank(), world.size()); });
+  const std::vector<std::string> parts = world.all().all_gather_text(part);
+  world.on_first_rank([&] { known_fingerprint = hash.combine(parts); });
+  return known_fingerprint = world.all().broadcast_text(known_fingerprint);
+}
+
+const char* ModelSource::quantization() const {
+  return !tuning.quantises ? kNotQuantised : double_quantised ? kDoubleNf4 : kSingleNf4;
+}
+
+ModelSettings ModelSource::reference_settings(const JobSettings& settings) const {
+  ModelSettings reference = settings.reference_model();
+  if (tuning.quantises && !config.quantised) {
+    reference.load_in_4bit = true;
+    reference.double_quantised = double_quantised;
+  }
+  return reference;
+}
+
 void ModelSource::resize_vocabulary(int64_t size) {
   config.vocabulary = size;
   set_config_key(files, "vocab_size", size);
@@ -205,7 +265,10 @@ void ModelSource::make_room_for(int32_t largest) {
 ModelSource open_model(const World& world, ModelSettings settings, ModelParts parts) {
   ModelSource source;
   const ExistingAdapter adapter = open_adapter(world, settings, parts);
+  world.together([&] { quantise_as_trained(adapter.origin, adapter.path, settings); });
   source.loaded_adapter = adapter.folder;
+  source.adapter_folder = adapter.path;
+  source.adapter_origin = adapter.origin;
   source.name = settings.name_or_path;
   // The configuration comes first, so that an unsupported model is refused before its weights are downloaded.
   source.folder = resolve_together(world, source.name, settings.revision, ModelParts::kConfig);
@@ -220,25 +283,24 @@ ModelSource open_model(const World& world, ModelSettings settings, ModelParts pa
 
   source.folder =
       resolve_together(world, source.name, settings.revision, settings.random_init ? ModelParts::kTokenizer : parts);
-  const fs::path tokenizer_folder =
-      settings.tokenizer_name_or_path.empty()
-          ? source.folder
-          : resolve_together(world, settings.tokenizer_name_or_path, "", ModelParts::kTokenizer);
+  source.tokenizer_folder = settings.tokenizer_name_or_path.empty()
+                                ? source.folder
+                                : resolve_together(world, settings.tokenizer_name_or_path, "", ModelParts::kTokenizer);
   world.together([&] {
     // A download may have brought a later commit, with another config.json.
     source.files = read_model_files(source.folder);
-    ModelConfig stored = source.config = parse_config(source.folder, source.files.at(kConfigFile));
+    source.stored_config = source.files.at(kConfigFile);
+    ModelConfig stored = source.config = parse_config(source.folder, source.stored_config);
     configure(settings, adapter.get(), source);
-    set_up_encoder(tokenizer_folder, settings, source);
+    set_up_encoder(source.tokenizer_folder, settings, source);
     if (settings.training) mend_generation_config(source.files);
     if (parts != ModelParts::kAll) return;
     std::unique_ptr<TensorSource> base = open_base(settings, stored, source);
     check_heads(settings, source, stored, adapter.get());
     if (settings.training && settings.heads == Heads::kReward) set_up_padding(source);
     source.weights = std::make_unique<StartingWeights>(std::move(base), stored, source.loaded_adapter, settings.seed);
-    if (!adapter.base_fingerprint.empty() && !adapter.base_fingerprint.starts_with(source.weights->base_fingerprint()))
-      log_warning("{}: has other weights than the model on which the adapter was trained.", source.name);
   });
+  if (parts == ModelParts::kAll && source.loaded_adapter) check_base_is_as_trained(world, adapter.origin, source);
   return source;
 }
 

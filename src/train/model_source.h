@@ -9,6 +9,7 @@
 #include "data/row_encoder.h"
 #include "io/hub.h"
 #include "io/model_files.h"
+#include "io/run_identity.h"
 #include "model/config.h"
 #include "parallel/world.h"
 #include "train/settings.h"
@@ -19,6 +20,9 @@ namespace preftune {
 struct ModelSource {
   std::string name;  // Of the base.
   std::filesystem::path folder;
+  std::filesystem::path tokenizer_folder;
+  std::filesystem::path adapter_folder;  // Empty unless one is loaded.
+  std::string stored_config;             // The base's own config.json.
   // These two are as the tuned model will have them. Its head may be untied, and its vocabulary larger.
   ModelConfig config;
   ModelFiles files;
@@ -27,11 +31,19 @@ struct ModelSource {
   bool double_quantised = false;
   std::optional<AdapterConfig> adapter;
   std::shared_ptr<AdapterFolder> loaded_adapter;
+  RunIdentity adapter_origin;                // Of the run that trained that adapter, as far as its folder says.
   std::unique_ptr<RowEncoder> encoder;       // Null if only the configuration was asked for.
   std::string encoder_identity;              // Changes with all that decides the encoder's tokens, but for the time.
   int32_t gained_tokens = 0;                 // The tokenizer's last, which a template or special_tokens has added.
   std::unique_ptr<StartingWeights> weights;  // Null unless all parts were asked for.
   DType stored_type = DType::kFp32;
+  std::string known_fingerprint;  // Of random weights, and of stored ones once fingerprint() has read them.
+
+  // Collective. Of all the base's weights.
+  const std::string& fingerprint(const World& world);
+  const char* quantization() const;  // In the words of a RunIdentity.
+  // A separate reference is quantised as this model is, even where only its adapter has asked for that.
+  ModelSettings reference_settings(const JobSettings& settings) const;
 
   // Throws InputError if the model cannot take texts so long. `key` is the option that allows them.
   void check_length(int64_t tokens, std::string_view key) const;
@@ -42,7 +54,8 @@ struct ModelSource {
 };
 
 // Collective. A model that is not in the cache is fetched by one rank. An adapter's folder stands for its base with
-// that adapter. ModelParts::kConfig is for planning: it reads config.json alone, and does without an absent adapter.
+// that adapter, as it was trained. ModelParts::kConfig is for planning: it reads config.json alone, and does without an
+// absent adapter.
 ModelSource open_model(const World& world, ModelSettings settings, ModelParts parts = ModelParts::kAll);
 
 }  // namespace preftune

@@ -2,53 +2,56 @@
 
 #include <algorithm>
 #include <array>
-#include <sstream>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "base/log.h"
 #include "base/paths.h"
 #include "io/damage.h"
 #include "io/model_weights.h"
+#include "train/replaced_run.h"
 
 namespace preftune {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kRecipeFile = "recipe.yaml";
-constexpr const char* kRecipeHeading = "# Written by preftune: every setting of this run.\n";
-constexpr std::string_view kCheckpointPrefix = "checkpoint-";
-constexpr std::string_view kRemovedPrefix = ".removed-checkpoint";
-
-void set_aside(const fs::path& path) {
-  fs::path name = path.parent_path() / ("earlier-" + path.filename().string());
-  while (fs::exists(name)) name = name.parent_path() / ("earlier-" + name.filename().string());
-  publish(path, name);
-  log_warning("{} is in this run's way, and is kept as {}.", path.string(), name.filename().string());
-}
-
-// Under another name, what a crash leaves of it is not taken for a checkpoint.
-fs::path doom(const fs::path& checkpoint) {
-  fs::path doomed = checkpoint.parent_path() / (".removed-" + checkpoint.filename().string());
-  remove_path(doomed);
-  publish(checkpoint, doomed);
-  return doomed;
-}
+constexpr std::string_view kRemovedPrefix = ".removed-";
 
 // What a job that was killed has left half written or half removed.
+bool is_litter(const fs::path& name) {
+  const std::string text = name;
+  if (text.starts_with(".removed-checkpoint-")) return true;
+  if (name.extension() != ".partial" && name.extension() != ".replaced") return false;
+  if (text.starts_with(".checkpoint-") || text.starts_with(".reference-scores.")) return true;
+  if (text == ".model.partial" || text == std::string(kTraceFile) + ".partial") return true;
+  // write_file() puts the process's id between the name and the ending.
+  const std::string process = name.stem().extension();
+  return !process.empty() && is_digits(process.substr(1)) &&
+         std::ranges::count(std::array{kRecipeFile, kMetricsFile, kSamplesFile, kTimersFile, kModelRecordFile},
+                            name.stem().stem().string()) > 0;
+}
+
 std::vector<fs::path> litter_in(const fs::path& folder) {
   std::vector<fs::path> litter;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
-    const std::string name = entry.path().filename();
-    const auto begins = [&](const char* prefix) { return name.starts_with(prefix); };
-    const bool is_ours = std::ranges::any_of(std::array{".checkpoint-", ".reference-scores.", ".model.", kRecipeFile,
-                                                        kMetricsFile, kSamplesFile, kTimersFile, kTraceFile},
-                                             begins);
-    if (name.starts_with(kRemovedPrefix) || (is_ours && (name.ends_with(".partial") || name.ends_with(".replaced"))))
-      litter.push_back(entry.path());
+    if (is_litter(entry.path().filename())) litter.push_back(entry.path());
   }
   return litter;
+}
+
+void remove_litter(const fs::path& folder) {
+  for (const fs::path& path : litter_in(folder)) {
+    const std::string name = path.filename();
+    if (name.starts_with(kRemovedPrefix)) {
+      remove_checkpoint(path, folder / name.substr(kRemovedPrefix.size()));
+    } else if (name.starts_with(".checkpoint-")) {
+      remove_checkpoint(path, folder / name.substr(1, name.find('.', 1) - 1));
+    } else {
+      remove_path(path);
+    }
+  }
 }
 
 int64_t bytes_in(const fs::path& folder) {
@@ -72,59 +75,51 @@ void check_is_folder(const fs::path& folder) {
   throw InputError("output_dir {}: {} is not a folder. Choose another.", folder.string(), nearest.string());
 }
 
-// A run writes its recipe first and its weights last, so a model that is older than the recipe is an earlier run's.
-bool model_follows_recipe(const fs::path& folder) {
-  const fs::path recipe = folder / kRecipeFile;
-  return fs::exists(recipe) &&
-         std::ranges::any_of(fs::directory_iterator(folder), [&](const fs::directory_entry& file) {
-           return file.path().extension() == ".safetensors" && file.last_write_time() > fs::last_write_time(recipe);
-         });
-}
-
-// Without the lines that say how the run was started, or what it reports.
-std::string what_is_trained(const std::string& recipe) {
-  constexpr std::array kBesideThePoint{
-      "resume_from_checkpoint", "overwrite_output_dir", "save_final_model", "report_to", "logging_dir", "profile",
-      "profile_steps"};
-  std::string kept;
-  std::istringstream lines(recipe);
-  for (std::string line; std::getline(lines, line);) {
-    if (std::ranges::count(kBesideThePoint, line.substr(0, line.find(':'))) == 0) kept += line + "\n";
-  }
-  return kept;
+std::string own_recipe_in(const fs::path& folder) {
+  return reads_as_ours(folder / kRecipeFile) ? read_file(folder / kRecipeFile) : "";
 }
 
 }  // namespace
 
-OutputFolder::OutputFolder(const World& world, const TrainSettings& settings)
+OutputFolder::OutputFolder(const World& world, const TrainSettings& settings, const std::vector<fs::path>& inputs)
     : world_(world), settings_(settings), folder_(settings.run.output_dir) {
   const World::Phase phase(world, "opening output_dir", "loading");
+  const bool overwrites = settings.run.overwrite_output_dir;
+  const std::string& asked = settings.run.resume_from_checkpoint;
   world.on_first_rank([&] {
     check_is_folder(folder_);
-    check_spares_inputs();
+    check_spares(inputs);
     lock_.emplace(folder_);
     restore_replaced_checkpoints(folder_);
+    settle_replaced_runs(folder_);
+    const bool names_checkpoint = !asked.empty() && !is_auto();
+    if (!overwrites || names_checkpoint) restore_replaced_run(folder_);
   });
-  const std::string& asked = settings.run.resume_from_checkpoint;
-  if (asked == "auto") {
+  if (is_auto()) {
     find_newest_whole_checkpoint();
   } else if (!asked.empty()) {
     world.together([&] { resumed_.emplace(asked, world.rank(), world.size()).verify(world.rank(), world.size()); });
   }
-  const bool is_own = world.is_first() && resumed_ && same_folder(resumed_->folder() / "..", folder_);
+  const bool is_own = world.is_first() && resumed_ &&
+                      (same_folder(resumed_->folder() / "..", folder_) ||
+                       same_folder(resumed_->folder(), checkpoint(resumed_->state().step)));
   continues_own_run_ = world.all().max(is_own ? 1 : 0) > 0;
-  world.on_first_rank([&] { may_be_finished_ = check_may_replace(); });
+  std::string finished;
+  world.on_first_rank([&] {
+    finished = find_finished_run();
+    if (finished.empty()) check_may_replace();
+    if (continues_own_run_) earlier_recipe_ = own_recipe_in(folder_);
+  });
+  finished_ = ModelRecord::parse(world.all().broadcast_text(finished));
+  earlier_recipe_ = world.all().broadcast_text(earlier_recipe_);
 }
 
-void OutputFolder::check_spares_inputs() const {
-  std::vector<fs::path> replaced = list_checkpoints(folder_);
-  replaced.push_back(folder_);
-  const ModelSettings& model = settings_.job.model;
-  const JobSettings& job = settings_.job;
-  for (const std::string& input : {model.name_or_path, model.lora.model_dir, model.tokenizer_name_or_path,
-                                   job.reference_name_or_path, job.online ? job.online->rewards.model_path : ""}) {
-    if (std::ranges::none_of(replaced, [&](const fs::path& path) { return same_folder(path, input); })) continue;
-    throw InputError("output_dir {} would replace {}, which this job reads. Choose another.", folder_.string(), input);
+void OutputFolder::check_spares(const std::vector<fs::path>& inputs) const {
+  for (const fs::path& input : inputs) {
+    if (const std::optional<fs::path> path = endangered_by(input, folder_)) {
+      throw InputError("output_dir {} would replace {}, which this job reads. Choose another folder, or move that.",
+                       folder_.string(), path->string());
+    }
   }
 }
 
@@ -145,7 +140,15 @@ std::string OutputFolder::try_to_resume(const std::string& folder) {
 
 void OutputFolder::find_newest_whole_checkpoint() {
   std::vector<fs::path> candidates;
-  world_.on_first_rank([&] { candidates = list_checkpoints(folder_); });
+  world_.on_first_rank([&] {
+    for (const fs::path& folder : list_checkpoints(folder_)) {
+      if (is_our_checkpoint(folder)) {
+        candidates.push_back(folder);
+      } else {
+        log_info("{} is not a checkpoint of preftune's, so it is not resumed", folder.string());
+      }
+    }
+  });
   for (size_t i = 0; !resumed_; ++i) {
     const std::string folder = world_.all().broadcast_text(i < candidates.size() ? candidates[i].string() : "");
     if (folder.empty() && i > 0) log_warning("no checkpoint in {} is whole, so none is resumed.", folder_.string());
@@ -155,39 +158,38 @@ void OutputFolder::find_newest_whole_checkpoint() {
   }
 }
 
-// True if that depends on whether the model is this recipe's own.
-bool OutputFolder::check_may_replace() const {
-  if (settings_.run.overwrite_output_dir || continues_own_run_) return false;
-  // `auto` has found no checkpoint whole, and starts afresh.
-  const bool is_auto = settings_.run.resume_from_checkpoint == "auto";
-  const bool has_model = holds_model_weights(folder_);
-  const bool has_checkpoints = !is_auto && !list_checkpoints(folder_).empty();
-  if (has_checkpoints || (has_model && !(is_auto && model_follows_recipe(folder_))))
-    refuse_to_replace(has_model, has_checkpoints);
-  return has_model;
+// The text of its record, or nothing.
+std::string OutputFolder::find_finished_run() const {
+  const std::optional<ModelRecord> record = ModelRecord::in(folder_);
+  if (!record || !record->ends_run || !record->has_weights_in(folder_)) return "";
+  if (!continues_own_run_) return is_auto() && !settings_.run.overwrite_output_dir ? record->text() : "";
+  // A later checkpoint is of a run that has been lengthened since. An earlier one that is named asks to go back.
+  const int64_t step = resumed_->state().step;
+  return step == record->step || (step < record->step && is_auto()) ? record->text() : "";
 }
 
-void OutputFolder::refuse_to_replace(bool has_model, bool has_checkpoints) const {
+void OutputFolder::check_may_replace() const {
+  if (settings_.run.overwrite_output_dir || continues_own_run_) return;
+  const std::optional<ModelRecord> record = ModelRecord::in(folder_);
+  const bool has_model = holds_model_weights(folder_);
+  const bool has_ended = record && record->ends_run && record->files.empty();
+  // Where `auto` has found no checkpoint whole, it starts afresh and deletes none.
+  const bool has_checkpoints = !is_auto() && !list_checkpoints(folder_).empty();
+  if (!has_model && !has_ended && !has_checkpoints) return;
+  const bool could_resume = settings_.run.resume_from_checkpoint.empty() && !list_our_checkpoints(folder_).empty();
   throw InputError(
       "output_dir {} already holds {}. Choose another folder, or set {}overwrite_output_dir to replace it.",
-      folder_.string(), has_model ? "a model" : "a run's checkpoints",
-      has_checkpoints && settings_.run.resume_from_checkpoint.empty()
-          ? "resume_from_checkpoint to auto to go on with that run, or "
-          : "");
+      folder_.string(),
+      has_model         ? "a model"
+      : has_checkpoints ? "a run's checkpoints"
+                        : "a finished run",
+      could_resume ? "resume_from_checkpoint to auto to go on with that run, or " : "");
 }
 
-bool OutputFolder::holds_result_of(const std::string& recipe) const {
-  world_.on_first_rank([&] {
-    if (may_be_finished_ &&
-        what_is_trained(read_file(folder_ / kRecipeFile)) != what_is_trained(kRecipeHeading + recipe))
-      refuse_to_replace(/*has_model=*/true, /*has_checkpoints=*/false);
-  });
-  return world_.all().max(may_be_finished_ ? 1 : 0) > 0;
-}
-
-// Those that `auto` does not go on from are those that it has passed over, and they may yet be mended.
-bool OutputFolder::replaces_checkpoints() const {
-  return settings_.run.overwrite_output_dir && !continues_own_run_ && settings_.run.resume_from_checkpoint != "auto";
+// Checkpoints that `auto` does not go on from are those that it has passed over, and they may yet be repaired.
+bool OutputFolder::replaces_run() const {
+  if (!settings_.run.overwrite_output_dir || continues_own_run_ || !holds_saved_run(folder_)) return false;
+  return !is_auto() || list_our_checkpoints(folder_).empty();
 }
 
 bool OutputFolder::is_own(const fs::path& checkpoint) const {
@@ -196,7 +198,7 @@ bool OutputFolder::is_own(const fs::path& checkpoint) const {
 }
 
 int64_t OutputFolder::own_checkpoints() const {
-  return std::ranges::count_if(list_checkpoints(folder_), [&](const fs::path& path) { return is_own(path); });
+  return std::ranges::count_if(list_our_checkpoints(folder_), [&](const fs::path& path) { return is_own(path); });
 }
 
 std::optional<int64_t> OutputFolder::free_bytes() const {
@@ -205,40 +207,63 @@ std::optional<int64_t> OutputFolder::free_bytes() const {
   if (failure || space.capacity == 0) return std::nullopt;
   auto bytes = static_cast<int64_t>(std::min<uintmax_t>(space.available, uintmax_t{1} << 62));
   for (const fs::path& path : litter_in(folder_)) bytes += bytes_in(path);
-  for (const fs::path& path : list_checkpoints(folder_)) bytes += replaces_checkpoints() ? bytes_in(path) : 0;
   return bytes;
 }
 
-// A later `auto` must not take a checkpoint for this run's if it is of a replaced run, unreadable, or beyond the one
-// that is resumed. Only the first kind is deleted.
-void OutputFolder::clear_the_way() const {
-  if (!resumed_ && !replaces_checkpoints() && !list_checkpoints(folder_).empty()) {
-    for (const char* log : {kMetricsFile, kSamplesFile}) {
-      if (fs::exists(folder_ / log)) set_aside(folder_ / log);
-    }
-  }
-  for (const fs::path& folder : list_checkpoints(folder_)) {
-    if (is_own(folder)) break;
-    if (replaces_checkpoints()) {
-      doom(folder);
-    } else if (!resumed_ || !same_folder(folder, resumed_->folder())) {
-      set_aside(folder);
-    }
-  }
-  for (const fs::path& path : litter_in(folder_)) remove_path(path);
-  // If this job is killed, the timers of an earlier one must not pass for its own.
-  std::error_code none;
-  fs::remove(folder_ / kTimersFile, none);
-  const fs::path recipe = folder_ / kRecipeFile;
-  if (fs::exists(recipe) && !read_file(recipe).starts_with(kRecipeHeading)) set_aside(recipe);
+int64_t OutputFolder::replaced_bytes() const {
+  return bytes_of_replaced_runs(folder_) + (replaces_run() ? bytes_of_saved_run(folder_) : 0);
 }
 
-void OutputFolder::open(const std::string& recipe) const {
+// A later `auto` must not take a checkpoint or a model for this run's if it is damaged, or lies beyond the step that is
+// resumed. None is deleted.
+void OutputFolder::clear_checkpoints() const {
+  for (const fs::path& folder : list_our_checkpoints(folder_)) {
+    if (is_own(folder)) break;
+    if (!resumed_ || !same_folder(folder, resumed_->folder())) set_aside(folder);
+  }
+  const std::optional<ModelRecord> record = ModelRecord::in(folder_);
+  if (record && !(continues_own_run_ && record->ends_run && record->step <= resumed_->state().step)) {
+    const std::vector<std::string> names = find_model_files(folder_).ours;
+    if (!record->files.empty() && record->has_weights_in(folder_)) {
+      set_model_aside(folder_, names);
+    } else {
+      for (const std::string& name : names) remove_path(folder_ / name);
+    }
+  }
+}
+
+void OutputFolder::clear_reports() const {
+  const bool is_ours = is_our_folder(folder_);
+  // The logs of a run whose checkpoints are all damaged stay with them.
+  const bool keeps_logs = !resumed_ && !list_our_checkpoints(folder_).empty();
+  const bool writes_samples = settings_.job.online || settings_.evaluates();
+  for (const auto& [name, is_written] : {std::pair{kRecipeFile, true},
+                                         {kMetricsFile, true},
+                                         {kSamplesFile, writes_samples},
+                                         {kTimersFile, true},
+                                         {kTraceFile, settings_.run.profiled_steps > 0}}) {
+    const fs::path path = folder_ / name;
+    if (!is_in_its_folder(path)) continue;
+    // A user's file that reads as ours must go even if it is not in the way, since a later job would take it for ours.
+    const bool is_kept = keeps_logs && path.extension() == ".jsonl";
+    if (reads_as_ours(path) ? !is_ours || is_kept : is_written) set_aside(path);
+  }
+  // If this job is killed, the timers of an earlier one must not pass for its own.
+  remove_path(folder_ / kTimersFile);
+}
+
+void OutputFolder::open(const std::string& recipe) {
+  recipe_ = recipe_file_text(recipe);
   world_.on_first_rank([&] {
     check_is_held();
-    clear_the_way();
-    write_file(folder_ / kRecipeFile, kRecipeHeading + recipe);
+    remove_litter(folder_);
+    if (replaces_run()) step_aside(folder_);
+    clear_reports();
+    clear_checkpoints();
+    is_replacing_ = holds_replaced_run(folder_);
+    if (earlier_recipe_.empty()) write_file(folder_ / kRecipeFile, recipe_);
   });
+  is_replacing_ = world_.all().max(is_replacing_ ? 1 : 0) > 0;
   world_.together([&] {
     if (fs::exists(folder_ / kRecipeFile)) return;
     throw InputError("output_dir {} is not shared by all nodes. Choose a folder on a shared file system.",
@@ -249,28 +274,45 @@ void OutputFolder::open(const std::string& recipe) const {
 void OutputFolder::prepare_to_publish() const {
   check_is_held();
   for (const char* log : {kMetricsFile, kSamplesFile}) {
-    if (fs::exists(folder_ / log)) sync_to_disk(folder_ / log);
+    if (owns_log(log)) sync_to_disk(folder_ / log);
   }
+  if (!earlier_recipe_.empty() && earlier_recipe_ != recipe_ && own_recipe_in(folder_) == earlier_recipe_)
+    write_file(folder_ / kRecipeFile, recipe_);
 }
 
 void OutputFolder::prune(std::optional<int64_t> kept_step, const OnProgress& on_progress) const {
   check_is_held();
-  std::vector<fs::path> older = list_checkpoints(folder_);
+  std::vector<fs::path> older = list_our_checkpoints(folder_);
   if (!older.empty()) older.erase(older.begin());
   int64_t room = settings_.run.save_total_limit.value() - 1;
   if (kept_step) room -= static_cast<int64_t>(std::erase(older, checkpoint(*kept_step)));
   for (const fs::path& folder : older) {
     if (room-- > 0) continue;
-    const fs::path doomed = doom(folder);
-    // A link's target is not the run's to remove.
-    if (!fs::is_symlink(doomed)) {
-      for (const fs::path& part : std::vector<fs::path>(fs::directory_iterator(doomed), {})) {
-        remove_path(part);
-        on_progress();
-      }
-    }
-    remove_path(doomed);
+    // Under another name, what a crash leaves of it is not taken for a checkpoint.
+    const fs::path doomed = folder_ / fmt::format("{}{}", kRemovedPrefix, folder.filename().string());
+    move_path(folder, doomed);
+    remove_checkpoint(doomed, folder, on_progress);
   }
+}
+
+void OutputFolder::remove_replaced_run(const OnProgress& on_progress) const {
+  check_is_held();
+  remove_replaced_runs(folder_, on_progress);
+}
+
+void OutputFolder::abandon() const {
+  if (!is_replacing_) return;
+  check_is_held();
+  restore_replaced_run(folder_);
+  if (holds_replaced_run(folder_))
+    log_info("the run that this one was to replace is still in {}/{}N", folder_.string(), kReplacedRunPrefix);
+}
+
+void OutputFolder::tidy() const {
+  check_is_held();
+  remove_litter(folder_);
+  if (is_our_checkpoint(reference_scores())) remove_checkpoint(reference_scores(), reference_scores());
+  conclude_replacement(folder_);
 }
 
 fs::path OutputFolder::checkpoint(int64_t step) const { return folder_ / fmt::format("{}{}", kCheckpointPrefix, step); }

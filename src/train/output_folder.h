@@ -8,69 +8,86 @@
 
 #include "io/checkpoint.h"
 #include "io/folder_lock.h"
+#include "io/model_record.h"
+#include "io/run_files.h"
 #include "parallel/world.h"
 #include "train/settings.h"
 
 namespace preftune {
 
-inline constexpr const char* kMetricsFile = "metrics.jsonl";
-inline constexpr const char* kTimersFile = "timers.json";
-inline constexpr const char* kTraceFile = "trace.json";
-inline constexpr const char* kSamplesFile = "samples.jsonl";
-
 class OutputFolder {
  public:
-  // Collective. Takes the folder's lock, and refuses a run that would replace another's results unasked. Until open(),
-  // a job that ends leaves the folder as it was.
-  OutputFolder(const World& world, const TrainSettings& settings);
+  // Collective. Takes the folder's lock, and refuses a run that would replace another's results unasked, or one of
+  // `inputs`. Until open(), a job that ends leaves the folder's run as it was.
+  OutputFolder(const World& world, const TrainSettings& settings, const std::vector<std::filesystem::path>& inputs);
 
   // Null for a fresh start. Every byte of it has been checked.
   const Checkpoint* resumed() const { return resumed_ ? &*resumed_ : nullptr; }
   // Whether that is one of this folder's checkpoints.
   bool continues_own_run() const { return continues_own_run_; }
+  // The record of a run that has ended here, if this job would go on with that run. Else null.
+  const ModelRecord* finished() const { return finished_ ? &*finished_ : nullptr; }
+  // The text of recipe.yaml, if the job continues the run that wrote it.
+  const std::string& earlier_recipe() const { return earlier_recipe_; }
+  // From open() on, whether an earlier run is waiting for this one to save.
+  bool is_replacing() const { return is_replacing_; }
 
-  // Collective. Whether a run of this recipe has finished here without leaving a checkpoint. Throws if the model that
-  // `auto` has found alone is another's.
-  bool holds_result_of(const std::string& recipe) const;
-
-  // Collective. Called once every check has passed: clears the way, and writes the resolved recipe.
-  void open(const std::string& recipe) const;
+  // Collective. Called once every check has passed: clears the way, and writes the resolved recipe. A run that is
+  // continued keeps its recipe until it saves again, so that a job which achieves nothing leaves no trace in it.
+  void open(const std::string& recipe);
 
   std::filesystem::path checkpoint(int64_t step) const;
   // Where an unfinished reference pass keeps its scores.
-  std::filesystem::path reference_scores() const { return folder_ / "reference-scores"; }
+  std::filesystem::path reference_scores() const { return folder_ / kReferenceScoresFolder; }
 
   // The rest is for the first rank, on any thread.
 
+  // Throws InputError if the run could replace one of these files or model folders.
+  void check_spares(const std::vector<std::filesystem::path>& inputs) const;
+  // False for a user's file under the name of a log that this run does not write.
+  bool owns_log(const char* name) const { return reads_as_ours(folder_ / name); }
+
   // With what open() will delete. Nothing if the file system does not say.
   std::optional<int64_t> free_bytes() const;
+  // What the earlier run will free, once this one has saved.
+  int64_t replaced_bytes() const;
   int64_t own_checkpoints() const;
 
   // Throws Error if another job has taken the folder.
   void check_is_held() const { lock_->check(); }
-  // The same, and puts the logs on the disk, so that no checkpoint or model is ahead of them.
+  // The same, and puts the logs and the recipe on the disk, so that no checkpoint or model is ahead of them.
   void prepare_to_publish() const;
 
   // Removes the oldest checkpoints beyond save_total_limit, but never the newest, nor that of `kept_step`.
   void prune(std::optional<int64_t> kept_step, const OnProgress& on_progress) const;
+  // Once this run has saved.
+  void remove_replaced_run(const OnProgress& on_progress) const;
+  // For a job that fails or is cancelled. If it has saved nothing, the run that it was to replace comes back.
+  void abandon() const;
+  // Once the run has ended: removes all that only an unfinished run needs.
+  void tidy() const;
 
  private:
-  void check_spares_inputs() const;
+  bool is_auto() const { return settings_.run.resume_from_checkpoint == "auto"; }
   std::string try_to_resume(const std::string& folder);
   void find_newest_whole_checkpoint();
-  bool check_may_replace() const;
-  [[noreturn]] void refuse_to_replace(bool has_model, bool has_checkpoints) const;
+  std::string find_finished_run() const;
+  void check_may_replace() const;
   bool is_own(const std::filesystem::path& checkpoint) const;
-  bool replaces_checkpoints() const;
-  void clear_the_way() const;
+  bool replaces_run() const;
+  void clear_checkpoints() const;
+  void clear_reports() const;
 
   const World& world_;
   const TrainSettings& settings_;
   const std::filesystem::path& folder_;
   std::optional<FolderLock> lock_;
   std::optional<Checkpoint> resumed_;
+  std::optional<ModelRecord> finished_;
+  std::string earlier_recipe_;
+  std::string recipe_;  // All of the file, from open() on.
   bool continues_own_run_ = false;
-  bool may_be_finished_ = false;
+  bool is_replacing_ = false;
 };
 
 }  // namespace preftune

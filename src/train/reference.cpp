@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "base/words.h"
 #include "io/boxes.h"
+#include "io/run_files.h"
 #include "train/saving.h"
 
 namespace preftune {
@@ -60,7 +61,7 @@ std::vector<StoredBatch> unscored(std::vector<StoredBatch> batches) {
 
 std::optional<ModelSource> open_reference(const World& world, const JobSettings& settings, const ModelSource& source) {
   if (settings.reference_name_or_path.empty()) return std::nullopt;
-  ModelSource reference = open_model(world, settings.reference_model());
+  ModelSource reference = open_model(world, source.reference_settings(settings));
   world.together([&] { check_same_tokens(source, reference); });
   // New tokens start in the reference as they do in the model.
   if (source.gained_tokens > 0 && reference.config.vocabulary < source.encoder->tokenizer().size()) {
@@ -78,9 +79,10 @@ void score_reference(const Runtime& runtime, const JobSettings& settings, const 
   LoadedModel& reference = other ? *other : model;
   const int64_t total = std::ssize(batches);
   log_info("reference  {}, as loaded; scoring {}",
-           separate                      ? separate->name
-           : model.blueprint.tuning.lora ? "the model with its adapter"
-                                         : "the model",
+           separate                           ? separate->name
+           : !model.blueprint.tuning.training ? "the adapter's base"
+           : model.blueprint.tuning.lora      ? "the model with its adapter"
+                                              : "the model",
            counted(total, "batch"));
 
   const BatchRunner runner(runtime.place(), settings, reference);
@@ -127,7 +129,7 @@ void ReferenceProgress::save() const {
 }
 
 void ReferenceProgress::restore() const {
-  if (world_.all().max(world_.is_first() && std::filesystem::exists(folder_) ? 1 : 0) == 0) return;
+  if (world_.all().max(world_.is_first() && is_our_checkpoint(folder_) ? 1 : 0) == 0) return;
   world_.together([&] {
     const Checkpoint kept(folder_);
     if (kept.state().notes == state_.notes) read_reference_scores(kept, datasets_);

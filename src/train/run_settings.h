@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "tensor/dtype.h"
@@ -19,9 +20,8 @@ struct Interval {
   double steps = 0;  // Below 1, a share of the run.
 };
 
-// What becomes of a resume with other settings than the run's. kAuto refuses other rows, models or objectives, and
-// warns of other loss settings.
-enum class ChangedResume : uint8_t { kAuto, kRefuse, kAllow };
+// A setting's value as a run's identity holds it: words with one space between, and one spelling for each number.
+std::string canonical_setting(const std::string& value);
 
 struct RunSettings {
   std::filesystem::path output_dir;
@@ -38,8 +38,10 @@ struct RunSettings {
   std::optional<std::filesystem::path> tensorboard_dir;
   int64_t profiled_steps = 0;  // Without a profile, 0.
 
-  ChangedResume changed_resume = ChangedResume::kAuto;
-  std::map<std::string, std::string> loss_settings;  // The objective's options, by name.
+  bool allows_changed_resume = false;
+  // By name, the options that decide the result, other than those that show in the rows or the models.
+  std::map<std::string, std::string> decisive;
+  std::set<std::string> adjustable;  // Those of them that a run may change from one step to the next.
 
   std::optional<double> time_limit_minutes;
   bool stops_before_allocation_ends = false;

@@ -118,7 +118,7 @@ void read_moments(const Checkpoint& checkpoint, Moments& moments) {
 }
 
 void export_model(const Runtime& runtime, const Parameters& parameters, const std::filesystem::path& folder,
-                  const ModelFiles& files, DType dtype) {
+                  const ModelFiles& files, DType dtype, const ModelRecord& record) {
   std::vector<TensorInfo> tensors = parameters.global_tensors(Role::kTrained);
   std::erase_if(tensors, is_of_value_head);
   std::ranges::sort(tensors, {}, &TensorInfo::name);  // As a merge does, so that both write the same bytes.
@@ -144,7 +144,7 @@ void export_model(const Runtime& runtime, const Parameters& parameters, const st
   }
   runtime.world().on_first_rank([&] {
     if (failure) std::rethrow_exception(failure);
-    writer->finish();
+    writer->finish(record);
   });
 }
 

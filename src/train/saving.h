@@ -6,6 +6,7 @@
 #include <string>
 
 #include "io/checkpoint.h"
+#include "io/model_record.h"
 #include "train/learner.h"
 #include "train/runtime.h"
 
@@ -35,6 +36,6 @@ void read_moments(const Checkpoint& checkpoint, Moments& moments);
 
 // Collective. Writes the master weights as a Hugging Face folder, with a few rows of a tensor in host memory at a time.
 void export_model(const Runtime& runtime, const Parameters& parameters, const std::filesystem::path& folder,
-                  const ModelFiles& files, DType dtype);
+                  const ModelFiles& files, DType dtype, const ModelRecord& record);
 
 }  // namespace preftune

@@ -14,6 +14,7 @@ constexpr int64_t kMostCertainSaves = 100;
 
 struct DiskUse : SavedBytes {
   int64_t free = 0;
+  int64_t replaced = 0;           // What an earlier run frees, once this one has saved.
   int64_t checkpoints_there = 0;  // The run's own, which save_total_limit will remove in time.
 };
 
@@ -21,8 +22,10 @@ struct DiskUse : SavedBytes {
 int64_t bytes_needed(const TrainSettings& settings, const DiskUse& disk, int64_t saves) {
   const int64_t all = disk.checkpoints_there + saves;
   const int64_t limit = settings.run.save_total_limit.value_or(all);
-  return std::max((std::min(all, limit + 1) - disk.checkpoints_there) * disk.checkpoint,
-                  (std::min(all, limit) - disk.checkpoints_there) * disk.checkpoint + disk.model);
+  const int64_t most = std::max((std::min(all, limit + 1) - disk.checkpoints_there) * disk.checkpoint,
+                                (std::min(all, limit) - disk.checkpoints_there) * disk.checkpoint + disk.model);
+  // A run that saves only at its end needs all its room beside the run that it replaces.
+  return saves > 1 ? std::max(disk.checkpoint, most - disk.replaced) : most;
 }
 
 std::string shortage(const TrainSettings& settings, const DiskUse& disk, int64_t saves) {
@@ -32,9 +35,11 @@ std::string shortage(const TrainSettings& settings, const DiskUse& disk, int64_t
                     : limit                    ? "Free some space, or lower save_total_limit"
                                                : "Free some space, set save_total_limit, or save less often";
   return fmt::format(
-      "output_dir {} has {} free, and the run needs {} at once: it writes {} of {}, and a model of {}. {}.",
+      "output_dir {} has {} free, and the run needs {} at once: it writes {} of {}, and a model of {}{}. {}{}.",
       settings.run.output_dir.string(), format_bytes(disk.free), format_bytes(bytes_needed(settings, disk, saves)),
-      counted(saves, "checkpoint"), format_bytes(disk.checkpoint), format_bytes(disk.model), fix);
+      counted(saves, "checkpoint"), format_bytes(disk.checkpoint), format_bytes(disk.model),
+      settings.run.save_dtype || disk.model == 0 ? "" : " in fp32, which the update may need", fix,
+      disk.replaced > 0 ? ". The earlier run stays until this one has saved" : "");
 }
 
 void check_room(const TrainSettings& settings, const Calendar& calendar, int64_t step, const DiskUse& disk) {
@@ -59,7 +64,7 @@ void check_disk_room(const World& world, const TrainSettings& settings, const Ca
   world.on_first_rank([&] {
     const std::optional<int64_t> free = output.free_bytes();
     const int64_t step = output.resumed() != nullptr ? output.resumed()->state().step : 0;
-    if (free) check_room(settings, calendar, step, {bytes, *free, output.own_checkpoints()});
+    if (free) check_room(settings, calendar, step, {bytes, *free, output.replaced_bytes(), output.own_checkpoints()});
   });
 }
 

@@ -55,6 +55,7 @@ struct ModelSettings {
   LoraSettings lora;
   bool load_in_4bit = false;
   bool double_quantised = false;
+  std::set<std::string> given_4bit_keys;  // The options behind those two that the user has set, to either value.
   bool training = false;
   bool dropout = false;            // LoRA's.
   bool dropout_was_asked = false;  // And is not just the objective's default.

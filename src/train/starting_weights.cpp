@@ -20,11 +20,17 @@ StartingWeights::StartingWeights(std::unique_ptr<TensorSource> base, ModelConfig
 }
 
 void StartingWeights::read(const TensorInfo& tensor, const Box& box, const Tensor& to) {
-  const bool is_lora = is_lora_factor(tensor.name);
-  const std::string module = tensor.name.substr(0, tensor.name.rfind('.'));
-  if (adapter_ && (is_lora || std::ranges::count(in_adapter_, tensor.name, &TensorInfo::name) > 0)) {
+  if (adapter_ &&
+      (is_lora_factor(tensor.name) || std::ranges::count(in_adapter_, tensor.name, &TensorInfo::name) > 0)) {
     adapter_->read(tensor, box, to);
-  } else if (is_lora) {
+  } else {
+    read_without_adapter(tensor, box, to);
+  }
+}
+
+void StartingWeights::read_without_adapter(const TensorInfo& tensor, const Box& box, const Tensor& to) {
+  const std::string module = tensor.name.substr(0, tensor.name.rfind('.'));
+  if (is_lora_factor(tensor.name)) {
     initialise_adapter(tensor, box, to);
   } else if (module == kValueHead) {
     const std::vector<float> zeros(to.cols);
@@ -80,7 +86,7 @@ void StartingWeights::read_vocabulary(TensorInfo tensor, const Box& box, const T
   }
 }
 
-std::string StartingWeights::base_fingerprint() {
+std::string StartingWeights::sample_fingerprint() {
   const std::string last_block = config_.block_prefix(config_.layers - 1);
   const int64_t query_width = int64_t{config_.attention.heads} * config_.attention.head_size;
   RandomStream hash(config_.layers);

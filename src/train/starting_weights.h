@@ -17,14 +17,18 @@ class StartingWeights final : public TensorSource {
   StartingWeights(std::unique_ptr<TensorSource> base, ModelConfig config, std::shared_ptr<AdapterFolder> adapter,
                   uint64_t seed);
 
-  const TensorSource& base() const { return *base_; }
+  TensorSource& base() const { return *base_; }
+  const ModelConfig& base_config() const { return config_; }
 
   // A head that the base ties is a copy of its embedding, and a token beyond its vocabulary is the mean of the others.
   // A score head that nothing holds is normal, as transformers draws it, and a value head is zero.
   void read(const TensorInfo& tensor, const Box& box, const Tensor& to) override;
 
-  // Of a few of the base's values: enough to tell one base from another.
-  std::string base_fingerprint();
+  // The same, as if the adapter were new, so that it changes nothing.
+  void read_without_adapter(const TensorInfo& tensor, const Box& box, const Tensor& to);
+
+  // Of two rows of the base. The first release's checkpoints and adapters know their base by this alone.
+  std::string sample_fingerprint();
 
  private:
   void initialise_adapter(const TensorInfo& tensor, const Box& box, const Tensor& to) const;

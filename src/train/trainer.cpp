@@ -1,12 +1,14 @@
 #include "train/trainer.h"
 
 #include <algorithm>
+#include <sstream>
 #include <utility>
 
 #include "base/error.h"
+#include "base/files.h"
 #include "base/timer.h"
 #include "base/words.h"
-#include "io/merge_lora.h"
+#include "io/merge.h"
 #include "rewards/reward_command.h"
 #include "train/reference.h"
 #include "train/saving.h"
@@ -14,19 +16,29 @@
 namespace preftune {
 namespace {
 
+constexpr int kStoppedOnRequest = 75;
+
 [[noreturn]] void leave(const Stop& stop) {
   World::stop(stop.reason + ". To go on, run it again with --resume_from_checkpoint auto.", stop.status);
+}
+
+std::string as_comments(const std::string& text) {
+  std::string comments;
+  std::istringstream lines(text);
+  for (std::string line; std::getline(lines, line);) comments += "# " + line + "\n";
+  return comments;
 }
 
 }  // namespace
 
 void Trainer::run(const std::string& recipe) {
-  if (output_.holds_result_of(recipe)) {
-    log_info("done: {} holds this run's tuned model already", settings_.run.output_dir.string());
+  if (continuation_.is_done) {
+    world_.on_first_rank([&] { output_.tidy(); });
+    log_info("done: {} holds this run's result already", settings_.run.output_dir.string());
     return;
   }
   announce();
-  output_.open(recipe);
+  output_.open(as_comments(continuation_.history) + recipe);
   reporter_.emplace(runtime_, settings_.run, output_, position_, peak_flops_, planned_bytes_);
   profiler_.emplace(runtime_, settings_.run, output_, peak_flops_);
   stop_requests_.emplace(world_, settings_.run);
@@ -34,6 +46,8 @@ void Trainer::run(const std::string& recipe) {
     train_to_the_end();
   } catch (const SharedFailure& end) {
     profiler_->conclude(end.is_error() ? Profiler::End::kFailed : Profiler::End::kStopped);
+    // A job that is stopped in order to be started again goes on with the replacement then.
+    if (end.status != kStoppedOnRequest) world_.on_first_rank([&] { output_.abandon(); });
     throw;
   }
   profiler_->conclude(Profiler::End::kFinished);
@@ -48,7 +62,7 @@ void Trainer::announce() const {
   runtime_.announce();
   log_info("memory     {} of {} reserved on each rank", format_bytes(runtime_.device().pool().reserved_bytes()),
            format_bytes(runtime_.machine().memory));
-  log_info("training   {}: {} of {} (to epoch {:.3g}), into {}", identity_.objective,
+  log_info("training   {}: {} of {} (to epoch {:.3g}), into {}", settings_.job.objective.name,
            counted(calendar_.total_steps(), "step"), counted(batch_size_, settings_.job.online ? "sample" : "row"),
            calendar_.epoch_at(calendar_.total_steps()), settings_.run.output_dir.string());
   if (settings_.job.router_aux_loss_coef > 0 && source_.config.experts.count == 0) {
@@ -62,10 +76,13 @@ void Trainer::train_to_the_end() {
   try {
     train();
   } catch (const RewardError& failure) {
-    keep_state();
+    // Before its first step a run has nothing that is worth the place of the run that it replaces.
+    const bool is_kept = position_.step > 0 || !output_.is_replacing();
+    if (is_kept) keep_state();
     // A scheduler's SIGTERM reaches the reward program too.
     if (const std::optional<Stop> stop = stop_requests_->check(0); stop && stop->is_cancellation()) leave(*stop);
     world_.together([&] {
+      if (!is_kept) throw InputError("{}\n  Mend the reward, and start again.", failure.what());
       throw InputError("{}\n  The run is kept in {}. Mend the reward, and go on with --resume_from_checkpoint auto.",
                        failure.what(), output_.checkpoint(position_.step).string());
     });
@@ -131,6 +148,7 @@ void Trainer::give_up() {
 }
 
 void Trainer::finish() {
+  checkpointer_->spare_replaced_run();
   {
     const Timers::Phase phase = runtime_.device().phase("saving");
     checkpointer_->finish_job(guard_.is_sound());
@@ -146,12 +164,27 @@ void Trainer::finish() {
     world_.together([&] { weights = trained_weights(Checkpoint(best_.checkpoint())); });
     learner_->model.load_trained(world_, *weights);
   }
+  write_result();
+  world_.on_first_rank([&] { output_.tidy(); });
+}
+
+void Trainer::write_result() {
+  const ModelRecord record{.identity = identity_, .step = position_.step, .ends_run = true};
+  const std::filesystem::path& folder = settings_.run.output_dir;
   world_.on_first_rank([&] { output_.prepare_to_publish(); });
-  if (settings_.run.saves_final_model) {
-    export_model(runtime_, learner_->model.parameters, settings_.run.output_dir,
-                 with_base_fingerprint(source_.files, identity_.base_model), save_dtype());
+  if (!settings_.run.saves_final_model) {
+    // The record alone says that the run has ended. A model from before the run was lengthened is not its result.
+    world_.on_first_rank([&] {
+      ModelInFolder earlier = find_model_files(folder);
+      if (std::ranges::count(earlier.foreign, kModelRecordFile) > 0) set_aside(folder / kModelRecordFile);
+      if (earlier.ours.size() > 1) set_model_aside(folder, earlier.ours);
+      write_file(folder / kModelRecordFile, record.text());
+    });
+    return;
   }
-  world_.on_first_rank([&] { std::filesystem::remove_all(output_.reference_scores()); });
+  const DType dtype = dtype_->now();
+  export_model(runtime_, learner_->model.parameters, folder, source_.files, dtype, record);
+  dtype_->announce(dtype);
 }
 
 std::vector<StoredRows*> Trainer::scored_datasets() {
@@ -168,8 +201,8 @@ void Trainer::prepare_reference() {
     batches.push_back({&rows_.training, order_.batch(step)});
   if (rows_.held_out) std::ranges::move(in_batches(*rows_.held_out, batch_size_), std::back_inserter(batches));
 
-  Notes identity = identity_.notes();
-  identity["lora_model_dir"] = settings_.job.model.lora.model_dir;
+  Notes identity = identity_.entries;
+  std::erase_if(identity, [](const auto& entry) { return !decides_reference(entry.first); });
   const ReferenceProgress kept(world_, output_.reference_scores(), identity, scored_datasets());
   if (!settings_.run.resume_from_checkpoint.empty()) kept.restore();
   batches = unscored(std::move(batches));
@@ -234,10 +267,11 @@ void Trainer::evaluate() {
 
 void Trainer::save() {
   const Timers::Phase phase = runtime_.device().phase("saving");
-  CheckpointState state{.step = position_.step, .save_dtype = save_dtype(), .notes = identity_.notes()};
+  CheckpointState state{.step = position_.step, .save_dtype = dtype_->now(), .notes = identity_.notes()};
   state.notes[kStartedNote] = std::to_string(started_);
   state.notes.merge(position_.notes());
-  state.notes.merge(loss_notes(settings_.run));
+  state.notes[kDtypeOriginNote] = dtype_->origin();
+  if (!continuation_.history.empty()) state.notes[kHistoryNote] = continuation_.history;
   state.notes.merge(base_notes(source_, learner_->model.parameters));
   state.notes.merge(layout_notes(runtime_.machine(), runtime_.layout()));
   state.notes.merge(loss_scale_notes(learner_->loss_scale));

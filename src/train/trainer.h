@@ -10,6 +10,8 @@
 #include "train/best_model.h"
 #include "train/calendar.h"
 #include "train/checkpointer.h"
+#include "train/continuation.h"
+#include "train/dtype_choice.h"
 #include "train/loss_guard.h"
 #include "train/output_folder.h"
 #include "train/plan/planner.h"
@@ -31,10 +33,6 @@ class Trainer {
   const Runtime& runtime() const { return runtime_; }
   int64_t global_batch_size() const { return batch_size_; }
   const ModelSource& source() const { return source_; }
-  // PEFT keeps adapters in fp32 whatever their base's type.
-  DType save_dtype() const {
-    return settings_.run.save_dtype.value_or(source_.adapter ? DType::kFp32 : source_.stored_type);
-  }
 
   // `recipe` is the text of recipe.yaml.
   void run(const std::string& recipe);
@@ -42,7 +40,9 @@ class Trainer {
  private:
   Trainer(Hardware hardware, const TrainSettings& settings);
 
-  RunIdentity identify() const;
+  OpenedJob opened_job(DType precision);
+  void check_spares_inputs() const;
+  Continuation continue_earlier_run(const OpenedJob& job) const;
   Trial plan(const Hardware& hardware) const;
   std::unique_ptr<TensorSource> resumed_weights() const;
   void restore(const Checkpoint& checkpoint);
@@ -65,6 +65,7 @@ class Trainer {
   void stop_if_asked();
   void give_up();
   void finish();
+  void write_result();
 
   const World& world_;
   const TrainSettings& settings_;
@@ -76,14 +77,16 @@ class Trainer {
   JobRows rows_;
   std::optional<ModelSource> reference_;
   std::optional<ModelSource> reward_model_;
-  RunIdentity identity_;
   RowOrder order_;
   Calendar calendar_;
   Schedule schedule_;
   BestModel best_;
+  RunIdentity identity_;
+  Continuation continuation_;
   Trial plan_;
   Runtime runtime_;
   std::optional<Learner> learner_;
+  std::optional<DtypeChoice> dtype_;
   std::unique_ptr<Steps> steps_;
   LossGuard guard_;
   std::optional<Reporter> reporter_;

@@ -1,6 +1,7 @@
 // All that a Trainer checks, plans, loads and restores before its first step.
 #include "base/error.h"
 #include "text/template_clock.h"
+#include "train/job_inputs.h"
 #include "train/online/online_steps.h"
 #include "train/reference.h"
 #include "train/saving.h"
@@ -41,22 +42,25 @@ Trainer::Trainer(Hardware hardware, const TrainSettings& settings)
       settings_(settings),
       objective_(make_objective(settings.job.objective)),
       source_(in_phase(world_, "loading", [&] { return open_model(world_, settings.job.model); })),
-      output_(world_, settings),
+      output_(world_, settings, inputs_of(source_)),
       started_(agree_on_start_time(world_, output_.resumed())),
       batch_size_(choose_batch_size(world_, settings, output_.resumed())),
       rows_(in_phase(world_, "rows", [&] { return JobRows(world_, settings, source_, *objective_, batch_size_); })),
       reference_(open_reference(world_, settings.job, source_)),
       reward_model_(open_reward_model(world_, settings.job)),
-      identity_(identify()),
       order_(rows_.training.size(), batch_size_ / settings.job.samples_per_row(),
              settings.shuffle ? std::optional(settings.job.model.seed) : std::nullopt),
       calendar_(settings, order_.steps_per_epoch(), batch_size_),
       schedule_{settings.schedule, settings.learning_rate, calendar_.steps_in(settings.warmup_steps),
                 calendar_.total_steps(), settings.last_learning_rate},
       best_(settings.best, rows_.held_out ? &*rows_.held_out : nullptr, output_.resumed()),
+      identity_(identify(world_, opened_job(hardware.device().compute_type()))),
+      continuation_(continue_earlier_run(opened_job(hardware.device().compute_type()))),
       plan_(plan(hardware)),
       runtime_(std::move(hardware), plan_.layout),
       guard_(settings.run, calendar_.total_steps()) {
+  check_spares_inputs();
+  if (continuation_.is_done) return;
   check_best_model();
   const World::Phase phase(world_, "loading the model", "loading");
   Device& device = runtime_.device();
@@ -66,13 +70,14 @@ Trainer::Trainer(Hardware hardware, const TrainSettings& settings)
   learner_.emplace(runtime_.place(), TrainSettings{.job = settings.job.counting_rows(), .adamw = settings.adamw},
                    Blueprint(source_));
   learner_->highest_loss = guard_.highest_loss();
-  check_disk_room(
-      world_, settings, calendar_, output_,
-      {.checkpoint = checkpoint_bytes(learner_->model.parameters, source_.files),
-       .model =
-           settings.run.saves_final_model ? model_bytes(learner_->model.parameters, source_.files, save_dtype()) : 0});
+  check_disk_room(world_, settings, calendar_, output_,
+                  {.checkpoint = checkpoint_bytes(learner_->model.parameters, source_.files),
+                   .model = settings.run.saves_final_model ? model_bytes(learner_->model.parameters, source_.files,
+                                                                         widest_save_dtype(settings.run))
+                                                           : 0});
   learner_->model.decoder.reserve_positions(plan_.positions);
   learner_->model.load(runtime_, source_, resumed_weights().get());
+  dtype_.emplace(runtime_, settings.run, source_, learner_->model.parameters);
   steps_ = make_steps();
   world_.together([&] {
     if (output_.resumed() != nullptr) restore(*output_.resumed());
@@ -139,25 +144,25 @@ void Trainer::check_best_model() {
   });
 }
 
-RunIdentity Trainer::identify() const {
-  RunIdentity identity;
-  world_.together([&] {
-    const Checkpoint* resumed = output_.resumed();
-    identity = {
-        .objective = settings_.job.objective.name,
-        .dataset = rows_.training.summary().fingerprint,
-        .global_batch_size = batch_size_,
-        .row_order = settings_.shuffle ? fmt::format("shuffle with seed {}", settings_.job.model.seed) : "no shuffle",
-    };
-    identity.adapter = source_.adapter ? describe(*source_.adapter) : "";
-    identity.base_model = fingerprint(source_);
-    identity.reference_model = reference_ ? fingerprint(*reference_) : "";
-    identity.rounds = round_notes(settings_.job, reward_model_);
-    if (resumed == nullptr) return;
-    identity.check_continues(*resumed, settings_.run.changed_resume);
-    check_same_loss(settings_.run, *resumed);
+OpenedJob Trainer::opened_job(DType precision) {
+  return {settings_, source_, reference_, reward_model_, rows_, batch_size_, calendar_.total_steps(), precision};
+}
+
+void Trainer::check_spares_inputs() const {
+  world_.on_first_rank([&] {
+    output_.check_spares(files_named_by(settings_.job));
+    if (reference_) output_.check_spares(inputs_of(*reference_));
+    if (reward_model_) output_.check_spares(inputs_of(*reward_model_));
   });
-  return identity;
+}
+
+Continuation Trainer::continue_earlier_run(const OpenedJob& job) const {
+  Continuation continuation;
+  world_.together([&] {
+    continuation = continue_run(
+        {output_.resumed(), output_.finished(), output_.earlier_recipe(), best_.out_of_patience()}, job, identity_);
+  });
+  return continuation;
 }
 
 std::unique_ptr<TensorSource> Trainer::resumed_weights() const {
@@ -168,15 +173,11 @@ std::unique_ptr<TensorSource> Trainer::resumed_weights() const {
 
 void Trainer::restore(const Checkpoint& checkpoint) {
   position_ = RunPosition::of(checkpoint);
-  if (position_.step > calendar_.total_steps()) {
-    throw InputError("{} is at step {}, past this run's end at step {}. Raise max_steps or num_train_epochs.",
-                     checkpoint.folder().string(), position_.step, calendar_.total_steps());
-  }
   read_moments(checkpoint, learner_->optimizer.moments());
   learner_->optimizer.set_updates(position_.updates);
   restore_loss_scale(checkpoint, learner_->loss_scale);
-  if (identity_.has_reference_of(checkpoint)) read_reference_scores(checkpoint, scored_datasets());
-  if (optional_note(checkpoint, "objective") != identity_.objective) position_.unlogged = {};
+  if (continuation_.keeps_reference) read_reference_scores(checkpoint, scored_datasets());
+  if (!continuation_.keeps_objective) position_.unlogged = {};
   steps_->restore(checkpoint);
   guard_.restore(checkpoint);
 }

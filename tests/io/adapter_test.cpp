@@ -122,30 +122,31 @@ TEST(AdapterConfig, SurvivesItsText) {
   EXPECT_EQ(config.revision, "v2");
   EXPECT_EQ(config.scale(), 0.125);
   EXPECT_EQ(parse_adapter_config(R"({"peft_type": "LORA", "r": 4})", "file").scale(), 2);
+  EXPECT_EQ(parse_adapter_config(config_with(R"("ensure_weight_tying": true)"), "file").rank, 3);
 }
 
 TEST(AdapterConfig, RefusesWhatWouldChangeTheResult) {
-  for (const auto& [key, value] :
-       std::vector<std::pair<std::string, std::string>>{{"peft_type", R"("IA3")"},
-                                                        {"task_type", R"("TOKEN_CLS")"},
-                                                        {"use_dora", "true"},
-                                                        {"rank_pattern", R"({"q": 2})"},
-                                                        {"alpha_pattern", R"({"q": 2})"},
-                                                        {"bias", R"("all")"},
-                                                        {"lora_bias", "true"},
-                                                        {"fan_in_fan_out", "true"},
-                                                        {"layer_replication", "[[0, 1]]"},
-                                                        {"target_parameters", R"(["w"])"},
-                                                        {"trainable_token_indices", "[0]"},
-                                                        {"init_lora_weights", R"("pissa_niter_4")"},
-                                                        {"layers_to_transform", "0"},
-                                                        {"target_modules", R"(".*")"},
-                                                        {"ensure_weight_tying", "true"},
-                                                        {"a_later_variant", "true"},
-                                                        {"r", "0"},
-                                                        {"r", "2.5"},
-                                                        {"lora_dropout", "1"},
-                                                        {"lora_alpha", R"("8")"}}) {
+  for (const auto& [key, value] : std::vector<std::pair<std::string, std::string>>{
+           {"peft_type", R"("IA3")"},
+           {"task_type", R"("TOKEN_CLS")"},
+           {"use_dora", "true"},
+           {"rank_pattern", R"({"q": 2})"},
+           {"alpha_pattern", R"({"q": 2})"},
+           {"bias", R"("all")"},
+           {"lora_bias", "true"},
+           {"fan_in_fan_out", "true"},
+           {"layer_replication", "[[0, 1]]"},
+           {"target_parameters", R"(["w"])"},
+           {"trainable_token_indices", "[0]"},
+           {"init_lora_weights", R"("pissa_niter_4")"},
+           {"layers_to_transform", "0"},
+           {"target_modules", R"(".*")"},
+           {"ensure_weight_tying", R"(true, "modules_to_save": ["lm_head"])"},
+           {"a_later_variant", "true"},
+           {"r", "0"},
+           {"r", "2.5"},
+           {"lora_dropout", "1"},
+           {"lora_alpha", R"("8")"}}) {
     const std::string text = config_with(fmt::format("\"{}\": {}", key, value));
     EXPECT_THAT([&] { parse_adapter_config(text, "file"); }, RefusesWith("file: " + key + " is "));
   }
@@ -175,7 +176,7 @@ TEST_F(AdapterTest, TensorsThatAreNotPlainLoraAreRefused) {
 
 TEST_F(AdapterTest, ALoraCheckpointGivesAnAdapterFolder) {
   merge_checkpoint(checkpoint({kA, kB}), out_, DType::kFp32);
-  EXPECT_THAT(names_in(out_), ElementsAre(kAdapterConfigFile, kAdapterWeightsFile, "tokenizer.json"));
+  EXPECT_THAT(names_in(out_), ElementsAre(kAdapterConfigFile, kAdapterWeightsFile, kModelRecordFile, "tokenizer.json"));
   EXPECT_TRUE(SafetensorsFile(out_ / kAdapterWeightsFile).entries().contains("base_model.model." + kA.name));
   AdapterFolder adapter(out_);
   EXPECT_THAT(adapter.tensors(), ElementsAre(kA, kB));
@@ -185,16 +186,17 @@ TEST_F(AdapterTest, ALoraCheckpointGivesAnAdapterFolder) {
 
 TEST_F(AdapterTest, AnAdapterAndAModelReplaceEachOther) {
   write_folder(base_, {{kAdapterConfigFile, adapter_config()}, {"vocab.json", ""}}, {kA, kB, kHead}, "tuned");
-  EXPECT_THAT(names_in(base_), ElementsAre(kAdapterConfigFile, kAdapterWeightsFile, "vocab.json"));
+  EXPECT_THAT(names_in(base_), ElementsAre(kAdapterConfigFile, kAdapterWeightsFile, kModelRecordFile, "vocab.json"));
   write_base({kKey});
-  EXPECT_THAT(names_in(base_), ElementsAre("chat_template.jinja", kConfigFile, kWeightsFile, "tokenizer.json"));
+  EXPECT_THAT(names_in(base_),
+              ElementsAre("chat_template.jinja", kConfigFile, kWeightsFile, kModelRecordFile, "tokenizer.json"));
 }
 
-TEST_F(AdapterTest, AMergeRoundsOnceToTheBasesTypeAndDropsWhatIsNoParameter) {
+TEST_F(AdapterTest, AMergeRoundsOnceAndDropsWhatIsNoParameter) {
   write_base({kEmbedding, kHead, kQuery, kKey, {"model.rotary_emb.inv_freq", {4}}, {"layers.0.attention.bias", {4}}});
   merge_lora_checkpoint(checkpoint({kA, kB}, {}, R"({"tie_word_embeddings": true, "quantization_config": {}})"), out_,
-                        {});
-  EXPECT_THAT(names_in(out_), ElementsAre(kConfigFile, kWeightsFile, "tokenizer.json"));
+                        {.dtype = DType::kBf16});
+  EXPECT_THAT(names_in(out_), ElementsAre(kConfigFile, kWeightsFile, kModelRecordFile, "tokenizer.json"));
   EXPECT_THAT(ModelWeights(out_).tensors(), ElementsAre(kEmbedding, kKey, kQuery));
   EXPECT_EQ(ModelWeights(out_).dtype(), DType::kBf16);
   EXPECT_THAT(read_file(out_ / kConfigFile), Not(HasSubstr("quantization_config")));

@@ -109,10 +109,12 @@ TEST_F(ModelFolderTest, ANewModelDisplacesTheOldOneAndNothingElse) {
   scratch_.write("metrics.jsonl", "{}");
   write_model(folder_, DType::kFp32, 1, {{"config.json", "{}"}, {"chat_template.jinja", "old"}});
   write_model(folder_, DType::kFp32);
-  EXPECT_THAT(names_in(folder_), ElementsAre("config.json", "metrics.jsonl", "model.safetensors", "tokenizer.json"));
+  EXPECT_THAT(names_in(folder_),
+              ElementsAre("config.json", "metrics.jsonl", "model.safetensors", kModelRecordFile, "tokenizer.json"));
   write_model(folder_, DType::kBf16, 72);
-  EXPECT_THAT(names_in(folder_), ElementsAre("config.json", "metrics.jsonl", "model-00001-of-00002.safetensors",
-                                             "model-00002-of-00002.safetensors", kWeightsIndexFile, "tokenizer.json"));
+  EXPECT_THAT(names_in(folder_),
+              ElementsAre("config.json", "metrics.jsonl", "model-00001-of-00002.safetensors",
+                          "model-00002-of-00002.safetensors", kWeightsIndexFile, kModelRecordFile, "tokenizer.json"));
 }
 
 TEST_F(ModelFolderTest, AWriteThatFailsLeavesTheOldModel) {

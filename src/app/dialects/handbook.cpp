@@ -28,7 +28,18 @@ void set_splits(Draft& draft, const Entry& entry) {
   if (!held_out.empty()) draft.set(entry, "dataset_test_split", held_out);
 }
 
+// The handbook's scripts go on from the last checkpoint whatever overwrite_output_dir says, and its recipes set that
+// key only so that transformers accepts the folder. As a flag, it still asks for a new run.
+void resume_as_its_scripts_do(Draft& draft, const Entry& entry) {
+  if (draft.command() != kTrain || entry.is_flag) return;
+  if (draft.by_flag("overwrite_output_dir") && draft.changes("overwrite_output_dir")) return;
+  if (!draft.drop("overwrite_output_dir").empty())
+    draft.note("overwrite_output_dir resumes, as in the alignment handbook. To start again, give it as a flag");
+  draft.set(entry, "resume_from_checkpoint", "auto", Force::kDefault);
+}
+
 void set_mixer(Draft& draft, const Entry& entry) {
+  resume_as_its_scripts_do(draft, entry);
   const YamlValue mixer = entry.tree();
   if (!mixer.is_map()) entry.refuse("but must give each data set's name and the fraction of it to use.");
   const std::vector<YamlValue> configs = draft.entry("dataset_configs").as_list();
@@ -56,6 +67,7 @@ void set_mixer(Draft& draft, const Entry& entry) {
 }
 
 void set_mixture(Draft& draft, const Entry& entry) {
+  resume_as_its_scripts_do(draft, entry);
   const YamlValue mixture = entry.tree();
   if (mixture["datasets"].is_empty()) entry.refuse("but must hold a list named datasets.");
   for (const YamlValue& item : mixture.items) {
@@ -81,10 +93,10 @@ constexpr auto kSpellings = std::to_array<Spelling>({{"text_column", "dataset_te
 
 constexpr auto kRewrites = std::to_array<Rewrite>({
     {"dataset_mixer", set_mixer, "`datasets`, each with its `weight`. Their test splits are held out whole. A model "
-     "with no chat template gets `zephyr`"},
+     "with no chat template gets `zephyr`. The run resumes, even with `overwrite_output_dir` in the recipe"},
     {"dataset_splits", set_splits, "`dataset_train_split` and `dataset_test_split`, by the splits' names"},
     {"dataset_configs", nullptr, "The `config` of each entry of `dataset_mixer`"},
-    {"dataset_mixture", set_mixture, "`datasets`, and `test_split_size` as `eval_fraction`"},
+    {"dataset_mixture", set_mixture, "`datasets`, and `test_split_size` as `eval_fraction`. The run resumes likewise"},
 });
 
 constexpr auto kLacking = std::to_array<Lacking>({

@@ -9,6 +9,7 @@
 #include "base/ascii.h"
 #include "base/error.h"
 #include "io/hub_dataset.h"
+#include "io/run_files.h"
 
 namespace preftune {
 namespace {
@@ -76,7 +77,7 @@ DataFolder local_folder(const fs::path& folder) {
   std::error_code failure;
   for (fs::recursive_directory_iterator entry(folder, failure), end; !failure && entry != end;
        entry.increment(failure)) {
-    if (entry->path().filename().string().starts_with('.')) {
+    if (entry->path().filename().string().starts_with('.') || is_run_output(entry->path())) {
       entry.disable_recursion_pending();
     } else if (std::error_code broken; !entry->is_directory(broken)) {
       listed.names.push_back(entry->path().lexically_relative(folder).string());
@@ -104,6 +105,8 @@ std::vector<fs::path> files_matching(const std::string& glob) {
   if (const size_t deep = glob.find("**"); deep == std::string::npos) {
     files = paths_matching(glob);
     std::erase_if(files, [](const fs::path& path) { return fs::is_directory(path); });
+    // A pattern that spells out a file's name, such as "runs/*/samples.jsonl", asks for those files.
+    if (is_glob(fs::path(glob).filename())) std::erase_if(files, is_run_output);
   } else {
     const size_t below = glob.rfind('/', deep) + 1;
     for (const fs::path& top : paths_matching(below == 0 ? "." : glob.substr(0, below))) {

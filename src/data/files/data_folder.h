@@ -13,7 +13,7 @@ class HubDataset;
 struct DataFolder {
   std::string title;                // What the user calls it.
   std::shared_ptr<HubDataset> hub;  // Null: `title` is its path.
-  std::vector<std::string> names;   // In order, and none hidden.
+  std::vector<std::string> names;   // In order. None is hidden, or is the output of a run.
 
   std::filesystem::path get(const std::string& name) const;  // Downloads the file, if need be.
   bool has(const std::string& name) const;

@@ -17,7 +17,7 @@ Reporter::Reporter(const Runtime& runtime, const RunSettings& settings, const Ou
       most_reserved_(planned_bytes) {
   world_.on_first_rank([&] {
     metrics_log_.start_after(position.step, position.unevaluated);
-    samples_log_.start_after(position.step, position.unevaluated);
+    if (output.owns_log(kSamplesFile)) samples_log_.start_after(position.step, position.unevaluated);
     if (!settings.tensorboard_dir) return;
     try_events([&] {
       events_.emplace(*settings.tensorboard_dir, settings.output_dir, position.step, position.unevaluated);

@@ -1,0 +1,31 @@
+// Decides what a job may make of the run that it finds: go on with it, call it done, or neither.
+#pragma once
+
+#include <string>
+
+#include "io/model_record.h"
+#include "train/identify.h"
+
+namespace preftune {
+
+struct EarlierRun {
+  const Checkpoint* resumed = nullptr;
+  const ModelRecord* finished = nullptr;  // Of the model that output_dir holds, if no checkpoint is later than it.
+  std::string recipe;                     // In output_dir, if `resumed` lies there too.
+  bool is_out_of_patience = false;        // By this job's settings, early stopping allows no step after `resumed`.
+};
+
+struct Continuation {
+  bool is_done = false;         // The folder holds this very run's result.
+  bool keeps_reference = true;  // The checkpoint's reference scores are those of this job's reference.
+  bool keeps_objective = true;
+  // A line for each time that the run has gone on with other settings, this time included. recipe.yaml shows them.
+  std::string history;
+};
+
+inline constexpr const char* kHistoryNote = "history";
+
+// Throws an InputError that names what differs, if the job may not go on. `now` is the job's identity.
+Continuation continue_run(const EarlierRun& earlier, const OpenedJob& job, const RunIdentity& now);
+
+}  // namespace preftune

@@ -1,0 +1,156 @@
+#include "train/identify.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <sstream>
+
+#include "io/digest.h"
+#include "io/fingerprint.h"
+#include "io/special_tokens.h"
+#include "train/run_record.h"
+
+namespace preftune {
+namespace {
+
+std::string shape_of(const AdapterConfig& adapter) {
+  const auto sorted = [](std::vector<std::string> names) {
+    std::ranges::sort(names);
+    return fmt::to_string(fmt::join(names, " "));
+  };
+  return fmt::format("rank {}, scale {:g}, targets [{}], saved [{}]", adapter.rank, adapter.scale(),
+                     sorted(adapter.target_modules), sorted(adapter.modules_to_save));
+}
+
+// For a model that reads or writes text which is not among the stored rows.
+std::string tokenizer_fingerprint(const ModelSource& source) {
+  const ChatTemplate* chat_template = source.encoder->chat_template();
+  return sha256(fmt::format("{}\n{}\n{}", end_tokens(source.files, source.encoder->tokenizer()),
+                            source.files.at(kTokenizerFile), chat_template != nullptr ? chat_template->source() : ""));
+}
+
+void add_model(const World& world, RunIdentity& identity, const std::string& role, ModelSource* source) {
+  identity.entries[role] = source != nullptr ? source->fingerprint(world) : "";
+  if (source == nullptr) return;
+  identity.entries[role + kConfigOf] = canonical_config(source->stored_config);
+  identity.entries[role + kQuantizationOf] = source->quantization();
+  std::string adapter;
+  world.on_first_rank([&] {
+    if (AdapterFolder* loaded = source->loaded_adapter.get())
+      adapter =
+          sha256(fmt::format("{:g} ", loaded->config().scale()) + fingerprint_of_tensors(*loaded, loaded->tensors()));
+  });
+  identity.entries[role + kAdapterOf] = world.all().broadcast_text(adapter);
+}
+
+template <class T>
+T* pointer_to(std::optional<T>& value) {
+  return value ? &*value : nullptr;
+}
+
+// The first release's notes for PPO and GRPO.
+Notes first_release_rounds(const JobSettings& settings) {
+  if (!settings.online) return {};
+  const OnlineSettings& online = *settings.online;
+  const SamplingSettings& sampling = online.generation.sampling;
+  const auto text = [](const auto& value) { return fmt::format("{}", value); };
+  return {{"seed", text(settings.model.seed)},
+          {"max_completion_length", text(online.generation.max_new_tokens)},
+          {"min_new_tokens", text(online.generation.min_new_tokens)},
+          {"stop_token", fmt::format("{} [{}]", online.generation.ends_with_model ? "eos" : "none",
+                                     fmt::join(online.generation.end_tokens, " "))},
+          {"do_sample", text(!sampling.greedy)},
+          {"temperature", text(sampling.temperature)},
+          {"top_k", text(sampling.top_k)},
+          {"top_p", text(sampling.top_p)},
+          {"reward_weights", fmt::format("{} {}", online.rewards.model_weight, online.rewards.program_weight)},
+          {"num_generations", text(online.group)},
+          {"num_iterations", text(online.epochs)},
+          {"num_ppo_epochs", text(online.epochs)},
+          {"num_mini_batches", text(online.mini_batches)},
+          {"mini_batch_size", online.mini_batch_size ? text(*online.mini_batch_size) : ""}};
+}
+
+// A recipe has a `key: value` line for each option, with lists in brackets and some words in quotes.
+void add_recipe(RunIdentity& identity, const std::string& recipe, const RunSettings& settings) {
+  std::istringstream lines(recipe);
+  for (std::string line; std::getline(lines, line);) {
+    const size_t colon = line.find(": ");
+    const std::string name = line.substr(0, colon);
+    if (colon == std::string::npos || !settings.decisive.contains(name) || name == "reward_command") continue;
+    std::string value = line.substr(colon + 2);
+    std::erase_if(value, [](char letter) { return std::string_view("[],\"'").find(letter) != std::string::npos; });
+    identity.entries[name] = canonical_setting(value);
+  }
+}
+
+}  // namespace
+
+RunIdentity identify(const World& world, const OpenedJob& job) {
+  const World::Phase phase(world, "reading the models for their fingerprints", "loading");
+  const TrainSettings& settings = job.settings;
+  RunIdentity identity{settings.run.decisive};
+  auto& entries = identity.entries;
+  entries[kStepsEntry] = std::to_string(job.total_steps);
+  entries[kPrecisionEntry] = name_of(job.precision);
+  entries[kBatchSizeEntry] = std::to_string(job.batch_size);
+  if (!settings.global_batch_size) {
+    entries[kBatchFactorsEntry] =
+        std::to_string(settings.job.rows_per_micro_batch * settings.gradient_accumulation_steps);
+  }
+  const StoredRows& training = job.rows.training;
+  entries["dataset"] = training.summary().fingerprint;
+  if (training.mismatched) entries["dataset.mismatched"] = training.mismatched->summary().fingerprint;
+  entries[kHeldOutEntry] = job.rows.held_out ? job.rows.held_out->summary().fingerprint : "";
+  entries["adapter"] = job.model.adapter ? shape_of(*job.model.adapter) : "";
+  if (job.model.tuning.lora) entries["lora_dropout"] = fmt::format("{}", job.model.tuning.lora->dropout);
+  add_model(world, identity, kBaseModel, &job.model);
+  add_model(world, identity, kReferenceModel, pointer_to(job.reference));
+  add_model(world, identity, kRewardModel, pointer_to(job.reward_model));
+  world.together([&] {
+    if (settings.job.online) entries["tokenizer"] = tokenizer_fingerprint(job.model);
+    if (job.reward_model) entries["reward_model.tokenizer"] = tokenizer_fingerprint(*job.reward_model);
+  });
+  return identity;
+}
+
+IdentityPair pair_with(const Checkpoint& checkpoint, const std::string& recipe, const OpenedJob& job, RunIdentity now) {
+  const Notes& notes = checkpoint.state().notes;
+  RunIdentity then = RunIdentity::of_notes(notes);
+  if (then.has("objective")) return {std::move(then), std::move(now)};
+
+  const TrainSettings& settings = job.settings;
+  add_recipe(then, recipe, settings.run);
+  constexpr std::string_view kLossPrefix = "loss.";
+  for (const auto& [name, value] : notes) {
+    if (name.starts_with(kLossPrefix)) then.entries[name.substr(kLossPrefix.size())] = value;
+  }
+  Notes own_forms = first_release_rounds(settings.job);
+  own_forms["row_order"] =
+      settings.shuffle ? fmt::format("shuffle with seed {}", settings.job.model.seed) : "no shuffle";
+  for (const auto& [name, value] : own_forms) {
+    if (!notes.contains(name)) continue;
+    then.entries[name] = notes.at(name);
+    now.entries[name] = value;
+  }
+  for (const char* name : {"objective", "dataset", "adapter", kBatchSizeEntry})
+    then.entries[name] = required_note(checkpoint, name);
+  for (const auto& [role, source] : {std::pair{kBaseModel, &job.model},
+                                     {kReferenceModel, pointer_to(job.reference)},
+                                     {kRewardModel, pointer_to(job.reward_model)}}) {
+    now.entries[std::string(role) + kSampleOf] = source != nullptr ? source->weights->sample_fingerprint() : "";
+  }
+  // It kept config.json as the tuned model has it, and not as the base does.
+  const std::string config = std::string(kBaseModel) + kConfigOf;
+  if (const ModelFiles& files = checkpoint.state().model_files; files.contains(kConfigFile)) {
+    then.entries[config] = canonical_config(files.at(kConfigFile));
+    now.entries[config] = canonical_config(job.model.files.at(kConfigFile));
+  }
+  return {std::move(then), std::move(now)};
+}
+
+bool decides_reference(const std::string& entry) {
+  return entry.starts_with(kBaseModel) || entry.starts_with(kReferenceModel) || entry == "adapter";
+}
+
+}  // namespace preftune
