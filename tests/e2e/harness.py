@@ -114,6 +114,11 @@ def flip_a_byte(file):
     file.write_bytes(damaged)
 
 
+def snapshot(folder):
+    """The bytes of every file in it, by path."""
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def checkpoints(output):
     """Their steps, in order."""
     return sorted(int(folder.name.split("-")[1]) for folder in output.glob("checkpoint-*"))

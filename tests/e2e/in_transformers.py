@@ -34,7 +34,8 @@ def assert_same_logprobs(model, folder, scratch):
         logprobs = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])
         return logprobs[len(tokens_of(folder, prompt)) - 1 :].sum().item()
 
-    ours = evaluate(objective="dpo", model_name_or_path=folder, dataset_name=write_lines(scratch / "rows", ROWS))
+    rows = write_lines(scratch / "rows", ROWS)
+    ours = evaluate(objective="dpo", model_name_or_path=folder, ref_model_name_or_path=folder, dataset_name=rows)
     for side in ("chosen", "rejected"):
         theirs = statistics.mean(logprob(row["prompt"], row[side]) for row in ROWS)
         assert ours[f"eval_logps/{side}"] == pytest.approx(theirs, rel=2e-6)

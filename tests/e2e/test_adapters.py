@@ -90,12 +90,11 @@ def test_the_adapter_and_the_merged_model_score_as_the_run_did(tmp_path, options
     del trained["step"]
     assert evaluate(model_name_or_path=tmp_path / "run", **LORA | options) == pytest.approx(trained, rel=1e-5, abs=1e-5)
     for source in ("run/checkpoint-3", "run"):
-        if options != DOUBLE or source != "run":  # An adapter's folder does not say how its base was quantised.
-            merge(tmp_path / source, tmp_path / "merged", "--merge_lora", "--save_dtype", "fp32")
-            assert evaluate(model_name_or_path=tmp_path / "merged", max_length=64) == pytest.approx(
-                trained, rel=1e-5, abs=1e-5
-            )
-            shutil.rmtree(tmp_path / "merged")
+        merge(tmp_path / source, tmp_path / "merged", "--merge_lora", "--save_dtype", "fp32")
+        assert evaluate(model_name_or_path=tmp_path / "merged", max_length=64) == pytest.approx(
+            trained, rel=1e-5, abs=1e-5
+        )
+        shutil.rmtree(tmp_path / "merged")
 
 
 @pytest.mark.parametrize(

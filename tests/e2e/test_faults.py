@@ -122,6 +122,17 @@ def test_a_disk_that_is_full_at_the_start_is_refused_before_the_first_step(disk,
     assert_nothing_is_lost(disk.view)
 
 
+def test_the_room_for_the_model_is_counted_in_fp32_and_beside_a_run_that_is_replaced(disk, unbroken):
+    """The model takes 1.3 MiB in fp32, and a checkpoint three times that."""
+    shutil.copytree(unbroken, disk.view)
+    execute([*disk.enter, "sh", "-c", disk.fill().replace("-100K", "-1000K")])
+    options = {"before": disk.enter, "overwrite_output_dir": True, "resume_from_checkpoint": None, "layout": "1x1"}
+    assert "earlier run stays" in the_error(train(disk.output, status=2, **options))
+    assert "in fp32" in the_error(train(disk.output, status=2, save_strategy="no", save_dtype=None, **options))
+    assert_same_bits(disk.view, unbroken)
+    train(disk.output, save_strategy="no", save_dtype="bf16", **options)
+
+
 WRITES = {"checkpoint": ({}, "checkpoint-3"), "model": ({"save_strategy": "no"}, "model.safetensors")}
 
 

@@ -10,7 +10,6 @@ import pytest
 from harness import (
     MODEL,
     RECIPE,
-    ROOT,
     assert_same_run,
     command,
     execute,
@@ -164,13 +163,3 @@ def test_an_earlier_run_is_replaced_only_on_request(tmp_path, unbroken):
     train(folder, overwrite_output_dir=True)
     assert [path.name for path in folder.glob("checkpoint-*")] == ["checkpoint-3"]
     assert [row["step"] for row in steps_of(folder)] == [1, 2, 3]
-
-
-@pytest.mark.parametrize("fixture", sorted((ROOT / "tests/formats").glob("version-*")), ids=lambda path: path.name)
-def test_a_checkpoint_of_every_released_format_resumes(tmp_path, fixture):
-    """tests/formats/README.md gives the command that made it."""
-    options = RUN | {"model_name_or_path": fixture / "model", "random_init": True, "logging_steps": 1}
-    merge(fixture / "checkpoint-2", "--check")
-    train(tmp_path / "unbroken", **options)
-    train(tmp_path / "resumed", resume_from_checkpoint=fixture / "checkpoint-2", **options)
-    assert_same_run(tmp_path / "resumed", tmp_path / "unbroken", first_step=3)

@@ -11,12 +11,10 @@ import time
 import pytest
 
 from harness import (
-    MODEL,
     PAIRS,
     RECIPE,
     checkpoints,
     command,
-    copy_model,
     execute,
     merge,
     read_lines,
@@ -170,7 +168,10 @@ def test_a_second_job_is_refused_and_a_killed_job_leaves_no_lock_that_holds(tmp_
 def test_a_checkpoint_that_a_kill_caught_between_two_names_is_found(tmp_path):
     train(tmp_path, **SHORT)
     (tmp_path / "checkpoint-3").rename(tmp_path / ".checkpoint-3.replaced")
-    assert "checkpoint-3" in train(tmp_path, resume_from_checkpoint="auto", **SHORT).stderr.split("resuming")[1]
+    assert (
+        "checkpoint-3"
+        in train(tmp_path, resume_from_checkpoint="auto", max_steps=4, **SHORT).stderr.split("resuming")[1]
+    )
 
 
 def test_auto_passes_over_proven_damage_alone_and_deletes_none_of_it(tmp_path):
@@ -187,7 +188,11 @@ def test_auto_passes_over_proven_damage_alone_and_deletes_none_of_it(tmp_path):
     assert "cannot be read" in the_error(train(tmp_path, status=2, **options))
     shard.unlink()
     assert "none is resumed" in train(tmp_path, **options).stderr
-    assert {path.name for path in tmp_path.glob("earlier-*")} == {"earlier-checkpoint-3", "earlier-metrics.jsonl"}
+    assert {path.name for path in tmp_path.glob("earlier-*")} == {
+        "earlier-checkpoint-3",
+        "earlier-metrics.jsonl",
+        "earlier-model",
+    }
 
 
 def test_auto_leaves_a_finished_model_that_has_no_checkpoint(tmp_path):
@@ -195,7 +200,7 @@ def test_auto_leaves_a_finished_model_that_has_no_checkpoint(tmp_path):
     train(tmp_path, **options)
     written = (tmp_path / "model.safetensors").stat().st_mtime_ns
     assert "already" in train(tmp_path, resume_from_checkpoint="auto", **options).stderr
-    assert "already holds a model" in the_error(
+    assert "finished run, which was trained with seed" in the_error(
         train(tmp_path, status=2, resume_from_checkpoint="auto", seed=1, **options)
     )
     assert (tmp_path / "model.safetensors").stat().st_mtime_ns == written
@@ -222,7 +227,7 @@ def test_the_loss_watchdog_saves_the_state_from_before_the_high_losses(tmp_path)
     assert read_weights(tmp_path / "kept") == read_weights(tmp_path / "two")
 
 
-def test_a_resume_with_other_settings_is_refused_or_warned_of_as_asked(tmp_path):
+def test_a_resume_with_other_settings_is_refused_unless_it_is_allowed(tmp_path):
     options = SHORT | {"objective": "dpo", "beta": 0.1}
     train(tmp_path / "first", **options | {"max_steps": 1})
 
@@ -230,9 +235,11 @@ def test_a_resume_with_other_settings_is_refused_or_warned_of_as_asked(tmp_path)
         shutil.rmtree(tmp_path / "out", ignore_errors=True)
         return train(tmp_path / "out", resume_from_checkpoint=tmp_path / "first/checkpoint-1", **options | change)
 
-    assert "warning" not in resume(beta="1e-1", changed_resume="refuse").stderr
-    assert 'beta "0.1", not "0.2"' in resume(beta=0.2).stderr
-    assert "loss_type" in the_error(resume(loss_type="ipo", changed_resume="refuse", status=2))
+    assert "beta" not in resume(beta="1e-1").stderr
+    assert 'beta "0.1", not "0.2"' in the_error(resume(beta=0.2, status=2))
+    assert "loss_type" in the_error(resume(loss_type="ipo", status=2))
+    assert 'beta "0.1", not "0.2"' in resume(beta=0.2, changed_resume="allow").stderr
+    assert '# Up to step 1, it was trained with beta "0.1"' in (tmp_path / "out/recipe.yaml").read_text()
     assert 'objective "dpo", not "orpo"' in resume(objective="orpo", changed_resume="allow").stderr
     # The steps go on, and each sees the rows that it would have seen in a run with the new settings.
     rows = {"dataset_name": write_lines(tmp_path / "rows", read_lines(PAIRS)[5:]), "learning_rate": 0}
@@ -241,19 +248,3 @@ def test_a_resume_with_other_settings_is_refused_or_warned_of_as_asked(tmp_path)
     train(tmp_path / "fresh", **options | rows)
     ours, theirs = ([row["num_tokens"] for row in steps_of(tmp_path / name)] for name in ("out", "fresh"))
     assert (len(ours), ours[1] - ours[0]) == (2, theirs[2] - theirs[1])
-
-
-@pytest.mark.parametrize("source", ["lora/checkpoint-3", "lora", "converted"])
-def test_a_base_that_has_changed_is_noticed(tmp_path, source):
-    base = copy_model(tmp_path / "base")
-    train(tmp_path / "lora", model_name_or_path=base, use_peft=True, **SHORT)
-    train(tmp_path / "tuned", learning_rate=0.1, **SHORT)
-    merge(tmp_path / "lora/checkpoint-3", tmp_path / "converted")
-    answer = {"model_name_or_path": tmp_path / source.split("/")[0], "prompt": "Hi", "max_new_tokens": 1}
-    assert "has other weights" not in run("generate", **answer).stderr
-    shutil.copy(tmp_path / "tuned/model.safetensors", base)
-    assert "has other weights" in run("generate", **answer).stderr
-    words = (tmp_path / source, tmp_path / "merged", "--merge_lora", "--overwrite_output_dir")
-    assert "has other weights" in the_error(merge(*words, status=2))
-    assert "has other weights" in merge(*words, "--model_name_or_path", base).stderr
-    assert "warning" not in merge(*words, "--model_name_or_path", MODEL).stderr

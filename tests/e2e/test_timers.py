@@ -142,10 +142,12 @@ def test_a_stopped_job_leaves_timers(tmp_path):
 
 
 def test_a_report_never_fails_a_run(tmp_path):
-    (tmp_path / "out/trace.json").mkdir(parents=True)
     (tmp_path / "file").touch()
     reports = {"profile": True, "report_to": "tensorboard", "logging_dir": tmp_path / "file/events"}
-    printed = train(tmp_path / "out", **ROWS | reports).stderr
+    # Of the files that this run writes, only the trace is larger than the limit.
+    reports |= {"save_final_model": False, "max_steps": 10, "profile_steps": 10}
+    words = command("train", output_dir=tmp_path / "out", **RECIPE | ROWS | reports)
+    printed = execute(["prlimit", "--fsize=50000", *words]).stderr
     assert "trace.json: cannot be written" in printed and "no more events for TensorBoard" in printed
     assert timers_of(tmp_path / "out")["finished"] and not list(tmp_path.glob("out/*.partial"))
     assert "profile is not set" in train(tmp_path / "refused", status=2, profile_steps=1).stderr

@@ -37,10 +37,10 @@ def test_a_run_reports_itself_and_leaves_a_model_folder(tmp_path):
         assert words in done.stderr
     assert done.stdout == ""
     left = {path.name for path in tmp_path.iterdir()}
-    records = {"checkpoint-3", "metrics.jsonl", "recipe.yaml", "timers.json"}
+    records = {"checkpoint-3", "metrics.jsonl", "preftune_model.json", "recipe.yaml", "timers.json"}
     assert left == {path.name for path in MODEL.iterdir()} | records
     assert len(list((tmp_path / "checkpoint-3").glob("*.h5"))) == 2
-    assert json.loads((tmp_path / "config.json").read_text())["dtype"] == "bfloat16"
+    assert json.loads((tmp_path / "config.json").read_text())["dtype"] == "float32"
     for row in read_lines(tmp_path / "metrics.jsonl"):
         assert row["samples_per_second"] * row["step_seconds"] == pytest.approx(7)
         assert min(row["tokens_per_second"], row["mfu"], row["peak_memory_bytes"]) > 0

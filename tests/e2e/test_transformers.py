@@ -45,6 +45,11 @@ VARIANTS = {
         "sliding_window": 9,
         "max_window_layers": 1,
     },
+    "mistral-layer-types": {
+        "family": "mistral",
+        "sliding_window": 5,
+        "layer_types": ["full_attention", "sliding_attention"],
+    },
     "phi-qk-norm": {"family": "phi", "qk_layernorm": True},
 }
 
