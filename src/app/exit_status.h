@@ -6,6 +6,7 @@
 #include <exception>
 
 #include "base/error.h"
+#include "base/printable.h"
 
 namespace preftune {
 
@@ -17,7 +18,7 @@ int exit_status_after(const Program& program) noexcept {
   try {
     return program();
   } catch (const std::exception& failure) {
-    static_cast<void>(std::fprintf(stderr, "error: %s\n", failure.what()));
+    static_cast<void>(std::fprintf(stderr, "error: %s\n", printable(failure.what()).c_str()));
     return exit_status_of(failure);
   }
 }

@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include <iostream>
 #include <nlohmann/json.hpp>
 #include <sstream>
@@ -43,7 +45,9 @@ class Answerer {
                                                                        : options_.boolean("apply_chat_template");
       requests.push_back(request(encode(options_.text("prompt"), chat, "--prompt"), 0));
     });
-    answer(requests, [](const std::string& text, const Tokens&) { print_result(text); });
+    // A file or a pipe gets the answer's own bytes.
+    const auto print = isatty(STDOUT_FILENO) != 0 ? print_result : print_verbatim;
+    answer(requests, [&](const std::string& text, const Tokens&) { print(text, "\n"); });
   }
 
   void answer_lines() {

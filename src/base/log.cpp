@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstdio>
 
+#include "base/printable.h"
 #include "base/timer.h"
 
 namespace preftune {
@@ -38,7 +39,7 @@ bool log_is_muted() { return log_muted; }
 
 void log_line(std::string_view line) {
   if (log_muted) return;
-  print(fmt::format("{}{}\n", bar_on_screen ? "\r\033[K" : "", line));
+  print(fmt::format("{}{}\n", bar_on_screen ? "\r\033[K" : "", printable(line)));
   bar_on_screen = false;
 }
 
@@ -65,7 +66,7 @@ void Progress::update(int64_t done, std::string_view status, bool important) {
   if (important || width == 0) log_line(fmt::format("{} {}", task_, text));
   if (width == 0) return;
   const int64_t filled = std::clamp<int64_t>(kBarWidth * done / std::max<int64_t>(total_, 1), 0, kBarWidth);
-  const std::string bar = fmt::format("{} [{:<{}}] {}", task_, std::string(filled, '#'), kBarWidth, text);
+  const std::string bar = printable(fmt::format("{} [{:<{}}] {}", task_, std::string(filled, '#'), kBarWidth, text));
   print("\r\033[K" + bar.substr(0, width - 1));
   bar_on_screen = true;
 }

@@ -6,6 +6,7 @@
 #include <condition_variable>
 #include <mutex>
 #include <utility>
+#include "base/printable.h"
 
 namespace preftune {
 namespace {
@@ -29,7 +30,7 @@ Deadline::Deadline(double seconds, std::string message, int status)
 
 void print_error(const std::string& message) {
   // A terminal may show a progress bar. Another thread may hold the lock of `stderr`.
-  const std::string line = (isatty(STDERR_FILENO) != 0 ? "\nerror: " : "error: ") + message + "\n";
+  const std::string line = (isatty(STDERR_FILENO) != 0 ? "\nerror: " : "error: ") + printable(message) + "\n";
   [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, line.data(), line.size());
 }
 
