@@ -14,6 +14,8 @@ namespace {
 
 // MPI counts are `int`, so long transfers go in pieces.
 constexpr size_t kLargestPiece = size_t{1} << 28;
+// Some MPI libraries compute a gather's offsets in an `int` too, and overflow on a total of 2 GiB.
+constexpr size_t kLargestGather = size_t{1} << 30;
 // All in seconds. Sleeping would slow a transfer, which moves only while we poll, but a barrier carries no data.
 constexpr double kSpinningInABarrier = 0.02;
 constexpr double kSpinningInATransfer = 1;
@@ -135,7 +137,7 @@ void Communicator::all_gather(std::span<std::byte> all, std::span<const std::byt
   }
   if (is_alone()) return;
   const Timers::Wait timing = timed("all_gather", ring_bytes(std::ssize(all), size_));
-  if (mine.size() > kLargestPiece) {
+  if (mine.size() > kLargestPiece || all.size() > kLargestGather) {
     for (int member = 0; member < size_; ++member) broadcast(part(member), member);
     return;
   }

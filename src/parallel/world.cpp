@@ -60,10 +60,14 @@ void start_mpi(double timeout, Timers& timers) {
   const Deadline deadline = limit(timeout, "MPI_Init",
                                   "A rank that does not report the same has not started, or cannot be reached. If the "
                                   "job is only slow, raise collective_timeout.");
+  // Cray's MPICH grants no more than this variable allows. The user's own setting wins.
+  setenv("MPICH_MAX_THREAD_SAFETY", "multiple", 0);
   int provided = 0;
   check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided), "MPI_Init_thread");
   if (provided < MPI_THREAD_MULTIPLE) {
-    throw Error("this MPI library lacks MPI_THREAD_MULTIPLE, which the watchdog needs. Build with another.");
+    throw Error(
+        "this MPI library does not grant MPI_THREAD_MULTIPLE, which the watchdog needs. With Cray's MPICH, set "
+        "MPICH_MAX_THREAD_SAFETY=multiple. Otherwise build with another library.");
   }
   check_mpi(MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
 }
