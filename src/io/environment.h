@@ -6,6 +6,8 @@
 #include <optional>
 #include <string>
 
+#include "base/ascii.h"
+
 namespace preftune {
 
 // The value of the first of `names` that is set.
@@ -15,6 +17,12 @@ inline std::optional<std::string> first_variable(std::initializer_list<const cha
     if (value != nullptr && *value != '\0') return value;
   }
   return std::nullopt;
+}
+
+// Whether the first of `names` that is set says yes, in any of huggingface_hub's spellings.
+inline bool is_switched_on(std::initializer_list<const char*> names) {
+  const std::string value = lower_case(first_variable(names).value_or(""));
+  return value == "1" || value == "on" || value == "yes" || value == "true";
 }
 
 }  // namespace preftune

@@ -16,9 +16,23 @@
 namespace preftune {
 namespace fs = std::filesystem;
 
-File::File(fs::path path, Mode mode)
-    : path_(std::move(path)),
-      descriptor_(open(path_.c_str(), O_CLOEXEC | (mode == Mode::kRead ? O_RDONLY : O_RDWR | O_CREAT), 0666)) {
+namespace {
+
+int open_in_mode(const fs::path& path, File::Mode mode) {
+  const int descriptor =
+      open(path.c_str(), O_CLOEXEC | (mode == File::Mode::kRead ? O_RDONLY : O_RDWR | O_CREAT), 0666);
+  if (mode != File::Mode::kGroupLock) return descriptor;
+  // Another user's lock may be closed to writing. Most file systems lock a file that is only read, too.
+  if (descriptor < 0 && errno == EACCES && access(path.c_str(), R_OK) == 0)
+    return open(path.c_str(), O_CLOEXEC | O_RDONLY);
+  // Whatever the umask, as in huggingface_hub. It fails on another user's file, which needs no change.
+  if (descriptor >= 0) static_cast<void>(fchmod(descriptor, 0664));
+  return descriptor;
+}
+
+}  // namespace
+
+File::File(fs::path path, Mode mode) : path_(std::move(path)), descriptor_(open_in_mode(path_, mode)) {
   if (descriptor_ >= 0) return;
   if (mode == Mode::kRead) fail_to_read();
   fail_to_write();

@@ -10,7 +10,11 @@ namespace preftune {
 
 class File {
  public:
-  enum class Mode { kRead, kWrite /* creates the file, and keeps what it holds */ };
+  enum class Mode {
+    kRead,
+    kWrite,      // Creates the file, and keeps what it holds.
+    kGroupLock,  // For lock() alone, on a file that other users of the group lock too.
+  };
 
   // A file that cannot be read is an InputError, and one that cannot be written an Error.
   File(std::filesystem::path path, Mode mode);

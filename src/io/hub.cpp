@@ -3,13 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <set>
-#include <vector>
 
 #include "base/error.h"
+#include "base/files.h"
 #include "base/paths.h"
 #include "io/adapter.h"
-#include "io/hub_cache.h"
-#include "io/hub_client.h"
+#include "io/hub_snapshot.h"
 #include "io/model_files.h"
 #include "io/model_weights.h"
 
@@ -17,9 +16,8 @@ namespace preftune {
 namespace fs = std::filesystem;
 namespace {
 
-// A snapshot counts as holding the tokenizer when it has these, or knows them to be absent. Other programs cache only
-// the files that they use, so the rest cannot be insisted on.
-constexpr std::array kTokenizerFiles{"tokenizer_config.json", "tokenizer.json"};
+// tokenizer.json holds all that these do, so nothing reads them, and other programs often leave them out.
+constexpr std::array kSpareVocabularies{"tokenizer.model", "vocab.json", "merges.txt"};
 
 std::set<std::string> shards_in(const fs::path& index) {
   std::set<std::string> shards;
@@ -27,129 +25,123 @@ std::set<std::string> shards_in(const fs::path& index) {
   return shards;
 }
 
-bool offers_adapter(const HubListing& listing) {
-  return listing.files.contains(kAdapterConfigFile) && listing.files.contains(kAdapterWeightsFile);
-}
-
-// Some parts of one revision of a model.
-class Request {
+// Makes sure that a snapshot holds some parts of a model.
+class ModelSnapshot {
  public:
-  Request(const std::string& name, const std::string& revision, ModelParts parts)
-      : name_(name), revision_(revision.empty() ? "main" : revision), parts_(parts), cache_(name, kHubModel) {
-    check_hub_names(name, revision_, kHubModel);
-  }
+  ModelSnapshot(const std::string& name, const std::string& revision, HubUse use)
+      : name_(name), snapshot_(name, revision, kHubModel, use) {}
 
-  std::optional<fs::path> cached() const {
-    const std::optional<std::string> commit = cache_.commit_of(revision_);
-    return commit && holds_parts(*commit) ? std::optional(cache_.snapshot(*commit)) : std::nullopt;
-  }
-
-  fs::path fetch() const {
-    if (is_offline()) {
-      if (const auto snapshot = cached()) return *snapshot;
-      throw InputError(
-          "{0}: is not a folder, {1} lacks some or all of its revision {2}, and HF_HUB_OFFLINE forbids a download. "
-          "Unset that, and run `preftune fetch {0}` on a host that has a network.",
-          name_, cache_.folder().parent_path().string(), revision_);
+  fs::path with(ModelParts parts) {
+    if (snapshot_.listing()) {
+      complete(parts);
+    } else {
+      check_unlisted(parts);
     }
-    HubClient hub(name_, kHubModel);
-    const HubListing listing = hub.list(revision_);
-    check_offer(listing);
-    for (const std::string& file : small_files(listing)) hub.fetch(cache_, listing.commit, file);
-    for (const char* file : kModelFileNames) {
-      if (!listing.files.contains(file)) cache_.mark_absent(listing.commit, file);
-    }
-    if (parts_ == ModelParts::kAll) fetch_weights(hub, listing);
-    // Last, so that an update that breaks off leaves the revision at its old, whole snapshot.
-    cache_.set_commit(revision_, listing.commit);
-    return cache_.snapshot(listing.commit);
+    // Compute nodes that have no network must keep the commit whose weights they have.
+    if (parts == ModelParts::kAll || !snapshot_.has_ref()) snapshot_.update_ref();
+    return snapshot_.folder();
   }
 
  private:
-  bool holds_parts(const std::string& commit) const {
-    const auto holds = [&](const std::string& file) { return cache_.holds(commit, file); };
-    const auto settled = [&](const char* file) { return holds(file) || cache_.knows_absent(commit, file); };
-    if (!holds(kConfigFile) && !holds(kAdapterConfigFile)) return false;
-    if (parts_ == ModelParts::kConfig) return true;
-    if (!std::ranges::all_of(kTokenizerFiles, settled)) return false;
-    if (parts_ == ModelParts::kTokenizer) return true;
-    if (holds(kConfigFile)) {
-      for (const WeightsFile& file : kWeightsFiles) {
-        if (!holds(file.name)) continue;
-        return !file.is_index || std::ranges::all_of(shards_in(cache_.snapshot(commit) / file.name), holds);
-      }
-      // Some adapters come with their base's config.json.
-      if (!std::ranges::all_of(kWeightsFiles, settled, &WeightsFile::name)) return false;
+  bool offers(const std::string& file) const { return !snapshot_.knows_absent(file); }
+  bool offers_adapter() const { return offers(kAdapterConfigFile) && offers(kAdapterWeightsFile); }
+
+  void complete(ModelParts parts) {
+    check_offer(parts);
+    if (offers_adapter()) snapshot_.get(kAdapterConfigFile);
+    for (const auto& [file, bytes] : snapshot_.listing().value()) {
+      if (parts == ModelParts::kConfig ? file != kConfigFile : !is_model_file(file)) continue;
+      if (snapshot_.can_download() || std::ranges::count(kSpareVocabularies, file) == 0) snapshot_.get(file);
     }
-    return holds(kAdapterConfigFile) && holds(kAdapterWeightsFile);
+    for (const char* file : kModelFileNames) {
+      if (!offers(file)) snapshot_.mark_absent(file);
+    }
+    if (parts != ModelParts::kAll) return;
+    if (offers_adapter()) snapshot_.get(kAdapterWeightsFile);
+    for (const WeightsFile& file : kWeightsFiles) {
+      if (offers(file.name)) return get_weights(file);
+      snapshot_.mark_absent(file.name);
+    }
   }
 
-  void check_offer(const HubListing& listing) const {
-    if (offers_adapter(listing)) return;
-    const auto offers = [&](const char* file) { return listing.files.contains(file); };
+  void check_offer(ModelParts parts) const {
+    if (offers_adapter()) return;
     if (!offers(kConfigFile)) {
       throw InputError(
           "{}: has no config.json, nor {} with {}. Give a model in the format of transformers, or an adapter in "
           "PEFT's.",
           name_, kAdapterConfigFile, kAdapterWeightsFile);
     }
-    if (parts_ == ModelParts::kAll && std::ranges::none_of(kWeightsFiles, offers, &WeightsFile::name)) {
+    if (parts == ModelParts::kAll &&
+        std::ranges::none_of(kWeightsFiles, [&](const WeightsFile& file) { return offers(file.name); })) {
       throw InputError(
           "{}: has no safetensors or PyTorch weights at revision {}. Give a revision that has, or load the model in "
           "transformers and call save_pretrained.",
-          name_, revision_);
+          name_, snapshot_.revision());
     }
   }
 
-  // kTokenizerFiles come last, so that a download that breaks off is not taken for a whole tokenizer.
-  std::vector<std::string> small_files(const HubListing& listing) const {
-    std::vector<std::string> files;
-    std::ranges::copy_if(listing.files, std::back_inserter(files), [&](const std::string& file) {
-      if (file == kAdapterConfigFile) return offers_adapter(listing);
-      return parts_ == ModelParts::kConfig ? file == kConfigFile : is_model_file(file);
-    });
-    std::ranges::stable_partition(files,
-                                  [](const auto& file) { return std::ranges::count(kTokenizerFiles, file) == 0; });
-    return files;
-  }
-
-  void fetch_weights(HubClient& hub, const HubListing& listing) const {
-    if (offers_adapter(listing)) hub.fetch(cache_, listing.commit, kAdapterWeightsFile);
-    for (const WeightsFile& file : kWeightsFiles) {
-      if (listing.files.contains(file.name)) {
-        hub.fetch(cache_, listing.commit, file.name);
-        if (file.is_index) fetch_shards(hub, listing, file.name);
-        return;
-      }
-      cache_.mark_absent(listing.commit, file.name);
-    }
-  }
-
-  void fetch_shards(HubClient& hub, const HubListing& listing, const std::string& index) const {
-    const std::set<std::string> shards = shards_in(cache_.snapshot(listing.commit) / index);
+  void get_weights(const WeightsFile& file) {
+    const fs::path path = snapshot_.get(file.name);
+    if (!file.is_index) return;
+    const std::set<std::string> shards = shards_in(path);
     for (const std::string& shard : shards) {
-      if (!listing.files.contains(shard)) {
-        throw InputError("{}: lacks {}, which its index lists. Give another revision.", name_, shard);
-      }
+      if (!offers(shard)) throw InputError("{}: lacks {}, which its index lists. Give another revision.", name_, shard);
     }
-    for (const std::string& shard : shards) hub.fetch(cache_, listing.commit, shard);
+    for (const std::string& shard : shards) snapshot_.get(shard);
+  }
+
+  bool has_text(const char* file, std::string_view text) const {
+    return snapshot_.holds(file) && read_file(snapshot_.folder() / file).find(text) != std::string::npos;
+  }
+
+  // Without a listing, each file that bears on the result must be there, or be marked as absent. transformers leaves
+  // such a mark for each that it has looked for in vain.
+  void check_unlisted(ModelParts parts) {
+    const auto require_settled = [&](const char* file) {
+      if (!snapshot_.holds(file) && offers(file))
+        snapshot_.refuse_as_incomplete(fmt::format("{} is not there, and the model may have one", file));
+    };
+    const bool has_adapter = snapshot_.holds(kAdapterConfigFile);
+    if (!has_adapter) snapshot_.get(kConfigFile);
+    if (parts == ModelParts::kConfig) return;
+    require_settled(kTokenizerConfigFile);
+    require_settled(kTokenizerFile);
+    if (snapshot_.holds(kTokenizerFile)) {
+      if (!has_text(kTokenizerConfigFile, "\"chat_template\"") && !snapshot_.holds(kJsonTemplateFile))
+        require_settled(kTemplateFile);
+      if (snapshot_.holds(kTokenizerConfigFile) && !has_text(kTokenizerConfigFile, "\"eos_token\""))
+        require_settled(kSpecialTokensFile);
+    }
+    if (parts == ModelParts::kTokenizer) return;
+    if (has_text(kConfigFile, "ForCausalLM")) require_settled(kGenerationFile);  // It names the end tokens.
+    if (has_adapter) snapshot_.get(kAdapterWeightsFile);
+    if (!snapshot_.holds(kConfigFile)) return;
+    for (const WeightsFile& file : kWeightsFiles) {
+      if (snapshot_.holds(file.name)) return get_weights(file);
+    }
+    // Some adapters come with their base's config.json.
+    if (!has_adapter) snapshot_.refuse_as_incomplete("it has no weights");
+    for (const WeightsFile& file : kWeightsFiles) require_settled(file.name);
   }
 
   std::string name_;
-  std::string revision_;
-  ModelParts parts_;
-  HubCache cache_;
+  HubSnapshot snapshot_;
 };
 
 }  // namespace
 
 fs::path fetch_model(const std::string& name, const std::string& revision) {
-  return Request(name, revision, ModelParts::kAll).fetch();
+  return ModelSnapshot(name, revision, HubUse::kAlways).with(ModelParts::kAll);
 }
 
 std::optional<fs::path> find_model(const std::string& name_or_path, ModelParts parts) {
   if (is_folder(name_or_path)) return name_or_path;
-  return is_repository_name(name_or_path) ? Request(name_or_path, "", parts).cached() : std::nullopt;
+  try {
+    return ModelSnapshot(name_or_path, "", HubUse::kNever).with(parts);
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
 }
 
 fs::path resolve_model(const std::string& name_or_path, const std::string& revision, ModelParts parts) {
@@ -159,13 +151,11 @@ fs::path resolve_model(const std::string& name_or_path, const std::string& revis
     throw InputError("{}: is a file. Give the folder that holds the model's config.json.", name_or_path);
   }
   if (!is_repository_name(name_or_path)) throw InputError("{}: no such folder. Check the path.", name_or_path);
-  const Request request(name_or_path, revision, parts);
-  if (const auto snapshot = request.cached()) return *snapshot;
-  if (is_folder(path.parent_path())) {
+  if (is_folder(path.parent_path()) && !is_in_hub_cache(name_or_path, kHubModel)) {
     throw InputError("{0}: no such folder. Check the path or, if this is a name on the hub, run `preftune fetch {0}`.",
                      name_or_path);
   }
-  return request.fetch();
+  return ModelSnapshot(name_or_path, revision, HubUse::kIfReachable).with(parts);
 }
 
 }  // namespace preftune

@@ -17,7 +17,8 @@ std::filesystem::path fetch_model(const std::string& name, const std::string& re
 // A folder, or a cached snapshot that holds `parts`. Never uses the network.
 std::optional<std::filesystem::path> find_model(const std::string& name_or_path, ModelParts parts);
 
-// A folder as it is. Else a cached snapshot that holds `parts`, with no use of the network. Else fetches those parts.
+// A folder as it is. Else the snapshot of the commit for which the revision stands now, with what it lacked of `parts`
+// downloaded. Where the hub cannot be asked, the cached snapshot, if it is known to hold them all.
 std::filesystem::path resolve_model(const std::string& name_or_path, const std::string& revision, ModelParts parts);
 
 }  // namespace preftune

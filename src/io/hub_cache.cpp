@@ -2,22 +2,39 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cstring>
+#include <nlohmann/json.hpp>
 
-#include "base/ascii.h"
 #include "base/error.h"
 #include "base/files.h"
+#include "base/home_folder.h"
 #include "base/log.h"
+#include "base/paths.h"
 #include "io/environment.h"
 
 namespace preftune {
 namespace fs = std::filesystem;
 namespace {
 
-fs::path expand_home(const std::string& path) {
-  if (path != "~" && !path.starts_with("~/")) return fs::absolute(path);
-  const auto home = first_variable({"HOME"});
-  if (!home) throw InputError("The hub's cache cannot be found, because HOME is not set. Set HF_HOME.");
-  return fs::absolute(*home + path.substr(1));
+constexpr const char* kOurListings = ".preftune";
+
+// Of huggingface_hub's format, ours has only the sizes. A file that cannot be read as one is as good as none.
+std::optional<HubListing> read_listing(const fs::path& path) {
+  if (!is_plain_file(path)) return std::nullopt;
+  try {
+    const auto tree = nlohmann::json::parse(read_file(path));
+    if (tree.at("format_version") != 1 || !tree.at("files").is_object()) return std::nullopt;
+    HubListing listing;
+    for (const auto& [name, file] : tree.at("files").items()) {
+      const auto& size = file.at("size");
+      if (is_inner_path(name)) listing[name] = size.is_null() ? std::nullopt : std::optional(size.get<int64_t>());
+    }
+    return listing;
+  } catch (const nlohmann::json::exception&) {
+    return std::nullopt;
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
 }
 
 bool is_name_part(std::string_view part) {
@@ -29,15 +46,29 @@ bool is_name_part(std::string_view part) {
 
 }  // namespace
 
-fs::path hub_home() {
-  if (const auto home = first_variable({"HF_HOME"})) return expand_home(*home);
-  return expand_home(first_variable({"XDG_CACHE_HOME"}).value_or("~/.cache")) / "huggingface";
+fs::path expanded_hub_path(std::string_view path) {
+  std::string text = expand_home(path);
+  for (size_t at = 0; (at = text.find('$', at)) != std::string::npos;) {
+    const size_t braces = text[at + 1] == '{' ? 1 : 0;
+    size_t end = at + 1 + braces;
+    while (std::isalnum(static_cast<unsigned char>(text[end])) != 0 || text[end] == '_') ++end;
+    const char* value = std::getenv(text.substr(at + 1 + braces, end - at - 1 - braces).c_str());
+    if (value == nullptr || (braces == 1 && text[end] != '}')) {
+      at = end;  // As in Python, a variable that is not set stays as it is written.
+    } else {
+      text.replace(at, end + braces - at, value);
+      at += std::strlen(value);
+    }
+  }
+  return fs::absolute(text.empty() ? "." : text);
 }
 
-bool is_offline() {
-  const std::string value = lower_case(first_variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}).value_or(""));
-  return value == "1" || value == "on" || value == "yes" || value == "true";
+fs::path hub_home() {
+  if (const auto home = first_variable({"HF_HOME"})) return expanded_hub_path(*home);
+  return expanded_hub_path(first_variable({"XDG_CACHE_HOME"}).value_or("~/.cache")) / "huggingface";
 }
+
+bool is_offline() { return is_switched_on({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}); }
 
 bool is_repository_name(std::string_view name) {
   const size_t slash = name.find('/');
@@ -46,6 +77,12 @@ bool is_repository_name(std::string_view name) {
 
 bool is_hex(std::string_view text, size_t digits) {
   return text.size() == digits && text.find_first_not_of("0123456789abcdef") == text.npos;
+}
+
+bool is_in_hub_cache(const std::string& repository, const HubKind& kind) {
+  const bool has_cache =
+      first_variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME", "HOME"}).has_value();
+  return has_cache && is_folder(HubCache(repository, kind).folder());
 }
 
 void check_hub_names(const std::string& repository, const std::string& revision, const HubKind& kind) {
@@ -59,7 +96,7 @@ HubCache::HubCache(const std::string& repository, const HubKind& kind) {
   std::string name = fmt::format("{}--{}", kind.plural, repository);
   if (const size_t slash = name.find('/'); slash != name.npos) name.replace(slash, 1, "--");
   const auto root = first_variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"});
-  folder_ = (root ? expand_home(*root) : hub_home() / "hub") / name;
+  folder_ = (root ? expanded_hub_path(*root) : hub_home() / "hub") / name;
 }
 
 std::optional<std::string> HubCache::commit_of(const std::string& revision) const {
@@ -76,6 +113,20 @@ bool HubCache::holds(const std::string& commit, const std::string& name) const {
 
 bool HubCache::knows_absent(const std::string& commit, const std::string& name) const {
   return fs::exists(folder_ / ".no_exist" / commit / name);
+}
+
+std::optional<HubListing> HubCache::listing(const std::string& commit) const {
+  std::optional<HubListing> ours = read_listing(folder_ / kOurListings / (commit + ".json"));
+  return ours ? ours : read_listing(folder_ / "trees" / (commit + ".json"));
+}
+
+void HubCache::keep_listing(const std::string& commit, const HubListing& listing) const {
+  nlohmann::json files = nlohmann::json::object();
+  for (const auto& [name, bytes] : listing) files[name]["size"] = bytes ? nlohmann::json(*bytes) : nlohmann::json();
+  make_folder(snapshot(commit));  // To huggingface_hub, a repository without one is damaged.
+  make_folder(folder_ / kOurListings);
+  write_file(folder_ / kOurListings / (commit + ".json"),
+             nlohmann::json{{"format_version", 1}, {"files", files}}.dump());
 }
 
 void HubCache::set_commit(const std::string& revision, const std::string& commit) const {
@@ -112,7 +163,7 @@ File HubCache::lock_blob(const std::string& etag) const {
   const fs::path locks = folder_.parent_path() / ".locks" / folder_.filename();
   make_folder(locks);
   make_folder(blob(etag).parent_path());
-  File file(locks / (etag + ".lock"), File::Mode::kWrite);
+  File file(locks / (etag + ".lock"), File::Mode::kGroupLock);
   if (!file.lock(/*wait=*/false)) {
     log_info("waiting for another process, which holds {}", file.path().string());
     file.lock(/*wait=*/true);

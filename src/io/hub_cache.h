@@ -1,8 +1,10 @@
 // One repository in huggingface_hub's cache: refs/ maps revisions to commits, snapshots/COMMIT/ holds links into
-// blobs/, and .no_exist/COMMIT/ marks the files that a commit is known to lack.
+// blobs/, and .no_exist/COMMIT/ marks the files that a commit is known to lack. A commit's list of files is in trees/
+// if huggingface_hub has cached it, and in .preftune/ if we have.
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -22,12 +24,20 @@ struct HubKind {
 constexpr HubKind kHubModel{"models", "", "model", "model", ""};
 constexpr HubKind kHubDataset{"datasets", "/datasets", "data set", "dataset", " --dataset"};
 
+// A commit's files, each with its size if the hub gave one.
+using HubListing = std::map<std::string, std::optional<int64_t>>;
+
+// A path from a variable, with "~", $NAME and ${NAME} expanded as in huggingface_hub.
+std::filesystem::path expanded_hub_path(std::string_view path);
+
 std::filesystem::path hub_home();  // HF_HOME, or its default.
 bool is_offline();                 // HF_HUB_OFFLINE, or its older name.
 
 bool is_repository_name(std::string_view name);  // "name" or "owner/name"
 bool is_hex(std::string_view text, size_t digits);
 inline bool is_commit(std::string_view revision) { return is_hex(revision, 40); }
+
+bool is_in_hub_cache(const std::string& repository, const HubKind& kind);  // Any part of any revision.
 
 // Throws InputError unless both can become paths.
 void check_hub_names(const std::string& repository, const std::string& revision, const HubKind& kind);
@@ -44,7 +54,9 @@ class HubCache {
   std::optional<std::string> commit_of(const std::string& revision) const;
   bool holds(const std::string& commit, const std::string& name) const;
   bool knows_absent(const std::string& commit, const std::string& name) const;
+  std::optional<HubListing> listing(const std::string& commit) const;
 
+  void keep_listing(const std::string& commit, const HubListing& listing) const;
   void set_commit(const std::string& revision, const std::string& commit) const;
   void mark_absent(const std::string& commit, const std::string& name) const;
   void link(const std::string& commit, const std::string& name, const std::string& etag) const;

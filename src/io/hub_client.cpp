@@ -5,6 +5,7 @@
 #include <chrono>
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <set>
 #include <thread>
 
 #include "base/files.h"
@@ -22,6 +23,8 @@ constexpr double kFirstPauseSeconds = 0.5;
 constexpr int64_t kLongestPauseSeconds = 300;
 constexpr long kDefaultPatienceSeconds = 30;
 constexpr int64_t kMaxListingBytes = 100'000'000;
+constexpr size_t kMostReliableSiblings = 1000;
+constexpr int64_t kLargestHttpFile = 50'000'000'000;  // The hub gives a larger one only to a client of Xet.
 
 std::optional<int64_t> leading_count(std::string_view text) {
   int64_t count = 0;
@@ -29,11 +32,14 @@ std::optional<int64_t> leading_count(std::string_view text) {
   return parsed && count >= 0 ? std::optional(count) : std::nullopt;
 }
 
+bool withholds_token() { return is_switched_on({"HF_HUB_DISABLE_IMPLICIT_TOKEN"}); }
+
 std::string find_token() {
+  if (withholds_token()) return "";
   if (const auto token = first_variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"})) return *token;
   const auto named = first_variable({"HF_TOKEN_PATH"});
   if (!named && !first_variable({"HF_HOME", "XDG_CACHE_HOME", "HOME"})) return "";
-  const fs::path path = named ? fs::path(*named) : hub_home() / "token";
+  const fs::path path = named ? expanded_hub_path(*named) : hub_home() / "token";
   return fs::exists(path) ? read_file(path) : "";
 }
 
@@ -52,6 +58,17 @@ std::optional<int64_t> requested_pause(const HttpReply& reply) {
   const std::string limit = reply.header("ratelimit");
   const size_t at = limit.find(";t=");
   return leading_count(reply.status == 429 && at != limit.npos ? limit.substr(at + 3) : reply.header("retry-after"));
+}
+
+// The query of the next page, from a header such as `<https://host/path?cursor=x>; rel="next"`. Only that is taken,
+// since a mirror may leave the hub's own host in the link. Empty on the last page.
+std::string next_page_query(const std::string& links) {
+  const size_t next = std::min(links.find("rel=\"next\""), links.find("rel=next"));
+  if (next == links.npos) return "";
+  const size_t end = links.rfind('>', next);
+  const size_t query = links.find('?', links.rfind('<', next));
+  if (end == links.npos || query > end) throw Error("the hub's link to the next page of files has no query: {}", links);
+  return links.substr(query, end - query);
 }
 
 bool has_right_hash(const File& file, const std::string& etag) {
@@ -73,14 +90,13 @@ HttpReply HubClient::persist(const std::string& subject, const std::function<Htt
                              const std::function<int64_t()>& progress) {
   int64_t kept = progress ? progress() : 0;
   for (int failures = 1;; ++failures) {
-    std::string fault;
+    std::string& fault = last_fault_;
     std::optional<int64_t> pause;
     try {
       HttpReply reply = attempt();
       reached_ = true;
-      if (reply.status < 400) return reply;
-      if (!may_pass(reply.status)) refuse(subject, reply);
-      fault = fmt::format("HTTP status {}", reply.status);
+      fault = reply.status < 400 ? "" : fmt::format("HTTP status {}", reply.status);
+      if (!may_pass(reply.status)) return reply;
       pause = requested_pause(reply);
     } catch (const NetworkError& failure) {
       fault = failure.what();
@@ -106,9 +122,12 @@ HttpReply HubClient::persist(const std::string& subject, const std::function<Htt
   }
 }
 
-void HubClient::refuse(const std::string& subject, const HttpReply& reply) const {
+void HubClient::check_granted(const std::string& subject, const HttpReply& reply) const {
+  if (reply.status < 400) return;
   const std::string code = reply.header("x-error-code");
-  const char* token_fix = token_.empty() ? "set HF_TOKEN" : "check that your token gives access to it";
+  const char* token_fix = withholds_token() ? "unset HF_HUB_DISABLE_IMPLICIT_TOKEN, which keeps your token back"
+                          : token_.empty()  ? "set HF_TOKEN"
+                                            : "check that your token gives access to it";
   if (code == "GatedRepo") {
     throw InputError("{}: is a gated {}. Accept its terms on its page of the hub, and {}.", repository_, kind_.noun,
                      token_fix);
@@ -125,31 +144,77 @@ void HubClient::refuse(const std::string& subject, const HttpReply& reply) const
   throw Error("{}: {} was refused with HTTP status {}. Try again later.", repository_, subject, reply.status);
 }
 
-HubListing HubClient::list(const std::string& revision) {
-  std::string text;
-  persist("revision " + revision, [&] {
+HttpReply HubClient::get_text(const std::string& subject, const std::string& path, std::string& text,
+                              bool may_be_refused) {
+  HttpReply reply = persist(subject, [&] {
     text.clear();
-    return http_.get(fmt::format("/api/{}/{}/revision/{}", kind_.plural, repository_, percent_encoded(revision)), 0,
+    return http_.get(fmt::format("/api/{}/{}/{}", kind_.plural, repository_, path), 0,
                      [&](int64_t offset, std::string_view bytes) {
                        if (offset > kMaxListingBytes) throw Error("{}: its list of files has no end.", repository_);
                        text += bytes;
                      });
   });
-  const auto not_a_listing = [&] {
-    return Error("{}: {} did not answer with a commit and its files. Check HF_ENDPOINT and the proxy.", repository_,
-                 http_.origin());
-  };
+  if (!may_be_refused) check_granted(subject, reply);
+  return reply;
+}
+
+void HubClient::refuse_answer() const {
+  throw Error("{}: {} did not answer with a commit and its files. Check HF_ENDPOINT and the proxy.", repository_,
+              http_.origin());
+}
+
+HubClient::Revision HubClient::describe_revision(const std::string& revision) {
+  std::string text;
+  get_text("revision " + revision, "revision/" + percent_encoded(revision), text, /*may_be_refused=*/false);
   try {
     const auto info = nlohmann::json::parse(text);
-    HubListing listing{info.at("sha")};
-    if (!is_commit(listing.commit) || (is_commit(revision) && listing.commit != revision)) throw not_a_listing();
-    for (const auto& file : info.at("siblings")) {
-      if (std::string name = file.at("rfilename"); is_inner_path(name)) listing.files.insert(std::move(name));
+    Revision found{info.at("sha")};
+    if (!is_commit(found.commit) || (is_commit(revision) && found.commit != revision)) refuse_answer();
+    for (const auto& file : info.value("siblings", nlohmann::json::array())) {
+      if (const std::string name = file.at("rfilename"); is_inner_path(name)) found.siblings[name];
     }
-    return listing;
+    return found;
   } catch (const nlohmann::json::exception&) {
-    throw not_a_listing();
+    refuse_answer();
   }
+}
+
+std::string HubClient::commit_of(const std::string& revision) { return describe_revision(revision).commit; }
+
+std::optional<HubListing> HubClient::list_tree(const std::string& commit) {
+  HubListing listing;
+  std::set<std::string> pages;
+  int64_t bytes = 0;
+  for (std::string query = "?recursive=true"; !query.empty();) {
+    std::string text;
+    const HttpReply reply = get_text("list of files", "tree/" + commit + query, text, /*may_be_refused=*/pages.empty());
+    if (reply.status >= 400) return std::nullopt;
+    if ((bytes += std::ssize(text)) > kMaxListingBytes || !pages.insert(query).second)
+      throw Error("{}: its list of files has no end.", repository_);
+    try {
+      const auto page = nlohmann::json::parse(text);
+      if (!page.is_array()) refuse_answer();
+      for (const auto& entry : page) {
+        const std::string name = entry.at("path");
+        if (entry.at("type") != "file" || !is_inner_path(name)) continue;
+        listing[name] = entry.contains("size") ? std::optional(entry["size"].get<int64_t>()) : std::nullopt;
+      }
+    } catch (const nlohmann::json::exception&) {
+      refuse_answer();
+    }
+    query = next_page_query(reply.header("link"));
+  }
+  return listing;
+}
+
+// Some mirrors have no tree. If it is the repository that is refused, the revision's refusal gives the reason.
+HubListing HubClient::list(const std::string& commit) {
+  if (std::optional<HubListing> tree = list_tree(commit)) return std::move(*tree);
+  HubListing siblings = describe_revision(commit).siblings;
+  if (siblings.empty()) refuse_answer();
+  if (siblings.size() < kMostReliableSiblings) return siblings;
+  throw Error("{}: has too many files for the short list, and {} does not give out its tree. Check HF_ENDPOINT.",
+              repository_, http_.origin());
 }
 
 std::string HubClient::file_path(const std::string& commit, const std::string& name) const {
@@ -160,6 +225,7 @@ std::string HubClient::file_path(const std::string& commit, const std::string& n
 
 HubFile HubClient::describe(const std::string& commit, const std::string& name) {
   const HttpReply reply = persist(name, [&] { return http_.head(file_path(commit, name), "x-linked-size"); });
+  check_granted(name, reply);
   const auto linked_or = [&](const char* linked, const char* plain) {
     return reply.header(reply.headers.contains(linked) ? linked : plain);
   };
@@ -181,6 +247,12 @@ void HubClient::fetch(const HubCache& cache, const std::string& commit, const st
     return static_cast<int64_t>(fs::file_size(path, absent)) == file.bytes;
   };
   if (is_whole(cache.snapshot(commit) / name)) return;
+  if (file.bytes > kLargestHttpFile && !is_whole(cache.blob(file.etag))) {
+    throw InputError(
+        "{0}: {1} has {2}, and the hub serves no file over 50 GB by plain HTTP. Put it into the cache with "
+        "huggingface_hub and hf_xet, and run again: hf download {0} {1} --repo-type {3} --revision {4}",
+        repository_, name, format_bytes(file.bytes), kind_.example, commit);
+  }
   const File lock = cache.lock_blob(file.etag);
   if (!is_whole(cache.blob(file.etag))) download(file, cache.blob(file.etag));
   cache.link(commit, name, file.etag);
@@ -209,7 +281,7 @@ void HubClient::download(const HubFile& file, const fs::path& path) {
     if (reply.status < 400 && partial.size() < file.bytes) throw NetworkError("the reply ended early");
     return reply;
   };
-  persist(file.name, get_the_rest, [&] { return partial.size(); });
+  check_granted(file.name, persist(file.name, get_the_rest, [&] { return partial.size(); }));
 
   if (partial.size() != file.bytes || !has_right_hash(partial, file.etag)) {
     remove_path(partial.path());

@@ -55,7 +55,8 @@ void adopt_byte_tokenizer(ModelFiles& files) {
 }
 
 void adopt_chat_template(ModelFiles& files, const ChatTemplate& chat_template, const Tokenizer& tokenizer) {
-  std::erase_if(files, [](const auto& file) { return file.first.ends_with(".jinja"); });
+  std::erase_if(files,
+                [](const auto& file) { return file.first.ends_with(".jinja") || file.first == kJsonTemplateFile; });
   files[kTemplateFile] = chat_template.source();
   Json tokenizer_config = json_of(files, kTokenizerConfigFile);
   tokenizer_config.erase("chat_template");

@@ -9,7 +9,7 @@ import threading
 from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
 
@@ -53,6 +53,9 @@ class Hub:
         self.api, self.prefix = "/api/models", ""
         self.files = {**SMALL, **UNUSED, WEIGHTS: VALUES}
         self.etags = {}
+        self.sizes = {}  # In place of the true ones.
+        self.page_size = 3  # Of the tree. None: there is no such endpoint.
+        self.most_siblings = None
         self.faults = defaultdict(list)  # By "listing" or a file's name: what to do in place of the next replies.
         self.downloads = []  # (name, first byte)
         self.tokens = defaultdict(set)  # By port.
@@ -78,6 +81,9 @@ class Hub:
         digest = hashlib.sha256(data) if large else hashlib.sha1(b"blob %d\0" % len(data) + data)
         return self.etags.get(name, digest.hexdigest())
 
+    def size(self, name):
+        return self.sizes.get(name, len(self.files[name]))
+
     def starts(self, name):
         return [start for downloaded, start in self.downloads if downloaded == name]
 
@@ -88,11 +94,13 @@ class Hub:
             self.send_file(request, unquote(path.removeprefix("/data/")))
         elif path.startswith(f"{self.api}/{NAME}/revision/"):
             self.send_listing(request, unquote(path.rsplit("/", 1)[1]))
+        elif path == f"{self.api}/{NAME}/tree/{self.commit}" and self.page_size:
+            self.send_tree(request)
         elif path.startswith(tuple(f"{self.prefix}/{NAME}/resolve/{at}/" for at in (self.commit, self.revision))):
             name = unquote(path.removeprefix(self.prefix).split("/", 5)[5])
             headers = {"X-Repo-Commit": self.commit, "X-Linked-Etag": f'"{self.etag(name)}"'}
             if name.endswith(".safetensors"):
-                headers |= {"X-Linked-Size": len(self.files[name]), "Location": f"{self.store.url}/data/{name}"}
+                headers |= {"X-Linked-Size": self.size(name), "Location": f"{self.store.url}/data/{name}"}
             request.reply(307, {"Location": f"/data/{name}", **headers}, b"Redirecting")
         else:
             request.reply(401, {"X-Error-Code": "RepoNotFound"})
@@ -101,10 +109,22 @@ class Hub:
         if self.faults["listing"]:
             self.faults["listing"].pop(0)(request)
         elif revision in (self.revision, self.commit):
-            listing = {"id": NAME, "sha": self.commit, "siblings": [{"rfilename": name} for name in self.files]}
+            siblings = [{"rfilename": name} for name in self.files][: self.most_siblings]
+            listing = {"id": NAME, "sha": self.commit, "siblings": siblings}
             request.reply(200, body=json.dumps(listing).encode())
         else:
             request.reply(404, {"X-Error-Code": "RevisionNotFound"})
+
+    def send_tree(self, request):
+        _, _, path, query, _ = urlsplit(request.path)
+        query = parse_qs(query)
+        assert query["recursive"][0].lower() == "true"
+        entries = [{"type": "directory", "path": "data", "size": 0, "oid": "0" * 40}]
+        entries += [{"type": "file", "path": name, "size": self.size(name), "oid": self.etag(name)} for name in self.files]
+        start = int(query.get("cursor", [0])[0])
+        end = start + self.page_size
+        link = {"Link": f'<{self.site.url}{path}?recursive=true&cursor={end}>; rel="next"'} if end < len(entries) else {}
+        request.reply(200, link, json.dumps(entries[start:end]).encode())
 
     def send_file(self, request, name):
         request.start = int(request.headers.get("Range", "bytes=0-").removeprefix("bytes=").rstrip("-"))
@@ -156,6 +176,13 @@ class Client:
         output, errors = finish(self.start(*arguments, **variables), expected_status)
         assert output == ""
         return errors
+
+    def run(self, command, status=0, variables=None, **options):
+        words = [PROGRAM, command, *(word for key, value in options.items() for word in (f"--{key}", str(value)))]
+        environment = self.environment | {"OMP_NUM_THREADS": "1"} | (variables or {})
+        done = subprocess.run(words, env=environment, cwd=self.home, capture_output=True, text=True, timeout=120)
+        assert done.returncode == status, done.stderr
+        return done
 
     def data(self, status, name=NAME, *arguments, **variables):
         """The number of rows that `preftune data` reads, or else its complaint."""

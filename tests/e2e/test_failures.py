@@ -9,6 +9,7 @@ import pytest
 from harness import (
     BIN,
     PAIRS,
+    PLAIN_TEMPLATE,
     RECIPE,
     command,
     copy_model,
@@ -138,7 +139,7 @@ def test_a_rank_that_sees_other_files_is_named(tmp_path):
 def test_all_ranks_take_the_commit_that_the_first_finds(tmp_path):
     def rank_with(commit):
         repository = tmp_path / commit / "models--owner--model"
-        copy_model(repository / "snapshots" / commit)
+        shutil.copy(PLAIN_TEMPLATE, copy_model(repository / "snapshots" / commit) / "chat_template.jinja")
         (repository / "refs").mkdir()
         (repository / "refs/main").write_text(commit)
         words = train_words(tmp_path, model_name_or_path="owner/model")

@@ -170,6 +170,52 @@ def test_variables_move_the_cache(client, variable, below):
     assert client.fetch(**{variable: "~/elsewhere"}).parents[2] == client.home / "elsewhere" / below
 
 
+@pytest.mark.parametrize("written", ["$SCRATCH/hf", "${SCRATCH}/hf", "~/$PART/hf"])
+def test_variables_inside_those_paths_are_expanded(hub, client, written):
+    folder = client.home / "scratch/hf"
+    folder.mkdir(parents=True)
+    (folder / "mine").write_text("made-up")
+    snapshot = client.fetch(HF_HOME=written, HF_TOKEN_PATH=f"{written}/mine", SCRATCH=folder.parent, PART="scratch")
+    assert snapshot.parents[3] == folder
+    assert hub.tokens[hub.site.server_port] == {"Bearer made-up"}
+
+
+def test_no_token_is_sent_if_that_is_switched_off(hub, client):
+    (client.home / "token").write_text("made-up")
+    off = {"HF_HUB_DISABLE_IMPLICIT_TOKEN": 1, "HF_HOME": client.home}
+    client.fetch(**off)
+    assert "HF_HUB_DISABLE_IMPLICIT_TOKEN" in client.fail(2, "owner/private", HF_TOKEN="made-up", **off)
+    assert hub.tokens[hub.site.server_port] == {None}
+
+
+def test_lock_files_are_open_to_the_group_whatever_the_umask(client):
+    before = os.umask(0o077)
+    try:
+        client.fetch()
+    finally:
+        os.umask(before)
+    assert {path.stat().st_mode & 0o777 for path in client.cache.glob(".locks/*/*")} == {0o664}
+
+
+@pytest.mark.parametrize(("page_size", "most_siblings"), [(1, 1), (1000, 1), (None, None)])
+def test_files_are_listed_by_the_tree_where_the_server_has_one(hub, client, page_size, most_siblings):
+    hub.page_size, hub.most_siblings = page_size, most_siblings
+    os.truncate(client.fetch() / WEIGHTS, 10)
+    assert is_whole(client.fetch())
+
+
+def test_a_short_list_that_may_be_cut_is_not_taken_for_all_files(hub, client):
+    hub.page_size = None
+    hub.files |= {f"extra/{number}": b"" for number in range(1000)}
+    assert "too many files" in client.fail(1)
+
+
+def test_a_file_that_only_xet_serves_is_refused_before_its_download(hub, client):
+    hub.sizes[WEIGHTS] = 51 * 10**9
+    assert f"hf download {NAME} {WEIGHTS} --repo-type model" in client.fail(2)
+    assert hub.starts(WEIGHTS) == []
+
+
 @pytest.mark.parametrize("variable", ["http_proxy", "HTTP_PROXY", "ALL_PROXY"])
 def test_proxies_are_used_unless_excepted(hub, client, dead_end, variable):
     assert is_whole(client.fetch(HF_ENDPOINT=dead_end, **{variable: hub.site.url}))
@@ -252,6 +298,7 @@ def test_huggingface_hub_and_preftune_read_each_others_cache(hub, client):
     for name in [*SMALL, WEIGHTS]:
         theirs = Path(hf_hub_download(NAME, name, cache_dir=cache, endpoint=hub.site.url, token=False)).parent
     hub.downloads.clear()
-    assert client.fetch(HF_HUB_CACHE=cache, HF_HUB_OFFLINE=1) == theirs
+    assert "chat_template.jinja" in client.fail(2, HF_HUB_CACHE=cache, HF_HUB_OFFLINE=1)
     assert client.fetch(HF_HUB_CACHE=cache) == theirs
+    assert client.fetch(HF_HUB_CACHE=cache, HF_HUB_OFFLINE=1) == theirs
     assert not hub.downloads

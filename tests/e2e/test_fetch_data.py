@@ -1,5 +1,8 @@
 """Data sets on the hub, against a stand-in for it."""
 
+import os
+import shutil
+
 import pytest
 
 from mock_hub import NAME, contents, status
@@ -28,13 +31,13 @@ def dataset(hub):
     return hub
 
 
-def test_a_data_set_is_fetched_by_split_and_then_needs_no_network(dataset, client):
+def test_a_data_set_is_fetched_by_split_and_then_needs_no_network(dataset, client, dead_end):
     snapshot = client.fetch(NAME, "--dataset")
     assert snapshot == client.cache / "datasets--owner--tiny/snapshots" / dataset.commit
     assert set(contents(snapshot)) == {"README.md", *SHARDS, HELD_OUT}
     client.fetch(NAME, "--dataset", "--dataset_config", "other")
     dataset.tokens.clear()
-    assert client.data(0) == 3
+    assert client.data(0, HF_ENDPOINT=dead_end) == 3
     assert client.data(0, NAME, "--dataset_config", "other", HF_HUB_OFFLINE="1") == 6
     assert "HF_HUB_OFFLINE" in client.data(2, NAME, "--dataset_train_split", "extra", HF_HUB_OFFLINE="1")
     assert not dataset.tokens
@@ -50,6 +53,54 @@ def test_a_broken_update_leaves_the_old_rows_in_use(dataset, client):
     dataset.commit, dataset.files[SHARDS[1]], dataset.faults[SHARDS[1]] = "2" * 40, b"{}", [status(400)]
     client.fail(1, NAME, "--dataset")
     assert client.fetch(NAME, "--dataset", HF_HUB_OFFLINE=1) == old
+
+
+def test_a_job_follows_a_branch_that_has_moved(dataset, client, dead_end):
+    assert client.data(0) == 3
+    dataset.commit, dataset.files[SHARDS[0]] = "2" * 40, dataset.files[HELD_OUT]
+    assert client.data(0, HF_HUB_OFFLINE="1") == 3
+    assert client.data(0) == 6
+    assert client.data(0, HF_ENDPOINT=dead_end) == 6
+
+
+def test_files_that_the_short_list_leaves_out_are_found(dataset, client):
+    dataset.most_siblings = 2
+    assert client.data(0) == 3
+
+
+def test_a_shard_that_is_cut_short_is_refused_or_fetched_again(dataset, client):
+    os.truncate(client.fetch(NAME, "--dataset") / SHARDS[1], len(dataset.files[SHARDS[0]]))
+    assert f"{SHARDS[1]} is missing or cut short" in client.data(2, HF_HUB_OFFLINE="1")
+    assert client.data(0) == 3
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["train/a.jsonl", "train/b.jsonl"],
+        ["train.jsonl", "train-1.jsonl"],
+        ["train-00000-of-00002.jsonl", "train-00001-of-00002.jsonl"],
+        ["train/part-1-0-of-1.jsonl", "train/part-2-0-of-1.jsonl"],
+    ],
+    ids=lambda names: names[0],
+)
+def test_part_of_a_split_that_another_program_cached_is_refused_or_completed(dataset, client, dead_end, names):
+    dataset.files = dict.fromkeys(names, dataset.files[SHARDS[0]])
+    snapshot = client.fetch(NAME, "--dataset")
+    shutil.rmtree(snapshot.parents[1] / ".preftune")
+    (snapshot / names[1]).unlink()
+    for no_hub in ({"HF_HUB_OFFLINE": "1"}, {"HF_ENDPOINT": dead_end}):
+        assert f"preftune fetch {NAME} --dataset" in client.data(2, **no_hub)
+    assert client.data(0, NAME, "--dataset_data_files", names[0], HF_HUB_OFFLINE="1") == 1
+    assert client.data(0) == 2
+
+
+def test_a_test_split_that_may_only_be_missing_from_the_cache_is_not_taken_for_none(dataset, client):
+    snapshot = client.fetch(NAME, "--dataset")
+    shutil.rmtree(snapshot.parents[1] / ".preftune")
+    for name in ("README.md", HELD_OUT):
+        (snapshot / name).unlink()
+    assert 'no files of the split "test"' in client.data(2, NAME, "--eval_steps", "1", HF_HUB_OFFLINE="1")
 
 
 def test_a_mistyped_path_is_called_one(dataset, client, dead_end):

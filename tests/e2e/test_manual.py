@@ -57,7 +57,7 @@ class AnyName:
 
     def answer(self, request):
         is_data = "/datasets/" in request.path or request.path.removeprefix("/data/") in self.data.files
-        request.path = re.sub(r"[^/]+/[^/]+(?=/revision/|/resolve/)", NAME, request.path, count=1)
+        request.path = re.sub(r"[^/]+/[^/]+(?=/revision/|/tree/|/resolve/)", NAME, request.path, count=1)
         (self.data if is_data else self.models).answer(request)
 
 

@@ -252,6 +252,9 @@ TEST_F(ResolveTest, ASnapshotServesOnlyThePartsThatItHolds) {
   EXPECT_THAT(resolving("owner/tiny", ModelParts::kTokenizer), needs_the_hub);
 
   write_model_files(repository / ".no_exist" / commit, {{"tokenizer_config.json", ""}});
+  EXPECT_THAT(resolving("owner/tiny", ModelParts::kTokenizer), RefusesWith("chat_template.jinja", "HF_HUB_OFFLINE"));
+
+  write_model_files(repository / ".no_exist" / commit, {{"chat_template.jinja", ""}});
   EXPECT_EQ(resolving("owner/tiny", ModelParts::kTokenizer)(), snapshot);
   EXPECT_THAT(resolving("owner/tiny"), needs_the_hub);
 

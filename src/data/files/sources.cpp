@@ -61,24 +61,49 @@ Paths loose_files(const DataSource& source) {
   return files;
 }
 
-// Another program may have cached only some shards, such as "train-00000-of-00002.parquet".
-void check_shards(const DataFolder& folder, const std::vector<std::string>& names) {
+// Another program may have cached any part of a data set. Without the list of its files, only names such as
+// "data/train-00000-of-00002.parquet" show that a split is all there.
+void check_cached_shards(const DataFolder& folder, const DataSource& source, const std::vector<std::string>& names) {
   constexpr std::string_view kOf = "-of-";
-  const size_t of = names.front().rfind(kOf);
-  if (!folder.hub || folder.hub->knows_all_files() || of == std::string::npos) return;
-  const int64_t shards = std::strtol(names.front().c_str() + of + kOf.size(), nullptr, 10);
-  if (std::ssize(names) >= shards) return;
-  throw InputError(
-      "{0}: the cache holds {1} of the {2} files of {3}. Run `preftune fetch {0} --dataset` on a host that has a "
-      "network.",
-      folder.title, names.size(), shards, names.front().substr(0, names.front().rfind('-', of - 1)));
+  const std::string& first = names.front();
+  const size_t of = first.rfind(kOf);
+  const std::string stem = first.substr(0, first.rfind('-', of - 1));
+  const fs::path inside = fs::path(first).parent_path();
+  const bool is_one_series =
+      of != std::string::npos && (inside.empty() || inside == "data" || inside == source.config) &&
+      std::ranges::all_of(
+          names, [&](const std::string& name) { return name.starts_with(stem + "-") && name.rfind(kOf) == of; });
+  const HubSnapshot& snapshot = folder.hub->snapshot();
+  if (!is_one_series) snapshot.refuse_as_incomplete(fmt::format("the split of {} may have further files", first));
+  const int64_t shards = std::strtol(first.c_str() + of + kOf.size(), nullptr, 10);
+  if (std::ssize(names) != shards)
+    snapshot.refuse_as_incomplete(fmt::format("it holds {} of the {} files of {}", names.size(), shards, stem));
 }
 
-Paths files_in(const DataFolder& folder, const DataSource& source, const std::string& split) {
-  const std::vector<std::string> names = source.data_files.empty() ? files_of_split(folder, source, split)
-                                                                   : data_files_matching(folder, source.data_files);
+std::vector<std::string> names_in(const DataFolder& folder, const DataSource& source, const std::string& split) {
+  std::vector<std::string> names = source.data_files.empty() ? files_of_split(folder, source, split)
+                                                             : data_files_matching(folder, source.data_files);
   if (names.empty()) throw InputError("{}: the split \"{}\" has no files. Name another.", folder.title, split);
-  if (source.data_files.empty()) check_shards(folder, names);
+  return names;
+}
+
+std::vector<std::string> names_in_unlisted(const DataFolder& folder, const DataSource& source,
+                                           const std::string& split) {
+  std::vector<std::string> names;
+  try {
+    names = names_in(folder, source, split);
+  } catch (const InputError&) {
+    folder.hub->snapshot().refuse_as_incomplete(fmt::format("it holds no files of the split \"{}\"", split));
+  }
+  const bool names_each_file = !source.data_files.empty() && names == source.data_files;
+  if (!names_each_file) check_cached_shards(folder, source, names);
+  return names;
+}
+
+bool is_unlisted(const DataFolder& folder) { return folder.hub && !folder.hub->knows_all_files(); }
+
+Paths files_in(const DataFolder& folder, const DataSource& source, const std::string& split) {
+  const std::vector<std::string> names = (is_unlisted(folder) ? names_in_unlisted : names_in)(folder, source, split);
   Paths files;
   for (const std::string& name : names) check_file(files.emplace_back(folder.get(name)));
   return files;
@@ -109,6 +134,7 @@ SourceFiles find_files(const DataSource& source) {
     found.slices.push_back({slice, folder ? files_in(*folder, source, slice.split) : loose_files(source)});
   }
   const bool is_local = !folder || !folder->hub;
+  if (!is_local) folder->hub->snapshot().update_ref();
   if (is_local && !source.revision.empty() && source.revision != "main") {
     throw InputError("{}: is not on the hub, so it has no revision {}. Remove that.", source.name, source.revision);
   }
@@ -121,7 +147,16 @@ SourceFiles find_files(const DataSource& source) {
 
 bool has_split(const DataSource& source) {
   const std::optional<DataFolder> folder = folder_of(source);
-  return folder && has_splits(*folder, source);
+  if (!folder) return false;
+  if (has_splits(*folder, source)) return true;
+  if (is_unlisted(*folder))
+    folder->hub->snapshot().refuse_as_incomplete(fmt::format("it holds no files of the split \"{}\"", source.split));
+  return false;
+}
+
+std::string hub_commit_of(const DataSource& source) {
+  if (!is_on_hub(source)) return "";
+  return HubDataset(source.name, source.revision, false).snapshot().folder().filename();
 }
 
 fs::path fetch_dataset(const DataSource& training, const DataSource& held_out, bool held_out_must_exist) {
@@ -131,7 +166,8 @@ fs::path fetch_dataset(const DataSource& training, const DataSource& held_out, b
   };
   fetch(training);
   if (held_out_must_exist || has_splits(folder, held_out)) fetch(held_out);
-  return folder.hub->settle();
+  folder.hub->snapshot().update_ref();
+  return folder.hub->snapshot().folder();
 }
 
 }  // namespace preftune

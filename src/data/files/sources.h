@@ -26,6 +26,9 @@ SourceFiles find_files(const DataSource& source);
 // False for files and globs, which have no splits, and for a path that does not exist.
 bool has_split(const DataSource& source);
 
+// Empty unless the source is on the hub.
+std::string hub_commit_of(const DataSource& source);
+
 // Asks the hub what the revision is now, and downloads the splits that the two name. Unless `held_out_must_exist`, the
 // data set may lack those. Returns the snapshot's folder.
 std::filesystem::path fetch_dataset(const DataSource& training, const DataSource& held_out, bool held_out_must_exist);
