@@ -1,6 +1,7 @@
 // The training or the held-out rows of a job: their tokens on disk, and their reference scores in memory.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -15,6 +16,8 @@ struct StoredRows {
   std::string key;     // In the cache.
   std::unique_ptr<RowStore> store;
   std::vector<std::string> skipped;  // What was wrong with each bad row, and where. On the first rank only.
+  // From a row's line to its place in the user's files: "train.jsonl, line 7". On the first rank only.
+  std::function<std::string(int64_t)> place;
   // [rows, most answers], with NaN where a row has no scores. Empty if no row has.
   std::vector<float> reference;
   std::unique_ptr<StoredRows> mismatched;  // One for each row, or null.

@@ -302,14 +302,12 @@ TEST_F(Files, ParquetAndArrowGiveTheRowsThatPyarrowReads) {
   EXPECT_THAT([&] { ids("test"); }, RefusesWith("state.json", "not in its folder"));
 }
 
-TEST_F(Files, AnArrowStreamWithoutItsEndMarkerIsDoubtedAndASavedOneRefused) {
+TEST_F(Files, AnArrowStreamWithoutItsEndMarkerIsRefused) {
   if (!fs::exists(arrow_module())) GTEST_SKIP() << "this build has no Arrow";
   const std::string whole = read_file(kArrowFixtures / "stream.arrow");
   const std::string unmarked = whole.substr(0, whole.size() - 8);
-  testing::internal::CaptureStderr();
-  EXPECT_EQ(read("open.arrow", unmarked), read("closed.arrow", whole));
-  EXPECT_THAT(testing::internal::GetCapturedStderr(),
-              AllOf(HasSubstr("open.arrow"), testing::Not(HasSubstr("closed.arrow"))));
+  EXPECT_FALSE(read("closed.arrow", whole).empty());
+  EXPECT_THAT([&] { read("open.arrow", unmarked); }, RefusesWith("open.arrow", "no end marker"));
   fs::copy(kArrowFixtures / "saved", folder_.path(), fs::copy_options::recursive);
   write("test/data-00000-of-00001.arrow", unmarked);
   EXPECT_THAT([&] { ids("test"); }, RefusesWith("data-00000-of-00001.arrow", "cut short"));

@@ -2,11 +2,7 @@
 
 #include <dlfcn.h>
 
-#include <set>
-
 #include "base/error.h"
-#include "base/log.h"
-#include "base/paths.h"
 
 namespace preftune {
 namespace {
@@ -33,16 +29,13 @@ decltype(&preftune_open_arrow) load_entry(const fs::path& path, ArrowFormat form
   return reinterpret_cast<decltype(&preftune_open_arrow)>(entry);
 }
 
-// The format lets a writer leave the marker out, so its absence proves a cut only where the writer is known.
-void doubt_the_end(const fs::path& path) {
-  if (path.filename().string().starts_with("data-") && is_here(path.parent_path() / "state.json")) {
-    throw InputError("{}: is cut short: it lacks the end marker that save_to_disk writes. Copy or save it again.",
-                     path.string());
-  }
-  static std::set<fs::path> doubted;  // A file is read again for each count of its rows.
-  if (doubted.insert(path).second)
-    log_warning("{}: this Arrow stream has no end marker, so it may be cut short. Check the number of rows.",
-                path.string());
+// A stream that is cut between two batches lacks nothing but its end marker. The format lets a writer leave that out,
+// but Arrow's own writers do so only if they are not closed.
+[[noreturn]] void refuse_open_end(const fs::path& path) {
+  throw InputError(
+      "{}: this Arrow stream has no end marker, so it was cut short, or its writer was not closed. Copy or save it "
+      "again.",
+      path.string());
 }
 
 // Turns the module's exceptions into ours.
@@ -65,7 +58,7 @@ class ModuleReader : public RecordReader {
       refuse(failure);
     }
     has_ended_ = true;
-    if (reader_->lacks_end_marker()) doubt_the_end(path_);
+    if (reader_->lacks_end_marker()) refuse_open_end(path_);
     return std::nullopt;
   }
   double progress() const override { return reader_->progress(); }

@@ -188,9 +188,12 @@ const std::vector<FileSpan>& RecordFiles::spans() const {
 }
 
 std::string RecordFiles::place(int64_t line, const std::vector<FileSpan>& spans) const {
+  return place_of_line(line, files(), spans);
+}
+
+std::string place_of_line(int64_t line, const std::vector<fs::path>& files, const std::vector<FileSpan>& spans) {
   const FileSpan& span = *std::prev(std::ranges::lower_bound(spans, line, {}, &FileSpan::lines_before));
-  return fmt::format("{}, {} {}", files()[span.file].string(), span.has_lines ? "line" : "row",
-                     line - span.lines_before);
+  return fmt::format("{}, {} {}", files[span.file].string(), span.has_lines ? "line" : "row", line - span.lines_before);
 }
 
 }  // namespace preftune

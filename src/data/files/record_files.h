@@ -25,6 +25,10 @@ struct FileSpan {
   bool has_lines = true;  // Else it counts rows, as Parquet does.
 };
 
+// "train.jsonl, line 7"
+std::string place_of_line(int64_t line, const std::vector<std::filesystem::path>& files,
+                          const std::vector<FileSpan>& spans);
+
 // One rank reads. The methods throw InputError for what spoils a whole file.
 class RecordFiles {
  public:

@@ -1,61 +1,66 @@
 #include "data/store/row_store.h"
 
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include "base/error.h"
 #include "data/store/layout.h"
 
 namespace preftune {
 namespace {
 
-// The system maps pages around each one that is touched, up to 2 MiB, so this bounds what is resident.
-constexpr int64_t kRowsBetweenReleases = 32;
+constexpr int64_t kOffsetBytes = sizeof(int64_t);
 
 }  // namespace
 
 std::unique_ptr<RowStore> RowStore::open(const std::filesystem::path& path, const std::string& key) {
-  const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  if (descriptor < 0) return nullptr;
-  const int64_t bytes = lseek(descriptor, 0, SEEK_END);
-  void* mapped = mmap(nullptr, bytes, PROT_READ, MAP_PRIVATE, descriptor, 0);
-  close(descriptor);
-  if (mapped == MAP_FAILED) return nullptr;
-  std::unique_ptr<RowStore> store(new RowStore(path, static_cast<char*>(mapped), bytes));
-
-  Footer footer;
-  const int64_t end = bytes - static_cast<int64_t>(sizeof footer);
-  from_bytes(store->bytes_of(end, bytes), footer);
-  const std::optional<std::string_view> block = unsealed(store->bytes_of(footer.summary, end));
-  if (!block || !block->starts_with(to_bytes(key))) return nullptr;
-  from_bytes(block->substr(to_bytes(key).size()), store->summary_);
-  store->offsets_ = footer.offsets;
-  const bool is_whole = footer.offsets == footer.summary - (store->size() + 1) * static_cast<int64_t>(sizeof(int64_t));
-  return is_whole ? std::move(store) : nullptr;
+  try {
+    std::unique_ptr<RowStore> store(new RowStore(path));
+    return store->read_summary(key) ? std::move(store) : nullptr;
+  } catch (const InputError&) {
+    return nullptr;
+  }
 }
 
-RowStore::~RowStore() { munmap(mapped_, bytes_); }
+bool RowStore::read_summary(const std::string& key) {
+  Footer footer;
+  const int64_t end = bytes_ - static_cast<int64_t>(sizeof footer);
+  from_bytes(bytes_of(end, bytes_), footer);
+  // The key comes first, so that a damaged footer does not have the whole file read as the summary.
+  const std::string heading = to_bytes(key);
+  if (footer.summary > end || bytes_of(footer.summary, footer.summary + std::ssize(heading)) != heading) return false;
+  const std::string block = bytes_of(footer.summary, end);
+  const std::optional<std::string_view> bytes = unsealed(block);
+  if (!bytes || !bytes->starts_with(heading)) return false;
+  from_bytes(bytes->substr(heading.size()), summary_);
+  offsets_ = footer.offsets;
+  return footer.offsets == footer.summary - (size() + 1) * kOffsetBytes;
+}
 
-std::string_view RowStore::bytes_of(int64_t begin, int64_t end) const {
+std::string RowStore::bytes_of(int64_t begin, int64_t end) const {
   if (begin < 0 || end < begin || end > bytes_) return {};
-  return {mapped_ + begin, mapped_ + end};
+  std::string bytes(end - begin, '\0');
+  try {
+    file_.read(begin, bytes.data(), end - begin);
+  } catch (const InputError&) {
+    if (file_.size() >= end) throw;
+    return {};
+  }
+  return bytes;
 }
 
 Row RowStore::row(int64_t index) const {
   require(index >= 0 && index < size(), "a row of the store is asked for");
   int64_t begin = 0;
   int64_t end = 0;
-  from_bytes(bytes_of(offsets_ + index * static_cast<int64_t>(sizeof begin), bytes_), begin, end);
-  const std::optional<std::string_view> bytes = unsealed(bytes_of(begin, end));
+  from_bytes(bytes_of(offsets_ + index * kOffsetBytes, offsets_ + (index + 2) * kOffsetBytes), begin, end);
+  const std::string block = bytes_of(begin, end);
+  const std::optional<std::string_view> bytes = unsealed(block);
   if (!bytes) {
     std::error_code absent;
-    std::filesystem::remove(path_, absent);
-    throw Error("{}: the cached tokens are damaged. Run the job again, which makes them anew.", path_.string());
+    std::filesystem::remove(file_.path(), absent);
+    throw Error("{}: the cached tokens are damaged or cut short. Run the job again, which makes them anew.",
+                file_.path().string());
   }
   Row row;
   from_bytes(*bytes, row);
-  if (++rows_read_ % kRowsBetweenReleases == 0) madvise(mapped_, bytes_, MADV_DONTNEED);
   return row;
 }
 

@@ -1,4 +1,5 @@
-// A whole data set's tokens, in a file that is mapped into memory. Rows are copied out of it as they are needed.
+// A whole data set's tokens, in a file from which rows are read as they are needed. It is not mapped into memory,
+// because a mapped file that someone shortens ends the process with SIGBUS.
 #pragma once
 
 #include <filesystem>
@@ -10,6 +11,7 @@
 #include "data/dataset.h"
 #include "data/files/record_files.h"
 #include "data/length_counts.h"
+#include "io/file.h"
 
 namespace preftune {
 
@@ -41,27 +43,22 @@ class RowStore {
  public:
   // Null unless the file is there, whole, and was written under this key.
   static std::unique_ptr<RowStore> open(const std::filesystem::path& path, const std::string& key);
-  RowStore(const RowStore&) = delete;
-  RowStore& operator=(const RowStore&) = delete;
-  ~RowStore();
 
   const StoreSummary& summary() const { return summary_; }
   int64_t size() const { return summary_.rows; }
 
-  // Throws Error if the row's bytes have changed since they were written. For one thread at a time.
+  // Throws Error if the row's bytes have changed since they were written.
   Row row(int64_t index) const;
 
  private:
-  RowStore(std::filesystem::path path, char* mapped, int64_t bytes)
-      : path_(std::move(path)), mapped_(mapped), bytes_(bytes) {}
+  explicit RowStore(const std::filesystem::path& path) : file_(path, File::Mode::kRead), bytes_(file_.size()) {}
 
-  std::string_view bytes_of(int64_t begin, int64_t end) const;  // Empty unless they are all in the file.
+  bool read_summary(const std::string& key);
+  std::string bytes_of(int64_t begin, int64_t end) const;  // Empty unless they are all in the file.
 
-  std::filesystem::path path_;
-  char* mapped_;
-  int64_t bytes_;
+  File file_;
+  int64_t bytes_;        // When it was opened.
   int64_t offsets_ = 0;  // Where the table of the rows' offsets begins.
-  mutable int64_t rows_read_ = 0;
   StoreSummary summary_;
 };
 

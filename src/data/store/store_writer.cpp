@@ -110,7 +110,7 @@ void StoreWriter::finish(std::vector<FileSpan> spans) {
   unwritten_ += sealed(to_bytes(key_, summary_)) + to_bytes(footer);
   flush();
   file_.sync();
-  // Over a network, a job that has the same store mapped would lose it if it were replaced.
+  // Over a network, a job that has the same store open would lose it if it were replaced.
   // A link never replaces, whatever this host has cached of the folder.
   std::error_code taken;
   fs::create_hard_link(file_.path(), path_, taken);

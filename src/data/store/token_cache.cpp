@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/files.h"
+#include "base/home_folder.h"
 #include "io/digest.h"
 #include "io/environment.h"
 
@@ -80,7 +81,7 @@ std::string describe(const DatasetSettings& settings, Part part) {
 }  // namespace
 
 std::string usual_cache_folder() {
-  if (const auto cache = first_variable({"XDG_CACHE_HOME"})) return *cache + "/preftune/tokens";
+  if (const auto cache = first_variable({"XDG_CACHE_HOME"})) return expand_home(*cache) + "/preftune/tokens";
   const auto home = first_variable({"HOME"});
   return home ? *home + "/.cache/preftune/tokens" : "";
 }

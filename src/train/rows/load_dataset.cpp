@@ -115,6 +115,9 @@ StoredRows load_dataset(const World& world, const ModelSource& model, const Data
     return tokenise(world, *model.encoder, lenient, part, files ? &*files : nullptr, writer);
   });
   world.on_first_rank([&] {
+    rows.place = [paths = files->records().files(), spans = rows.summary().spans](int64_t line) {
+      return place_of_line(line, paths, spans);
+    };
     for (const BadRow& row : rows.summary().skipped)
       rows.skipped.push_back(describe(row, files->records(), rows.summary().spans));
     if (lists_all && rows.size() == 0 && rows.skipped.size() > 1) list_bad_rows(rows, false, rows.skipped.size());
@@ -128,6 +131,7 @@ StoredRows load_dataset(const World& world, const ModelSource& model, const Data
 
 void add_mismatched_rows(const World& world, StoredRows& rows, const DatasetSettings& settings, int64_t chunk) {
   StoredRows& mismatched = *(rows.mismatched = std::make_unique<StoredRows>());
+  mismatched.place = [place = rows.place](int64_t line) { return place(line) + ", with another row's answer"; };
   mismatched.key = sha256(fmt::format("{} mismatched in chunks of {}", rows.key, chunk));
   mismatched.store = shared_store(world, settings.cache_folder, mismatched.key, [&](StoreWriter* writer) {
     std::string failure;

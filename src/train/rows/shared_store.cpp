@@ -71,7 +71,7 @@ std::unique_ptr<RowStore> shared_store(const World& world, const std::string& ca
       path.clear();
     }
   }
-  std::optional<TemporaryFolder> temporary;  // A mapped file outlives its name.
+  std::optional<TemporaryFolder> temporary;  // An open file outlives its name.
   world.on_first_rank([&] { path.empty() ? void(temporary.emplace()) : keep_fresh(path); });
   if (path.empty()) {
     path = world.all().broadcast_text(temporary ? store_path(temporary->path(), key).string() : "");
@@ -88,7 +88,7 @@ std::unique_ptr<RowStore> shared_store(const World& world, const std::string& ca
     const fs::path copy = copy_to_nodes(world, path, world.node().max(store ? 0 : 1) > 0, temporary);
     world.together([&] {
       if (!store) store = RowStore::open(copy, key);
-      if (!store) throw Error("{}: cannot be mapped into memory. Set TMPDIR to a local folder.", copy.string());
+      if (!store) throw Error("{}: cannot be read back. Set TMPDIR to a local folder.", copy.string());
     });
   }
   return store;
