@@ -19,6 +19,7 @@ Metrics evaluate_samples(const World& world, Rollouts& rollouts, Dataset& prompt
   std::vector<Row> sampled;
   try {
     sampled = rollouts.of_held_out(prompts).rows;
+    rollouts.rewards().finish();
   } catch (const RewardError& failure) {
     world.together([&] { throw InputError("{}", failure.what()); });
   }

@@ -2,11 +2,13 @@
 
 #include <fcntl.h>
 #include <spawn.h>
+#include <sys/ioctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <chrono>
 #include <csignal>
 #include <cstring>
@@ -14,6 +16,7 @@
 #include <thread>
 #include <vector>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "base/timer.h"
@@ -47,10 +50,19 @@ bool belongs_to_the_job(std::string_view variable) {
   return std::ranges::any_of(kPrefixes, [&](std::string_view prefix) { return variable.starts_with(prefix); });
 }
 
-std::vector<char*> child_environment() {
+// A reward program may run sampled code, so it gets the hub's token only if its shell line has the variable's name.
+bool is_withheld_token(std::string_view variable, std::string_view shell_line) {
+  const std::string_view name = variable.substr(0, variable.find('='));
+  if (name != "HF_TOKEN" && name != "HUGGING_FACE_HUB_TOKEN") return false;
+  std::string words(shell_line);
+  std::ranges::replace_if(words, [](unsigned char letter) { return std::isalnum(letter) == 0 && letter != '_'; }, ' ');
+  return std::ranges::count(split_words(words), name) == 0;
+}
+
+std::vector<char*> child_environment(std::string_view shell_line) {
   std::vector<char*> variables;
   for (char** variable = environ; *variable != nullptr; ++variable) {
-    if (!belongs_to_the_job(*variable)) variables.push_back(*variable);
+    if (!belongs_to_the_job(*variable) && !is_withheld_token(*variable, shell_line)) variables.push_back(*variable);
   }
   variables.push_back(nullptr);
   return variables;
@@ -133,7 +145,7 @@ ChildProcess::ChildProcess(const std::string& shell_line) {
   std::array<char*, 6> arguments{};
   std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
   check_spawn(posix_spawn(&group_, "/bin/sh", redirections.get(), attributes.get(), arguments.data(),
-                          child_environment().data()));
+                          child_environment(shell_line).data()));
   output_.write.reset();
   errors_.write.reset();
   lifeline_.read.reset();
@@ -150,6 +162,12 @@ size_t ChildProcess::write(std::string_view bytes) {
   const ssize_t taken = ::write(input(), bytes.data(), bytes.size());
   check(taken >= 0 || errno == EAGAIN || errno == EINTR, "write");
   return std::max<ssize_t>(taken, 0);
+}
+
+size_t ChildProcess::unread_input() const {
+  int bytes = 0;
+  check(ioctl(input_.read.get(), FIONREAD, &bytes) == 0, "ioctl");
+  return bytes;
 }
 
 std::string ChildProcess::read(Descriptor& stream) {

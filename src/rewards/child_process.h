@@ -39,6 +39,7 @@ class ChildProcess {
 
   // Returns the number of bytes that the pipe took.
   size_t write(std::string_view bytes);
+  size_t unread_input() const;  // The bytes that are still in that pipe.
   void close_input() { input_.write.reset(); }
 
   // Some of what has arrived. A stream that has ended is closed.

@@ -11,6 +11,7 @@
 #include "base/files.h"
 #include "base/log.h"
 #include "base/number_text.h"
+#include "base/secrets.h"
 #include "base/timer.h"
 #include "rewards/child_process.h"
 #include "rewards/error_output.h"
@@ -22,6 +23,9 @@ constexpr size_t kLongestAnswer = 4096;
 constexpr size_t kShownBytes = 2000;   // Of a sample.
 constexpr double kLongestPoll = 0.25;  // In seconds.
 constexpr double kGraceSeconds = 2;
+constexpr std::string_view kOneLineEach =
+    "It must read a sample, write one line for it, and write anything else to its error output. From a surplus line "
+    "on, rewards go to the wrong samples.";
 
 // Rewards go on in fp32, so they must be finite there.
 std::optional<double> finite_number(std::string_view text) {
@@ -43,7 +47,7 @@ std::string shortened(std::string_view sample) {
 class RewardCommand::Worker {
  public:
   explicit Worker(const RewardCommandSettings& settings)
-      : settings_(settings), process_(settings.command), errors_("reward_command") {}
+      : settings_(settings), process_(settings.command), errors_("reward_command", settings.command) {}
 
   bool busy() const { return index_.has_value(); }
   double seconds_left() const { return busy() ? settings_.timeout - seconds_spent_ : settings_.timeout; }
@@ -57,8 +61,7 @@ class RewardCommand::Worker {
 
   void start(size_t index, const std::string& sample) {
     require(sample.find('\n') == std::string::npos, "a sample is one line");
-    answer_ += process_.read_output();
-    if (!trimmed(answer_).empty() && !line_.empty()) fail_for_surplus();
+    refuse_surplus();
     index_ = index;
     line_ = sample + "\n";
     sent_ = 0;
@@ -69,12 +72,17 @@ class RewardCommand::Worker {
   void advance(std::vector<double>& rewards) {
     errors_.add(process_.read_errors());
     if (!busy()) return;
+    // Asked before the output is read, so that a last answer is not missed. The end of the output would not do: a child
+    // of the program may keep that open.
+    const bool has_ended = process_.wait_for_end(0).has_value();
     if (sent_ < line_.size()) sent_ += process_.write(std::string_view(line_).substr(sent_));
     answer_ += process_.read_output();
     if (answer_.find('\n') != std::string::npos || answer_.size() > kLongestAnswer) {
       rewards[*index_] = take_answer();
       index_.reset();
-    } else if (process_.output() < 0) {
+      slowest_answer_ = std::max(slowest_answer_, seconds_spent_);
+      refuse_surplus();
+    } else if (has_ended || process_.output() < 0) {
       fail(process_.wait_for_end(kGraceSeconds).value_or("closed its output") + " before it answered",
            "It must keep running, and answer every line of its input.");
     } else if (seconds_left() <= 0) {
@@ -86,9 +94,21 @@ class RewardCommand::Worker {
 
   void close_input() { process_.close_input(); }
 
+  // For a program that has no sample in hand, and so must be silent.
+  void refuse_surplus() {
+    answer_ += process_.read_output();
+    if (answer_.empty()) return;
+    fail(
+        fmt::format("wrote \"{}\" {}", quoted(answer_), line_.empty() ? "before the first sample" : "after its answer"),
+        kOneLineEach);
+  }
+
+  // After a surplus line, the true answer to the last sample is still to come.
+  double seconds_for_late_answer() const { return 2 * slowest_answer_; }
+
   // Its error output is read meanwhile, or a full pipe could keep it from ending.
-  void wait_for_end(const Stopwatch& since) {
-    while (!process_.wait_for_end(0.01) && since.seconds() < kGraceSeconds) errors_.add(process_.read_errors());
+  void wait_for_end(const Stopwatch& since, double seconds) {
+    while (!process_.wait_for_end(0.01) && since.seconds() < seconds) errors_.add(process_.read_errors());
     errors_.add(process_.read_errors());
     errors_.flush();
   }
@@ -99,26 +119,24 @@ class RewardCommand::Worker {
     const std::string_view text = trimmed(std::string_view(answer_).substr(0, end));
     const std::optional<double> reward = finite_number(text);
     if (!reward) {
-      fail(fmt::format("answered \"{}\", which is not a finite number", text.substr(0, 200)),
+      fail(fmt::format("answered \"{}\", which is not a finite number", quoted(text)),
            "It must write one number for each sample, and anything else to its error output.");
     }
-    if (sent_ < line_.size()) fail("answered before it had read the sample", "It must read a whole line first.");
+    // A parser of JSON may answer before it has read the line end.
+    if (line_.size() - sent_ + process_.unread_input() > 1)
+      fail(fmt::format("wrote \"{}\" before it had read the sample", quoted(text)), kOneLineEach);
     answer_.erase(0, end);
-    if (!trimmed(answer_).empty()) fail_for_surplus();
     return *reward;
   }
 
-  [[noreturn]] void fail_for_surplus() {
-    fail(fmt::format("wrote \"{}\" after its answer", trimmed(answer_).substr(0, 200)),
-         "It must write one line for each sample, and anything else to its error output.");
-  }
+  std::string quoted(std::string_view output) const { return errors_.redacted(trimmed(output)).substr(0, 200); }
 
   [[noreturn]] void fail(const std::string& fault, std::string_view advice) {
     errors_.add(process_.read_errors());
     errors_.flush();
     const std::string last_lines = errors_.last_lines();
-    throw RewardError("reward_command `{}` {}. {}\n  The sample: {}\n  {}{}", settings_.command, fault, advice,
-                      shortened(trimmed(line_)),
+    throw RewardError("reward_command `{}` {}. {}{}\n  {}{}", without_secrets(settings_.command), fault, advice,
+                      line_.empty() ? "" : "\n  The sample: " + shortened(trimmed(line_)),
                       last_lines.empty() ? "It wrote no error output." : "Its error output ended:", last_lines);
   }
 
@@ -130,6 +148,7 @@ class RewardCommand::Worker {
   size_t sent_ = 0;
   std::string answer_;
   double seconds_spent_ = 0;
+  double slowest_answer_ = 0;
 };
 
 RewardCommand::RewardCommand(RewardCommandSettings settings) : settings_(std::move(settings)) {
@@ -141,7 +160,7 @@ RewardCommand::~RewardCommand() {
   try {
     for (const auto& worker : workers_) worker->close_input();
     const Stopwatch since;
-    for (const auto& worker : workers_) worker->wait_for_end(since);
+    for (const auto& worker : workers_) worker->wait_for_end(since, kGraceSeconds);
   } catch (const std::exception& failure) {
     log_line(failure.what());
   }
@@ -176,14 +195,37 @@ std::vector<double> RewardCommand::deal(std::span<const std::string> samples) {
   }
 }
 
-std::vector<double> RewardCommand::score(std::span<const std::string> samples) {
-  require(!workers_.empty(), "a reward program that has failed is not asked again");
+void RewardCommand::ending_on_failure(const std::function<void()>& work) {
+  require(!workers_.empty(), "a reward program that has failed or finished is not asked again");
   try {
-    return deal(samples);
+    work();
   } catch (...) {
     workers_.clear();
     throw;
   }
+}
+
+std::vector<double> RewardCommand::score(std::span<const std::string> samples) {
+  std::vector<double> rewards;
+  ending_on_failure([&] { rewards = deal(samples); });
+  refuse_surplus();
+  return rewards;
+}
+
+void RewardCommand::refuse_surplus() {
+  ending_on_failure([&] {
+    for (const auto& worker : workers_) worker->refuse_surplus();
+  });
+}
+
+void RewardCommand::finish() {
+  ending_on_failure([&] {
+    for (const auto& worker : workers_) worker->close_input();
+    const Stopwatch since;
+    for (const auto& worker : workers_) worker->wait_for_end(since, kGraceSeconds + worker->seconds_for_late_answer());
+  });
+  refuse_surplus();
+  workers_.clear();
 }
 
 }  // namespace preftune

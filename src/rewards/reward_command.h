@@ -2,6 +2,7 @@
 // line that holds a number.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -18,7 +19,7 @@ struct RewardCommandSettings {
   double timeout = 0;  // Seconds for one sample. A worker's first includes its start.
 };
 
-// A reward died, hung, or gave something other than a finite number. The policy is unharmed, and can be saved.
+// A reward died, hung, or gave something other than one finite number. The policy is unharmed, and can be saved.
 class RewardError : public InputError {
  public:
   using InputError::InputError;
@@ -38,9 +39,17 @@ class RewardCommand {
   // programs write to their error output is logged. After a RewardError they are gone, and this is of no use.
   std::vector<double> score(std::span<const std::string> samples);
 
+  // Throws RewardError if a program has written anything since its last answer. Answers bear no number, so a surplus
+  // line passes for the next sample's, and may show only as one line too many after the last.
+  void refuse_surplus();
+
+  // Ends the programs, and makes sure that they wrote as many lines as they read. Throws RewardError.
+  void finish();
+
  private:
   class Worker;
 
+  void ending_on_failure(const std::function<void()>& work);
   std::vector<double> deal(std::span<const std::string> samples);
   void wait_for_any(double seconds) const;
 

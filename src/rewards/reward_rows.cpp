@@ -1,5 +1,6 @@
 #include "rewards/reward_rows.h"
 
+#include <map>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
@@ -52,6 +53,19 @@ RewardTexts reward_texts(std::string_view record, const RowEncoder& encoder, con
     texts.cut |= cuts.prompt || cuts.answer;
   }
   return texts;
+}
+
+DistinctTexts distinct_texts(const std::vector<Row>& rows) {
+  DistinctTexts distinct;
+  std::map<Tokens, size_t> place_of;
+  for (const Row& row : rows) {
+    Tokens text = row.prompt;
+    text.insert(text.end(), row.answers.front().begin(), row.answers.front().end());
+    const auto [entry, is_new] = place_of.try_emplace(std::move(text), distinct.rows.size());
+    if (is_new) distinct.rows.push_back(row);
+    distinct.places.push_back(entry->second);
+  }
+  return distinct;
 }
 
 std::vector<Row> share_prompts(std::vector<Row> rows, int64_t most_tokens) {

@@ -20,6 +20,14 @@ struct RewardTexts {
 RewardTexts reward_texts(std::string_view record, const RowEncoder& encoder, const LengthLimits& limits,
                          const ColumnMapping& mapping);
 
+// Rounding depends on where a text lies in its micro-batch, and GRPO would scale such a difference up to a whole
+// advantage. So equal texts are scored once.
+struct DistinctTexts {
+  std::vector<Row> rows;       // In the order in which they first came.
+  std::vector<size_t> places;  // In `rows`, of each row that was given.
+};
+DistinctTexts distinct_texts(const std::vector<Row>& rows);  // Each has one answer.
+
 // Joins neighbours that have the same prompt, which is then computed once, into rows of at most so many tokens. The
 // answers keep their order.
 std::vector<Row> share_prompts(std::vector<Row> rows, int64_t most_tokens);

@@ -60,6 +60,13 @@ void LossGuard::restore(const Checkpoint& checkpoint) {
   too_high_ = threshold_ ? count(kTooHighNote) : 0;
 }
 
+std::string LossGuard::verdict_at_end() const {
+  return fmt::format(
+      "the run ended with {}, so the model may have diverged, and is not written. Lower learning_rate or remove the "
+      "rows that were named. To take the weights as they are, run preftune-merge on the checkpoint.",
+      counted(not_finite_ + too_high_, "skipped step"));
+}
+
 std::string LossGuard::verdict() const {
   if (not_finite_ > 0 && not_finite_ >= most_not_finite_) {
     return fmt::format(

@@ -23,6 +23,8 @@ class LossGuard {
   bool is_sound() const { return not_finite_ + too_high_ == 0; }  // The last step was not skipped.
   // Why the run must end. Empty while it may go on.
   std::string verdict() const;
+  // Why a run whose last step was skipped has no model.
+  std::string verdict_at_end() const;
 
   // The counts go on across a resume, unless they have ended the run: whoever resumes that one wants another try.
   Notes notes() const;

@@ -34,6 +34,26 @@ void check_same_tokens(const ModelSource& model, const ModelSource& reference) {
                    reference.name, model.name);
 }
 
+bool has_finite_reference(const Row& row) {
+  return std::ranges::all_of(row.reference, [](float score) { return std::isfinite(score); });
+}
+
+// Such a row would have its whole step skipped, in every epoch. A NaN can spread to the rows that are packed with its
+// own, so each of those is scored again by itself.
+void refuse_scores_not_finite(const World& world, const BatchRunner& runner, const StoredRows& stored,
+                              std::vector<Row>& rows) {
+  for (Row& row : rows) {
+    if (!has_finite_reference(row)) runner.score({&row}, &Row::reference);
+    if (has_finite_reference(row)) continue;
+    world.on_first_rank([&] {
+      throw InputError(
+          "{}: its log-probability under the reference model is not finite. Check that model's weights, try a wider "
+          "precision, or remove the row.",
+          stored.place(row.line));
+    });
+  }
+}
+
 }  // namespace
 
 std::vector<StoredBatch> in_batches(StoredRows& rows, int64_t batch_size) {
@@ -89,6 +109,7 @@ void score_reference(const Runtime& runtime, const JobSettings& settings, const 
   for (const StoredBatch& batch : batches) {
     Dataset taken = batch.rows->take(batch.indices);
     runner.score(batch_of(taken.rows), &Row::reference);
+    refuse_scores_not_finite(runtime.world(), runner, *batch.rows, taken.rows);
     for (size_t i = 0; i < taken.rows.size(); ++i) batch.rows->keep_scores(batch.indices[i], taken.rows[i]);
     ++done;
     progress.update(done, fmt::format("{}/{}", done, total));

@@ -27,7 +27,8 @@ std::vector<StoredBatch> unscored(std::vector<StoredBatch> batches);
 std::optional<ModelSource> open_reference(const World& world, const JobSettings& settings, const ModelSource& source);
 
 // Collective. The reference is `separate`, which is loaded for the length of this call, or else `model`, which must
-// then have its starting weights. `after_batch` is told how many batches are done.
+// then have its starting weights. `after_batch` is told how many batches are done. A row whose score is not finite is
+// refused by its file and line.
 void score_reference(const Runtime& runtime, const JobSettings& settings, const std::optional<ModelSource>& separate,
                      LoadedModel& model, const std::vector<StoredBatch>& batches,
                      const std::function<void(int64_t)>& after_batch);

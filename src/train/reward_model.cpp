@@ -67,11 +67,12 @@ Dataset RewardModel::encode(std::span<const std::string> records) const {
 
 std::vector<RecordRewards> RewardModel::score_records(std::span<const std::string> records) {
   const Dataset texts = encode(records);
+  DistinctTexts distinct = distinct_texts(texts.rows);
   // No longer than one text may be, so that sharing never adds to the memory that was planned.
-  const std::vector<float> rewards = read(share_prompts(texts.rows, settings_.limits.row));
+  const std::vector<float> rewards = read(share_prompts(std::move(distinct.rows), settings_.limits.row));
   std::vector<RecordRewards> results(records.size());
-  for (auto reward = rewards.begin(); const Row& row : texts.rows) {
-    results[row.line].rewards.push_back(*reward++);
+  for (auto place = distinct.places.begin(); const Row& row : texts.rows) {
+    results[row.line].rewards.push_back(rewards[*place++]);
     results[row.line].listed = row.ranked;
   }
   for (const LineRemark& cut : texts.remarks) results[cut.line].cut = true;

@@ -26,6 +26,8 @@ class Steps {
   virtual Outcome<StepTotals> take(const Batch& rows, int64_t step, double rate) = 0;
   // The keys begin with "eval_".
   virtual Outcome<Metrics> evaluate(Dataset& rows, int64_t step) = 0;
+  // After the last step and evaluation, and before the model is written.
+  virtual void finish() {}
 
   // What it carries from step to step, for a checkpoint.
   virtual Notes notes() const { return {}; }

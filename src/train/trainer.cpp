@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/timer.h"
 #include "base/words.h"
+#include "io/hub_commits.h"
 #include "io/merge_lora.h"
 #include "rewards/reward_command.h"
 #include "train/reference.h"
@@ -61,6 +62,7 @@ void Trainer::train_to_the_end() {
   if (precomputes_reference()) prepare_reference();
   try {
     train();
+    steps_->finish();
   } catch (const RewardError& failure) {
     keep_state();
     // A scheduler's SIGTERM reaches the reward program too.
@@ -91,7 +93,7 @@ void Trainer::train() {
     report(progress, logs);
     checkpointer_->after_step(guard_.is_sound());
     position_.unevaluated = calendar_.is_due(settings_.evaluation, step);
-    if (gives_up) give_up();
+    if (gives_up) give_up(guard_.verdict());
     if (position_.unevaluated) {
       // A stop leaves the evaluation to the next job, unless it may end the run.
       if (!settings_.best.patience) stop_if_asked();
@@ -120,8 +122,7 @@ void Trainer::stop_if_asked() {
   leave(*stop);
 }
 
-void Trainer::give_up() {
-  std::string message = guard_.verdict();
+void Trainer::give_up(std::string message) {
   if (position_.updates > 0) {
     keep_state();
     message += fmt::format("\n  {} has the weights and the optimiser as they were before these steps.",
@@ -135,7 +136,9 @@ void Trainer::finish() {
     const Timers::Phase phase = runtime_.device().phase("saving");
     checkpointer_->finish_job(guard_.is_sound());
   }
-  if (!guard_.is_sound()) log_warning("the last step was skipped, so the model may have diverged. Evaluate it first.");
+  // The best model has been evaluated, whereas the last update may be the reason why no step has succeeded since.
+  if (!guard_.is_sound() && !(settings_.best.load_at_end && best_.step() && best_.step() != position_.step))
+    give_up(guard_.verdict_at_end());
   if (position_.step < calendar_.total_steps()) {
     log_info("stopping early, at step {}. The best was {}.", position_.step, best_.describe());
   }
@@ -171,7 +174,9 @@ void Trainer::prepare_reference() {
   Notes identity = identity_.notes();
   identity["lora_model_dir"] = settings_.job.model.lora.model_dir;
   const ReferenceProgress kept(world_, output_.reference_scores(), identity, scored_datasets());
-  if (!settings_.run.resume_from_checkpoint.empty()) kept.restore();
+  // A requeued job that has no checkpoint yet still has overwrite_output_dir, and must not score from the start each
+  // time.
+  if (!settings_.run.resume_from_checkpoint.empty() || settings_.run.overwrite_output_dir) kept.restore();
   batches = unscored(std::move(batches));
   if (batches.empty()) return;
 
@@ -244,6 +249,7 @@ void Trainer::save() {
   state.notes.merge(best_.notes());
   state.notes.merge(guard_.notes());
   state.notes.merge(steps_->notes());
+  if (const std::string commits = hub_commits().note(); !commits.empty()) state.notes[kHubCommitsNote] = commits;
   checkpointer_->save(std::move(state), kept_step());
 }
 

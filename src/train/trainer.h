@@ -63,7 +63,7 @@ class Trainer {
   void save();
   void keep_state();
   void stop_if_asked();
-  void give_up();
+  void give_up(std::string message);
   void finish();
 
   const World& world_;

@@ -102,6 +102,58 @@ TEST(RewardCommand, AFailureShowsTheSampleAndTheErrorOutput) {
   EXPECT_THAT(scoring("tr '\\0' x </dev/zero"), FailsWith("xxx", "not a finite number"));
 }
 
+TEST(RewardCommand, ASurplusLineIsFoundWheneverItComes) {
+  const auto whole_run = [](const std::string& command) {
+    return [command] {
+      RewardCommand program({command, 1, kPatient});
+      program.score(Samples{"1", "2"});
+      program.score(Samples{"3"});
+      program.finish();
+    };
+  };
+  EXPECT_NO_THROW(whole_run("cat")());
+  for (const std::string& command : {std::string("echo 0; cat"), std::string("cat; echo 0"), std::string("cat; echo"),
+                                     for_each_line("echo 1; sleep 0.05; echo 2"),
+                                     for_each_line("sleep 0.05; echo 1; [ $line != 2 ] || { sleep 0.05; echo 1; }"),
+                                     for_each_line("echo 1; [ $line != 3 ] || { sleep 0.3; echo 1; }")}) {
+    EXPECT_THAT(whole_run(command), FailsWith("surplus line")) << command;
+  }
+}
+
+TEST(RewardCommand, AnAnswerToASampleThatWasNotReadIsRefused) {
+  EXPECT_THAT([] { score("sleep 0.3; echo 1; sleep 1", {"first"}); }, FailsWith("\"1\" before", "surplus line"));
+}
+
+// Were the death not seen, the failure would be the timeout's.
+TEST(RewardCommand, ADeathIsSeenThoughAChildKeepsTheOutputOpen) {
+  EXPECT_THAT([] { score("sleep 600 & read -r a; exit 3", {"first"}); }, FailsWith("status 3", "first"));
+  EXPECT_THAT([] { score("sleep 600 & read -r a; echo 1; kill -s KILL $$", {"first", "second"}); },
+              FailsWith("signal 9", "second"));
+  EXPECT_THAT(score("sleep 600 & read -r a; echo 1", {"first"}), ElementsAre(1));
+}
+
+TEST(RewardCommand, TheHubsTokenIsInheritedOnlyIfTheCommandNamesIt) {
+  ASSERT_EQ(setenv("HF_TOKEN", "1", 1) + setenv("HUGGING_FACE_HUB_TOKEN", "2", 1), 0);
+  const Samples probe{"echo $((HF_TOKEN + HUGGING_FACE_HUB_TOKEN))"};
+  const std::string program = for_each_line("eval \"$line\"");
+  EXPECT_THAT(score(program, probe), ElementsAre(0));
+  EXPECT_THAT(score("MY_HF_TOKEN=4; HF_TOKEN_PATH=x; " + program, probe), ElementsAre(0));
+  EXPECT_THAT(score("HF_TOKEN=$HF_TOKEN; " + program, probe), ElementsAre(1));
+}
+
+TEST(RewardCommand, SecretsReachNeitherTheLogNorAFailure) {
+  for (const char* leak :
+       {"echo \"bad $API_KEY\" >&2", "echo $API_KEY", "set -x; OTHER_KEY=$API_KEY",
+        "printf '%1995s%s%3000s' '' $API_KEY '' >&2", "printf '%2005s%s%3000s' '' $API_KEY '' >&2"}) {
+    testing::internal::CaptureStderr();
+    EXPECT_THAT(
+        [&] { score(fmt::format("API_KEY='made-up-1234'; read -r a; {}", leak), {"first"}); },
+        testing::ThrowsMessage<RewardError>(testing::AllOf(
+            HasSubstr("API_KEY=<redacted>;"), testing::Not(HasSubstr("made")), testing::Not(HasSubstr("1234")))));
+    EXPECT_THAT(testing::internal::GetCapturedStderr(), testing::Not(testing::ContainsRegex("made|1234"))) << leak;
+  }
+}
+
 TEST(RewardCommand, AProgramThatHangsIsEndedWithAllThatItStarted) {
   RewardCommand hanging({"sleep 600 & read -r a; echo $!; read -r a; printf 1; wait", 1, 1});
   const auto helper = static_cast<int>(hanging.score(Samples{"first"}).front());

@@ -134,6 +134,7 @@ Steps::Outcome<StepTotals> OnlineSteps::take(const Batch& rows, int64_t step, do
   const Stopwatch stopwatch;
   const int64_t most_samples = settings_.job.rows_per_micro_batch;
   score(rollout.rows, learner_.runner, most_samples, dropout_of_step(settings_.job, step));
+  rollouts_.rewards().refuse_surplus();  // As late as the weights are still untouched by these rewards.
   StepTotals totals{
       .sums = objective_.judge(batch_of(rollout.rows)), .steps = 1, .rows = std::ssize(rows) * online_.group};
   totals.sums.merge(update(divided(rollout.rows, most_samples), step, rate));

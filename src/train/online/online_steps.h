@@ -16,6 +16,7 @@ class OnlineSteps final : public Steps {
 
   Outcome<StepTotals> take(const Batch& rows, int64_t step, double rate) override;
   Outcome<Metrics> evaluate(Dataset& rows, int64_t step) override;
+  void finish() override { rollouts_.rewards().finish(); }
   Notes notes() const override;
   void restore(const Checkpoint& checkpoint) override;
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/log.h"
+#include "base/secrets.h"
 
 namespace preftune {
 
@@ -31,7 +32,7 @@ Rewards::Rewards(const Runtime& runtime, const JobSettings& settings, const std:
                  const std::string& example)
     : world_(runtime.world()), settings_(settings.online->rewards) {
   if (!settings_.program.command.empty()) {
-    log_info("reward     {:g} x `{}`", settings_.program_weight, settings_.program.command);
+    log_info("reward     {:g} x `{}`", settings_.program_weight, without_secrets(settings_.program.command));
     world_.on_first_rank([&] { program_.emplace(settings_.program); });
   }
   if (!model) return;
@@ -48,17 +49,26 @@ Rewards::Rewards(const Runtime& runtime, const JobSettings& settings, const std:
 }
 
 // The other ranks wait with no time limit, because the program has its own.
-std::vector<double> Rewards::ask_program(std::span<const std::string> samples) {
-  std::vector<double> rewards(samples.size());
+void Rewards::with_program(const std::function<void(RewardCommand&)>& work) {
+  if (settings_.program.command.empty()) return;
   std::string fault;
   world_.on_first_rank([&] {
     try {
-      rewards = program_->score(samples);
+      work(*program_);
     } catch (const RewardError& failure) {
       fault = failure.what();
     }
   });
   if (fault = world_.all().broadcast_text(fault); !fault.empty()) throw RewardError("{}", fault);
+}
+
+void Rewards::refuse_surplus() { with_program(&RewardCommand::refuse_surplus); }
+
+void Rewards::finish() { with_program(&RewardCommand::finish); }
+
+std::vector<double> Rewards::ask_program(std::span<const std::string> samples) {
+  std::vector<double> rewards(samples.size());
+  with_program([&](RewardCommand& program) { rewards = program.score(samples); });
   world_.all().broadcast(std::as_writable_bytes(std::span(rewards)));
   return rewards;
 }

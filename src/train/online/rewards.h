@@ -1,6 +1,7 @@
 // What sampled answers are worth: by a reward model, by a program of the user's, or by a weighted sum of the two.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -27,7 +28,12 @@ class Rewards {
   // Of lines from reward_sample(). If the program or the model fails, every rank throws a RewardError.
   std::vector<double> of(std::span<const std::string> samples);
 
+  // As RewardCommand's, if there is a program. They are collective, and fail as of() does.
+  void refuse_surplus();
+  void finish();
+
  private:
+  void with_program(const std::function<void(RewardCommand&)>& work);
   std::vector<double> ask_program(std::span<const std::string> samples);
 
   const World& world_;

@@ -30,6 +30,8 @@ class Rollouts {
   // Lines for samples.jsonl: each prompt's first answer, then each one's second, up to `count` in all.
   std::vector<std::string> answers_in(const Rollout& rollout, int64_t count, int64_t step, bool held_out) const;
 
+  Rewards& rewards() { return rewards_; }
+
  private:
   Rollout sample(const Batch& prompts, const RandomStream& random);
   void reward(Rollout& rollout, const Batch& prompts);
