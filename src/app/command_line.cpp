@@ -9,6 +9,8 @@
 #include "app/dialects/translate.h"
 #include "base/ascii.h"
 #include "base/error.h"
+#include "base/home_folder.h"
+#include "base/secrets.h"
 
 namespace preftune {
 namespace {
@@ -83,7 +85,7 @@ CommandLine::CommandLine(Command command, std::vector<std::string> arguments) : 
             .run();
     for (const po::option& item : parsed.options) {
       if (item.position_key >= 0 || item.string_key == "config") {
-        words_.push_back(item.value.at(0));
+        words_.push_back(expand_home(item.value.at(0)));
       } else {
         flags_.emplace_back(item.string_key, item.value.at(0));
       }
@@ -94,7 +96,9 @@ CommandLine::CommandLine(Command command, std::vector<std::string> arguments) : 
 }
 
 const std::vector<std::string>& CommandLine::words(size_t least, size_t most, std::string_view usage) const {
-  if (words_.size() > most) throw InputError("{}: \"{}\" is not expected. Give {}.", kOrigin, words_[most], usage);
+  // Such a word may be part of a command that lacks its quotes.
+  if (words_.size() > most)
+    throw InputError("{}: \"{}\" is not expected. Give {}.", kOrigin, without_secrets(words_[most]), usage);
   if (words_.size() < least) throw InputError("{}: an argument is missing. Give {}.", kOrigin, usage);
   return words_;
 }

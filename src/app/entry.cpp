@@ -59,7 +59,7 @@ YamlValue Entry::tree() const {
 
 void Entry::refuse(std::string_view why) const {
   constexpr size_t kLongestQuoted = 60;
-  const std::string shown = is_scalar() ? text : flow_text();
+  const std::string shown = shown_value(key, is_scalar() ? text : flow_text());
   throw InputError("{}: {} is {}, {}", origin, key.empty() ? "an entry" : key,
                    shown.size() > kLongestQuoted || is_empty() ? "set" : shown, why);
 }

@@ -5,6 +5,7 @@
 
 #include "app/sampling_options.h"
 #include "base/error.h"
+#include "base/secrets.h"
 
 namespace preftune {
 namespace {
@@ -68,8 +69,14 @@ RewardSettings reward_settings(const Options& options) {
                   options.number("reward_timeout")}};
   const bool has_model = !settings.model_path.empty();
   const bool has_program = !settings.program.command.empty();
+  const bool needs_rewards = options.command() == kTrain || options.command() == kEval;
+  if (needs_rewards && settings.program.command.find(kRedacted) != std::string::npos) {
+    options.refuse("reward_command",
+                   "but a secret was left out when that was recorded. Give --reward_command again. To keep it in a "
+                   "recipe, export the secret, and name its variable: JUDGE_KEY=$JUDGE_KEY.");
+  }
   if (!has_model && !has_program) {
-    if (options.command() != kTrain && options.command() != kEval) return settings;
+    if (!needs_rewards) return settings;
     throw InputError("{} needs a reward. Set reward_model_path, reward_command, or both.", options.text("objective"));
   }
   for (const char* name : {"reward_model_max_length", "reward_model_chat_template", "reward_model_load_in_4bit"}) {

@@ -7,6 +7,7 @@
 
 #include "base/ascii.h"
 #include "base/error.h"
+#include "base/secrets.h"
 
 namespace preftune {
 namespace {
@@ -57,6 +58,10 @@ std::optional<std::string> nearest_name(std::string_view word, const std::vector
   const auto nearest = std::ranges::min_element(names, {}, distance);
   if (nearest == names.end() || distance(*nearest) > std::max<size_t>(2, word.size() / 3)) return std::nullopt;
   return *nearest;
+}
+
+std::string shown_value(std::string_view key, const std::string& value) {
+  return key.ends_with("_command") ? without_secrets(value) : value;
 }
 
 const Option* option_named(std::string_view key, Command command) {
@@ -112,6 +117,8 @@ std::string Options::text(std::string_view name) const {
   }
   throw Error("internal error: the option {} is not declared", name);
 }
+
+std::string Options::shown(std::string_view name) const { return shown_value(name, text(name)); }
 
 std::string Options::required(std::string_view name) const {
   std::string value = text(name);
@@ -173,7 +180,7 @@ Entry Options::entry(std::string_view name) const {
 
 void Options::refuse(std::string_view name, std::string_view why) const {
   const auto value = values_.find(name);
-  throw InputError("{}{} is {}, {}", value == values_.end() ? "" : value->second.origin + ": ", name, text(name), why);
+  throw InputError("{}{} is {}, {}", value == values_.end() ? "" : value->second.origin + ": ", name, shown(name), why);
 }
 
 }  // namespace preftune

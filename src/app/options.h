@@ -27,8 +27,9 @@ class Options {
   void set(std::string_view key, const std::string& value, const std::string& origin);
 
   bool given(std::string_view name) const { return values_.contains(name); }
-  bool changed(std::string_view name) const;      // Given, and not as its default.
-  std::string text(std::string_view name) const;  // Empty if it is unset.
+  bool changed(std::string_view name) const;       // Given, and not as its default.
+  std::string text(std::string_view name) const;   // Empty if it is unset.
+  std::string shown(std::string_view name) const;  // For a message or a record: a command loses its secrets.
   std::string required(std::string_view name) const;
   bool boolean(std::string_view name) const { return text(name) == "true"; }
   double number(std::string_view name) const;
@@ -55,6 +56,9 @@ class Options {
   Command command_;
   std::map<std::string, Value, std::less<>> values_;
 };
+
+// The value of a key, without its secrets if it is a command.
+std::string shown_value(std::string_view key, const std::string& value);
 
 // Null if the command has no option of that name or spelling.
 const Option* option_named(std::string_view key, Command command);

@@ -2,11 +2,13 @@
 #include <algorithm>
 #include <array>
 
+#include "app/batch_job.h"
 #include "app/command_line.h"
 #include "app/commands.h"
 #include "app/completion.h"
 #include "app/exit_status.h"
 #include "app/help.h"
+#include "app/pinned_commits.h"
 #include "app/tokenize_command.h"
 #include "base/output.h"
 #include "base/words.h"
@@ -36,8 +38,13 @@ void tokenize(const World& world, const Options& options) {
   });
 }
 
+void start_training(const World& world, const Options& options) {
+  train_as_batch_job(world, options,
+                     [&](const Options& asked) { run_train(world, with_pinned_commits(world, asked)); });
+}
+
 constexpr std::array kCommands{
-    CommandEntry{"train", kTrain, "[RECIPE.yaml] [--key value ...]", "Tunes a model.", run_train},
+    CommandEntry{"train", kTrain, "[RECIPE.yaml] [--key value ...]", "Tunes a model.", start_training},
     CommandEntry{"plan", kPlan, "[RECIPE.yaml] --ranks N (--gpu NAME | --device_memory SIZE) [--json]",
                  "Says whether and how a job fits, from config.json alone.", run_plan},
     CommandEntry{"eval", kEval, "[RECIPE.yaml] [--key value ...]",
@@ -111,7 +118,7 @@ void require_same_start(const World& world, const CommandEntry& entry, const Opt
     for (const Option& option : group.options) {
       // Hosts may differ in their memory, and the smallest counts.
       if ((option.commands & entry.command) == 0 || option.name == "device_memory") continue;
-      recipe[std::string(option.name)] = fmt::format("\"{}\"", options.text(option.name));
+      recipe[std::string(option.name)] = fmt::format("\"{}\"", options.shown(option.name));
     }
   }
   require_same(world, recipe, "recipe", "Give every rank the same flags and the same recipe file.");

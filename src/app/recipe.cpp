@@ -4,6 +4,7 @@
 
 #include "app/yaml_value.h"
 #include "base/ascii.h"
+#include "io/hub_commits.h"
 
 namespace preftune {
 namespace {
@@ -27,11 +28,12 @@ std::string recipe_text(const Options& options) {
   std::string text;
   for (const OptionGroup& group : option_groups()) {
     for (const Option& option : group.options) {
-      const std::string value = options.text(option.name);
+      const std::string value = options.shown(option.name);
       if ((option.commands & options.command()) == 0 || value.empty() || !options.applies(option)) continue;
       text += fmt::format("{}: {}\n", option.name, written(option, value));
     }
   }
+  for (const std::string& repository : hub_commits().used()) text += fmt::format("# From the hub: {}\n", repository);
   return text;
 }
 

@@ -7,7 +7,8 @@
 
 namespace preftune {
 
-// Every option of the command that has a value, under our own names.
+// Every option of the command that has a value, under our own names and without secrets. Comments at the end name
+// the commits that were taken from the hub.
 std::string recipe_text(const Options& options);
 
 }  // namespace preftune

@@ -7,6 +7,7 @@
 #include <filesystem>
 
 #include "base/error.h"
+#include "base/home_folder.h"
 #include "base/paths.h"
 #include "data/files/data_folder.h"
 #include "data/files/sources.h"
@@ -79,7 +80,7 @@ DataSource source_of(const Options& options, const YamlValue& written, const std
                     .config = text("config"),
                     .revision = text("revision"),
                     .mapping = {.columns = at("columns").names(), .formats = at("formats").names()}};
-  for (const YamlValue& file : at("data_files").as_list()) source.data_files.push_back(file.text);
+  for (const YamlValue& file : at("data_files").as_list()) source.data_files.push_back(expand_home(file.text));
   if (!written["weight"].is_null()) source.fraction = Entry{written["weight"]}.positive_number();
 
   ColumnMapping& mapping = source.mapping;

@@ -119,6 +119,13 @@ def test_a_point_that_does_not_fit_is_named_so(tmp_path):
     assert points_of(tmp_path / "sweep")["1"]["status"] == "does not fit"
 
 
+def test_a_sweep_refuses_a_flag_whose_secret_it_would_record(tmp_path):
+    words = ["--ranks", 1, "--output", tmp_path / "sweep", "--", "--reward_command", "API_KEY=made-up judge"]
+    refusal = tool("scale", *words, status=2).stderr
+    assert "NAME=$NAME" in refusal and "made-up" not in refusal
+    assert not (tmp_path / "sweep").exists()
+
+
 def test_a_weak_sweep_is_submitted_once_and_gathered_later(tmp_path, monkeypatch):
     write_scripts(tmp_path, SLURM)
     monkeypatch.setitem(ENVIRONMENT, "PATH", f"{tmp_path}:{os.environ['PATH']}")

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "app/option_paths.h"
 #include "base/error.h"
 #include "base/log.h"
 
@@ -44,7 +45,7 @@ void Draft::set(const Entry& source, std::string_view option, YamlValue value, F
     throw InputError("{}: {} is already set on line {} (as {}). Keep one of the two.", source.origin, source.key,
                      held.source.line, held.source.key);
   }
-  place->second = {std::move(value), source, force};
+  place->second = {with_home_expanded(option, std::move(value)), source, force};
 }
 
 void Draft::set(const Entry& source, std::string_view option, std::string text, Force force) {

@@ -6,6 +6,7 @@
 
 #include "app/dialects/draft.h"
 #include "app/dialects/sources.h"
+#include "base/home_folder.h"
 #include "base/paths.h"
 
 namespace preftune {
@@ -44,7 +45,7 @@ void set_mixer(Draft& draft, const Entry& entry) {
     YamlValue source;
     source.put("path", YamlValue::scalar(mixer.items[i].key));
     if (!configs.empty()) source.put("config", configs[i]);
-    if (tests && !is_plain_file(mixer.items[i].key)) held_out.items.push_back(source);
+    if (tests && !is_plain_file(expand_home(mixer.items[i].key))) held_out.items.push_back(source);
     const Entry fraction = entry.part(mixer.items[i]);
     if (fraction.is_scalar() && fraction.is_any_of("0")) continue;
     source.put("weight", YamlValue::scalar(fmt::format("{}", fraction.positive_number())));

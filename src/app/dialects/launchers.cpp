@@ -7,6 +7,7 @@
 
 #include "app/dialects/draft.h"
 #include "base/ascii.h"
+#include "base/home_folder.h"
 #include "base/paths.h"
 
 namespace preftune {
@@ -14,11 +15,11 @@ namespace {
 
 using enum Force;
 
-bool names_missing_file(const Entry& entry) { return entry.tree().is_scalar() && !is_here(entry.text); }
+bool names_missing_file(const Entry& entry) { return entry.tree().is_scalar() && !is_here(expand_home(entry.text)); }
 
 YamlValue config_of(const Entry& entry) {
   YamlValue config = entry.tree();
-  if (config.is_scalar()) config = read_yaml(entry.text);
+  if (config.is_scalar()) config = read_yaml(expand_home(entry.text));
   if (!config.is_map()) entry.refuse("but must be a map of keys, or name a file that holds one.");
   return config;
 }

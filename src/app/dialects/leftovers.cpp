@@ -7,6 +7,7 @@
 
 #include "app/dialects/replaced_data.h"
 #include "app/source_options.h"
+#include "base/home_folder.h"
 #include "base/paths.h"
 #include "io/adapter.h"
 #include "text/tokenizer.h"
@@ -65,7 +66,7 @@ void settle_model(Draft& draft, const WrittenRecipe& recipe) {
   const std::string model = draft.value("model_name_or_path").text;
   if (draft.by_flag("model_name_or_path")) {
     for (const char* key : {"model_name_or_path", "model_name", "base_model", "sft_model_path"}) {
-      const std::string& written = recipe.keys[key].text;
+      const std::string written = expand_home(recipe.keys[key].text);
       if (written.empty() || written == model) continue;
       for (const char* name : {"tokenizer_name_or_path", "ref_model_name_or_path"}) {
         if (draft.value(name).text == written) set_aside(draft, name, "it names the model that the flag replaces");

@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "app/source_options.h"
+#include "base/home_folder.h"
 #include "base/paths.h"
 #include "data/files/data_folder.h"
 #include "data/files/record_files.h"
@@ -118,7 +119,7 @@ bool settle_data(Draft& draft, const WrittenRecipe& recipe) {
     return false;
   }
   const std::string& name = draft.value("dataset_name").text;
-  const std::string& written = recipe.keys["dataset_name"].text;
+  const std::string written = expand_home(recipe.keys["dataset_name"].text);
   if (written == name || (written.empty() && !recipe.is_foreign && !draft.by_recipe("datasets"))) return false;
   Replacement(draft).settle(recipe.is_foreign);
   return true;

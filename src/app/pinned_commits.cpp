@@ -1,0 +1,58 @@
+#include "app/pinned_commits.h"
+
+#include "app/run_options.h"
+#include "app/source_options.h"
+#include "base/error.h"
+#include "base/files.h"
+#include "base/paths.h"
+#include "data/files/sources.h"
+#include "io/checkpoint.h"
+#include "io/hub.h"
+#include "io/hub_commits.h"
+#include "io/manifest.h"
+
+namespace preftune {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Unset if there is no checkpoint to resume.
+std::optional<std::string> commits_to_resume(const RunSettings& run) {
+  if (run.resume_from_checkpoint.empty()) return std::nullopt;
+  std::vector<fs::path> candidates{run.resume_from_checkpoint};
+  if (run.resume_from_checkpoint == "auto")
+    candidates = is_folder(run.output_dir) ? list_checkpoints(run.output_dir) : std::vector<fs::path>{};
+  for (const fs::path& folder : candidates) {
+    try {
+      return parse_manifest(read_file(folder / kManifestFile), folder / kManifestFile).notes[kHubCommitsNote];
+    } catch (const InputError&) {
+      continue;  // The trainer reports the damage.
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Options with_pinned_commits(const World& world, Options options) {
+  std::optional<std::string> note;
+  world.on_first_rank([&] { note = commits_to_resume(run_settings(options)); });
+  if (world.all().max(note ? 1 : 0) > 0) hub_commits().resume(world.all().broadcast_text(note.value_or("")));
+
+  std::string model;
+  std::string rows;
+  world.on_first_rank([&] {
+    if (const std::string name = options.text("model_name_or_path"); !name.empty() && !is_here(name))
+      model = resolve_model(name, options.text("model_revision"), ModelParts::kConfig).filename();
+    if (options.given("dataset_name")) rows = hub_commit_of(training_sources(options).front());
+  });
+  for (const auto& [name, mine] : {std::pair{"model_revision", model}, {"dataset_revision", rows}}) {
+    // dataset_revision also holds for each entry of eval_datasets, and those are other repositories.
+    if (name == std::string_view("dataset_revision") && !options.text("eval_datasets").empty()) continue;
+    if (const std::string commit = world.all().broadcast_text(mine); !commit.empty())
+      options.set(name, commit, "the hub");
+  }
+  return options;
+}
+
+}  // namespace preftune
