@@ -9,8 +9,8 @@
 #SBATCH --gpus-per-node=8
 #SBATCH --ntasks-per-node=8
 #SBATCH --cpus-per-task=4
+#SBATCH --mem=288G
 #SBATCH --time=12:00:00
-#SBATCH --signal=B:USR1@1200
 #SBATCH --requeue
 #SBATCH --open-mode=append
 

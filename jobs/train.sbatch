@@ -3,9 +3,10 @@
 #
 #   . build/env.sh    (or, once installed: . PREFIX/share/preftune/env.sh)
 #   sbatch jobs/train.sbatch RECIPE.yaml [--key value ...]
-#   sbatch --nodes 4 --gpus-per-node 8 --ntasks-per-node 8 jobs/train.sbatch RECIPE.yaml
+#   sbatch --nodes 4 --gpus-per-node 8 --ntasks-per-node 8 --mem 256G jobs/train.sbatch RECIPE.yaml
 #
 # Keep one task for each GPU, and never use --gpus-per-task: NCCL needs each rank to see all of its node's GPUs.
+# --mem is a node's host memory: 4 GiB for each rank, and what `preftune plan` gives for offloading and for saving.
 # mpirun starts the ranks. Where `srun --mpi=list` shows pmix, PREFTUNE_LAUNCHER=srun uses srun instead.
 # If compute nodes have no network, first run `preftune fetch MODEL` on the login node.
 #
@@ -16,13 +17,13 @@
 #SBATCH --gpus-per-node=4
 #SBATCH --ntasks-per-node=4
 #SBATCH --cpus-per-task=8
+#SBATCH --mem=128G
 #SBATCH --time=04:00:00
-#SBATCH --signal=B:USR1@600
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-# SIGUSR1 is the warning before the time limit. SIGTERM is scancel or the limit itself, and Slurm kills what is left of
-# a job as soon as its script has ended, so this one stays for the ranks.
+# SIGUSR1 asks for a checkpoint and a requeue. SIGTERM is scancel or the time limit itself, and Slurm kills what is left
+# of a job as soon as its script has ended, so this one stays for the ranks.
 stopping=false cancelled=false
 trap 'stopping=true' USR1
 trap 'stopping=true cancelled=true' TERM
@@ -47,18 +48,35 @@ job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_${SLURM_ARRAY_TASK_ID}}
 job=${job:-${SLURM_JOB_ID:-}}
 
 # Slurm 22.05 does not set this, and passes on the value of a job from which this one was submitted.
-if [[ -n $job ]] && end=$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs "$job" --format %e); then
+for pause in 0 1 4; do
+  [[ -n $job ]] || break
+  sleep "$pause" # A busy controller may not answer at first.
+  end=$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs "$job" --format %e) || continue
   if [[ $end =~ ^[0-9]+$ ]]; then export SLURM_JOB_END_TIME=$end; else unset SLURM_JOB_END_TIME; fi
+  break
+done
+
+# The ranks are asked to stop 10 minutes before the end, or 20 on several nodes, but never before four fifths of the
+# time have passed. A line `#SBATCH --signal` cannot say that: under a short limit, Slurm would send its signal at once.
+stop_at=''
+if [[ ${SLURM_JOB_END_TIME:-} =~ ^[0-9]+$ ]] && ((left = SLURM_JOB_END_TIME - $(date +%s), left > 0)); then
+  margin=$((${SLURM_JOB_NUM_NODES:-1} > 1 ? 1200 : 600))
+  stop_at=$((SECONDS + left - (margin < left / 5 ? margin : left / 5)))
 fi
+
+# With this, preftune resumes from output_dir after a requeue, and also at the first start, unless the flags or the recipe
+# set resume_from_checkpoint or overwrite_output_dir.
+export PREFTUNE_BATCH_JOB=${job:-none}
 export CUDA_DEVICE_ORDER=PCI_BUS_ID
 
 # SIGUSR1 would kill the launcher or a rank that has not yet set its handler, so both start with it ignored.
 shielded=(sh -c 'trap "" USR1; exec "$@"' sh)
-"${shielded[@]}" "${launcher[@]}" "${shielded[@]}" "$program" train "$@" --resume_from_checkpoint auto &
+"${shielded[@]}" "${launcher[@]}" "${shielded[@]}" "$program" train "$@" &
 launched=$!
 
 due=0 rank='' seen=0
 while sleep 0.5; kill -0 "$launched" 2>/dev/null; do
+  if [[ -n $stop_at ]] && ((SECONDS >= stop_at)); then stopping=true; fi
   # An ignored request is lost, so it is repeated.
   if $stopping && ((SECONDS >= due)); then
     kill -USR1 "$launched" 2>/dev/null
@@ -79,6 +97,7 @@ status=$?
 # 75: stopped on request, with a checkpoint. 138: the request met a rank in the instant before it was shielded.
 if ! $cancelled && ((status == 75 || status == 138)); then
   echo "queueing job $job again" >&2
-  scontrol requeue "$job" || echo "job $job could not be requeued. To go on, submit it again." >&2
+  scontrol requeue "$job" ||
+    echo "job $job could not be requeued. To go on, submit it again with --resume_from_checkpoint auto." >&2
 fi
 exit "$status"

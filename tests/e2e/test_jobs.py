@@ -1,6 +1,7 @@
 """The scripts in jobs/, with stand-ins for Slurm, the launchers and preftune. tools/check-slurm uses the real ones."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -56,7 +57,7 @@ class Batch:
 def test_the_status_is_kept_and_only_a_stop_on_request_requeues(tmp_path, status, requeued):
     ended, calls = Batch(tmp_path, preftune=f"exit {status}").finish()
     assert (ended, REQUEUE in calls) == (status, requeued)
-    assert "preftune train my recipe.yaml --resume_from_checkpoint auto" in calls
+    assert "preftune train my recipe.yaml" in calls
 
 
 @pytest.mark.parametrize("launcher", ["mpirun", "srun"])
@@ -77,6 +78,37 @@ def test_the_program_is_told_when_the_allocation_ends(tmp_path, squeue, seen):
     batch = Batch(tmp_path, variables={"SLURM_JOB_END_TIME": "5"}, squeue=squeue, preftune='echo "$SLURM_JOB_END_TIME"')
     assert batch.finish()[0] == 0
     assert batch.output.strip() == seen
+
+
+@pytest.mark.parametrize(("left", "nodes", "stops"), [(600, 1, False), (1200, 4, False), (3, 1, True)])
+def test_a_short_limit_is_used_and_the_stop_comes_before_it(tmp_path, left, nodes, stops):
+    program = SLOW_TO_LISTEN if stops else SLOW_TO_LISTEN.replace("sleep(60)", "sleep(2.5)")
+    variables = {"SLURM_JOB_NUM_NODES": str(nodes)}
+    batch = Batch(tmp_path, variables=variables, squeue=f"echo $(($(date +%s) + {left}))", preftune=program)
+    status, calls = batch.finish()
+    assert (status, REQUEUE in calls) == ((75, True) if stops else (0, False))
+
+
+# By `preftune plan` of each script's recipe. A background save needs 12 bytes of host memory for each.
+TRAINED_PARAMETERS = {
+    "gemma2-27b-qlora-orpo": 228_360_192,
+    "llama3-70b-dpo": 70_553_706_496,
+    "llama3-8b-qlora-orpo": 41_943_040,
+    "mistral-7b-orpo": 7_241_732_096,
+}
+
+
+def requests_of(script):
+    return dict(re.findall(r"^#SBATCH --([\w-]+)=(.*)", script.read_text(), re.MULTILINE))
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("jobs/*.sbatch")), ids=lambda script: script.stem)
+def test_a_script_asks_for_the_host_memory_of_its_job_and_for_no_signal_at_a_fixed_time(script):
+    requests = requests_of(script)
+    assert "signal" not in requests
+    ranks = int(requests.get("ntasks-per-node", 1))
+    needed = ranks * 4 * 2**30 + 12 * TRAINED_PARAMETERS.get(script.stem, 0) / int(requests["nodes"])
+    assert int(requests["mem"].removesuffix("G")) * 2**30 * 7 / 8 >= needed
 
 
 def test_a_task_of_an_array_requeues_only_itself(tmp_path):
@@ -100,7 +132,7 @@ def test_a_rank_that_becomes_another_program_is_not_taken_for_gone(tmp_path):
 
 def test_the_script_for_several_nodes_trains_as_that_for_one(tmp_path):
     status, calls = Batch(tmp_path, "train-multinode", ["r.yaml", "--beta", "1"], preftune="exit 75").finish()
-    assert (status, calls[-2:]) == (75, ["preftune train r.yaml --beta 1 --resume_from_checkpoint auto", REQUEUE])
+    assert (status, calls[-2:]) == (75, ["preftune train r.yaml --beta 1", REQUEUE])
 
 
 def test_a_merge_is_one_process_with_its_own_status(tmp_path):

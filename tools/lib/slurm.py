@@ -19,7 +19,7 @@ from lib.runs import environment, expect, text_of, wait_until
 PACKAGES = "slurmctld slurmd slurm-client slurm-wlm-basic-plugins munge libmunge2 libhwloc15 liblua5.1-0"
 LIBRARIES = f"usr/lib/{sysconfig.get_config_var('MULTIARCH')}"
 HOST = "node"
-# The node claims the hardware that jobs/train.sbatch asks for, so that the script is submitted as it is.
+# The node claims the hardware that the scripts in jobs/ ask for, so that they are submitted as they are.
 CONFIGURATION = """\
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
@@ -36,7 +36,7 @@ SelectType=select/cons_tres
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 SlurmdParameters=config_overrides
 GresTypes=gpu
-NodeName={host} NodeAddr=127.0.0.1 CPUs=64 RealMemory=65536 Gres=gpu:8
+NodeName={host} NodeAddr=127.0.0.1 CPUs=64 RealMemory=524288 Gres=gpu:8
 PartitionName=main Nodes=ALL Default=YES
 """
 
