@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <functional>
 
 #include "base/ascii.h"
@@ -16,7 +17,8 @@ constexpr std::string_view kWordEnds = " \t\r\n;&|<>)";
 struct Secret {
   size_t begin = 0;
   size_t end = 0;
-  std::string value;  // Without quotes.
+  std::string value;     // Without quotes.
+  std::string variable;  // If the value only names one.
 };
 
 bool names_a_secret(std::string_view name) {
@@ -27,12 +29,12 @@ bool names_a_secret(std::string_view name) {
   return std::ranges::any_of(kWords, [&](std::string_view word) { return lower.find(word) != std::string::npos; });
 }
 
-// $NAME or ${NAME}, perhaps in double quotes.
-bool only_names_a_variable(std::string_view word) {
+// The name in $NAME or ${NAME}, perhaps in double quotes. Empty if the word is anything else.
+std::string_view variable_named_by(std::string_view word) {
   if (word.size() > 2 && word.front() == '"' && word.back() == '"') word = word.substr(1, word.size() - 2);
-  if (!word.starts_with('$')) return false;
+  if (!word.starts_with('$')) return {};
   word = word.starts_with("${") && word.ends_with('}') ? word.substr(2, word.size() - 3) : word.substr(1);
-  return !word.empty() && word.find_first_not_of(kNameLetters.substr(0, kNameLetters.size() - 1)) == word.npos;
+  return word.find_first_not_of(kNameLetters.substr(0, kNameLetters.size() - 1)) == word.npos ? word : "";
 }
 
 // Reads a shell word from `begin`. `quote` is one that is open there, as in env "KEY=a b", or else 0. Where quotes are
@@ -68,8 +70,8 @@ std::vector<Secret> find_secrets(std::string_view text) {
     if (!names_a_secret(text.substr(name, sign - name)) || text.substr(sign + 1).starts_with(kRedacted)) continue;
     const bool is_quoted = name > 0 && (text[name - 1] == '"' || text[name - 1] == '\'');
     Secret secret = read_shell_word(text, sign + 1, is_quoted ? text[name - 1] : '\0');
-    const std::string_view written = text.substr(secret.begin, secret.end - secret.begin);
-    if (secret.value.empty() || only_names_a_variable(written)) continue;
+    if (secret.value.empty()) continue;
+    secret.variable = variable_named_by(text.substr(secret.begin, secret.end - secret.begin));
     sign = secret.end - 1;
     secrets.push_back(std::move(secret));
   }
@@ -82,6 +84,7 @@ std::string without_secrets(std::string_view command) {
   std::string shown;
   size_t done = 0;
   for (const Secret& secret : find_secrets(command)) {
+    if (!secret.variable.empty()) continue;
     shown.append(command.substr(done, secret.begin - done)).append(kRedacted);
     done = secret.end;
   }
@@ -91,6 +94,10 @@ std::string without_secrets(std::string_view command) {
 std::vector<std::string> secrets_in(std::string_view command) {
   std::vector<std::string> values;
   for (const Secret& secret : find_secrets(command)) {
+    if (!secret.variable.empty()) {
+      if (const char* value = std::getenv(secret.variable.c_str())) values.emplace_back(value);
+      continue;
+    }
     values.push_back(secret.value);
     // In sh -c 'KEY=a program', the secret is only the first word of what the quotes hold.
     const size_t end = secret.value.find_first_of(kWordEnds);

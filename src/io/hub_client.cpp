@@ -189,7 +189,8 @@ std::optional<HubListing> HubClient::list_tree(const std::string& commit) {
     std::string text;
     const HttpReply reply = get_text("list of files", "tree/" + commit + query, text, /*may_be_refused=*/pages.empty());
     if (reply.status >= 400) return std::nullopt;
-    if ((bytes += std::ssize(text)) > kMaxListingBytes || !pages.insert(query).second)
+    bytes += std::ssize(text);
+    if (bytes > kMaxListingBytes || !pages.insert(query).second)
       throw Error("{}: its list of files has no end.", repository_);
     try {
       const auto page = nlohmann::json::parse(text);

@@ -23,9 +23,10 @@ ErrorOutput::ErrorOutput(std::string source, std::string_view command)
 void ErrorOutput::add(std::string_view bytes) {
   const size_t longest_secret = secrets_.empty() ? 0 : secrets_.front().size();
   for (const char letter : bytes) {
+    if (letter != '\n') unfinished_ += letter;
     if (letter == '\n') {
       flush();
-    } else if ((unfinished_ += letter).size() >= kKeptBytes + longest_secret) {
+    } else if (unfinished_.size() >= kKeptBytes + longest_secret) {
       // The end of a long line waits for the rest, since it may be the beginning of a secret.
       const std::string line = without_known_secrets(std::move(unfinished_));
       const size_t shown = line.size() - std::min(line.size(), longest_secret);

@@ -38,6 +38,8 @@ TEST(WithoutSecrets, LeavesWhatIsNoSecret) {
 TEST(SecretsIn, AreAsTheProgramGetsThem) {
   EXPECT_THAT(secrets_in("A_KEY='abc' B_TOKEN=de\"fg\" r"), testing::ElementsAre("defg", "abc"));
   EXPECT_THAT(secrets_in("sh -c 'A_KEY=abc B_KEY=def r'"), testing::IsSupersetOf({"abc", "def"}));
+  ASSERT_EQ(setenv("MINE", "ghi", 1), 0);
+  EXPECT_THAT(secrets_in("A_KEY=$MINE r"), testing::ElementsAre("ghi"));
 }
 
 TEST(Printable, EscapesWhatATerminalWouldObeyAndNothingElse) {

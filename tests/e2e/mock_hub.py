@@ -120,10 +120,14 @@ class Hub:
         query = parse_qs(query)
         assert query["recursive"][0].lower() == "true"
         entries = [{"type": "directory", "path": "data", "size": 0, "oid": "0" * 40}]
-        entries += [{"type": "file", "path": name, "size": self.size(name), "oid": self.etag(name)} for name in self.files]
+        entries += [
+            {"type": "file", "path": name, "size": self.size(name), "oid": self.etag(name)} for name in self.files
+        ]
         start = int(query.get("cursor", [0])[0])
         end = start + self.page_size
-        link = {"Link": f'<{self.site.url}{path}?recursive=true&cursor={end}>; rel="next"'} if end < len(entries) else {}
+        link = (
+            {"Link": f'<{self.site.url}{path}?recursive=true&cursor={end}>; rel="next"'} if end < len(entries) else {}
+        )
         request.reply(200, link, json.dumps(entries[start:end]).encode())
 
     def send_file(self, request, name):

@@ -21,7 +21,9 @@ def model(hub):
 
 
 def tune(client, output="out", status=0, variables=None, **options):
-    return client.run("train", status, variables, **RECIPE | {"model_name_or_path": NAME, "output_dir": output} | options)
+    return client.run(
+        "train", status, variables, **RECIPE | {"model_name_or_path": NAME, "output_dir": output} | options
+    )
 
 
 def forget_the_listing(client):

@@ -53,7 +53,9 @@ def test_a_recipe_that_names_the_secrets_variable_runs_again(tmp_path):
 
 def test_no_refusal_shows_a_secret(tmp_path):
     def words(objective="grpo", line=f"A_TOKEN={SECRET} false"):
-        return command("train", output_dir=tmp_path / "out", **RECIPE | {"objective": objective, "reward_command": line})
+        return command(
+            "train", output_dir=tmp_path / "out", **RECIPE | {"objective": objective, "reward_command": line}
+        )
 
     (tmp_path / "listed.yaml").write_text(f"reward_command: [A_TOKEN={SECRET}, judge]\n")
     for refused in (

@@ -42,7 +42,10 @@ def spoilt_model(tmp_path):
 @pytest.mark.parametrize("layout", ["1x1", "2x1"])
 @pytest.mark.parametrize(("objective", "row"), [("dpo", SPOILT), ("dpo", SOUND | {"prompt": "7:"}), ("kto", SPOILT)])
 def test_a_reference_score_that_is_not_finite_names_its_row(tmp_path, spoilt_model, objective, row, layout):
-    first, second = write_lines(tmp_path / "a.jsonl", [SOUND] * 3), write_lines(tmp_path / "b.jsonl", [SOUND, row, SOUND])
+    first, second = (
+        write_lines(tmp_path / "a.jsonl", [SOUND] * 3),
+        write_lines(tmp_path / "b.jsonl", [SOUND, row, SOUND]),
+    )
     options = {"objective": objective, "model_name_or_path": spoilt_model, "layout": layout}
     options |= {"dataset_name": None, "datasets": json.dumps([{"path": str(first)}, {"path": str(second)}])}
     message = the_error(train(tmp_path / "out", status=2, **options))
