@@ -13,17 +13,16 @@ namespace {
 
 using enum ValueKind;
 
-constexpr int64_t kUsualPromptLength = 512;
-
 // clang-format off
 constexpr auto kRows = std::to_array<Option>({
     {"max_length", kSize, "1024", kRecipe | kScore,
-     "The most tokens in a prompt and one answer. Longer rows are cut. For PPO and GRPO, it bounds the prompt alone."},
+     "The most tokens in a prompt and one answer. Longer rows are cut. For PPO and GRPO, it bounds the prompt alone.", "none"},
     {"max_prompt_length", kSize, "auto", kRecipe | kScore,
      "What a prompt keeps when a row is too long. auto: half of max_length. For ppo and grpo it "
-     "is the longest prompt, and auto is 512, or max_length if that is changed.", "auto"},
+     "is the longest prompt, and auto is no limit, or max_length if that is changed.", "auto"},
     {"truncation_mode", kWord, "keep_end", kRecipe | kScore,
-     "Which tokens of a cut prompt are kept. An answer always keeps its start.", "keep_end keep_start"},
+     "Which tokens of a cut prompt are kept. keep_prompt: all, and a row whose prompt fills max_length is dropped. An "
+     "answer always keeps its start.", "keep_end keep_start keep_prompt"},
     {"max_answer_length", kSize, "", kRecipe, "Cut each answer to so many tokens, before the row is fitted to max_length.",
      "", "", "orpo dpo cpo kto"},
     {"max_replies", kSize, "5", kRecipe, "How many of a ranking's replies are kept, from the best.", "", "", "reward"},
@@ -42,10 +41,21 @@ constexpr auto kRows = std::to_array<Option>({
 });
 // clang-format on
 
+int64_t max_length(const Options& options) {
+  return options.text("max_length") == "none" ? kNoLimit : options.integer("max_length");
+}
+
+Truncation truncation(const Options& options) {
+  const std::string mode = options.text("truncation_mode");
+  return mode == "keep_end"     ? Truncation::kKeepEnd
+         : mode == "keep_start" ? Truncation::kKeepStart
+                                : Truncation::kKeepPrompt;
+}
+
 LengthLimits limits_of_prompts(const Options& options) {
-  const int64_t row = options.integer("max_length");
+  const int64_t row = max_length(options);
   const bool bounded = options.changed("max_length");
-  const int64_t prompt = options.integer_unless_auto("max_prompt_length").value_or(bounded ? row : kUsualPromptLength);
+  const int64_t prompt = options.integer_unless_auto("max_prompt_length").value_or(bounded ? row : kNoLimit);
   if (bounded && prompt > row) {
     options.refuse("max_prompt_length", fmt::format("which is more than max_length {}. Lower it.", row));
   }
@@ -53,7 +63,7 @@ LengthLimits limits_of_prompts(const Options& options) {
 }
 
 LengthLimits limits_of_answered_rows(const Options& options) {
-  const int64_t row = options.integer("max_length");
+  const int64_t row = max_length(options);
   if (row < 2) options.refuse("max_length", "but a prompt and an answer need a token each.");
   const int64_t prompt = options.integer_unless_auto("max_prompt_length").value_or(row / 2);
   if (prompt >= row) {
@@ -89,7 +99,7 @@ DatasetSettings dataset_settings(const Options& options, RowShape shape) {
       .cache_folder = cache_folder(options),
   };
   if (settings.max_replies < 2) options.refuse("max_replies", "but a ranking needs two replies.");
-  settings.limits.keep_start = options.text("truncation_mode") == "keep_start";
+  settings.limits.truncation = truncation(options);
   if (options.given("max_answer_length")) settings.limits.answer = options.integer("max_answer_length");
   for (const ObjectiveKind& kind : objective_kinds()) settings.objectives[kind.name] = kind.shape;
   return settings;

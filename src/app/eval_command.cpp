@@ -99,7 +99,7 @@ void run_eval(const World& world, const Options& options) {
   Metrics metrics;
   if (settings.online) {
     Dataset dataset = rows.take_all();
-    Rollouts rollouts(runtime, settings, source, model, reward_model, dataset.rows.front());
+    Rollouts rollouts(runtime, settings, source, model, reward_model, dataset.rows.front(), rows.summary().longest_row);
     metrics = evaluate_samples(world, rollouts, dataset);
   } else {
     if (objective->needs_reference()) {

@@ -20,6 +20,8 @@ constexpr auto kModel = std::to_array<Option>({
     {"chat_template", kText, "", kRuns | kTokenize,
      "In place of the tokenizer's: a name such as chatml or llama3, a Jinja file, or the text. The tuned model gets it too.",
      "", "chat_template_path"},
+    {"chat_template_kwargs", kTree, "", kRecipe,
+     "Variables for the chat template: {enable_thinking: false}. A row's column of this name overrides them."},
     {"special_tokens", kTree, "", kRecipe, "In place of the tokenizer's: {eos_token: <|im_end|>, pad_token: <pad>}."},
     {"seed", kCount, "42", kRuns, "Decides the order of the rows, random weights and samples."},
 });

@@ -50,6 +50,9 @@ void run_plan(const World& world, const Options& options) {
     settings.job.data.max_replies = 2;
   }
   const ModelSource model = open_model(world, settings.job.model, ModelParts::kConfig);
+  if (!settings.job.online) {
+    world.together([&] { settings.job.data.limits = model.within_positions(settings.job.data.limits); });
+  }
   std::optional<Blueprint> reference;
   if (!settings.job.reference_name_or_path.empty()) {
     reference.emplace(open_model(world, model.reference_settings(settings.job), ModelParts::kConfig));

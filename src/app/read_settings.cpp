@@ -1,5 +1,7 @@
 #include "app/read_settings.h"
 
+#include "app/template_variables.h"
+
 #include <map>
 
 #include "app/online_options.h"
@@ -177,6 +179,7 @@ ModelSettings model_settings(const Options& options) {
           .revision = options.text("model_revision"),
           .tokenizer_name_or_path = options.text("tokenizer_name_or_path"),
           .chat_template = options.text("chat_template"),
+          .template_variables = template_variables(options),
           .special_tokens = options.entry("special_tokens").names(),
           .random_init = options.boolean("random_init"),
           .seed = static_cast<uint64_t>(options.integer("seed")),

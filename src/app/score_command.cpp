@@ -113,6 +113,7 @@ void run_score(const World& world, const Options& options) {
 
   Trial plan;
   world.together([&] {
+    settings.data.limits = source.within_positions(settings.data.limits);
     const int64_t longest = settings.data.limits.row;
     const Workload workload{kLinesForEachRank * world.size(), 1, longest, longest, static_cast<double>(longest)};
     plan = plan_to_run({{settings}, hardware.device().compute_type(), Blueprint(source), std::nullopt, workload},

@@ -17,7 +17,7 @@ Options resolved(Options options, const TrainSettings& settings, const Trainer& 
   pin("recompute", name_of(layout.recompute));
   pin("global_batch_size", trainer.global_batch_size());
   pin("gradient_accumulation_steps", 1);
-  pin("max_prompt_length", settings.job.data.limits.prompt);
+  if (const int64_t prompt = settings.job.data.limits.prompt; prompt < kNoLimit / 2) pin("max_prompt_length", prompt);
   if (const std::optional<AdapterConfig>& adapter = trainer.source().adapter) {
     pin("use_peft", true);
     pin("lora_r", adapter->rank);

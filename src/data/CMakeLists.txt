@@ -7,9 +7,14 @@ if(NOT TARGET yaml-cpp::yaml-cpp) # Before 0.8 the target has no namespace.
 endif()
 find_path(ZSTD_INCLUDE_DIR zstd.h REQUIRED)
 find_library(ZSTD_LIBRARY zstd REQUIRED)
+# The C library has iconv, but where GNU libiconv is installed, its header comes first.
+find_library(ICONV_LIBRARY iconv)
 preftune_library(data
   PUBLIC preftune::backend preftune::text preftune::io nlohmann_json::nlohmann_json
   PRIVATE ZLIB::ZLIB ${ZSTD_LIBRARY} yaml-cpp::yaml-cpp ${CMAKE_DL_LIBS})
+if(ICONV_LIBRARY)
+  target_link_libraries(preftune_data PRIVATE ${ICONV_LIBRARY})
+endif()
 target_include_directories(preftune_data SYSTEM PRIVATE ${ZSTD_INCLUDE_DIR})
 
 # -DCMAKE_DISABLE_FIND_PACKAGE_Parquet=ON leaves the module out.

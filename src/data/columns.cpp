@@ -63,7 +63,8 @@ void check_text(const Json& value, const std::string& title) {
     if (!message.contains("role") || !message["role"].is_string()) {
       throw InputError("message {} of {} has no \"role\"", i + 1, title);
     }
-    if (!has_column(message, "content") && !has_column(message, "tool_calls")) {
+    if (!has_column(message, "content") && !has_column(message, "tool_calls") &&
+        !has_column(message, "function_call")) {
       throw InputError("message {} of {} has no \"content\"", i + 1, title);
     }
   }
@@ -111,9 +112,7 @@ bool suits(const Json& row, RowShape shape, std::string_view text_field) {
       return pair || (has_column(row, "completion") && has_column(row, "label")) ||
              (is_dialogue(column(row, "messages")) && label_in(column(row, "label")).has_value());
     case RowShape::kCompletion:
-      // A label says that some completions are not to be imitated.
-      return !whole_text_column(row, text_field).empty() ||
-             (has_column(row, "completion") && !column(row, "label").is_boolean());
+      return !whole_text_column(row, text_field).empty() || has_column(row, "completion");
     case RowShape::kPrompt:
       return has_column(row, "prompt") || is_dialogue(column(row, "chosen")) || column(row, "messages").is_array();
   }

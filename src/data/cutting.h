@@ -2,6 +2,7 @@
 #pragma once
 
 #include "data/row.h"
+#include "data/row_encoder.h"
 #include "data/settings.h"
 
 namespace preftune {
@@ -9,13 +10,16 @@ namespace preftune {
 struct Cuts {
   bool prompt = false;
   bool answer = false;
+  bool lacks_room = false;  // What a prompt must keep leaves none. The row was cut as plain text.
 };
 
 // The prompt loses its oldest tokens, or its newest, as far as needed and allowed. Then each answer loses its end. A
 // prompt that has no answers yet keeps `limits.prompt` tokens.
 Cuts cut_to_fit(Row& row, const LengthLimits& limits);
 
-// The same, but a cut answer keeps its last token. That is where a reward is read, and it closes every other text too.
-Cuts cut_for_reward(Row& row, const LengthLimits& limits);
+// The same for the row that `encoder` made of `text`. A conversation loses its oldest exchanges, and then text within
+// its turns, so its instructions and all that the template writes survive. For a reward model a cut answer keeps its
+// last token: that is where a reward is read, and it closes every other text too.
+Cuts cut_to_fit(Row& row, const RowText& text, const RowEncoder& encoder, const LengthLimits& limits, bool for_reward);
 
 }  // namespace preftune

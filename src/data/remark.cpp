@@ -30,10 +30,12 @@ Warning warning_for(Remark remark) {
       return {"replies that were deleted or never ranked", "Such replies are left out."};
     case Remark::kEmptyAnswer:
       return {"an answer with no text", "Such rows are kept, and the answer is its end token."};
-    case Remark::kUnusedSystem:
-      return {"a \"system\" column that is not in the prompt", "To use it, set dataset_as_messages."};
-    case Remark::kImitatedDespiteLabel:
-      return {"a \"label\" that reads as false", "SFT imitates such rows too. Remove them, or use kto."};
+    case Remark::kUndesirable:
+      return {"a \"label\" that reads as false", "Such rows are dropped. The objective kto learns from them."};
+    case Remark::kNoRoom:
+      return {"a prompt that cannot be cut to fit", "Such rows are dropped. Raise max_length or max_prompt_length."};
+    case Remark::kBeyondPositions:
+      return {"more tokens than the model's max_position_embeddings", "Such rows are kept. max_length cuts them."};
     case Remark::kPlainTranscript:
       return {"a transcript that is used as plain text, as in TRL", "For the chat template, set dataset_as_messages."};
   }

@@ -20,9 +20,10 @@ enum class Remark : uint8_t {
   kNoPreference,     // The row is dropped.
   kUnrankedReplies,  // Those are dropped.
   kEmptyAnswer,
-  kUnusedSystem,
   kPlainTranscript,
-  kImitatedDespiteLabel,
+  kUndesirable,  // The row is dropped.
+  kNoRoom,       // The row is dropped.
+  kBeyondPositions,
 };
 
 struct Warning {

@@ -64,11 +64,12 @@ void RowCollector::close_block() {
 
 void write_mismatched(const RowStore& rows, int64_t chunk, const LengthLimits& limits, StoreWriter& writer) {
   for (int64_t i = 0; i < rows.size(); ++i) {
-    const int64_t partner = i % chunk > 0 ? i - 1 : std::min(i + chunk, rows.size()) - 1;
+    int64_t partner = i % chunk > 0 ? i - 1 : std::min(i + chunk, rows.size()) - 1;
+    if (partner == i) partner = (i + rows.size() - 1) % rows.size();
     Row own = rows.row(i);
     Row row{std::move(own.prompt), {}, own.line};
     row.answers = rows.row(partner).answers;
-    cut_to_fit(row, limits);
+    cut_to_fit(row, {limits.row, limits.prompt, Truncation::kKeepPrompt, limits.answer});
     writer.add(row);
   }
   writer.finish();

@@ -3,28 +3,22 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "base/ascii.h"
 #include "base/error.h"
-#include "data/columns.h"
+#include "data/chat_format.h"
+#include "data/token_places.h"
 
 namespace preftune {
 
 RowEncoder::RowEncoder(Tokenizer tokenizer, std::optional<ChatTemplate> chat_template, int64_t vocabulary,
                        std::optional<int32_t> end_token)
-    : tokenizer_(std::move(tokenizer)),
-      chat_template_(std::move(chat_template)),
-      vocabulary_(vocabulary),
-      end_token_(end_token) {
-  if (!chat_template_) return;
-  const std::string marker = "TheContentOfThisMessage";
-  const auto probe = nlohmann::ordered_json::array({{{"role", "system"}, {"content", marker}},
-                                                    {{"role", "user"}, {"content", "A question"}},
-                                                    {{"role", "assistant"}, {"content", "An answer"}}});
-  try {
-    takes_system_ = chat_template_->render(probe, false).find(marker) != std::string::npos;
-  } catch (const InputError&) {
-    takes_system_ = false;
-  }
+    : tokenizer_(std::move(tokenizer)), vocabulary_(vocabulary), end_token_(end_token) {
+  if (!chat_template) return;
+  const std::string end = end_token ? tokenizer_.decode({&*end_token, 1}, false) : "";
+  format_ = std::make_shared<const ChatFormat>(std::move(*chat_template), tokenizer_, std::string(trimmed(end)));
 }
+
+const ChatTemplate* RowEncoder::chat_template() const { return format_ ? &format_->chat_template() : nullptr; }
 
 Tokens RowEncoder::checked(Tokens tokens) const {
   while (tokens.size() > 1 && tokens[0] == tokenizer_.bos_id() && tokens[1] == tokens[0]) tokens.erase(tokens.begin());
@@ -55,10 +49,10 @@ int32_t RowEncoder::end_token() const {
 std::vector<Tokens> RowEncoder::encode_texts(const RowText& text) const {
   std::vector<std::string_view> views(text.whole.begin(), text.whole.end());
   if (text.prompt) views.insert(views.begin(), *text.prompt);
-  std::vector<Tokens> texts = tokenizer_.encode_all(views, /*add_special_tokens=*/!text.templated);
+  std::vector<Tokens> texts = tokenizer_.encode_all(views, /*add_special_tokens=*/!text.is_templated());
   for (Tokens& tokens : texts) tokens = checked(std::move(tokens));
   for (Tokens& tokens : std::span(texts).last(text.whole.size())) {
-    if (!text.templated) {
+    if (!text.is_templated()) {
       while (!tokens.empty() && tokens.back() == end_token()) tokens.pop_back();
       tokens.push_back(end_token());
     }
@@ -82,8 +76,11 @@ Row RowEncoder::divide(Tokens prompt, std::span<Tokens> wholes) const {
 
 Row RowEncoder::encode_row(const RowText& text) const {
   std::vector<Tokens> texts = encode_texts(text);
-  if (!text.prompt) return divide({texts.front().front()}, texts);
-  return divide(std::move(texts.front()), std::span(texts).subspan(1));
+  const std::vector<bool> trained = text.trained ? trained_tokens(text, texts.back()) : std::vector<bool>{};
+  Row row = text.prompt ? divide(std::move(texts.front()), std::span(texts).subspan(1))
+                        : divide({texts.front().front()}, texts);
+  if (text.trained) row.carries_loss.assign(trained.end() - std::ssize(row.answers.front()), trained.end());
+  return row;
 }
 
 std::vector<Row> RowEncoder::encode_apart(const RowText& text) const {
@@ -93,55 +90,22 @@ std::vector<Row> RowEncoder::encode_apart(const RowText& text) const {
   return rows;
 }
 
-// The token within which `before`, a beginning of the text of `tokens`, ends; or the empty range between two.
-Range RowEncoder::tokens_at(const Tokens& tokens, const std::string& before) const {
-  const Tokens own = encode_rendered(before);
-  const int64_t shared = std::ranges::mismatch(own, tokens).in1 - own.begin();
-  // The last shared token is decoded too, since a decoder may strip the space from its first token.
-  const int64_t from = std::max<int64_t>(shared - 1, 0);
-  const auto bytes = [&](const Tokens& of, int64_t end) {
-    return tokenizer_.decode(std::span(of).subspan(from, end - from), false).size();
-  };
-  const size_t wanted = bytes(own, std::ssize(own));
-  int64_t end = shared;
-  while (end < std::ssize(tokens) && bytes(tokens, end) < wanted) ++end;
-  return {bytes(tokens, end) > wanted ? end - 1 : end, end};
-}
-
-std::vector<bool> RowEncoder::assistant_tokens(const RowText& text, const Row& row) const {
-  const std::string& whole = text.whole.front();
-  const Tokens tokens = encode_rendered(whole);
+std::vector<bool> RowEncoder::trained_tokens(const RowText& text, const Tokens& tokens) const {
+  const TokenPlaces places(tokenizer_, text.whole.front(), tokens);
   std::vector<bool> said(tokens.size());
-  for (const Range bytes : text.assistant) {
+  for (const Range bytes : text.trained.value()) {
     if (bytes.empty()) continue;
-    const int64_t begin = tokens_at(tokens, whole.substr(0, bytes.begin)).begin;
-    const Range last = tokens_at(tokens, whole.substr(0, bytes.end));
+    const Range last = places.at(bytes.end);
     // A turn may seem to reach into the special token that opens the next, if the text's closing one is spelt alike.
     const int64_t end = !last.empty() && tokenizer_.is_special(tokens[last.begin]) ? last.begin : last.end;
-    for (int64_t i = begin; i < end; ++i) said[i] = true;
+    for (int64_t i = places.at(bytes.begin).begin; i < end; ++i) said[i] = true;
   }
-  return {said.end() - std::ssize(row.answers.front()), said.end()};
-}
-
-Row RowEncoder::encode_completion(const nlohmann::ordered_json& row) const {
-  const RowRenderer renderer(row, chat_template());
-  const std::string_view name = whole_text_column(row, "");
-  if (name.empty()) {
-    if (!has_column(row, "prompt") || !has_column(row, "completion")) {
-      throw InputError("\"prompt\" with \"completion\", or \"messages\", or \"text\" is needed ({})",
-                       list_columns(row));
-    }
-    return encode_row(renderer.prompt_with({&text_column(row, "completion")}));
-  }
-  const nlohmann::ordered_json& text = text_column(row, name);
-  if (text.is_string() || text.size() == 1) return encode_row(renderer.undivided(text));
-  // As in a pair of conversations, the last turn is the answer, so a long one is cut in the same way.
-  return encode_row(renderer.last_turn_of(text));
+  return said;
 }
 
 Tokens RowEncoder::encode_prompt(const nlohmann::ordered_json& prompt) const {
   const nlohmann::ordered_json row{{"prompt", prompt}};
-  return encode_row(RowRenderer(row, chat_template()).prompt()).prompt;
+  return encode_row(RowRenderer(row, chat_format()).prompt()).prompt;
 }
 
 }  // namespace preftune

@@ -1,6 +1,7 @@
 // From a row of a file to tokens: one path for every objective.
 #pragma once
 
+#include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
@@ -21,41 +22,36 @@ class RowEncoder {
              std::optional<int32_t> end_token);
 
   const Tokenizer& tokenizer() const { return tokenizer_; }
-  const ChatTemplate* chat_template() const { return chat_template_ ? &*chat_template_ : nullptr; }
-  // False if the template refuses a system message, or leaves it out.
-  bool takes_system() const { return takes_system_; }
+  // Both are null if the model has no chat template.
+  const ChatFormat* chat_format() const { return format_.get(); }
+  const ChatTemplate* chat_template() const;
 
   // The shared prompt is the longest run of tokens that the prompt alone and all whole texts begin with, so no text
-  // is lost where a token spans the seam. An undivided text's first token is its prompt.
+  // is lost where a token spans the seam. An undivided text's first token is its prompt. A token
+  // carries loss if it holds any of the bytes `text.trained`.
   Row encode_row(const RowText& text) const;
 
   // Each answer to the prompt as a row of its own.
   std::vector<Row> encode_apart(const RowText& text) const;
 
-  // For each token of `row`'s only answer, whether it holds any of the bytes `text.assistant`.
-  std::vector<bool> assistant_tokens(const RowText& text, const Row& row) const;
-
-  // One text for a reward model, with the tokens that training gives it: "prompt" and "completion", or "messages", or
-  // "text". It has one answer, and is not yet cut.
-  Row encode_completion(const nlohmann::ordered_json& row) const;
+  // What a chat template wrote, with no more than one start token.
+  Tokens encode_rendered(std::string_view text) const;
 
   // A string as it stands, or a conversation followed by the template's opening of an answer.
   Tokens encode_prompt(const nlohmann::ordered_json& prompt) const;
 
  private:
   Tokens checked(Tokens tokens) const;
-  Tokens encode_rendered(std::string_view text) const;
   std::vector<Tokens> encode_texts(const RowText& text) const;
   Row divide(Tokens prompt, std::span<Tokens> wholes) const;
-  Range tokens_at(const Tokens& tokens, const std::string& before) const;
+  std::vector<bool> trained_tokens(const RowText& text, const Tokens& tokens) const;
   int32_t start_token() const;
   int32_t end_token() const;
 
   Tokenizer tokenizer_;
-  std::optional<ChatTemplate> chat_template_;
+  std::shared_ptr<const ChatFormat> format_;
   int64_t vocabulary_;
   std::optional<int32_t> end_token_;
-  bool takes_system_ = true;
 };
 
 }  // namespace preftune

@@ -77,20 +77,32 @@ Json prompt_to_answer(const Json& record) {
   return messages.back()["role"] == "assistant" ? shared_history({&messages}) : messages;
 }
 
+// Beside a plain text, a "label" of 0 is a class, such as a review's sentiment.
+bool is_labelled_bad(const Json& record, std::string_view whole_column) {
+  const Json& label = column(record, "label");
+  return (column(record, whole_column).is_string() ? truth_in(label) : label_in(label)) == false;
+}
+
+TextUse use_of(const DatasetSettings& settings) {
+  if (settings.shape != RowShape::kCompletion) return {.is_scored = settings.shape == RowShape::kRanking};
+  return {.is_imitated = true,
+          .assistant_only = settings.assistant_only_loss,
+          .trains_prompt = !settings.completion_only_loss};
+}
+
 class Shaper {
  public:
   Shaper(const Json& record, const RowEncoder& encoder, const DatasetSettings& settings)
       : record_(record),
         encoder_(encoder),
         settings_(settings),
-        renderer_(record, encoder.chat_template(),
-                  settings.shape == RowShape::kCompletion && settings.assistant_only_loss) {}
+        renderer_(record, encoder.chat_format(), use_of(settings)) {}
 
   ShapedRows shape() && {
     const bool pair = suits(record_, RowShape::kPair, "");
     switch (settings_.shape) {
       case RowShape::kPair:
-        add_compared(encoder_.encode_row(pair_text()));
+        add_compared(pair_text());
         break;
       case RowShape::kRanking:
         pair ? add_pair_with_margin() : add_ranking();
@@ -102,9 +114,10 @@ class Shaper {
         add_completion();
         break;
       case RowShape::kPrompt:
-        add(encoder_.encode_row(renderer_.prompt()));
+        add(renderer_.prompt());
         break;
     }
+    if (shaped_.remarks.contains(Remark::kNoRoom)) return {.remarks = {Remark::kNoRoom}};
     return std::move(shaped_);
   }
 
@@ -118,17 +131,24 @@ class Shaper {
     return renderer_.prompt_with(answers);
   }
 
-  Row& add(Row row, bool divided = true) {
-    note(Remark::kNoPrompt, divided && row.prompt.size() == 1);
-    const Cuts cuts = (settings_.shape == RowShape::kRanking ? cut_for_reward : cut_to_fit)(row, settings_.limits);
+  Row& add(Row row, const RowText& text) {
+    note(Remark::kNoPrompt, text.prompt && row.prompt.size() == 1);
+    const Cuts cuts = cut_to_fit(row, text, encoder_, settings_.limits, settings_.shape == RowShape::kRanking);
     note(Remark::kPromptCut, cuts.prompt);
     note(Remark::kAnswerCut, cuts.answer);
+    note(Remark::kNoRoom, cuts.lacks_room);
+    const int64_t room = settings_.positions - std::ssize(row.prompt);
+    note(Remark::kBeyondPositions,
+         room < 0 || std::ranges::any_of(row.answers, [&](const Tokens& answer) { return std::ssize(answer) > room; }));
     return shaped_.rows.emplace_back(std::move(row));
   }
 
-  Row& add_compared(Row row) {
+  Row& add(const RowText& text) { return add(encoder_.encode_row(text), text); }
+
+  Row& add_compared(const RowText& text) {
+    Row row = encoder_.encode_row(text);
     const bool identical = has_identical_answers(row);
-    Row& added = add(std::move(row));
+    Row& added = add(std::move(row), text);
     note(identical ? Remark::kIdentical : Remark::kIdenticalOnceCut, has_identical_answers(added));
     return added;
   }
@@ -143,7 +163,7 @@ class Shaper {
     return text_of({&text_column(record_, "completion")});
   }
 
-  void add_pair_with_margin() { add_compared(encoder_.encode_row(pair_text())).margin = margin_of(record_); }
+  void add_pair_with_margin() { add_compared(pair_text()).margin = margin_of(record_); }
 
   void add_ranking() {
     if (!is_blank(column(record_, "margin")))
@@ -153,14 +173,16 @@ class Shaper {
     if (replies.size() < 2) return note(Remark::kSingleReply);
     note(Remark::kSpareReplies, std::ssize(replies) > settings_.max_replies);
     replies.resize(std::min(std::ssize(replies), settings_.max_replies));
-    add_compared(encoder_.encode_row(text_of(replies))).ranked = true;
+    add_compared(text_of(replies)).ranked = true;
   }
 
   // Each side gets the tokens that it would have on a line of its own.
   void add_both_sides() {
     const RowText both = pair_text();
     std::vector<Row> sides = encoder_.encode_apart(both);
-    for (const size_t side : {kChosen, kRejected}) add(std::move(sides[side])).desirable = side == kChosen;
+    for (const size_t side : {kChosen, kRejected}) {
+      add(std::move(sides[side]), both.with_only(side)).desirable = side == kChosen;
+    }
     const Row& chosen = shaped_.rows[kChosen];
     const Row& rejected = shaped_.rows[kRejected];
     note(both.whole[kChosen] == both.whole[kRejected] ? Remark::kIdentical : Remark::kIdenticalOnceCut,
@@ -176,23 +198,20 @@ class Shaper {
     const bool is_whole = !has_column(record_, "completion") ||
                           (!has_column(record_, "prompt") && column(record_, "completion").is_array());
     const std::string_view name = has_column(record_, "completion") ? "completion" : "messages";
-    add(encoder_.encode_row(is_whole ? renderer_.last_turn_of(text_column(record_, name)) : completion_text()))
-        .desirable = *label;
+    add(is_whole ? renderer_.last_turn_of(text_column(record_, name)) : completion_text()).desirable = *label;
   }
 
   void add_completion() {
     const std::string_view name = whole_text_column(record_, settings_.text_field);
+    if (is_labelled_bad(record_, name)) return note(Remark::kUndesirable);
     RowText text = name.empty() ? completion_text() : renderer_.undivided(text_column(record_, name));
-    note(Remark::kImitatedDespiteLabel, name.empty() && truth_in(column(record_, "label")) == false);
-    // Of a plain prompt and completion, the assistant says the completion.
-    const bool is_plain_answer = settings_.assistant_only_loss && !text.templated && text.prompt;
-    if (!settings_.completion_only_loss && !is_plain_answer) text.prompt.reset();
-    Row row = encoder_.encode_row(text);
-    if (settings_.assistant_only_loss && !is_plain_answer) {
-      if (!text.templated) throw InputError("assistant_only_loss needs a conversation, but the row is plain text");
-      row.carries_loss = encoder_.assistant_tokens(text, row);
+    if (settings_.assistant_only_loss && !text.is_templated() && !text.prompt) {
+      throw InputError("assistant_only_loss needs a conversation, but the row is plain text");
     }
-    std::vector<bool>& scored = add(std::move(row), text.prompt.has_value()).carries_loss;
+    // Of a plain prompt and completion, the assistant says the completion.
+    const bool is_plain_answer = settings_.assistant_only_loss && !text.is_templated();
+    if (!settings_.completion_only_loss && !is_plain_answer) text.prompt.reset();
+    std::vector<bool>& scored = add(text).carries_loss;
     const auto count = std::count(scored.begin(), scored.end(), true);
     if (count == std::ssize(scored)) {
       scored.clear();
@@ -228,7 +247,7 @@ ShapedRows shape_rows(Json record, const RowEncoder& encoder, const DatasetSetti
       each["prompt"] = columns["prompt"];
     }
     ShapedRows shaped = Shaper(each, encoder, settings).shape();
-    if (prompts) shaped.rows.front().columns = columns.dump();
+    if (prompts && !shaped.rows.empty()) shaped.rows.front().columns = columns.dump();
     std::ranges::move(shaped.rows, std::back_inserter(all.rows));
     all.remarks.merge(shaped.remarks);
   }
@@ -250,7 +269,7 @@ std::string_view columns_for(RowShape shape) {
     case RowShape::kUnpaired:
       return R"("prompt", "completion" and "label", or "chosen" and "rejected")";
     case RowShape::kCompletion:
-      return R"("prompt" and "completion" with no "label", or "messages", or "text")";
+      return R"("prompt" and "completion", or "messages", or "text")";
     case RowShape::kPrompt:
       break;
   }

@@ -3,14 +3,12 @@
 #include <algorithm>
 #include <cctype>
 #include <nlohmann/json.hpp>
-#include <set>
 #include <string_view>
 
-#include "base/ascii.h"
 #include "base/error.h"
-#include "data/assistant_turns.h"
 #include "data/cells.h"
 #include "data/columns.h"
+#include "data/dialogue.h"
 
 namespace preftune {
 namespace {
@@ -54,42 +52,23 @@ size_t shared_turns(const Json& a, const Json& b) {
   return turns;
 }
 
+// Columnar formats hold these two as JSON text, or add null fields to them.
+Json structure_column(const Json& row, std::string_view name, Json::value_t type) {
+  const Json& given = column(row, name);
+  if (is_blank(given)) return type;
+  Json value = given.is_string() ? structure_in(given) : without_nulls(given);
+  if (value.type() == type) return value;
+  throw InputError("\"{}\" is not a {}", name, type == Json::value_t::array ? "list" : "mapping");
+}
+
 Json template_variables(const Json& row) {
-  const Json& extra = column(row, "chat_template_kwargs");
-  Json variables = extra.is_object() ? extra : Json::object();
-  if (const Json& tools = column(row, "tools"); !is_blank(tools)) {
-    // Columnar formats hold tools as JSON text.
-    variables["tools"] = tools.is_string() ? structure_in(tools) : tools;
-    if (!variables["tools"].is_array()) throw InputError("\"tools\" is not a list");
+  Json variables = structure_column(row, "chat_template_kwargs", Json::value_t::object);
+  Json tools = structure_column(row, "tools", Json::value_t::array);
+  for (Json& tool : tools) {
+    if (Json spelt = structure_in(tool); spelt.is_object()) tool = std::move(spelt);
   }
+  if (!tools.empty()) variables["tools"] = std::move(tools);
   return variables;
-}
-
-// Some templates pass over a role that they do not know, without a word.
-void check_roles_are_rendered(const Json& messages, const std::string& text, const ChatTemplate& chat_template,
-                              const Json& variables) {
-  constexpr size_t kNoAccident = 24;  // Content so long is not in the text by chance, which saves a rendering.
-  const std::string marker = "TheContentOfThisMessage";
-  std::set<std::string> checked{"user", "assistant"};
-  for (size_t i = 0; i < messages.size(); ++i) {
-    const auto role = messages[i]["role"].get<std::string>();
-    if (!column(messages[i], "content").is_string() || !checked.insert(role).second) continue;
-    const std::string_view content = trimmed(column(messages[i], "content").get_ref<const std::string&>());
-    if (content.size() >= kNoAccident && text.find(content) != std::string::npos) continue;
-    Json marked = messages;
-    marked[i]["content"] = marker;
-    if (chat_template.render(marked, false, variables).find(marker) != std::string::npos) continue;
-    throw InputError("the chat template leaves out message {}, whose role is \"{}\"", i + 1, role);
-  }
-}
-
-// The bytes of an end token with which the last message closes itself, though the template closes it with the same.
-size_t doubled_end(const Json& messages, std::string_view text) {
-  const Json& last = column(messages.back(), "content");
-  const std::string_view content = last.is_string() ? std::string_view(last.get_ref<const std::string&>()) : "";
-  if (!content.ends_with('>') || content.find('<') == std::string_view::npos) return 0;
-  const std::string token(content.substr(content.rfind('<')));
-  return trimmed(text).ends_with(token + token) && !content.ends_with(token + token) ? token.size() : 0;
 }
 
 }  // namespace
@@ -104,25 +83,22 @@ Json shared_history(const Answers& conversations) {
   return Json::array_t(first.begin(), first.begin() + static_cast<int64_t>(turns));
 }
 
-std::string RowRenderer::render(const Json& messages, bool add_generation_prompt) const {
-  if (chat_template_ == nullptr) {
-    throw InputError("the row is a conversation, but the model has no chat template (give one with chat_template)");
+RowText RowText::with_only(size_t answer) const {
+  RowText one{.prompt = prompt, .whole = {whole[answer]}};
+  if (dialogue) {
+    one.dialogue = std::make_shared<const Dialogue>(
+        Dialogue{dialogue->prompt, {dialogue->answers[answer]}, dialogue->variables, dialogue->use});
   }
-  return chat_template_->render(messages, add_generation_prompt, template_variables(row_));
+  return one;
 }
 
-void RowRenderer::add_whole(RowText& text, const Json& messages) const {
-  std::string whole = render(messages, false);
-  if (const size_t bytes = doubled_end(messages, whole); bytes > 0) {
-    Json mended = messages;
-    auto& content = find_column(mended.back(), "content")->get_ref<std::string&>();
-    content.resize(content.size() - bytes);
-    return add_whole(text, mended);
+RowText RowRenderer::render(Dialogue dialogue) const {
+  if (format_ == nullptr) {
+    throw InputError("the row is a conversation, but the model has no chat template (give one with chat_template)");
   }
-  const Json variables = template_variables(row_);
-  check_roles_are_rendered(messages, whole, *chat_template_, variables);
-  text.whole.push_back(std::move(whole));
-  if (find_assistant_) text.assistant = assistant_bytes(*chat_template_, messages, variables);
+  dialogue.variables = template_variables(row_);
+  dialogue.use = use_;
+  return render_dialogue(*format_, std::move(dialogue));
 }
 
 RowText RowRenderer::from_conversations(const Json& given, const Answers& answers) const {
@@ -130,26 +106,20 @@ RowText RowRenderer::from_conversations(const Json& given, const Answers& answer
   // Many data sets repeat the question as a string beside whole conversations, which then say it all.
   const bool has_prompt = given.is_array() || (given.is_string() && are_replies);
   const Json prompt = has_prompt ? as_messages(given, "user") : shared_history(answers);
-  RowText text{.prompt = render(prompt, prompt.back()["role"] != "assistant"), .templated = true};
+  Dialogue dialogue{.prompt = read_conversation(prompt)};
   for (const Json* answer : answers) {
-    if (!has_prompt ||
-        (answer->is_array() && answer->size() > prompt.size() && shared_turns(*answer, prompt) == prompt.size())) {
-      add_whole(text, *answer);
-      continue;
-    }
-    Json side = as_messages(*answer, "assistant");
-    side.insert(side.begin(), prompt.begin(), prompt.end());
-    add_whole(text, side);
+    Conversation& turns = dialogue.answers.emplace_back(
+        answer->is_array() ? read_conversation(*answer) : Conversation{{"assistant", answer->get<std::string>()}});
+    const bool repeats_prompt = turns.size() > prompt.size() && shared_turns(*answer, prompt) == prompt.size();
+    if (repeats_prompt) turns.erase(turns.begin(), turns.begin() + std::ssize(prompt));
   }
-  return text;
+  return render(std::move(dialogue));
 }
 
 RowText RowRenderer::prompt() const {
   const Json& prompt = text_column(row_, "prompt");
   if (prompt.is_string()) return {.prompt = prompt.get<std::string>()};
-  RowText text{.prompt = render(prompt, true), .templated = true};
-  check_roles_are_rendered(prompt, *text.prompt, *chat_template_, template_variables(row_));
-  return text;
+  return render({.prompt = read_conversation(prompt)});
 }
 
 RowText RowRenderer::prompt_with(const Answers& answers) const {
@@ -164,11 +134,23 @@ RowText RowRenderer::prompt_with(const Answers& answers) const {
 
 RowText RowRenderer::last_turn_of(const Json& messages) const { return from_conversations(nullptr, {&messages}); }
 
+RowText RowRenderer::only_text() const {
+  const std::string_view name = whole_text_column(row_, "");
+  if (name.empty()) {
+    if (!has_column(row_, "prompt") || !has_column(row_, "completion")) {
+      throw InputError("\"prompt\" with \"completion\", or \"messages\", or \"text\" is needed ({})",
+                       list_columns(row_));
+    }
+    return prompt_with({&text_column(row_, "completion")});
+  }
+  const Json& text = text_column(row_, name);
+  // As in a pair of conversations, the last turn is the answer, so a long one is cut in the same way.
+  return text.is_string() || text.size() == 1 ? undivided(text) : last_turn_of(text);
+}
+
 RowText RowRenderer::undivided(const Json& text) const {
   if (text.is_string()) return {.whole = {text.get<std::string>()}};
-  RowText rendered{.templated = true};
-  add_whole(rendered, text);
-  return rendered;
+  return render({.answers = {read_conversation(text)}});
 }
 
 }  // namespace preftune

@@ -2,21 +2,35 @@
 // column of its own or is the beginning that all answers share.
 #pragma once
 
+#include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "base/range.h"
-#include "text/chat_template.h"
 
 namespace preftune {
 
+class ChatFormat;
+struct Dialogue;
+
 struct RowText {
-  std::optional<std::string> prompt;  // Unset for one undivided text.
-  std::vector<std::string> whole;     // The prompt joined with each answer.
-  bool templated = false;             // A chat template wrote these texts, special tokens and all.
-  std::vector<Range> assistant;       // The bytes of the first text that the assistant says, if they were asked for.
+  std::optional<std::string> prompt;          // Unset for one undivided text.
+  std::vector<std::string> whole;             // The prompt joined with each answer.
+  std::shared_ptr<const Dialogue> dialogue;   // What a chat template wrote these texts from, special tokens and all.
+  std::optional<std::vector<Range>> trained;  // If only some bytes of the first text are.
+
+  bool is_templated() const { return dialogue != nullptr; }
+  RowText with_only(size_t answer) const;
+};
+
+// What the texts are for.
+struct TextUse {
+  bool is_imitated = false;     // As by SFT, which can leave turns out of its loss.
+  bool assistant_only = false;  // It does so with all but the assistant's.
+  bool trains_prompt = false;
+  bool is_scored = false;  // By a reward model, which is served the text as its template ends it.
 };
 
 // Each a string or a list of messages, as check_text() has found.
@@ -28,9 +42,9 @@ nlohmann::ordered_json shared_history(const Answers& conversations);
 // Its methods throw InputError, which does not name the place.
 class RowRenderer {
  public:
-  // `row` gives the prompt and the template's variables. `chat_template` is null if the model has none.
-  RowRenderer(const nlohmann::ordered_json& row, const ChatTemplate* chat_template, bool find_assistant = false)
-      : row_(row), chat_template_(chat_template), find_assistant_(find_assistant) {}
+  // `row` gives the prompt and the template's variables. `format` is null if the model has no chat template.
+  RowRenderer(const nlohmann::ordered_json& row, const ChatFormat* format, TextUse use = {})
+      : row_(row), format_(format), use_(use) {}
 
   // The prompt alone, with the template's opening of an answer.
   RowText prompt() const;
@@ -38,15 +52,16 @@ class RowRenderer {
   // The conversation's last turn is the answer.
   RowText last_turn_of(const nlohmann::ordered_json& messages) const;
   RowText undivided(const nlohmann::ordered_json& text) const;
+  // With one answer: "prompt" and "completion", or "messages", or "text".
+  RowText only_text() const;
 
  private:
   RowText from_conversations(const nlohmann::ordered_json& given, const Answers& answers) const;
-  std::string render(const nlohmann::ordered_json& messages, bool add_generation_prompt) const;
-  void add_whole(RowText& text, const nlohmann::ordered_json& messages) const;
+  RowText render(Dialogue dialogue) const;
 
   const nlohmann::ordered_json& row_;
-  const ChatTemplate* chat_template_;
-  bool find_assistant_;
+  const ChatFormat* format_;
+  TextUse use_;
 };
 
 }  // namespace preftune

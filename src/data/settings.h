@@ -22,17 +22,26 @@ struct DataSource {
   ColumnMapping mapping;
 };
 
+// Which tokens a prompt keeps when its row is too long.
+enum class Truncation : uint8_t { kKeepEnd, kKeepStart, kKeepPrompt };
+
+// As a length, more than any row has.
+inline constexpr int64_t kNoLimit = int64_t{1} << 31;
+// What is allowed for where nothing bounds the prompts of PPO and GRPO.
+inline constexpr int64_t kUsualPromptLength = 512;
+
 struct LengthLimits {
-  int64_t row = 0;          // The prompt and any one answer.
-  int64_t prompt = 0;       // What a prompt may keep however long the answers are. Less than `row`.
-  bool keep_start = false;  // A cut prompt keeps its oldest tokens, and not its newest.
-  int64_t answer = 0;       // If positive, the most that an answer keeps.
+  int64_t row = 0;     // The prompt and any one answer.
+  int64_t prompt = 0;  // What a prompt may keep however long the answers are. Less than `row`.
+  Truncation truncation = Truncation::kKeepEnd;
+  int64_t answer = 0;  // If positive, the most that an answer keeps.
 };
 
 enum class Part : uint8_t { kTraining, kHeldOut };
 
 struct DatasetSettings {
   LengthLimits limits;
+  int64_t positions = kNoLimit;  // The longest text that the model was made for.
   bool skip_bad_rows = false;
   RowShape shape = RowShape::kPair;
 

@@ -44,12 +44,13 @@ RewardTexts reward_texts(std::string_view record, const RowEncoder& encoder, con
                          const ColumnMapping& mapping) {
   const Json columns = in_trl_columns(parse_json_line(record), encoder, mapping);
   const Answers answers = listed_answers(columns);
-  Row whole = answers.empty() ? encoder.encode_completion(columns)
-                              : encoder.encode_row(RowRenderer(columns, encoder.chat_template()).prompt_with(answers));
+  const RowRenderer renderer(columns, encoder.chat_format(), {.is_scored = true});
+  const RowText text = answers.empty() ? renderer.only_text() : renderer.prompt_with(answers);
+  Row whole = encoder.encode_row(text);
   RewardTexts texts{.listed = !answers.empty()};
-  for (Tokens& answer : whole.answers) {
-    Row& row = texts.rows.emplace_back(Row{.prompt = whole.prompt, .answers = {std::move(answer)}});
-    const Cuts cuts = cut_for_reward(row, limits);
+  for (size_t i = 0; i < whole.answers.size(); ++i) {
+    Row& row = texts.rows.emplace_back(Row{.prompt = whole.prompt, .answers = {std::move(whole.answers[i])}});
+    const Cuts cuts = cut_to_fit(row, text.with_only(i), encoder, limits, /*for_reward=*/true);
     texts.cut |= cuts.prompt || cuts.answer;
   }
   return texts;

@@ -42,13 +42,6 @@ jinja::Value to_value(const OrderedJson& json, int depth) {
   return jinja::Value(std::move(entries));
 }
 
-bool holds_generation_block(const jinja::Body& body) {
-  return std::ranges::any_of(body, [](const jinja::Statement& statement) {
-    return statement.kind == jinja::Statement::Kind::kGeneration ||
-           std::ranges::any_of(statement.bodies, holds_generation_block);
-  });
-}
-
 [[noreturn]] void rethrow_at(const std::string& origin, int line, const InputError& error) {
   throw InputError("{}, line {}: {}", origin, line, repair_utf8(error.what()));
 }
@@ -69,10 +62,21 @@ ChatTemplate::ChatTemplate(std::string source, std::string origin, const Tokeniz
 std::optional<ChatTemplate> ChatTemplate::from_folder(const std::filesystem::path& folder, const Tokenizer& tokenizer) {
   std::optional<TemplateSource> source = read_chat_template(folder);
   if (!source) return std::nullopt;
-  return ChatTemplate(std::move(source->text), std::move(source->origin), tokenizer);
+  ChatTemplate found(std::move(source->text), std::move(source->origin), tokenizer);
+  if (std::optional<TemplateSource> other = read_tool_use_template(folder)) {
+    found.for_tools_ =
+        std::make_shared<const ChatTemplate>(std::move(other->text), std::move(other->origin), tokenizer);
+  }
+  return found;
 }
 
-bool ChatTemplate::has_generation_blocks() const { return holds_generation_block(*statements_); }
+std::string ChatTemplate::all_sources() const {
+  return source_ + (for_tools_ ? for_tools_->source_ : "") + (usual_variables_ ? usual_variables_->dump() : "");
+}
+
+void ChatTemplate::set_usual_variables(const OrderedJson& variables) {
+  usual_variables_ = std::make_shared<const OrderedJson>(variables);
+}
 
 std::string ChatTemplate::render(const OrderedJson& messages, bool add_generation_prompt) const {
   return render(messages, add_generation_prompt, OrderedJson::object());
@@ -87,14 +91,20 @@ std::string ChatTemplate::render(const OrderedJson& messages, bool add_generatio
   jinja::reset_budget();
   jinja::Dict scope = {{"tools", nullptr}, {"documents", nullptr}};  // transformers always defines these two.
   for (const auto& [role, token] : special_tokens_) scope.emplace_back(role, token);
+  const auto is_given = [&](const char* name) { return variables.contains(name) && !variables[name].is_null(); };
+  const bool has_tools = is_given("tools") || (usual_variables_ && usual_variables_->contains("tools"));
+  const ChatTemplate& chosen = for_tools_ && has_tools ? *for_tools_ : *this;
+  if (usual_variables_) {
+    for (const auto& usual : usual_variables_->items()) scope.emplace_back(usual.key(), to_value(usual.value(), 0));
+  }
   for (const auto& variable : variables.items()) scope.emplace_back(variable.key(), to_value(variable.value(), 0));
   scope.emplace_back("messages", to_value(messages, 0));
   scope.emplace_back("add_generation_prompt", add_generation_prompt);
   int line = 1;
   try {
-    return jinja::evaluate(*statements_, scope, line, generated);
+    return jinja::evaluate(*chosen.statements_, scope, line, generated);
   } catch (const InputError& error) {
-    rethrow_at(origin_, line, error);
+    rethrow_at(chosen.origin_, line, error);
   }
 }
 

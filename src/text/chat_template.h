@@ -24,11 +24,16 @@ class ChatTemplate {
   // `origin` names the source in messages. Throws InputError, with the line, on bad syntax.
   ChatTemplate(std::string source, std::string origin, const Tokenizer& tokenizer);
 
-  // Looks in chat_template.jinja, tokenizer_config.json and chat_template.json, in that order.
+  // Looks in chat_template.jinja, tokenizer_config.json and chat_template.json, in that order. A template named
+  // "tool_use" serves the conversations that have tools.
   static std::optional<ChatTemplate> from_folder(const std::filesystem::path& folder, const Tokenizer& tokenizer);
 
   const std::string& source() const { return source_; }
-  bool has_generation_blocks() const;
+  // With that for tools, and the usual variables: all that decides a rendering but the tokenizer.
+  std::string all_sources() const;
+
+  // For every rendering that does not give them itself.
+  void set_usual_variables(const nlohmann::ordered_json& variables);
 
   // `variables` is an object of further variables, such as tools. Throws InputError when the template raises or fails.
   // `generated`, unless it is null, receives the bytes of the text that each generation block wrote.
@@ -41,6 +46,8 @@ class ChatTemplate {
   std::string origin_;
   std::map<std::string, std::string> special_tokens_;
   std::shared_ptr<const std::vector<jinja::Statement>> statements_;
+  std::shared_ptr<const ChatTemplate> for_tools_;
+  std::shared_ptr<const nlohmann::ordered_json> usual_variables_;
 };
 
 }  // namespace preftune

@@ -1,6 +1,7 @@
 #include "text/tokenizer.h"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <unordered_set>
 #include <utility>
 
@@ -37,7 +38,8 @@ struct Stretch {
 
 struct Tokenizer::Pipeline {
   explicit Pipeline(const std::filesystem::path& folder)
-      : file(read_tokenizer_file(find_tokenizer_file(folder))), special_tokens(read_special_tokens(folder)) {
+      : file(read_tokenizer_file(find_tokenizer_file(folder), read_declared_tokens(folder))),
+        special_tokens(read_special_tokens(folder)) {
     std::vector<AddedToken> raw;
     std::vector<AddedToken> normalized;
     for (AddedToken& token : file.added_tokens) {

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/number_text.h"
 #include "base/paths.h"
 #include "text/json_input.h"
 
@@ -27,6 +28,16 @@ Json read_object(const std::filesystem::path& path) {
 
 const std::string* find_text(const Json& object, const char* key) {
   return object.contains(key) ? object[key].get_ptr<const std::string*>() : nullptr;
+}
+
+// Templates are listed, each with its name, or are mapped from their names.
+const std::string* find_named(const Json& templates, const char* name) {
+  const std::string* text = find_text(templates, name);
+  for (const Json& named : templates) {
+    const std::string* label = find_text(named, "name");
+    if (label != nullptr && *label == name) text = find_text(named, "template");
+  }
+  return text;
 }
 
 // A token is written as a string, as an object with a "content", or as null for none.
@@ -63,16 +74,49 @@ std::optional<TemplateSource> read_chat_template(const std::filesystem::path& fo
     Json object = read_object(folder / name);
     const Json& entry = object["chat_template"];
     if (entry.is_null()) continue;
-    const std::string* text = entry.is_string() ? entry.get_ptr<const std::string*>() : find_text(entry, "default");
-    for (const Json& named : entry) {
-      const std::string* label = find_text(named, "name");
-      if (label != nullptr && *label == "default") text = find_text(named, "template");
-    }
+    const std::string* text = entry.is_string() ? entry.get_ptr<const std::string*>() : find_named(entry, "default");
     const std::string origin = (folder / name).string() + ", chat_template";
     if (text == nullptr) throw InputError("{}: expected a template, or a list with one named \"default\"", origin);
     return TemplateSource{*text, origin};
   }
   return std::nullopt;
+}
+
+std::optional<TemplateSource> read_tool_use_template(const std::filesystem::path& folder) {
+  if (const auto path = folder / "additional_chat_templates/tool_use.jinja"; !is_missing(path)) {
+    return TemplateSource{read_file_of_at_most(path, kMaxTokenizerFileBytes), path.string()};
+  }
+  if (!is_missing(folder / "chat_template.jinja")) return std::nullopt;
+  const std::filesystem::path path = folder / "tokenizer_config.json";
+  Json config = read_object(path);
+  const std::string* text = find_named(config["chat_template"], "tool_use");
+  if (text == nullptr) return std::nullopt;
+  return TemplateSource{*text, path.string() + ", chat_template tool_use"};
+}
+
+Json read_declared_tokens(const std::filesystem::path& folder) {
+  Json config = read_object(folder / "tokenizer_config.json");
+  std::map<int64_t, Json> by_id;
+  if (const Json& declared = config["added_tokens_decoder"]; declared.is_object()) {
+    for (const auto& [id, token] : declared.get_ref<const Json::object_t&>()) {
+      const std::optional<int64_t> number = exact_number<int64_t>(id);
+      if (number && find_text(token, "content") != nullptr) by_id[*number] = token;
+    }
+  }
+  Json tokens = Json::array();
+  for (auto& [id, token] : by_id) tokens.push_back(std::move(token));
+  // A token that has a role is whole, though nothing else declares it.
+  const auto declare = [&](const std::string& text) { tokens.push_back({{"content", text}, {"special", true}}); };
+  const std::map<std::string, std::string> roles = read_special_tokens(folder);
+  for (const char* role : {"bos", "eos", "unk", "sep", "pad", "cls", "mask"}) {
+    if (const auto found = roles.find(role + std::string("_token")); found != roles.end()) declare(found->second);
+  }
+  for (const char* name : {"additional_special_tokens", "extra_special_tokens"}) {
+    for (const Json& token : config[name]) {
+      if (token.is_string()) declare(token.get<std::string>());
+    }
+  }
+  return tokens;
 }
 
 }  // namespace preftune

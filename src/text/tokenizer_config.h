@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
 
@@ -22,5 +23,9 @@ struct TemplateSource {
 
 // Of several named templates, this is the one called "default".
 std::optional<TemplateSource> read_chat_template(const std::filesystem::path& folder);
+std::optional<TemplateSource> read_tool_use_template(const std::filesystem::path& folder);
+
+// The entries of "added_tokens_decoder" in the order of their ids, spelt as tokenizer.json's "added_tokens" are.
+nlohmann::json read_declared_tokens(const std::filesystem::path& folder);
 
 }  // namespace preftune

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 #include <unordered_map>
+#include <unordered_set>
 #include <utility>
 
 #include "base/error.h"
@@ -306,7 +307,7 @@ std::vector<AddedToken> read_added_tokens(const Json& list, const Vocabulary& vo
   return tokens;
 }
 
-TokenizerFile parse(const std::string& source) {
+TokenizerFile parse(const std::string& source, const Json& declared) {
   Json document;
   Vocabulary vocabulary;
   MergeList merges;
@@ -315,7 +316,13 @@ TokenizerFile parse(const std::string& source) {
 
   BpeOptions options = read_model_options(document.at("model"));
   TokenizerFile file{.model = Bpe(std::move(vocabulary), merges, std::move(options))};
-  file.added_tokens = read_added_tokens(document["added_tokens"], file.model.vocabulary());
+  Json& added = document["added_tokens"];
+  std::unordered_set<std::string> known;
+  for (const Json& token : added) known.insert(text(token, "content"));
+  for (const Json& token : declared) {
+    if (known.insert(text(token, "content")).second) added.push_back(token);
+  }
+  file.added_tokens = read_added_tokens(added, file.model.vocabulary());
   for (const Json* step : flatten(document, "normalizer", "normalizers")) {
     file.normalizers.push_back(read_normalizer(*step));
   }
@@ -330,10 +337,10 @@ TokenizerFile parse(const std::string& source) {
 
 }  // namespace
 
-TokenizerFile read_tokenizer_file(const std::filesystem::path& path) {
+TokenizerFile read_tokenizer_file(const std::filesystem::path& path, const Json& declared) {
   const std::string source = read_file_of_at_most(path, kMaxTokenizerFileBytes);
   try {
-    return parse(source);
+    return parse(source, declared);
   } catch (const InputError& error) {
     throw InputError("{}: {}", path.string(), error.what());
   } catch (const Json::exception& error) {

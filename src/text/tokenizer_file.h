@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <vector>
 
@@ -23,6 +24,7 @@ struct TokenizerFile {
   std::vector<int32_t> suffix;
 };
 
-TokenizerFile read_tokenizer_file(const std::filesystem::path& path);
+// `declared` are further added tokens, of which those count that the file lacks.
+TokenizerFile read_tokenizer_file(const std::filesystem::path& path, const nlohmann::json& declared);
 
 }  // namespace preftune

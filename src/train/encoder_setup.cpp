@@ -3,11 +3,13 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "base/temporary_folder.h"
 #include "data/named_templates.h"
+#include "io/model_json.h"
 #include "text/tokenizer_config.h"
 #include "train/folder_files.h"
 
@@ -36,6 +38,7 @@ class EncoderSetup {
       : folder_(folder),
         source_(source),
         roles_(settings.special_tokens),
+        variables_(settings.template_variables),
         choice_(choose_template(settings.chat_template)),
         tokenizer_(open_tokenizer(settings)) {
     if (choice_.is_fallback && read_chat_template(folder_)) choice_ = {.is_fallback = true};
@@ -48,12 +51,22 @@ class EncoderSetup {
     make_room_for_markers();
     change_tokenizer();
     std::optional<ChatTemplate> chat_template = open_template();
+    if (chat_template) {
+      if (!variables_.empty()) chat_template->set_usual_variables(nlohmann::ordered_json::parse(variables_));
+      if (is_own_template()) {
+        keep_chat_template(source_.files, *chat_template);
+      } else {
+        adopt_chat_template(source_.files, *chat_template, tokenizer_);
+      }
+      end_with_turn(source_.files, *chat_template, tokenizer_);
+    }
 
     const int64_t known = source_.config.vocabulary;
     const int64_t vocabulary = can_grow(source_) ? std::max<int64_t>(known, tokenizer_.size()) : known;
     const Tokens ends = end_tokens(source_.files, tokenizer_);
     source_.encoder_identity = fmt::format("{} {} {}\n", vocabulary, tokenizer_.special_tokens(), ends) +
-                               source_.files.at(kTokenizerFile) + (chat_template ? chat_template->source() : "");
+                               source_.files.at(kTokenizerFile) + json_of(source_.files, kTokenizerConfigFile).dump() +
+                               (chat_template ? chat_template->all_sources() : "");
     source_.encoder = std::make_unique<RowEncoder>(std::move(tokenizer_), std::move(chat_template), vocabulary,
                                                    ends.empty() ? std::nullopt : std::optional(ends.front()));
   }
@@ -122,27 +135,18 @@ class EncoderSetup {
     source_.resize_vocabulary(tokenizer_.size());
   }
 
-  std::optional<ChatTemplate> open_template() {
-    if (choice_.is_fallback && choice_.source.empty()) {
-      if (!has_own_files_) return ChatTemplate(source_.files.at(kTemplateFile), kTemplateFile, tokenizer_);
-      std::optional<ChatTemplate> own = ChatTemplate::from_folder(folder_, tokenizer_);
-      if (own) keep_chat_template(source_.files, *own);
-      return own;
-    }
-    ChatTemplate chosen(choice_.source, choice_.origin, tokenizer_);
-    adopt_chat_template(source_.files, chosen, tokenizer_);
-    if (!end_of_turn(chosen, tokenizer_)) {
-      log_warning(
-          "{} ends an answer with no special token, so a model that is tuned with it never learns to stop. Give its "
-          "closing text as eos_token in special_tokens, or give chat_template a name.",
-          choice_.origin);
-    }
-    return chosen;
+  bool is_own_template() const { return choice_.is_fallback && choice_.source.empty(); }
+
+  std::optional<ChatTemplate> open_template() const {
+    if (!is_own_template()) return ChatTemplate(choice_.source, choice_.origin, tokenizer_);
+    if (!has_own_files_) return ChatTemplate(source_.files.at(kTemplateFile), kTemplateFile, tokenizer_);
+    return ChatTemplate::from_folder(folder_, tokenizer_);
   }
 
   const fs::path& folder_;
   ModelSource& source_;
   std::map<std::string, std::string> roles_;
+  std::string variables_;
   TemplateChoice choice_;
   bool has_own_files_ = true;
   Tokenizer tokenizer_;

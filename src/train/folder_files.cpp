@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/log.h"
+#include "data/chat_format.h"
 #include "io/model_json.h"
 #include "text/byte_alphabet.h"
 
@@ -62,18 +63,24 @@ void adopt_chat_template(ModelFiles& files, const ChatTemplate& chat_template, c
   tokenizer_config.erase("chat_template");
   store_json(files, kTokenizerConfigFile, tokenizer_config);
 
-  if (const std::optional<int32_t> token = end_of_turn(chat_template, tokenizer);
-      token && token != tokenizer.eos_id()) {
-    std::vector<int32_t> ends = end_tokens(files, tokenizer);
-    if (std::ranges::count(ends, *token) == 0) ends.push_back(*token);
-    Json generation = generation_settings(files);
-    generation["eos_token_id"] = ends;
-    store_json(files, kGenerationFile, generation);
-    // A template that writes `eos_token` somewhere else would change its output if that token changed.
-    if (chat_template.source().find("eos_token") == std::string::npos) {
-      assign_role(files, "eos_token", tokenizer.decode({&*token, 1}, false));
-    }
+  // A template that writes `eos_token` somewhere else would change its output if that token changed.
+  const std::optional<int32_t> token = end_of_turn(chat_template, tokenizer);
+  if (token && token != tokenizer.eos_id() && chat_template.source().find("eos_token") == std::string::npos) {
+    assign_role(files, "eos_token", tokenizer.decode({&*token, 1}, false));
   }
+}
+
+void end_with_turn(ModelFiles& files, const ChatTemplate& chat_template, const Tokenizer& tokenizer) {
+  std::vector<int32_t> ends = end_tokens(files, tokenizer);
+  const ChatFormat format(chat_template, tokenizer, ends.empty() ? "" : tokenizer.decode({ends.data(), 1}, false));
+  const std::optional<int32_t> token = tokenizer.id_of(format.closing_for({}));
+  if (!token) return;
+  Json generation = generation_settings(files);
+  const Json listed = generation.value("eos_token_id", Json());
+  if (std::count(listed.begin(), listed.end(), Json(*token)) > 0) return;
+  if (std::ranges::count(ends, *token) == 0) ends.push_back(*token);
+  generation["eos_token_id"] = ends;
+  store_json(files, kGenerationFile, generation);
 }
 
 void name_in_generation(ModelFiles& files, const std::string& role, const Tokenizer& tokenizer) {

@@ -9,8 +9,11 @@ namespace preftune {
 // For random weights that come with config.json alone: one token a byte, and a plain chat template.
 void adopt_byte_tokenizer(ModelFiles& files);
 
-// Records the template, and makes the token with which it ends an answer a token that stops generation.
+// Records the template. The token with which it ends an answer becomes the tokenizer's end token.
 void adopt_chat_template(ModelFiles& files, const ChatTemplate& chat_template, const Tokenizer& tokenizer);
+
+// Makes the token that closes an answer in training one that stops generation.
+void end_with_turn(ModelFiles& files, const ChatTemplate& chat_template, const Tokenizer& tokenizer);
 
 // Gives generation_config.json the id of the token that the tokenizer has in this role. Earlier end tokens stay.
 void name_in_generation(ModelFiles& files, const std::string& role, const Tokenizer& tokenizer);

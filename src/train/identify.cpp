@@ -26,7 +26,8 @@ std::string shape_of(const AdapterConfig& adapter) {
 std::string tokenizer_fingerprint(const ModelSource& source) {
   const ChatTemplate* chat_template = source.encoder->chat_template();
   return sha256(fmt::format("{}\n{}\n{}", end_tokens(source.files, source.encoder->tokenizer()),
-                            source.files.at(kTokenizerFile), chat_template != nullptr ? chat_template->source() : ""));
+                            source.files.at(kTokenizerFile),
+                            chat_template != nullptr ? chat_template->all_sources() : ""));
 }
 
 void add_model(const World& world, RunIdentity& identity, const std::string& role, ModelSource* source) {

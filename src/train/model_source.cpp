@@ -216,6 +216,20 @@ void configure(const ModelSettings& settings, const AdapterConfig* existing, Mod
 
 }  // namespace
 
+std::optional<int64_t> ModelSource::positions() const {
+  const auto given = json_of(files, kConfigFile).value("max_position_embeddings", nlohmann::ordered_json());
+  return given.is_number_integer() ? std::optional(given.get<int64_t>()) : std::nullopt;
+}
+
+LengthLimits ModelSource::within_positions(LengthLimits limits) const {
+  if (limits.row < kNoLimit) return limits;
+  const std::optional<int64_t> most = config.longest_text ? config.longest_text : positions();
+  if (!most) throw InputError("{} has no max_position_embeddings to stand in for max_length. Set max_length.", name);
+  limits.row = *most;
+  if (limits.prompt >= limits.row) limits.prompt = limits.row / 2;
+  return limits;
+}
+
 void ModelSource::check_length(int64_t tokens, std::string_view key) const {
   if (tokens <= config.longest_text.value_or(tokens)) return;
   throw InputError("{} uses dynamic or longrope scaling, which is supported up to {} tokens. Lower {} to that.", name,

@@ -45,6 +45,10 @@ struct ModelSource {
   // A separate reference is quantised as this model is, even where only its adapter has asked for that.
   ModelSettings reference_settings(const JobSettings& settings) const;
 
+  std::optional<int64_t> positions() const;  // Its max_position_embeddings.
+  // For a command that reserves memory before it knows its rows. Throws InputError if there is no such bound.
+  LengthLimits within_positions(LengthLimits limits) const;
+
   // Throws InputError if the model cannot take texts so long. `key` is the option that allows them.
   void check_length(int64_t tokens, std::string_view key) const;
 

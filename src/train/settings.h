@@ -50,6 +50,7 @@ struct ModelSettings {
   std::string revision;
   std::string tokenizer_name_or_path;  // Empty: the model's own.
   std::filesystem::path chat_template;
+  std::string template_variables;                     // A JSON object, or empty.
   std::map<std::string, std::string> special_tokens;  // "pad_token" -> "<pad>", in place of the tokenizer's.
   bool random_init = false;
   uint64_t seed = 0;

@@ -110,8 +110,9 @@ void Trainer::prepare_saving() {
 
 std::unique_ptr<Steps> Trainer::make_steps() {
   if (auto* online = dynamic_cast<OnlineObjective*>(objective_.get())) {
+    const Workload prompts = Workload::of(rows_.training, rows_.held_out ? &*rows_.held_out : nullptr, 1);
     return std::make_unique<OnlineSteps>(runtime_, settings_, source_, *learner_, *online, reward_model_,
-                                         rows_.training.store->row(0));
+                                         rows_.training.store->row(0), prompts.longest_row);
   }
   return std::make_unique<OfflineSteps>(runtime_.place(), settings_, source_, *learner_, *objective_);
 }

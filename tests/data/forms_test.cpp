@@ -46,8 +46,8 @@ TEST_F(Forms, PlainRowsThatResembleAFormStayPlain) {
             R"(<s>{"from": "a", "text": "b"}| c</s>)");
   EXPECT_EQ(texts(R"({"question": "why?", "replies": ["why? a", "why? b"]})", kRanking), "<s>why?| a</s>| b</s>");
   const ShapedRows labelled = shape(R"({"prompt": "is it?", "completion": " no", "label": "no"})", kCompletion);
-  EXPECT_EQ(labelled.rows.size(), 1U);
-  EXPECT_TRUE(labelled.remarks.contains(Remark::kImitatedDespiteLabel));
+  EXPECT_THAT(labelled.rows, IsEmpty());
+  EXPECT_THAT(labelled.remarks, ElementsAre(Remark::kUndesirable));
   settings_.assistant_only_loss = true;
   settings_.completion_only_loss = false;
   EXPECT_EQ(texts(R"({"prompt": "is it?", "completion": " no"})", kCompletion), "<s>is it?| no</s>");
@@ -88,17 +88,19 @@ TEST_F(Forms, ASystemColumnGoesWhereTheTemplateAllows) {
       "{% for m in messages %}{{ raise_exception('no') if m.role == 'system' }}{{ m.content }};{% endfor %}");
   for (const bool as_messages : {true, false}) {
     mapping_.as_messages = as_messages;
-    EXPECT_EQ(texts(orca), "S\n\nQ;|A;|B;");
+    EXPECT_EQ(texts(orca), "S\n\nQ;|A;</s>|B;</s>");
   }
   encoder_ = make_encoder(nullptr);
   EXPECT_EQ(texts(orca), "<s>S\n\nQ\n\n|A</s>|B</s>");
   EXPECT_THAT(shape(orca).remarks, IsEmpty());
 }
 
-TEST_F(Forms, TrlsStringsStayPlainUnlessMessagesAreAskedFor) {
+TEST_F(Forms, TrlsStringsStayPlainUnlessThereIsASystemMessageOrMessagesAreAskedFor) {
   const char* row = R"({"system": "S", "prompt": "Q", "question": "R", "chosen": "A", "rejected": "B"})";
-  EXPECT_EQ(texts(row), "<s>Q|A</s>|B</s>");
-  EXPECT_THAT(shape(row).remarks, ElementsAre(Remark::kUnusedSystem));
+  EXPECT_EQ(texts(row), kAskedWithSystem);
+  EXPECT_EQ(texts(R"({"system": "", "prompt": "Q", "question": "R", "chosen": "A", "rejected": "B"})"),
+            "<s>Q|A</s>|B</s>");
+  EXPECT_EQ(texts(R"({"system": "S", "chosen": "Q: good", "rejected": "Q: bad"})"), "<s>S\n\nQ:| good</s>| bad</s>");
   EXPECT_EQ(texts(R"({"question": "why", "chosen": "Q: why good", "rejected": "Q: why bad"})"),
             "<s>Q: why| good</s>| bad</s>");
   EXPECT_EQ(texts(R"({"instruction": "Q", "output": "A", "text": "QA"})", kCompletion), "<s>|QA</s>");
@@ -150,8 +152,8 @@ TEST_F(Forms, ATreeGivesARowForEachRankingWithoutDeletedOrUnrankedReplies) {
       {"text": "S", "replies": [{"text": "F"}]}]}]}})";
   encoder_ = make_encoder("{% for m in messages %}{{ m.content }};{% endfor %}");
   EXPECT_EQ(texts(tree, kRanking), "Q;|A;|B;|C;\nQ;B;R;|D;|E;");
-  EXPECT_EQ(texts(tree, kPair), "Q;|A;|C;\nQ;B;R;|D;|E;");
-  EXPECT_EQ(texts(tree, kCompletion), "Q;|A;\nQ;B;R;|D;\nQ;B;S;|F;");
+  EXPECT_EQ(texts(tree, kPair), "Q;|A;</s>|C;</s>\nQ;B;R;|D;</s>|E;</s>");
+  EXPECT_EQ(texts(tree, kCompletion), "Q;|A;</s>\nQ;B;R;|D;</s>\nQ;B;S;|F;</s>");
   EXPECT_EQ(texts(tree, kPrompt), "Q;\nQ;B;R;\nQ;B;S;");
   EXPECT_THAT(shape(tree).remarks, ElementsAre(Remark::kUnrankedReplies));
   EXPECT_THAT([&] { shape(R"({"message_id": "0", "message_tree_id": "0", "text": "Q"})"); },
@@ -201,7 +203,7 @@ TEST_F(Forms, AnAnswerThatEndsItselfIsNotEndedTwice) {
 }
 
 TEST_F(Forms, APromptMayKeepItsStartAndAnswersHaveALimitOfTheirOwn) {
-  settings_.limits = {.row = 6, .prompt = 2, .keep_start = true, .answer = 2};
+  settings_.limits = {.row = 6, .prompt = 2, .truncation = Truncation::kKeepStart, .answer = 2};
   const char* row = R"({"prompt": "98765", "chosen": "1234", "rejected": "0"})";
   EXPECT_EQ(texts(row), "<s>987|12|0</s>");
   EXPECT_THAT(shape(row).remarks, ElementsAre(Remark::kPromptCut, Remark::kAnswerCut));

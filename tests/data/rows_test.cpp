@@ -65,7 +65,7 @@ TEST(RowEncoder, AGenerationPromptThatFinishedTurnsLackCostsNoText) {
   const RowEncoder encoder = make_encoder(
       "{% for m in messages %}{{ m.content }};{% endfor %}{% if add_generation_prompt %}<think>{% endif %}");
   EXPECT_THAT(parts(R"({"prompt": [{"role": "user", "content": "Q"}], "chosen": "AB", "rejected": "CD"})", encoder),
-              ElementsAre("Q;", "AB;", "CD;"));
+              ElementsAre("Q;", "AB;</s>", "CD;</s>"));
 }
 
 TEST(RowEncoder, AMessageThatTheTemplateLeavesOutIsRefused) {

@@ -82,7 +82,9 @@ TEST_F(Shapes, ACutAnswerKeepsTheTokenWhereItsRewardIsRead) {
 }
 
 TEST_F(Shapes, ATextToScoreHasTheTokensOfTraining) {
-  const auto scored = [&](const std::string& json) { return texts(encoder_.encode_completion(parse_json_line(json))); };
+  const auto scored = [&](const std::string& json) {
+    return texts(encoder_.encode_row(RowRenderer(parse_json_line(json), encoder_.chat_format()).only_text()));
+  };
   EXPECT_THAT(scored(R"({"prompt": "why: ", "completion": "good"})"), ElementsAre("<s>why:", " good</s>"));
   EXPECT_THAT(scored(R"({"text": "why: good"})"), ElementsAre("<s>", "why: good</s>"));
   const std::string question = R"({"role": "user", "content": "Q"})";
@@ -103,10 +105,14 @@ TEST_F(Shapes, AssistantTurnsAreFoundWithTheirEnds) {
   EXPECT_EQ(assistant_turns(kTemplate), "[system]S</s>[user]Q</s>[assistant]|good</s>|[user]R</s>[assistant]|東京</s>");
 }
 
-TEST_F(Shapes, GenerationBlocksDecideWhereATemplateHasThem) {
-  EXPECT_EQ(assistant_turns("<s>{% for m in messages %}{% if m.role == 'assistant' %}: {% generation %}{{ m.content }}"
-                            "{% endgeneration %}{% else %}{{ m.content }}{% endif %};{% endfor %}"),
-            "S;Q;:| good|;R;: |東京|;");
+TEST_F(Shapes, GenerationBlocksDecideIfTheyHoldTheEndToken) {
+  const auto with_block = [&](const std::string& block) {
+    return assistant_turns(("<s>{% for m in messages %}{% if m.role == 'assistant' %}:" + block +
+                            "{% else %}{{ m.content }}{% endif %};{% endfor %}")
+                               .c_str());
+  };
+  EXPECT_EQ(with_block("{% generation %}{{ m.content }}</s>{% endgeneration %}"), "S;Q;:|good</s>|;R;:|東京</s>|;");
+  EXPECT_EQ(with_block("{% generation %}{{ m.content }}{% endgeneration %}</s>"), "S;Q;:|good</s>;|R;:|東京</s>;");
   EXPECT_THAT([&] { assistant_turns("{% set x %}{% generation %}A{% endgeneration %}{% endset %}{{ messages }}"); },
               RefusesWith("generation block"));
 }

@@ -35,8 +35,7 @@ void run_template(std::string_view input) {
   const Json given = input.empty() ? Json() : Json::parse(input, nullptr, /*allow_exceptions=*/false);
   const Json& variables = given.contains("messages") ? given : usual;
   std::vector<Range> generated;
-  const std::string text =
-      chat.render(variables["messages"], true, variables, chat.has_generation_blocks() ? &generated : nullptr);
+  const std::string text = chat.render(variables["messages"], true, variables, &generated);
   require(find_invalid_utf8(text) == std::string::npos, "the text is UTF-8");
   require(text.size() <= kBudget, "the budget bounds the text");
   for (const Range block : generated) {

@@ -135,10 +135,10 @@ cuda_environment() {
 
 test_environment() { python_tools test "python=3.12 pytest pytest-xdist" "pytest pytest-xdist"; }
 
-# TRL 1.10 is the harder baseline: on a CPU it trains faster than 1.20.
+# Hugging Face's libraries come from PyPI, which has their newest releases.
 peers_environment() {
-  local both="transformers datasets accelerate peft h5py pytest pytest-xdist"
-  python_tools peers "python=3.12 pip pytorch-cpu $both pip:trl==1.10.*" "torch $both trl==1.10.*"
+  local both="h5py pytest pytest-xdist" theirs=('trl==1.21.*' 'transformers==5.27.*' 'peft==0.22.*' datasets accelerate)
+  python_tools peers "python=3.12 pip pytorch-cpu $both ${theirs[*]/#/pip:}" "torch $both ${theirs[*]}"
 }
 
 packing_environment() { python_tools pack "python=3.12 pip patchelf" "patchelf"; }
@@ -153,7 +153,7 @@ install_wheels() {
 
 # What the comparison with TRL needs beyond PyTorch, transformers, PEFT, pandas and Arrow: a folder for PYTHONPATH.
 bundled_wheels() {
-  ensure_prefix "$deps/wheels" install_wheels 'trl==1.10.*' 'datasets==5.0.*' dill==0.4.1 multiprocess==0.70.19
+  ensure_prefix "$deps/wheels" install_wheels 'trl==1.21.*' 'datasets==5.0.*' dill==0.4.1 multiprocess==0.70.19
   echo "$deps/wheels"
 }
 

@@ -140,7 +140,6 @@ constexpr auto kLacking = std::to_array<Lacking>({
     {"power", "polynomial decay of a power other than 1", "1"},
     {"timescale", "a timescale of inverse_sqrt other than the warm-up"},
     {"packing", "the packing of several rows into one"},
-    {"chat_template_kwargs", "recipe-wide template variables"},
     {"tools max_tool_calling_iterations", "tool calls while sampling"},
     {"is_encoder_decoder", "encoder-decoder models"},
     {"reference_free", "DPO without a reference (the objective cpo is the nearest)"},

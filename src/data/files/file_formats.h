@@ -9,7 +9,6 @@
 
 namespace preftune {
 
-// In the order in which a folder's files are preferred, where it has the same split in several formats.
 enum class FileFormat : uint8_t { kJsonLines, kParquet, kArrow, kJson, kTable, kUnknown };
 
 // "train.jsonl.gz" gives "train.jsonl".

@@ -14,6 +14,7 @@
 #include "base/files.h"
 #include "data/files/dataset_card.h"
 #include "data/files/file_formats.h"
+#include "data/files/split_checks.h"
 
 namespace preftune {
 namespace {
@@ -31,17 +32,6 @@ bool is_description(const fs::path& name) {
 }
 
 bool is_data(const std::string& name) { return format_by_name(name) != FileFormat::kUnknown && !is_description(name); }
-
-// Files of other formats beside these are taken for copies.
-Names in_best_format(Names names) {
-  const auto rank = [](const std::string& name) {
-    return std::tuple(!is_plain_json_lines(name), format_by_name(name), without_compression_ending(name) != name);
-  };
-  if (names.empty()) return names;
-  const auto best = rank(std::ranges::min(names, {}, rank));
-  std::erase_if(names, [&](const std::string& name) { return rank(name) != best; });
-  return names;
-}
 
 // A shard's number begins with "-" and a digit. A file with no name of its own belongs to its folder's split.
 std::string split_of(const fs::path& file) {
@@ -83,7 +73,6 @@ Splits splits_by_name(const DataFolder& folder, const std::string& inside) {
       std::ranges::copy(saved_files(folder, parent), std::back_inserter(splits[split]));
     }
   }
-  for (auto& [split, names] : splits) names = in_best_format(std::move(names));
   return splits;
 }
 
@@ -117,8 +106,8 @@ Names files_by_word(const Splits& splits, const std::string& split, size_t insid
   for (const auto& [own, names] : splits) {
     for (const std::string& name : names) by_word[usual_split_of(name.substr(inside))].push_back(name);
   }
-  if (by_word.size() == 1 && by_word.contains("")) return split == "train" ? in_best_format(by_word[""]) : Names{};
-  Names names = in_best_format(by_word[split]);
+  if (by_word.size() == 1 && by_word.contains("")) return split == "train" ? by_word[""] : Names{};
+  Names names = by_word[split];
   std::set<std::string> kinds;
   for (const std::string& name : names) {
     const fs::path path = name.substr(inside);
@@ -155,7 +144,7 @@ bool in_one_folder(const Names& names) {
   return std::ranges::all_of(names, [&](const std::string& name) { return parent(name) == parent(names.front()); });
 }
 
-// In a local folder, JSON Lines files that bear a split's name are that split, whatever else lies there.
+// In a local folder, the JSON Lines files by the split whose name they bear.
 Splits own_json_lines(const DataFolder& folder, const DataSource& source) {
   Splits splits;
   if (folder.hub || !source.config.empty()) return splits;
@@ -188,6 +177,34 @@ void refuse_script(const DataFolder& folder) {
       folder.title, script);
 }
 
+// As in `datasets`, "train_extra.jsonl" belongs with "train.jsonl", unless either is a numbered shard.
+Names files_by_name(const DataFolder& folder, const DataSource& source, const std::string& split,
+                    const std::string& inside) {
+  const Splits splits = splits_by_name(folder, inside);
+  if (!splits.contains(split)) {
+    Names names = files_by_word(splits, split, inside.size());
+    if (names.empty()) refuse_split(folder, source, split, splits);
+    return names;
+  }
+  Names names = splits.at(split);
+  const std::string first = names.front();
+  for (const std::string& name : names) {
+    if (in_one_folder({first, name})) continue;
+    throw InputError("{}: both {} and {} hold a split \"{}\". Name the folder of one, or give it as dataset_config.",
+                     folder.title, first, name, split);
+  }
+  if (is_numbered_shard(first)) return names;
+  const bool is_in_own_folder = fs::path(first).parent_path().filename() == split;
+  for (const auto& [other, files] : splits) {
+    for (const std::string& name : files) {
+      const bool has_word = is_in_own_folder || usual_split_of(fs::path(name).filename()) == split;
+      if (other != split && has_word && in_one_folder({first, name}) && !is_numbered_shard(name)) names.push_back(name);
+    }
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
 }  // namespace
 
 Names data_files_matching(const DataFolder& folder, const Names& patterns) {
@@ -203,27 +220,19 @@ Names data_files_matching(const DataFolder& folder, const Names& patterns) {
 }
 
 Names files_of_split(const DataFolder& folder, const DataSource& source, const std::string& split) {
-  if (const Splits own = own_json_lines(folder, source); own.contains(split)) return own.at(split);
   const Subset subset = subset_of(folder, source.config);
-  if (!subset.patterns.empty()) {
+  Names names;
+  if (subset.patterns.empty()) {
+    refuse_script(folder);
+    names = files_by_name(folder, source, split, subset.folder);
+    check_are_no_copies(folder, names);
+  } else {
     if (!subset.patterns.contains(split)) refuse_split(folder, source, split, subset.patterns);
     Names patterns = subset.patterns.at(split);
     for (std::string& pattern : patterns) pattern.insert(0, subset.folder);
-    return data_files_matching(folder, patterns);
+    names = data_files_matching(folder, patterns);
   }
-  refuse_script(folder);
-  const Splits splits = splits_by_name(folder, subset.folder);
-  if (!splits.contains(split)) {
-    Names names = files_by_word(splits, split, subset.folder.size());
-    if (names.empty()) refuse_split(folder, source, split, splits);
-    return names;
-  }
-  const Names& names = splits.at(split);
-  for (const std::string& name : names) {
-    if (in_one_folder({names.front(), name})) continue;
-    throw InputError("{}: both {} and {} hold a split \"{}\". Name the folder of one, or give it as dataset_config.",
-                     folder.title, names.front(), name, split);
-  }
+  check_no_shard_is_missing(folder, names);
   return names;
 }
 

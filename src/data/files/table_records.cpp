@@ -6,6 +6,7 @@
 #include "base/ascii.h"
 #include "base/error.h"
 #include "base/words.h"
+#include "data/files/column_names.h"
 #include "data/files/json_text.h"
 #include "data/files/message_cell.h"
 #include "data/files/table_rows.h"
@@ -44,22 +45,12 @@ class TableReader : public RecordReader {
     const TableStart table = find_table(input_->window(), input_->line_end());
     dialect_ = table.dialect;
     input_->drop(table.header_offset);
-    const std::optional<TableRow> header = next_row();
-    if (!header) return;
-    header_ = header->cells;
-    std::set<std::string> seen;
-    for (const std::string& cell : header_) {
-      const std::string& name = names_.emplace_back(trimmed(cell));
-      if (name.empty() || seen.insert(name).second) continue;
-      throw InputError("{}, line {}: the header has two columns \"{}\". Rename one.", input_->path().string(), line_,
-                       name);
-    }
-    while (names_.back().empty()) names_.pop_back();
+    if (const std::optional<TableRow> header = next_row()) follow(*header);
   }
 
   std::optional<FileRecord> next() override {
     std::optional<TableRow> row = next_row();
-    while (row && repeats_header(*row)) row = next_row();
+    for (; row && is_header(*row); row = next_row()) follow(*row);
     if (!row) return std::nullopt;
     try {
       return FileRecord{line_, to_json(*row)};
@@ -94,10 +85,41 @@ class TableReader : public RecordReader {
     return std::nullopt;
   }
 
-  // As it does where files were joined.
-  bool repeats_header(TableRow& row) const {
+  // Where files were joined, a later header may order or spell the columns otherwise. It has all the present names, or
+  // nothing but those and the usual ones.
+  bool is_header(TableRow& row) const {
     if (row.cells.front().starts_with(kByteOrderMark)) row.cells.front().erase(0, kByteOrderMark.size());
-    return names_.size() > 1 && row.cells == header_;
+    size_t named = 0;
+    size_t known = 0;
+    size_t usual = 0;
+    std::set<std::string> seen;
+    for (const std::string& cell : row.cells) {
+      if (trimmed(cell).empty()) continue;
+      ++named;
+      if (cell.size() > longest_name_) continue;
+      const std::string name = lower_case(trimmed(cell));
+      if (!seen.insert(name).second) return false;
+      known += known_names_.count(name);
+      usual += known_names_.contains(name) || is_usual_column(name) ? 1 : 0;
+    }
+    return named > 1 && known > 0 && ((known > 1 && known == known_names_.size()) || usual == named);
+  }
+
+  void follow(const TableRow& header) {
+    names_.clear();
+    known_names_.clear();
+    std::set<std::string> seen;
+    for (const std::string& cell : header.cells) {
+      const std::string& name = names_.emplace_back(trimmed(cell));
+      if (name.empty()) continue;
+      if (!seen.insert(name).second) {
+        throw InputError("{}, line {}: the header has two columns \"{}\". Rename one.", input_->path().string(), line_,
+                         name);
+      }
+      known_names_.insert(lower_case(name));
+      longest_name_ = std::max(longest_name_, cell.size());
+    }
+    while (names_.back().empty()) names_.pop_back();
   }
 
   std::string to_json(TableRow& row) const {
@@ -133,9 +155,10 @@ class TableReader : public RecordReader {
   std::unique_ptr<TextInput> input_;
   bool converted_;
   TableDialect dialect_;
-  std::vector<std::string> header_;
-  std::vector<std::string> names_;  // Up to the last column that has one.
-  int64_t line_ = 0;                // Where the latest row starts.
+  std::vector<std::string> names_;     // Up to the last column that has one.
+  std::set<std::string> known_names_;  // In lower case.
+  size_t longest_name_ = 64;           // A longer cell is no name.
+  int64_t line_ = 0;                   // Where the latest row starts.
 };
 
 }  // namespace

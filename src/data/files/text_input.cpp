@@ -1,6 +1,8 @@
 #include "data/files/text_input.h"
 
 #include <algorithm>
+#include <cerrno>
+#include <tuple>
 
 #include "base/ascii.h"
 #include "base/error.h"
@@ -18,33 +20,31 @@ TextInput::TextInput(const std::filesystem::path& path) : bytes_(path) {
     throw InputError("{}: the file is UTF-32. Save it as UTF-8.", path.string());
   }
   if (text_.starts_with("\xFF\xFE") || text_.starts_with("\xFE\xFF")) {
-    encoding_ = text_[0] == '\xFF' ? Encoding::kUtf16Little : Encoding::kUtf16Big;
+    utf16_.reset(iconv_open("UTF-8", "UTF-16"));
+    if (reinterpret_cast<intptr_t>(utf16_.get()) == -1) {
+      std::ignore = utf16_.release();
+      throw InputError("{}: the file is UTF-16, which this system's iconv lacks. Save it as UTF-8.", path.string());
+    }
     undecoded_.swap(text_);
-    decode_utf16();
+    decode();
   }
   while (window().starts_with(kByteOrderMark)) drop(kByteOrderMark.size());
   if (text_.find('\n') == std::string::npos && text_.find('\r') != std::string::npos) line_end_ = '\r';
 }
 
-// Half of a pair of surrogates becomes a byte that UTF-8 forbids, so that its record is reported as bad.
-void TextInput::decode_utf16() {
-  const int high = encoding_ == Encoding::kUtf16Little ? 1 : 0;
-  const auto unit = [&](size_t at) -> char32_t {
-    return static_cast<uint8_t>(undecoded_[at + high]) << 8 | static_cast<uint8_t>(undecoded_[at + 1 - high]);
-  };
-  size_t at = 0;
-  for (; at + 2 <= undecoded_.size(); at += 2) {
-    char32_t character = unit(at);
-    if ((character & 0xFC00) == 0xD800) {
-      if (at + 4 > undecoded_.size()) break;
-      if ((unit(at + 2) & 0xFC00) == 0xDC00) {
-        at += 2;
-        character = 0x10000 + ((character - 0xD800) << 10) + (unit(at) - 0xDC00);
-      }
-    }
-    character >= 0xD800 && character < 0xE000 ? text_.push_back('\xFF') : append_character(text_, character);
-  }
-  undecoded_.erase(0, at);
+void TextInput::decode() {
+  const size_t old_size = text_.size();
+  size_t left = undecoded_.size();
+  size_t room = 2 * left;
+  text_.resize(old_size + room);
+  char* from = undecoded_.data();
+  char* to = text_.data() + old_size;
+  const bool is_damaged = iconv(utf16_.get(), &from, &left, &to, &room) == static_cast<size_t>(-1) && errno == EILSEQ;
+  text_.resize(text_.size() - room);
+  undecoded_.erase(0, undecoded_.size() - left);
+  if (!is_damaged) return;
+  drop(window().size());
+  refuse("the text is not valid UTF-16. Save the file again, as UTF-8");
 }
 
 void TextInput::check_record_size(size_t bytes) const {
@@ -58,10 +58,10 @@ bool TextInput::extend() {
   check_record_size(window().size());
   text_.erase(0, start_);
   start_ = 0;
-  if (encoding_ == Encoding::kUtf8) return bytes_.append_to(text_);
+  if (!utf16_) return bytes_.append_to(text_);
   const bool more = bytes_.append_to(undecoded_);
   if (!more && !undecoded_.empty()) refuse("the file ends inside a UTF-16 character. Copy it again");
-  decode_utf16();
+  decode();
   return more;
 }
 

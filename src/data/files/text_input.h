@@ -2,6 +2,9 @@
 // byte-order mark.
 #pragma once
 
+#include <iconv.h>
+
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -39,12 +42,10 @@ class TextInput {
   [[noreturn]] void refuse(std::string_view complaint) const;  // Names the file and the line.
 
  private:
-  enum class Encoding { kUtf8, kUtf16Little, kUtf16Big };
-
-  void decode_utf16();
+  void decode();
 
   ByteStream bytes_;
-  Encoding encoding_ = Encoding::kUtf8;
+  std::unique_ptr<void, int (*)(iconv_t)> utf16_{nullptr, iconv_close};
   std::string undecoded_;
   std::string text_;
   size_t start_ = 0;

@@ -5,6 +5,7 @@
 #include <array>
 
 #include "data/cells.h"
+#include "data/chat_format.h"
 #include "data/columns.h"
 #include "data/forms/messages.h"
 
@@ -48,8 +49,8 @@ std::string name_in_trl(const Json& record, std::string_view text_field) {
   return fmt::format("{} in TRL's {} form", kind, conversational ? "conversational" : "standard");
 }
 
-// Whether the record has a "system" column that its prompt, as TRL reads it, lacks.
-bool loses_system(const Json& record) {
+// Whether the record has a "system" column that its prompt lacks.
+bool lacks_system(const Json& record) {
   const Json& system = column(record, "system");
   if (!system.is_string() || is_blank(system)) return false;
   for (const std::string_view name : {"prompt", "chosen", "messages", "text"}) {
@@ -77,10 +78,28 @@ void make_conversations(Json& record, const FormTarget& target) {
   }
 }
 
+// With a system message a prompt is a turn of the user's. Plain text that has no prompt opens with the message.
+void add_system(Json& record, const FormTarget& target) {
+  const auto is_conversation = [&](std::string_view name) { return column(record, name).is_array(); };
+  if (target.has_template &&
+      (has_column(record, "prompt") || is_conversation("chosen") || is_conversation("messages"))) {
+    return make_conversations(record, target);
+  }
+  const std::string opening = column(record, "system").get<std::string>() + "\n\n";
+  const bool has_prompt = has_column(record, "prompt");
+  for (const std::string_view name : {"prompt", "chosen", "rejected", "text"}) {
+    Json* const text = find_column(record, name);
+    if (text != nullptr && text->is_string() && has_prompt == (name == "prompt")) {
+      text->get_ref<std::string&>().insert(0, opening);
+    }
+  }
+}
+
 }  // namespace
 
 FormTarget target_for(const RowEncoder& encoder) {
-  return {.has_template = encoder.chat_template() != nullptr, .takes_system = encoder.takes_system()};
+  const ChatFormat* format = encoder.chat_format();
+  return {.has_template = format != nullptr, .takes_system = format == nullptr || format->takes_system()};
 }
 
 Adapted adapt(Json record, const ColumnMapping& mapping, FormTarget target) {
@@ -90,15 +109,20 @@ Adapted adapt(Json record, const ColumnMapping& mapping, FormTarget target) {
       mapping.as_messages || (mapping.columns.contains("system") && !mapping.formats.contains("prompt"));
 
   // A whole text is all that SFT takes from a record, whatever else that holds.
-  const bool is_whole_text =
-      target.shape == RowShape::kCompletion && !whole_text_column(record, target.text_field).empty();
+  // A tree's root has a "text" too, which is only the first question.
+  const bool is_whole_text = target.shape == RowShape::kCompletion &&
+                             !whole_text_column(record, target.text_field).empty() &&
+                             (!target.text_field.empty() || !column(record, "replies").is_array());
   std::optional<Adapted> adapted;
   for (size_t i = 0; i < kAdapters.size() && !adapted && !is_whole_text; ++i) adapted = kAdapters[i](record, target);
   if (!adapted) adapted = one_record(name_in_trl(record, target.text_field), record);
 
   for (Json& each : adapted->records) {
-    if (target.as_messages) make_conversations(each, target);
-    if (loses_system(each)) adapted->remarks.insert(Remark::kUnusedSystem);
+    if (target.as_messages) {
+      make_conversations(each, target);
+    } else if (lacks_system(each)) {
+      add_system(each, target);
+    }
   }
   if (sharegpt) adapted->form = "ShareGPT conversations";
   if (!mapping.columns.empty() || !mapping.formats.empty()) adapted->form = "mapped columns, as " + adapted->form;

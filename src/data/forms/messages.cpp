@@ -23,9 +23,16 @@ constexpr auto kRoles = std::to_array<std::pair<std::string_view, std::string_vi
     {"bing", "assistant"},
     {"bard", "assistant"},
     {"bot", "assistant"},
+    {"chatbot", "assistant"},
+    {"ai", "assistant"},
     {"model", "assistant"},
     {"function_call", "assistant"},
     {"system", "system"},
+    {"developer", "developer"},
+    {"tool", "tool"},
+    {"function", "tool"},
+    {"function_response", "tool"},
+    {"tool_response", "tool"},
     {"observation", "tool"},
 });
 
@@ -46,7 +53,7 @@ class Respeller {
   bool is_surely_conversation(const Json& value) const {
     const auto has_known_role = [&](const Json& item) {
       const auto& given = role_of(item).get_ref<const std::string&>();
-      return given == "tool" || mapping_.roles.contains(given) ||
+      return mapping_.roles.contains(given) ||
              std::ranges::any_of(kRoles, [&](auto role) { return same_word(role.first, given); });
     };
     return value.is_array() && is_conversation(value) && std::all_of(value.begin(), value.end(), has_known_role);
@@ -73,20 +80,19 @@ class Respeller {
     return field(item, {mapping_.content_field, "content", "value", "text"});
   }
 
-  // A message that is spelt as templates expect keeps its role, whatever that is.
   void respell_message(Json& item) {
     if (!role_of(item).is_string()) return;
     const bool usual =
         item.contains("role") && &item["role"] == &role_of(item) &&
         (content_of(item).is_null() || (item.contains("content") && &item["content"] == &content_of(item)));
-    if (usual && mapping_.roles.empty()) return;
-    saw_sharegpt_ |= has_column(item, "from");
     const auto given = role_of(item).get<std::string>();
+    if (usual && mapping_.roles.empty() && (given == "user" || given == "assistant" || given == "system")) return;
+    saw_sharegpt_ |= has_column(item, "from");
     Json content = content_of(item);
     const auto* const known = std::ranges::find_if(kRoles, [&](auto role) { return same_word(role.first, given); });
     const auto mapped = mapping_.roles.find(given);
     item["role"] = mapped != mapping_.roles.end() ? mapped->second : known != kRoles.end() ? known->second : given;
-    if (given == "function_call") {
+    if (same_word(given, "function_call")) {
       item["tool_calls"] = tool_calls_in(content);
       content = "";
     }

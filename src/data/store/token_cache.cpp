@@ -67,13 +67,13 @@ std::string digest_of(const fs::path& file, const fs::path& cache) {
 
 // The bindings name every field, so a new one cannot be left out of the key unawares.
 std::string describe(const DatasetSettings& settings, Part part) {
-  [[maybe_unused]] const auto& [limits, skip_bad_rows, shape, training, held_out, eval_fraction, seed, max_replies,
-                                text_field, completion_only_loss, assistant_only_loss, objectives, cache_folder] =
-      settings;
-  const auto& [row, prompt, keep_start, answer] = limits;
+  [[maybe_unused]] const auto& [limits, positions, skip_bad_rows, shape, training, held_out, eval_fraction, seed,
+                                max_replies, text_field, completion_only_loss, assistant_only_loss, objectives,
+                                cache_folder] = settings;
+  const auto& [row, prompt, truncation, answer] = limits;
   std::string text =
-      fmt::format("{} {} {} {} {} {} {} {} {}\n", row, prompt, keep_start, answer, static_cast<int>(shape), max_replies,
-                  completion_only_loss, assistant_only_loss, text_field);
+      fmt::format("{} {} {} {} {} {} {} {} {} {}\n", row, prompt, static_cast<int>(truncation), answer, positions,
+                  static_cast<int>(shape), max_replies, completion_only_loss, assistant_only_loss, text_field);
   for (const DataSource& source : settings.sources(part)) text += preftune::describe(source.mapping);
   return text;
 }

@@ -38,13 +38,13 @@ bool scores_before_updates(const OnlineSettings& settings, const Objective& obje
 
 OnlineSteps::OnlineSteps(const Runtime& runtime, const TrainSettings& settings, const ModelSource& source,
                          Learner& learner, OnlineObjective& objective, const std::optional<ModelSource>& reward_model,
-                         const Row& example)
+                         const Row& example, int64_t longest_prompt)
     : place_(runtime.place()),
       settings_(settings),
       online_(settings.job.online.value()),
       learner_(learner),
       objective_(objective),
-      rollouts_(runtime, settings.job, source, learner.model, reward_model, example),
+      rollouts_(runtime, settings.job, source, learner.model, reward_model, example, longest_prompt),
       watch_(settings.job),
       flops_(learner.model) {
   if (objective.needs_reference())

@@ -12,7 +12,8 @@ class OnlineSteps final : public Steps {
  public:
   // Collective. `learner` was made with JobSettings::counting_rows(). The last two are for Rollouts.
   OnlineSteps(const Runtime& runtime, const TrainSettings& settings, const ModelSource& source, Learner& learner,
-              OnlineObjective& objective, const std::optional<ModelSource>& reward_model, const Row& example);
+              OnlineObjective& objective, const std::optional<ModelSource>& reward_model, const Row& example,
+              int64_t longest_prompt);
 
   Outcome<StepTotals> take(const Batch& rows, int64_t step, double rate) override;
   Outcome<Metrics> evaluate(Dataset& rows, int64_t step) override;

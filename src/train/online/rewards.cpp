@@ -20,23 +20,26 @@ std::optional<ModelSource> open_reward_model(const World& world, const JobSettin
   return source;
 }
 
-RewardModelSettings reward_model_settings(const JobSettings& settings, const ModelConfig& reward_model) {
+RewardModelSettings reward_model_settings(const JobSettings& settings, const ModelConfig& reward_model,
+                                          int64_t longest_prompt) {
+  const int64_t limit = settings.data.limits.prompt;
+  const int64_t prompt = limit < kNoLimit ? limit : std::max(kUsualPromptLength, longest_prompt);
   // Another tokenizer may need more tokens for the same text.
-  const int64_t ample = 2 * (settings.data.limits.prompt + settings.online->generation.max_new_tokens);
+  const int64_t ample = 2 * (prompt + settings.online->generation.max_new_tokens);
   const int64_t longest =
       settings.online->rewards.model_max_length.value_or(std::min(ample, reward_model.longest_text.value_or(ample)));
   return {{.row = longest, .prompt = longest / 2}, settings.eval_rows_per_micro_batch};
 }
 
 Rewards::Rewards(const Runtime& runtime, const JobSettings& settings, const std::optional<ModelSource>& model,
-                 const std::string& example)
+                 const std::string& example, int64_t longest_prompt)
     : world_(runtime.world()), settings_(settings.online->rewards) {
   if (!settings_.program.command.empty()) {
     log_info("reward     {:g} x `{}`", settings_.program_weight, without_secrets(settings_.program.command));
     world_.on_first_rank([&] { program_.emplace(settings_.program); });
   }
   if (!model) return;
-  const RewardModelSettings scoring = reward_model_settings(settings, model->config);
+  const RewardModelSettings scoring = reward_model_settings(settings, model->config, longest_prompt);
   log_info("reward     {:g} x {}, which reads up to {} tokens of a text", settings_.model_weight, model->name,
            format_count(scoring.limits.row));
   model_.emplace(runtime.place(), Blueprint(*model), scoring);

@@ -16,14 +16,15 @@ namespace preftune {
 std::optional<ModelSource> open_reward_model(const World& world, const JobSettings& settings,
                                              ModelParts parts = ModelParts::kAll);
 
-RewardModelSettings reward_model_settings(const JobSettings& settings, const ModelConfig& reward_model);
+RewardModelSettings reward_model_settings(const JobSettings& settings, const ModelConfig& reward_model,
+                                          int64_t longest_prompt);
 
 class Rewards {
  public:
   // Collective, as is of(). Loads the model and starts the program. `model` must outlive this. The model is tried on
   // `example`, a line from reward_sample().
   Rewards(const Runtime& runtime, const JobSettings& settings, const std::optional<ModelSource>& model,
-          const std::string& example);
+          const std::string& example, int64_t longest_prompt);
 
   // Of lines from reward_sample(). If the program or the model fails, every rank throws a RewardError.
   std::vector<double> of(std::span<const std::string> samples);

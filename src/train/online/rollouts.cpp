@@ -26,7 +26,7 @@ Metrics decode_costs(const Communicator& data, const GenerationCounts& mine) {
 }  // namespace
 
 Rollouts::Rollouts(const Runtime& runtime, const JobSettings& settings, const ModelSource& source, LoadedModel& model,
-                   const std::optional<ModelSource>& reward_model, const Row& example)
+                   const std::optional<ModelSource>& reward_model, const Row& example, int64_t longest_prompt)
     : world_(runtime.world()),
       place_(runtime.place()),
       tokenizer_(source.encoder->tokenizer()),
@@ -34,7 +34,7 @@ Rollouts::Rollouts(const Runtime& runtime, const JobSettings& settings, const Mo
       generation_(settings.online->generation),
       group_(settings.online->group),
       random_(settings.model.seed),
-      rewards_(runtime, settings, reward_model, reward_sample(example.columns, "An answer.")) {
+      rewards_(runtime, settings, reward_model, reward_sample(example.columns, "An answer."), longest_prompt) {
   runtime.world().together(
       [&] { generation_.fit_to_model(end_tokens(source.files, tokenizer_), source.config.vocabulary); });
 }

@@ -20,7 +20,7 @@ class Rollouts {
  public:
   // `reward_model` is from open_reward_model(), and is tried on the prompt `example`.
   Rollouts(const Runtime& runtime, const JobSettings& settings, const ModelSource& source, LoadedModel& model,
-           const std::optional<ModelSource>& reward_model, const Row& example);
+           const std::optional<ModelSource>& reward_model, const Row& example, int64_t longest_prompt);
 
   // The draws depend on the seed, the step, and a prompt's place in the batch.
   Rollout of_step(const Batch& prompts, int64_t step);

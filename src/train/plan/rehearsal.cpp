@@ -11,6 +11,11 @@
 namespace preftune {
 namespace {
 
+RewardModelSettings scoring_of(const PlannedJob& job) {
+  return reward_model_settings(job.settings.job, job.reward_model.value().config,
+                               job.workload.longest_text - job.workload.new_tokens);
+}
+
 // More than any device has, so that everything lies in one slab, as it will.
 constexpr int64_t kEndlessBytes = int64_t{1} << 52;
 // Other rows than the worst leave other gaps between tensors. A sixteenth of the working memory allows for them. A
@@ -118,7 +123,7 @@ Rehearsal::Rehearsal(const PlannedJob& job, const Machine& machine, const Layout
   if (learner_ && job.settings.run.may_save_in_background()) at_rest_.snapshot = Snapshot::bytes_of(*learner_, mesh_);
   if (job.reward_model) {
     const int64_t before = resting_bytes();
-    reward_model_.emplace(place_, *job.reward_model, reward_model_settings(job.settings.job, job.reward_model->config));
+    reward_model_.emplace(place_, *job.reward_model, scoring_of(job));
     at_rest_.state.weights += resting_bytes() - before;
   }
   for (const TensorInfo& tensor : parameters.global_tensors()) {
@@ -213,7 +218,7 @@ Rehearsal::Cost Rehearsal::take_round() {
   const Workload& workload = job_.workload;
   Cost cost = sample();
   if (reward_model_) {
-    const int64_t longest = reward_model_settings(job_.settings.job, job_.reward_model->config).limits.row;
+    const int64_t longest = scoring_of(job_).limits.row;
     const int64_t tokens = layout_.most_tokens(job_.settings.job.eval_rows_per_micro_batch, longest);
     const double of_rank = static_cast<double>(ceil_div(workload.batch_rows, layout_.data)) * workload.mean_row;
     cost = cost + cost_of([&] { reward_model_->rehearse(); }) * (of_rank / static_cast<double>(tokens));

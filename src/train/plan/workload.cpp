@@ -17,7 +17,8 @@ int64_t answers_in_row(const JobSettings& settings) {
 
 Workload Workload::at_most(const JobSettings& settings, int64_t batch_rows) {
   if (settings.online) {
-    const int64_t prompt = settings.data.limits.prompt;
+    const int64_t limit = settings.data.limits.prompt;
+    const int64_t prompt = limit < kNoLimit ? limit : kUsualPromptLength;
     return {batch_rows / settings.online->group, 0, prompt, 0, static_cast<double>(prompt)};
   }
   const int64_t answers = answers_in_row(settings);

@@ -22,7 +22,7 @@ constexpr size_t kMostBadRowsShown = 10;
 // What a template can learn of the clock. Most that look at it ask only for the date.
 std::string times_shown_by(const ChatTemplate* chat_template) {
   if (chat_template == nullptr) return "";
-  const std::string& source = chat_template->source();
+  const std::string source = chat_template->all_sources();
   if (source.find("strftime_now") == std::string::npos) return "";
   const std::time_t time = template_time();
   constexpr std::string_view kDateDirectives = "aAbBCdDeFhjmuwyY";
@@ -96,14 +96,16 @@ StoredRows load_dataset(const World& world, const ModelSource& model, const Data
   const bool lists_all = bad_rows == BadRows::kListAll;
   DatasetSettings lenient = settings;
   lenient.skip_bad_rows |= lists_all;
+  lenient.positions = model.positions().value_or(kNoLimit);
   const World::Phase phase(world, "reading the rows");
+  const bool prompts = settings.shape == RowShape::kPrompt;
+  const std::string_view key = prompts ? "max_prompt_length" : "max_length";
   std::optional<KeyedFiles> files;
   StoredRows rows;
   world.on_first_rank([&] {
-    const bool prompts = settings.shape == RowShape::kPrompt;
-    model.check_length(prompts ? settings.limits.prompt : settings.limits.row,
-                       prompts ? "max_prompt_length" : "max_length");
-    files.emplace(settings, part, model.encoder_identity + times_shown_by(model.encoder->chat_template()));
+    const int64_t limit = prompts ? settings.limits.prompt : settings.limits.row;
+    if (limit < kNoLimit) model.check_length(limit, key);
+    files.emplace(lenient, part, model.encoder_identity + times_shown_by(model.encoder->chat_template()));
     rows.origin = files->records().origin();
     rows.key = files->key();
   });
@@ -123,6 +125,7 @@ StoredRows load_dataset(const World& world, const ModelSource& model, const Data
     if (lists_all && rows.size() == 0 && rows.skipped.size() > 1) list_bad_rows(rows, false, rows.skipped.size());
     if (!lenient.skip_bad_rows && !rows.skipped.empty()) refuse_bad_row(rows.skipped.front());
     if (rows.size() == 0) refuse_as_empty(rows, settings.shape);
+    model.check_length(rows.summary().longest_text, key);
   });
   announce(rows, settings, part == Part::kTraining ? "data" : "held out", was_cached);
   list_bad_rows(rows, settings.skip_bad_rows, lists_all ? rows.skipped.size() : kMostBadRowsShown);
@@ -130,6 +133,11 @@ StoredRows load_dataset(const World& world, const ModelSource& model, const Data
 }
 
 void add_mismatched_rows(const World& world, StoredRows& rows, const DatasetSettings& settings, int64_t chunk) {
+  world.together([&] {
+    if (rows.size() > 1) return;
+    throw InputError("{}: has one row, but KTO's KL term gives each prompt another row's answer. Add rows.",
+                     rows.origin);
+  });
   StoredRows& mismatched = *(rows.mismatched = std::make_unique<StoredRows>());
   mismatched.place = [place = rows.place](int64_t line) { return place(line) + ", with another row's answer"; };
   mismatched.key = sha256(fmt::format("{} mismatched in chunks of {}", rows.key, chunk));
