@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "app/commands.h"
 #include "app/read_settings.h"
 #include "base/log.h"
@@ -112,6 +114,10 @@ void run_eval(const World& world, const Options& options) {
     metrics = BatchRunner(runtime.place(), settings, model).evaluate(*objective, batch_of(dataset.rows));
   }
   if (world.is_first()) print_result(metrics_json(metrics));
+  world.together([&] {
+    if (!metrics.contains("eval_loss") || std::isfinite(metrics.at("eval_loss"))) return;
+    throw Error("the loss of {} is not finite. Its training has diverged, or it needs a wider precision.", source.name);
+  });
 }
 
 }  // namespace preftune

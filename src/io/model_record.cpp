@@ -74,6 +74,10 @@ bool ModelRecord::has_weights_in(const fs::path& folder) const {
   });
 }
 
+bool ModelRecord::is_whole_in(const fs::path& folder) const {
+  return std::ranges::all_of(files, [&](const auto& file) { return is_as_written(*this, folder, file.first); });
+}
+
 std::string file_checksum(const fs::path& file) {
   constexpr int64_t kBlocks = 1024;
   constexpr int64_t kBlockBytes = 16 << 10;

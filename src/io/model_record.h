@@ -31,6 +31,8 @@ struct ModelRecord {
 
   // Whether the folder holds all the weights that were written.
   bool has_weights_in(const std::filesystem::path& folder) const;
+  // And every other file too.
+  bool is_whole_in(const std::filesystem::path& folder) const;
 };
 
 // Of a small file's bytes, or of a thousand blocks that are spread over a large one.

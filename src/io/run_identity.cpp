@@ -22,7 +22,7 @@ constexpr auto kHashedEntries = std::to_array<std::pair<std::string_view, std::s
     {"dataset", "other rows (dataset_name, the tokenizer, the chat template or a length limit differs)"},
     {"dataset.mismatched", "other mismatched rows for KTO (the rows, max_length or global_batch_size differs)"},
     {"eval_dataset", "other held-out rows (eval_dataset_name, dataset_test_split or eval_fraction)"},
-    {"tokenizer", "another tokenizer, or other end tokens"},
+    {"tokenizer", "another tokenizer or chat template, or other end tokens"},
     {"base_model", "another base_model (model_name_or_path has other weights)"},
     {"base_model.adapter", "another starting adapter (lora_model_dir, or the adapter that model_name_or_path names)"},
     {"reference_model", "another reference_model (ref_model_name_or_path has other weights)"},

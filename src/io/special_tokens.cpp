@@ -150,15 +150,24 @@ int32_t add_special_tokens(ModelFiles& files, const Tokenizer& tokenizer, const 
   return size;
 }
 
-void pin_tokenizer_pipeline(ModelFiles& files) {
-  Json config = json_of(files, kTokenizerConfigFile);
-  config["tokenizer_class"] = "PreTrainedTokenizerFast";
-  // That class would otherwise add token_type_ids, which decoders do not take.
-  config["model_input_names"] = {"input_ids", "attention_mask"};
-  // It would also rebuild the post-processor from these.
-  config.erase("add_bos_token");
-  config.erase("add_eos_token");
-  store_json(files, kTokenizerConfigFile, config);
+void pin_tokenizer_pipeline(ModelFiles& files, const Tokenizer& tokenizer) {
+  const Json given = json_of(files, kTokenizerConfigFile);
+  Json config = given;
+  if (config.value("tokenizer_class", Json()) != "TokenizersBackend") {
+    config["tokenizer_class"] = "PreTrainedTokenizerFast";
+    // That class would otherwise add token_type_ids, which decoders do not take.
+    config["model_input_names"] = {"input_ids", "attention_mask"};
+    // Another class may have known the end token without being told.
+    const Ids ends = end_tokens(files, tokenizer);
+    if (!tokenizer.eos_id() && !ends.empty() && tokenizer.is_special(ends.front())) {
+      config.emplace("eos_token", tokenizer.decode({ends.data(), 1}, false));
+    }
+  }
+  // transformers would rebuild the pipeline from these.
+  for (const char* key : {"add_bos_token", "add_eos_token", "add_prefix_space", "split_special_tokens", "auto_map"}) {
+    config.erase(key);
+  }
+  if (config != given) store_json(files, kTokenizerConfigFile, config);
 }
 
 std::optional<int32_t> settle_padding(ModelFiles& files, const Tokenizer& tokenizer, const ChatTemplate* chat_template,

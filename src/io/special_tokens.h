@@ -32,6 +32,6 @@ std::optional<int32_t> settle_padding(ModelFiles& files, const Tokenizer& tokeni
 
 // Makes transformers' AutoTokenizer follow tokenizer.json as we do. For a named class it builds a pipeline of its own,
 // and a reward model would then score other tokens than it was trained on.
-void pin_tokenizer_pipeline(ModelFiles& files);
+void pin_tokenizer_pipeline(ModelFiles& files, const Tokenizer& tokenizer);
 
 }  // namespace preftune

@@ -1,5 +1,7 @@
 #include "train/best_model.h"
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 #include <utility>
@@ -23,10 +25,7 @@ BestModel::BestModel(BestModelSettings settings, const StoredRows* held_out, con
                 checkpoint_.string(), then);
     return;
   }
-  // A run's folder may have been moved or copied.
-  const std::filesystem::path beside =
-      std::filesystem::canonical(resumed->folder()).parent_path() / checkpoint_.filename();
-  if (std::filesystem::exists(beside)) checkpoint_ = beside;
+  resumed_beside_ = std::filesystem::canonical(resumed->folder()).parent_path();
   step_ = std::stoll(optional_note(*resumed, "best_step"));
   value_ = std::stod(optional_note(*resumed, "best_value"));
   without_gain_ = std::stoll(optional_note(*resumed, "evaluations_without_gain"));
@@ -51,6 +50,24 @@ void BestModel::observe(int64_t step, const Metrics& metrics, const std::filesys
   step_ = step;
   checkpoint_ = std::filesystem::absolute(checkpoint);
   value_ = value;
+}
+
+std::filesystem::path BestModel::find_checkpoint(const std::filesystem::path& output_dir) const {
+  const Notes own = notes();
+  const auto is_best = [&](const std::filesystem::path& folder) {
+    if (!folder.filename().string().ends_with(checkpoint_.filename().string())) return false;
+    Notes recorded = notes_in(folder).value_or(Notes{});
+    return std::ranges::all_of(std::array{"best_criterion", "best_step", "best_value"},
+                               [&](const char* name) { return recorded[name] == own.at(name); });
+  };
+  for (const std::filesystem::path& folder : {output_dir, resumed_beside_, checkpoint_.parent_path()}) {
+    std::error_code absent;
+    for (const std::filesystem::directory_entry& entry : std::filesystem::directory_iterator(folder, absent)) {
+      if (!entry.path().filename().string().starts_with('.') && is_best(entry.path())) return entry.path();
+    }
+  }
+  throw InputError("the best model so far was in {}, which {}. Restore it, or unset load_best_model_at_end.",
+                   checkpoint_.string(), std::filesystem::exists(checkpoint_) ? "now holds another" : "is gone");
 }
 
 std::string BestModel::describe() const {

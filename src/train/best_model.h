@@ -21,7 +21,9 @@ class BestModel {
   void observe(int64_t step, const Metrics& metrics, const std::filesystem::path& checkpoint);
 
   std::optional<int64_t> step() const { return step_; }
-  const std::filesystem::path& checkpoint() const { return checkpoint_; }
+  // The checkpoint that recorded this very best, though it was moved or set aside since. Throws InputError if none
+  // does.
+  std::filesystem::path find_checkpoint(const std::filesystem::path& output_dir) const;
   bool out_of_patience() const { return settings_.patience && without_gain_ >= *settings_.patience; }
   std::string describe() const;  // "eval_loss 0.4321, at step 200"
 
@@ -32,6 +34,7 @@ class BestModel {
   std::string criterion_;
   std::optional<int64_t> step_;
   std::filesystem::path checkpoint_;
+  std::filesystem::path resumed_beside_;
   double value_ = 0;
   int64_t without_gain_ = 0;
 };

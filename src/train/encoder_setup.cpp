@@ -61,6 +61,8 @@ class EncoderSetup {
       end_with_turn(source_.files, *chat_template, tokenizer_);
     }
 
+    pin_tokenizer_pipeline(source_.files, tokenizer_);
+
     const int64_t known = source_.config.vocabulary;
     const int64_t vocabulary = can_grow(source_) ? std::max<int64_t>(known, tokenizer_.size()) : known;
     const Tokens ends = end_tokens(source_.files, tokenizer_);

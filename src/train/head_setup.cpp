@@ -86,7 +86,6 @@ void set_up_padding(ModelSource& source) {
   const int64_t limit = can_grow ? std::max<int64_t>(config.vocabulary, tokenizer.size() + 1) : config.vocabulary;
   const std::optional<int32_t> padding =
       settle_padding(source.files, tokenizer, source.encoder->chat_template(), limit);
-  pin_tokenizer_pipeline(source.files);
   if (padding && *padding >= config.vocabulary) source.resize_vocabulary(std::max(*padding + 1, tokenizer.size()));
   // The token that was the padding may be the one at which rewards are read, and then its embedding must learn.
   if (config.padding_token != padding) config.padding_token.reset();

@@ -22,7 +22,7 @@ std::string shape_of(const AdapterConfig& adapter) {
                      sorted(adapter.target_modules), sorted(adapter.modules_to_save));
 }
 
-// For a model that reads or writes text which is not among the stored rows.
+// The rows need not show all of it, but the written model has it, and so has any text that is sampled or scored.
 std::string tokenizer_fingerprint(const ModelSource& source) {
   const ChatTemplate* chat_template = source.encoder->chat_template();
   return sha256(fmt::format("{}\n{}\n{}", end_tokens(source.files, source.encoder->tokenizer()),
@@ -109,7 +109,7 @@ RunIdentity identify(const World& world, const OpenedJob& job) {
   add_model(world, identity, kReferenceModel, pointer_to(job.reference));
   add_model(world, identity, kRewardModel, pointer_to(job.reward_model));
   world.together([&] {
-    if (settings.job.online) entries["tokenizer"] = tokenizer_fingerprint(job.model);
+    entries["tokenizer"] = tokenizer_fingerprint(job.model);
     if (job.reward_model) entries["reward_model.tokenizer"] = tokenizer_fingerprint(*job.reward_model);
   });
   return identity;

@@ -11,6 +11,7 @@
 #include "io/damage.h"
 #include "io/model_weights.h"
 #include "train/replaced_run.h"
+#include "train/run_record.h"
 
 namespace preftune {
 namespace {
@@ -161,7 +162,7 @@ void OutputFolder::find_newest_whole_checkpoint() {
 // The text of its record, or nothing.
 std::string OutputFolder::find_finished_run() const {
   const std::optional<ModelRecord> record = ModelRecord::in(folder_);
-  if (!record || !record->ends_run || !record->has_weights_in(folder_)) return "";
+  if (!record || !record->ends_run || !record->is_whole_in(folder_)) return "";
   if (!continues_own_run_) return is_auto() && !settings_.run.overwrite_output_dir ? record->text() : "";
   // A later checkpoint is of a run that has been lengthened since. An earlier one that is named asks to go back.
   const int64_t step = resumed_->state().step;
@@ -283,7 +284,11 @@ void OutputFolder::prepare_to_publish() const {
 void OutputFolder::prune(std::optional<int64_t> kept_step, const OnProgress& on_progress) const {
   check_is_held();
   std::vector<fs::path> older = list_our_checkpoints(folder_);
-  if (!older.empty()) older.erase(older.begin());
+  if (older.empty()) return;
+  const Notes newest = notes_in(older.front()).value_or(Notes{});
+  older.erase(older.begin());
+  std::erase_if(older,
+                [&](const fs::path& folder) { return !are_of_one_run(notes_in(folder).value_or(Notes{}), newest); });
   int64_t room = settings_.run.save_total_limit.value() - 1;
   if (kept_step) room -= static_cast<int64_t>(std::erase(older, checkpoint(*kept_step)));
   for (const fs::path& folder : older) {
@@ -305,7 +310,7 @@ void OutputFolder::abandon() const {
   check_is_held();
   restore_replaced_run(folder_);
   if (holds_replaced_run(folder_))
-    log_info("the run that this one was to replace is still in {}/{}N", folder_.string(), kReplacedRunPrefix);
+    log_info("the run that this one was to replace is still in {}/{}*", folder_.string(), kReplacedRunPrefix);
 }
 
 void OutputFolder::tidy() const {

@@ -1,6 +1,11 @@
 #include "train/run_record.h"
 
+#include <algorithm>
+#include <array>
+
 #include "base/error.h"
+#include "base/files.h"
+#include "io/manifest.h"
 #include "io/merge_lora.h"
 #include "io/run_identity.h"
 
@@ -28,13 +33,17 @@ Notes RunPosition::notes() const {
   Notes notes{
       {"updates", std::to_string(updates)}, {"tokens", std::to_string(tokens)}, {"unlogged", unlogged.serialize()}};
   if (unevaluated) notes["unevaluated"] = "true";
+  if (failed_evaluation) notes["failed_evaluation"] = "true";
   return notes;
 }
 
 RunPosition RunPosition::of(const Checkpoint& checkpoint) {
-  return {checkpoint.state().step, std::stoll(required_note(checkpoint, "updates")),
-          std::stoll(required_note(checkpoint, "tokens")), StepTotals::parse(required_note(checkpoint, "unlogged")),
-          !optional_note(checkpoint, "unevaluated").empty()};
+  return {checkpoint.state().step,
+          std::stoll(required_note(checkpoint, "updates")),
+          std::stoll(required_note(checkpoint, "tokens")),
+          StepTotals::parse(required_note(checkpoint, "unlogged")),
+          !optional_note(checkpoint, "unevaluated").empty(),
+          !optional_note(checkpoint, "failed_evaluation").empty()};
 }
 
 Notes base_notes(const ModelSource& source, const Parameters& parameters) {
@@ -48,6 +57,20 @@ Notes base_notes(const ModelSource& source, const Parameters& parameters) {
     list += (list.empty() ? "" : " ") + tensor.name;
   }
   return notes;
+}
+
+std::optional<Notes> notes_in(const std::filesystem::path& checkpoint) {
+  try {
+    return parse_manifest(read_file(checkpoint / kManifestFile), checkpoint / kManifestFile).notes;
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+bool are_of_one_run(const Notes& one, const Notes& other) {
+  return std::ranges::all_of(std::array{kRunNote, kStartedNote}, [&](const char* name) {
+    return !one.contains(name) || !other.contains(name) || one.at(name) == other.at(name);
+  });
 }
 
 Notes layout_notes(const Machine& machine, const Layout& layout) {

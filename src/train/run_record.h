@@ -21,7 +21,8 @@ struct RunPosition {
   int64_t updates = 0;  // Steps, less those that were skipped.
   int64_t tokens = 0;
   StepTotals unlogged;
-  bool unevaluated = false;  // The step's evaluation is due, but the job stopped or its reward program failed.
+  bool unevaluated = false;        // The step's evaluation is due, but the job stopped or its reward program failed.
+  bool failed_evaluation = false;  // The held-out loss of these very weights is not finite.
 
   Notes notes() const;
   static RunPosition of(const Checkpoint& checkpoint);
@@ -31,6 +32,13 @@ struct RunPosition {
 std::string optional_note(const Checkpoint& checkpoint, const std::string& name);
 // Throws InputError instead.
 const std::string& required_note(const Checkpoint& checkpoint, const std::string& name);
+
+// From its manifest alone. Nothing if that cannot be read.
+std::optional<Notes> notes_in(const std::filesystem::path& checkpoint);
+
+// Tells a run from others that started in the same second. The first release's checkpoints lack it.
+inline constexpr const char* kRunNote = "run";
+bool are_of_one_run(const Notes& one, const Notes& other);
 
 // What merging needs to know of a LoRA run's base.
 Notes base_notes(const ModelSource& source, const Parameters& parameters);

@@ -1,6 +1,7 @@
 #include "train/trainer.h"
 
 #include <algorithm>
+#include <cmath>
 #include <sstream>
 #include <utility>
 
@@ -128,7 +129,7 @@ void Trainer::train() {
 void Trainer::keep_state() {
   if (!checkpointer_->has_saved(position_.step)) save();
   const Timers::Phase phase = runtime_.device().phase("saving");
-  checkpointer_->finish_job(guard_.is_sound());
+  checkpointer_->finish_job(is_sound());
 }
 
 void Trainer::stop_if_asked() {
@@ -152,11 +153,20 @@ void Trainer::finish() {
   checkpointer_->spare_replaced_run();
   {
     const Timers::Phase phase = runtime_.device().phase("saving");
-    checkpointer_->finish_job(guard_.is_sound());
+    checkpointer_->finish_job(is_sound());
   }
   // The best model has been evaluated, whereas the last update may be the reason why no step has succeeded since.
-  if (!guard_.is_sound() && !(settings_.best.load_at_end && best_.step() && best_.step() != position_.step))
-    give_up(guard_.verdict_at_end());
+  if (!(settings_.best.load_at_end && best_.step() && best_.step() != position_.step)) {
+    if (!guard_.is_sound()) give_up(guard_.verdict_at_end());
+    if (position_.failed_evaluation) {
+      world_.together([&] {
+        throw Error(
+            "the held-out loss after the last step, {}, is not finite, so no model is written. Resume from an "
+            "earlier checkpoint with a lower learning_rate.",
+            position_.step);
+      });
+    }
+  }
   if (position_.step < calendar_.total_steps()) {
     log_info("stopping early, at step {}. The best was {}.", position_.step, best_.describe());
   }
@@ -164,7 +174,7 @@ void Trainer::finish() {
   if (const std::optional<int64_t> step = best_.step(); settings_.best.load_at_end && step && step != position_.step) {
     log_info("loading the best model: {}", best_.describe());
     std::unique_ptr<TensorSource> weights;
-    world_.together([&] { weights = trained_weights(Checkpoint(best_.checkpoint())); });
+    world_.together([&] { weights = trained_weights(Checkpoint(best_.find_checkpoint(settings_.run.output_dir))); });
     learner_->model.load_trained(world_, *weights);
   }
   write_result();
@@ -234,6 +244,7 @@ void Trainer::take_step() {
   const Batch batch = batch_of(rows.rows);
   last_step_ = steps_->take(batch, step, schedule_.rate_at(step));
   position_.step = step;
+  position_.failed_evaluation = false;
   StepTotals& totals = last_step_.figures;
   guard_.observe(step, totals.sums, batch, rows_.training.origin);
   runtime_.device().backend().synchronize();
@@ -264,6 +275,8 @@ void Trainer::evaluate() {
   Dataset rows = rows_.held_out.value().take_all();
   const Steps::Outcome<Metrics> outcome = steps_->evaluate(rows, position_.step);
   position_.unevaluated = false;
+  const auto loss = outcome.figures.find("eval_loss");
+  position_.failed_evaluation = loss != outcome.figures.end() && !std::isfinite(loss->second);
   log_info("held out at step {}: {}", position_.step, headline(outcome.figures, "eval_"));
   // The model before the first step has no checkpoint to go back to.
   if (position_.step > 0) best_.observe(position_.step, outcome.figures, output_.checkpoint(position_.step));
@@ -274,6 +287,7 @@ void Trainer::save() {
   const Timers::Phase phase = runtime_.device().phase("saving");
   CheckpointState state{.step = position_.step, .save_dtype = dtype_->now(), .notes = identity_.notes()};
   state.notes[kStartedNote] = std::to_string(started_);
+  state.notes[kRunNote] = run_id_;
   state.notes.merge(position_.notes());
   state.notes[kDtypeOriginNote] = dtype_->origin();
   if (!continuation_.history.empty()) state.notes[kHistoryNote] = continuation_.history;

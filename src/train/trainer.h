@@ -64,6 +64,7 @@ class Trainer {
   void keep_state();
   void stop_if_asked();
   void give_up(std::string message);
+  bool is_sound() const { return guard_.is_sound() && !position_.failed_evaluation; }
   void finish();
   void write_result();
 
@@ -73,6 +74,7 @@ class Trainer {
   ModelSource source_;
   OutputFolder output_;
   int64_t started_;
+  std::string run_id_;
   int64_t batch_size_;
   JobRows rows_;
   std::optional<ModelSource> reference_;

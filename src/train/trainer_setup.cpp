@@ -27,6 +27,12 @@ int64_t agree_on_start_time(const World& world, const Checkpoint* resumed) {
   return started;
 }
 
+std::string run_id_of(const World& world, const Checkpoint* resumed) {
+  const std::string fresh = agree_on_checkpoint_id(world);
+  const std::string inherited = resumed != nullptr ? optional_note(*resumed, kRunNote) : "";
+  return inherited.empty() ? fresh : inherited;
+}
+
 int64_t choose_batch_size(const World& world, const TrainSettings& settings, const Checkpoint* resumed) {
   int64_t rows = 0;
   world.together([&] {
@@ -45,6 +51,7 @@ Trainer::Trainer(Hardware hardware, const TrainSettings& settings)
       source_(in_phase(world_, "loading", [&] { return open_model(world_, settings.job.model); })),
       output_(world_, settings, inputs_of(source_)),
       started_(agree_on_start_time(world_, output_.resumed())),
+      run_id_(run_id_of(world_, output_.resumed())),
       batch_size_(choose_batch_size(world_, settings, output_.resumed())),
       rows_(in_phase(world_, "rows", [&] { return JobRows(world_, settings, source_, *objective_, batch_size_); })),
       reference_(open_reference(world_, settings.job, source_)),
@@ -140,9 +147,7 @@ void Trainer::check_best_model() {
   if (!settings_.best.in_use()) return;
   world_.together([&] {
     best_.check_is_among(evaluation_keys(settings_.job, source_.config, rows_.held_out.value().take_all()));
-    if (!settings_.best.load_at_end || !best_.step() || std::filesystem::exists(best_.checkpoint())) return;
-    throw InputError("the best model so far was in {}, which is gone. Restore it, or unset load_best_model_at_end.",
-                     best_.checkpoint().string());
+    if (settings_.best.load_at_end && best_.step()) best_.find_checkpoint(settings_.run.output_dir);
   });
 }
 

@@ -138,6 +138,12 @@ TEST_F(Files, TablesAsSpreadsheetsSaveThemGiveTheSameRows) {
   EXPECT_THAT(read("a.tsv", "q\ta\n\"So\" it is\t 5\" \n"), ElementsAre(R"({"q":"\"So\" it is","a":" 5\" "})"));
 }
 
+TEST_F(Files, ALaterHeaderIsFollowed) {
+  EXPECT_THAT(read("joined.csv", "prompt,chosen\nQ,A\n Chosen,id,PROMPT\nB,7,R\nchosen,8,chosen\n"),
+              ElementsAre(R"({"prompt":"Q","chosen":"A"})", R"({"Chosen":"B","id":"7","PROMPT":"R"})",
+                          R"({"Chosen":"chosen","id":"8","PROMPT":"chosen"})"));
+}
+
 TEST_F(Files, ABadRowOfATableIsNamedByItsLine) {
   EXPECT_THAT(read("a.csv", "prompt,chosen\n\"a\nb\"\n1,2,3\n\"a\"b,c\ncaf\xE9,1\n1,\n"),
               ElementsAre(HasSubstr("line 2: the row has 1 cell"), HasSubstr("line 4: the row has 3 cells"),

@@ -14,7 +14,6 @@ namespace {
 TEST_F(Files, ShardsAreReadAsOneFileAndNamedInErrors) {
   write("data/train-00000-of-00002.jsonl", "{}\n{}\n\n");
   write("data/train-00001-of-00002.jsonl", "7\n");
-  write_ids("data/train-00000-of-00001.csv", 0, 9);
   write_ids("data/train_prefs-00000-of-00001.jsonl", 0, 9);
   write_ids(".cache/train.jsonl", 0, 9);
   write_ids("test/part-0.jsonl", 5, 1);
@@ -27,6 +26,20 @@ TEST_F(Files, ShardsAreReadAsOneFileAndNamedInErrors) {
   write_ids("other/train.jsonl", 3, 1);
   EXPECT_THAT([&] { ids("train"); }, RefusesWith("other/train.jsonl", "Name the folder of one"));
   EXPECT_EQ(ids("train", "other"), "3");
+}
+
+TEST_F(Files, ASplitHasAllItsFilesOrIsRefused) {
+  write_ids("train.jsonl", 0, 1);
+  write_ids("train_extra.jsonl", 1, 1);
+  write_ids("constraints.jsonl", 9, 1);
+  EXPECT_EQ(ids("train"), "0 1");
+  write_ids("train-2.csv", 2, 1);
+  EXPECT_THAT([&] { ids("train"); }, RefusesWith("train-2.csv", "different formats", "dataset_data_files"));
+  write_ids("test-00000-of-00003.jsonl", 0, 1);
+  write_ids("test-00002-of-00003.jsonl", 2, 1);
+  EXPECT_THAT([&] { ids("test"); }, RefusesWith("2 of the 3 shards", "number 1"));
+  write_ids("test-00001-of-00003.jsonl", 1, 1);
+  EXPECT_EQ(ids("test"), "0 1 2");
 }
 
 TEST_F(Files, WithoutASplitOfThatNameAWordInThePathDecides) {
