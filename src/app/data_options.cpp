@@ -18,7 +18,9 @@ constexpr int64_t kUsualPromptLength = 512;
 // clang-format off
 constexpr auto kRows = std::to_array<Option>({
     {"max_length", kSize, "1024", kRecipe | kScore,
-     "The most tokens in a prompt and one answer. Longer rows are cut. For PPO and GRPO, it bounds the prompt alone."},
+     "The most tokens in a prompt and one answer. Longer rows are cut. For PPO and GRPO, it bounds the prompt alone.",
+     "none"},
+    {"chat_template_kwargs", kTree, "", kRecipe, "Variables for the chat template."},
     {"max_prompt_length", kSize, "auto", kRecipe | kScore,
      "What a prompt keeps when a row is too long. auto: half of max_length. For ppo and grpo it "
      "is the longest prompt, and auto is 512, or max_length if that is changed.", "auto"},
@@ -42,8 +44,12 @@ constexpr auto kRows = std::to_array<Option>({
 });
 // clang-format on
 
+int64_t longest_row(const Options& options) {
+  return options.text("max_length") == "none" ? int64_t{1} << 30 : options.integer("max_length");
+}
+
 LengthLimits limits_of_prompts(const Options& options) {
-  const int64_t row = options.integer("max_length");
+  const int64_t row = longest_row(options);
   const bool bounded = options.changed("max_length");
   const int64_t prompt = options.integer_unless_auto("max_prompt_length").value_or(bounded ? row : kUsualPromptLength);
   if (bounded && prompt > row) {
@@ -53,7 +59,7 @@ LengthLimits limits_of_prompts(const Options& options) {
 }
 
 LengthLimits limits_of_answered_rows(const Options& options) {
-  const int64_t row = options.integer("max_length");
+  const int64_t row = longest_row(options);
   if (row < 2) options.refuse("max_length", "but a prompt and an answer need a token each.");
   const int64_t prompt = options.integer_unless_auto("max_prompt_length").value_or(row / 2);
   if (prompt >= row) {
