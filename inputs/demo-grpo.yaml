@@ -15,6 +15,7 @@ max_prompt_length: 64
 max_completion_length: 32
 temperature: 0.7
 beta: 0.2
+use_bias_correction_kl: false
 num_generations: 4
 
 learning_rate: 2.0e-4

@@ -132,7 +132,8 @@ GrpoSettings grpo_settings(const Options& options) {
           .sequence_level = options.text("importance_sampling_level") == "sequence",
           .mask_truncated_completions = options.boolean("mask_truncated_completions"),
           .sapo_temperature_pos = options.number("sapo_temperature_pos"),
-          .sapo_temperature_neg = options.number("sapo_temperature_neg")};
+          .sapo_temperature_neg = options.number("sapo_temperature_neg"),
+          .use_bias_correction_kl = options.boolean("use_bias_correction_kl")};
 }
 
 }  // namespace
@@ -192,6 +193,8 @@ std::span<const Option> objective_options() {
      "sequence gives all tokens of an answer their mean log ratio.", "token sequence", "", "grpo"},
     {"mask_truncated_completions", kBoolean, "false", kRecipe, "Leave answers that have no end token out of the loss.",
      "", "", "grpo"},
+    {"use_bias_correction_kl", kBoolean, "true", kRecipe,
+     "Multiply each token's KL term by its probability ratio. Unset, a resumed run keeps its own.", "", "", "grpo"},
     {"sapo_temperature_pos", kPositive, "1", kRecipe, "The sharpness of sapo's gate for positive advantages.", "", "",
      "grpo"},
     {"sapo_temperature_neg", kPositive, "1.05", kRecipe, "The sharpness of sapo's gate otherwise.", "", "", "grpo"},

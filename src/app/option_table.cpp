@@ -33,7 +33,8 @@ constexpr auto kAdapters = std::to_array<Option>({
     {"use_rslora", kBoolean, "false", kRecipe, "Scale by lora_alpha / sqrt(lora_r) instead."},
     {"lora_dropout", kBelowOne, "0.05", kRecipe, "The share of an adapter's inputs that are dropped."},
     {"lora_target_modules", kList, "", kRecipe,
-     "The ends of the names of the linear modules to adapt, or all-linear. By default PEFT's for the family.", "",
+     "The ends of the names of the linear modules to adapt, one regular expression for their whole names, or "
+     "all-linear. By default PEFT's for the family.", "",
      "target_modules"},
     {"lora_modules_to_save", kList, "", kRecipe, "The embedding, the head or norms, to be trained whole and saved too.",
      "", "modules_to_save"},
@@ -80,6 +81,11 @@ constexpr auto kBatches = std::to_array<Option>({
      "ranks.", "auto"},
     {"per_device_train_batch_size", kSize, "8", kRecipe, "The most rows in a micro-batch."},
     {"gradient_accumulation_steps", kSize, "1", kRecipe, "A factor of the global batch, when that is auto."},
+    {"ranks_per_replica", kSize, "1", kRecipe,
+     "When the global batch is auto, so many ranks count as one, as under axolotl's tensor and context parallelism."},
+    {"split_batches", kBoolean, "false", kRecipe, "When the global batch is auto, all the ranks count as one."},
+    {"packing", kBoolean, "false", kRecipe,
+     "Fill a step with rows up to global_batch_size x max_length tokens. Each row attends only to itself.", "", "", "sft"},
     {"per_device_eval_batch_size", kSize, "8", kRecipe | kScore, "The most rows in a micro-batch of an evaluation."},
 });
 

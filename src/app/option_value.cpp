@@ -47,6 +47,12 @@ std::string without_list_marks(std::string text) {
   return text;
 }
 
+// Its commas and brackets are not those of a list.
+bool is_regular_expression(const Option& option, const std::string& value) {
+  return option.name == "lora_target_modules" && value.find_first_of("*+?|({\\") != std::string::npos &&
+         !value.starts_with("['") && !value.starts_with("[\"");
+}
+
 }  // namespace
 
 std::optional<double> parse_number(std::string_view text) {
@@ -77,7 +83,7 @@ std::optional<double> parse_bytes(std::string_view text) {
 
 std::optional<std::string> accepted_value(const Option& option, const std::string& value) {
   if (option.kind == ValueKind::kText || option.kind == ValueKind::kTree) return value;
-  if (option.kind == ValueKind::kList) return without_list_marks(value);
+  if (option.kind == ValueKind::kList) return is_regular_expression(option, value) ? value : without_list_marks(value);
   std::string word = lower_case(value);
   const auto is_among = [&](std::string_view words) { return std::ranges::count(split_words(words), word) > 0; };
   if (is_among(option.words)) return word;

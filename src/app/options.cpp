@@ -5,6 +5,7 @@
 #include <numeric>
 #include <utility>
 
+#include "app/faults.h"
 #include "base/ascii.h"
 #include "base/error.h"
 #include "base/secrets.h"
@@ -142,14 +143,18 @@ bool Options::applies(const Option& option) const {
 }
 
 void Options::refuse_those_of_other_objectives() const {
+  Faults faults;
   for (const auto& [name, value] : values_) {
     const Option& option = find(name, "");
     // Other trainers write out every key, and "0.0" is no change from "0".
     const std::optional<double> number = parse_number(value.text);
     if (applies(option) || !changed(name) || (number && number == parse_number(option.fallback))) continue;
-    refuse(name, fmt::format("but the objective {} does not use it (it is for {}). Remove it.", text("objective"),
-                             users_of(option)));
+    faults.attempt([&] {
+      refuse(option.name, fmt::format("but the objective {} does not use it (it is for {}). Remove it.",
+                                      text("objective"), users_of(option)));
+    });
   }
+  faults.raise();
 }
 
 double Options::number(std::string_view name) const { return parse_number(text(name)).value(); }

@@ -40,7 +40,7 @@ class Options {
 
   // Whether the chosen objective uses the option. True if none is chosen.
   bool applies(const Option& option) const;
-  void refuse_those_of_other_objectives() const;
+  void refuse_those_of_other_objectives() const;  // All in one InputError.
 
   // Throws an InputError that quotes the option, its value and its origin, followed by `why`.
   [[noreturn]] void refuse(std::string_view name, std::string_view why) const;

@@ -82,9 +82,10 @@ std::string PlanReport::text() const {
       fmt::format("{}: {}, {} parameters, of which {} are trained\n", job.settings.job.objective.name,
                   job.model.config.family, format_count(usage.parameters), format_count(usage.trained_parameters));
   text +=
-      fmt::format("{} of {} each, at the rates of: {}, in {}\n{} a step, of up to {} tokens each\n\n",
+      fmt::format("{} of {} each, at the rates of: {}, in {}\n{} a step, of up to {} tokens each{}\n\n",
                   counted(machine.ranks, "rank"), format_bytes(machine.memory), machine.name, name_of(job.precision),
-                  counted(job.workload.batch_rows, "row"), format_count(job.workload.longest_row));
+                  counted(job.workload.batch_rows, "row"), format_count(job.workload.longest_row),
+                  job.settings.job.packing ? ", or as many tokens in shorter rows" : "");
   text += fmt::format("{}\n  {}\n\nThe fullest rank:\n",
                       plan.fits ? "It fits, with" : "It does not fit. The nearest is", describe(trial.layout));
   const auto line = [&](const char* title, int64_t bytes) {

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "app/faults.h"
 #include "app/online_options.h"
 #include "app/run_options.h"
 #include "app/source_options.h"
@@ -141,6 +142,13 @@ std::optional<DType> precision_setting(const Options& options) {
   return dtype;
 }
 
+bool packs_rows(const Options& options) {
+  if (options.boolean("packing") && options.text("max_length") == "none")
+    options.refuse("packing",
+                   "which fills a step with global_batch_size x max_length tokens. Give max_length a number.");
+  return options.boolean("packing");
+}
+
 }  // namespace
 
 std::optional<DType> dtype_unless_auto(const Options& options, std::string_view name) {
@@ -192,18 +200,20 @@ ModelSettings model_settings(const Options& options) {
 }
 
 JobSettings job_settings(const Options& options) {
-  options.refuse_those_of_other_objectives();
-  JobSettings settings{.runtime = runtime_settings(options),
-                       .model = model_settings(options),
-                       .reference_name_or_path = options.text("ref_model_name_or_path"),
-                       .objective = objective_settings(options),
+  JobSettings settings{.reference_name_or_path = options.text("ref_model_name_or_path"),
                        .router_aux_loss_coef = options.given("router_aux_loss_coef")
                                                    ? std::optional(options.number("router_aux_loss_coef"))
                                                    : std::nullopt,
-                       .data = dataset_settings(options),
-
                        .rows_per_micro_batch = options.integer("per_device_train_batch_size"),
                        .eval_rows_per_micro_batch = options.integer("per_device_eval_batch_size")};
+  Faults faults;
+  faults.attempt([&] { options.refuse_those_of_other_objectives(); });
+  faults.attempt([&] { settings.runtime = runtime_settings(options); });
+  faults.attempt([&] { settings.model = model_settings(options); });
+  faults.attempt([&] { settings.objective = objective_settings(options); });
+  faults.attempt([&] { settings.data = dataset_settings(options); });
+  faults.attempt([&] { settings.packing = packs_rows(options); });
+  faults.raise();
   if (settings.data.shape == RowShape::kPrompt) settings.online = online_settings(options, settings.runtime.layout);
   return settings;
 }
@@ -217,10 +227,11 @@ TrainSettings train_settings(const Options& options) {
       {"constant", ScheduleKind::kConstant},
       {"constant_with_warmup", ScheduleKind::kConstantWithWarmup}};
   TrainSettings settings{
-      .job = job_settings(options),
-      .run = run_settings(options),
       .global_batch_size = options.integer_unless_auto("global_batch_size"),
       .gradient_accumulation_steps = options.integer("gradient_accumulation_steps"),
+      .ranks_per_replica = options.integer("ranks_per_replica"),
+      .split_batches = options.boolean("split_batches"),
+      .gives_kl_correction = options.given("use_bias_correction_kl"),
       .shuffle = options.boolean("shuffle"),
       .num_train_epochs = options.number("num_train_epochs"),
       .max_steps = options.integer("max_steps"),
@@ -234,15 +245,21 @@ TrainSettings train_settings(const Options& options) {
                 .memory = options.boolean("offload_optimizer") ? Memory::kPinned : Memory::kDevice},
       .schedule = schedules.at(options.text("lr_scheduler_type")),
       .learning_rate = options.number("learning_rate"),
-      .last_learning_rate = last_learning_rate(options),
       .warmup_steps = options.number(options.number("warmup_steps") > 0 ? "warmup_steps" : "warmup_ratio"),
       .eval_on_start = options.boolean("eval_on_start"),
       .eval_samples = options.integer("eval_samples"),
       .eval_max_new_tokens = options.integer("eval_max_new_tokens"),
   };
-  if (options.command() == kTrain) require_training_sources(options);
-  settings.evaluation = evaluation_interval(options, settings.job.data);
-  settings.best = best_model_settings(options, settings);
+  Faults faults;
+  faults.attempt([&] {
+    settings.job = job_settings(options);
+    if (options.command() == kTrain) require_training_sources(options);
+    settings.evaluation = evaluation_interval(options, settings.job.data);
+  });
+  faults.attempt([&] { settings.run = run_settings(options); });
+  if (faults.empty()) faults.attempt([&] { settings.best = best_model_settings(options, settings); });
+  faults.attempt([&] { settings.last_learning_rate = last_learning_rate(options); });
+  faults.raise();
   note_overridden(options, settings);
   return settings;
 }

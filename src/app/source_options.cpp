@@ -19,7 +19,7 @@ using enum ValueKind;
 
 constexpr uint16_t kReads = kRecipe | kScore;
 constexpr std::string_view kColumns =
-    "prompt system input chosen rejected completion label messages text replies scores ranks margin";
+    "prompt system input chosen rejected completion label messages text replies scores ranks margin tools";
 
 // clang-format off
 constexpr auto kSources = std::to_array<Option>({
@@ -43,6 +43,8 @@ constexpr auto kSources = std::to_array<Option>({
     {"eval_fraction", kStepsOrZero, "0", kRecipe,
      "Hold out this share of the training rows, or from 1 this many. The seed draws them.", "",
      "val_set_size test_size"},
+    {"dataset_select_columns", kList, "", kReads,
+     "The only columns that are read. In an entry of datasets, a list under columns says the same."},
     {"dataset_columns", kTree, "", kReads,
      "By our name, the data set's column: prompt=question.text,chosen=good.", "", "column_mapping"},
     {"dataset_formats", kTree, "", kReads,
@@ -52,6 +54,7 @@ constexpr auto kSources = std::to_array<Option>({
     {"dataset_content_field", kText, "", kReads, "What a message calls its content."},
     {"dataset_as_messages", kBoolean, "false", kReads,
      "Take plain prompts and answers for a user's and an assistant's turns, and so apply the chat template."},
+    {"dataset_drop_system_message", kBoolean, "false", kReads, "Leave out the system message that begins a conversation."},
 });
 // clang-format on
 
@@ -74,6 +77,11 @@ DataSource source_of(const Options& options, const YamlValue& written, const std
     if (!entry.items.empty()) entry.refuse("but takes one value.");
     return entry.text;
   };
+  const auto is_on = [&](const char* key) {
+    const Entry entry = at(key);
+    if (!entry.is_any_of("true false")) entry.refuse("but must be true or false.");
+    return !entry.is_off();
+  };
   DataSource source{.name = written["path"].text,
                     .split = text("split"),
                     .split_key = written["split"].is_null() ? split_key : "split",
@@ -88,11 +96,12 @@ DataSource source_of(const Options& options, const YamlValue& written, const std
     mapping.prompt_without_input = format.mapped();
   check_names(mapping.columns, kColumns, at("columns"));
   check_names(mapping.formats, kColumns, at("formats"));
+  mapping.selected = list_items(at("select_columns"));
   mapping.role_field = text("role_field");
   mapping.content_field = text("content_field");
   mapping.roles = at("roles").names();
-  if (!at("as_messages").is_any_of("true false")) at("as_messages").refuse("but must be true or false.");
-  mapping.as_messages = !at("as_messages").is_off();
+  mapping.as_messages = is_on("as_messages");
+  mapping.drop_system_message = is_on("drop_system_message");
   return source;
 }
 

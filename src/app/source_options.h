@@ -11,7 +11,8 @@ namespace preftune {
 
 // Of an entry of `datasets`. Where it lacks one, the option dataset_KEY holds, if there is such an option.
 inline constexpr std::string_view kSourceKeys =
-    "path split weight config revision data_files columns formats roles role_field content_field as_messages";
+    "path split weight config revision data_files select_columns columns formats roles role_field content_field "
+    "as_messages drop_system_message";
 
 std::vector<DataSource> training_sources(const Options& options);
 std::vector<DataSource> held_out_sources(const Options& options);

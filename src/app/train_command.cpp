@@ -17,6 +17,8 @@ Options resolved(Options options, const TrainSettings& settings, const Trainer& 
   pin("recompute", name_of(layout.recompute));
   pin("global_batch_size", trainer.global_batch_size());
   pin("gradient_accumulation_steps", 1);
+  if (settings.job.objective.name == "grpo")
+    pin("use_bias_correction_kl", trainer.objective_settings().grpo.use_bias_correction_kl);
   pin("max_prompt_length", settings.job.data.limits.prompt);
   if (const std::optional<AdapterConfig>& adapter = trainer.source().adapter) {
     pin("use_peft", true);

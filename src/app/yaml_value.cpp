@@ -26,6 +26,16 @@ constexpr size_t kDeepest = 32;
 constexpr int64_t kMostValues = 20'000;
 constexpr int64_t kMostBytes = int64_t{8} << 20;
 
+// YAML would keep these characters as part of the value.
+void refuse_typography(const YamlValue& value) {
+  for (const char* quote : {"“", "”", "„", "‘", "’"}) {
+    if (value.text.starts_with(quote))
+      throw InputError("{}: {} is a typographic quote. Use a straight one.", value.origin, quote);
+  }
+  if (value.text.ends_with("\u00A0"))
+    throw InputError("{}: the value ends in a no-break space. Remove it, or put the value in quotes.", value.origin);
+}
+
 class TreeBuilder : public YAML::EventHandler {
  public:
   TreeBuilder(std::string name, bool has_lines) : name_(std::move(name)), has_lines_(has_lines) {}
@@ -65,7 +75,8 @@ class TreeBuilder : public YAML::EventHandler {
     if (has_lines_ && find_invalid_utf8(text) != std::string::npos)
       throw InputError("{}: this is not UTF-8 text. Save the file as UTF-8.", value.origin);
     value.quoted = tag != "?";
-    value.text = value.quoted ? text : without_typography(text);
+    value.text = text;
+    if (has_lines_ && !value.quoted) refuse_typography(value);
     add(std::move(value), anchor);
   }
 
@@ -129,7 +140,9 @@ class TreeBuilder : public YAML::EventHandler {
     }
     if (open_.empty()) {
       if (value.is_null()) return;
-      if (!document_.is_null()) throw InputError("{}: a second YAML document begins. Keep one.", value.origin);
+      if (!document_.is_null())
+        throw InputError("{}: a second YAML document begins, so the file holds several recipes. Keep one.",
+                         value.origin);
       document_ = std::move(value);
     } else if (Open& parent = open_.back(); parent.value.is_list()) {
       parent.value.items.push_back(std::move(value));

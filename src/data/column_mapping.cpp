@@ -59,15 +59,48 @@ std::string fill(std::string_view format, const Json& record, const std::string&
   return text;
 }
 
+void select_columns(Json& record, const std::vector<std::string>& names) {
+  Json selected = Json::object();
+  for (const std::string& name : names) {
+    const Json* value = find_column(record, name);
+    if (value == nullptr) throw InputError(R"("{}", a selected column, is missing ({}))", name, list_columns(record));
+    selected[name] = *value;
+  }
+  record = std::move(selected);
+}
+
+bool is_system_message(const Json& message, const ColumnMapping& mapping) {
+  if (!message.is_object()) return false;
+  for (const std::string& field : {mapping.role_field, std::string("role"), std::string("from")}) {
+    const Json& role = column(message, field);
+    if (!role.is_string()) continue;
+    const auto& name = role.get_ref<const std::string&>();
+    return same_word(mapping.roles.contains(name) ? mapping.roles.at(name) : name, "system");
+  }
+  return false;
+}
+
+// From the start of each conversation, also of one that a table holds as text.
+void drop_system_message(Json& record, const ColumnMapping& mapping) {
+  if (Json* system = find_column(record, "system")) *system = nullptr;
+  for (Json& value : record) {
+    Json messages = value.is_string() ? structure_in(value) : value;
+    if (!messages.is_array() || messages.empty() || !is_system_message(messages.front(), mapping)) continue;
+    messages.erase(0);
+    value = std::move(messages);
+  }
+}
+
 }  // namespace
 
 std::string describe(const ColumnMapping& mapping) {
   return Json::array({mapping.columns, mapping.formats, mapping.role_field, mapping.content_field, mapping.roles,
-                      mapping.prompt_without_input, mapping.as_messages})
+                      mapping.prompt_without_input, mapping.as_messages, mapping.drop_system_message, mapping.selected})
       .dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
 void map_columns(Json& record, const ColumnMapping& mapping) {
+  if (!mapping.selected.empty()) select_columns(record, mapping.selected);
   // All are read before any is written, so two columns may change places.
   std::map<std::string, Json> values;
   const auto write = [&] {
@@ -82,6 +115,7 @@ void map_columns(Json& record, const ColumnMapping& mapping) {
     values[ours] = std::move(*value);
   }
   write();
+  if (mapping.drop_system_message) drop_system_message(record, mapping);
   std::map<std::string, std::string> formats = mapping.formats;
   if (!mapping.prompt_without_input.empty() && is_blank(column(record, "input"))) {
     formats["prompt"] = mapping.prompt_without_input;

@@ -4,6 +4,7 @@
 #include <map>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
+#include <vector>
 
 namespace preftune {
 
@@ -18,6 +19,8 @@ struct ColumnMapping {
   std::string content_field;
   std::map<std::string, std::string> roles;  // By the data set's name for a role, ours.
   bool as_messages = false;  // A prompt and answers that are strings become turns, and go through the chat template.
+  bool drop_system_message = false;
+  std::vector<std::string> selected;  // The only columns of the data set that are read. Empty: all.
 
   bool operator==(const ColumnMapping&) const = default;
 };
@@ -25,7 +28,7 @@ struct ColumnMapping {
 // Differs between any two mappings.
 std::string describe(const ColumnMapping& mapping);
 
-// Adds the mapping's columns and formats to the record. Throws InputError, which does not name the place.
+// Selects the record's columns, and adds those of the mapping. Throws InputError, which does not name the place.
 void map_columns(nlohmann::ordered_json& record, const ColumnMapping& mapping);
 
 }  // namespace preftune

@@ -5,6 +5,7 @@
 #include <limits>
 #include <numeric>
 #include <queue>
+#include <span>
 #include <utility>
 
 #include "base/random.h"
@@ -37,21 +38,64 @@ int64_t tokens_in(const Batch& batch) {
   return tokens;
 }
 
+std::vector<int64_t> numbers_below(int64_t count) {
+  std::vector<int64_t> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  return numbers;
+}
+
+// Not std::shuffle, whose order differs between standard libraries.
+void shuffle(std::span<int64_t> values, const RandomStream& random) {
+  for (size_t i = 1; i < values.size(); ++i) std::swap(values[i], values[random.bits(i) % (i + 1)]);
+}
+
 }  // namespace
 
-std::vector<int64_t> RowOrder::batch(int64_t step) {
-  if (const int64_t epoch = (step - 1) / steps_per_epoch(); epoch != epoch_) {
-    epoch_ = epoch;
-    order_.resize(rows_);
-    std::iota(order_.begin(), order_.end(), 0);
-    if (shuffle_seed_) {
-      // Not std::shuffle, whose order differs between standard libraries.
-      const RandomStream random = RandomStream(*shuffle_seed_).fork("shuffle").fork(epoch);
-      for (size_t i = 1; i < order_.size(); ++i) std::swap(order_[i], order_[random.bits(i) % (i + 1)]);
+RowOrder RowOrder::packed(std::vector<int32_t> lengths, int64_t step_tokens, std::optional<uint64_t> shuffle_seed) {
+  RowOrder order(std::ssize(lengths), 1, shuffle_seed);
+  int64_t place = 0;
+  int64_t tokens = 0;
+  for (const int64_t row : order.shuffled_rows(0)) {
+    if (order.steps_.empty() || tokens + lengths[row] > step_tokens) {
+      order.steps_.push_back({place, place});
+      tokens = 0;
     }
+    tokens += lengths[row];
+    order.steps_.back().end = ++place;
+    order.batch_size_ = std::max(order.batch_size_, order.steps_.back().size());
   }
-  const int64_t first = (step - 1) % steps_per_epoch() * batch_size_;
-  return {order_.begin() + first, order_.begin() + std::min(first + batch_size_, std::ssize(order_))};
+  order.lengths_ = std::move(lengths);
+  return order;
+}
+
+std::vector<int64_t> RowOrder::shuffled_rows(int64_t epoch) const {
+  std::vector<int64_t> rows = numbers_below(rows_);
+  if (shuffle_seed_) shuffle(rows, RandomStream(*shuffle_seed_).fork("shuffle").fork(epoch));
+  return rows;
+}
+
+void RowOrder::draw(int64_t epoch) {
+  epoch_ = epoch;
+  order_ = shuffled_rows(epoch);
+  step_order_ = numbers_below(std::ssize(steps_));
+  if (lengths_.empty() || !shuffle_seed_ || epoch == 0) return;
+
+  // Each place keeps the length that it had in the first epoch, and gets this epoch's next row of that length.
+  std::vector<int64_t> rows = std::exchange(order_, shuffled_rows(0));
+  std::vector<int64_t> places = numbers_below(rows_);
+  std::ranges::stable_sort(rows, {}, [&](int64_t row) { return lengths_[row]; });
+  std::ranges::stable_sort(places, {}, [&](int64_t place) { return lengths_[order_[place]]; });
+  for (int64_t i = 0; i < rows_; ++i) order_[places[i]] = rows[i];
+  // The short step stays the last.
+  shuffle(std::span(step_order_).first(steps_.size() - 1), RandomStream(*shuffle_seed_).fork("steps").fork(epoch));
+}
+
+std::vector<int64_t> RowOrder::batch(int64_t step) {
+  if (const int64_t epoch = (step - 1) / steps_per_epoch(); epoch != epoch_) draw(epoch);
+  const int64_t index = (step - 1) % steps_per_epoch();
+  const Range places = lengths_.empty() ? Range{index * batch_size_, std::min((index + 1) * batch_size_, rows_)}
+                                        : steps_[step_order_[index]];
+  return {order_.begin() + places.begin, order_.begin() + places.end};
 }
 
 std::vector<Batch> deal(const Batch& batch, int ranks, int rank, const MicroBatchLimits& limits) {

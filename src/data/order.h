@@ -16,18 +16,31 @@ class RowOrder {
   RowOrder(int64_t rows, int64_t batch_size, std::optional<uint64_t> shuffle_seed)
       : rows_(rows), batch_size_(batch_size), shuffle_seed_(shuffle_seed) {}
 
+  // Each step takes the next rows for as long as their tokens fit in `step_tokens`, and at least one. A later epoch has
+  // the first one's steps in a new order, with rows of equal length exchanged, so all epochs are equally long.
+  static RowOrder packed(std::vector<int32_t> lengths, int64_t step_tokens, std::optional<uint64_t> shuffle_seed);
+
   // An epoch's last batch may be short.
-  int64_t steps_per_epoch() const { return ceil_div(rows_, batch_size_); }
+  int64_t steps_per_epoch() const { return lengths_.empty() ? ceil_div(rows_, batch_size_) : std::ssize(steps_); }
+  int64_t most_rows() const { return batch_size_; }  // In a step.
 
   // The rows' indices. Steps count from 1.
   std::vector<int64_t> batch(int64_t step);
 
  private:
+  std::vector<int64_t> shuffled_rows(int64_t epoch) const;
+  void draw(int64_t epoch);
+
   int64_t rows_;
   int64_t batch_size_;
   std::optional<uint64_t> shuffle_seed_;
   int64_t epoch_ = -1;
   std::vector<int64_t> order_;  // Of `epoch_`.
+
+  // Empty without packing.
+  std::vector<int32_t> lengths_;     // Each row's tokens.
+  std::vector<Range> steps_;         // The first epoch's, as places in `order_`.
+  std::vector<int64_t> step_order_;  // Of `epoch_`.
 };
 
 struct MicroBatchLimits {

@@ -136,7 +136,7 @@ class Grpo final : public OnlineObjective {
     for (size_t t = 0; t < length; ++t) {
       const Token token{Dual::first_input(logprobs[t]), tamed_exp(Dual::second_input(log_ratios[t])),
                         sample.advantages[t]};
-      const Dual kl = needs_reference() ? k3_estimate(token.logprob, sample.reference_logprobs.at(t)) : 0;
+      const Dual kl = needs_reference() ? kl_of(sample, t, token.logprob) : 0;
       const Dual loss = weight * (loss_.of_token(token, settings_) + beta_ * kl);
       gradients[t] = static_cast<float>(loss.by_first + (shared_ratio ? 0 : loss.by_second));
       by_shared_ratio += shared_ratio ? loss.by_second : 0;
@@ -145,6 +145,13 @@ class Grpo final : public OnlineObjective {
       add_clip_metrics(metrics, clip_weight, token);
     }
     for (float& gradient : gradients) gradient += static_cast<float>(by_shared_ratio * share_of(length));
+  }
+
+  // The correction is by the token's own ratio, even at sequence level. It has a slope also where it is 1.
+  Dual kl_of(const Sample& sample, size_t t, Dual logprob) const {
+    const Dual estimate = k3_estimate(logprob, sample.reference_logprobs.at(t));
+    if (!settings_.use_bias_correction_kl) return estimate;
+    return estimate * tamed_exp(logprob - (sample.old_logprobs.empty() ? logprob.value : sample.old_logprobs[t]));
   }
 
   void add_clip_metrics(Metrics& metrics, double weight, const Token& token) const {

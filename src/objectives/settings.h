@@ -42,6 +42,7 @@ struct GrpoSettings {
   bool mask_truncated_completions = false;
   double sapo_temperature_pos = 0;
   double sapo_temperature_neg = 0;
+  bool use_bias_correction_kl = false;
 };
 
 struct ObjectiveSettings {

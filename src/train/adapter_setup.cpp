@@ -6,6 +6,7 @@
 #include <set>
 
 #include "base/error.h"
+#include "text/pattern.h"
 
 namespace preftune {
 namespace {
@@ -62,6 +63,39 @@ void check_each_matches(const char* key, const Names& entries, const Names& modu
   }
 }
 
+// As Python's re.fullmatch.
+Names full_matches(const std::string& expression, Names modules) {
+  try {
+    Pattern::regex(expression);  // Inside a group, "a)(b" would compile.
+    const Pattern whole = Pattern::regex("\\A(?:" + expression + ")\\z");
+    std::erase_if(modules, [&](const std::string& module) { return whole.find_all(module).empty(); });
+    return modules;
+  } catch (const InputError& failure) {
+    throw InputError("lora_target_modules: {}. Correct it, or list the modules' names.", failure.what());
+  }
+}
+
+// The names that mean the same as a regular expression, in the short form if there is one.
+Names targets_of_pattern(const std::string& expression, const ModelConfig& model) {
+  const Names others = full_matches(expression, savable_modules(model));
+  if (!others.empty()) {
+    throw InputError(
+        "lora_target_modules: \"{}\" matches {}, which takes no adapter. Narrow it. lora_modules_to_save trains that "
+        "module whole.",
+        expression, others.front());
+  }
+  const Names modules = targetable_modules(model);
+  const Names matched = full_matches(expression, modules);
+  if (matched.empty()) {
+    throw InputError(
+        "lora_target_modules: \"{}\" matches no module that it can take in this {} model. Choose among {}, or "
+        "all-linear. A regular expression must match a whole name, such as {}.",
+        expression, model.family, fmt::join(short_names(modules), ", "), modules.front());
+  }
+  const Names ends = short_names(matched);
+  return matches(ends, modules, is_target).size() == matched.size() ? ends : matched;
+}
+
 AdapterConfig for_task(AdapterConfig config, const ModelConfig& model) {
   config.for_rewards = !model.has_token_head;
   if (config.for_rewards && std::ranges::count(config.modules_to_save, model.scalar_head) == 0) {
@@ -78,6 +112,8 @@ AdapterConfig as_asked(const LoraSettings& settings, const ModelConfig& model) {
   Names& targets = config.target_modules;
   if (targets.empty()) targets = model.default_lora_targets;
   if (targets == Names{"all-linear"}) targets = short_names(model.linear_modules());
+  if (targets.size() == 1 && matches(targets, targetable_modules(model), is_target).empty())
+    targets = targets_of_pattern(targets.front(), model);
   check_each_matches("lora_target_modules", targets, targetable_modules(model), is_target, model);
   check_each_matches("lora_modules_to_save", config.modules_to_save, savable_modules(model), is_saved, model);
   return for_task(config, model);

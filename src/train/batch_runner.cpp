@@ -1,6 +1,7 @@
 #include "train/batch_runner.h"
 
 #include <algorithm>
+#include <limits>
 #include <map>
 #include <utility>
 
@@ -35,7 +36,7 @@ struct BatchRunner::Pass {
 BatchRunner::BatchRunner(const Place& place, const JobSettings& settings, LoadedModel& model)
     : place_(place),
       model_(model),
-      train_rows_(settings.rows_per_micro_batch),
+      train_rows_(settings.packing ? std::numeric_limits<int64_t>::max() : settings.rows_per_micro_batch),
       eval_rows_(settings.eval_rows_per_micro_batch),
       router_loss_(settings.router_loss_coefficient(model.blueprint.config)) {}
 

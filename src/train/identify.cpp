@@ -94,6 +94,10 @@ RunIdentity identify(const World& world, const OpenedJob& job) {
   entries[kStepsEntry] = std::to_string(job.total_steps);
   entries[kPrecisionEntry] = name_of(job.precision);
   entries[kBatchSizeEntry] = std::to_string(job.batch_size);
+  entries[kPackingEntry] =
+      settings.job.packing ? fmt::format("to max_length {}", settings.job.data.limits.row) : "false";
+  if (identity.has(kKlCorrectionEntry))
+    entries[kKlCorrectionEntry] = fmt::to_string(job.objective.grpo.use_bias_correction_kl);
   if (!settings.global_batch_size) {
     entries[kBatchFactorsEntry] =
         std::to_string(settings.job.rows_per_micro_batch * settings.gradient_accumulation_steps);
@@ -117,6 +121,9 @@ RunIdentity identify(const World& world, const OpenedJob& job) {
 IdentityPair pair_with(const Checkpoint& checkpoint, const std::string& recipe, const OpenedJob& job, RunIdentity now) {
   const Notes& notes = checkpoint.state().notes;
   RunIdentity then = RunIdentity::of_notes(notes);
+  // What a checkpoint does not mention was off.
+  then.entries.try_emplace(kPackingEntry, "false");
+  if (job.objective.beta > 0) then.entries.try_emplace(kKlCorrectionEntry, "false");
   if (then.has("objective")) return {std::move(then), std::move(now)};
 
   const TrainSettings& settings = job.settings;

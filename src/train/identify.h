@@ -15,6 +15,8 @@ inline constexpr const char* kStepsEntry = "max_steps";
 inline constexpr const char* kPrecisionEntry = "precision";
 inline constexpr const char* kBatchSizeEntry = "global_batch_size";
 inline constexpr const char* kBatchFactorsEntry = "per_device_train_batch_size x gradient_accumulation_steps";
+inline constexpr const char* kPackingEntry = "packing";
+inline constexpr const char* kKlCorrectionEntry = "use_bias_correction_kl";
 inline constexpr const char* kHeldOutEntry = "eval_dataset";
 
 struct OpenedJob {
@@ -26,6 +28,7 @@ struct OpenedJob {
   int64_t batch_size;
   int64_t total_steps;
   DType precision;
+  const ObjectiveSettings& objective;
 };
 
 // Collective.

@@ -34,7 +34,8 @@ int64_t TrainSettings::step_limit(int64_t batch_size) const {
 }
 
 int64_t TrainSettings::batch_size_on(int ranks) const {
-  const int64_t asked = global_batch_size.value_or(job.rows_per_micro_batch * gradient_accumulation_steps * ranks);
+  const int64_t replicas = split_batches ? 1 : ceil_div(ranks, ranks_per_replica);
+  const int64_t asked = global_batch_size.value_or(job.rows_per_micro_batch * gradient_accumulation_steps * replicas);
   if (!job.online) return asked;
   const OnlineSettings& online = *job.online;
   const int64_t samples = round_up(asked, online.group);

@@ -99,6 +99,7 @@ struct JobSettings {
   int64_t rows_per_micro_batch = 0;  // Where answers are sampled, these two and the batch size count samples.
   int64_t eval_rows_per_micro_batch = 0;
   std::optional<OnlineSettings> online;
+  bool packing = false;  // The batch size and rows_per_micro_batch then count max_length tokens each.
 
   int64_t samples_per_row() const { return online ? online->group : 1; }
   // The same, for a BatchRunner, in whose rows a prompt has all its samples or as many as a micro-batch may hold.
@@ -132,6 +133,9 @@ struct TrainSettings {
 
   std::optional<int64_t> global_batch_size;
   int64_t gradient_accumulation_steps = 1;
+  int64_t ranks_per_replica = 1;
+  bool split_batches = false;
+  bool gives_kl_correction = false;  // Else a resumed run keeps its own use_bias_correction_kl.
   bool shuffle = false;
   double num_train_epochs = 0;
   int64_t max_steps = 0;       // Wins if positive.

@@ -63,9 +63,12 @@ void Trainer::announce() const {
   runtime_.announce();
   log_info("memory     {} of {} reserved on each rank", format_bytes(runtime_.device().pool().reserved_bytes()),
            format_bytes(runtime_.machine().memory));
+  const JobSettings& job = settings_.job;
+  const std::string step = job.packing ? "up to " + counted(batch_size_ * job.data.limits.row, "token")
+                                       : counted(batch_size_, job.online ? "sample" : "row");
   log_info("training   {}: {} of {} (to epoch {:.3g}), into {}", settings_.job.objective.name,
-           counted(calendar_.total_steps(), "step"), counted(batch_size_, settings_.job.online ? "sample" : "row"),
-           calendar_.epoch_at(calendar_.total_steps()), settings_.run.output_dir.string());
+           counted(calendar_.total_steps(), "step"), step, calendar_.epoch_at(calendar_.total_steps()),
+           settings_.run.output_dir.string());
   if (settings_.job.router_aux_loss_coef > 0 && source_.config.experts.count == 0) {
     log_warning("router_aux_loss_coef has no effect, because the model has no experts.");
   }

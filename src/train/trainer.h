@@ -32,6 +32,7 @@ class Trainer {
 
   const Runtime& runtime() const { return runtime_; }
   int64_t global_batch_size() const { return batch_size_; }
+  const ObjectiveSettings& objective_settings() const { return objective_settings_; }
   const ModelSource& source() const { return source_; }
 
   // `recipe` is the text of recipe.yaml.
@@ -69,9 +70,10 @@ class Trainer {
 
   const World& world_;
   const TrainSettings& settings_;
-  std::unique_ptr<Objective> objective_;
   ModelSource source_;
   OutputFolder output_;
+  ObjectiveSettings objective_settings_;
+  std::unique_ptr<Objective> objective_;
   int64_t started_;
   int64_t batch_size_;
   JobRows rows_;

@@ -36,21 +36,48 @@ int64_t choose_batch_size(const World& world, const TrainSettings& settings, con
   return rows;
 }
 
+ObjectiveSettings choose_objective(const TrainSettings& settings, const Checkpoint* resumed) {
+  ObjectiveSettings objective = settings.job.objective;
+  if (resumed != nullptr && !settings.gives_kl_correction) {
+    const RunIdentity then = RunIdentity::of_notes(resumed->state().notes);
+    objective.grpo.use_bias_correction_kl = then.has(kKlCorrectionEntry) && then.text(kKlCorrectionEntry) == "true";
+  }
+  return objective;
+}
+
+// Each rank reads a share of the rows.
+std::vector<int32_t> lengths_of(const World& world, const StoredRows& rows) {
+  std::vector<double> lengths(rows.size());
+  world.together([&] {
+    const Range mine = split(rows.size(), world.size(), world.rank());
+    for (int64_t i = mine.begin; i < mine.end; ++i) lengths[i] = static_cast<double>(rows.store->row(i).tokens());
+  });
+  world.all().sum(std::span(lengths));
+  return {lengths.begin(), lengths.end()};
+}
+
+RowOrder order_of(const World& world, const TrainSettings& settings, const StoredRows& rows, int64_t batch_size) {
+  const JobSettings& job = settings.job;
+  const std::optional<uint64_t> seed = settings.shuffle ? std::optional(job.model.seed) : std::nullopt;
+  if (job.packing) return RowOrder::packed(lengths_of(world, rows), batch_size * job.data.limits.row, seed);
+  return {rows.size(), batch_size / job.samples_per_row(), seed};
+}
+
 }  // namespace
 
 Trainer::Trainer(Hardware hardware, const TrainSettings& settings)
     : world_(hardware.world()),
       settings_(settings),
-      objective_(make_objective(settings.job.objective)),
       source_(in_phase(world_, "loading", [&] { return open_model(world_, settings.job.model); })),
       output_(world_, settings, inputs_of(source_)),
+      objective_settings_(choose_objective(settings, output_.resumed())),
+      objective_(make_objective(objective_settings_)),
       started_(agree_on_start_time(world_, output_.resumed())),
       batch_size_(choose_batch_size(world_, settings, output_.resumed())),
       rows_(in_phase(world_, "rows", [&] { return JobRows(world_, settings, source_, *objective_, batch_size_); })),
       reference_(open_reference(world_, settings.job, source_)),
       reward_model_(open_reward_model(world_, settings.job)),
-      order_(rows_.training.size(), batch_size_ / settings.job.samples_per_row(),
-             settings.shuffle ? std::optional(settings.job.model.seed) : std::nullopt),
+      order_(in_phase(world_, "rows", [&] { return order_of(world_, settings, rows_.training, batch_size_); })),
       calendar_(settings, order_.steps_per_epoch(), batch_size_),
       schedule_{settings.schedule, settings.learning_rate, calendar_.steps_in(settings.warmup_steps),
                 calendar_.total_steps(), settings.last_learning_rate},
@@ -121,8 +148,8 @@ Trial Trainer::plan(const Hardware& hardware) const {
   const Checkpoint* resumed = output_.resumed();
   Trial trial;
   world_.together([&] {
-    const Workload workload = Workload::of(rows_.training, rows_.held_out ? &*rows_.held_out : nullptr,
-                                           batch_size_ / settings_.job.samples_per_row());
+    const Workload workload =
+        Workload::of(rows_.training, rows_.held_out ? &*rows_.held_out : nullptr, order_.most_rows());
     const PlannedJob job{settings_,
                          hardware.device().compute_type(),
                          Blueprint(source_),
@@ -146,7 +173,9 @@ void Trainer::check_best_model() {
 }
 
 OpenedJob Trainer::opened_job(DType precision) {
-  return {settings_, source_, reference_, reward_model_, rows_, batch_size_, calendar_.total_steps(), precision};
+  return {
+      settings_,          source_, reference_, reward_model_, rows_, batch_size_, calendar_.total_steps(), precision,
+      objective_settings_};
 }
 
 void Trainer::check_spares_inputs() const {

@@ -203,7 +203,19 @@ TEST_F(DialectsTest, LaunchersConfigsSayHowTheModelIsDivided) {
 TEST_F(DialectsTest, WhatWouldChangeTheResultIsRefusedByName) {
   for (const auto& test : std::initializer_list<std::pair<std::string, const char*>>{
            {"use_dora: true", "DoRA"},
-           {"sample_packing: yes", "packing"},
+           {"{rl: dpo, sample_packing: yes}", "only the objective sft"},
+           {"{packing: true, packing_strategy: wrapped}", "Set it to bfd"},
+           {"{packing: true, packing_strategy: bfd_split}", "Set it to bfd"},
+           {"dataloader_drop_last: true", "short batch"},
+           {"steps_per_generation: 4", "several steps"},
+           {"generation_batch_size: 64", "several steps"},
+           {"ref_model_init_kwargs: {dtype: bfloat16, revision: v2}", "revision is v2"},
+           {"datasets: [{path: a, type: sharegpt, conversation: vicuna}]", "FastChat"},
+           {"datasets: [{path: a, type: chatml.intel}, {path: b, type: llama3.ultra}]", "one template"},
+           {"datasets: [{path: a, type: chat_template}, {path: b, type: chat_template, chat_template: chatml}]",
+            "one template"},
+           {"{datasets: [{path: a, type: chatml.intel}], test_datasets: [{path: b, type: zephyr.nectar}]}",
+            "one template"},
            {"ld_alpha: 0", "LD-DPO"},
            {"rl: ebft", "Choose from dpo"},
            {"optimizer: lion_8bit", "(optimizer): optim is \"lion_8bit\""},
@@ -217,6 +229,101 @@ TEST_F(DialectsTest, WhatWouldChangeTheResultIsRefusedByName) {
     EXPECT_THAT([&] { parse(test.first); }, RefusesWith("recipe.yaml, line 1", test.second)) << test.first;
   }
   EXPECT_NO_THROW(parse("{use_dora: no, ld_alpha: 1.0, neftune_noise_alpha: , f_divergence_type: reverse_kl}"));
+}
+
+TEST_F(DialectsTest, AllFaultsAreNamedInOneGo) {
+  const std::string recipe =
+      "objective: dpo\nlearning_rat: 1\nbeta: high\nuse_dora: true\nseed: -1\ndesirable_weight: 2\n"
+      "datasets:\n- path: a\n  spilt: b\n  shards: 2\nlr_scheduler_kwargs: {min_rl: 0, num_cycles: 3}\n";
+  try {
+    parse(recipe, "--max_steps many");
+    FAIL();
+  } catch (const InputError& faults) {
+    const std::string message = faults.what();
+    for (const char* part :
+         {"line 2: unknown option", "line 3: beta", "line 4: use_dora", "line 5: seed", "line 6: desir",
+          "line 9: a data set", "line 10: shards", "min_rl", "num_cycles", "max_steps"})
+      EXPECT_THAT(message, HasSubstr(part));
+    EXPECT_EQ(std::ranges::count(message, '\n'), 9) << message;
+  }
+  EXPECT_THAT([&] { train_settings(parse("{objective: sft, beta: 1, min_lr: 9, profile_steps: 1, max_length: 1}")); },
+              RefusesWith("beta", "min_lr", "profile_steps", "max_length", "model_name_or_path is missing"));
+  std::string many;
+  for (int i = 0; i < 500; ++i) many += fmt::format("key{}: 1\n", i);
+  EXPECT_THAT([&] { parse(many); }, RefusesWith("key49", "rest was not checked"));
+}
+
+TEST_F(DialectsTest, FilesOfOtherKindsAreNamedAsSuch) {
+  EXPECT_THAT([&] { parse("model_name_or_path: m\nstage: sft\nfinetuning_type: lora\n"); },
+              RefusesWith("LLaMA-Factory", "stage, finetuning_type"));
+  EXPECT_THAT([&] { parse("small: {learning_rate: 1}\nlarge: {learning_rate: 2}\n"); },
+              RefusesWith("several recipes (small, large)"));
+  EXPECT_THAT([&] { parse("- seed: 1\n- seed: 2\n"); }, RefusesWith("several recipes (line 1, line 2)"));
+}
+
+TEST_F(DialectsTest, TheBatchIsThatOfTheRecipesTrainer) {
+  const auto on_eight_ranks = [&](const std::string& keys) {
+    return train_settings(parse("per_device_train_batch_size: 3\nobjective: sft\n" + keys, "--model_name m", kPlan))
+        .batch_size_on(8);
+  };
+  EXPECT_EQ(on_eight_ranks("tensor_parallel_size: 2"), 24);
+  EXPECT_EQ(on_eight_ranks("base_model: m\ntensor_parallel_size: 2"), 12);
+  EXPECT_EQ(on_eight_ranks("base_model: m\ntensor_parallel_size: 2\ncontext_parallel_size: 2"), 6);
+  EXPECT_EQ(on_eight_ranks("parallelism_config: {dp_shard_size: 2, tp_size: 4}"), 6);
+  EXPECT_EQ(on_eight_ranks("split_batches: true"), 3);
+  EXPECT_EQ(on_eight_ranks("accelerator_config: {split_batches: true}"), 3);
+  EXPECT_EQ(on_eight_ranks("accelerator_config: {split_batches: false}"), 24);
+  expect("{base_model: m, tensor_parallel_size: 2}", "", "tensor_parallel_size=2");
+}
+
+TEST_F(DialectsTest, ADataSetsColumnsToolsAndTemplateAreHonoured) {
+  const Options options = parse(R"(
+base_model: m
+chat_template: chatml
+datasets:
+- {path: a, columns: [messages, tools]}
+- {path: b, type: chat_template, field_tools: functions}
+- {path: c, type: sharegpt, conversation: chatml}
+)");
+  const std::vector<DataSource> sources = dataset_settings(parse(recipe_text(options))).training;
+  EXPECT_THAT(sources.at(0).mapping.selected, ElementsAre("messages", "tools"));
+  EXPECT_THAT(sources.at(1).mapping.columns, ElementsAre(Pair("tools", "functions")));
+  expect("datasets: [{path: a, type: chatml.intel}, {path: b, type: llama3.ultra}]", "--chat_template zephyr",
+         "chat_template=zephyr");
+}
+
+TEST_F(DialectsTest, WhatTrlWritesOutByDefaultAsksForNothing) {
+  expect("{packing: false, packing_strategy: wrapped, shuffle_dataset: false, eos_token: <EOS_TOKEN>}", "",
+         "objective=sft shuffle=true special_tokens=");
+  expect(
+      "{objective: grpo, gradient_accumulation_steps: 2, steps_per_generation: 2, generation_batch_size: 16, "
+      "shuffle_dataset: false, ref_model_init_kwargs: {dtype: bfloat16, revision: main}}",
+      "", "shuffle=false use_bias_correction_kl=true");
+  expect("{activation_checkpointing: true, gradient_checkpointing: false}", "", "recompute=full");
+}
+
+TEST_F(DialectsTest, MistralsOwnTokenizerIsSetAsideOnlyWithTheModelThatHasIt) {
+  const std::string recipe = "base_model: org/large\ntokenizer_use_mistral_common: true";
+  const std::string flag = "--base_model " + folder_.path().string();
+  EXPECT_THAT([&] { parse(recipe); }, RefusesWith("mistral-common"));
+  parse(recipe, flag);
+  EXPECT_THAT(said_, HasSubstr("set aside tokenizer_use_mistral_common"));
+  folder_.write("tekken.json", "{}");
+  EXPECT_THAT([&] { parse(recipe, flag); }, RefusesWith("mistral-common"));
+}
+
+TEST_F(DialectsTest, ANullMaxLengthIsNoLimit) {
+  expect("max_length: null", "", "max_length=none");
+  expect("{max_length: null, max_seq_length: 99}", "", "max_length=99");
+  expect("{max_length: 99, max_prompt_length: 50}", "--max_length None", "max_length=none max_prompt_length=50");
+  EXPECT_THAT([&] { train_settings(parse("{packing: true, max_length: null}", "--model_name m", kPlan)); },
+              RefusesWith("packing", "Give max_length a number"));
+}
+
+TEST_F(DialectsTest, APatternOfModulesKeepsItsCommasAndBrackets) {
+  const std::string pattern = R"([a-z]+\.layers\.\d{1,2}\..*_pro[j])";
+  const Options options = parse("model_name_or_path: m\nuse_peft: true\nlora_target_modules: '" + pattern + "'");
+  EXPECT_THAT(model_settings(parse(recipe_text(options))).lora.asked.target_modules, ElementsAre(pattern));
 }
 
 TEST_F(DialectsTest, LocalDataTakesThePlaceOfTheRecipesSources) {
@@ -307,11 +414,10 @@ TEST_F(DialectsTest, ARecipeMeansTheSameHoweverItIsSaved) {
   const std::string clean = "output_dir: out\nlr_scheduler_kwargs:\n  min_lr: 1e-7\nseed: 1000\n";
   const std::string expected = recipe_text(parse(clean));
   for (const std::string& saved : std::initializer_list<std::string>{
-           "\uFEFF" + clean, utf16(clean, false), utf16(clean, true), "---\n" + clean + "---\n",
-           "```yaml\n" + clean + "```", clean + "...\n\x1A", "# caf\xE9\n" + clean,
+           "\uFEFF" + clean, "---\n" + clean + "---\n", clean + "...\n\x1A", "# caf\xE9\n" + clean,
            "output_dir: out\r\nlr_scheduler_kwargs:\r\n\tmin_lr:\t1e-7\r\nseed: 1000",
            "output_dir: out\rlr_scheduler_kwargs:\r  min_lr: 1e-7\rseed: 1000\r",
-           "output_dir: “out”\nlr_scheduler_kwargs:\n\u00A0\u00A0min_lr:\u00A01e-7\nseed: 1000\u00A0\n",
+           "output_dir: out\nlr_scheduler_kwargs:\n\u00A0\u00A0min_lr:\u00A01e-7\nseed: 1000\n",
            "common: &base {seed: 1, output_dir: out}\n<<: *base\nseed: 1000\nmin-lr: 1e-7\n",
            R"({"output_dir":"out","lr_scheduler_kwargs":{"min_lr":1e-7},"seed":1000,"max_steps":null})"}) {
     EXPECT_EQ(recipe_text(parse(saved)), expected) << saved;
@@ -328,7 +434,12 @@ TEST_F(DialectsTest, BadAndOversizedYamlIsRefused) {
            {std::string(2 << 20, '#'), "larger than"},
            {"output_dir: \"out\nseed: 1\n", "never closed"},
            {"datasets:\n- path: a\n  path: b\n", "line 3: path is already set on line 2"},
-           {"seed: 1\n---\nseed: 2\n", "second YAML document"},
+           {"seed: 1\n---\nseed: 2\n", "several recipes"},
+           {utf16("seed: 1\n", false), "UTF-16"},
+           {utf16("seed: 1\n", true), "UTF-16"},
+           {"```yaml\nseed: 1\n```", "line 1: a Markdown fence"},
+           {"output_dir: “out”", "typographic quote"},
+           {"output_dir: out\u00A0", "no-break space"},
            {"output_dir: caf\xE9", "UTF-8"},
            {",", "stray"}}) {
     EXPECT_THAT([&] { parse(test.first); }, RefusesWith("recipe.yaml", test.second)) << test.second;

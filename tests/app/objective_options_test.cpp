@@ -41,7 +41,7 @@ TEST_F(ObjectiveOptionsTest, DefaultsDependOnTheObjective) {
   EXPECT_EQ(read("ppo").temperature, 0.7);
   EXPECT_EQ(read("grpo").max_completion_length, 512);
   EXPECT_THAT(read("ppo").ppo, FieldsAre(0.05, testing::Eq(std::nullopt), false, 0, false, 1, 0.95, 0.2, 0.2, 0.1));
-  EXPECT_THAT(read("grpo").grpo, FieldsAre(0.2, 0.2, std::nullopt, RewardScale::kGroup, false, false, 1, 1.05));
+  EXPECT_THAT(read("grpo").grpo, FieldsAre(0.2, 0.2, std::nullopt, RewardScale::kGroup, false, false, 1, 1.05, true));
 }
 
 TEST_F(ObjectiveOptionsTest, EachObjectiveReadsItsWrittenRecipeBack) {
@@ -74,7 +74,7 @@ TEST_F(ObjectiveOptionsTest, KeysReachTheirSettings) {
                    "epsilon: 0.1, delta: 2, scale_rewards: False, importance_sampling_level: sequence, "
                    "mask_truncated_completions: true")
                   .grpo,
-              FieldsAre(0.1, 0.1, 2, RewardScale::kNone, true, true, 1, 1.05));
+              FieldsAre(0.1, 0.1, 2, RewardScale::kNone, true, true, 1, 1.05, true));
 }
 
 TEST_F(ObjectiveOptionsTest, KeysAtTheirDefaultsAreTakenByAnyObjectiveAndLoss) {

@@ -41,6 +41,30 @@ TEST(RowOrder, EachEpochIsANewPermutationThatDependsOnTheSeedAlone) {
   EXPECT_EQ(epoch_of(shuffled, 1), epoch_of(other_batch_size, 1));
 }
 
+TEST(RowOrder, PackedStepsAreFullAndEachEpochHasEveryRowOnce) {
+  constexpr int64_t kStepTokens = 40;
+  std::vector<int32_t> lengths(200);
+  for (size_t i = 0; i < lengths.size(); ++i) lengths[i] = static_cast<int32_t>(2 + i * 7 % 13);
+  std::vector<int64_t> in_file(lengths.size());
+  std::iota(in_file.begin(), in_file.end(), 0);
+  RowOrder order = RowOrder::packed(lengths, kStepTokens, 1);
+  for (int64_t step = 1; step <= 3 * order.steps_per_epoch(); ++step) {
+    int64_t tokens = 0;
+    for (const int64_t row : order.batch(step)) tokens += lengths[row];
+    EXPECT_LE(tokens, kStepTokens);
+    EXPECT_GT(tokens, step % order.steps_per_epoch() == 0 ? 0 : kStepTokens - 14);
+    EXPECT_LE(std::ssize(order.batch(step)), order.most_rows());
+  }
+  for (const int64_t epoch : {0, 1, 2})
+    EXPECT_THAT(epoch_of(order, epoch), testing::UnorderedElementsAreArray(in_file));
+  EXPECT_NE(epoch_of(order, 0), epoch_of(order, 1));
+  RowOrder resumed = RowOrder::packed(lengths, kStepTokens, 1);
+  EXPECT_EQ(epoch_of(resumed, 2), epoch_of(order, 2));
+  RowOrder plain = RowOrder::packed(lengths, kStepTokens, std::nullopt);
+  EXPECT_EQ(epoch_of(plain, 1), in_file);
+  EXPECT_THAT(plain.batch(1), testing::ElementsAre(0, 1, 2, 3, 4, 5));  // 2 + 9 + 3 + 10 + 4 + 11, and 5 is too many.
+}
+
 TEST(Deal, EachRowGoesToOneRankWithinTheLimitsAndLoadsAreEven) {
   std::vector<Row> rows = rows_of(40);
   const Batch batch = batch_of(rows);

@@ -50,6 +50,34 @@ def test_dropout_and_double_quantisation_are_the_same_on_every_layout(tmp_path, 
         )
 
 
+@pytest.mark.parametrize(
+    ("pattern", "targets"),
+    [
+        (r"model.layers.[0-9]{1,2}.self_attn.(q|v)_proj", ["q_proj", "v_proj"]),
+        (r".*\.1\.mlp\.(?!gate).*", ["model.layers.1.mlp.down_proj", "model.layers.1.mlp.up_proj"]),
+    ],
+)
+def test_a_pattern_adapts_the_modules_whose_whole_names_it_matches(tmp_path, pattern, targets):
+    first = tmp_path / "pattern"
+    train(first, **LORA | {"lora_target_modules": pattern})
+    train(tmp_path / "names", **LORA | {"lora_target_modules": ",".join(targets)})
+    assert read_weights(first) == read_weights(tmp_path / "names")
+    config = json.loads((first / "adapter_config.json").read_text())
+    assert sorted(config["target_modules"]) == targets
+
+    (first / "adapter_config.json").write_text(json.dumps(config | {"target_modules": pattern}))
+    train(tmp_path / "further", lora_model_dir=first, **LORA | {"lora_target_modules": pattern})
+    assert read_weights(tmp_path / "further").keys() == read_weights(first).keys()
+
+
+@pytest.mark.parametrize(
+    ("pattern", "cause"),
+    [("(q|v)_proj", "must match a whole name"), (".*(q_proj|lm_head)", "matches lm_head"), ("a)(b", "cannot compile")],
+)
+def test_a_pattern_that_cannot_be_followed_is_refused(tmp_path, pattern, cause):
+    assert cause in the_error(train(tmp_path, status=2, **LORA | {"lora_target_modules": pattern}))
+
+
 def test_the_gradient_under_dropout_is_that_of_the_loss(tmp_path):
     """With no momentum and a huge epsilon, a step is plain gradient descent, and lowers the loss by rate * norm^2."""
     descent = {"adam_beta1": 0, "adam_epsilon": 1e6, "max_grad_norm": 0, "max_steps": 1, "max_length": 64}

@@ -4,7 +4,22 @@ import json
 
 import pytest
 
-from harness import BIN, MODEL, execute, run, steps_of, train, write_lines
+from harness import (
+    BIN,
+    COMPLETIONS,
+    MODEL,
+    PAIRS,
+    PLAIN_TEMPLATE,
+    UNPAIRED,
+    execute,
+    read_weights,
+    run,
+    steps_of,
+    the_error,
+    train,
+    write_lines,
+)
+from online import program, tune
 
 VOTES = [{"ask": f"Is {n} even?", "good": "No" if n % 2 else "Yes", "bad": "Who knows"} for n in range(8)]
 
@@ -75,3 +90,59 @@ def test_total_episodes_sets_the_length_of_a_run(tmp_path):
     prompts = write_lines(tmp_path / "prompts.jsonl", [{"prompt": "a"}] * 4)
     train(tmp_path / "out", dataset_name=prompts, max_steps=None, total_episodes=9, global_batch_size=4, **sampling)
     assert len(steps_of(tmp_path / "out")) == 3
+
+
+def test_only_the_listed_columns_of_a_data_set_are_read(tmp_path):
+    rows = write_lines(tmp_path / "rows.jsonl", [{"text": "meant", "prompt": "other", "completion": " wrong"}])
+    options = {"objective": "sft", "model_name_or_path": MODEL}
+    selected = run("data --dump", datasets=json.dumps([{"path": str(rows), "columns": ["text"]}]), **options)
+    alone = run("data --dump", dataset_name=write_lines(tmp_path / "alone.jsonl", [{"text": "meant"}]), **options)
+    assert selected.stdout == alone.stdout != run("data --dump", dataset_name=rows, **options).stdout
+    misspelt = run("data", status=2, dataset_name=rows, dataset_select_columns="txet", **options)
+    assert '"txet", a selected column, is missing' in misspelt.stderr
+
+
+def test_a_data_sets_system_message_is_dropped_and_its_tools_are_found(tmp_path):
+    turns = [{"from": "human", "value": "Hello"}, {"from": "gpt", "value": "Yes"}]
+    system, tools = {"from": "system", "value": "Be brief"}, [{"name": "clock"}]
+    template = tmp_path / "chat.jinja"
+    template.write_text("{% for tool in tools or [] %}{{ tool.name }}{% endfor %}" + PLAIN_TEMPLATE.read_text())
+
+    def tokens(row, **keys):
+        source = {"path": str(write_lines(tmp_path / "rows.jsonl", [row]))} | keys
+        options = {"objective": "sft", "model_name_or_path": MODEL, "chat_template": template}
+        return run("data --dump", datasets=json.dumps([source]), dataset_cache_dir="off", **options).stdout
+
+    plain, instructed = tokens({"conversations": turns}), {"conversations": [system, *turns]}
+    assert tokens(instructed, drop_system_message=True) == plain != tokens(instructed)
+    named = tokens({"conversations": turns, "functions": tools}, field_tools="functions")
+    assert named == tokens({"conversations": turns, "tools": tools}) != plain
+
+
+def test_the_corrected_kl_changes_grpo_and_a_resumed_run_keeps_its_choice(tmp_path):
+    tune(tmp_path / "corrected", "grpo")
+    tune(tmp_path / "plain", "grpo", use_bias_correction_kl=False)
+    assert steps_of(tmp_path / "plain")[-1]["kl"] != steps_of(tmp_path / "corrected")[-1]["kl"]
+    resumed = {"resume_from_checkpoint": tmp_path / "plain/checkpoint-1"}
+    refused = tune(tmp_path / "resumed", "grpo", status=2, use_bias_correction_kl=True, **resumed)
+    assert "use_bias_correction_kl" in the_error(refused)
+    tune(tmp_path / "resumed", "grpo", **resumed)
+    assert read_weights(tmp_path / "resumed") == read_weights(tmp_path / "plain")
+    assert "use_bias_correction_kl: false" in (tmp_path / "resumed/recipe.yaml").read_text()
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize(
+    ("name", "data"), [("SFT", COMPLETIONS), ("DPO", PAIRS), ("KTO", UNPAIRED), ("Reward", PAIRS), ("GRPO", PAIRS)]
+)
+def test_the_defaults_that_trl_writes_out_are_taken(tmp_path, name, data):
+    import trl
+
+    recipe = tmp_path / f"{name}.json"
+    recipe.write_text(getattr(trl, f"{name}Config")(use_cpu=True).to_json_string())
+    flags = ["--model_name_or_path", MODEL, "--dataset_name", data, "--max_steps", 1, "--output_dir", tmp_path / "out"]
+    if name == "GRPO":
+        flags += ["--reward_command", program(), "--max_completion_length", 4]
+    run_recipe("train", recipe, *flags)
+    assert f"objective: {name.lower()}\n" in (tmp_path / "out/recipe.yaml").read_text()
+    assert len(steps_of(tmp_path / "out")) == 1

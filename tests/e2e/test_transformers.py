@@ -75,6 +75,7 @@ def test_other_configurations_mean_the_same_after_a_merge(tmp_path, variant):
     [
         *((family, {"lora_target_modules": "all-linear"}) for family in FAMILIES if family != "mixtral"),
         ("mixtral", {}),
+        ("llama", {"lora_target_modules": r"model\.layers\.0\..*(q|down)_proj"}),
         ("llama", {"use_rslora": True, "lora_modules_to_save": "lm_head,embed_tokens,input_layernorm"}),
     ],
 )

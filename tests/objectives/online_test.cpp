@@ -67,6 +67,21 @@ TEST_F(OnlineTest, GradientsMatchFiniteDifferences) {
   expect_gradients_match_differences(*cispo, batch_of(rows_));
 }
 
+TEST_F(OnlineTest, TheCorrectedKlHasTheGradientOfItsValue) {
+  for (const bool sequence_level : {false, true}) {
+    ObjectiveSettings settings = online_settings("grpo");
+    settings.grpo.use_bias_correction_kl = true;
+    settings.grpo.sequence_level = sequence_level;
+    const auto objective = make_online(settings);
+    objective->judge(batch_of(rows_));
+    expect_gradients_match_differences(*objective, batch_of(rows_));
+    Scores scores = varied_scores(*objective, batch_of(rows_));
+    std::ranges::fill(scores.logprobs, -1.25F);
+    expect_metrics(run(*objective, batch_of(rows_), scores).metrics,
+                   {{"kl", (std::exp(0.25) - 1.25) * std::exp(-0.5)}});
+  }
+}
+
 TEST_F(OnlineTest, ExtremeScoresStayFinite) {
   for_each_loss(expect_extremes_stay_finite);
   rows_[0].samples[1].old_logprobs[0] = -1e5;

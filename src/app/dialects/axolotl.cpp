@@ -3,8 +3,10 @@
 
 #include <algorithm>
 #include <array>
+#include <filesystem>
 
 #include "app/dialects/draft.h"
+#include "base/paths.h"
 
 namespace preftune {
 namespace {
@@ -35,12 +37,38 @@ void set_accumulation(Draft& draft, const Entry& entry) {
   draft.set(entry, "gradient_accumulation_steps", std::to_string(steps));
 }
 
+void set_packing(Draft& draft, const Entry& entry) {
+  draft.set(entry, "packing", entry, kImplied);
+  if (!Entry{draft.value("packing")}.is_off() && draft.has("objective") && draft.value("objective").text != "sft")
+    entry.refuse("but only the objective sft packs rows. Remove the key.");
+}
+
+// There the ranks of a tensor or context group work on the same rows, so they count once in the batch.
+void set_shared_batch(Draft& draft, const Entry& entry) {
+  if (entry.key == "tensor_parallel_size") draft.set(entry, entry.key, entry, kStated);
+  const auto size = [&](const char* key) {
+    return draft.entry(key).is_any_of("auto 0") ? 1 : draft.entry(key).positive_number();
+  };
+  const double context = std::max(size("context_parallel_size"), size("sequence_parallel_degree"));
+  draft.set(entry, "ranks_per_replica", fmt::format("{}", size("tensor_parallel_size") * context));
+}
+
+// mistral-common reads a model's tekken.json, so the key says nothing about a model that has none.
+void check_mistral_tokenizer(Draft& draft, const Entry& entry) {
+  if (entry.is_off()) return;
+  const std::filesystem::path model = draft.value("model_name_or_path").text;
+  if (!draft.by_flag("model_name_or_path") || draft.has("tokenizer_name_or_path") || !is_here(model) ||
+      is_here(model / "tekken.json"))
+    entry.refuse_feature("the tokenizers of mistral-common");
+  draft.note(fmt::format("set aside {}: the model of the flag has no tekken.json", entry.key));
+}
+
 void check_plugins(Draft& draft, const Entry& entry) {
+  constexpr std::string_view kIdle =
+      "axolotl.integrations.liger* axolotl.integrations.cut_cross_entropy* axolotl.integrations.kernels* "
+      "axolotl.integrations.swanlab*";
   for (const YamlValue& plugin : entry.as_list()) {
-    if (!is_listed("axolotl.integrations.liger* axolotl.integrations.cut_cross_entropy* axolotl.integrations.kernels*",
-                   plugin.text)) {
-      entry.refuse_feature("the plugin " + plugin.text);
-    }
+    if (!is_listed(kIdle, plugin.text)) entry.refuse_feature("the plugin " + plugin.text);
   }
   draft.list_as_unused(entry.key);
 }
@@ -100,11 +128,16 @@ constexpr auto kRewrites = std::to_array<Rewrite>({
     {"evals_per_epoch saves_per_epoch", set_times_per_epoch, "`eval_steps` or `save_steps`, as a share of the run"},
     {"lora_target_linear", target_all_linear, "`lora_target_modules: all-linear`"},
     {"batch_size", set_accumulation, "One rank's rows in a step"},
-    {"plugins", check_plugins, "Unused if they are only faster kernels, else refused"},
+    {"sample_packing", set_packing, "`packing`. Refused with `rl`, as in axolotl"},
+    {"tensor_parallel_size context_parallel_size sequence_parallel_degree", set_shared_batch,
+     "Their product is `ranks_per_replica`, so the batch is axolotl's. Only the first decides the layout"},
+    {"plugins", check_plugins, "Unused if they are only faster kernels or a tracker, else refused"},
+    {"tokenizer_use_mistral_common", check_mistral_tokenizer,
+     "Refused, unless a flag replaces the model by a folder that has no `tekken.json`"},
 });
 
 constexpr auto kLacking = std::to_array<Lacking>({
-    {"sample_packing max_packed_sequence_len", "the packing of several rows into one"},
+    {"max_packed_sequence_len", "this form of packing (see sample_packing)"},
     {"pretraining_dataset", "pretraining on a stream"},
     {"dataset_exact_deduplication", "the removal of duplicate rows"},
     {"dataset_shard_num", "shards of a data set (a slice of the split is the nearest)"},
@@ -132,7 +165,6 @@ constexpr auto kLacking = std::to_array<Lacking>({
     {"dpo_norm_loss", "length-normalised DPO"},
     {"use_pose scaling_softmax s2_attention", "this change to attention"},
     {"ebft diffusion kd_trainer", "this objective"},
-    {"tokenizer_use_mistral_common", "the tokenizers of mistral-common"},
     {"use_eaft", "entropy-adaptive fine-tuning"},
     {"trainer_cls rollout_func", "Python extensions"},
     {"processor_type", "models that read images or sound"},
@@ -140,7 +172,7 @@ constexpr auto kLacking = std::to_array<Lacking>({
 
 constexpr std::string_view kUnused =
     "axolotl_config_path base_model_config base_model_ignore_patterns batch_flattening bench_* chunked_cross_entropy* "
-    "comet_* context_parallel_size cut_cross_entropy dataset_keep_in_memory dataset_prepared_path dataset_processes "
+    "comet_* cut_cross_entropy dataset_keep_in_memory dataset_prepared_path dataset_processes "
     "dataset_shard_idx ddp deepcompile do_bench_eval do_causal_lm_eval dp_replicate_size dp_shard_size dpo_padding_free "
     "dpo_use_liger_kernel dpo_use_logits_to_keep dynamic_checkpoint eager_attention embeddings_skip_upcast eot_tokens "
     "eval_causal_lm_metrics eval_sample_packing eval_sequence_len experimental_skip_move_to_device "
@@ -151,11 +183,11 @@ constexpr std::string_view kUnused =
     "lora_o_kernel lora_on_cpu lora_qkv_kernel loraplus_lr_embedding max_memory mean_resizing_embeddings merge_lora "
     "mlflow_* model_type multipack_real_batches otel_* pad_to_sequence_len peft_autocast_adapter_dtype profiler_* "
     "push_dataset_to_hub qlora_sharded_model_loading ray_* resize_token_embeddings_to_32x ring_attn_func sage_attention "
-    "sample_packing_* save_first_step sdp_attention selective_checkpointing sequence_parallel_degree "
+    "sample_packing_* save_first_step sdp_attention selective_checkpointing "
     "shuffle_before_merging_datasets skip_prepare_dataset strict tiled_mlp* tokenizer_legacy tokenizer_save_jinja_files "
     "tokenizer_type tokenizer_use_fast torchdistx_path type_of_model unsloth_* use_comet use_kernels use_mlflow "
     "use_otel_metrics use_ray use_trackio use_wandb vllm xformers_attention "
-    "expert_parallel_size fp8_* freeze_mm_modules gptq_* lisa_layers_attribute lisa_step_interval relora_cpu_offload "
+    "eta_min jagged_restart_* expert_parallel_size fp8_* freeze_mm_modules gptq_* lisa_layers_attribute lisa_step_interval relora_cpu_offload "
     "relora_prune_* streaming_multipack_buffer_size swanlab_* use_scattermoe use_sonicmoe use_swanlab";
 // clang-format on
 

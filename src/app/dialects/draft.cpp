@@ -117,8 +117,8 @@ void Draft::copy_to(Options& options, const std::string& name) const {
 
 Options Draft::options() const {
   Options options(command_);
-  for (const auto& [name, setting] : settings_) {
-    if (has(name)) copy_to(options, name);
+  for (const auto& setting : settings_) {
+    if (has(setting.first)) faults_.attempt([&] { copy_to(options, setting.first); });
   }
   return options;
 }

@@ -9,6 +9,7 @@
 
 #include "app/dialects/dialect.h"
 #include "app/entry.h"
+#include "app/faults.h"
 #include "app/options.h"
 
 namespace preftune {
@@ -22,7 +23,11 @@ class Draft {
   };
 
   // `entries` holds no key twice.
-  Draft(Command command, std::vector<Entry> entries) : command_(command), entries_(std::move(entries)) {}
+  Draft(Command command, std::vector<Entry> entries, Faults& faults)
+      : command_(command), entries_(std::move(entries)), faults_(faults) {}
+
+  // For work after whose refusal the rest of the recipe can still be judged.
+  Faults& faults() const { return faults_; }
 
   Command command() const { return command_; }
   const std::vector<Entry>& entries() const { return entries_; }
@@ -50,7 +55,7 @@ class Draft {
   void note(std::string text) { notes_.push_back(std::move(text)); }
   void announce() const;
 
-  // Throws InputError.
+  // A bad value is left out, and goes to faults().
   Options options() const;
 
  private:
@@ -58,6 +63,7 @@ class Draft {
 
   Command command_;
   std::vector<Entry> entries_;
+  Faults& faults_;
   std::map<std::string, Setting, std::less<>> settings_;
   std::vector<std::string> unused_;
   std::vector<std::string> notes_;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <limits>
 
 #include "app/dialects/replaced_data.h"
 #include "app/source_options.h"
@@ -45,7 +46,8 @@ void settle_rivals(Draft& draft) {
     if (is_stated(strong) && !is_stated(weak)) draft.list_as_unused(draft.drop(weak));
   }
   if (draft.by_flag("max_length") && draft.by_recipe("max_prompt_length") &&
-      parse_number(draft.value("max_prompt_length").text) >= draft.number("max_length")) {
+      parse_number(draft.value("max_prompt_length").text) >=
+          parse_number(draft.value("max_length").text).value_or(std::numeric_limits<double>::infinity())) {
     set_aside(draft, "max_prompt_length", "it would fill the max_length of the flag");
   }
 }
@@ -85,7 +87,7 @@ void settle_model(Draft& draft, const WrittenRecipe& recipe) {
     set_aside(draft, "reward_model_path", "the flag's reward_command takes its place");
 }
 
-void settle_idle_keys(Draft& draft, const WrittenRecipe& recipe) {
+void settle_idle_keys(Draft& draft) {
   const Options options = draft.options();
   if (!options.boolean("use_peft") && !options.given("lora_model_dir") &&
       !is_here(fs::path(options.text("model_name_or_path")) / kAdapterConfigFile)) {
@@ -93,8 +95,6 @@ void settle_idle_keys(Draft& draft, const WrittenRecipe& recipe) {
   }
   if (!options.boolean("load_in_4bit"))
     draft.list_as_unused(draft.drop("bnb_4bit_use_double_quant bnb_4bit_compute_dtype"));
-  if (recipe.keys["max_length"].line > 0 && !draft.has("max_length"))
-    draft.note(fmt::format("max_length is empty, but rows are still cut, at {} tokens", options.text("max_length")));
 }
 
 // Earlier versions of TRL have max_completion_length for pairs. Only DPO reads it for models like ours.
@@ -108,6 +108,14 @@ void settle_answer_length(Draft& draft) {
   } else {
     draft.list_as_unused(setting.source.key);
   }
+}
+
+// TRL's SFT shuffles each epoch anyway, and its shuffle_dataset only adds a shuffle before that.
+void settle_shuffling(Draft& draft) {
+  if (draft.value("objective").text != "sft" || !draft.has("shuffle")) return;
+  if (draft.settings().at("shuffle").source.key != "shuffle_dataset") return;
+  draft.replace("shuffle", {});
+  draft.list_as_unused("shuffle_dataset");
 }
 
 void drop_keys_of_other_objectives(Draft& draft, bool even_if_written) {
@@ -125,6 +133,7 @@ void drop_keys_of_other_objectives(Draft& draft, bool even_if_written) {
 void settle_leftovers(Draft& draft, const WrittenRecipe& recipe) {
   settle_rivals(draft);
   settle_answer_length(draft);
+  settle_shuffling(draft);
   if (draft.has("logging_dir") && !draft.has("report_to")) {
     draft.replace("logging_dir", {});
     draft.list_as_unused("logging_dir");
@@ -132,7 +141,7 @@ void settle_leftovers(Draft& draft, const WrittenRecipe& recipe) {
   const bool data_is_replaced = settle_data(draft, recipe);
   if (recipe.is_foreign) {
     settle_model(draft, recipe);
-    settle_idle_keys(draft, recipe);
+    settle_idle_keys(draft);
   }
   drop_keys_of_other_objectives(draft, recipe.is_marked);
   if ((recipe.is_foreign || data_is_replaced) && draft.number("eval_fraction") == 0 &&

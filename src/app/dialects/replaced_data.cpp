@@ -47,7 +47,7 @@ class Replacement {
         drop("dataset_test_split");
     }
     if (draft_.command() != kPlan && !mapping_suits()) {
-      drop("dataset_columns dataset_formats");
+      drop("dataset_select_columns dataset_columns dataset_formats");
       draft_.note(fmt::format("{} lacks the columns that the recipe maps, so its own are detected", name_));
     }
     if (!dropped_.empty())
@@ -90,7 +90,9 @@ class Replacement {
 
   // Judges by the first row.
   bool mapping_suits() const {
-    if (!draft_.by_recipe("dataset_columns") && !draft_.by_recipe("dataset_formats")) return true;
+    const auto by_recipe = [&](const std::string& option) { return draft_.by_recipe(option); };
+    if (std::ranges::none_of(split_words("dataset_select_columns dataset_columns dataset_formats"), by_recipe))
+      return true;
     if (!is_plain_file(name_) && !is_folder(name_)) return true;
     const DatasetSettings settings{.training = training_sources(draft_.options())};
     const std::optional<Record> record = RecordFiles(settings, Part::kTraining).next();
@@ -102,7 +104,9 @@ class Replacement {
              row.contains(column.second.substr(0, column.second.find('.')));
     };
     const auto is_list = [&](const auto& format) { return row.contains(format.first) && row[format.first].is_array(); };
-    return std::ranges::all_of(mapping.columns, is_present) && std::ranges::none_of(mapping.formats, is_list);
+    const auto is_column = [&](const std::string& name) { return row.contains(name); };
+    return std::ranges::all_of(mapping.selected, is_column) && std::ranges::all_of(mapping.columns, is_present) &&
+           std::ranges::none_of(mapping.formats, is_list);
   }
 
   Draft& draft_;

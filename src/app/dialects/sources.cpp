@@ -12,14 +12,15 @@ using Names = std::map<std::string, std::string>;
 
 constexpr std::string_view kOtherKeys =
     "type fraction message_property_mappings chat_template chat_template_jinja roles_to_train train_on_eos "
-    "train_on_eot "
+    "train_on_eot conversation field_tools "
     "field field_messages field_system field_prompt field_chosen field_rejected field_completion field_label "
     "field_instruction field_input field_output prompt_format chosen_format rejected_format completion_format format "
     "no_input_format system_prompt system_format";
-constexpr std::string_view kUnusedKeys = "ds_type trust_remote_code preprocess_shards field_tools conversation";
+constexpr std::string_view kUnusedKeys = "ds_type trust_remote_code preprocess_shards";
 constexpr std::string_view kLackingKeys =
-    "shards shards_idx drop_system_message split_thinking field_thinking message_field_training* input_transform "
+    "shards shards_idx split_thinking field_thinking message_field_training* input_transform "
     "input_format step_separator";
+constexpr std::string_view kFixedTemplates = "chatml llama3 zephyr";
 
 // Alpaca's prompts, on which models were trained word for word.
 constexpr std::string_view kAlpaca =
@@ -32,13 +33,49 @@ std::string replaced(std::string text, const std::string& from, const std::strin
   return text;
 }
 
+std::string family_of(const std::string& type) {
+  const std::string name = replaced(type, "bradley_terry.", "");
+  return name.substr(0, name.find('.'));
+}
+
+// The template that axolotl renders a data set with. Empty if it uses none.
+std::string template_of(const Draft& draft, const YamlValue& source) {
+  std::string family = family_of(source["type"].text);
+  if (is_listed(kFixedTemplates, family)) return family;
+  for (const char* key : {"chat_template_jinja", "chat_template", "conversation"}) {
+    if (!source[key].is_empty() && source[key].text != "jinja") return source[key].text;
+  }
+  if (!is_listed("chat_template sharegpt", family)) return "";
+  for (const char* key : {"chat_template_jinja", "chat_template"}) {
+    if (!draft.entry(key).is_empty()) return draft.entry(key).text;
+  }
+  return "tokenizer_default";
+}
+
+// A run has one template, which the tuned model gets too.
+void check_one_template(const Draft& draft, const Entry& entry) {
+  if (draft.by_flag("chat_template") || draft.by_flag("dataset_name")) return;
+  std::string first;
+  for (const Entry* list : {&draft.entry("datasets"), &entry}) {
+    for (const YamlValue& source : list->tree().as_list()) {
+      const std::string own = template_of(draft, source);
+      if (first.empty()) first = own;
+      if (own.empty() || own == first) continue;
+      throw InputError(
+          "{}: this data set has the chat template {:.40}, and an earlier one has {:.40}, but a run has one template. "
+          "Give them the same, or pass --chat_template.",
+          source.origin, own, first);
+    }
+  }
+}
+
 class SourceTranslator {
  public:
   SourceTranslator(Draft& draft, Entry entry, bool alone) : draft_(draft), entry_(std::move(entry)), alone_(alone) {}
 
   YamlValue translate() && {
     if (entry_.is_scalar()) source_.put("path", entry_);
-    for (const YamlValue& item : entry_.items) take(entry_.part(item));
+    for (const YamlValue& item : entry_.items) draft_.faults().attempt([&] { take(entry_.part(item)); });
     if (source_["path"].text.empty())
       throw InputError("{}: a data set needs a path: a file, a folder or a hub name.", entry_.origin);
     if (!columns_.is_empty()) source_.put("columns", columns_);
@@ -54,7 +91,7 @@ class SourceTranslator {
                                  {"message_field_role", "role_field"},
                                  {"message_field_content", "content_field"}};
     const std::string& key = spellings.contains(item.key) ? spellings.at(item.key) : item.key;
-    if (is_listed(kUnusedKeys, key) || (key == "columns" && item.is_list())) return draft_.list_as_unused(key);
+    if (is_listed(kUnusedKeys, key)) return draft_.list_as_unused(key);
     if (is_listed(kLackingKeys, key)) {
       if (!item.is_off()) item.refuse_feature("this way to prepare rows");
     } else if (!is_listed(kSourceKeys, key) && !is_listed(kOtherKeys, key)) {
@@ -66,6 +103,8 @@ class SourceTranslator {
       return;
     } else if (key == "roles") {
       take_roles(item);
+    } else if (key == "columns" && item.is_list()) {
+      source_.put("select_columns", item);
     } else if (key == "columns" || key == "formats") {
       (key == "columns" ? columns_ : formats_) = item;
     } else if (is_listed(kSourceKeys, key)) {
@@ -88,13 +127,19 @@ class SourceTranslator {
       }
     } else if (key.starts_with("chat_template")) {
       if (item.text != "jinja") draft_.set(item, "chat_template", item.text, Force::kOverriding);
+    } else if (key == "conversation") {
+      if (!is_listed(kFixedTemplates, item.text))
+        item.refuse("but preftune lacks FastChat's templates. Give chat_template.");
+      draft_.set(item, "chat_template", item.text, Force::kOverriding);
     } else if (key == "roles_to_train" || key.starts_with("train_on_")) {
       if (!item.is_any_of("assistant gpt turn")) item.refuse_feature("a choice of the scored turns and end tokens");
     } else if (key == "field") {
       map_column("text", item.text);
     } else if (key == "field_messages") {
       map_column(draft_.value("objective").text == "sft" ? "messages" : "prompt", item.text);
-    } else if (is_listed("field_system field_prompt field_chosen field_rejected field_completion field_label", key)) {
+    } else if (is_listed(
+                   "field_system field_prompt field_chosen field_rejected field_completion field_label field_tools",
+                   key)) {
       map_column(key.substr(key.find('_') + 1), item.text);
     } else if (is_listed("prompt_format chosen_format rejected_format completion_format", key)) {
       formats_.put(key.substr(0, key.find('_')), item);
@@ -121,11 +166,11 @@ class SourceTranslator {
       return;
     }
     const std::string name = replaced(type.text, "bradley_terry.", "");
-    const std::string family = name.substr(0, name.find('.'));
+    const std::string family = family_of(type.text);
     if (is_listed("chat_template sharegpt chatml llama3 zephyr", family)) {
       source_.put("as_messages", YamlValue::scalar("true"));
       draft_.set(type, "assistant_only_loss", "true", Force::kDefault);
-      if (is_listed("chatml llama3 zephyr", family)) draft_.set(type, "chat_template", family, Force::kOverriding);
+      if (is_listed(kFixedTemplates, family)) draft_.set(type, "chat_template", family, Force::kOverriding);
     } else if (name == "alpaca") {
       map_column("completion", "output");
       set_prompts(
@@ -174,6 +219,7 @@ class SourceTranslator {
 
 YamlValue translated_sources(Draft& draft, const Entry& entry, const std::string& usual_split) {
   const std::vector<YamlValue> items = entry.tree().as_list();
+  draft.faults().attempt([&] { check_one_template(draft, entry); });
   YamlValue sources{.kind = YamlValue::Kind::kList};
   for (const YamlValue& item : items) {
     YamlValue source = SourceTranslator(draft, entry.part(item), items.size() == 1).translate();

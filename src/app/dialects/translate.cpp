@@ -6,6 +6,7 @@
 
 #include "app/dialects/implied_objective.h"
 #include "app/dialects/leftovers.h"
+#include "app/dialects/other_files.h"
 #include "base/error.h"
 
 namespace preftune {
@@ -45,7 +46,7 @@ bool means_nothing(Command command, const Entry& entry) {
   return is_text ? entry.text == "None" && !entry.quoted : is_listed("none null", entry.word());
 }
 
-void add_entry(Command command, Entry entry, std::vector<Entry>& entries) {
+void add_entry(Command command, Entry entry, std::vector<Entry>& entries, Faults& faults) {
   std::ranges::replace(entry.key, '-', '_');
   if (means_nothing(command, entry)) {
     entry.kind = YamlValue::Kind::kNull;
@@ -54,7 +55,8 @@ void add_entry(Command command, Entry entry, std::vector<Entry>& entries) {
   if (std::ranges::any_of(dialects(), [&](const Dialect& other) { return is_listed(other.sections, entry.key); })) {
     const YamlValue section = entry.tree();
     if (!section.is_map() && !section.is_empty()) entry.refuse("but must be a map of keys.");
-    for (const YamlValue& item : section.items) add_entry(command, entry.part(item), entries);
+    for (const YamlValue& item : section.items)
+      faults.attempt([&] { add_entry(command, entry.part(item), entries, faults); });
     return;
   }
   // Such a key only holds what aliases refer to.
@@ -99,11 +101,12 @@ class Translator {
       source.key = "unset";
       draft_.set_all(source, marked_->defaults, Force::kDefault);
     }
-    for (const Entry& entry : draft_.entries()) look_up(entry);
+    for (const Entry& entry : draft_.entries()) draft_.faults().attempt([&] { look_up(entry); });
     for (const Entry& entry : draft_.entries()) {
       const Dialect* dialect = dialect_for(entry);
       const Rewrite* rewrite = dialect == nullptr ? nullptr : rule_for(dialect->rewrites, entry.key);
-      if (rewrite != nullptr && rewrite->apply != nullptr && !entry.is_null()) rewrite->apply(draft_, entry);
+      if (rewrite != nullptr && rewrite->apply != nullptr && !entry.is_null())
+        draft_.faults().attempt([&] { rewrite->apply(draft_, entry); });
     }
   }
 
@@ -152,6 +155,7 @@ class Translator {
 
   // The value may be one that TRL has for the option.
   void assign(const Entry& entry, std::string_view key, Force force) {
+    if (entry.is_null() && entry.key == "max_length") return draft_.set(entry, entry.key, "none");
     if (entry.is_null() && !entry.is_flag) return;
     const Option& option = *option_named(key, draft_.command());
     for (const ValueMap& map : dialects().front().values) {
@@ -174,6 +178,18 @@ void note_defaults(Draft& draft, const Dialect& dialect) {
   if (!held.empty()) draft.note(fmt::format("as by default in {}: {}", dialect.name, fmt::join(held, ", ")));
 }
 
+// What follows from the keys taken together.
+void settle(Draft& draft, const std::filesystem::path& recipe, const YamlValue& document,
+            const std::vector<Entry>& written, const Dialect* marked) {
+  const bool names_objective = draft.has("objective");
+  infer_objective(draft, recipe, document, marked);
+  const auto is_native_entry = [&](const Entry& entry) { return is_native(draft.command(), entry.key); };
+  const bool foreign = marked != nullptr || (!written.empty() && !names_objective && draft.has("objective")) ||
+                       !std::ranges::all_of(written, is_native_entry);
+  settle_leftovers(draft, {.keys = document, .is_foreign = foreign, .is_marked = marked != nullptr});
+  if (marked != nullptr) note_defaults(draft, *marked);
+}
+
 }  // namespace
 
 bool takes_key(Command command, std::string_view key) {
@@ -193,25 +209,21 @@ void check_key(Command command, const std::string& key, std::string_view origin)
 
 Options translate(Command command, const std::filesystem::path& recipe, const std::vector<Entry>& flags) {
   const YamlValue document = recipe.empty() ? YamlValue{} : read_yaml(recipe);
-  if (!document.is_null() && !document.is_map())
-    throw InputError("{}: a recipe is one YAML document of `key: value` lines.", recipe.string());
+  refuse_other_files(command, recipe, document);
+  Faults faults;
   std::vector<Entry> written;
-  for (const YamlValue& item : document.items) add_entry(command, {item}, written);
+  for (const YamlValue& item : document.items) faults.attempt([&] { add_entry(command, {item}, written, faults); });
   std::vector<Entry> entries = written;
-  for (const Entry& flag : flags) add_entry(command, flag, entries);
+  for (const Entry& flag : flags) faults.attempt([&] { add_entry(command, flag, entries, faults); });
 
   const Dialect* marked = marked_dialect(written.empty() ? entries : written);
-  Draft draft(command, std::move(entries));
+  Draft draft(command, std::move(entries), faults);
   Translator(draft, marked).run();
-  if ((command & kRecipe) == 0) return draft.options();
-
-  const bool names_objective = draft.has("objective");
-  infer_objective(draft, recipe, document, marked);
-  const bool foreign = marked != nullptr || (!written.empty() && !names_objective && draft.has("objective")) ||
-                       !std::ranges::all_of(written, [&](const Entry& entry) { return is_native(command, entry.key); });
-  settle_leftovers(draft, {.keys = document, .is_foreign = foreign, .is_marked = marked != nullptr});
-  if (marked != nullptr) note_defaults(draft, *marked);
+  if ((command & kRecipe) != 0) faults.attempt([&] { settle(draft, recipe, document, written, marked); });
   Options options = draft.options();
+  // The command would find these, but only at the next try.
+  if (!faults.empty() && (command & kRecipe) != 0) faults.attempt([&] { options.refuse_those_of_other_objectives(); });
+  faults.raise();
   draft.announce();
   return options;
 }

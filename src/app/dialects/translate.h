@@ -17,7 +17,7 @@ const Option* option_behind(Command command, std::string_view key);
 // Throws InputError, with the nearest key of any dialect, unless the command takes this one.
 void check_key(Command command, const std::string& key, std::string_view origin);
 
-// `recipe` may be empty. Says what it has inferred, and what is unused. Throws InputError.
+// `recipe` may be empty. Says what it has inferred, and what is unused. Throws one InputError for all faults.
 Options translate(Command command, const std::filesystem::path& recipe, const std::vector<Entry>& flags);
 
 }  // namespace preftune

@@ -7,6 +7,7 @@
 
 #include "app/dialects/draft.h"
 #include "app/dialects/sources.h"
+#include "base/home_folder.h"
 
 namespace preftune {
 namespace {
@@ -14,6 +15,11 @@ namespace {
 using enum Force;
 
 void set_special_token(Draft& draft, const Entry& entry) {
+  // transformers takes every key that ends in _token for a secret, and writes this in place of its value.
+  if (entry.word() == fmt::format("<{}>", entry.key)) {
+    return draft.note(fmt::format("{} is {}, which hides the value that it had, so the tokenizer's own holds",
+                                  entry.key, entry.text));
+  }
   YamlValue tokens = draft.value("special_tokens");
   tokens.put(entry.key, entry);
   draft.set(entry, "special_tokens", tokens, kOverriding);
@@ -38,9 +44,55 @@ void check_cycles(Draft& draft, const Entry& entry) {
   if (!entry.is_any_of(restarts ? "1" : "0.5")) entry.refuse_feature("cosine schedules of several cycles");
 }
 
-void check_kl_correction(Draft& draft, const Entry& entry) {
-  if (!entry.is_off() && draft.has("beta") && draft.number("beta") > 0)
-    entry.refuse_feature("a KL term that is weighted by the probability ratio");
+void check_packing_strategy(Draft& draft, const Entry& entry) {
+  if (Entry{draft.value("packing")}.is_off()) return draft.list_as_unused(entry.key);
+  if (!entry.is_any_of("bfd ffd"))
+    entry.refuse("but preftune never divides a row between sequences. Set it to bfd, which keeps rows whole.");
+}
+
+// TRL writes both keys out even where they only restate the step.
+void check_generation_batch(Draft& draft, const Entry& entry) {
+  if (entry.is_off()) return;
+  const Entry& steps = draft.entry("steps_per_generation");
+  if (steps.is_off() || steps.positive_number() != draft.number("gradient_accumulation_steps")) {
+    entry.refuse(
+        "but preftune lacks sampling for several steps at once. Remove the key, or set steps_per_generation to "
+        "gradient_accumulation_steps.");
+  }
+  draft.list_as_unused(entry.key);
+}
+
+void set_accelerator(Draft& draft, const Entry& entry) {
+  const YamlValue config = entry.tree().is_scalar() ? read_yaml(expand_home(entry.text)) : entry.tree();
+  if (const Entry split = entry.part(config["split_batches"]); !split.is_off())
+    return draft.set(split, "split_batches", split, kImplied);
+  draft.list_as_unused(entry.key);
+}
+
+void set_parallelism(Draft& draft, const Entry& entry) {
+  const YamlValue config = entry.tree();
+  if (!config.is_map()) entry.refuse("but must be a map of sizes, such as {tp_size: 2}.");
+  double ranks = 1;
+  for (const char* key : {"tp_size", "cp_size", "sp_size"}) {
+    if (const Entry size = entry.part(config[key]); !size.is_off()) ranks *= size.positive_number();
+  }
+  draft.set(entry, "ranks_per_replica", fmt::format("{}", ranks));
+}
+
+void check_reference_loading(Draft& draft, const Entry& entry) {
+  constexpr std::string_view kIdle =
+      "attn_implementation cache_dir device_map dtype low_cpu_mem_usage torch_dtype trust_remote_code use_cache "
+      "use_flash_attention_2";
+  const YamlValue settings = entry.tree();
+  if (!settings.is_map() && !settings.is_empty()) entry.refuse("but must be a map of keys.");
+  for (const YamlValue& item : settings.items) {
+    const Entry setting = entry.part(item);
+    if (is_listed(kIdle, item.key) || setting.is_any_of(item.key == "revision" ? "main" : "false none")) continue;
+    setting.refuse(
+        "but preftune loads the reference as it loads the model. Remove it from ref_model_init_kwargs, and give "
+        "ref_model_name_or_path a folder that holds the reference that you want.");
+  }
+  draft.list_as_unused(entry.key);
 }
 
 void replace_reward_functions(Draft& draft, const Entry& entry) {
@@ -103,7 +155,9 @@ constexpr auto kValues = std::to_array<ValueMap>({
     {"torch_dtype dtype", "float32 fp32 torch.float32", "precision=fp32", kHint},
     {"torch_dtype dtype", "auto", ""},
     {"gradient_checkpointing", "true offload offload_disk unsloth", "recompute=full"},
-    {"gradient_checkpointing", "false", "recompute=auto"},
+    {"gradient_checkpointing", "false", "recompute=auto", kHint},
+    {"activation_checkpointing", "true", "recompute=full"},
+    {"activation_checkpointing", "false", "recompute=auto", kHint},
     {"use_cpu no_cuda", "true", "device=cpu"},
     {"use_cpu no_cuda", "false", ""},
     {"optim", "adamw adamw_hf adamw_apex_fused adamw_anyprecision adamw_torch_xla", "optim=adamw_torch"},
@@ -125,7 +179,12 @@ constexpr auto kRewrites = std::to_array<Rewrite>({
     {"rpo_alpha", add_likelihood_loss, "Adds `sft` to `loss_type`, with this weight"},
     {"report_to log_with", choose_trackers, "`tensorboard` and `all` write event files; other trackers are unused"},
     {"num_cycles", check_cycles, "Refused unless it is the schedule's default"},
-    {"use_bias_correction_kl", check_kl_correction, "Refused if it is true and `beta` is above 0"},
+    {"packing_strategy", check_packing_strategy, "With `packing`, refused unless it is `bfd` or `ffd`"},
+    {"generation_batch_size steps_per_generation", check_generation_batch,
+     "Refused unless `steps_per_generation` equals `gradient_accumulation_steps`"},
+    {"accelerator_config", set_accelerator, "Its `split_batches`"},
+    {"parallelism_config", set_parallelism, "`ranks_per_replica` is the product of `tp_size`, `cp_size` and `sp_size`"},
+    {"ref_model_init_kwargs", check_reference_loading, "Refused if it asks for other weights, such as a `revision`"},
     {"reward_funcs", replace_reward_functions, "Refused unless a flag gives a reward in their place"},
 });
 
@@ -139,8 +198,7 @@ constexpr auto kLacking = std::to_array<Lacking>({
     {"optim_args optim_target_modules adafactor", "optimisers other than plain AdamW"},
     {"power", "polynomial decay of a power other than 1", "1"},
     {"timescale", "a timescale of inverse_sqrt other than the warm-up"},
-    {"packing", "the packing of several rows into one"},
-    {"chat_template_kwargs", "recipe-wide template variables"},
+    {"dataloader_drop_last", "dropping of an epoch's last, short batch"},
     {"tools max_tool_calling_iterations", "tool calls while sampling"},
     {"is_encoder_decoder", "encoder-decoder models"},
     {"reference_free", "DPO without a reference (the objective cpo is the nearest)"},
@@ -150,7 +208,6 @@ constexpr auto kLacking = std::to_array<Lacking>({
     {"f_divergence_type", "f-divergences other than the reverse KL", "reverse_kl"},
     {"alpha", "AlphaPO's rewards"},
     {"value_model_path", "a separate value model"},
-    {"generation_batch_size steps_per_generation", "sampling for several steps at once"},
     {"min_p", "min-p sampling"},
     {"repetition_penalty", "a repetition penalty", "1"},
     {"vllm_guided_decoding_regex vllm_structured_outputs_regex", "guided decoding"},
@@ -162,7 +219,7 @@ constexpr auto kLacking = std::to_array<Lacking>({
 });
 
 constexpr std::string_view kUnused =
-    "accelerator_config activation_offloading add_special_tokens append_concat_token "
+    "activation_checkpointing_kwargs activation_offloading add_special_tokens append_concat_token "
     "attn_implementation auto_find_batch_size average_tokens_across_devices "
     "batch_eval_metrics bf16_full_eval cache_dir cache_implementation cast_lm_head_to_fp32 data_seed dataloader_* "
     "dataset_batch_size dataset_num_proc dataset_streaming ddp_* debug device_map disable_tqdm dispatch_batches do_eval "
@@ -176,11 +233,11 @@ constexpr std::string_view kUnused =
     "log_completions log_completions_hub_repo log_level log_level_replica log_multimodal log_on_each_node "
     "log_unique_prompts logging_first_step logging_nan_inf_filter logging_strategy low_cpu_mem_usage "
     "mp_parameters num_completions_to_print num_generations_eval num_of_sequences chars_per_token num_sample_generations "
-    "num_total_batches packing_strategy pad_to_multiple_of pad_token_id padding_free padding_value parallelism_config "
+    "num_total_batches pad_to_multiple_of pad_token_id padding_free padding_value "
     "past_index precompute_ref_batch_size precompute_ref_log_probs prediction_loss_only project push_to_hub "
-    "push_to_hub_* ray_scope ref_model_init_kwargs ref_model_mixup_alpha ref_model_sync_steps remove_unused_columns "
+    "push_to_hub_* ray_scope ref_model_mixup_alpha ref_model_sync_steps remove_unused_columns "
     "restore_callback_states_from_checkpoint run_name save_on_each_node save_only_model save_safetensors "
-    "skip_memory_metrics split_batches streaming tf32 torch_compile torch_compile_* torch_empty_cache_steps torchdynamo "
+    "skip_memory_metrics streaming tf32 torch_compile torch_compile_* torch_empty_cache_steps torchdynamo "
     "tpu_* trackio_* transformers_continuous_batching_config trust_remote_code use_cache use_ipex "
     "use_legacy_prediction_loop use_liger use_liger_kernel use_liger_loss use_logits_to_keep use_mps_device "
     "use_num_logits_to_keep use_transformers_* use_vllm vespo_* vllm_* wandb_* world_size";

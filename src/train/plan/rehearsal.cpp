@@ -35,7 +35,15 @@ int64_t micro_batch_limit(const PlannedJob& job, int64_t setting) {
   return job.settings.job.online ? std::max<int64_t>(1, setting / job.workload.answers) : setting;
 }
 
+// In rows of the longest kind. Tokens alone bound such a micro-batch, and micro_batch_tokens gives them if it is set.
+int64_t packed_micro_batch_limit(const PlannedJob& job) {
+  const JobSettings& settings = job.settings.job;
+  if (settings.runtime.layout.micro_batch_tokens) return job.workload.batch_rows;
+  return std::max<int64_t>(1, settings.rows_per_micro_batch * settings.data.limits.row / job.workload.longest_row);
+}
+
 int64_t most_rows_of_rank(const PlannedJob& job, const Layout& layout, int64_t batch_rows) {
+  if (job.settings.job.packing) return std::min(packed_micro_batch_limit(job), ceil_div(batch_rows, layout.data));
   // Samples that share a prompt are dealt together, so a rank may get a group more than its share.
   const int64_t together = job.settings.job.online ? job.settings.job.online->group / job.workload.answers : 1;
   return std::min({micro_batch_limit(job, job.settings.job.rows_per_micro_batch), batch_rows,

@@ -22,7 +22,7 @@ Workload Workload::at_most(const JobSettings& settings, int64_t batch_rows) {
   }
   const int64_t answers = answers_in_row(settings);
   const int64_t longest = 1 + answers * (settings.data.limits.row - 1);
-  return {batch_rows, answers, longest, settings.data.limits.row, static_cast<double>(longest), true};
+  return {batch_rows, answers, longest, settings.data.limits.row, static_cast<double>(longest), !settings.packing};
 }
 
 Workload Workload::of(const StoredRows& rows, const StoredRows* held_out, int64_t batch_rows) {
