@@ -29,7 +29,7 @@ TEST_F(OptionsTest, FlagsWinAndAllSpellingsWork) {
   EXPECT_EQ(options.number("learning_rate"), 5e-6);
   EXPECT_EQ(options.number("beta"), 0.7);
   EXPECT_EQ(options.integer("max_steps"), -1);
-  EXPECT_EQ(options.integer("max_length"), 1024);
+  EXPECT_EQ(options.text("max_length"), "none");
   EXPECT_EQ(options.text("save_strategy"), "no");
   EXPECT_EQ(options.text("eval_dataset_name"), "e");
   EXPECT_FALSE(options.boolean("shuffle") || options.boolean("eval_on_start"));
