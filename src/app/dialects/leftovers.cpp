@@ -4,12 +4,14 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <limits>
 
 #include "app/dialects/replaced_data.h"
 #include "app/source_options.h"
 #include "base/home_folder.h"
 #include "base/paths.h"
 #include "io/adapter.h"
+#include "io/model_record.h"
 #include "text/tokenizer.h"
 
 namespace preftune {
@@ -45,7 +47,8 @@ void settle_rivals(Draft& draft) {
     if (is_stated(strong) && !is_stated(weak)) draft.list_as_unused(draft.drop(weak));
   }
   if (draft.by_flag("max_length") && draft.by_recipe("max_prompt_length") &&
-      parse_number(draft.value("max_prompt_length").text) >= draft.number("max_length")) {
+      parse_number(draft.value("max_prompt_length").text) >=
+          parse_number(draft.value("max_length").text).value_or(std::numeric_limits<double>::infinity())) {
     set_aside(draft, "max_prompt_length", "it would fill the max_length of the flag");
   }
 }
@@ -85,7 +88,7 @@ void settle_model(Draft& draft, const WrittenRecipe& recipe) {
     set_aside(draft, "reward_model_path", "the flag's reward_command takes its place");
 }
 
-void settle_idle_keys(Draft& draft, const WrittenRecipe& recipe) {
+void settle_idle_keys(Draft& draft) {
   const Options options = draft.options();
   if (!options.boolean("use_peft") && !options.given("lora_model_dir") &&
       !is_here(fs::path(options.text("model_name_or_path")) / kAdapterConfigFile)) {
@@ -93,8 +96,6 @@ void settle_idle_keys(Draft& draft, const WrittenRecipe& recipe) {
   }
   if (!options.boolean("load_in_4bit"))
     draft.list_as_unused(draft.drop("bnb_4bit_use_double_quant bnb_4bit_compute_dtype"));
-  if (recipe.keys["max_length"].line > 0 && !draft.has("max_length"))
-    draft.note(fmt::format("max_length is empty, but rows are still cut, at {} tokens", options.text("max_length")));
 }
 
 // Earlier versions of TRL have max_completion_length for pairs. Only DPO reads it for models like ours.
@@ -108,6 +109,39 @@ void settle_answer_length(Draft& draft) {
   } else {
     draft.list_as_unused(setting.source.key);
   }
+}
+
+// TRL's SFT shuffles each epoch anyway, and its shuffle_dataset only adds a shuffle before that.
+void settle_shuffling(Draft& draft) {
+  if (draft.value("objective").text != "sft" || !draft.has("shuffle")) return;
+  if (draft.settings().at("shuffle").source.key != "shuffle_dataset") return;
+  draft.replace("shuffle", {});
+  draft.list_as_unused("shuffle_dataset");
+}
+
+// In TRL's recipes, which name no objective, truncation_mode is of the whole row. Versions that had max_prompt_length
+// meant the prompt by it, as we do.
+void settle_truncation(Draft& draft, const WrittenRecipe& recipe) {
+  if (recipe.is_marked || recipe.keys["objective"].line > 0 || !draft.by_recipe("truncation_mode") ||
+      draft.has("max_prompt_length") || !is_listed("sft dpo kto", draft.value("objective").text)) {
+    return;
+  }
+  const Draft::Setting mode = draft.settings().at("truncation_mode");
+  if (mode.value.text == "keep_start") draft.replace("truncation_mode", YamlValue::scalar("keep_prompt"));
+  if (mode.value.text == "keep_end") draft.set(mode.source, "max_prompt_length", YamlValue::scalar("1"), Force::kImplied);
+}
+
+// A run's recipe says how the run began. Its result has that in it already.
+void settle_evaluated_result(Draft& draft) {
+  if (draft.command() != kEval || !draft.by_flag("model_name_or_path")) return;
+  const fs::path model = draft.value("model_name_or_path").text;
+  if (!ModelRecord::in(model)) return;
+  const auto set_aside_if_on = [&](const char* name, std::string_view options) {
+    if (draft.by_recipe(name) && draft.changes(name)) set_aside(draft, options, "the flag names a run's result");
+  };
+  set_aside_if_on("random_init", "random_init");
+  set_aside_if_on("lora_model_dir", "lora_model_dir");
+  if (!is_here(model / kAdapterConfigFile)) set_aside_if_on("load_in_4bit", "load_in_4bit bnb_4bit_use_double_quant");
 }
 
 void drop_keys_of_other_objectives(Draft& draft, bool even_if_written) {
@@ -125,6 +159,9 @@ void drop_keys_of_other_objectives(Draft& draft, bool even_if_written) {
 void settle_leftovers(Draft& draft, const WrittenRecipe& recipe) {
   settle_rivals(draft);
   settle_answer_length(draft);
+  settle_shuffling(draft);
+  settle_truncation(draft, recipe);
+  settle_evaluated_result(draft);
   if (draft.has("logging_dir") && !draft.has("report_to")) {
     draft.replace("logging_dir", {});
     draft.list_as_unused("logging_dir");
@@ -132,7 +169,7 @@ void settle_leftovers(Draft& draft, const WrittenRecipe& recipe) {
   const bool data_is_replaced = settle_data(draft, recipe);
   if (recipe.is_foreign) {
     settle_model(draft, recipe);
-    settle_idle_keys(draft, recipe);
+    settle_idle_keys(draft);
   }
   drop_keys_of_other_objectives(draft, recipe.is_marked);
   if ((recipe.is_foreign || data_is_replaced) && draft.number("eval_fraction") == 0 &&
