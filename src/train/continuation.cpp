@@ -100,10 +100,13 @@ Continuation continue_run(const EarlierRun& earlier, const OpenedJob& job, const
   IdentityChanges refused = changes;
   std::erase_if(refused, [&](const IdentityChange& change) { return is_adjustable(change, settings.run); });
   if (!refused.empty() && !settings.run.allows_changed_resume) {
+    const bool may_be_our_change = !RunIdentity::of_notes(checkpoint.state().notes).has("objective") &&
+                                   std::ranges::count(refused, "dataset", &IdentityChange::name) > 0;
     throw InputError(
         "{} was trained with {}. Restore the run's settings and inputs, or set changed_resume to allow to go on with "
-        "the new ones.",
-        folder, describe(refused));
+        "the new ones.{}",
+        folder, describe(refused),
+        may_be_our_change ? " Release 0.1.0, which wrote it, made other tokens of some rows: see CHANGELOG.md." : "");
   }
   Continuation continuation{.keeps_reference = std::ranges::none_of(changes, decides_reference, &IdentityChange::name),
                             .keeps_objective = std::ranges::count(changes, "objective", &IdentityChange::name) == 0,

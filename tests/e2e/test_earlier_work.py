@@ -36,11 +36,11 @@ def test_a_best_checkpoint_that_was_set_aside_is_found(tmp_path):
 
 
 def test_a_last_update_that_the_evaluation_shows_to_diverge_costs_nothing(tmp_path):
-    options = EVALUATED | AGAIN | {"save_total_limit": 1, "lr_scheduler_type": "constant"}
+    options = EVALUATED | AGAIN | {"save_total_limit": 1, "lr_scheduler_type": "constant", "precision": "fp16"}
     train(tmp_path, **options)
     sound = read_weights(tmp_path)
     for _ in range(2):
-        done = train(tmp_path, status=1, **options | {"max_steps": 3, "learning_rate": 2e9})
+        done = train(tmp_path, status=1, **options | {"max_steps": 3, "learning_rate": 1e6})
         assert "held-out loss after the last step, 3, is not finite" in the_error(done)
         assert (read_weights(tmp_path), checkpoints(tmp_path)) == (sound, [2, 3])
 

@@ -135,20 +135,21 @@ def test_the_written_tokenizer_gives_trainings_tokens_whatever_its_class_was(tmp
 
 @pytest.mark.peers
 @pytest.mark.parametrize(
-    "name",
-    ["HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen3-0.6B", "Qwen/Qwen2.5-0.5B-Instruct", "openai-community/gpt2"],
+    ("name", "end"),
+    [("HuggingFaceTB/SmolLM2-135M-Instruct", 2), ("openai-community/gpt2", 50256), ("FacebookAI/roberta-base", 2)],
 )
-def test_published_tokenizers_are_served_as_they_are_trained(tmp_path, name):
+def test_published_tokenizers_are_served_as_they_are_trained(tmp_path, name, end):
     from huggingface_hub import hf_hub_download
 
-    model = copy_model(tmp_path / "model", "qwen2")
+    model = copy_model(tmp_path / "model")
+    (model / "generation_config.json").unlink()
     (model / "chat_template.jinja").unlink(missing_ok=True)
     try:
-        for file in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
+        for file in ("tokenizer.json", "tokenizer_config.json"):
             shutil.copyfile(hf_hub_download(name, file), model / file)
     except OSError as error:
         pytest.skip(f"{name} cannot be fetched: {error}")
-    edit(model / "config.json", vocab_size=152000, hidden_size=8, eos_token_id=None)
+    edit(model / "config.json", vocab_size=50304, eos_token_id=end)
     rows = write_lines(tmp_path / "rows", [{"text": "good"}] * 2)
     train(tmp_path / "tuned", model_name_or_path=model, dataset_name=rows, random_init=True, save_strategy="no", **SFT)
     has_template = "chat_template" in json.loads((model / "tokenizer_config.json").read_text())

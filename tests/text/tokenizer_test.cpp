@@ -190,6 +190,7 @@ TEST_F(SmallTokenizer, RefusesFilesBeyondTheLimits) {
   std::filesystem::remove(config);
   std::filesystem::create_symlink(config, config);
   EXPECT_THAT(load, RefusesWith("tokenizer_config.json", "cannot be read"));
+  std::filesystem::remove(config);
   std::filesystem::resize_file(folder_.path() / "tokenizer.json", int64_t{1} << 30);
   EXPECT_THAT(load, RefusesWith("tokenizer.json", "limit", "256"));
 }

@@ -11,10 +11,9 @@ from importlib.metadata import distribution, version
 from pathlib import Path
 from typing import Any
 
+from template_conversations import CASES, TOOLS, Case
 from tokenizers import AddedToken, Tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
-
-from template_conversations import CASES, TOOLS, Case
 
 MODEL = Path(__file__).resolve().parents[2] / "tests/conformance/models/qwen2"
 ROLES = {"bos_token": "<s>", "eos_token": "</s>"}
@@ -105,9 +104,8 @@ def main() -> None:
                     print(f"FAILED {file.stem}, {name}: {verdict}")
                     verdict = "failed"
                 counts[verdict] += 1
-    print(
-        f"TRL {version('trl')}, transformers {version('transformers')}: {len(files)} templates x {len(CASES)} conversations"
-    )
+    print(f"TRL {version('trl')}, transformers {version('transformers')}")
+    print(f"{len(files)} templates x {len(CASES)} conversations")
     print(", ".join(f"{counts[verdict]} {verdict}" for verdict in (SAME, MENDED, REFUSED, "failed")))
     sys.exit(counts["failed"] > 0 or not files)
 

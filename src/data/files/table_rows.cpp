@@ -63,9 +63,13 @@ std::vector<Candidate> candidates_in(std::string_view text, size_t offset, const
   return rows;
 }
 
-// The row that names the most of the usual columns. Else the first that is as wide as most, and mostly filled: a
-// spreadsheet pads a title with empty cells. One usual name alone may be a value in a table of unusual columns.
+// The first row that names several of the usual columns, or one that names any. Else the first that is as wide as most,
+// and mostly filled: a spreadsheet pads a title with empty cells. One usual name alone may be a value in a table of
+// unusual columns.
 Candidate header_among(const std::vector<Candidate>& rows) {
+  // In joined files a later header may name more.
+  const auto sure = std::ranges::find_if(rows, [](const auto& row) { return row.usual > 1; });
+  if (sure != rows.end()) return *sure;
   const auto by_names =
       std::ranges::max_element(rows, {}, [](const auto& row) { return std::pair(row.usual, row.named); });
   const auto by_width = std::ranges::max_element(
