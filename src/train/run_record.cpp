@@ -51,7 +51,9 @@ Notes base_notes(const ModelSource& source, const Parameters& parameters) {
 }
 
 Notes layout_notes(const Machine& machine, const Layout& layout) {
-  return {{"hardware", hardware_of(machine)}, {"layout", LayoutSettings::record(layout)}};
+  return {{"hardware", hardware_of(machine)},
+          {"layout", LayoutSettings::record(layout)},
+          {kLibrariesNote, machine.libraries}};
 }
 
 std::string recorded_layout(const Checkpoint& checkpoint, const Machine& machine) {

@@ -37,6 +37,8 @@ Notes base_notes(const ModelSource& source, const Parameters& parameters);
 
 int64_t global_batch_size_of(const Checkpoint& checkpoint);
 
+inline constexpr const char* kLibrariesNote = "libraries";
+
 // A run's layout is used again where its hardware is the same.
 Notes layout_notes(const Machine& machine, const Layout& layout);
 std::string recorded_layout(const Checkpoint& checkpoint, const Machine& machine);  // Empty if it is not.

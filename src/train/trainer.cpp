@@ -69,7 +69,12 @@ void Trainer::announce() const {
   if (settings_.job.router_aux_loss_coef > 0 && source_.config.experts.count == 0) {
     log_warning("router_aux_loss_coef has no effect, because the model has no experts.");
   }
-  if (output_.resumed() != nullptr) log_info("resuming   {}", output_.resumed()->folder().string());
+  if (output_.resumed() == nullptr) return;
+  log_info("resuming   {}", output_.resumed()->folder().string());
+  const std::string libraries = optional_note(*output_.resumed(), kLibrariesNote);
+  if (!libraries.empty() && libraries != runtime_.machine().libraries) {
+    log_info("           it was computed with {}, so the results from here agree only to rounding", libraries);
+  }
 }
 
 void Trainer::train_to_the_end() {

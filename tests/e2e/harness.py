@@ -25,6 +25,7 @@ EMULATED_BIN = BIN.parent / "emulated/bin"
 REAL_GPUS = int(os.environ.get("PREFTUNE_TEST_GPUS", "0"))
 CUDA_BIN = BIN if REAL_GPUS else EMULATED_BIN
 ON_GPUS = {"folder": CUDA_BIN, "device": "cuda"}
+ON_EMULATOR = {"folder": EMULATED_BIN, "device": "cuda"}
 ENVIRONMENT = os.environ | {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",

@@ -8,9 +8,9 @@ import pytest
 
 from harness import (
     CONFORMANCE,
-    EMULATED_BIN,
     MODEL,
     MODELS,
+    ON_EMULATOR,
     PAIRS,
     assert_same_run,
     command,
@@ -38,7 +38,7 @@ def test_dropout_and_double_quantisation_are_the_same_on_every_layout(tmp_path, 
     train(tmp_path / "alone", **options)
     train(tmp_path / "mesh", layout="2x2", per_device_train_batch_size=2, **options)
     assert_same_run(tmp_path / "mesh", tmp_path / "alone")
-    train(tmp_path / "gpus", layout="1x3", folder=EMULATED_BIN, device="cuda", **options)
+    train(tmp_path / "gpus", layout="1x3", **ON_EMULATOR, **options)
     assert_same_run(tmp_path / "gpus", tmp_path / "alone")
     for name, change in {
         "no dropout": {"disable_dropout": True},

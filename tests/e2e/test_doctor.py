@@ -3,8 +3,8 @@
 import os
 import re
 
-from harness import command, execute, the_error
-from unlike_ranks import HOST, ON_GPUS, needs_emulator, side_by_side
+from harness import ON_EMULATOR, command, execute, the_error
+from unlike_ranks import HOST, needs_emulator, side_by_side
 
 TIMES = r"4\.0 MiB( +[\d.]+ us +[\d.]+ GB/s){3}"
 
@@ -29,7 +29,7 @@ def test_it_fails_for_a_missing_gpu_or_interface():
 
 @needs_emulator
 def test_it_names_the_rank_whose_kernel_is_wrong_and_times_nccl():
-    words = command("doctor", **ON_GPUS)
+    words = command("doctor", **ON_EMULATOR)
     report = execute(side_by_side(words, ["env", "PREFTUNE_EMULATOR_FAULT=product", *words]), status=1).stdout
     assert re.search(rf"rank 1 on {HOST}: GPU 0, .*\w{{4}}:\w\w:\w\w\.0, .*peer access to none", report)
     assert re.search(rf"rank 0 on {HOST}: (\d\d) of \1 operations agree with the CPU", report)
@@ -40,6 +40,8 @@ def test_it_names_the_rank_whose_kernel_is_wrong_and_times_nccl():
 
 @needs_emulator
 def test_it_ends_when_the_gpu_hangs():
-    done = execute(["env", "PREFTUNE_EMULATOR_FAULT=hang", *command("doctor", collective_timeout=0.5, **ON_GPUS)], 1)
+    done = execute(
+        ["env", "PREFTUNE_EMULATOR_FAULT=hang", *command("doctor", collective_timeout=0.5, **ON_EMULATOR)], 1
+    )
     assert "1 GPU in sight" in done.stdout
     assert "waiting for its GPU" in the_error(done)

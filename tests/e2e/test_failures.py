@@ -8,6 +8,7 @@ import pytest
 
 from harness import (
     BIN,
+    ON_EMULATOR,
     PAIRS,
     PLAIN_TEMPLATE,
     RECIPE,
@@ -19,7 +20,7 @@ from harness import (
     train,
     write_lines,
 )
-from unlike_ranks import HOST, ON_GPUS, needs_emulator, side_by_side
+from unlike_ranks import HOST, needs_emulator, side_by_side
 
 
 def with_config(**config):
@@ -154,5 +155,5 @@ def test_all_ranks_take_the_commit_that_the_first_finds(tmp_path):
 
 @needs_emulator
 def test_ranks_that_share_a_gpu_under_nccl_are_named(tmp_path):
-    ranks = (["env", f"PREFTUNE_EMULATOR_GPU={gpu}", *train_words(tmp_path, **ON_GPUS)] for gpu in (1, 2, 1))
+    ranks = (["env", f"PREFTUNE_EMULATOR_GPU={gpu}", *train_words(tmp_path, **ON_EMULATOR)] for gpu in (1, 2, 1))
     assert f"ranks 0, 2 on {HOST} would share the GPU" in refusal_of(tmp_path, *ranks)

@@ -7,10 +7,10 @@ import subprocess
 import pytest
 
 from harness import (
-    EMULATED_BIN,
     ENVIRONMENT,
     MODEL,
     MODELS,
+    ON_EMULATOR,
     PAIRS,
     command,
     read_lines,
@@ -55,7 +55,7 @@ def ids_of(answers):
         ("filtered", {"layout": "2x1", "max_concurrent_samples": 2}),
         ("filtered", {"layout": "1x2"}),
         ("filtered", {"layout": "1x3"}),
-        ("filtered", {"layout": "1x2", "folder": EMULATED_BIN, "device": "cuda", "max_concurrent_samples": 4}),
+        ("filtered", {"layout": "1x2", **ON_EMULATOR, "max_concurrent_samples": 4}),
         ("qlora", {"layout": "2x2", "max_concurrent_samples": 2}),
     ],
 )

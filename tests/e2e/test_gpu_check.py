@@ -5,12 +5,21 @@ import re
 
 import pytest
 
-from harness import EMULATED_BIN, MODELS, PAIRS, RECIPE, command, copy_model, execute, read_lines, the_error
+from harness import (
+    MODELS,
+    ON_EMULATOR,
+    PAIRS,
+    RECIPE,
+    command,
+    copy_model,
+    execute,
+    read_lines,
+    the_error,
+)
 from online import recipe
 from unlike_ranks import HOST, needs_emulator, side_by_side
 
 pytestmark = needs_emulator
-ON_EMULATOR = {"folder": EMULATED_BIN, "device": "cuda"}
 SHORT = RECIPE | ON_EMULATOR | {"precision": "bf16", "max_length": 24, "global_batch_size": 2, "max_steps": 1}
 QLORA = {"use_peft": True, "load_in_4bit": True, "lora_target_modules": "all-linear", "lora_r": 8}
 

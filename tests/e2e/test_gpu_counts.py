@@ -2,9 +2,9 @@
 
 import pytest
 
-from harness import MODELS, RECIPE, command, execute, read_lines
+from harness import MODELS, ON_EMULATOR, RECIPE, command, execute, read_lines
 from online import recipe
-from unlike_ranks import ON_GPUS, needs_emulator
+from unlike_ranks import needs_emulator
 
 pytestmark = needs_emulator
 SHORT = {"max_length": 48, "global_batch_size": 4, "per_device_train_batch_size": 1, "save_strategy": "no"}
@@ -16,7 +16,7 @@ EXPERTS = {"model_name_or_path": MODELS / "mixtral"}
 def count(folder, **options):
     """For each rank and step, the ranges that ended in it. The step's own comes last."""
     folder.mkdir(exist_ok=True)
-    words = command("train", output_dir=folder / "output", **RECIPE | ON_GPUS | {"check_gpu": False} | options)
+    words = command("train", output_dir=folder / "output", **RECIPE | ON_EMULATOR | {"check_gpu": False} | options)
     execute(["env", f"PREFTUNE_EMULATOR_COUNTS={folder}", *words])
     ranks = []
     for file in sorted(folder.glob("*.jsonl")):

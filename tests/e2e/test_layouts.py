@@ -3,9 +3,9 @@
 import pytest
 
 from harness import (
-    EMULATED_BIN,
     MODEL,
     MODELS,
+    ON_EMULATOR,
     assert_same_run,
     copy_model,
     read_lines,
@@ -44,13 +44,13 @@ def awkward(tmp_path_factory):
         {"layout": "1x5"},
         {"layout": "2x2", "per_device_train_batch_size": 1},
         {"micro_batch_tokens": 100},
-        {"layout": "1x5", "folder": EMULATED_BIN, "device": "cuda"},
-        {"layout": "2x2", "folder": EMULATED_BIN, "device": "cuda", "collectives": "mpi", "zero_stage": 3},
+        {"layout": "1x5", **ON_EMULATOR},
+        {"layout": "2x2", **ON_EMULATOR, "collectives": "mpi", "zero_stage": 3},
         {"layout": "1x3", "sequence_parallel": "false", "logit_chunk_tokens": 7},
         {"layout": "8x1", "zero_stage": 2},
         {"layout": "8x1", "zero_stage": 1, "zero_group_size": 2},
         {"layout": "4x1", "zero_stage": 3, "zero_group_size": 2, "per_device_train_batch_size": 1},
-        {"layout": "4x1", "zero_stage": 2, "zero_group_size": 2, "folder": EMULATED_BIN, "device": "cuda"},
+        {"layout": "4x1", "zero_stage": 2, "zero_group_size": 2, **ON_EMULATOR},
     ],
     ids=lambda variant: "-".join(f"{key}={value}" for key, value in variant.items() if key != "folder"),
 )
@@ -69,7 +69,7 @@ def test_an_awkward_model_trains_alike(tmp_path, awkward, variant):
             "mixtral",
             {"objective": "dpo", "use_peft": "true", "lora_target_modules": "all-linear", "disable_dropout": "false"},
         ),
-        ("qwen3", {"precision": "bf16", "folder": EMULATED_BIN, "device": "cuda", "max_length": 24}),
+        ("qwen3", {"precision": "bf16", **ON_EMULATOR, "max_length": 24}),
     ],
 )
 def test_recomputation_changes_no_bit_and_saves_memory(tmp_path, family, more):

@@ -23,10 +23,18 @@ def test_a_round_samples_and_learns_as_on_the_cpu(tmp_path, objective):
 def test_a_resume_in_16_bits_ends_on_the_same_bits_and_merges(tmp_path):
     options = SHORT | ON_GPUS | {"objective": "dpo", "precision": "auto", "save_steps": 1}
     train(tmp_path / "unbroken", **options)
-    train(tmp_path / "resumed", resume_from_checkpoint=tmp_path / "unbroken/checkpoint-1", **options)
+    done = train(tmp_path / "resumed", resume_from_checkpoint=tmp_path / "unbroken/checkpoint-1", **options)
+    assert "only to rounding" not in done.stderr
     assert steps_of(tmp_path / "resumed") == steps_of(tmp_path / "unbroken")[1:]
     merge(tmp_path / "resumed/checkpoint-3", tmp_path / "merged")
     assert read_weights(tmp_path / "merged") == read_weights(tmp_path / "unbroken")
+
+
+def test_a_resume_with_other_libraries_names_the_earlier_ones(tmp_path):
+    train(tmp_path / "gpu", **SHORT | ON_GPUS | {"save_steps": 2})
+    done = train(tmp_path / "cpu", resume_from_checkpoint=tmp_path / "gpu/checkpoint-2", **SHORT)
+    (line,) = (line for line in done.stderr.splitlines() if "only to rounding" in line)
+    assert all(name in line for name in ("driver", "cuBLASLt", "NCCL"))
 
 
 @pytest.mark.parametrize(("layout", "more"), [("2x1", {"zero_stage": 2}), ("1x2", {})])

@@ -9,8 +9,8 @@ import statistics
 import pytest
 
 from harness import (
-    EMULATED_BIN,
     MODELS,
+    ON_EMULATOR,
     PAIRS,
     PLAIN_TEMPLATE,
     RECIPE,
@@ -234,7 +234,7 @@ def test_the_reward_rises(tmp_path, objective, options):
 def test_experts_in_4_bits_learn_the_same_on_emulated_gpus(tmp_path, objective, layout):
     options = QLORA | {"max_steps": 2, "global_batch_size": 4, "max_prompt_length": 5, "max_completion_length": 4}
     tune(tmp_path / "cpu", objective, **options)
-    done = tune(tmp_path / "cuda", objective, folder=EMULATED_BIN, device="cuda", layout=layout, **options)
+    done = tune(tmp_path / "cuda", objective, **ON_EMULATOR, layout=layout, **options)
     assert_same_rounds(tmp_path / "cuda", tmp_path / "cpu")
     assert_memory_was_planned(tmp_path / "cuda", done)
     assert all(line["grad_norm"] > 0 for line in steps_of(tmp_path / "cuda"))

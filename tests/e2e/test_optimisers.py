@@ -5,8 +5,7 @@ import statistics
 
 import pytest
 
-from harness import copy_model, read_lines, read_weights, steps_of, train
-from unlike_ranks import ON_GPUS
+from harness import ON_EMULATOR, copy_model, read_lines, read_weights, steps_of, train
 
 # Epsilon is small here, so that the second moment decides the size of an update.
 FP32 = {"adam_epsilon": 1e-6, "max_steps": 4, "save_steps": 2, "max_length": 48, "weight_decay": 0.1}
@@ -57,7 +56,7 @@ def distance(one, other):
         {"layout": "2x2", "zero_stage": 0},
         {"layout": "2x2", "zero_stage": 1},
         {"layout": "1x3"},
-        {"layout": "2x2", "zero_stage": 2, "offload_optimizer": True} | ON_GPUS,
+        {"layout": "2x2", "zero_stage": 2, "offload_optimizer": True} | ON_EMULATOR,
     ],
     ids=["stage-0", "stage-1", "tensor", "offloaded-from-gpus"],
 )

@@ -7,9 +7,9 @@ from collections import Counter
 
 import pytest
 
-from harness import MODEL, MODELS, PAIRS, RECIPE, command, execute, read_lines, read_weights, run, train
+from harness import MODEL, MODELS, ON_EMULATOR, PAIRS, RECIPE, command, execute, read_lines, read_weights, run, train
 from online import recipe
-from unlike_ranks import ON_GPUS, needs_emulator
+from unlike_ranks import needs_emulator
 
 ROWS = {"max_length": 64, "global_batch_size": 3, "max_steps": 2, "shuffle": False, "save_strategy": "no"}
 LORA = {"use_peft": True, "lora_r": 8, "lora_target_modules": "all-linear"}
@@ -157,7 +157,7 @@ def test_a_report_never_fails_a_run(tmp_path):
 @pytest.mark.parametrize("profile", [False, True])
 def test_on_gpus_each_phase_is_an_nvtx_range_and_a_profile_times_the_operations(tmp_path, profile):
     output, options = tmp_path / "output", {"max_length": 12, "global_batch_size": 2, "max_steps": 1}
-    words = command("train", "2x1", output_dir=output, profile=profile, **RECIPE | ROWS | ON_GPUS | options)
+    words = command("train", "2x1", output_dir=output, profile=profile, **RECIPE | ROWS | ON_EMULATOR | options)
     execute(["env", f"PREFTUNE_EMULATOR_COUNTS={tmp_path}", *words])
     timers = timers_of(output)
     ranges = Counter(line["range"] for file in tmp_path.glob("*.jsonl") for line in read_lines(file))

@@ -13,6 +13,7 @@ from harness import (
     BIN,
     ENVIRONMENT,
     MODEL,
+    ON_EMULATOR,
     PAIRS,
     PLAIN_TEMPLATE,
     RECIPE,
@@ -26,7 +27,7 @@ from harness import (
     write_lines,
 )
 from online import tune
-from unlike_ranks import HOST, ON_GPUS, needs_emulator, process_of_rank, side_by_side
+from unlike_ranks import HOST, needs_emulator, process_of_rank, side_by_side
 
 TIMEOUT = 3
 ENDLESS = {"max_steps": 10**6, "save_strategy": "no", "collective_timeout": TIMEOUT}
@@ -164,7 +165,7 @@ def test_a_rank_that_never_starts_mpi_ends_the_job():
 
 
 def train_with_nccl_fault(output, fault):
-    options = RECIPE | ON_GPUS | SHORT_ROWS | ENDLESS | {"save_strategy": "steps", "save_steps": 1}
+    options = RECIPE | ON_EMULATOR | SHORT_ROWS | ENDLESS | {"save_strategy": "steps", "save_steps": 1}
     words = command("train", output_dir=output, tensor_parallel_size=1, zero_stage=0, **options)
     return execute(side_by_side(words, ["env", f"PREFTUNE_EMULATOR_NCCL={fault}", *words]), status=1)
 
@@ -191,6 +192,6 @@ def test_nccl_that_hangs_or_sums_wrongly_ends_the_job(tmp_path, fault, words):
 
 @needs_emulator
 def test_the_only_rank_does_not_wait_for_ever_for_its_gpu(tmp_path):
-    words = command("train", output_dir=tmp_path, **RECIPE | ON_GPUS | {"collective_timeout": 1})
+    words = command("train", output_dir=tmp_path, **RECIPE | ON_EMULATOR | {"collective_timeout": 1})
     message = the_error(execute(["env", "PREFTUNE_EMULATOR_FAULT=hang", *words], status=1))
     assert f"rank 0 on {HOST}, waiting for its GPU" in message

@@ -9,7 +9,6 @@ import pytest
 from harness import EMULATED_BIN
 
 HOST = socket.gethostname()
-ON_GPUS = {"folder": EMULATED_BIN, "device": "cuda"}
 needs_emulator = pytest.mark.skipif(not EMULATED_BIN.exists(), reason="the emulated CUDA module is not built")
 
 
