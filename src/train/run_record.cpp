@@ -74,7 +74,9 @@ bool are_of_one_run(const Notes& one, const Notes& other) {
 }
 
 Notes layout_notes(const Machine& machine, const Layout& layout) {
-  return {{"hardware", hardware_of(machine)}, {"layout", LayoutSettings::record(layout)}};
+  return {{"hardware", hardware_of(machine)},
+          {"layout", LayoutSettings::record(layout)},
+          {kLibrariesNote, machine.libraries}};
 }
 
 std::string recorded_layout(const Checkpoint& checkpoint, const Machine& machine) {
