@@ -110,6 +110,7 @@ void ChatFormat::probe_closings(const Tokenizer& tokenizer, const std::string& e
     earlier.clear();
   }
 
+  closes_answers_ = !last.empty();
   after_answer_ = !last.empty() ? last.front() : !earlier.empty() ? earlier.front() : end_token;
   if (!last.empty()) {
     after_call_ = last_call.empty() ? after_answer_ : last_call.back();

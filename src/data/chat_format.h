@@ -23,6 +23,8 @@ class ChatFormat {
   bool takes_system() const { return takes_system_; }
   // Whether its model writes reasoning between kThinkBegin and kThinkEnd.
   bool knows_think_tags() const { return knows_think_tags_; }
+  // Whether a special token follows the last answer.
+  bool closes_answers() const { return closes_answers_; }
   bool shows_text_beside_calls() const { return shows_text_beside_calls_; }
 
   // As ChatTemplate::render().
@@ -53,6 +55,7 @@ class ChatFormat {
   std::vector<std::string> reasoning_fields_;
   bool takes_system_ = true;
   bool knows_think_tags_ = false;
+  bool closes_answers_ = false;
   bool shows_text_beside_calls_ = true;
   std::vector<std::string> closings_;
   std::string after_answer_;

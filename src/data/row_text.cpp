@@ -109,7 +109,7 @@ RowText RowRenderer::from_conversations(const Json& given, const Answers& answer
   Dialogue dialogue{.prompt = read_conversation(prompt)};
   for (const Json* answer : answers) {
     Conversation& turns = dialogue.answers.emplace_back(
-        answer->is_array() ? read_conversation(*answer) : Conversation{{"assistant", answer->get<std::string>()}});
+        answer->is_array() ? read_conversation(*answer) : read_conversation(as_messages(*answer, "assistant")));
     const bool repeats_prompt = turns.size() > prompt.size() && shared_turns(*answer, prompt) == prompt.size();
     if (repeats_prompt) turns.erase(turns.begin(), turns.begin() + std::ssize(prompt));
   }

@@ -34,7 +34,7 @@ std::optional<size_t> left_out(const ChatFormat& format, const Conversation& tur
     const std::string_view role = is_late_instruction ? "a later system" : std::string_view(turns[i].role);
     if (i >= instructions && std::ranges::count(seen, role) > 0) continue;
     seen.push_back(role);
-    const std::string_view content = trimmed(turns[i].text);
+    const std::string_view content = stripped(turns[i].text);
     if (content.empty() || (content.size() >= kNoAccident && text.find(content) != std::string::npos)) continue;
     if (!is_shown(format, turns, i, is_prompt, variables)) return i;
   }
@@ -203,17 +203,16 @@ bool blocks_suffice(const ChatFormat& format, const Conversation& turns, const T
          });
 }
 
-void close_last_turn(const ChatFormat& format, const Turn& last, Transcript& made) {
+bool is_closed(const ChatFormat& format, std::string_view text) {
   constexpr size_t kLongestEnding = 200;
-  const std::string_view ending =
-      std::string_view(made.text).substr(made.text.size() - std::min(made.text.size(), kLongestEnding));
-  if (const std::optional<Range> closing = format.closing_in(ending)) {
-    // One that the turn's own text or opening follows belongs to the turn before.
-    const std::string_view after = trimmed(ending.substr(closing->end));
-    const std::string_view answer = trimmed(split_reasoning(last.text).second);
-    if (last.calls.empty() && !answer.empty() ? !after.ends_with(answer) : after.empty() || format.closing_in(after))
-      return;
-  }
+  const std::string_view ending = text.substr(text.size() - std::min(text.size(), kLongestEnding));
+  const std::optional<Range> closing = format.closing_in(ending);
+  // Where the template leaves answers open, an answer's own end token may close it, but not that of the turn before.
+  return closing && (format.closes_answers() || trimmed(ending.substr(closing->end)).empty());
+}
+
+void close_last_turn(const ChatFormat& format, const Turn& last, Transcript& made) {
+  if (is_closed(format, made.text)) return;
   const bool ends_trained = !made.trained.empty() && made.trained.back().end == std::ssize(made.text);
   made.text += format.closing_for(last);
   if (ends_trained) made.trained.back().end = std::ssize(made.text);

@@ -6,6 +6,7 @@
 #include <cctype>
 
 #include "base/ascii.h"
+#include "text/unicode.h"
 
 namespace preftune {
 namespace {
@@ -35,6 +36,11 @@ std::string_view first_word(std::string_view text) {
 
 }  // namespace
 
+std::string_view stripped(std::string_view text) {
+  const auto is_space = [](char32_t letter) { return is_whitespace(letter) || (letter >= 0x1C && letter <= 0x1F); };
+  return trim_back(trim_front(text, is_space), is_space);
+}
+
 std::pair<std::string_view, std::string_view> split_reasoning(std::string_view text) {
   const size_t tag = text.rfind(kThinkEnd);
   const size_t end =
@@ -43,7 +49,7 @@ std::pair<std::string_view, std::string_view> split_reasoning(std::string_view t
 }
 
 bool TurnSearch::find(std::string_view piece) {
-  const size_t end = end_of(turn_, trimmed(piece));
+  const size_t end = end_of(turn_, stripped(piece));
   if (end == kNowhere) return false;
   if (turn_.size() - end < rest_.size()) rest_ = turn_.substr(end);
   return true;
@@ -65,7 +71,7 @@ std::string TurnSearch::lacks(const Turn& turn) {
   turn_ = rest_;
   auto [thought, answer] =
       turn.is_assistant() ? split_reasoning(turn.text) : std::pair{"", std::string_view(turn.text)};
-  thought = trimmed(thought.substr(0, thought.rfind(kThinkEnd)));
+  thought = stripped(thought.substr(0, thought.rfind(kThinkEnd)));
   if (thought.starts_with(kThinkBegin)) thought.remove_prefix(kThinkBegin.size());
   if (!find(turn.reasoning) || !find(thought)) return "its reasoning";
   if (!find(answer)) return "its text";

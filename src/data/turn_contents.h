@@ -27,6 +27,9 @@ class TurnSearch {
   std::string_view turn_;  // From where the turn is sought. Templates order a turn's pieces as they like.
 };
 
+// As a template's `trim` leaves it.
+std::string_view stripped(std::string_view text);
+
 // A text's own reasoning with its tags and the spaces after them, and the answer that follows. The first may be empty.
 std::pair<std::string_view, std::string_view> split_reasoning(std::string_view text);
 

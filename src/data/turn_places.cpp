@@ -4,6 +4,8 @@
 
 #include <charconv>
 
+#include "data/turn_contents.h"
+
 namespace preftune {
 namespace {
 
@@ -14,13 +16,14 @@ constexpr std::string_view kSpaces = " \t\n\r\f\v";
 // Templates trim a text, and some look at how it begins and ends. So the markers go inside its outer words.
 struct OuterWords {
   std::string first;
-  std::string last;  // With the spaces around it.
+  std::string last;  // With the space before it.
 };
 
 OuterWords mark(std::string& text, size_t index) {
-  const size_t begin = std::min(text.find_first_not_of(kSpaces), text.size());
-  const size_t after_first = std::min(text.find_first_of(kSpaces, begin), text.size());
-  const size_t end = std::max(text.find_last_not_of(kSpaces) + 1, after_first);
+  const std::string_view inner = stripped(text);
+  const size_t begin = inner.data() - text.data();
+  const size_t end = begin + inner.size();
+  const size_t after_first = std::min(text.find_first_of(kSpaces, begin), end);
   const size_t before_last = end == after_first ? end : text.find_last_of(kSpaces, end - 1);
   OuterWords words{text.substr(begin, after_first - begin), text.substr(before_last, end - before_last)};
   text.insert(before_last, fmt::format("{}{}x", kMarker, 2 * index + 1));

@@ -152,6 +152,12 @@ TEST_F(Conversations, ReasoningThatIsAlwaysStrippedFollowsTheOpening) {
   }
 }
 
+TEST_F(Conversations, SpacesThatATemplateTrimsAreNoLoss) {
+  use(chat("{{ m.content | trim }}"));
+  EXPECT_EQ(trained({user("\u3000Q\u00A0"), assistant("A\u00A0"), user(" "), assistant("")}),
+            "[user]Q</s>[assistant]|A</s>|[user]</s>[assistant]|</s>|");
+}
+
 TEST_F(Conversations, MarkedTurnsAreContext) {
   for (const Json& mark : {Json{{"weight", 0}}, Json{{"train", false}}, Json{{"weight", 0.0}, {"train", nullptr}}}) {
     EXPECT_EQ(shown(kCompletion, {{"messages", {user("Q"), assistant("A", mark), user("R"), assistant("B")}}}),
