@@ -11,7 +11,7 @@ use_peft: true
 lora_target_modules: all-linear
 lora_dropout: 0
 
-max_prompt_length: 64
+max_prompt_length: 256
 max_completion_length: 32
 temperature: 0.7
 kl_coef: 0.05

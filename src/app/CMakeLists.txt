@@ -2,7 +2,8 @@ find_package(Boost REQUIRED CONFIG COMPONENTS program_options GLOBAL)
 preftune_library(app PUBLIC preftune::train preftune::generate
   PRIVATE preftune::doctor Boost::program_options yaml-cpp::yaml-cpp APART dialects
   FOR_MERGE command_line data_options entry help objective_options online_options option_paths option_table option_value
-            options read_settings run_options sampling_options source_options yaml_text yaml_value)
+            options read_settings run_options sampling_options source_options template_variables yaml_text
+            yaml_value)
 
 add_executable(preftune preftune_main.cpp)
 target_link_libraries(preftune PRIVATE preftune::app preftune::version)

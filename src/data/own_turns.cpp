@@ -56,10 +56,11 @@ std::string OwnTurns::opening(size_t count) const {
     std::string opened = after_context(turns, true);
     if (opened != after_context(turns, false)) return opened;
   }
-  // Without a generation prompt, a turn opens with whatever stands before its text.
+  // Without a generation prompt, a turn opens with whatever stands before its text, but for a space.
   turns.push_back({.role = "assistant", .text = std::string(kMarker)});
   const std::string marked = after_context(turns, false);
-  return marked.substr(0, marked.find(kMarker));
+  const std::string before = marked.substr(0, marked.find(kMarker));
+  return before.substr(0, before.find_last_not_of(' ') + 1);
 }
 
 int64_t OwnTurns::header_bytes(std::string_view opening) {
@@ -79,7 +80,7 @@ std::string OwnTurns::with_reasoning_put_in(size_t count) const {
   const auto [own_thought, answer] = split_reasoning(given.text);
   turns.back().reasoning.clear();
   turns.back().text = answer;
-  const std::string bare = after_context(turns, false);
+  std::string bare = after_context(turns, false);
   const std::string opened = opening(count - 1);
   const std::string_view header = std::string_view(opened).substr(0, header_bytes(opened));
   if (!bare.starts_with(header)) return bare;

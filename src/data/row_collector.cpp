@@ -62,10 +62,11 @@ void RowCollector::close_block() {
   for (const Row& row : std::exchange(rejected_, {})) writer_.add(row);
 }
 
-void write_mismatched(const RowStore& rows, int64_t chunk, const LengthLimits& limits, StoreWriter& writer) {
+void write_mismatched(const RowStore& rows, Mismatching how, const LengthLimits& limits, StoreWriter& writer) {
+  const int64_t chunk = how.chunk;
   for (int64_t i = 0; i < rows.size(); ++i) {
     int64_t partner = i % chunk > 0 ? i - 1 : std::min(i + chunk, rows.size()) - 1;
-    if (partner == i) partner = (i + rows.size() - 1) % rows.size();
+    if (partner == i && (chunk == 1 || !how.as_in_trl)) partner = (i + rows.size() - 1) % rows.size();
     Row own = rows.row(i);
     Row row{std::move(own.prompt), {}, own.line};
     row.answers = rows.row(partner).answers;

@@ -35,7 +35,12 @@ class RowCollector {
   std::vector<Row> rejected_;
 };
 
-// Each row's prompt with the answer of the row before it, cyclically, within chunks of so many rows.
-void write_mismatched(const RowStore& rows, int64_t chunk, const LengthLimits& limits, StoreWriter& writer);
+// Each row's prompt with the answer of the row before it, cyclically, within chunks. A row that is alone in its chunk
+// takes the answer of the row before it too.
+struct Mismatching {
+  int64_t chunk = 0;
+  bool as_in_trl = false;  // A last chunk of one row, behind larger ones, keeps its own answer.
+};
+void write_mismatched(const RowStore& rows, Mismatching how, const LengthLimits& limits, StoreWriter& writer);
 
 }  // namespace preftune

@@ -158,6 +158,12 @@ TEST_F(Conversations, SpacesThatATemplateTrimsAreNoLoss) {
             "[user]Q</s>[assistant]|A</s>|[user]</s>[assistant]|</s>|");
 }
 
+TEST_F(Conversations, ASpaceThatNoPromptEndsWithIsTrained) {
+  use("{% for m in messages %}{{ '[' ~ m.content ~ ']' if m.role == 'user' else ' ' ~ m.content ~ '</s>' }}{% endfor "
+      "%}");
+  EXPECT_EQ(trained({user("Q"), assistant("7")}), "[Q]| 7</s>|");
+}
+
 TEST_F(Conversations, MarkedTurnsAreContext) {
   for (const Json& mark : {Json{{"weight", 0}}, Json{{"train", false}}, Json{{"weight", 0.0}, {"train", nullptr}}}) {
     EXPECT_EQ(shown(kCompletion, {{"messages", {user("Q"), assistant("A", mark), user("R"), assistant("B")}}}),

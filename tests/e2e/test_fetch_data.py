@@ -121,7 +121,11 @@ def test_refusals_of_a_data_set_say_what_to_do(dataset, client):
 
 def test_a_data_sets_names_stay_inside_the_cache(dataset, client):
     outside = "../../../../escaped/train.jsonl"
-    dataset.files = {"README.md": CARD.replace(b"data/test-*", outside.encode()), outside: b"{}", SHARDS[0]: b"{}"}
+    dataset.files = {
+        "README.md": CARD.replace(b"data/test-*", outside.encode()),
+        outside: b"{}",
+    }
+    dataset.files |= dict.fromkeys(SHARDS, b"{}")
     dataset.files[f"data/train-/../{outside}"] = b"{}"
     assert "no file that matches" in client.fail(2, NAME, "--dataset")
     assert not list(client.home.rglob("escaped*"))
@@ -135,7 +139,7 @@ def test_a_data_set_that_huggingface_hub_cached_is_used_if_it_is_whole(dataset, 
         hf_hub_download(NAME, name, repo_type="dataset", cache_dir=client.cache, endpoint=dataset.site.url, token=False)
 
     download(SHARDS[0])
-    assert "1 of the 2 files" in client.data(2, HF_HUB_OFFLINE="1")
+    assert "1 of the 2 shards" in client.data(2, HF_HUB_OFFLINE="1")
     download(SHARDS[1])
     assert client.data(0, HF_ENDPOINT=dead_end) == 3
     dataset.downloads.clear()

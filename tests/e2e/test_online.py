@@ -297,7 +297,7 @@ def test_a_reward_model_reads_text_and_adds_to_the_program(tmp_path):
 
 def test_a_reward_model_reads_the_sampled_turn_of_a_pair_of_conversations(tmp_path):
     options = {"dataset_name": ROOT / "inputs/demo/train.jsonl", "chat_template": PLAIN_TEMPLATE, "max_steps": 1}
-    options |= {"reward_command": None, "reward_model_path": MODELS / "llama-reward"}
+    options |= {"reward_command": None, "reward_model_path": MODELS / "llama-reward", "max_prompt_length": 32}
     assert "no chat template" in the_error(tune(tmp_path, "grpo", status=2, **options))
     tune(tmp_path, "grpo", reward_model_chat_template=PLAIN_TEMPLATE, **options)
     assert steps_of(tmp_path)[0]["frac_reward_zero_std"] == 0
@@ -306,7 +306,7 @@ def test_a_reward_model_reads_the_sampled_turn_of_a_pair_of_conversations(tmp_pa
 def test_a_sample_that_the_reward_model_cannot_read_leaves_a_checkpoint(tmp_path):
     rows = [{"prompt": "good node:"}, {"prompt": [{"role": "user", "content": "good node"}]}]
     options = {"dataset_name": write_lines(tmp_path / "rows.jsonl", rows), "shuffle": False, "global_batch_size": 1}
-    options |= {"chat_template": PLAIN_TEMPLATE, "num_mini_batches": 1, "save_strategy": "no"}
+    options |= {"chat_template": PLAIN_TEMPLATE, "num_mini_batches": 1, "save_strategy": "no", "max_prompt_length": 32}
     options |= {"reward_command": None, "reward_model_path": MODELS / "llama-reward", "save_steps": None}
     done = tune(tmp_path / "run", "ppo", status=2, layout="2x1", **options)
     assert "cannot read a sample" in the_error(done)

@@ -219,7 +219,7 @@ def test_going_back_to_an_earlier_checkpoint_keeps_the_finished_model(out, earli
 @pytest.mark.parametrize("key", ["dataset_mixer", "dataset_mixture"])
 def test_a_handbook_recipe_resumes_in_spite_of_overwrite_output_dir(tmp_path, out, key):
     data = {str(PAIRS): 1.0} if key == "dataset_mixer" else {"datasets": [{"id": str(PAIRS)}]}
-    recipe = RECIPE | REPLACE | {key: data, "output_dir": out, "max_steps": 3}
+    recipe = RECIPE | REPLACE | {key: data, "output_dir": out, "max_steps": 3, "chat_template": "tokenizer_default"}
     del recipe["dataset_name"]
     (tmp_path / "recipe.json").write_text(json.dumps(recipe, default=str))
     assert "checkpoint-2" in run(f"train {tmp_path}/recipe.json").stderr.split("resuming")[1]

@@ -103,7 +103,8 @@ def test_a_frozen_embedding_ends_answers_with_the_token_that_it_has(tmp_path):
     rows = write_lines(tmp_path / "rows", [PAIR])
     assert shown(rows, chat_template="chatml", use_peft=True)[1] == "good<|im_end|></s>\n"
     assert "stay plain text" in data(rows, chat_template="chatml", use_peft=True).stderr
-    assert "never learns to stop" in data(rows, chat_template="{{ messages[-1].content }}<|im_end|>").stderr
+    unclosed = "{% for message in messages %}{{ message.content }}<|im_end|>{% endfor %}"
+    assert shown(rows, chat_template=unclosed)[1] == "good<|im_end|></s>"
 
 
 @pytest.mark.peers

@@ -7,7 +7,20 @@ from collections import Counter
 
 import pytest
 
-from harness import MODEL, MODELS, ON_EMULATOR, PAIRS, RECIPE, command, execute, read_lines, read_weights, run, train
+from harness import (
+    MODEL,
+    MODELS,
+    ON_EMULATOR,
+    PAIRS,
+    RECIPE,
+    command,
+    copy_model,
+    execute,
+    read_lines,
+    read_weights,
+    run,
+    train,
+)
 from online import recipe
 from unlike_ranks import needs_emulator
 
@@ -57,9 +70,11 @@ def assert_events_nest(events):
 @pytest.fixture(scope="module")
 def two_ranks(tmp_path_factory):
     """The folder of a data-parallel job whose first step is traced, how long it took, and what it printed."""
+    # Its vocabulary needs no padding, which would add to what is sent and computed.
+    model = copy_model(tmp_path_factory.mktemp("models") / "llama", vocab_size=304)
     output, start = tmp_path_factory.mktemp("two_ranks"), time.perf_counter()
     options = {"zero_stage": 0, "per_device_train_batch_size": 1, "profile": True, "profile_steps": 1}
-    done = train(output, layout="2x1", **ROWS | options)
+    done = train(output, layout="2x1", model_name_or_path=model, random_init=True, **ROWS | options)
     return output, time.perf_counter() - start, done.stderr
 
 

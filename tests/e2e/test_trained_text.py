@@ -158,5 +158,5 @@ def test_published_tokenizers_are_served_as_they_are_trained(tmp_path, name, end
 
 @pytest.mark.peers
 def test_every_template_of_trls_loses_no_text():
-    done = execute([sys.executable, ROOT / "tools/lib/check_templates.py", BIN / "preftune"])
+    done = execute([sys.executable, "-B", "-m", "lib.check_templates", BIN / "preftune"], cwd=ROOT / "tools")
     assert " 0 failed" in done.stdout

@@ -116,9 +116,9 @@ def test_a_generation_config_that_transformers_refuses_to_save_is_mended(tmp_pat
     broken = {"eos_token_id": 1, "pad_token_id": -1, "temperature": 0.6, "top_p": 0.9, "length_penalty": 2.0}
     (model / "generation_config.json").write_text(json.dumps(broken))
     with pytest.raises(ValueError, match="temperature"):
-        GenerationConfig.from_pretrained(model).save_pretrained(tmp_path / "before")
+        GenerationConfig.from_pretrained(model).validate(strict=True)
     assert "temperature 0.6" in train(tmp_path / "run", model_name_or_path=model).stderr
-    GenerationConfig.from_pretrained(tmp_path / "run").save_pretrained(tmp_path / "after")
+    GenerationConfig.from_pretrained(tmp_path / "run").validate(strict=True)
     assert json.loads((tmp_path / "run/generation_config.json").read_text()) == {"eos_token_id": 1}
 
 

@@ -11,9 +11,10 @@ from importlib.metadata import distribution, version
 from pathlib import Path
 from typing import Any
 
-from template_conversations import CASES, TOOLS, Case
 from tokenizers import AddedToken, Tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
+
+from lib.template_conversations import CASES, TOOLS, Case
 
 MODEL = Path(__file__).resolve().parents[2] / "tests/conformance/models/qwen2"
 ROLES = {"bos_token": "<s>", "eos_token": "</s>"}

@@ -128,7 +128,8 @@ void settle_truncation(Draft& draft, const WrittenRecipe& recipe) {
   }
   const Draft::Setting mode = draft.settings().at("truncation_mode");
   if (mode.value.text == "keep_start") draft.replace("truncation_mode", YamlValue::scalar("keep_prompt"));
-  if (mode.value.text == "keep_end") draft.set(mode.source, "max_prompt_length", YamlValue::scalar("1"), Force::kImplied);
+  if (mode.value.text == "keep_end")
+    draft.set(mode.source, "max_prompt_length", YamlValue::scalar("1"), Force::kImplied);
 }
 
 // A run's recipe says how the run began. Its result has that in it already.

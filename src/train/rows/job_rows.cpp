@@ -17,7 +17,7 @@ JobRows::JobRows(const World& world, const TrainSettings& settings, ModelSource&
   const DatasetSettings& data = settings.job.data;
   const auto complete = [&](StoredRows& rows, int64_t chunk) {
     source.make_room_for(rows.summary().largest_token);
-    if (previews_mismatched_rows(objective, data)) add_mismatched_rows(world, rows, data, chunk);
+    if (previews_mismatched_rows(objective, data)) add_mismatched_rows(world, rows, data, chunk, !settings.shuffle);
   };
   complete(training, batch_size);
   if (settings.evaluates()) {

@@ -132,7 +132,8 @@ StoredRows load_dataset(const World& world, const ModelSource& model, const Data
   return rows;
 }
 
-void add_mismatched_rows(const World& world, StoredRows& rows, const DatasetSettings& settings, int64_t chunk) {
+void add_mismatched_rows(const World& world, StoredRows& rows, const DatasetSettings& settings, int64_t chunk,
+                         bool in_file_order) {
   world.together([&] {
     if (rows.size() > 1) return;
     throw InputError("{}: has one row, but KTO's KL term gives each prompt another row's answer. Add rows.",
@@ -140,11 +141,13 @@ void add_mismatched_rows(const World& world, StoredRows& rows, const DatasetSett
   });
   StoredRows& mismatched = *(rows.mismatched = std::make_unique<StoredRows>());
   mismatched.place = [place = rows.place](int64_t line) { return place(line) + ", with another row's answer"; };
-  mismatched.key = sha256(fmt::format("{} mismatched in chunks of {}", rows.key, chunk));
+  mismatched.key = sha256(fmt::format("{} mismatched in chunks of {}, {}", rows.key, chunk, in_file_order));
   mismatched.store = shared_store(world, settings.cache_folder, mismatched.key, [&](StoreWriter* writer) {
     std::string failure;
-    world.on_first_rank(
-        [&] { failure = failure_to_write([&] { write_mismatched(*rows.store, chunk, settings.limits, *writer); }); });
+    world.on_first_rank([&] {
+      failure =
+          failure_to_write([&] { write_mismatched(*rows.store, {chunk, in_file_order}, settings.limits, *writer); });
+    });
     return failure;
   });
 }

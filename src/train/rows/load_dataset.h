@@ -16,7 +16,8 @@ StoredRows load_dataset(const World& world, const ModelSource& model, const Data
                         BadRows bad_rows = BadRows::kAsSet);
 
 // Collective. Gives each unpaired row its prompt with the answer of the row before it, cyclically, within chunks of so
-// many rows.
-void add_mismatched_rows(const World& world, StoredRows& rows, const DatasetSettings& settings, int64_t chunk);
+// many rows. Only rows that are trained `in_file_order` have TRL's batches, down to a last one that is its own partner.
+void add_mismatched_rows(const World& world, StoredRows& rows, const DatasetSettings& settings, int64_t chunk,
+                         bool in_file_order = false);
 
 }  // namespace preftune
