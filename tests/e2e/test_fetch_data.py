@@ -100,7 +100,7 @@ def test_a_test_split_that_may_only_be_missing_from_the_cache_is_not_taken_for_n
     shutil.rmtree(snapshot.parents[1] / ".preftune")
     for name in ("README.md", HELD_OUT):
         (snapshot / name).unlink()
-    assert 'no files of the split "test"' in client.data(2, NAME, "--eval_steps", "1", HF_HUB_OFFLINE="1")
+    assert 'lacks files of the split "test"' in client.data(2, NAME, "--eval_steps", "1", HF_HUB_OFFLINE="1")
 
 
 def test_a_mistyped_path_is_called_one(dataset, client, dead_end):
@@ -139,7 +139,7 @@ def test_a_data_set_that_huggingface_hub_cached_is_used_if_it_is_whole(dataset, 
         hf_hub_download(NAME, name, repo_type="dataset", cache_dir=client.cache, endpoint=dataset.site.url, token=False)
 
     download(SHARDS[0])
-    assert "1 of the 2 shards" in client.data(2, HF_HUB_OFFLINE="1")
+    assert "lacks files of the split" in client.data(2, HF_HUB_OFFLINE="1")
     download(SHARDS[1])
     assert client.data(0, HF_ENDPOINT=dead_end) == 3
     dataset.downloads.clear()

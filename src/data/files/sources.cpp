@@ -93,7 +93,7 @@ std::vector<std::string> names_in_unlisted(const DataFolder& folder, const DataS
   try {
     names = names_in(folder, source, split);
   } catch (const InputError&) {
-    folder.hub->snapshot().refuse_as_incomplete(fmt::format("it holds no files of the split \"{}\"", split));
+    folder.hub->snapshot().refuse_as_incomplete(fmt::format("it lacks files of the split \"{}\"", split));
   }
   const bool names_each_file = !source.data_files.empty() && names == source.data_files;
   if (!names_each_file) check_cached_shards(folder, source, names);
@@ -150,7 +150,7 @@ bool has_split(const DataSource& source) {
   if (!folder) return false;
   if (has_splits(*folder, source)) return true;
   if (is_unlisted(*folder))
-    folder->hub->snapshot().refuse_as_incomplete(fmt::format("it holds no files of the split \"{}\"", source.split));
+    folder->hub->snapshot().refuse_as_incomplete(fmt::format("it lacks files of the split \"{}\"", source.split));
   return false;
 }
 
