@@ -76,6 +76,10 @@ void check_spares(const std::vector<MergeInput>& inputs, const fs::path& out) {
     if (!endangered || (*endangered == input.folder && !fs::equivalent(out, input.folder, absent))) continue;
     throw InputError("{}: belongs to {}. Give another folder for the merged model.", out.string(), input.owner);
   }
+  const fs::path resolved = fs::weakly_canonical(fs::absolute(out) / kManifestFile).parent_path();
+  if (resolved.filename() == kModelFilesFolder && is_our_checkpoint(resolved.parent_path())) {
+    throw InputError("{}: is part of a checkpoint. Give another folder for the merged model.", out.string());
+  }
 }
 
 void write_merged(TensorSource& weights, const std::vector<TensorInfo>& tensors, const ModelFiles& files,

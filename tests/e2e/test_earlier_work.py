@@ -66,6 +66,14 @@ def test_a_result_whose_files_are_missing_or_changed_is_written_again(tmp_path, 
     assert (tmp_path / "earlier-model" / name).read_bytes() == written + b" "
 
 
+def test_a_merge_does_not_write_into_another_checkpoints_files(tmp_path):
+    train(tmp_path, **SHORT | {"save_steps": 1})
+    before = snapshot(tmp_path)
+    done = merge(tmp_path / "checkpoint-1", tmp_path / "checkpoint-2/model", "--overwrite_output_dir", status=2)
+    assert "part of a checkpoint" in the_error(done)
+    assert snapshot(tmp_path) == before
+
+
 def test_another_template_is_a_change_though_the_rows_are_plain(tmp_path):
     train(tmp_path, **AGAIN)
     before = snapshot(tmp_path)
