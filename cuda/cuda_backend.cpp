@@ -64,7 +64,7 @@ class CudaBackend final : public Backend {
   void release(void* memory, int64_t /*bytes*/) noexcept override { give_back(DeviceMemory(memory)); }
   void release_pinned(void* memory, int64_t /*bytes*/) noexcept override { give_back(PinnedMemory(memory)); }
 
-  void set_recurring(bool recurring) override {
+  void set_graph_capture(bool recurring) override {
     recurring_ = recurring;
     streams_.catch_up();
   }
@@ -91,8 +91,8 @@ class CudaBackend final : public Backend {
   void run(const op::ScatterAddRows& op) override { run_or_hold(op); }
   void run(const op::NormForward& op) override { run_or_hold(op); }
   void run(const op::NormBackward& op) override { cuda::run(op, next()); }
-  void run(const op::GroupNormForward& op) override { run_or_hold(op); }
-  void run(const op::GroupNormBackward& op) override { cuda::run(op, next()); }
+  void run(const op::HeadNormForward& op) override { run_or_hold(op); }
+  void run(const op::HeadNormBackward& op) override { cuda::run(op, next()); }
   void run(const op::Rotary& op) override { run_or_hold(op); }
   void run(const op::ActivationForward& op) override { run_or_hold(op); }
   void run(const op::ActivationBackward& op) override { cuda::run(op, next()); }

@@ -10,7 +10,7 @@ struct ForwardOperands {
   static constexpr int kWidth = kVectorWidth<float>;
   static constexpr bool kKeepsScale = true;
   Matrix<T> out;
-  Matrix<float> inverse_scale;
+  Matrix<float> rstd;
   Matrix<float> in;  // The sum.
   Matrix<float> residual;
   Matrix<T> branch;
@@ -36,7 +36,7 @@ struct BackwardOperands {
   Matrix<T> branch_gradient;
   Matrix<T> out_gradient;
   Matrix<float> in;
-  Matrix<float> inverse_scale;
+  Matrix<float> rstd;
 
   template <int N>
   __device__ void write(int64_t row, int64_t col, const Pack<N>& gradient) const {
@@ -55,7 +55,7 @@ void run(const op::NormForward& op, const Context& context) {
   expect_shape(op.out, {op.sum, op.residual, op.branch});
   expect_shape(op.out.slice_rows({0, 1}), {op.weight, op.bias});
   with_type(op.out.dtype, [&]<class T>() {
-    launch_norm_forward(ForwardOperands<T>{op.out, op.inverse_scale, op.sum, op.residual, op.branch, op.bias},
+    launch_norm_forward(ForwardOperands<T>{op.out, op.rstd, op.sum, op.residual, op.branch, op.bias},
                         Norm(op.sum, op.weight, op.kind, op.epsilon),
                         {op.out, op.sum, op.residual, op.branch, op.weight, op.bias}, context);
   });
@@ -68,7 +68,7 @@ void run(const op::NormBackward& op, const Context& context) {
   const Norm norm(op.sum, op.weight, op.kind, 0);  // Epsilon is part of the scale that was kept.
   with_type(op.out_gradient.dtype, [&]<class T>() {
     launch_norm_backward(
-        BackwardOperands<T>{op.residual_gradient, op.branch_gradient, op.out_gradient, op.sum, op.inverse_scale}, norm,
+        BackwardOperands<T>{op.residual_gradient, op.branch_gradient, op.out_gradient, op.sum, op.rstd}, norm,
         op.weight_gradient, {op.residual_gradient, op.branch_gradient, op.out_gradient, op.sum, op.weight}, context);
   });
 }

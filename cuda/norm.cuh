@@ -26,7 +26,7 @@ struct Norm {
 
   // The mean over a group, from each thread's share of the sum.
   __device__ float mean(float share) const { return team_sum(share) / static_cast<float>(cols); }
-  __device__ float inverse_scale(float squares) const { return rsqrtf(mean(squares) + epsilon); }
+  __device__ float rstd(float squares) const { return rsqrtf(mean(squares) + epsilon); }
 
   Matrix<float> weight;
   int64_t groups_in_row;
@@ -56,7 +56,7 @@ struct NormGroup {
 };
 
 // Operands has `out`, `in` and `bias`; `first_reading<N>(row, col)`, which gives what `in` holds from then on; and, if
-// kKeepsScale, `inverse_scale`.
+// kKeepsScale, `rstd`.
 template <int N, class Operands>
 __global__ void __launch_bounds__(kMaxRowThreads) norm_forward_kernel(Operands op, Norm norm) {
   const NormGroup group(norm, int64_t{blockIdx.x} * blockDim.y + threadIdx.y);
@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kMaxRowThreads) norm_forward_kernel(Operands o
   });
 
   float mean = 0;
-  if (norm.kind.centred) {
+  if (norm.kind.layer_norm) {
     // The mean square less the squared mean would cancel.
     mean = norm.mean(sum);
     squares = 0;
@@ -82,9 +82,9 @@ __global__ void __launch_bounds__(kMaxRowThreads) norm_forward_kernel(Operands o
       for (int i = 0; i < N; ++i) squares += (x[i] - mean) * (x[i] - mean);
     });
   }
-  const float scale = norm.inverse_scale(squares);
+  const float scale = norm.rstd(squares);
   if constexpr (Operands::kKeepsScale) {
-    if (threadIdx.x == 0 && group.cols > 0) op.inverse_scale.data[group.row] = scale;
+    if (threadIdx.x == 0 && group.cols > 0) op.rstd.data[group.row] = scale;
   }
 
   group.for_packs<N>([&](int col) {
@@ -105,10 +105,10 @@ __device__ __forceinline__ void norm_backward_group(const Operands& op, const No
                                                     float* weight_sums) {
   float scale = 0;
   if constexpr (Operands::kKeepsScale) {
-    if (group.cols > 0) scale = op.inverse_scale.data[group.row];
+    if (group.cols > 0) scale = op.rstd.data[group.row];
   }
   float mean = 0;
-  if (norm.kind.centred) {
+  if (norm.kind.layer_norm) {
     float sum = 0;
     group.for_packs<N>([&](int col) {
       const Pack<N> x = load<N>(op.in.at(group.row, group.start + col));
@@ -133,9 +133,9 @@ __device__ __forceinline__ void norm_backward_group(const Operands& op, const No
       sum_of_h += h;
     }
   });
-  if constexpr (!Operands::kKeepsScale) scale = norm.inverse_scale(squares);
+  if constexpr (!Operands::kKeepsScale) scale = norm.rstd(squares);
   const float mean_of_hy = scale * norm.mean(dot);
-  const float mean_of_h = norm.kind.centred ? norm.mean(sum_of_h) : 0;
+  const float mean_of_h = norm.kind.layer_norm ? norm.mean(sum_of_h) : 0;
 
   group.for_packs<N>([&](int col) {
     const Pack<N> incoming = load<N>(op.out_gradient.at(group.row, group.start + col));
@@ -156,7 +156,7 @@ __device__ __forceinline__ void norm_backward_group(const Operands& op, const No
   });
 }
 
-// Operands has `out_gradient` and `in`; `write(row, col, gradient)`; and, if kKeepsScale, `inverse_scale`.
+// Operands has `out_gradient` and `in`; `write(row, col, gradient)`; and, if kKeepsScale, `rstd`.
 // `block_sums` [blocks, cols] is optional. Unless `sums_in_shared`, a block has one team.
 template <int N, class Operands>
 __global__ void __launch_bounds__(kMaxRowThreads)

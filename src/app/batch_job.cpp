@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <vector>
 
+#include "base/environment.h"
 #include "base/files.h"
 #include "base/paths.h"
-#include "io/checkpoint.h"
-#include "io/environment.h"
-#include "io/manifest.h"
-#include "io/percent_encoding.h"
+#include "base/percent_encoding.h"
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/manifest.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 namespace fs = std::filesystem;
@@ -18,9 +18,10 @@ namespace fs = std::filesystem;
 // A line for each finished checkpoint, which changes if that is written again.
 std::vector<std::string> checkpoint_stamps(const fs::path& output_dir) {
   std::vector<std::string> stamps;
-  for (const fs::path& folder : is_folder(output_dir) ? list_checkpoints(output_dir) : std::vector<fs::path>{}) {
+  for (const fs::path& folder :
+       is_folder(output_dir) ? checkpoint::list_checkpoints(output_dir) : std::vector<fs::path>{}) {
     std::error_code unfinished;
-    const auto written = fs::last_write_time(folder / kManifestFile, unfinished);
+    const auto written = fs::last_write_time(folder / checkpoint::kManifestFile, unfinished);
     if (!unfinished)
       stamps.push_back(fmt::format("{} {}\n", folder.filename().string(), written.time_since_epoch().count()));
   }
@@ -57,7 +58,8 @@ class EarlierCheckpoints {
 
 }  // namespace
 
-void train_as_batch_job(const World& world, Options options, const std::function<void(const Options&)>& train) {
+void train_as_batch_job(const parallel::World& world, Options options,
+                        const std::function<void(const Options&)>& train) {
   std::optional<EarlierCheckpoints> earlier;
   bool resumes = false;
   world.on_first_rank([&] {
@@ -76,7 +78,7 @@ void train_as_batch_job(const World& world, Options options, const std::function
   if (world.all().max(resumes ? 1 : 0) > 0) options.set("resume_from_checkpoint", "auto", "the batch job");
   try {
     train(options);
-  } catch (const SharedFailure& end) {
+  } catch (const parallel::SharedFailure& end) {
     // A job that was only stopped may be requeued.
     if (earlier && end.is_error()) earlier->forget();
     throw;
@@ -84,4 +86,4 @@ void train_as_batch_job(const World& world, Options options, const std::function
   if (earlier) earlier->forget();
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -7,12 +7,13 @@
 #include "app/options.h"
 #include "parallel/world.h"
 
-namespace preftune {
+namespace preftune::app {
 
 // Collective. Calls `train` with the options, in which a batch job has resume_from_checkpoint set to auto:
 // - if the user gave neither that key nor overwrite_output_dir, or
 // - after a requeue, if the job has saved a checkpoint. Until it has, `auto` would find an earlier run's or none, so
 //   the job starts as it did the first time.
-void train_as_batch_job(const World& world, Options options, const std::function<void(const Options&)>& train);
+void train_as_batch_job(const parallel::World& world, Options options,
+                        const std::function<void(const Options&)>& train);
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -12,7 +12,7 @@
 #include "base/home_folder.h"
 #include "base/secrets.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 namespace po = boost::program_options;
@@ -122,4 +122,4 @@ bool asks_for_help(const std::vector<std::string>& arguments) {
   return std::ranges::count(arguments, "--help") + std::ranges::count(arguments, "-h") > 0;
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -7,7 +7,7 @@
 
 #include "app/options.h"
 
-namespace preftune {
+namespace preftune::app {
 
 class CommandLine {
  public:
@@ -34,4 +34,4 @@ class CommandLine {
 
 bool asks_for_help(const std::vector<std::string>& arguments);
 
-}  // namespace preftune
+}  // namespace preftune::app

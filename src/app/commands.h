@@ -4,15 +4,15 @@
 #include "app/options.h"
 #include "parallel/world.h"
 
-namespace preftune {
+namespace preftune::app {
 
-void run_train(const World& world, const Options& options);
-void run_eval(const World& world, const Options& options);
-void run_plan(const World& world, const Options& options);
-void run_score(const World& world, const Options& options);
-void run_data(const World& world, const Options& options);
-void run_generate(const World& world, const Options& options);
-void run_doctor(const World& world, const Options& options);
-void run_fetch(const World& world, const Options& options, const std::string& name);
+void run_train(const parallel::World& world, const Options& options);
+void run_eval(const parallel::World& world, const Options& options);
+void run_plan(const parallel::World& world, const Options& options);
+void run_score(const parallel::World& world, const Options& options);
+void run_data(const parallel::World& world, const Options& options);
+void run_generate(const parallel::World& world, const Options& options);
+void run_doctor(const parallel::World& world, const Options& options);
+void run_fetch(const parallel::World& world, const Options& options, const std::string& name);
 
-}  // namespace preftune
+}  // namespace preftune::app

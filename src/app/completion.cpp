@@ -5,7 +5,7 @@
 #include "app/options.h"
 #include "objectives/catalogue.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 // Bash splits `--key=value` into three words. Where nothing is offered, `-o default` offers files.
@@ -51,7 +51,8 @@ std::string values_of(const Option& option) {
   std::string words(option.words);
   if (option.name != "loss_type") return words;
   for (const auto& user : objectives_of(option)) {
-    for (const LossType& type : objective_kind(user.first).loss_types) words += fmt::format(" {}", type.name);
+    for (const objectives::LossType& type : objectives::objective_kind(user.first).loss_types)
+      words += fmt::format(" {}", type.name);
   }
   return words;
 }
@@ -83,4 +84,4 @@ std::string bash_completion(std::span<const std::pair<std::string_view, Command>
   return fmt::format("{}  esac\n}}\n{}", script, kCompleter);
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

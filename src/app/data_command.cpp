@@ -14,26 +14,26 @@
 #include "data/row_shapes.h"
 #include "train/rows/load_dataset.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 using Json = nlohmann::ordered_json;
 
 constexpr int64_t kRowsShown = 3;
 
-void dump(const Row& row, RowShape shape) {
+void dump(const data::Row& row, data::RowShape shape) {
   Json line{{"prompt_ids", row.prompt}};
   if (row.ranked) {
     line["replies_ids"] = row.answers;
   } else if (row.answers.size() == 2) {
-    line["chosen_ids"] = row.answers[kChosen];
-    line["rejected_ids"] = row.answers[kRejected];
+    line["chosen_ids"] = row.answers[data::kChosen];
+    line["rejected_ids"] = row.answers[data::kRejected];
     if (row.margin != 0) line["margin"] = row.margin;
   } else if (row.answers.size() == 1) {
     line["completion_ids"] = row.answers.front();
   }
-  if (shape == RowShape::kUnpaired) line["label"] = row.desirable;
-  if (shape == RowShape::kCompletion) {
+  if (shape == data::RowShape::kUnpaired) line["label"] = row.desirable;
+  if (shape == data::RowShape::kCompletion) {
     std::vector<int> mask(row.answers.front().size(), 1);
     std::copy(row.carries_loss.begin(), row.carries_loss.end(), mask.begin());
     line["loss_mask"] = mask;
@@ -41,14 +41,14 @@ void dump(const Row& row, RowShape shape) {
   print_result(line.dump());
 }
 
-std::string title_of(const Row& row, size_t answer, RowShape shape) {
+std::string title_of(const data::Row& row, size_t answer, data::RowShape shape) {
   if (row.ranked) return fmt::format("reply {}", answer + 1);
-  if (row.answers.size() == 2) return answer == kChosen ? "chosen" : "rejected";
-  if (shape == RowShape::kUnpaired) return row.desirable ? "desirable" : "undesirable";
+  if (row.answers.size() == 2) return answer == data::kChosen ? "chosen" : "rejected";
+  if (shape == data::RowShape::kUnpaired) return row.desirable ? "desirable" : "undesirable";
   return "completion";
 }
 
-void show(const Row& row, RowShape shape, bool prompt_is_trained, const Tokenizer& tokenizer) {
+void show(const data::Row& row, data::RowShape shape, bool prompt_is_trained, const text::Tokenizer& tokenizer) {
   print_result(fmt::format("\nline {}{}", row.line, row.margin == 0 ? "" : fmt::format(", margin {}", row.margin)));
   const auto part = [&](const std::string& title, std::span<const int32_t> tokens, bool trained) {
     // As a JSON string, so that spaces and line ends at the seam can be seen.
@@ -59,7 +59,8 @@ void show(const Row& row, RowShape shape, bool prompt_is_trained, const Tokenize
   for (size_t i = 0; i < row.answers.size(); ++i) {
     const std::span<const int32_t> answer = row.answers[i];
     const auto trained = [&](size_t at) {
-      return shape == RowShape::kRanking ? at + 1 == answer.size() : row.carries_loss.empty() || row.carries_loss[at];
+      return shape == data::RowShape::kRanking ? at + 1 == answer.size()
+                                               : row.carries_loss.empty() || row.carries_loss[at];
     };
     for (size_t begin = 0, end = 0; begin < answer.size(); begin = end) {
       while (end < answer.size() && trained(end) == trained(begin)) ++end;
@@ -68,69 +69,70 @@ void show(const Row& row, RowShape shape, bool prompt_is_trained, const Tokenize
   }
 }
 
-void report(const StoredRows& rows, RowShape shape, bool prompt_is_trained, const Tokenizer& tokenizer) {
+void report(const data::StoredRows& rows, data::RowShape shape, bool prompt_is_trained,
+            const text::Tokenizer& tokenizer) {
   for (int64_t i = 0; i < rows.size() && i < kRowsShown; ++i)
     show(rows.store->row(i), shape, prompt_is_trained, tokenizer);
-  if (shape != RowShape::kPrompt) {
-    print_result(shape == RowShape::kRanking ? "\n* the reward is read here" : "\n* these tokens are trained");
+  if (shape != data::RowShape::kPrompt) {
+    print_result(shape == data::RowShape::kRanking ? "\n* the reward is read here" : "\n* these tokens are trained");
   }
   print_result("\n" + length_report(rows.summary().lengths), "");
 }
 
-void refuse_if_any_is_bad(const std::vector<StoredRows>& parts) {
-  const auto first = std::ranges::find_if(parts, [](const StoredRows& part) { return !part.skipped.empty(); });
+void refuse_if_any_is_bad(const std::vector<data::StoredRows>& parts) {
+  const auto first = std::ranges::find_if(parts, [](const data::StoredRows& part) { return !part.skipped.empty(); });
   if (first == parts.end()) return;
   size_t others = 0;
-  for (const StoredRows& part : parts) others += part.skipped.size();
-  if (--others == 0) refuse_bad_row(first->skipped.front());
+  for (const data::StoredRows& part : parts) others += part.skipped.size();
+  if (--others == 0) data::refuse_bad_row(first->skipped.front());
   throw InputError("{} Fix it and the {} listed above, or set skip_bad_rows.", first->skipped.front(),
                    counted(others, "other bad row"));
 }
 
 // The shape that most of the first records have.
-RowShape usual_shape(const DatasetSettings& settings) {
+data::RowShape usual_shape(const data::DatasetSettings& settings) {
   constexpr int kRecordsSeen = 100;
-  RecordFiles files(settings, Part::kTraining);
-  std::map<std::optional<RowShape>, int> votes;
-  std::optional<Record> record;
+  data::RecordFiles files(settings, data::Part::kTraining);
+  std::map<std::optional<data::RowShape>, int> votes;
+  std::optional<data::Record> record;
   for (int i = 0; i < kRecordsSeen && (record = files.next()); ++i) {
     try {
-      ++votes[shape_of_record(parse_json_line(record->json), settings.training[record->source].mapping,
-                              settings.text_field)];
+      ++votes[data::shape_of_record(data::parse_json_line(record->json), settings.training[record->source].mapping,
+                                    settings.text_field)];
     } catch (const InputError&) {
       ++votes[std::nullopt];  // Reading the rows says what is wrong with it.
     }
   }
   votes.erase(std::nullopt);
-  if (votes.empty()) return RowShape::kPair;
+  if (votes.empty()) return data::RowShape::kPair;
   return *std::ranges::max_element(votes, {}, [](const auto& entry) { return entry.second; })->first;
 }
 
-DatasetSettings settings_for_rows(const Options& options) {
+data::DatasetSettings settings_for_rows(const Options& options) {
   require_training_sources(options);
   options.refuse_those_of_other_objectives();
   if (options.given("objective")) return dataset_settings(options);
   // Prompts put the fewest demands on the length limits.
-  return dataset_settings(options, usual_shape(dataset_settings(options, RowShape::kPrompt)));
+  return dataset_settings(options, usual_shape(dataset_settings(options, data::RowShape::kPrompt)));
 }
 
 }  // namespace
 
-void run_data(const World& world, const Options& options) {
-  ModelSettings model;
-  DatasetSettings settings;
-  world.together([&] {
+void run_data(const parallel::World& world, const Options& options) {
+  load::ModelSettings model;
+  data::DatasetSettings settings;
+  world.run_and_agree([&] {
     model = model_settings(options);
     settings = settings_for_rows(options);
   });
-  const ModelSource source = open_model(world, model, ModelParts::kTokenizer);
-  std::vector<StoredRows> parts;
-  parts.push_back(load_dataset(world, source, settings, Part::kTraining, BadRows::kListAll));
+  const load::ModelSource source = load::open_model(world, model, hf::ModelParts::kTokenizer);
+  std::vector<data::StoredRows> parts;
+  parts.push_back(train::load_dataset(world, source, settings, data::Part::kTraining, train::BadRows::kListAll));
   // The held-out rows are checked and counted too.
   if (settings.has_held_out())
-    parts.push_back(load_dataset(world, source, settings, Part::kHeldOut, BadRows::kListAll));
+    parts.push_back(train::load_dataset(world, source, settings, data::Part::kHeldOut, train::BadRows::kListAll));
   world.on_first_rank([&] {
-    const StoredRows& rows = parts.front();
+    const data::StoredRows& rows = parts.front();
     if (!options.boolean("dump"))
       report(rows, settings.shape, options.text("objective") == "orpo", source.encoder->tokenizer());
     if (!settings.skip_bad_rows) refuse_if_any_is_bad(parts);
@@ -138,4 +140,4 @@ void run_data(const World& world, const Options& options) {
   });
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "data/store/token_cache.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 using enum ValueKind;
@@ -42,27 +42,27 @@ constexpr auto kRows = std::to_array<Option>({
 // clang-format on
 
 int64_t max_length(const Options& options) {
-  return options.text("max_length") == "none" ? kNoLimit : options.integer("max_length");
+  return options.text("max_length") == "none" ? data::kNoLimit : options.integer("max_length");
 }
 
-Truncation truncation(const Options& options) {
+data::Truncation truncation(const Options& options) {
   const std::string mode = options.text("truncation_mode");
-  return mode == "keep_end"     ? Truncation::kKeepEnd
-         : mode == "keep_start" ? Truncation::kKeepStart
-                                : Truncation::kKeepPrompt;
+  return mode == "keep_end"     ? data::Truncation::kKeepEnd
+         : mode == "keep_start" ? data::Truncation::kKeepStart
+                                : data::Truncation::kKeepPrompt;
 }
 
-LengthLimits limits_of_prompts(const Options& options) {
+data::LengthLimits limits_of_prompts(const Options& options) {
   const int64_t row = max_length(options);
   const bool bounded = options.changed("max_length");
-  const int64_t prompt = options.integer_unless_auto("max_prompt_length").value_or(bounded ? row : kNoLimit);
+  const int64_t prompt = options.integer_unless_auto("max_prompt_length").value_or(bounded ? row : data::kNoLimit);
   if (bounded && prompt > row) {
     options.refuse("max_prompt_length", fmt::format("which is more than max_length {}. Lower it.", row));
   }
   return {std::max(row, prompt + 1), prompt};
 }
 
-LengthLimits limits_of_answered_rows(const Options& options) {
+data::LengthLimits limits_of_answered_rows(const Options& options) {
   const int64_t row = max_length(options);
   if (row < 2) options.refuse("max_length", "but a prompt and an answer need a token each.");
   const int64_t prompt = options.integer_unless_auto("max_prompt_length").value_or(row / 2);
@@ -76,16 +76,16 @@ LengthLimits limits_of_answered_rows(const Options& options) {
 std::string cache_folder(const Options& options) {
   const std::string folder = options.text("dataset_cache_dir");
   if (folder == "off") return "";
-  return folder == "auto" ? usual_cache_folder() : folder;
+  return folder == "auto" ? data::usual_cache_folder() : folder;
 }
 
 }  // namespace
 
 std::span<const Option> data_options() { return kRows; }
 
-DatasetSettings dataset_settings(const Options& options, RowShape shape) {
-  DatasetSettings settings{
-      .limits = shape == RowShape::kPrompt ? limits_of_prompts(options) : limits_of_answered_rows(options),
+data::DatasetSettings dataset_settings(const Options& options, data::RowShape shape) {
+  data::DatasetSettings settings{
+      .limits = shape == data::RowShape::kPrompt ? limits_of_prompts(options) : limits_of_answered_rows(options),
       .skip_bad_rows = options.boolean("skip_bad_rows"),
       .shape = shape,
       .training = training_sources(options),
@@ -101,13 +101,15 @@ DatasetSettings dataset_settings(const Options& options, RowShape shape) {
   if (settings.max_replies < 2) options.refuse("max_replies", "but a ranking needs two replies.");
   settings.limits.truncation = truncation(options);
   if (options.given("max_answer_length")) settings.limits.answer = options.integer("max_answer_length");
-  for (const ObjectiveKind& kind : objective_kinds()) settings.objectives[kind.name] = kind.shape;
+  for (const objectives::ObjectiveKind& kind : objectives::objective_kinds())
+    settings.objectives[kind.name] = kind.shape;
   return settings;
 }
 
-DatasetSettings dataset_settings(const Options& options) {
-  return dataset_settings(
-      options, options.given("objective") ? objective_kind(options.text("objective")).shape : RowShape::kPair);
+data::DatasetSettings dataset_settings(const Options& options) {
+  return dataset_settings(options, options.given("objective")
+                                       ? objectives::objective_kind(options.text("objective")).shape
+                                       : data::RowShape::kPair);
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -4,8 +4,8 @@
 #include "app/options.h"
 #include "data/settings.h"
 
-namespace preftune {
+namespace preftune::app {
 
-DatasetSettings dataset_settings(const Options& options, RowShape shape);
+data::DatasetSettings dataset_settings(const Options& options, data::RowShape shape);
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -2,8 +2,10 @@
 #include "app/read_settings.h"
 #include "doctor/doctor.h"
 
-namespace preftune {
+namespace preftune::app {
 
-void run_doctor(const World& world, const Options& options) { examine(world, runtime_settings(options)); }
+void run_doctor(const parallel::World& world, const Options& options) {
+  doctor::examine(world, runtime_settings(options));
+}
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -8,7 +8,7 @@
 #include "base/ascii.h"
 #include "base/error.h"
 
-namespace preftune {
+namespace preftune::app {
 
 std::string Entry::word() const {
   std::string word = lower_case(single(*this).text);
@@ -84,4 +84,4 @@ bool is_listed(std::string_view list, std::string_view word) {
   });
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -8,7 +8,7 @@
 
 #include "app/yaml_value.h"
 
-namespace preftune {
+namespace preftune::app {
 
 struct Entry : YamlValue {
   bool is_flag = false;
@@ -40,4 +40,4 @@ std::vector<std::string> list_items(const YamlValue& value);
 // `list` is words with spaces between, of which "wandb_*" stands for all that begin so.
 bool is_listed(std::string_view list, std::string_view word);
 
-}  // namespace preftune
+}  // namespace preftune::app

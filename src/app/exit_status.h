@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/printable.h"
 
-namespace preftune {
+namespace preftune::app {
 
 // Returns what `program` does. If it throws, prints the error and returns that error's status.
 template <class Program>
@@ -23,4 +23,4 @@ int exit_status_after(const Program& program) noexcept {
   }
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

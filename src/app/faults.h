@@ -9,7 +9,7 @@
 
 #include "base/error.h"
 
-namespace preftune {
+namespace preftune::app {
 
 class Faults {
  public:
@@ -42,4 +42,4 @@ class Faults {
   std::vector<std::string> messages_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::app

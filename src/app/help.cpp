@@ -7,7 +7,7 @@
 #include "app/dialects/dialect.h"
 #include "app/options.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 constexpr size_t kWidth = 100;
@@ -122,4 +122,4 @@ std::string options_reference() {
   return text;
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -5,7 +5,7 @@
 
 #include "app/option_table.h"
 
-namespace preftune {
+namespace preftune::app {
 
 // What --help prints below a command's usage.
 std::string options_help(Command command);
@@ -13,4 +13,4 @@ std::string options_help(Command command);
 // docs/options.md
 std::string options_reference();
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -6,7 +6,7 @@
 #include "base/log.h"
 #include "base/range.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 constexpr int64_t kMostBins = 16;
@@ -24,7 +24,7 @@ std::string percentiles(std::string_view title, const std::map<int64_t, int64_t>
   return line + "\n";
 }
 
-std::string histogram(const LengthCounts& lengths) {
+std::string histogram(const data::LengthCounts& lengths) {
   const int64_t longest = lengths.texts.rbegin()->first;
   int64_t width = 1;
   while (width * kMostBins < longest) width *= 2;
@@ -42,7 +42,7 @@ std::string histogram(const LengthCounts& lengths) {
   return text;
 }
 
-std::string length_bias(const LengthCounts& lengths) {
+std::string length_bias(const data::LengthCounts& lengths) {
   if (lengths.worst.empty()) return "";
   const auto share = [&](int64_t count) {
     return 100.0 * static_cast<double>(count) / static_cast<double>(lengths.rows);
@@ -56,7 +56,7 @@ std::string length_bias(const LengthCounts& lengths) {
 
 }  // namespace
 
-std::string length_report(const LengthCounts& lengths) {
+std::string length_report(const data::LengthCounts& lengths) {
   const std::string_view best = lengths.worst.empty() ? "completion" : lengths.ranked ? "best reply" : "chosen";
   return fmt::format("{:<14}{:>9}{:>9}{:>9}{:>9}\n", "tokens", "least", "median", "95%", "most") +
          percentiles("prompt", lengths.prompts, lengths.rows) + percentiles(best, lengths.best, lengths.rows) +
@@ -64,4 +64,4 @@ std::string length_report(const LengthCounts& lengths) {
          length_bias(lengths);
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

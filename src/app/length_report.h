@@ -5,9 +5,9 @@
 
 #include "data/length_counts.h"
 
-namespace preftune {
+namespace preftune::app {
 
 // A table of percentiles, a histogram, and for pairs and rankings how often the longer answer is the better one.
-std::string length_report(const LengthCounts& lengths);
+std::string length_report(const data::LengthCounts& lengths);
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -6,16 +6,16 @@
 #include "base/log.h"
 #include "base/output.h"
 #include "base/paths.h"
-#include "io/adapter.h"
+#include "hf/adapter.h"
+#include "hf/model_weights.h"
 #include "io/folder_lock.h"
-#include "io/merge.h"
-#include "io/merge_lora.h"
-#include "io/model_weights.h"
+#include "load/starting_weights.h"
+#include "merge/merge.h"
+#include "merge/merge_lora.h"
 #include "model/families.h"
-#include "train/starting_weights.h"
 #include "version/version.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 namespace fs = std::filesystem;
 
@@ -36,24 +36,25 @@ void refuse_options_without_effect(const Options& options, bool has_out) {
 // Keeps other merges and runs out of the folder, from before it is looked at until the model is whole.
 class MergeTarget {
  public:
-  MergeTarget(const Options& options, const fs::path& out, const std::vector<MergeInput>& inputs) {
-    check_spares(inputs, out);
+  MergeTarget(const Options& options, const fs::path& out, const std::vector<merge::MergeInput>& inputs) {
+    merge::check_spares(inputs, out);
     lock_.emplace(out);
-    if (holds_model_weights(out) && !options.boolean("overwrite_output_dir")) {
+    if (hf::holds_model_weights(out) && !options.boolean("overwrite_output_dir")) {
       throw InputError("{} already holds a model. Choose another folder, or add --overwrite_output_dir.", out.string());
     }
   }
 
  private:
-  std::optional<FolderLock> lock_;
+  std::optional<io::FolderLock> lock_;
 };
 
-ModelConfig config_in(const fs::path& folder) {
-  return parse_model_config(read_config_file(folder), (folder / kConfigFile).string());
+model::ModelSpec config_in(const fs::path& folder) {
+  return model::parse_model_config(hf::read_config_file(folder), (folder / hf::kConfigFile).string());
 }
 
 std::string sample_of(const fs::path& folder) {
-  return StartingWeights(std::make_unique<ModelWeights>(folder), config_in(folder), nullptr, 0).sample_fingerprint();
+  return load::StartingWeights(std::make_unique<hf::ModelWeights>(folder), config_in(folder), nullptr, 0)
+      .sample_fingerprint();
 }
 
 std::vector<std::string> quantised_in(const fs::path& folder) {
@@ -62,14 +63,14 @@ std::vector<std::string> quantised_in(const fs::path& folder) {
   return names;
 }
 
-LoraMergeSettings lora_merge_settings(const Options& options) {
-  LoraMergeSettings settings{.base_model = options.text("model_name_or_path"),
-                             .dtype = dtype_unless_auto(options, "save_dtype"),
-                             .sample_of = sample_of,
-                             .quantised_in = quantised_in,
-                             .outline_of = family_outline};
-  if (options.text("merge_base") == "quantized") settings.base = MergeBase::kQuantised;
-  if (options.text("merge_base") == "original") settings.base = MergeBase::kOriginal;
+merge::LoraMergeSettings lora_merge_settings(const Options& options) {
+  merge::LoraMergeSettings settings{.base_model = options.text("model_name_or_path"),
+                                    .dtype = dtype_unless_auto(options, "save_dtype"),
+                                    .sample_of = sample_of,
+                                    .quantised_in = quantised_in,
+                                    .outline_of = model::family_outline};
+  if (options.text("merge_base") == "quantized") settings.base = merge::MergeBase::kQuantised;
+  if (options.text("merge_base") == "original") settings.base = merge::MergeBase::kOriginal;
   return settings;
 }
 
@@ -79,31 +80,31 @@ void merge_from_adapter(const Options& options, const std::vector<std::string>& 
     throw InputError("{}: is an adapter already. Add --merge_lora to merge it into its base model.", paths[0]);
   }
   const MergeTarget target(options, paths[1], {{paths[0], "the adapter"}});
-  merge_lora_folder(paths[0], paths[1], lora_merge_settings(options));
+  merge::merge_lora_folder(paths[0], paths[1], lora_merge_settings(options));
   log_info("the merged model is in {}", paths[1]);
 }
 
 void merge_from_checkpoint(const Options& options, const std::vector<std::string>& paths) {
-  const Checkpoint checkpoint(paths[0]);
+  const checkpoint::Checkpoint checkpoint(paths[0]);
   if (options.boolean("check")) {
     checkpoint.verify();
     log_info("{}: every checksum holds", paths[0]);
   }
   if (paths.size() == 1) return;
-  const MergeTarget target(options, paths[1], inputs_of(checkpoint));
+  const MergeTarget target(options, paths[1], merge::inputs_of(checkpoint));
   const bool into_base = options.boolean("merge_lora");
   if (into_base) {
-    merge_lora_checkpoint(checkpoint, paths[1], lora_merge_settings(options));
+    merge::merge_lora_checkpoint(checkpoint, paths[1], lora_merge_settings(options));
   } else {
-    merge_checkpoint(checkpoint, paths[1], dtype_unless_auto(options, "save_dtype"));
+    merge::merge_checkpoint(checkpoint, paths[1], dtype_unless_auto(options, "save_dtype"));
   }
-  log_info("the {} of step {} is in {}", holds_adapter(checkpoint) && !into_base ? "adapter" : "model",
+  log_info("the {} of step {} is in {}", merge::holds_adapter(checkpoint) && !into_base ? "adapter" : "model",
            checkpoint.state().step, paths[1]);
 }
 
-void merge(const std::vector<std::string>& arguments) {
+void run(const std::vector<std::string>& arguments) {
   if (!arguments.empty() && arguments.front() == "--version") {
-    print_result(version_report(), "");
+    print_result(version::version_report(), "");
     return;
   }
   if (asks_for_help(arguments)) {
@@ -117,9 +118,9 @@ void merge(const std::vector<std::string>& arguments) {
   const Options options = line.options();
   const std::vector<std::string>& paths = line.words(options.boolean("check") ? 1 : 2, 2, kUsage);
   refuse_options_without_effect(options, paths.size() == 2);
-  if (is_here(fs::path(paths[0]) / kAdapterConfigFile)) {
+  if (is_here(fs::path(paths[0]) / hf::kAdapterConfigFile)) {
     merge_from_adapter(options, paths);
-  } else if (holds_model_weights(paths[0])) {
+  } else if (hf::holds_model_weights(paths[0])) {
     throw InputError("{}: is a whole model already, which needs no merge. Use it as it is, or name a checkpoint in it.",
                      paths[0]);
   } else {
@@ -128,11 +129,11 @@ void merge(const std::vector<std::string>& arguments) {
 }
 
 }  // namespace
-}  // namespace preftune
+}  // namespace preftune::app
 
 int main(int argc, char** argv) {
-  return preftune::exit_status_after([&] {
-    preftune::merge({argv + 1, argv + argc});
+  return preftune::app::exit_status_after([&] {
+    preftune::app::run({argv + 1, argv + argc});
     return 0;
   });
 }

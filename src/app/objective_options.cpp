@@ -4,26 +4,27 @@
 #include "base/ascii.h"
 #include "base/error.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 using enum ValueKind;
 
 std::string objective_names() {
   std::string names;
-  for (const ObjectiveKind& kind : objective_kinds()) names += (names.empty() ? "" : " ") + kind.name;
+  for (const objectives::ObjectiveKind& kind : objectives::objective_kinds())
+    names += (names.empty() ? "" : " ") + kind.name;
   return names;
 }
 
-std::string names_of(const std::vector<LossType>& types) {
+std::string names_of(const std::vector<objectives::LossType>& types) {
   std::string names;
-  for (const LossType& type : types) names += fmt::format("{}{}", names.empty() ? "" : ", ", type.name);
+  for (const objectives::LossType& type : types) names += fmt::format("{}{}", names.empty() ? "" : ", ", type.name);
   return names;
 }
 
 std::string loss_type_help() {
   std::string help = "The form of the loss; dpo may add up several.";
-  for (const ObjectiveKind& kind : objective_kinds()) {
+  for (const objectives::ObjectiveKind& kind : objectives::objective_kinds()) {
     if (!kind.loss_types.empty()) help += fmt::format(" {}: {}.", kind.name, names_of(kind.loss_types));
   }
   return help;
@@ -39,12 +40,12 @@ bool number_changed(const Options& options, std::string_view name) {
 }
 
 // The entries of the objective's table that loss_type names.
-std::vector<LossType> chosen_types(const Options& options) {
+std::vector<objectives::LossType> chosen_types(const Options& options) {
   const std::string objective = options.text("objective");
-  const std::vector<LossType>& known = objective_kind(objective).loss_types;
-  std::vector<LossType> chosen;
+  const std::vector<objectives::LossType>& known = objectives::objective_kind(objective).loss_types;
+  std::vector<objectives::LossType> chosen;
   for (const std::string& name : split_words(lower_case(options.text("loss_type")))) {
-    const auto type = std::ranges::find(known, name, &LossType::name);
+    const auto type = std::ranges::find(known, name, &objectives::LossType::name);
     if (type == known.end()) {
       options.refuse("loss_type",
                      fmt::format("but {} has no loss \"{}\". Choose from {}.", objective, name, names_of(known)));
@@ -56,12 +57,12 @@ std::vector<LossType> chosen_types(const Options& options) {
   return chosen;
 }
 
-void check_keys_of_losses(const Options& options, const std::vector<LossType>& chosen) {
-  std::map<std::string, std::vector<LossType>> readers;
-  for (const LossType& type : objective_kind(options.text("objective")).loss_types) {
+void check_keys_of_losses(const Options& options, const std::vector<objectives::LossType>& chosen) {
+  std::map<std::string, std::vector<objectives::LossType>> readers;
+  for (const objectives::LossType& type : objectives::objective_kind(options.text("objective")).loss_types) {
     for (const std::string& key : split_words(type.reads)) readers[key].push_back(type);
   }
-  for (const LossType& type : chosen) {
+  for (const objectives::LossType& type : chosen) {
     for (const std::string& key : split_words(type.reads)) readers.erase(key);
     if (!type.needs.empty() && options.number(type.needs) == 0) {
       options.refuse(type.needs, fmt::format("but the loss_type {} needs it to be above 0.", type.name));
@@ -74,27 +75,27 @@ void check_keys_of_losses(const Options& options, const std::vector<LossType>& c
   }
 }
 
-std::vector<WeightedLoss> weighted_losses(const Options& options) {
-  const std::vector<LossType> types = chosen_types(options);
+std::vector<objectives::WeightedLoss> weighted_losses(const Options& options) {
+  const std::vector<objectives::LossType> types = chosen_types(options);
   check_keys_of_losses(options, types);
   std::vector<std::string> weights = split_words(options.text("loss_weights"));
   if (weights.empty()) weights.assign(types.size(), "1");
   if (weights.size() != types.size()) {
     options.refuse("loss_weights", fmt::format("but must have one number for each loss_type ({}).", names_of(types)));
   }
-  std::vector<WeightedLoss> losses;
+  std::vector<objectives::WeightedLoss> losses;
   for (size_t i = 0; i < types.size(); ++i) {
     const std::optional<double> weight = parse_number(weights[i]);
     if (!weight || *weight < 0) options.refuse("loss_weights", "but each must be a number from 0.");
     losses.push_back({std::string(types[i].name), *weight});
   }
-  if (!losses.empty() && std::ranges::max(losses, {}, &WeightedLoss::weight).weight == 0) {
+  if (!losses.empty() && std::ranges::max(losses, {}, &objectives::WeightedLoss::weight).weight == 0) {
     options.refuse("loss_weights", "with which nothing is learnt. Raise one.");
   }
   return losses;
 }
 
-PpoSettings ppo_settings(const Options& options) {
+objectives::PpoSettings ppo_settings(const Options& options) {
   const bool adaptive = options.boolean("adap_kl_ctrl");
   for (const char* name : {"gamma", "lam"}) {
     if (options.number(name) > 1) options.refuse(name, "but must be from 0 to 1.");
@@ -106,7 +107,8 @@ PpoSettings ppo_settings(const Options& options) {
   if (adaptive && kl_coef == 0) options.refuse("kl_coef", "from which adap_kl_ctrl cannot move it. Try 0.2.");
   return {.kl_coef = kl_coef,
           .adaptive_kl =
-              adaptive ? std::optional(AdaptiveKl{options.number("target"), options.number("horizon")}) : std::nullopt,
+              adaptive ? std::optional(objectives::AdaptiveKl{options.number("target"), options.number("horizon")})
+                       : std::nullopt,
           .k3_estimator = options.text("kl_estimator") == "k3",
           .missing_eos_penalty = options.number("missing_eos_penalty"),
           .whiten_rewards = options.boolean("whiten_rewards"),
@@ -117,12 +119,12 @@ PpoSettings ppo_settings(const Options& options) {
           .vf_coef = options.number("vf_coef")};
 }
 
-GrpoSettings grpo_settings(const Options& options) {
-  static const std::map<std::string, RewardScale> scales{{"group", RewardScale::kGroup},
-                                                         {"true", RewardScale::kGroup},
-                                                         {"batch", RewardScale::kBatch},
-                                                         {"none", RewardScale::kNone},
-                                                         {"false", RewardScale::kNone}};
+objectives::GrpoSettings grpo_settings(const Options& options) {
+  static const std::map<std::string, objectives::RewardScale> scales{{"group", objectives::RewardScale::kGroup},
+                                                                     {"true", objectives::RewardScale::kGroup},
+                                                                     {"batch", objectives::RewardScale::kBatch},
+                                                                     {"none", objectives::RewardScale::kNone},
+                                                                     {"false", objectives::RewardScale::kNone}};
   const std::optional<double> delta = number_if_set(options, "delta");
   if (delta && *delta <= 1) options.refuse("delta", "but must be above 1, where every ratio starts.");
   return {.epsilon = options.number("epsilon"),
@@ -212,30 +214,30 @@ std::span<const Option> objective_options() {
   return table;
 }
 
-ObjectiveSettings objective_settings(const Options& options) {
+objectives::ObjectiveSettings objective_settings(const Options& options) {
   const std::string name = options.required("objective");
-  ObjectiveSettings settings{.name = name,
-                             .beta = options.number("beta"),
-                             .label_smoothing = options.number("label_smoothing"),
-                             .losses = weighted_losses(options),
-                             .discopop_tau = options.number("discopop_tau"),
-                             .cpo_alpha = options.number("cpo_alpha"),
-                             .simpo_gamma = options.number("simpo_gamma"),
-                             .desirable_weight = options.number("desirable_weight"),
-                             .undesirable_weight = options.number("undesirable_weight"),
-                             .center_rewards_coefficient = options.number("center_rewards_coefficient"),
-                             .score_l2_reg = number_if_set(options, "score_l2_reg"),
-                             .ppo = ppo_settings(options),
-                             .grpo = grpo_settings(options)};
+  objectives::ObjectiveSettings settings{.name = name,
+                                         .beta = options.number("beta"),
+                                         .label_smoothing = options.number("label_smoothing"),
+                                         .losses = weighted_losses(options),
+                                         .discopop_tau = options.number("discopop_tau"),
+                                         .cpo_alpha = options.number("cpo_alpha"),
+                                         .simpo_gamma = options.number("simpo_gamma"),
+                                         .desirable_weight = options.number("desirable_weight"),
+                                         .undesirable_weight = options.number("undesirable_weight"),
+                                         .center_rewards_coefficient = options.number("center_rewards_coefficient"),
+                                         .score_l2_reg = number_if_set(options, "score_l2_reg"),
+                                         .ppo = ppo_settings(options),
+                                         .grpo = grpo_settings(options)};
   if (settings.label_smoothing >= 0.5) options.refuse("label_smoothing", "but must be below 0.5.");
   if (settings.beta == 0 && (name == "dpo" || name == "cpo" || name == "kto")) {
     options.refuse("beta", "with which no preference is learnt. Try 0.1.");
   }
-  if (objective_kind(name).shape == RowShape::kPrompt) {
+  if (objectives::objective_kind(name).shape == data::RowShape::kPrompt) {
     settings.temperature = options.number("temperature");
     settings.max_completion_length = options.integer("max_completion_length");
   }
   return settings;
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "base/secrets.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 using enum ValueKind;
@@ -57,10 +57,10 @@ std::vector<double> reward_weights(const Options& options, size_t sources) {
   return weights;
 }
 
-RewardSettings reward_settings(const Options& options) {
+train::RewardSettings reward_settings(const Options& options) {
   if (options.integer("reward_workers") > kMostWorkers)
     options.refuse("reward_workers", fmt::format("but may be at most {}.", kMostWorkers));
-  RewardSettings settings{
+  train::RewardSettings settings{
       .model_path = options.text("reward_model_path"),
       .model_max_length = options.integer_unless_auto("reward_model_max_length"),
       .model_chat_template = options.text("reward_model_chat_template"),
@@ -97,13 +97,13 @@ RewardSettings reward_settings(const Options& options) {
 
 std::span<const Option> online_options() { return kOnline; }
 
-OnlineSettings online_settings(const Options& options, LayoutSettings& layout) {
+train::OnlineSettings online_settings(const Options& options, runtime::LayoutSettings& layout) {
   const bool grouped = options.text("objective") == "grpo";
-  OnlineSettings settings{.generation = generation_settings(options),
-                          .group = options.integer("num_generations"),
-                          .epochs = options.integer(grouped ? "num_iterations" : "num_ppo_epochs"),
-                          .mini_batches = options.integer("num_mini_batches"),
-                          .rewards = reward_settings(options)};
+  train::OnlineSettings settings{.generation = generation_settings(options),
+                                 .group = options.integer("num_generations"),
+                                 .epochs = options.integer(grouped ? "num_iterations" : "num_ppo_epochs"),
+                                 .mini_batches = options.integer("num_mini_batches"),
+                                 .rewards = reward_settings(options)};
   if (grouped && settings.group < 2)
     options.refuse("num_generations", "but an answer is judged against the others to its prompt. Use at least 2.");
   if (options.given("mini_batch_size")) {
@@ -124,4 +124,4 @@ OnlineSettings online_settings(const Options& options, LayoutSettings& layout) {
   return settings;
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

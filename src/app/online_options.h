@@ -4,9 +4,9 @@
 #include "app/options.h"
 #include "train/settings.h"
 
-namespace preftune {
+namespace preftune::app {
 
 // The choices that would otherwise be the planner's go into `layout`.
-OnlineSettings online_settings(const Options& options, LayoutSettings& layout);
+train::OnlineSettings online_settings(const Options& options, runtime::LayoutSettings& layout);
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -3,7 +3,7 @@
 #include "app/entry.h"
 #include "base/home_folder.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 bool names_a_path(std::string_view option) {
@@ -30,4 +30,4 @@ YamlValue with_home_expanded(std::string_view option, YamlValue value) {
   return value;
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -5,9 +5,9 @@
 
 #include "app/yaml_value.h"
 
-namespace preftune {
+namespace preftune::app {
 
 // The option's value with "~" replaced in each path that it holds.
 YamlValue with_home_expanded(std::string_view option, YamlValue value);
 
-}  // namespace preftune
+}  // namespace preftune::app

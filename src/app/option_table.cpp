@@ -2,7 +2,7 @@
 
 #include <array>
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 using enum ValueKind;
@@ -167,4 +167,4 @@ std::span<const OptionGroup> option_groups() {
   return groups;
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -5,7 +5,7 @@
 #include <span>
 #include <string_view>
 
-namespace preftune {
+namespace preftune::app {
 
 // The commands, as bits.
 enum Command : uint16_t {
@@ -71,4 +71,4 @@ std::span<const Option> run_options();
 std::span<const Option> sampling_options();
 std::span<const Option> source_options();
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -8,7 +8,7 @@
 #include "base/ascii.h"
 #include "base/number_text.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 // Counts must fit the 32 bits of token positions and MPI's arguments; a seed need only be exact in a double.
@@ -127,4 +127,4 @@ std::string describe_values(const Option& option) {
   return text;
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -9,7 +9,7 @@
 #include "app/option_table.h"
 #include "base/ascii.h"
 
-namespace preftune {
+namespace preftune::app {
 
 // Takes YAML's 1_000 and 0x1f too.
 std::optional<double> parse_number(std::string_view text);
@@ -26,4 +26,4 @@ std::optional<std::string> accepted_value(const Option& option, const std::strin
 // "a whole number from 1, or auto"
 std::string describe_values(const Option& option);
 
-}  // namespace preftune
+}  // namespace preftune::app

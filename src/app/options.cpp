@@ -10,7 +10,7 @@
 #include "base/error.h"
 #include "base/secrets.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 bool is_spelt(const Option& option, std::string_view name) {
@@ -188,4 +188,4 @@ void Options::refuse(std::string_view name, std::string_view why) const {
   throw InputError("{}{} is {}, {}", value == values_.end() ? "" : value->second.origin + ": ", name, shown(name), why);
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -11,7 +11,7 @@
 #include "app/option_table.h"
 #include "app/option_value.h"
 
-namespace preftune {
+namespace preftune::app {
 
 class Options {
  public:
@@ -75,4 +75,4 @@ bool is_used_by(const Option& option, std::string_view objective);
 // The name that a misspelt `word` most likely means, or nothing.
 std::optional<std::string> nearest_name(std::string_view word, const std::vector<std::string>& names);
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -5,26 +5,28 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/paths.h"
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/manifest.h"
 #include "data/files/sources.h"
-#include "io/checkpoint.h"
-#include "io/hub.h"
-#include "io/hub_commits.h"
-#include "io/manifest.h"
+#include "hf/resolve_model.h"
+#include "hub/commits.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 namespace fs = std::filesystem;
 
 // Unset if there is no checkpoint to resume.
-std::optional<std::string> commits_to_resume(const RunSettings& run) {
+std::optional<std::string> commits_to_resume(const train::RunSettings& run) {
   if (run.resume_from_checkpoint.empty()) return std::nullopt;
   std::vector<fs::path> candidates{run.resume_from_checkpoint};
   if (run.resume_from_checkpoint == "auto")
-    candidates = is_folder(run.output_dir) ? list_checkpoints(run.output_dir) : std::vector<fs::path>{};
+    candidates = is_folder(run.output_dir) ? checkpoint::list_checkpoints(run.output_dir) : std::vector<fs::path>{};
   for (const fs::path& folder : candidates) {
     try {
-      return parse_manifest(read_file(folder / kManifestFile), folder / kManifestFile).notes[kHubCommitsNote];
+      return checkpoint::parse_manifest(read_file(folder / checkpoint::kManifestFile),
+                                        folder / checkpoint::kManifestFile)
+          .notes[hub::kHubCommitsNote];
     } catch (const InputError&) {
       continue;  // The trainer reports the damage.
     }
@@ -34,17 +36,17 @@ std::optional<std::string> commits_to_resume(const RunSettings& run) {
 
 }  // namespace
 
-Options with_pinned_commits(const World& world, Options options) {
+Options with_pinned_commits(const parallel::World& world, Options options) {
   std::optional<std::string> note;
   world.on_first_rank([&] { note = commits_to_resume(run_settings(options)); });
-  if (world.all().max(note ? 1 : 0) > 0) hub_commits().resume(world.all().broadcast_text(note.value_or("")));
+  if (world.all().max(note ? 1 : 0) > 0) hub::hub_commits().resume(world.all().broadcast_text(note.value_or("")));
 
   std::string model;
   std::string rows;
   world.on_first_rank([&] {
     if (const std::string name = options.text("model_name_or_path"); !name.empty() && !is_here(name))
-      model = resolve_model(name, options.text("model_revision"), ModelParts::kConfig).filename();
-    if (options.given("dataset_name")) rows = hub_commit_of(training_sources(options).front());
+      model = hf::resolve_model(name, options.text("model_revision"), hf::ModelParts::kConfig).filename();
+    if (options.given("dataset_name")) rows = data::hub_commit_of(training_sources(options).front());
   });
   for (const auto& [name, mine] : {std::pair{"model_revision", model}, {"dataset_revision", rows}}) {
     // dataset_revision also holds for each entry of eval_datasets, and those are other repositories.
@@ -55,4 +57,4 @@ Options with_pinned_commits(const World& world, Options options) {
   return options;
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -4,10 +4,10 @@
 #include "app/options.h"
 #include "parallel/world.h"
 
-namespace preftune {
+namespace preftune::app {
 
 // Collective. The options with a commit as model_revision and as dataset_revision, where those are on the hub, so that
 // recipe.yaml and an adapter's configuration record it. A run that resumes takes all commits from its checkpoint.
-Options with_pinned_commits(const World& world, Options options);
+Options with_pinned_commits(const parallel::World& world, Options options);
 
-}  // namespace preftune
+}  // namespace preftune::app

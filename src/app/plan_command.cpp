@@ -7,17 +7,19 @@
 #include "train/online/rewards.h"
 #include "train/plan/remedies.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
-Machine machine_of(const Options& options, const RuntimeSettings& runtime) {
-  Machine machine = runtime.device == DeviceKind::kCpu ? cpu_machine() : typical_gpu_machine(runtime.device_memory);
+runtime::Machine machine_of(const Options& options, const runtime::RuntimeSettings& runtime) {
+  runtime::Machine machine = runtime.device == runtime::DeviceKind::kCpu
+                                 ? runtime::cpu_machine()
+                                 : runtime::typical_gpu_machine(runtime.device_memory);
   if (options.given("gpu")) {
     if (!machine.gpu) options.refuse("gpu", "but device is cpu. Keep one of the two.");
-    const std::optional<Machine> card = gpu_machine(options.text("gpu"));
+    const std::optional<runtime::Machine> card = runtime::gpu_machine(options.text("gpu"));
     if (!card)
-      options.refuse("gpu",
-                     fmt::format("which is not among {}. Name the nearest, and set device_memory.", known_gpus()));
+      options.refuse(
+          "gpu", fmt::format("which is not among {}. Name the nearest, and set device_memory.", runtime::known_gpus()));
     machine = *card;
   }
   machine.ranks = static_cast<int>(options.integer("ranks"));
@@ -27,7 +29,7 @@ Machine machine_of(const Options& options, const RuntimeSettings& runtime) {
   return machine;
 }
 
-DType precision_on(const Machine& machine, const RuntimeSettings& runtime) {
+DType precision_on(const runtime::Machine& machine, const runtime::RuntimeSettings& runtime) {
   if (runtime.precision == DType::kBf16 && !machine.runs_bf16) {
     throw InputError("the {} cannot compute in bf16. Set precision to auto, fp16 or fp32.", machine.name);
   }
@@ -38,34 +40,37 @@ DType precision_on(const Machine& machine, const RuntimeSettings& runtime) {
 
 }  // namespace
 
-void run_plan(const World& world, const Options& options) {
-  TrainSettings settings;
-  Machine machine;
-  world.together([&] {
+void run_plan(const parallel::World& world, const Options& options) {
+  train::TrainSettings settings;
+  runtime::Machine machine;
+  world.run_and_agree([&] {
     settings = train_settings(options);
     machine = machine_of(options, settings.job.runtime);
   });
-  if (settings.job.data.shape == RowShape::kRanking && !options.given("max_replies")) {
+  if (settings.job.data.shape == data::RowShape::kRanking && !options.given("max_replies")) {
     log_info("rows       taken to be pairs. For rankings, set max_replies.");
     settings.job.data.max_replies = 2;
   }
-  const ModelSource model = open_model(world, settings.job.model, ModelParts::kConfig);
+  const load::ModelSource model = load::open_model(world, settings.job.model, hf::ModelParts::kConfig);
   if (!settings.job.online) {
-    world.together([&] { settings.job.data.limits = model.within_positions(settings.job.data.limits); });
+    world.run_and_agree([&] { settings.job.data.limits = model.within_positions(settings.job.data.limits); });
   }
-  std::optional<Blueprint> reference;
+  std::optional<load::Blueprint> reference;
   if (!settings.job.reference_name_or_path.empty()) {
-    reference.emplace(open_model(world, model.reference_settings(settings.job), ModelParts::kConfig));
+    reference.emplace(
+        load::open_model(world, model.reference_settings(settings.job.reference_model()), hf::ModelParts::kConfig));
   }
-  const std::optional<ModelSource> reward_model = open_reward_model(world, settings.job, ModelParts::kConfig);
+  const std::optional<load::ModelSource> reward_model =
+      train::open_reward_model(world, settings.job, hf::ModelParts::kConfig);
   world.on_first_rank([&] {
-    const Workload workload = Workload::at_most(settings.job, settings.batch_size_on(machine.ranks));
-    const PlannedJob job{settings,  precision_on(machine, settings.job.runtime), Blueprint(model),
-                         reference, workload.with_samples(settings.job, model),  blueprint_of(reward_model)};
-    const Plan plan = make_plan(job, machine);
-    const PlanReport report{job, machine, plan, plan.fits ? std::vector<std::string>{} : remedies(job, machine)};
+    const train::Workload workload = train::Workload::at_most(settings.job, settings.batch_size_on(machine.ranks));
+    const train::PlannedJob job{
+        settings,  precision_on(machine, settings.job.runtime), load::Blueprint(model),
+        reference, workload.with_samples(settings.job, model),  train::blueprint_of(reward_model)};
+    const train::Plan plan = train::make_plan(job, machine);
+    const PlanReport report{job, machine, plan, plan.fits ? std::vector<std::string>{} : train::remedies(job, machine)};
     print_result(options.boolean("json") ? report.json() : report.text());
   });
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -6,7 +6,7 @@
 #include "base/words.h"
 #include "train/dtype_choice.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -14,18 +14,18 @@ using Json = nlohmann::ordered_json;
 constexpr size_t kRunnersUpShown = 4;
 
 // All that is not kept from step to step, gathered weights and the key-value cache included.
-int64_t activations_of(const Usage& usage) { return usage.peak - usage.state.total(); }
+int64_t activations_of(const train::Usage& usage) { return usage.peak - usage.state.total(); }
 
 // A checkpoint holds the master weights and two moments, all in fp32.
-int64_t checkpoint_bytes_of(const Usage& usage) { return usage.trained_parameters * 3 * size_of(DType::kFp32); }
+int64_t checkpoint_bytes_of(const train::Usage& usage) { return usage.trained_parameters * 3 * size_of(DType::kFp32); }
 
-int64_t model_bytes_of(const Usage& usage, const RunSettings& run) {
-  return run.saves_final_model ? usage.trained_parameters * size_of(widest_save_dtype(run)) : 0;
+int64_t model_bytes_of(const train::Usage& usage, const train::RunSettings& run) {
+  return run.saves_final_model ? usage.trained_parameters * size_of(train::widest_save_dtype(run)) : 0;
 }
 
-Json json_of(const Trial& trial) {
-  const Layout& layout = trial.layout;
-  const Usage& usage = trial.usage;
+Json json_of(const train::Trial& trial) {
+  const runtime::Layout& layout = trial.layout;
+  const train::Usage& usage = trial.usage;
   return {{"layout",
            {{"data_parallel_size", layout.data},
             {"tensor_parallel_size", layout.tensor},
@@ -55,7 +55,7 @@ Json json_of(const Trial& trial) {
 }  // namespace
 
 std::string PlanReport::json() const {
-  const Workload& rows = job.workload;
+  const train::Workload& rows = job.workload;
   const int64_t samples_in_row = job.settings.job.online ? rows.answers : 1;
   Json report{{"fits", plan.fits},
               {"objective", job.settings.job.objective.name},
@@ -70,14 +70,14 @@ std::string PlanReport::json() const {
   report["disk_bytes"] = {{"checkpoint", checkpoint_bytes_of(plan.chosen.usage)},
                           {"model", model_bytes_of(plan.chosen.usage, job.settings.run)}};
   report["runners_up"] = Json::array();
-  for (const Trial& trial : plan.runners_up) report["runners_up"].push_back(json_of(trial));
+  for (const train::Trial& trial : plan.runners_up) report["runners_up"].push_back(json_of(trial));
   report["remedies"] = remedies;
   return report.dump();
 }
 
 std::string PlanReport::text() const {
-  const Trial& trial = plan.chosen;
-  const Usage& usage = trial.usage;
+  const train::Trial& trial = plan.chosen;
+  const train::Usage& usage = trial.usage;
   std::string text =
       fmt::format("{}: {}, {} parameters, of which {} are trained\n", job.settings.job.objective.name,
                   job.model.config.family, format_count(usage.parameters), format_count(usage.trained_parameters));
@@ -107,11 +107,11 @@ std::string PlanReport::text() const {
     text += fmt::format("\nTo save in the background, a node needs {} more of host memory.",
                         format_bytes(usage.snapshot * std::min(machine.ranks, machine.ranks_per_node)));
   }
-  const RunSettings& run = job.settings.run;
+  const train::RunSettings& run = job.settings.run;
   text += fmt::format("\nOn the disk, a checkpoint takes {}", format_bytes(checkpoint_bytes_of(usage)));
   if (run.saves_final_model) {
     text += fmt::format(", and the {} {} in {}", job.model.tuning.lora ? "adapter" : "model",
-                        format_bytes(model_bytes_of(usage, run)), name_of(widest_save_dtype(run)));
+                        format_bytes(model_bytes_of(usage, run)), name_of(train::widest_save_dtype(run)));
   }
   text += ".";
   text += fmt::format(
@@ -121,7 +121,7 @@ std::string PlanReport::text() const {
       usage.step_seconds);
   if (!plan.runners_up.empty()) text += "\n\nRunners-up:";
   for (size_t i = 0; i < plan.runners_up.size() && i < kRunnersUpShown; ++i) {
-    const Trial& other = plan.runners_up[i];
+    const train::Trial& other = plan.runners_up[i];
     text += fmt::format("\n  {:>8.3g} s {:>10}  {}", other.usage.step_seconds, format_bytes(other.usage.peak),
                         describe(other.layout));
   }
@@ -130,4 +130,4 @@ std::string PlanReport::text() const {
   return text;
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -6,16 +6,16 @@
 
 #include "train/plan/planner.h"
 
-namespace preftune {
+namespace preftune::app {
 
 struct PlanReport {
-  const PlannedJob& job;
-  const Machine& machine;
-  const Plan& plan;
+  const train::PlannedJob& job;
+  const runtime::Machine& machine;
+  const train::Plan& plan;
   std::vector<std::string> remedies;
 
   std::string text() const;
   std::string json() const;
 };
 
-}  // namespace preftune
+}  // namespace preftune::app

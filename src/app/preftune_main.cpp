@@ -12,15 +12,15 @@
 #include "app/tokenize_command.h"
 #include "base/output.h"
 #include "base/words.h"
-#include "io/hub.h"
+#include "hf/resolve_model.h"
 #include "parallel/agreement.h"
 #include "parallel/build_id.h"
-#include "train/same_files.h"
+#include "runtime/same_files.h"
 #include "train/stop_request.h"
 #include "version/build_facts.h"
 #include "version/version.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 struct CommandEntry {
@@ -28,17 +28,17 @@ struct CommandEntry {
   Command command;
   std::string_view arguments;
   std::string_view summary;
-  void (*run)(const World&, const Options&);
+  void (*run)(const parallel::World&, const Options&);
 };
 
-void tokenize(const World& world, const Options& options) {
+void tokenize(const parallel::World& world, const Options& options) {
   world.on_first_rank([&] {
-    run_tokenize(resolve_model(options.required("tokenizer_name_or_path"), "", ModelParts::kTokenizer),
+    run_tokenize(hf::resolve_model(options.required("tokenizer_name_or_path"), "", hf::ModelParts::kTokenizer),
                  options.text("chat_template"));
   });
 }
 
-void start_training(const World& world, const Options& options) {
+void start_training(const parallel::World& world, const Options& options) {
   train_as_batch_job(world, options,
                      [&](const Options& asked) { run_train(world, with_pinned_commits(world, asked)); });
 }
@@ -108,12 +108,13 @@ Request read_request(const CommandEntry& entry, const std::vector<std::string>& 
   return {line.options(), words.empty() ? "" : words.front()};
 }
 
-void require_same_start(const World& world, const CommandEntry& entry, const Options& options) {
+void require_same_start(const parallel::World& world, const CommandEntry& entry, const Options& options) {
   if (world.size() == 1) return;
-  const World::Phase phase(world, "starting");
-  require_same(world, {{"the version", kBuild.version}, {"the build id", build_id(&kCommands)}}, "build",
-               "Install one build where all hosts see it.");
-  Facts recipe{{"the command", std::string(entry.name)}};
+  const parallel::World::Phase phase(world, "starting");
+  parallel::require_same(world,
+                         {{"the version", version::kBuild.version}, {"the build id", parallel::build_id(&kCommands)}},
+                         "build", "Install one build where all hosts see it.");
+  parallel::Facts recipe{{"the command", std::string(entry.name)}};
   for (const OptionGroup& group : option_groups()) {
     for (const Option& option : group.options) {
       // Hosts may differ in their memory, and the smallest counts.
@@ -121,14 +122,14 @@ void require_same_start(const World& world, const CommandEntry& entry, const Opt
       recipe[std::string(option.name)] = fmt::format("\"{}\"", options.shown(option.name));
     }
   }
-  require_same(world, recipe, "recipe", "Give every rank the same flags and the same recipe file.");
+  parallel::require_same(world, recipe, "recipe", "Give every rank the same flags and the same recipe file.");
   for (const char* name : {"model_name_or_path", "ref_model_name_or_path", "reward_model_path", "lora_model_dir",
                            "tokenizer_name_or_path", "chat_template", "reward_model_chat_template"}) {
-    if (options.given(name)) require_same_files(world, options.text(name));
+    if (options.given(name)) runtime::require_same_files(world, options.text(name));
   }
 }
 
-void run_command(const World& world, const CommandEntry& entry, const Request& request) {
+void run_command(const parallel::World& world, const CommandEntry& entry, const Request& request) {
   const auto& [options, hub_name] = request;
   require_same_start(world, entry, options);
   if (entry.command == kFetch) {
@@ -141,7 +142,7 @@ void run_command(const World& world, const CommandEntry& entry, const Request& r
 // The answer to a question about the program itself, which needs no MPI.
 std::optional<std::string> answer(const std::string& word, const CommandEntry* entry,
                                   const std::vector<std::string>& rest) {
-  if (word == "--version") return version_report(training_libraries());
+  if (word == "--version") return version::version_report(version::training_libraries());
   if (word == "completion") return completion_script();
   if (word == "options") return options_reference();
   if (word == "help" || asks_for_help({word})) return overview() + "\n";
@@ -157,20 +158,20 @@ int run(const std::string& word, const std::vector<std::string>& rest) {
     print_result(*text, "");
     return 0;
   }
-  if (word == "train") listen_for_stop_requests();
+  if (word == "train") train::listen_for_stop_requests();
   std::optional<Request> request;
-  return World::run([&](const World& world) { run_command(world, *entry, *request); },
-                    [&](double& timeout) {
-                      if (entry == nullptr) refuse_command(word);
-                      request = read_request(*entry, rest);
-                      timeout = request->options.number("collective_timeout");
-                    });
+  return parallel::World::run([&](const parallel::World& world) { run_command(world, *entry, *request); },
+                              [&](double& timeout) {
+                                if (entry == nullptr) refuse_command(word);
+                                request = read_request(*entry, rest);
+                                timeout = request->options.number("collective_timeout");
+                              });
 }
 
 }  // namespace
-}  // namespace preftune
+}  // namespace preftune::app
 
 int main(int argc, char** argv) {
-  return preftune::exit_status_after(
-      [&] { return preftune::run(argc > 1 ? argv[1] : "", {argv + std::min(argc, 2), argv + argc}); });
+  return preftune::app::exit_status_after(
+      [&] { return preftune::app::run(argc > 1 ? argv[1] : "", {argv + std::min(argc, 2), argv + argc}); });
 }

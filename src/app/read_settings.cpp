@@ -11,18 +11,18 @@
 #include "base/error.h"
 #include "base/log.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
-LoraSettings lora_settings(const Options& options) {
-  LoraSettings settings{.enabled = options.boolean("use_peft"),
-                        .model_dir = options.text("lora_model_dir"),
-                        .asked = {.rank = options.integer("lora_r"),
-                                  .alpha = options.number("lora_alpha"),
-                                  .dropout = options.number("lora_dropout"),
-                                  .rslora = options.boolean("use_rslora"),
-                                  .target_modules = split_words(options.text("lora_target_modules")),
-                                  .modules_to_save = split_words(options.text("lora_modules_to_save"))}};
+load::LoraSettings lora_settings(const Options& options) {
+  load::LoraSettings settings{.enabled = options.boolean("use_peft"),
+                              .model_dir = options.text("lora_model_dir"),
+                              .asked = {.rank = options.integer("lora_r"),
+                                        .alpha = options.number("lora_alpha"),
+                                        .dropout = options.number("lora_dropout"),
+                                        .rslora = options.boolean("use_rslora"),
+                                        .target_modules = split_words(options.text("lora_target_modules")),
+                                        .modules_to_save = split_words(options.text("lora_modules_to_save"))}};
   settings.asked.for_rewards = options.text("lora_task_type") == "seq_cls";
   const bool in_use = settings.enabled || !settings.model_dir.empty();
   for (const char* name :
@@ -34,7 +34,7 @@ LoraSettings lora_settings(const Options& options) {
   return settings;
 }
 
-Interval evaluation_interval(const Options& options, const DatasetSettings& data) {
+train::Interval evaluation_interval(const Options& options, const data::DatasetSettings& data) {
   std::string strategy = options.text("eval_strategy");
   if (!data.has_held_out()) {
     const char* no_file = "but there are no held-out rows. Set eval_dataset_name, dataset_test_split or eval_fraction.";
@@ -47,20 +47,21 @@ Interval evaluation_interval(const Options& options, const DatasetSettings& data
   return interval(strategy, options.number(options.given("eval_steps") ? "eval_steps" : "logging_steps"));
 }
 
-BestModelSettings best_model_settings(const Options& options, const TrainSettings& train) {
+train::BestModelSettings best_model_settings(const Options& options, const train::TrainSettings& train) {
   std::string metric = options.text("metric_for_best_model");
-  if (metric.empty()) metric = train.job.data.shape == RowShape::kPrompt ? "reward" : "loss";
+  if (metric.empty()) metric = train.job.data.shape == data::RowShape::kPrompt ? "reward" : "loss";
   const std::string direction = options.text("greater_is_better");
-  BestModelSettings settings{.metric = metric.starts_with("eval_") ? metric : "eval_" + metric,
-                             .greater_is_better = direction == "auto" ? !metric.ends_with("loss") : direction == "true",
-                             .load_at_end = options.boolean("load_best_model_at_end"),
-                             .threshold = options.number("early_stopping_threshold")};
+  train::BestModelSettings settings{
+      .metric = metric.starts_with("eval_") ? metric : "eval_" + metric,
+      .greater_is_better = direction == "auto" ? !metric.ends_with("loss") : direction == "true",
+      .load_at_end = options.boolean("load_best_model_at_end"),
+      .threshold = options.number("early_stopping_threshold")};
   if (options.given("early_stopping_patience")) settings.patience = options.integer("early_stopping_patience");
-  if (settings.in_use() && train.evaluation.unit == Interval::Unit::kNever) {
+  if (settings.in_use() && train.evaluation.unit == train::Interval::Unit::kNever) {
     options.refuse(settings.load_at_end ? "load_best_model_at_end" : "early_stopping_patience",
                    "but nothing is evaluated during the run. Give it held-out rows and an eval_strategy.");
   }
-  if (settings.load_at_end && train.run.saving.unit == Interval::Unit::kNever) {
+  if (settings.load_at_end && train.run.saving.unit == train::Interval::Unit::kNever) {
     options.refuse("load_best_model_at_end",
                    "but save_strategy is no, and the best model waits in a checkpoint. Change one.");
   }
@@ -87,7 +88,7 @@ double last_learning_rate(const Options& options) {
   return rate;
 }
 
-LayoutSettings layout_settings(const Options& options) {
+runtime::LayoutSettings layout_settings(const Options& options) {
   const auto small = [&](const char* name) {
     const std::optional<int64_t> value = options.integer_unless_auto(name);
     return value ? std::optional(static_cast<int>(*value)) : std::nullopt;
@@ -96,19 +97,20 @@ LayoutSettings layout_settings(const Options& options) {
   return {.tensor = small("tensor_parallel_size"),
           .zero_stage = small("zero_stage"),
           .zero_group = small("zero_group_size"),
-          .recompute = recompute == "auto" ? std::nullopt : std::optional(recompute_named(recompute)),
+          .recompute = recompute == "auto" ? std::nullopt : std::optional(runtime::recompute_named(recompute)),
           .micro_batch_tokens = options.integer_unless_auto("micro_batch_tokens"),
           .logit_chunk = options.integer_unless_auto("logit_chunk_tokens"),
           .sequence_parallel = options.boolean("sequence_parallel")};
 }
 
-Heads heads_for(const Options& options) {
-  if (options.command() == kScore || options.text("objective") == "reward") return Heads::kReward;
-  return options.text("objective") == "ppo" && options.command() != kEval ? Heads::kTokensAndValue : Heads::kTokens;
+load::Heads heads_for(const Options& options) {
+  if (options.command() == kScore || options.text("objective") == "reward") return load::Heads::kReward;
+  return options.text("objective") == "ppo" && options.command() != kEval ? load::Heads::kTokensAndValue
+                                                                          : load::Heads::kTokens;
 }
 
 // Recipes for TRL often hold a key that another one overrides, so these get a note and not a refusal.
-void note_overridden(const Options& options, const TrainSettings& settings) {
+void note_overridden(const Options& options, const train::TrainSettings& settings) {
   const auto note = [&](bool overridden, const char* name, const char* by) {
     if (overridden && options.changed(name))
       log_warning("{} has no effect, because {} is {}.", name, by, options.text(by));
@@ -117,12 +119,12 @@ void note_overridden(const Options& options, const TrainSettings& settings) {
   note(settings.max_steps > 0, "total_episodes", "max_steps");
   note(settings.max_steps <= 0 && settings.total_episodes > 0, "num_train_epochs", "total_episodes");
   note(settings.global_batch_size.has_value(), "gradient_accumulation_steps", "global_batch_size");
-  note(settings.schedule == ScheduleKind::kConstant, "warmup_steps", "lr_scheduler_type");
-  note(settings.run.saving.unit != Interval::Unit::kSteps, "save_steps", "save_strategy");
-  note(settings.evaluation.unit != Interval::Unit::kSteps, "eval_steps", "eval_strategy");
+  note(settings.schedule == optim::ScheduleKind::kConstant, "warmup_steps", "lr_scheduler_type");
+  note(settings.run.saving.unit != train::Interval::Unit::kSteps, "save_steps", "save_strategy");
+  note(settings.evaluation.unit != train::Interval::Unit::kSteps, "eval_steps", "eval_strategy");
   for (const char* name : {"eval_dataset_name", "dataset_test_split"})
     note(!settings.evaluates(), name, "eval_strategy");
-  note(settings.schedule == ScheduleKind::kConstant, "warmup_ratio", "lr_scheduler_type");
+  note(settings.schedule == optim::ScheduleKind::kConstant, "warmup_ratio", "lr_scheduler_type");
   note(options.number("warmup_steps") > 0, "warmup_ratio", "warmup_steps");
   for (const char* name : {"metric_for_best_model", "greater_is_better"})
     note(!settings.best.in_use(), name, "load_best_model_at_end");
@@ -158,8 +160,8 @@ std::optional<DType> dtype_unless_auto(const Options& options, std::string_view 
   return value == "auto" ? std::nullopt : std::optional(dtype_named(value));
 }
 
-RuntimeSettings runtime_settings(const Options& options) {
-  RuntimeSettings settings{
+runtime::RuntimeSettings runtime_settings(const Options& options) {
+  runtime::RuntimeSettings settings{
       .precision = precision_setting(options),
       .layout = layout_settings(options),
       .collective_timeout = options.number("collective_timeout"),
@@ -167,15 +169,15 @@ RuntimeSettings runtime_settings(const Options& options) {
   };
   if (options.text("device_memory") != "auto") settings.device_memory = options.bytes("device_memory");
   if (const std::string device = options.text("device"); device != "auto") {
-    settings.device = device == "cpu" ? DeviceKind::kCpu : DeviceKind::kCuda;
+    settings.device = device == "cpu" ? runtime::DeviceKind::kCpu : runtime::DeviceKind::kCuda;
   }
   if (const std::string collectives = options.text("collectives"); collectives != "auto") {
-    settings.collectives = collectives == "mpi" ? Collectives::kMpi : Collectives::kNccl;
+    settings.collectives = collectives == "mpi" ? parallel::Collectives::kMpi : parallel::Collectives::kNccl;
   }
   return settings;
 }
 
-ModelSettings model_settings(const Options& options) {
+load::ModelSettings model_settings(const Options& options) {
   if (options.boolean("bnb_4bit_use_double_quant") && !options.boolean("load_in_4bit")) {
     options.refuse("bnb_4bit_use_double_quant", "but nothing is quantised. Set load_in_4bit too.");
   }
@@ -202,13 +204,13 @@ ModelSettings model_settings(const Options& options) {
           .heads = heads_for(options)};
 }
 
-JobSettings job_settings(const Options& options) {
-  JobSettings settings{.reference_name_or_path = options.text("ref_model_name_or_path"),
-                       .router_aux_loss_coef = options.given("router_aux_loss_coef")
-                                                   ? std::optional(options.number("router_aux_loss_coef"))
-                                                   : std::nullopt,
-                       .rows_per_micro_batch = options.integer("per_device_train_batch_size"),
-                       .eval_rows_per_micro_batch = options.integer("per_device_eval_batch_size")};
+train::JobSettings job_settings(const Options& options) {
+  train::JobSettings settings{.reference_name_or_path = options.text("ref_model_name_or_path"),
+                              .router_aux_loss_coef = options.given("router_aux_loss_coef")
+                                                          ? std::optional(options.number("router_aux_loss_coef"))
+                                                          : std::nullopt,
+                              .rows_per_micro_batch = options.integer("per_device_train_batch_size"),
+                              .eval_rows_per_micro_batch = options.integer("per_device_eval_batch_size")};
   Faults faults;
   faults.attempt([&] { options.refuse_those_of_other_objectives(); });
   faults.attempt([&] { settings.runtime = runtime_settings(options); });
@@ -217,19 +219,20 @@ JobSettings job_settings(const Options& options) {
   faults.attempt([&] { settings.data = dataset_settings(options); });
   faults.attempt([&] { settings.packing = packs_rows(options); });
   faults.raise();
-  if (settings.data.shape == RowShape::kPrompt) settings.online = online_settings(options, settings.runtime.layout);
+  if (settings.data.shape == data::RowShape::kPrompt)
+    settings.online = online_settings(options, settings.runtime.layout);
   return settings;
 }
 
-TrainSettings train_settings(const Options& options) {
-  static const std::map<std::string, ScheduleKind> schedules{
-      {"linear", ScheduleKind::kLinear},
-      {"cosine", ScheduleKind::kCosine},
-      {"cosine_with_min_lr", ScheduleKind::kCosine},
-      {"inverse_sqrt", ScheduleKind::kInverseSqrt},
-      {"constant", ScheduleKind::kConstant},
-      {"constant_with_warmup", ScheduleKind::kConstantWithWarmup}};
-  TrainSettings settings{
+train::TrainSettings train_settings(const Options& options) {
+  static const std::map<std::string, optim::ScheduleKind> schedules{
+      {"linear", optim::ScheduleKind::kLinear},
+      {"cosine", optim::ScheduleKind::kCosine},
+      {"cosine_with_min_lr", optim::ScheduleKind::kCosine},
+      {"inverse_sqrt", optim::ScheduleKind::kInverseSqrt},
+      {"constant", optim::ScheduleKind::kConstant},
+      {"constant_with_warmup", optim::ScheduleKind::kConstantWithWarmup}};
+  train::TrainSettings settings{
       .global_batch_size = options.integer_unless_auto("global_batch_size"),
       .gradient_accumulation_steps = options.integer("gradient_accumulation_steps"),
       .ranks_per_replica = options.integer("ranks_per_replica"),
@@ -267,4 +270,4 @@ TrainSettings train_settings(const Options& options) {
   return settings;
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

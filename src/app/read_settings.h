@@ -4,15 +4,15 @@
 #include "app/options.h"
 #include "train/settings.h"
 
-namespace preftune {
+namespace preftune::app {
 
-RuntimeSettings runtime_settings(const Options& options);
-ModelSettings model_settings(const Options& options);
-DatasetSettings dataset_settings(const Options& options);
-ObjectiveSettings objective_settings(const Options& options);
-JobSettings job_settings(const Options& options);
-TrainSettings train_settings(const Options& options);
+runtime::RuntimeSettings runtime_settings(const Options& options);
+load::ModelSettings model_settings(const Options& options);
+data::DatasetSettings dataset_settings(const Options& options);
+objectives::ObjectiveSettings objective_settings(const Options& options);
+train::JobSettings job_settings(const Options& options);
+train::TrainSettings train_settings(const Options& options);
 
 std::optional<DType> dtype_unless_auto(const Options& options, std::string_view name);
 
-}  // namespace preftune
+}  // namespace preftune::app

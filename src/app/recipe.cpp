@@ -4,9 +4,9 @@
 
 #include "app/yaml_value.h"
 #include "base/ascii.h"
-#include "io/hub_commits.h"
+#include "hub/commits.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 std::string written(const Option& option, const std::string& value) {
@@ -33,8 +33,9 @@ std::string recipe_text(const Options& options) {
       text += fmt::format("{}: {}\n", option.name, written(option, value));
     }
   }
-  for (const std::string& repository : hub_commits().used()) text += fmt::format("# From the hub: {}\n", repository);
+  for (const std::string& repository : hub::hub_commits().used())
+    text += fmt::format("# From the hub: {}\n", repository);
   return text;
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -5,10 +5,10 @@
 
 #include "app/options.h"
 
-namespace preftune {
+namespace preftune::app {
 
 // Every option of the command that has a value, under our own names and without secrets. Comments at the end name
 // the commits that were taken from the hub.
 std::string recipe_text(const Options& options);
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -6,7 +6,7 @@
 #include "app/read_settings.h"
 #include "base/secrets.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 using enum ValueKind;
@@ -69,7 +69,7 @@ constexpr std::string_view kIndirect =
 // These may change on a resume. So may reward_command, so that a program which has failed can be mended.
 constexpr std::string_view kAdjustableGroups[] = {"Optimiser", "Evaluation", "Output"};
 
-void read_decisive(const Options& options, RunSettings& settings) {
+void read_decisive(const Options& options, train::RunSettings& settings) {
   for (const OptionGroup& group : option_groups()) {
     const bool is_indirect = std::ranges::count(kIndirectGroups, group.title) > 0;
     for (const Option& option : group.options) {
@@ -78,13 +78,13 @@ void read_decisive(const Options& options, RunSettings& settings) {
       const std::string name(option.name);
       const bool is_command = name == "reward_command";
       settings.decisive[name] =
-          is_command ? without_secrets(options.text(name)) : canonical_setting(options.text(name));
+          is_command ? without_secrets(options.text(name)) : train::canonical_setting(options.text(name));
       if (is_command || std::ranges::count(kAdjustableGroups, group.title) > 0) settings.adjustable.insert(name);
     }
   }
 }
 
-void read_limits(const Options& options, RunSettings& settings) {
+void read_limits(const Options& options, train::RunSettings& settings) {
   const std::string limit = options.text("time_limit_minutes");
   settings.stops_before_allocation_ends = limit == "auto";
   if (limit != "auto" && limit != "no") settings.time_limit_minutes = options.number("time_limit_minutes");
@@ -96,7 +96,7 @@ void read_limits(const Options& options, RunSettings& settings) {
   }
 }
 
-void read_reports(const Options& options, RunSettings& settings) {
+void read_reports(const Options& options, train::RunSettings& settings) {
   if (options.given("report_to")) {
     settings.tensorboard_dir = options.given("logging_dir") ? std::filesystem::path(options.text("logging_dir"))
                                                             : settings.output_dir / "runs";
@@ -112,18 +112,18 @@ void read_reports(const Options& options, RunSettings& settings) {
 
 std::span<const Option> run_options() { return kOutput; }
 
-Interval interval(const std::string& strategy, double steps) {
+train::Interval interval(const std::string& strategy, double steps) {
   if (strategy == "no") return {};
-  return {strategy == "epoch" ? Interval::Unit::kEpoch : Interval::Unit::kSteps, steps};
+  return {strategy == "epoch" ? train::Interval::Unit::kEpoch : train::Interval::Unit::kSteps, steps};
 }
 
-RunSettings run_settings(const Options& options) {
-  RunSettings settings{.output_dir = options.required("output_dir"),
-                       .overwrite_output_dir = options.boolean("overwrite_output_dir"),
-                       .resume_from_checkpoint = resume_setting(options),
-                       .save_dtype = dtype_unless_auto(options, "save_dtype"),
-                       .logging = interval("steps", options.number("logging_steps")),
-                       .saving = interval(options.text("save_strategy"), options.number("save_steps"))};
+train::RunSettings run_settings(const Options& options) {
+  train::RunSettings settings{.output_dir = options.required("output_dir"),
+                              .overwrite_output_dir = options.boolean("overwrite_output_dir"),
+                              .resume_from_checkpoint = resume_setting(options),
+                              .save_dtype = dtype_unless_auto(options, "save_dtype"),
+                              .logging = interval("steps", options.number("logging_steps")),
+                              .saving = interval(options.text("save_strategy"), options.number("save_steps"))};
   if (options.given("save_total_limit") && options.integer("save_total_limit") > 0)
     settings.save_total_limit = options.integer("save_total_limit");
   if (options.given("save_minutes")) settings.save_minutes = options.number("save_minutes");
@@ -137,4 +137,4 @@ RunSettings run_settings(const Options& options) {
   return settings;
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -4,11 +4,11 @@
 #include "app/options.h"
 #include "train/run_settings.h"
 
-namespace preftune {
+namespace preftune::app {
 
-RunSettings run_settings(const Options& options);
+train::RunSettings run_settings(const Options& options);
 
 // `strategy` is steps, epoch or no.
-Interval interval(const std::string& strategy, double steps);
+train::Interval interval(const std::string& strategy, double steps);
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -4,7 +4,7 @@
 
 #include "base/number_text.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 using enum ValueKind;
@@ -42,8 +42,8 @@ constexpr auto kSampling = std::to_array<Option>({
 // Below this a draw is greedy to fp32's precision, and logits / temperature may overflow.
 constexpr double kColdest = 1e-20;
 
-Tokens stop_token_ids(const Options& options) {
-  Tokens ids;
+data::Tokens stop_token_ids(const Options& options) {
+  data::Tokens ids;
   for (const std::string& word : split_words(options.text("stop_token_id"))) {
     const int32_t id = exact_number<int32_t>(word).value_or(-1);
     if (id < 0) options.refuse("stop_token_id", "but must hold token ids: whole numbers from 0.");
@@ -56,19 +56,19 @@ Tokens stop_token_ids(const Options& options) {
 
 std::span<const Option> sampling_options() { return kSampling; }
 
-GenerationSettings generation_settings(const Options& options) {
+generate::GenerationSettings generation_settings(const Options& options) {
   const bool cold = options.number("temperature") < kColdest;
   if (cold && options.command() != kGenerate) {
     options.refuse("temperature", "but training divides the logits by it. Raise it, or set do_sample to false.");
   }
-  GenerationSettings settings{.sampling = {.temperature = cold ? 1 : options.number("temperature"),
-                                           .top_k = options.integer("top_k"),
-                                           .top_p = options.number("top_p"),
-                                           .greedy = cold || !options.boolean("do_sample")},
-                              .max_new_tokens = options.integer("max_completion_length"),
-                              .min_new_tokens = options.integer("min_new_tokens"),
-                              .end_tokens = stop_token_ids(options),
-                              .most_sequences = options.integer_unless_auto("max_concurrent_samples")};
+  generate::GenerationSettings settings{.sampling = {.temperature = cold ? 1 : options.number("temperature"),
+                                                     .top_k = options.integer("top_k"),
+                                                     .top_p = options.number("top_p"),
+                                                     .greedy = cold || !options.boolean("do_sample")},
+                                        .max_new_tokens = options.integer("max_completion_length"),
+                                        .min_new_tokens = options.integer("min_new_tokens"),
+                                        .end_tokens = stop_token_ids(options),
+                                        .most_sequences = options.integer_unless_auto("max_concurrent_samples")};
   const std::string stop = options.text("stop_token");
   settings.ends_with_model = stop == "eos" || (stop.empty() && settings.end_tokens.empty());
   if (settings.min_new_tokens > settings.max_new_tokens) {
@@ -77,4 +77,4 @@ GenerationSettings generation_settings(const Options& options) {
   return settings;
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -4,9 +4,9 @@
 #include "app/options.h"
 #include "generate/settings.h"
 
-namespace preftune {
+namespace preftune::app {
 
 // Once the model is known, the caller completes them with fit_to_model().
-GenerationSettings generation_settings(const Options& options);
+generate::GenerationSettings generation_settings(const Options& options);
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -14,7 +14,7 @@
 #include "train/prepare_device.h"
 #include "train/reward_model.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 // Enough lines that the ranks' shares of them take about equally long.
@@ -24,7 +24,7 @@ constexpr int64_t kProgressSteps = 1'000'000;
 // Holds a block of lines at a time, so a file may be of any size. Every rank reads all of it.
 class Scorer {
  public:
-  Scorer(const World& world, RewardModel& model, RecordFiles& files, bool skip_bad_rows)
+  Scorer(const parallel::World& world, train::RewardModel& model, data::RecordFiles& files, bool skip_bad_rows)
       : world_(world),
         model_(model),
         files_(files),
@@ -32,10 +32,10 @@ class Scorer {
         progress_("scoring", kProgressSteps) {}
 
   // That record, and all that follow it.
-  void score(std::optional<Record> next) {
+  void score(std::optional<data::Record> next) {
     while (next) {
-      std::vector<Record> block;
-      world_.together([&] {
+      std::vector<data::Record> block;
+      world_.run_and_agree([&] {
         for (; next && std::ssize(block) < kLinesForEachRank * world_.size(); next = files_.next()) {
           block.push_back(std::move(*next));
         }
@@ -50,11 +50,11 @@ class Scorer {
   }
 
  private:
-  void score_block(std::vector<Record>& block) {
+  void score_block(std::vector<data::Record>& block) {
     std::vector<std::string> texts;
     texts.reserve(block.size());
-    for (Record& record : block) texts.push_back(std::move(record.json));
-    std::vector<RecordRewards> results = model_.score_records(texts);
+    for (data::Record& record : block) texts.push_back(std::move(record.json));
+    std::vector<train::RecordRewards> results = model_.score_records(texts);
     world_.on_first_rank([&] {
       for (size_t i = 0; i < results.size(); ++i) {
         if (!block[i].problem.empty()) results[i].fault = block[i].problem;
@@ -65,9 +65,9 @@ class Scorer {
     progress_.update(std::llround(files_.progress() * kProgressSteps), format_count(rows_) + " rows");
   }
 
-  std::string fields(const RecordRewards& result, int64_t line) {
+  std::string fields(const train::RecordRewards& result, int64_t line) {
     if (!result.fault.empty()) {
-      if (!skip_bad_rows_) refuse_bad_row(describe(BadRow{line, result.fault}, files_, files_.spans()));
+      if (!skip_bad_rows_) data::refuse_bad_row(describe(data::BadRow{line, result.fault}, files_, files_.spans()));
       ++skipped_;
       return "\"error\": " +
              nlohmann::json(result.fault).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
@@ -81,9 +81,9 @@ class Scorer {
     return rewards + (result.cut ? ", \"cut\": true" : "");
   }
 
-  const World& world_;
-  RewardModel& model_;
-  RecordFiles& files_;
+  const parallel::World& world_;
+  train::RewardModel& model_;
+  data::RecordFiles& files_;
   bool skip_bad_rows_;
   Progress progress_;
   int64_t rows_ = 0;
@@ -93,36 +93,39 @@ class Scorer {
 
 }  // namespace
 
-void run_score(const World& world, const Options& options) {
-  JobSettings settings;
-  std::optional<RecordFiles> files;
-  std::optional<Record> first;
-  world.together([&] {
+void run_score(const parallel::World& world, const Options& options) {
+  train::JobSettings settings;
+  std::optional<data::RecordFiles> files;
+  std::optional<data::Record> first;
+  world.run_and_agree([&] {
     const int64_t rows = options.integer("per_device_eval_batch_size");
     settings = {.runtime = runtime_settings(options),
                 .model = model_settings(options),
                 .objective = {.name = "reward"},
-                .data = dataset_settings(options, RowShape::kRanking),
+                .data = dataset_settings(options, data::RowShape::kRanking),
                 .rows_per_micro_batch = rows,
                 .eval_rows_per_micro_batch = rows};
-    first = files.emplace(settings.data, Part::kTraining).next();  // A bad file is refused before the model is loaded.
+    first = files.emplace(settings.data, data::Part::kTraining)
+                .next();  // A bad file is refused before the model is loaded.
     if (!first) throw InputError("{}: has no rows to score.", files->origin());
   });
-  Hardware hardware(world, settings.runtime);
-  const ModelSource source = open_model(world, settings.model);
+  runtime::Hardware hardware(world, settings.runtime);
+  const load::ModelSource source = load::open_model(world, settings.model);
 
-  Trial plan;
-  world.together([&] {
+  train::Trial plan;
+  world.run_and_agree([&] {
     settings.data.limits = source.within_positions(settings.data.limits);
     const int64_t longest = settings.data.limits.row;
-    const Workload workload{kLinesForEachRank * world.size(), 1, longest, longest, static_cast<double>(longest)};
-    plan = plan_to_run({{settings}, hardware.device().compute_type(), Blueprint(source), std::nullopt, workload},
-                       hardware.machine());
+    const train::Workload workload{kLinesForEachRank * world.size(), 1, longest, longest, static_cast<double>(longest)};
+    plan = train::plan_to_run(
+        {{settings}, hardware.device().compute_type(), load::Blueprint(source), std::nullopt, workload},
+        hardware.machine());
   });
-  const Runtime runtime(std::move(hardware), plan.layout);
-  prepare_device(runtime, plan);
-  RewardModel model(runtime.place(), Blueprint(source),
-                    {settings.data.limits, settings.rows_per_micro_batch, settings.data.training.front().mapping});
+  const runtime::Runtime runtime(std::move(hardware), plan.layout);
+  train::prepare_device(runtime, plan);
+  train::RewardModel model(
+      runtime.place(), load::Blueprint(source),
+      {settings.data.limits, settings.rows_per_micro_batch, settings.data.training.front().mapping});
   model.load(runtime, source);
   runtime.announce();
 
@@ -131,4 +134,4 @@ void run_score(const World& world, const Options& options) {
   scorer.report();
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -12,7 +12,7 @@
 #include "data/files/data_folder.h"
 #include "data/files/sources.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 using enum ValueKind;
@@ -66,7 +66,7 @@ void check_names(const std::map<std::string, std::string>& names, std::string_vi
 }
 
 // `written` has the keys that the source has of its own.
-DataSource source_of(const Options& options, const YamlValue& written, const std::string& split_key) {
+data::DataSource source_of(const Options& options, const YamlValue& written, const std::string& split_key) {
   const auto at = [&](const std::string& key) -> Entry {
     const std::string name = key == "split" ? split_key : "dataset_" + key;
     if (!written[key].is_null()) return {written[key]};
@@ -82,16 +82,16 @@ DataSource source_of(const Options& options, const YamlValue& written, const std
     if (!entry.is_any_of("true false")) entry.refuse("but must be true or false.");
     return !entry.is_off();
   };
-  DataSource source{.name = written["path"].text,
-                    .split = text("split"),
-                    .split_key = written["split"].is_null() ? split_key : "split",
-                    .config = text("config"),
-                    .revision = text("revision"),
-                    .mapping = {.columns = at("columns").names(), .formats = at("formats").names()}};
+  data::DataSource source{.name = written["path"].text,
+                          .split = text("split"),
+                          .split_key = written["split"].is_null() ? split_key : "split",
+                          .config = text("config"),
+                          .revision = text("revision"),
+                          .mapping = {.columns = at("columns").names(), .formats = at("formats").names()}};
   for (const YamlValue& file : at("data_files").as_list()) source.data_files.push_back(expand_home(file.text));
   if (!written["weight"].is_null()) source.fraction = Entry{written["weight"]}.positive_number();
 
-  ColumnMapping& mapping = source.mapping;
+  data::ColumnMapping& mapping = source.mapping;
   if (const auto format = mapping.formats.extract("prompt_without_input"))
     mapping.prompt_without_input = format.mapped();
   check_names(mapping.columns, kColumns, at("columns"));
@@ -105,14 +105,14 @@ DataSource source_of(const Options& options, const YamlValue& written, const std
   return source;
 }
 
-DataSource named_source(const Options& options, const std::string& name, const std::string& split_key) {
+data::DataSource named_source(const Options& options, const std::string& name, const std::string& split_key) {
   YamlValue written;
   written.put("path", YamlValue::scalar(name));
   return source_of(options, written, split_key);
 }
 
-std::vector<DataSource> listed_sources(const Options& options, const char* key, const std::string& split_key) {
-  std::vector<DataSource> sources;
+std::vector<data::DataSource> listed_sources(const Options& options, const char* key, const std::string& split_key) {
+  std::vector<data::DataSource> sources;
   const Entry list = options.entry(key);
   sources.reserve(list.items.size());
   for (const YamlValue& written : list.items) sources.push_back(source_of(options, written, split_key));
@@ -128,8 +128,8 @@ void refuse_split_of_file(const Options& options, std::string_view key, const st
 }
 
 // Files that are named one by one are a single split, whatever it is called.
-void refuse_training_rows_as_test(const Options& options, const DataSource& training) {
-  const bool is_one_split = !training.data_files.empty() || (is_glob(training.name) && !is_here(training.name)) ||
+void refuse_training_rows_as_test(const Options& options, const data::DataSource& training) {
+  const bool is_one_split = !training.data_files.empty() || (data::is_glob(training.name) && !is_here(training.name)) ||
                             is_plain_file(training.name);
   const auto name_of = [](const std::string& split) { return split.substr(0, split.find('[')); };
   if (!is_one_split || !options.changed("dataset_test_split") ||
@@ -141,21 +141,21 @@ void refuse_training_rows_as_test(const Options& options, const DataSource& trai
 }
 
 // A plan asks nobody what a data set on the hub holds.
-bool has_test_split(const Options& options, const DataSource& source) {
+bool has_test_split(const Options& options, const data::DataSource& source) {
   if (source.name.empty() || !source.data_files.empty() || source.split == options.text("dataset_train_split"))
     return false;
-  if (is_here(source.name)) return has_split(source);
+  if (is_here(source.name)) return data::has_split(source);
   const std::string strategy = options.text("eval_strategy");
   const bool asked = options.command() == kEval || options.boolean("eval_on_start") ||
                      (strategy == "auto" ? options.given("eval_steps") : strategy != "no");
-  return asked && (options.command() == kPlan || has_split(source));
+  return asked && (options.command() == kPlan || data::has_split(source));
 }
 
 }  // namespace
 
 std::span<const Option> source_options() { return kSources; }
 
-std::vector<DataSource> training_sources(const Options& options) {
+std::vector<data::DataSource> training_sources(const Options& options) {
   if (!options.given("dataset_name")) return listed_sources(options, "datasets", "dataset_train_split");
   if (!options.text("datasets").empty())
     options.refuse("dataset_name", "and datasets is set too. Keep one of the two.");
@@ -164,10 +164,10 @@ std::vector<DataSource> training_sources(const Options& options) {
 }
 
 // A split that is only the default gives way to the other kinds of held-out rows, and need not exist.
-std::vector<DataSource> held_out_sources(const Options& options) {
+std::vector<data::DataSource> held_out_sources(const Options& options) {
   constexpr const char* kSplit = "dataset_test_split";
   const std::string own = options.text("eval_dataset_name");
-  std::vector<DataSource> sources = listed_sources(options, "eval_datasets", kSplit);
+  std::vector<data::DataSource> sources = listed_sources(options, "eval_datasets", kSplit);
   const bool asked = options.changed(kSplit);
   if (options.number("eval_fraction") > 0) {
     if (!asked && own.empty() && sources.empty()) return {};
@@ -179,19 +179,20 @@ std::vector<DataSource> held_out_sources(const Options& options) {
   if (!own.empty()) {
     if (!sources.empty()) options.refuse("eval_dataset_name", "and eval_datasets is set too. Keep one of the two.");
     refuse_split_of_file(options, kSplit, own);
-    DataSource source = named_source(options, own, kSplit);
+    data::DataSource source = named_source(options, own, kSplit);
     if (own == options.text("dataset_name")) return {source};
     return {{.name = own, .split = source.split, .split_key = kSplit, .mapping = source.mapping}};
   }
   if (!sources.empty()) return sources;
-  for (DataSource source : training_sources(options)) {
+  for (data::DataSource source : training_sources(options)) {
     refuse_split_of_file(options, kSplit, source.name);
     refuse_training_rows_as_test(options, source);
     source.split = options.text(kSplit);
     source.split_key = kSplit;
     source.fraction = 1;
-    const bool repeats = std::ranges::any_of(
-        sources, [&](const DataSource& other) { return other.name == source.name && other.config == source.config; });
+    const bool repeats = std::ranges::any_of(sources, [&](const data::DataSource& other) {
+      return other.name == source.name && other.config == source.config;
+    });
     if (!repeats && (asked || (options.given("dataset_name") && has_test_split(options, source))))
       sources.push_back(std::move(source));
   }
@@ -202,4 +203,4 @@ void require_training_sources(const Options& options) {
   if (options.text("datasets").empty()) options.required("dataset_name");
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

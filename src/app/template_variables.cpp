@@ -4,7 +4,7 @@
 
 #include "base/ascii.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -32,4 +32,4 @@ std::string template_variables(const Options& options) {
   return as_json(given).dump();
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

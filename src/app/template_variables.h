@@ -5,9 +5,9 @@
 
 #include "app/options.h"
 
-namespace preftune {
+namespace preftune::app {
 
 // A JSON object, or empty if there are none. Throws InputError.
 std::string template_variables(const Options& options);
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -12,12 +12,12 @@
 #include "text/chat_template.h"
 #include "text/tokenizer.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 using Json = nlohmann::ordered_json;
 
-Json answer_text(const Json& question, const Tokenizer& tokenizer) {
+Json answer_text(const Json& question, const text::Tokenizer& tokenizer) {
   if (!question["text"].is_string() || question.size() > 1) {
     throw InputError("\"text\" must be a string, and the line's only key");
   }
@@ -26,7 +26,7 @@ Json answer_text(const Json& question, const Tokenizer& tokenizer) {
 }
 
 // The line's other keys, such as "tools", are variables for the template.
-Json answer_conversation(Json& question, const Tokenizer& tokenizer, const ChatTemplate& chat_template) {
+Json answer_conversation(Json& question, const text::Tokenizer& tokenizer, const text::ChatTemplate& chat_template) {
   const Json prompt = question.value("add_generation_prompt", Json(false));
   if (!prompt.is_boolean()) throw InputError("\"add_generation_prompt\" must be true or false");
   const Json messages = std::move(question["messages"]);
@@ -36,9 +36,10 @@ Json answer_conversation(Json& question, const Tokenizer& tokenizer, const ChatT
   return {{"text", text}, {"ids", tokenizer.encode(text, false)}};
 }
 
-Json answer(const std::string& line, const Tokenizer& tokenizer, const std::optional<ChatTemplate>& chat_template) {
+Json answer(const std::string& line, const text::Tokenizer& tokenizer,
+            const std::optional<text::ChatTemplate>& chat_template) {
   try {
-    Json question = parse_json_line(line);
+    Json question = data::parse_json_line(line);
     if (question.contains("text")) return answer_text(question, tokenizer);
     if (!question.contains("messages")) throw InputError("expected an object with \"text\" or \"messages\"");
     if (!chat_template) throw InputError("this tokenizer has no chat template. Give one with --chat_template.");
@@ -51,10 +52,10 @@ Json answer(const std::string& line, const Tokenizer& tokenizer, const std::opti
 }  // namespace
 
 void run_tokenize(const std::filesystem::path& tokenizer_folder, const std::string& template_value) {
-  const Tokenizer tokenizer(tokenizer_folder);
-  const TemplateChoice choice = choose_template(template_value);
-  std::optional<ChatTemplate> chat_template;
-  if (choice.is_fallback) chat_template = ChatTemplate::from_folder(tokenizer_folder, tokenizer);
+  const text::Tokenizer tokenizer(tokenizer_folder);
+  const data::TemplateChoice choice = data::choose_template(template_value);
+  std::optional<text::ChatTemplate> chat_template;
+  if (choice.is_fallback) chat_template = text::ChatTemplate::from_folder(tokenizer_folder, tokenizer);
   if (!chat_template && !choice.origin.empty()) chat_template.emplace(choice.source, choice.origin, tokenizer);
   for (std::string line; std::getline(std::cin, line);) {
     // A message may quote invalid bytes.
@@ -62,4 +63,4 @@ void run_tokenize(const std::filesystem::path& tokenizer_folder, const std::stri
   }
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <string>
 
-namespace preftune {
+namespace preftune::app {
 
 // Answers each JSON line on standard input with one on standard output:
 //   {"text": ...}                                      {"ids": [...], "decoded": ...}
@@ -12,4 +12,4 @@ namespace preftune {
 // A bad line is answered with {"error": ...}. `template_value` is what the key chat_template takes.
 void run_tokenize(const std::filesystem::path& tokenizer_folder, const std::string& template_value);
 
-}  // namespace preftune
+}  // namespace preftune::app

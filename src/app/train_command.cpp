@@ -3,15 +3,15 @@
 #include "app/recipe.h"
 #include "train/trainer.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 // Pins each `auto` that depends on the hardware. The device and the collectives stay free, so the recipe runs
 // elsewhere.
-Options resolved(Options options, const TrainSettings& settings, const Trainer& trainer) {
+Options resolved(Options options, const train::TrainSettings& settings, const train::Trainer& trainer) {
   const auto pin = [&](const char* name, const auto& value) { options.set(name, fmt::format("{}", value), "the run"); };
   pin("precision", name_of(trainer.runtime().device().compute_type()));
-  const Layout& layout = trainer.runtime().layout();
+  const runtime::Layout& layout = trainer.runtime().layout();
   pin("tensor_parallel_size", layout.tensor);
   pin("zero_stage", layout.zero_stage);
   pin("recompute", name_of(layout.recompute));
@@ -19,8 +19,9 @@ Options resolved(Options options, const TrainSettings& settings, const Trainer& 
   pin("gradient_accumulation_steps", 1);
   if (settings.job.objective.name == "grpo")
     pin("use_bias_correction_kl", trainer.objective_settings().grpo.use_bias_correction_kl);
-  if (const int64_t prompt = settings.job.data.limits.prompt; prompt < kNoLimit / 2) pin("max_prompt_length", prompt);
-  if (const std::optional<AdapterConfig>& adapter = trainer.source().adapter) {
+  if (const int64_t prompt = settings.job.data.limits.prompt; prompt < data::kNoLimit / 2)
+    pin("max_prompt_length", prompt);
+  if (const std::optional<hf::AdapterConfig>& adapter = trainer.source().adapter) {
     pin("use_peft", true);
     pin("lora_r", adapter->rank);
     pin("lora_alpha", adapter->alpha);
@@ -35,7 +36,7 @@ Options resolved(Options options, const TrainSettings& settings, const Trainer& 
   return options;
 }
 
-void refuse_unwanted_adapter(const Options& options, const ModelSource& source) {
+void refuse_unwanted_adapter(const Options& options, const load::ModelSource& source) {
   if (!source.adapter || !options.given("use_peft") || options.boolean("use_peft")) return;
   if (!options.text("lora_model_dir").empty()) return;
   options.refuse("use_peft", fmt::format("but {0} is an adapter. Remove the key to train it further. To train all "
@@ -45,12 +46,12 @@ void refuse_unwanted_adapter(const Options& options, const ModelSource& source) 
 
 }  // namespace
 
-void run_train(const World& world, const Options& options) {
-  TrainSettings settings;
-  world.together([&] { settings = train_settings(options); });
-  Trainer trainer(world, settings);
-  world.together([&] { refuse_unwanted_adapter(options, trainer.source()); });
+void run_train(const parallel::World& world, const Options& options) {
+  train::TrainSettings settings;
+  world.run_and_agree([&] { settings = train_settings(options); });
+  train::Trainer trainer(world, settings);
+  world.run_and_agree([&] { refuse_unwanted_adapter(options, trainer.source()); });
   trainer.run(recipe_text(resolved(options, settings, trainer)));
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -9,7 +9,7 @@
 #include "base/files.h"
 #include "base/log.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 namespace fs = std::filesystem;
@@ -64,4 +64,4 @@ std::string read_yaml_text(const fs::path& file) {
   return plain;
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -4,9 +4,9 @@
 #include <filesystem>
 #include <string>
 
-namespace preftune {
+namespace preftune::app {
 
 // UTF-8 with plain line ends, indented by spaces. Throws InputError.
 std::string read_yaml_text(const std::filesystem::path& file);
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -16,7 +16,7 @@
 #include "base/log.h"
 #include "text/unicode.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 using Kind = YamlValue::Kind;
@@ -72,7 +72,7 @@ class TreeBuilder : public YAML::EventHandler {
   void OnScalar(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
                 const std::string& text) override {
     YamlValue value = at(mark, Kind::kScalar);
-    if (has_lines_ && find_invalid_utf8(text) != std::string::npos)
+    if (has_lines_ && text::find_invalid_utf8(text) != std::string::npos)
       throw InputError("{}: this is not UTF-8 text. Save the file as UTF-8.", value.origin);
     value.quoted = tag != "?";
     value.text = text;
@@ -230,4 +230,4 @@ YamlValue parse_yaml(const std::string& text, const std::string& origin) {
   return TreeBuilder(origin, false).build(text);
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-namespace preftune {
+namespace preftune::app {
 
 struct YamlValue {
   enum class Kind : uint8_t { kNull, kScalar, kList, kMap };
@@ -46,4 +46,4 @@ struct YamlValue {
 YamlValue read_yaml(const std::filesystem::path& file);
 YamlValue parse_yaml(const std::string& text, const std::string& origin);
 
-}  // namespace preftune
+}  // namespace preftune::app

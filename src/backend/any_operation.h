@@ -9,12 +9,12 @@
 #include "backend/operations.h"
 #include "backend/sampling_operations.h"
 
-namespace preftune {
+namespace preftune::inline backend {
 
 using Operation =
     std::variant<op::Zero, op::Copy, op::Scale, op::RowDots, op::Dropout, op::Dequantize, op::Matmul, op::AddBias,
                  op::SumRows, op::GatherRows, op::ScatterAddRows, op::NormForward, op::NormBackward,
-                 op::GroupNormForward, op::GroupNormBackward, op::Rotary, op::ActivationForward, op::ActivationBackward,
+                 op::HeadNormForward, op::HeadNormBackward, op::Rotary, op::ActivationForward, op::ActivationBackward,
                  op::AttentionForward, op::AttentionBackward, op::LogitStatistics, op::LogitGradient, op::SumSquares,
                  op::AdamW, op::MomentScales, op::AdamW8, op::LogitDraw, op::LogitTally, op::QuantisedMatmul, op::Route,
                  op::RouteBackward, op::SumSlots, op::RouterUsage, op::GroupedMatmul, op::GroupedGradient,
@@ -23,4 +23,4 @@ using Operation =
 // The operation's tensors and spans last only as long as the call.
 using OperationObserver = std::function<void(const Operation&)>;
 
-}  // namespace preftune
+}  // namespace preftune::inline backend

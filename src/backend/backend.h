@@ -11,7 +11,7 @@
 #include "backend/operations.h"
 #include "tensor/tensor.h"
 
-namespace preftune {
+namespace preftune::inline backend {
 
 class Timeline;
 
@@ -53,7 +53,7 @@ class Backend {
 
   // A hint that the work from `true` to `false` is likely to come again with the same tensors, as a decode step does.
   // It changes no result.
-  virtual void set_recurring(bool /*recurring*/) {}
+  virtual void set_graph_capture(bool /*recurring*/) {}
 
   // Copies between tensors of one shape and type. The host side is free again when the call returns.
   virtual void upload(const Tensor& device, const Tensor& host) = 0;
@@ -79,8 +79,8 @@ class Backend {
   virtual void run(const op::ScatterAddRows& op) = 0;
   virtual void run(const op::NormForward& op) = 0;
   virtual void run(const op::NormBackward& op) = 0;
-  virtual void run(const op::GroupNormForward& op) = 0;
-  virtual void run(const op::GroupNormBackward& op) = 0;
+  virtual void run(const op::HeadNormForward& op) = 0;
+  virtual void run(const op::HeadNormBackward& op) = 0;
   virtual void run(const op::Rotary& op) = 0;
   virtual void run(const op::ActivationForward& op) = 0;
   virtual void run(const op::ActivationBackward& op) = 0;
@@ -104,4 +104,4 @@ class Backend {
   virtual void run(const op::GroupedDropout& op) = 0;
 };
 
-}  // namespace preftune
+}  // namespace preftune::inline backend

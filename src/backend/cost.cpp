@@ -8,7 +8,7 @@
 #include "backend/sampling_operations.h"
 #include "base/error.h"
 
-namespace preftune {
+namespace preftune::inline backend {
 namespace {
 
 // Two for each term: a multiplication and an addition.
@@ -81,9 +81,9 @@ Cost cost_of(const op::NormForward& op) { return {"norm_forward", {op.out, op.su
 Cost cost_of(const op::NormBackward& op) {
   return {"norm_backward", {op.sum, op.sum, op.sum, op.out_gradient, op.branch_gradient}};
 }
-Cost cost_of(const op::GroupNormForward& op) { return {"group_norm_forward", {op.out, op.in}}; }
-Cost cost_of(const op::GroupNormBackward& op) {
-  return {"group_norm_backward", {op.in_gradient, op.out_gradient, op.in}};
+Cost cost_of(const op::HeadNormForward& op) { return {"head_norm_forward", {op.out, op.in}}; }
+Cost cost_of(const op::HeadNormBackward& op) {
+  return {"head_norm_backward", {op.in_gradient, op.out_gradient, op.in}};
 }
 Cost cost_of(const op::Rotary& op) { return {"rotary", {op.heads, op.heads}}; }
 Cost cost_of(const op::ActivationForward& op) { return {"activation_forward", {op.out, op.gate, op.up}}; }
@@ -161,4 +161,4 @@ Cost cost_of(const op::AdamW8& op) {
           {step.master, step.master, op.moments.codes, op.moments.codes, step.gradient, step.gradient, step.rounded}};
 }
 
-}  // namespace preftune
+}  // namespace preftune::inline backend

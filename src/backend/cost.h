@@ -7,7 +7,7 @@
 
 #include "backend/operations.h"
 
-namespace preftune {
+namespace preftune::inline backend {
 
 struct Cost {
   // A tensor that is read or written once. One that is both comes twice.
@@ -42,8 +42,8 @@ Cost cost_of(const op::GatherRows& op);
 Cost cost_of(const op::ScatterAddRows& op);
 Cost cost_of(const op::NormForward& op);
 Cost cost_of(const op::NormBackward& op);
-Cost cost_of(const op::GroupNormForward& op);
-Cost cost_of(const op::GroupNormBackward& op);
+Cost cost_of(const op::HeadNormForward& op);
+Cost cost_of(const op::HeadNormBackward& op);
 Cost cost_of(const op::Rotary& op);
 Cost cost_of(const op::ActivationForward& op);
 Cost cost_of(const op::ActivationBackward& op);
@@ -65,4 +65,4 @@ Cost cost_of(const op::GroupedMatmul& op);
 Cost cost_of(const op::GroupedGradient& op);
 Cost cost_of(const op::GroupedDropout& op);
 
-}  // namespace preftune
+}  // namespace preftune::inline backend

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 
-namespace preftune {
+namespace preftune::inline backend {
 
 std::filesystem::path default_cuda_module() {
   return std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path() / "lib/preftune/cuda.so";
@@ -24,4 +24,4 @@ CudaModule* load_cuda_module(const std::filesystem::path& library, std::string& 
   return reinterpret_cast<CudaModule* (*)()>(entry)();
 }
 
-}  // namespace preftune
+}  // namespace preftune::inline backend

@@ -9,7 +9,7 @@
 
 #include "backend/backend.h"
 
-namespace preftune {
+namespace preftune::inline backend {
 
 // The library exports `extern "C" CudaModule* preftune_cuda_module()`.
 class CudaModule {
@@ -44,4 +44,4 @@ std::filesystem::path default_cuda_module();
 // The library stays loaded until the process ends. Null, with a `reason`, if it is absent or cannot be loaded.
 CudaModule* load_cuda_module(const std::filesystem::path& library, std::string& reason);
 
-}  // namespace preftune
+}  // namespace preftune::inline backend

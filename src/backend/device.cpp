@@ -1,6 +1,6 @@
 #include "backend/device.h"
 
-namespace preftune {
+namespace preftune::inline backend {
 
 Buffer Device::zeros(DType dtype, int64_t rows, int64_t cols, Memory kind) {
   Buffer buffer(pool(kind), dtype, rows, cols);
@@ -24,4 +24,4 @@ std::vector<float> Device::download(const Tensor& values) {
   return host;
 }
 
-}  // namespace preftune
+}  // namespace preftune::inline backend

@@ -10,7 +10,7 @@
 #include "backend/memory_pool.h"
 #include "backend/meter.h"
 
-namespace preftune {
+namespace preftune::inline backend {
 
 // A dense tensor that goes back to its pool when it is destroyed.
 class Buffer : public Tensor {
@@ -82,4 +82,4 @@ class Device {
   std::unique_ptr<Meter> meter_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::inline backend

@@ -9,7 +9,7 @@
 
 #include "tensor/tensor.h"
 
-namespace preftune {
+namespace preftune::inline backend {
 
 class Group {
  public:
@@ -45,4 +45,4 @@ struct Rendezvous {
   std::function<void(std::string_view waiting_in, double seconds)> watch;
 };
 
-}  // namespace preftune
+}  // namespace preftune::inline backend

@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 
-namespace preftune {
+namespace preftune::inline backend {
 namespace {
 
 // Small whole numbers, so that their sums are exact in any order.
@@ -65,4 +65,4 @@ void check_collectives(Group& group, Backend& backend, int rank, int size, int64
   expect("a reduce-scatter", part, own);
 }
 
-}  // namespace preftune
+}  // namespace preftune::inline backend

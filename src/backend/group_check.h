@@ -5,7 +5,7 @@
 
 #include "backend/backend.h"
 
-namespace preftune {
+namespace preftune::inline backend {
 
 // Collective. Each member gives `count` values to each kind of collective. Throws Error, with `remedy`, on a member
 // that gets a wrong result.
@@ -17,4 +17,4 @@ inline constexpr int64_t kCheckedCollectiveBytes = int64_t{4} << 20;
 // Collective. Runs each kind of collective once on so many bytes of zeros, and waits for them.
 void warm_up_collectives(Group& group, Backend& backend, int rank, int size, int64_t bytes);
 
-}  // namespace preftune
+}  // namespace preftune::inline backend

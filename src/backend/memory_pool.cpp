@@ -5,7 +5,7 @@
 #include "base/error.h"
 #include "base/log.h"
 
-namespace preftune {
+namespace preftune::inline backend {
 namespace {
 
 constexpr int64_t kAlignment = 256;
@@ -106,4 +106,4 @@ void MemoryPool::release_idle_slabs() {
   }
 }
 
-}  // namespace preftune
+}  // namespace preftune::inline backend

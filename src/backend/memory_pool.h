@@ -8,7 +8,7 @@
 
 #include "backend/backend.h"
 
-namespace preftune {
+namespace preftune::inline backend {
 
 enum class Memory : uint8_t { kDevice, kPinned };
 
@@ -50,4 +50,4 @@ class MemoryPool {
   int64_t reach_bytes_ = 0;
 };
 
-}  // namespace preftune
+}  // namespace preftune::inline backend

@@ -2,7 +2,7 @@
 
 #include "base/timer.h"
 
-namespace preftune {
+namespace preftune::inline backend {
 namespace {
 
 // Well above the host's lead on a GPU, so most of these are over by then.
@@ -43,4 +43,4 @@ void Meter::collect() {
   }
 }
 
-}  // namespace preftune
+}  // namespace preftune::inline backend

@@ -7,7 +7,7 @@
 #include "backend/cost.h"
 #include "base/timers.h"
 
-namespace preftune {
+namespace preftune::inline backend {
 
 // Measures stretches of a device's queue.
 class Timeline {
@@ -49,4 +49,4 @@ class Meter {
   std::deque<Timers::Call> unread_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::inline backend

@@ -137,18 +137,18 @@ struct ScatterAddRows {
 // A norm takes x to y / sqrt(mean y^2 + epsilon) * (weight_offset + weight) + bias, where y is x in an RMS norm, and
 // x less its mean in a centred one (LayerNorm).
 struct NormKind {
-  bool centred = false;
+  bool layer_norm = false;
   float weight_offset = 0;
 };
 
 // sum = residual + branch, and out = norm(sum). The residual stream is fp32 in every precision.
 struct NormForward {
-  Tensor out;            // T [tokens, n]
-  Tensor inverse_scale;  // fp32 [1, tokens]: 1 / sqrt(mean y^2 + epsilon)
-  Tensor sum;            // fp32 [tokens, n]; may be `residual` itself
-  Tensor residual;       // fp32 [tokens, n]
-  Tensor branch;         // T [tokens, n], optional
-  Tensor weight;         // fp32 [1, n]
+  Tensor out;       // T [tokens, n]
+  Tensor rstd;      // fp32 [1, tokens]: 1 / sqrt(mean y^2 + epsilon)
+  Tensor sum;       // fp32 [tokens, n]; may be `residual` itself
+  Tensor residual;  // fp32 [tokens, n]
+  Tensor branch;    // T [tokens, n], optional
+  Tensor weight;    // fp32 [1, n]
   float epsilon = 0;
   Tensor bias;  // fp32 [1, n], optional
   NormKind kind;
@@ -161,14 +161,14 @@ struct NormBackward {
   Tensor weight_gradient;    // fp32 [1, n], optional, +=
   Tensor out_gradient;       // T [tokens, n]
   Tensor sum;                // fp32 [tokens, n], from the forward pass
-  Tensor inverse_scale;      // fp32 [1, tokens], from the forward pass
+  Tensor rstd;               // fp32 [1, tokens], from the forward pass
   Tensor weight;             // fp32 [1, n]
   NormKind kind;
 };
 
 // A norm of each run of n columns, off the residual stream: of each head of q or k, or of a whole branch. The bias's
 // gradient, here as above, is SumRows of `out_gradient`.
-struct GroupNormForward {
+struct HeadNormForward {
   Tensor out;     // T [tokens, groups * n]
   Tensor in;      // T [tokens, groups * n]
   Tensor weight;  // fp32 [1, n]
@@ -177,7 +177,7 @@ struct GroupNormForward {
   NormKind kind;
 };
 
-struct GroupNormBackward {
+struct HeadNormBackward {
   Tensor in_gradient;      // T [tokens, groups * n]; may be `out_gradient`
   Tensor weight_gradient;  // fp32 [1, n], optional, +=
   Tensor out_gradient;     // T [tokens, groups * n]

@@ -8,7 +8,7 @@
 
 #include "base/timers.h"
 
-namespace preftune {
+namespace preftune::inline backend {
 namespace {
 
 constexpr int64_t kDeviceAddresses = int64_t{1} << 56;
@@ -79,4 +79,4 @@ double ShapeBackend::attention_rate(const op::Attention& attention) {
   return kAttentionEfficiency * peak_flops(attention.q.dtype);
 }
 
-}  // namespace preftune
+}  // namespace preftune::inline backend

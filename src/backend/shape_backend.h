@@ -9,7 +9,7 @@
 #include "backend/backend.h"
 #include "backend/cost.h"
 
-namespace preftune {
+namespace preftune::inline backend {
 
 // Rates that can be reached, in FLOP/s and bytes a second.
 struct DeviceRates {
@@ -61,8 +61,8 @@ class ShapeBackend final : public Backend {
   void run(const op::ScatterAddRows& op) override { take(op); }
   void run(const op::NormForward& op) override { take(op); }
   void run(const op::NormBackward& op) override { take(op); }
-  void run(const op::GroupNormForward& op) override { take(op); }
-  void run(const op::GroupNormBackward& op) override { take(op); }
+  void run(const op::HeadNormForward& op) override { take(op); }
+  void run(const op::HeadNormBackward& op) override { take(op); }
   void run(const op::Rotary& op) override { take(op); }
   void run(const op::ActivationForward& op) override { take(op); }
   void run(const op::ActivationBackward& op) override { take(op); }
@@ -109,4 +109,4 @@ class ShapeBackend final : public Backend {
 // False for the planner, which then spares itself long host work whose results nothing could use.
 inline bool has_values(const Backend& backend) { return dynamic_cast<const ShapeBackend*>(&backend) == nullptr; }
 
-}  // namespace preftune
+}  // namespace preftune::inline backend

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-namespace preftune {
+namespace preftune::inline base {
 
 inline constexpr std::string_view kBlanks = " \t\r\n";
 inline constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
@@ -45,4 +45,4 @@ inline std::vector<std::string> split_words(std::string_view text) {
   return words;
 }
 
-}  // namespace preftune
+}  // namespace preftune::inline base

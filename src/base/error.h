@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <utility>
 
-namespace preftune {
+namespace preftune::inline base {
 
 // The run failed: exit status 1.
 class Error : public std::runtime_error {
@@ -32,4 +32,4 @@ inline void require(bool holds, const char* invariant, std::source_location at =
   if (!holds) throw Error("internal error at {}:{}: expected that {}", at.file_name(), at.line(), invariant);
 }
 
-}  // namespace preftune
+}  // namespace preftune::inline base

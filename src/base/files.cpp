@@ -10,7 +10,7 @@
 
 #include "base/error.h"
 
-namespace preftune {
+namespace preftune::inline base {
 namespace fs = std::filesystem;
 
 std::string last_system_error() { return std::generic_category().message(errno); }
@@ -55,4 +55,4 @@ void publish(const fs::path& finished, const fs::path& name) {
   sync_to_disk(fs::absolute(name).parent_path());
 }
 
-}  // namespace preftune
+}  // namespace preftune::inline base

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-namespace preftune {
+namespace preftune::inline base {
 
 // Throws InputError, with the path and the system's reason.
 std::string read_file(const std::filesystem::path& path);
@@ -22,4 +22,4 @@ void publish(const std::filesystem::path& finished, const std::filesystem::path&
 // The system's words for the current `errno`.
 std::string last_system_error();
 
-}  // namespace preftune
+}  // namespace preftune::inline base

@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 
-namespace preftune {
+namespace preftune::inline base {
 
 std::string expand_home(std::string_view path) {
   if (!path.starts_with('~')) return std::string(path);
@@ -21,4 +21,4 @@ std::string expand_home(std::string_view path) {
   return std::string(path);
 }
 
-}  // namespace preftune
+}  // namespace preftune::inline base

@@ -11,7 +11,7 @@
 #include "base/printable.h"
 #include "base/timer.h"
 
-namespace preftune {
+namespace preftune::inline base {
 namespace {
 
 constexpr double kSecondsBetweenLogLines = 30;
@@ -91,4 +91,4 @@ std::string format_duration(double seconds) {
   return fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
 }
 
-}  // namespace preftune
+}  // namespace preftune::inline base

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <utility>
 
-namespace preftune {
+namespace preftune::inline base {
 
 // All ranks but the first are muted, so a message that every rank reaches is printed once.
 void mute_log(bool muted);
@@ -50,4 +50,4 @@ std::string format_bytes(int64_t bytes);      // "1.5 GiB"
 std::string format_count(int64_t count);      // "12,345"
 std::string format_duration(double seconds);  // "1:02:03"
 
-}  // namespace preftune
+}  // namespace preftune::inline base

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string_view>
 
-namespace preftune {
+namespace preftune::inline base {
 
 // Nothing if it is out of range, or anything stands around it. `format` is that of std::from_chars.
 template <class Number, class... Format>
@@ -15,4 +15,4 @@ std::optional<Number> exact_number(std::string_view text, Format... format) {
   return failure == std::errc() && end == text.data() + text.size() ? std::optional(number) : std::nullopt;
 }
 
-}  // namespace preftune
+}  // namespace preftune::inline base

@@ -8,7 +8,7 @@
 #include "base/files.h"
 #include "base/printable.h"
 
-namespace preftune {
+namespace preftune::inline base {
 
 // Flushes, so that a program at the other end of a pipe sees each result at once.
 inline void print_verbatim(std::string_view text, std::string_view end = "\n") {
@@ -23,4 +23,4 @@ inline void print_verbatim(std::string_view text, std::string_view end = "\n") {
 // With control characters escaped, since even a pipe may end at a terminal, as under mpirun.
 inline void print_result(std::string_view text, std::string_view end = "\n") { print_verbatim(printable(text), end); }
 
-}  // namespace preftune
+}  // namespace preftune::inline base

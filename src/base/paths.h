@@ -3,7 +3,7 @@
 
 #include <filesystem>
 
-namespace preftune {
+namespace preftune::inline base {
 
 inline bool is_here(const std::filesystem::path& path) {
   std::error_code unknown;
@@ -32,4 +32,4 @@ inline bool is_missing(const std::filesystem::path& path) {
   return std::filesystem::status(path, unknown).type() == std::filesystem::file_type::not_found;
 }
 
-}  // namespace preftune
+}  // namespace preftune::inline base

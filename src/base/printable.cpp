@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-namespace preftune {
+namespace preftune::inline base {
 namespace {
 
 // The bytes of the UTF-8 character with which `text` begins, or 0 if it begins with none.
@@ -38,4 +38,4 @@ std::string printable(std::string_view text) {
   return shown;
 }
 
-}  // namespace preftune
+}  // namespace preftune::inline base

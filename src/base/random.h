@@ -7,7 +7,7 @@
 #include <numbers>
 #include <string_view>
 
-namespace preftune {
+namespace preftune::inline base {
 
 class RandomStream {
  public:
@@ -46,4 +46,4 @@ class RandomStream {
   uint64_t key_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::inline base

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
-namespace preftune {
+namespace preftune::inline base {
 
 constexpr int64_t ceil_div(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
 constexpr int64_t round_up(int64_t count, int64_t unit) { return ceil_div(count, unit) * unit; }
@@ -36,4 +36,4 @@ constexpr Range split(int64_t count, int64_t parts, int64_t part, int64_t unit =
   return {edge(part), edge(part + 1)};
 }
 
-}  // namespace preftune
+}  // namespace preftune::inline base

@@ -7,7 +7,7 @@
 
 #include "base/ascii.h"
 
-namespace preftune {
+namespace preftune::inline base {
 namespace {
 
 // With the dash, so that a flag such as --api-key counts as a name.
@@ -109,4 +109,4 @@ std::vector<std::string> secrets_in(std::string_view command) {
   return values;
 }
 
-}  // namespace preftune
+}  // namespace preftune::inline base

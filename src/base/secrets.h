@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-namespace preftune {
+namespace preftune::inline base {
 
 inline constexpr std::string_view kRedacted = "<redacted>";
 
@@ -17,4 +17,4 @@ std::string without_secrets(std::string_view command);
 // longest comes first.
 std::vector<std::string> secrets_in(std::string_view command);
 
-}  // namespace preftune
+}  // namespace preftune::inline base

@@ -2,10 +2,10 @@
 
 #include <chrono>
 
-namespace preftune {
+namespace preftune::inline base {
 
 double now_seconds() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-}  // namespace preftune
+}  // namespace preftune::inline base

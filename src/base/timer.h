@@ -1,7 +1,7 @@
 // Wall-clock time that never runs backwards.
 #pragma once
 
-namespace preftune {
+namespace preftune::inline base {
 
 double now_seconds();
 
@@ -13,4 +13,4 @@ class Stopwatch {
   double started_ = now_seconds();
 };
 
-}  // namespace preftune
+}  // namespace preftune::inline base

@@ -5,7 +5,7 @@
 
 #include "base/timer.h"
 
-namespace preftune {
+namespace preftune::inline base {
 
 Timers::Timers() {
   Timer& outermost = find(Timer::Kind::kPhase, false, "", "other");
@@ -130,4 +130,4 @@ Timers::Wait::~Wait() {
   timers_->add_time(call_, {start_, now_seconds() - start_});
 }
 
-}  // namespace preftune
+}  // namespace preftune::inline base

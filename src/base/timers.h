@@ -11,7 +11,7 @@
 #include <tuple>
 #include <vector>
 
-namespace preftune {
+namespace preftune::inline base {
 
 struct Timer {
   enum class Kind : uint8_t { kPhase, kOperation, kCollective };
@@ -142,4 +142,4 @@ class Timers {
 // What each member of a ring sends to gather or to scatter `whole` bytes: all parts but its own. A sum does both.
 constexpr double ring_bytes(int64_t whole, int members) { return static_cast<double>(whole) * (members - 1) / members; }
 
-}  // namespace preftune
+}  // namespace preftune::inline base

@@ -6,7 +6,7 @@
 
 #include "base/log.h"
 
-namespace preftune {
+namespace preftune::inline base {
 
 // "1 row", "1,024 rows"
 template <class Integer>
@@ -15,4 +15,4 @@ std::string counted(Integer count, std::string_view noun) {
   return fmt::format("{} {}{}", format_count(static_cast<int64_t>(count)), noun, ending);
 }
 
-}  // namespace preftune
+}  // namespace preftune::inline base

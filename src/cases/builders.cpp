@@ -54,7 +54,7 @@ Tensor destination(Operands& operands, Shape shape, bool accumulate) {
 
 op::NormForward make_norm(Operands& operands, Shape shape, bool with_branch, bool in_place, NormVariant variant) {
   op::NormForward op{.out = operands.output("out", shape),
-                     .inverse_scale = operands.output("inverse_scale", {kFp32, 1, shape.rows}),
+                     .rstd = operands.output("inverse_scale", {kFp32, 1, shape.rows}),
                      .residual = source(operands, "residual", as_fp32(shape), in_place, normal(variant.mean, 1)),
                      .weight = norm_weight(operands, shape.cols),
                      .epsilon = kNormEpsilon,
@@ -280,7 +280,7 @@ Prepare norm_backward(Shape shape, bool with_branch, bool in_place, NormVariant 
                         .weight_gradient = norm_weight_gradient(operands, shape.cols, variant),
                         .out_gradient = source(operands, "out_gradient", shape, in_place),
                         .sum = forward.sum,
-                        .inverse_scale = forward.inverse_scale,
+                        .rstd = forward.rstd,
                         .weight = forward.weight,
                         .kind = variant.kind};
     if (with_branch) op.branch_gradient = in_place ? op.out_gradient : operands.output("branch_gradient", shape);
@@ -288,27 +288,27 @@ Prepare norm_backward(Shape shape, bool with_branch, bool in_place, NormVariant 
   };
 }
 
-Prepare group_norm_forward(Shape shape, int64_t n, NormVariant variant) {
+Prepare head_norm_forward(Shape shape, int64_t n, NormVariant variant) {
   return [=](Operands& operands) {
-    return op::GroupNormForward{operands.output("out", shape),
-                                operands.input("in", shape, normal(variant.mean, 1)),
-                                norm_weight(operands, n),
-                                norm_bias(operands, n, variant),
-                                kNormEpsilon,
-                                variant.kind};
+    return op::HeadNormForward{operands.output("out", shape),
+                               operands.input("in", shape, normal(variant.mean, 1)),
+                               norm_weight(operands, n),
+                               norm_bias(operands, n, variant),
+                               kNormEpsilon,
+                               variant.kind};
   };
 }
 
-Prepare group_norm_backward(Shape shape, int64_t n, bool in_place, NormVariant variant) {
+Prepare head_norm_backward(Shape shape, int64_t n, bool in_place, NormVariant variant) {
   return [=](Operands& operands) {
     const Tensor out_gradient = source(operands, "out_gradient", shape, in_place);
-    return op::GroupNormBackward{in_place ? out_gradient : operands.output("in_gradient", shape),
-                                 norm_weight_gradient(operands, n, variant),
-                                 out_gradient,
-                                 operands.input("in", shape, normal(variant.mean, 1)),
-                                 norm_weight(operands, n),
-                                 kNormEpsilon,
-                                 variant.kind};
+    return op::HeadNormBackward{in_place ? out_gradient : operands.output("in_gradient", shape),
+                                norm_weight_gradient(operands, n, variant),
+                                out_gradient,
+                                operands.input("in", shape, normal(variant.mean, 1)),
+                                norm_weight(operands, n),
+                                kNormEpsilon,
+                                variant.kind};
   };
 }
 

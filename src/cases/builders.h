@@ -64,8 +64,8 @@ Prepare gather_rows(Shape out, DType in, int64_t in_rows, float scale);
 Prepare scatter_add_rows(Shape in, DType out, int64_t out_rows, float scale);
 Prepare norm_forward(Shape shape, bool with_branch, bool in_place, NormVariant variant = {});
 Prepare norm_backward(Shape shape, bool with_branch, bool in_place, NormVariant variant = {});
-Prepare group_norm_forward(Shape shape, int64_t n, NormVariant variant);
-Prepare group_norm_backward(Shape shape, int64_t n, bool in_place, NormVariant variant);
+Prepare head_norm_forward(Shape shape, int64_t n, NormVariant variant);
+Prepare head_norm_backward(Shape shape, int64_t n, bool in_place, NormVariant variant);
 Prepare rotary(Shape heads, int head_size, int rotated, bool inverse);
 // When fused, gate and up are the halves of one tensor, which the backward pass overwrites.
 Prepare activation_forward(Shape shape, op::Activation activation, float deviation, bool fused);

@@ -32,7 +32,7 @@ constexpr std::array<Size, 11> kSizes{{{0, 8, kDense},
                                        {70, 576, kDense},
                                        {3, 8209, kPadded}}};
 
-constexpr NormVariant kLayerNorm{.kind = {.centred = true}, .bias = true, .mean = 2};
+constexpr NormVariant kLayerNorm{.kind = {.layer_norm = true}, .bias = true, .mean = 2};
 constexpr NormVariant kFrozenLayerNorm{.kind = {true, 0.5F}, .frozen = true, .mean = -1};
 constexpr NormVariant kOffsetNorm{.kind = {.weight_offset = 1}, .bias = true};
 
@@ -176,7 +176,7 @@ void add_dequantize_cases(const Table& table) {
   add("beyond_32_bits", {3, 131, kPadded}, {(int64_t{1} << 32) - 200, 150});
 }
 
-void add_group_norm_cases(const Table& table) {
+void add_head_norm_cases(const Table& table) {
   for (const auto& [size, n] : {std::pair<Size, int64_t>{{0, 128, kDense}, 64},
                                 {{3, 0, kPadded}, 64},
                                 {{1, 7, kDense}, 7},
@@ -195,9 +195,9 @@ void add_group_norm_cases(const Table& table) {
                                         {"_centred_frozen", kFrozenLayerNorm}}) {
       const std::string label = fmt::format("{}_by{}{}", label_of(size), n, name);
       const bool in_place = variant.bias;
-      table.add("group_norm_forward", label, size.layout, group_norm_forward(shape, n, variant));
-      table.add("group_norm_backward", label + (in_place ? "_in_place" : ""), size.layout,
-                group_norm_backward(shape, n, in_place, variant));
+      table.add("head_norm_forward", label, size.layout, head_norm_forward(shape, n, variant));
+      table.add("head_norm_backward", label + (in_place ? "_in_place" : ""), size.layout,
+                head_norm_backward(shape, n, in_place, variant));
     }
   }
 }
@@ -283,7 +283,7 @@ std::vector<Case> make_cases() {
     for (const Size size : kSizes) add_row_cases(table, size);
     add_special_cases(table);
     add_dequantize_cases(table);
-    add_group_norm_cases(table);
+    add_head_norm_cases(table);
     add_matmul_cases(table);
     add_attention_cases(table);
     add_decode_cases(table);

@@ -42,7 +42,7 @@ std::string type_label(const char* word, const Tensor& tensor, const Tensor& usu
 }
 
 std::string norm_label(const NormVariant& variant) {
-  return fmt::format("{}{}{}{}", when(variant.kind.centred, "_centred"),
+  return fmt::format("{}{}{}{}", when(variant.kind.layer_norm, "_centred"),
                      when(variant.kind.weight_offset != 0, "_offset"), when(variant.bias, "_bias"),
                      when(variant.frozen, "_frozen"));
 }
@@ -140,17 +140,17 @@ class JobChecks::Collector {
             op.out_gradient, layout_like({op.out_gradient, op.sum, op.residual_gradient}),
             [&](Shape shape) { return norm_backward(shape, branch, in_place, variant); });
   }
-  void operator()(const op::GroupNormForward& op) const {
+  void operator()(const op::HeadNormForward& op) const {
     const NormVariant variant{op.kind, !op.bias.empty()};
-    by_rows("group_norm_forward", fmt::format("_by{}{}", op.weight.cols, norm_label(variant)), op.out,
+    by_rows("head_norm_forward", fmt::format("_by{}{}", op.weight.cols, norm_label(variant)), op.out,
             layout_like({op.out, op.in}),
-            [&](Shape shape) { return group_norm_forward(shape, op.weight.cols, variant); });
+            [&](Shape shape) { return head_norm_forward(shape, op.weight.cols, variant); });
   }
-  void operator()(const op::GroupNormBackward& op) const {
+  void operator()(const op::HeadNormBackward& op) const {
     const NormVariant variant{.kind = op.kind, .frozen = op.weight_gradient.empty()};
-    by_rows("group_norm_backward", fmt::format("_by{}{}", op.weight.cols, norm_label(variant)), op.in,
+    by_rows("head_norm_backward", fmt::format("_by{}{}", op.weight.cols, norm_label(variant)), op.in,
             layout_like({op.in_gradient, op.out_gradient, op.in}), [&](Shape shape) {
-              return group_norm_backward(shape, op.weight.cols, op.in_gradient.data == op.out_gradient.data, variant);
+              return head_norm_backward(shape, op.weight.cols, op.in_gradient.data == op.out_gradient.data, variant);
             });
   }
   void operator()(const op::Rotary& op) const {

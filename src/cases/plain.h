@@ -31,8 +31,8 @@ class PlainBackend : public Backend {
   void run(const op::ScatterAddRows& op) override;
   void run(const op::NormForward& op) override;
   void run(const op::NormBackward& op) override;
-  void run(const op::GroupNormForward& op) override;
-  void run(const op::GroupNormBackward& op) override;
+  void run(const op::HeadNormForward& op) override;
+  void run(const op::HeadNormBackward& op) override;
   void run(const op::Rotary& op) override;
   void run(const op::ActivationForward& op) override;
   void run(const op::ActivationBackward& op) override;

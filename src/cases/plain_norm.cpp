@@ -22,18 +22,18 @@ double mean_product(const Values& a, const Values& b) {
 }
 
 Values centre(Values values, op::NormKind kind) {
-  const double mean = kind.centred ? std::accumulate(values.begin(), values.end(), 0.0) / values.size() : 0;
+  const double mean = kind.layer_norm ? std::accumulate(values.begin(), values.end(), 0.0) / values.size() : 0;
   for (double& value : values) value -= mean;
   return values;
 }
 
-double inverse_scale(const Values& y, double epsilon) { return 1 / std::sqrt(mean_product(y, y) + epsilon); }
+double rstd(const Values& y, double epsilon) { return 1 / std::sqrt(mean_product(y, y) + epsilon); }
 
 // Writes the norm of one run of `in`, and returns its inverse scale.
 template <class Op>
 double normalise(const Op& op, const Tensor& in, int64_t row, int64_t first) {
   const Values y = centre(read(in, row, first, op.weight.cols), op.kind);
-  const double inverse = inverse_scale(y, op.epsilon);
+  const double inverse = rstd(y, op.epsilon);
   for (int64_t j = 0; j < op.weight.cols; ++j) {
     const double bias = op.bias.empty() ? 0 : get(op.bias, 0, j);
     set(op.out, row, first + j, y[j] * inverse * (op.kind.weight_offset + get(op.weight, 0, j)) + bias);
@@ -61,7 +61,7 @@ void PlainBackend::run(const op::NormForward& op) {
     for (int64_t j = 0; j < op.out.cols; ++j) {
       set(op.sum, i, j, get(op.residual, i, j) + (op.branch.empty() ? 0 : get(op.branch, i, j)));
     }
-    set(op.inverse_scale, 0, i, normalise(op, op.sum, i, 0));
+    set(op.rstd, 0, i, normalise(op, op.sum, i, 0));
   }
 }
 
@@ -70,7 +70,7 @@ void PlainBackend::run(const op::NormBackward& op) {
   Values weight_sums(n);
   for (int64_t i = 0; i < op.sum.rows; ++i) {
     const Values y = centre(read(op.sum, i, 0, n), op.kind);
-    const Values gradient = differentiate(op, y, get(op.inverse_scale, 0, i), i, 0, weight_sums);
+    const Values gradient = differentiate(op, y, get(op.rstd, 0, i), i, 0, weight_sums);
     for (int64_t j = 0; j < n; ++j) {
       add(op.residual_gradient, i, j, gradient[j]);
       if (!op.branch_gradient.empty()) set(op.branch_gradient, i, j, get(op.residual_gradient, i, j));
@@ -79,19 +79,19 @@ void PlainBackend::run(const op::NormBackward& op) {
   for (int64_t j = 0; j < op.weight_gradient.size(); ++j) add(op.weight_gradient, 0, j, weight_sums[j]);
 }
 
-void PlainBackend::run(const op::GroupNormForward& op) {
+void PlainBackend::run(const op::HeadNormForward& op) {
   for (int64_t i = 0; i < op.in.rows; ++i) {
     for (int64_t first = 0; first < op.in.cols; first += op.weight.cols) normalise(op, op.in, i, first);
   }
 }
 
-void PlainBackend::run(const op::GroupNormBackward& op) {
+void PlainBackend::run(const op::HeadNormBackward& op) {
   const int64_t n = op.weight.cols;
   Values weight_sums(n);
   for (int64_t i = 0; i < op.in.rows; ++i) {
     for (int64_t first = 0; first < op.in.cols; first += n) {
       const Values y = centre(read(op.in, i, first, n), op.kind);
-      const Values gradient = differentiate(op, y, inverse_scale(y, op.epsilon), i, first, weight_sums);
+      const Values gradient = differentiate(op, y, rstd(y, op.epsilon), i, first, weight_sums);
       for (int64_t j = 0; j < n; ++j) set(op.in_gradient, i, first + j, gradient[j]);
     }
   }

@@ -65,8 +65,8 @@ class CpuBackend final : public Backend {
   void run(const op::ScatterAddRows& op) override { cpu::run(workers_, op); }
   void run(const op::NormForward& op) override { cpu::run(workers_, op); }
   void run(const op::NormBackward& op) override { cpu::run(workers_, op); }
-  void run(const op::GroupNormForward& op) override { cpu::run(workers_, op); }
-  void run(const op::GroupNormBackward& op) override { cpu::run(workers_, op); }
+  void run(const op::HeadNormForward& op) override { cpu::run(workers_, op); }
+  void run(const op::HeadNormBackward& op) override { cpu::run(workers_, op); }
   void run(const op::Rotary& op) override { cpu::run(workers_, op); }
   void run(const op::ActivationForward& op) override { cpu::run(workers_, op); }
   void run(const op::ActivationBackward& op) override { cpu::run(workers_, op); }

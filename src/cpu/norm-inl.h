@@ -23,7 +23,7 @@ HWY_INLINE Row parameter_row(const Tensor& vector) { return row_of(vector.row<fl
 class Centred {
  public:
   HWY_INLINE Centred(Row x, op::NormKind kind) : x_(x) {
-    if (!kind.centred) return;
+    if (!kind.layer_norm) return;
     RowSum sums;
     for (int64_t i = 0; i < x.size; i += kLanes) sums.add(load(x, i));
     mean_ = sums.total() / x.size;
@@ -35,7 +35,7 @@ class Centred {
     return hn::IfThenElseZero(hn::FirstN(kFloats, x_.size - i), load(x_, i) - splat(mean_));
   }
 
-  HWY_INLINE float inverse_scale(float epsilon) const {
+  HWY_INLINE float rstd(float epsilon) const {
     RowSum squares;
     for (int64_t i = 0; i < x_.size; i += kLanes) {
       const Vector y = at(i);
@@ -56,7 +56,7 @@ HWY_INLINE float normalise(const Op& op, Row out, Row in) {
   const Row bias = parameter_row(op.bias);
   const Vector offset = splat(op.kind.weight_offset);
   const Centred y(in, op.kind);
-  const float inverse = y.inverse_scale(op.epsilon);
+  const float inverse = y.rstd(op.epsilon);
   for (int64_t i = 0; i < out.size; i += kLanes) {
     const Vector scaled = y.at(i) * splat(inverse) * (offset + load(weight, i));
     store(out, i, bias.size > 0 ? scaled + load(bias, i) : scaled);
@@ -65,7 +65,7 @@ HWY_INLINE float normalise(const Op& op, Row out, Row in) {
 }
 
 // With x the normed run and g = out_gradient * (offset + weight), the input's gradient is
-// inverse_scale (g - x mean(g x)), and less inverse_scale mean(g) in a centred norm.
+// rstd (g - x mean(g x)), and less rstd mean(g) in a centred norm.
 class NormGradient {
  public:
   // Also adds out_gradient * x to `weight_sums`, unless that is empty.
@@ -87,7 +87,7 @@ class NormGradient {
       if (weight_sums.size > 0) store(weight_sums, i, hn::MulAdd(incoming, x, load(weight_sums, i)));
     }
     along_ = products.total() / weight_.size * inverse;
-    if (op.kind.centred) mean_ = sums.total() / weight_.size;
+    if (op.kind.layer_norm) mean_ = sums.total() / weight_.size;
   }
 
   HWY_INLINE Vector at(int64_t i) const {

@@ -20,7 +20,7 @@ void norm_forward(const op::NormForward& op, Range rows) {
     const Row sum = row_of(op.sum.row<float>(row), n);
     for (int64_t i = 0; i < n; i += kLanes)
       store(sum, i, has_branch ? load(residual, i) + load(branch, i) : load(residual, i));
-    op.inverse_scale.row<float>()[row] = normalise(op, row_of(op.out, row), sum);
+    op.rstd.row<float>()[row] = normalise(op, row_of(op.out, row), sum);
   }
 }
 
@@ -31,7 +31,7 @@ void norm_backward(const op::NormBackward& op, Range rows, Row weight_sums) {
     const Row residual_gradient = row_of(op.residual_gradient.row<float>(row), n);
     const Row branch_gradient = has_branch ? row_of(op.branch_gradient, row) : Row{};
     const Centred y(row_of(op.sum.row<float>(row), n), op.kind);
-    const NormGradient gradient(op, y, op.inverse_scale.row<float>()[row], row_of(op.out_gradient, row), weight_sums);
+    const NormGradient gradient(op, y, op.rstd.row<float>()[row], row_of(op.out_gradient, row), weight_sums);
     for (int64_t i = 0; i < n; i += kLanes) {
       const Vector total = gradient.at(i) + load(residual_gradient, i);
       store(residual_gradient, i, total);

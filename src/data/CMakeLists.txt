@@ -10,7 +10,7 @@ find_library(ZSTD_LIBRARY zstd REQUIRED)
 # The C library has iconv, but where GNU libiconv is installed, its header comes first.
 find_library(ICONV_LIBRARY iconv)
 preftune_library(data
-  PUBLIC preftune::backend preftune::text preftune::io nlohmann_json::nlohmann_json
+  PUBLIC preftune::backend preftune::text preftune::checkpoint nlohmann_json::nlohmann_json
   PRIVATE ZLIB::ZLIB ${ZSTD_LIBRARY} yaml-cpp::yaml-cpp ${CMAKE_DL_LIBS})
 if(ICONV_LIBRARY)
   target_link_libraries(preftune_data PRIVATE ${ICONV_LIBRARY})

@@ -10,7 +10,7 @@
 #include "base/number_text.h"
 #include "data/python_literal.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -76,4 +76,4 @@ Json structure_in(const Json& value) {
   return parsed;
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

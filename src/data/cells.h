@@ -5,7 +5,7 @@
 #include <optional>
 #include <string_view>
 
-namespace preftune {
+namespace preftune::data {
 
 // Equal but for the case of ASCII letters, and spaces at either end.
 bool same_word(std::string_view a, std::string_view b);
@@ -25,4 +25,4 @@ std::optional<bool> label_in(const nlohmann::ordered_json& value);
 // The list or object that a string spells, as JSON or as Python and NumPy print it. Null if it spells none.
 nlohmann::ordered_json structure_in(const nlohmann::ordered_json& value);
 
-}  // namespace preftune
+}  // namespace preftune::data

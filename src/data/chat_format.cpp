@@ -5,7 +5,7 @@
 #include "base/ascii.h"
 #include "base/error.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -30,7 +30,7 @@ Json probe_tools() {
 }
 
 // The special tokens from kProbe to the next question, or else to the end.
-std::vector<std::string> specials_after_probe(std::string_view text, const Tokenizer& tokenizer) {
+std::vector<std::string> specials_after_probe(std::string_view text, const text::Tokenizer& tokenizer) {
   std::vector<std::string> found;
   const size_t at = text.rfind(kProbe);
   if (at == std::string_view::npos) return found;
@@ -41,7 +41,7 @@ std::vector<std::string> specials_after_probe(std::string_view text, const Token
 }
 
 // The last before it. Empty if there is none.
-std::string special_before_probe(std::string_view text, const Tokenizer& tokenizer) {
+std::string special_before_probe(std::string_view text, const text::Tokenizer& tokenizer) {
   std::string found;
   for (const int32_t& token : tokenizer.encode(text.substr(0, text.rfind(kProbe)), false)) {
     if (tokenizer.is_special(token)) found = trimmed(tokenizer.decode({&token, 1}, false));
@@ -51,7 +51,7 @@ std::string special_before_probe(std::string_view text, const Tokenizer& tokeniz
 
 }  // namespace
 
-ChatFormat::ChatFormat(ChatTemplate chat_template, const Tokenizer& tokenizer, const std::string& end_token)
+ChatFormat::ChatFormat(text::ChatTemplate chat_template, const text::Tokenizer& tokenizer, const std::string& end_token)
     : template_(std::move(chat_template)) {
   const std::string sources = template_.all_sources();
   for (const char* field : {"reasoning_content", "thinking", "reasoning"}) {
@@ -92,7 +92,7 @@ void ChatFormat::probe_calls() {
 }
 
 // A template may close the last turn otherwise than earlier ones, or only by opening the next.
-void ChatFormat::probe_closings(const Tokenizer& tokenizer, const std::string& end_token) {
+void ChatFormat::probe_closings(const text::Tokenizer& tokenizer, const std::string& end_token) {
   const Json tools = probe_tools();
   const auto after = [&](const Conversation& turns, const Json& variables) {
     return specials_after_probe(try_render(turns, variables), tokenizer);
@@ -169,4 +169,4 @@ std::optional<Range> ChatFormat::closing_in(std::string_view text) const {
   return found;
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

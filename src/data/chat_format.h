@@ -10,15 +10,15 @@
 #include "data/conversation.h"
 #include "text/chat_template.h"
 
-namespace preftune {
+namespace preftune::data {
 
 // The const methods may be called from several threads at once.
 class ChatFormat {
  public:
   // `end_token` is the text of the model's own, or empty.
-  ChatFormat(ChatTemplate chat_template, const Tokenizer& tokenizer, const std::string& end_token);
+  ChatFormat(text::ChatTemplate chat_template, const text::Tokenizer& tokenizer, const std::string& end_token);
 
-  const ChatTemplate& chat_template() const { return template_; }
+  const text::ChatTemplate& chat_template() const { return template_; }
   // False if the template refuses a system message, or leaves it out.
   bool takes_system() const { return takes_system_; }
   // Whether its model writes reasoning between kThinkBegin and kThinkEnd.
@@ -48,9 +48,9 @@ class ChatFormat {
   nlohmann::ordered_json spell(const Turn& turn) const;
   std::string try_render(const Conversation& turns, const nlohmann::ordered_json& variables) const;
   void probe_calls();
-  void probe_closings(const Tokenizer& tokenizer, const std::string& end_token);
+  void probe_closings(const text::Tokenizer& tokenizer, const std::string& end_token);
 
-  ChatTemplate template_;
+  text::ChatTemplate template_;
   Spelling spelling_;
   std::vector<std::string> reasoning_fields_;
   bool takes_system_ = true;
@@ -62,4 +62,4 @@ class ChatFormat {
   std::string after_call_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -7,7 +7,7 @@
 #include "data/cells.h"
 #include "data/columns.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -124,4 +124,4 @@ void map_columns(Json& record, const ColumnMapping& mapping) {
   write();
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

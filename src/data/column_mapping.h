@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-namespace preftune {
+namespace preftune::data {
 
 struct ColumnMapping {
   // By our name, the data set's column. "question.full_text" and "chosen.-1.content" reach inside one.
@@ -31,4 +31,4 @@ std::string describe(const ColumnMapping& mapping);
 // Selects the record's columns, and adds those of the mapping. Throws InputError, which does not name the place.
 void map_columns(nlohmann::ordered_json& record, const ColumnMapping& mapping);
 
-}  // namespace preftune
+}  // namespace preftune::data

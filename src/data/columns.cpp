@@ -6,7 +6,7 @@
 #include "base/error.h"
 #include "data/cells.h"
 
-namespace preftune {
+namespace preftune::data {
 
 using Json = nlohmann::ordered_json;
 
@@ -128,4 +128,4 @@ std::optional<RowShape> shape_of(const Json& row, std::string_view text_field) {
   return std::nullopt;
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -8,7 +8,7 @@
 
 #include "data/row.h"
 
-namespace preftune {
+namespace preftune::data {
 
 // A name matches as it is spelt, or else whatever its letter case and the spaces around it. Throws InputError if
 // several columns then match.
@@ -46,4 +46,4 @@ bool suits(const nlohmann::ordered_json& row, RowShape shape, std::string_view t
 // The shape that makes most use of the row's columns.
 std::optional<RowShape> shape_of(const nlohmann::ordered_json& row, std::string_view text_field);
 
-}  // namespace preftune
+}  // namespace preftune::data

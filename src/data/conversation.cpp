@@ -6,7 +6,7 @@
 #include "data/cells.h"
 #include "data/columns.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -153,4 +153,4 @@ size_t leading_instructions(const Conversation& turns) {
   return std::ranges::find_if_not(turns, instructs) - turns.begin();
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

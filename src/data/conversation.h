@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-namespace preftune {
+namespace preftune::data {
 
 inline constexpr std::string_view kThinkBegin = "<think>";
 inline constexpr std::string_view kThinkEnd = "</think>";
@@ -44,4 +44,4 @@ std::string json_text(const nlohmann::ordered_json& value);
 // How many turns at the start instruct the model: the system's and the developer's.
 size_t leading_instructions(const Conversation& turns);
 
-}  // namespace preftune
+}  // namespace preftune::data

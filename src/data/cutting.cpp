@@ -7,7 +7,7 @@
 #include "data/token_places.h"
 #include "data/turn_places.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 int64_t longest_answer(const Row& row) {
@@ -131,4 +131,4 @@ Cuts cut_to_fit(Row& row, const RowText& text, const RowEncoder& encoder, const 
   return cuts;
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -5,7 +5,7 @@
 #include "data/row_encoder.h"
 #include "data/settings.h"
 
-namespace preftune {
+namespace preftune::data {
 
 struct Cuts {
   bool prompt = false;
@@ -22,4 +22,4 @@ Cuts cut_to_fit(Row& row, const LengthLimits& limits);
 // last token: that is where a reward is read, and it closes every other text too.
 Cuts cut_to_fit(Row& row, const RowText& text, const RowEncoder& encoder, const LengthLimits& limits, bool for_reward);
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -5,7 +5,7 @@
 
 #include "data/row_bytes.h"
 
-namespace preftune {
+namespace preftune::data {
 
 void Dataset::append(Dataset more) {
   std::ranges::move(more.rows, std::back_inserter(rows));
@@ -22,4 +22,4 @@ void Dataset::append_serialized(std::string_view bytes) {
   append(std::move(more));
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

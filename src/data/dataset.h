@@ -9,7 +9,7 @@
 #include "data/remark.h"
 #include "data/row.h"
 
-namespace preftune {
+namespace preftune::data {
 
 struct LineRemark {
   int64_t line = 0;
@@ -34,4 +34,4 @@ struct Dataset {
   void append_serialized(std::string_view bytes);
 };
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -6,7 +6,7 @@
 #include "base/error.h"
 #include "data/transcript.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 bool is_marked(const Turn& turn) { return turn.is_assistant() && turn.trained.has_value(); }
@@ -59,4 +59,4 @@ RowText render_dialogue(const ChatFormat& format, Dialogue dialogue) {
   return text;
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -6,7 +6,7 @@
 #include "data/chat_format.h"
 #include "data/row_text.h"
 
-namespace preftune {
+namespace preftune::data {
 
 struct Dialogue {
   Conversation prompt;                // Empty for one undivided conversation.
@@ -18,4 +18,4 @@ struct Dialogue {
 // Throws InputError, which does not name the place.
 RowText render_dialogue(const ChatFormat& format, Dialogue dialogue);
 
-}  // namespace preftune
+}  // namespace preftune::data

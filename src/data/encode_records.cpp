@@ -9,7 +9,7 @@
 #include "data/files/json_lines.h"
 #include "data/row_shapes.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 constexpr int64_t kRecordsInTask = 8;
@@ -51,4 +51,4 @@ Dataset encode_records(std::span<const Record> records, const RowEncoder& encode
   return all;
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

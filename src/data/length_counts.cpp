@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace preftune {
+namespace preftune::data {
 
 void LengthCounts::add(const Row& row) {
   ++rows;
@@ -18,4 +18,4 @@ void LengthCounts::add(const Row& row) {
   best_is_shorter += row.answers.front().size() < row.answers.back().size() ? 1 : 0;
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

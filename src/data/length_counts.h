@@ -5,7 +5,7 @@
 
 #include "data/row.h"
 
-namespace preftune {
+namespace preftune::data {
 
 struct LengthCounts {
   using Counts = std::map<int64_t, int64_t>;  // By length.
@@ -22,4 +22,4 @@ struct LengthCounts {
   int64_t best_is_shorter = 0;
 };
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -10,7 +10,7 @@
 #include "base/paths.h"
 #include "data/cells.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 // From `start` on, these are Jinja expressions of a message's `role` and `text`. A part that is left empty writes
@@ -172,4 +172,4 @@ TemplateChoice choose_template(const std::string& value) {
                    value, names);
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-namespace preftune {
+namespace preftune::data {
 
 struct TemplateChoice {
   std::string source;  // Jinja.
@@ -20,4 +20,4 @@ struct TemplateChoice {
 // `value` is a file, a name or a template's text, in that order. Throws InputError.
 TemplateChoice choose_template(const std::string& value);
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -10,7 +10,7 @@
 
 #include "base/random.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 // Each row, the longest first, goes to the lightest of `count` micro-batches, or to a further one if it does not fit.
@@ -114,4 +114,4 @@ std::vector<Batch> deal(const Batch& batch, int ranks, int rank, const MicroBatc
   return mine;
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

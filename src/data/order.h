@@ -8,7 +8,7 @@
 #include "base/range.h"
 #include "data/row.h"
 
-namespace preftune {
+namespace preftune::data {
 
 class RowOrder {
  public:
@@ -52,4 +52,4 @@ struct MicroBatchLimits {
 // number of micro-batches of nearly one size, so that they can also keep in step. Some of those may have no rows.
 std::vector<Batch> deal(const Batch& batch, int ranks, int rank, const MicroBatchLimits& limits);
 
-}  // namespace preftune
+}  // namespace preftune::data

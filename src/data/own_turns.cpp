@@ -7,7 +7,7 @@
 #include "data/turn_contents.h"
 #include "data/turn_places.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 constexpr std::string_view kMarker = "TheContentOfThisTurn";
@@ -118,4 +118,4 @@ std::string OwnTurns::produced(size_t count) const {
       lack, turns_[index].reasoning.empty() ? "" : ", or put the reasoning into \"content\"");
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -5,7 +5,7 @@
 
 #include "data/chat_format.h"
 
-namespace preftune {
+namespace preftune::data {
 
 // Of the turns from `first` on, which are all the assistant's. Each text begins where that of the turn before them
 // ends. Only a few earlier turns are rendered with them, so the cost does not grow with the conversation.
@@ -35,4 +35,4 @@ class OwnTurns {
   Conversation context_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -1,6 +1,6 @@
 #include "data/packing.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 // A sample's keys are its own, so a group of samples may be divided among rows in any way.
@@ -68,4 +68,4 @@ TokenValues PackedBatch::values_of(size_t index, std::span<float> values) const 
   return result;
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

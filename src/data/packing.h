@@ -9,7 +9,7 @@
 #include "base/random.h"
 #include "data/row.h"
 
-namespace preftune {
+namespace preftune::data {
 
 // What the decoder runs on.
 struct PackedTokens {
@@ -59,4 +59,4 @@ class PackedBatch {
   std::vector<std::vector<Range>> target_ranges_;  // For each row: its prompt's, then each answer's.
 };
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -8,7 +8,7 @@
 
 #include "base/ascii.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 // Appends, as JSON, the Python string at the start of `text`, and returns what follows it.
@@ -63,4 +63,4 @@ std::string python_as_json(std::string_view text) {
   return json;
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

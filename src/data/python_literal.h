@@ -4,9 +4,9 @@
 #include <string>
 #include <string_view>
 
-namespace preftune {
+namespace preftune::data {
 
 // The same value as JSON text. Any other text gives something that a JSON parser refuses.
 std::string python_as_json(std::string_view text);
 
-}  // namespace preftune
+}  // namespace preftune::data

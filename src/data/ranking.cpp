@@ -9,7 +9,7 @@
 #include "data/cells.h"
 #include "data/columns.h"
 
-namespace preftune {
+namespace preftune::data {
 
 using Json = nlohmann::ordered_json;
 
@@ -50,4 +50,4 @@ bool is_tied_pair(const Json& row) {
          });
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

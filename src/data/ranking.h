@@ -5,7 +5,7 @@
 
 #include "data/row_text.h"
 
-namespace preftune {
+namespace preftune::data {
 
 struct Ranking {
   Answers replies;    // Best first. They point into the row.
@@ -19,4 +19,4 @@ Ranking ranking_of(const nlohmann::ordered_json& row);
 // Whether a pair's own columns rate both answers the same.
 bool is_tied_pair(const nlohmann::ordered_json& row);
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -1,6 +1,6 @@
 #include "data/remark.h"
 
-namespace preftune {
+namespace preftune::data {
 
 Warning warning_for(Remark remark) {
   switch (remark) {
@@ -42,4 +42,4 @@ Warning warning_for(Remark remark) {
   return {};
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string_view>
 
-namespace preftune {
+namespace preftune::data {
 
 enum class Remark : uint8_t {
   kPromptCut,
@@ -33,4 +33,4 @@ struct Warning {
 
 Warning warning_for(Remark remark);
 
-}  // namespace preftune
+}  // namespace preftune::data

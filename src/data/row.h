@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-namespace preftune {
+namespace preftune::data {
 
 using Tokens = std::vector<int32_t>;
 
@@ -67,4 +67,4 @@ inline Batch batch_of(std::vector<Row>& rows) {
   return batch;
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

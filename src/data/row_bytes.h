@@ -8,8 +8,9 @@
 #include <vector>
 
 #include "data/dataset.h"
+#include "data/files/record_files.h"
 
-namespace preftune {
+namespace preftune::data {
 
 // One list of fields serves both directions: `archive(a, b)` writes them, or reads them. A type that is not plain
 // gives its list in an overload of transfer().
@@ -82,6 +83,8 @@ void transfer(auto& archive, Row& row) {
   archive(row.prompt, row.answers, row.line, row.margin, row.ranked, row.desirable, row.carries_loss, row.columns);
 }
 
+void transfer(auto& archive, Record& record) { archive(record.line, record.source, record.json, record.problem); }
+
 void transfer(auto& archive, BadRow& row) { archive(row.line, row.problem); }
 
-}  // namespace preftune
+}  // namespace preftune::data

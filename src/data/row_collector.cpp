@@ -6,7 +6,7 @@
 #include "data/cutting.h"
 #include "data/row_encoder.h"
 
-namespace preftune {
+namespace preftune::data {
 
 std::string describe(const BadRow& row, const RecordFiles& files, const std::vector<FileSpan>& spans) {
   return fmt::format("{}: {}{}", files.place(row.line, spans), row.problem, row.problem.ends_with('.') ? "" : ".");
@@ -76,4 +76,4 @@ void write_mismatched(const RowStore& rows, Mismatching how, const LengthLimits&
   writer.finish();
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

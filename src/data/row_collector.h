@@ -5,7 +5,7 @@
 
 #include "data/store/store_writer.h"
 
-namespace preftune {
+namespace preftune::data {
 
 // "train.jsonl, line 7: what is wrong."
 std::string describe(const BadRow& row, const RecordFiles& files, const std::vector<FileSpan>& spans);
@@ -43,4 +43,4 @@ struct Mismatching {
 };
 void write_mismatched(const RowStore& rows, Mismatching how, const LengthLimits& limits, StoreWriter& writer);
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -8,9 +8,9 @@
 #include "data/chat_format.h"
 #include "data/token_places.h"
 
-namespace preftune {
+namespace preftune::data {
 
-RowEncoder::RowEncoder(Tokenizer tokenizer, std::optional<ChatTemplate> chat_template, int64_t vocabulary,
+RowEncoder::RowEncoder(text::Tokenizer tokenizer, std::optional<text::ChatTemplate> chat_template, int64_t vocabulary,
                        std::optional<int32_t> end_token)
     : tokenizer_(std::move(tokenizer)), vocabulary_(vocabulary), end_token_(end_token) {
   if (!chat_template) return;
@@ -18,7 +18,7 @@ RowEncoder::RowEncoder(Tokenizer tokenizer, std::optional<ChatTemplate> chat_tem
   format_ = std::make_shared<const ChatFormat>(std::move(*chat_template), tokenizer_, std::string(trimmed(end)));
 }
 
-const ChatTemplate* RowEncoder::chat_template() const { return format_ ? &format_->chat_template() : nullptr; }
+const text::ChatTemplate* RowEncoder::chat_template() const { return format_ ? &format_->chat_template() : nullptr; }
 
 Tokens RowEncoder::checked(Tokens tokens) const {
   while (tokens.size() > 1 && tokens[0] == tokenizer_.bos_id() && tokens[1] == tokens[0]) tokens.erase(tokens.begin());
@@ -108,4 +108,4 @@ Tokens RowEncoder::encode_prompt(const nlohmann::ordered_json& prompt) const {
   return encode_row(RowRenderer(row, chat_format()).prompt()).prompt;
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

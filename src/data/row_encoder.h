@@ -12,19 +12,19 @@
 #include "text/chat_template.h"
 #include "text/tokenizer.h"
 
-namespace preftune {
+namespace preftune::data {
 
 // Its methods throw InputError, which does not name the place.
 class RowEncoder {
  public:
   // `vocabulary` is the number of rows in the model's embedding. `end_token` closes an answer that is a string.
-  RowEncoder(Tokenizer tokenizer, std::optional<ChatTemplate> chat_template, int64_t vocabulary,
+  RowEncoder(text::Tokenizer tokenizer, std::optional<text::ChatTemplate> chat_template, int64_t vocabulary,
              std::optional<int32_t> end_token);
 
-  const Tokenizer& tokenizer() const { return tokenizer_; }
+  const text::Tokenizer& tokenizer() const { return tokenizer_; }
   // Both are null if the model has no chat template.
   const ChatFormat* chat_format() const { return format_.get(); }
-  const ChatTemplate* chat_template() const;
+  const text::ChatTemplate* chat_template() const;
 
   // The shared prompt is the longest run of tokens that the prompt alone and all whole texts begin with, so no text
   // is lost where a token spans the seam. An undivided text's first token is its prompt. A token
@@ -48,10 +48,10 @@ class RowEncoder {
   int32_t start_token() const;
   int32_t end_token() const;
 
-  Tokenizer tokenizer_;
+  text::Tokenizer tokenizer_;
   std::shared_ptr<const ChatFormat> format_;
   int64_t vocabulary_;
   std::optional<int32_t> end_token_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -12,7 +12,7 @@
 #include "data/forms/adapt.h"
 #include "data/ranking.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -276,4 +276,4 @@ std::string_view columns_for(RowShape shape) {
   return R"("prompt")";
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

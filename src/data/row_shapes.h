@@ -10,7 +10,7 @@
 #include "data/remark.h"
 #include "data/row_encoder.h"
 
-namespace preftune {
+namespace preftune::data {
 
 struct ShapedRows {
   std::vector<Row> rows;  // Cut to fit. None if the record is dropped, and several for a tree or a parted pair.
@@ -29,4 +29,4 @@ std::optional<RowShape> shape_of_record(nlohmann::ordered_json record, const Col
 // The columns that a record needs, in words.
 std::string_view columns_for(RowShape shape);
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -10,7 +10,7 @@
 #include "data/columns.h"
 #include "data/dialogue.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -153,4 +153,4 @@ RowText RowRenderer::undivided(const Json& text) const {
   return render({.answers = {read_conversation(text)}});
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -10,7 +10,7 @@
 
 #include "base/range.h"
 
-namespace preftune {
+namespace preftune::data {
 
 class ChatFormat;
 struct Dialogue;
@@ -64,4 +64,4 @@ class RowRenderer {
   TextUse use_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -9,7 +9,7 @@
 #include "data/column_mapping.h"
 #include "data/row.h"
 
-namespace preftune {
+namespace preftune::data {
 
 struct DataSource {
   std::string name;                               // A file, a glob, a folder, or a name on the hub.
@@ -66,4 +66,4 @@ struct DatasetSettings {
   }
 };
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -5,7 +5,7 @@
 #include <limits>
 #include <numeric>
 
-namespace preftune {
+namespace preftune::data {
 
 Dataset StoredRows::take(std::span<const int64_t> indices) const {
   Dataset dataset;
@@ -35,4 +35,4 @@ void StoredRows::keep_scores(int64_t index, const Row& row) {
   std::ranges::copy(row.reference, reference.begin() + index * summary().most_answers);
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -9,7 +9,7 @@
 
 #include "data/store/row_store.h"
 
-namespace preftune {
+namespace preftune::data {
 
 struct StoredRows {
   std::string origin;  // What the rows' lines count in.
@@ -33,4 +33,4 @@ struct StoredRows {
   void keep_scores(int64_t index, const Row& row);
 };
 
-}  // namespace preftune
+}  // namespace preftune::data

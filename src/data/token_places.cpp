@@ -5,9 +5,9 @@
 
 #include "base/ascii.h"
 
-namespace preftune {
+namespace preftune::data {
 
-TokenPlaces::TokenPlaces(const Tokenizer& tokenizer, std::string_view text, const Tokens& tokens)
+TokenPlaces::TokenPlaces(const text::Tokenizer& tokenizer, std::string_view text, const Tokens& tokens)
     : tokenizer_(tokenizer), text_(text), tokens_(tokens) {
   size_t from = 0;
   for (int64_t i = 0; i < std::ssize(tokens); ++i) {
@@ -39,4 +39,4 @@ Range TokenPlaces::at(int64_t bytes) const {
   return Range{size(tokens, end) > wanted ? end - 1 : end, end}.shifted(anchor.token);
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -8,13 +8,13 @@
 #include "data/row.h"
 #include "text/tokenizer.h"
 
-namespace preftune {
+namespace preftune::data {
 
 // A look-up encodes the text again only from the special token before it.
 class TokenPlaces {
  public:
   // `tokens` are those of `text`, but for a doubled start token. All three must outlive this.
-  TokenPlaces(const Tokenizer& tokenizer, std::string_view text, const Tokens& tokens);
+  TokenPlaces(const text::Tokenizer& tokenizer, std::string_view text, const Tokens& tokens);
 
   // The token within which the first `bytes` of the text end, or the empty range between two.
   Range at(int64_t bytes) const;
@@ -25,10 +25,10 @@ class TokenPlaces {
     int64_t token = 0;
   };
 
-  const Tokenizer& tokenizer_;
+  const text::Tokenizer& tokenizer_;
   std::string_view text_;
   const Tokens& tokens_;
   std::vector<Anchor> anchors_{{}};
 };
 
-}  // namespace preftune
+}  // namespace preftune::data

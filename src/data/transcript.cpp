@@ -9,7 +9,7 @@
 #include "data/turn_contents.h"
 #include "data/turn_places.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -261,4 +261,4 @@ std::string transcribe_prompt(const ChatFormat& format, const Conversation& turn
   return text;
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

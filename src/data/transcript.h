@@ -8,7 +8,7 @@
 #include "base/range.h"
 #include "data/chat_format.h"
 
-namespace preftune {
+namespace preftune::data {
 
 struct Transcript {
   std::string text;
@@ -28,4 +28,4 @@ Transcript transcribe(const ChatFormat& format, const Conversation& turns, const
 std::string transcribe_prompt(const ChatFormat& format, const Conversation& turns,
                               const nlohmann::ordered_json& variables);
 
-}  // namespace preftune
+}  // namespace preftune::data

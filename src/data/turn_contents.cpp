@@ -8,7 +8,7 @@
 #include "base/ascii.h"
 #include "text/unicode.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 constexpr size_t kNowhere = std::string_view::npos;
@@ -37,8 +37,10 @@ std::string_view first_word(std::string_view text) {
 }  // namespace
 
 std::string_view stripped(std::string_view text) {
-  const auto is_space = [](char32_t letter) { return is_whitespace(letter) || (letter >= 0x1C && letter <= 0x1F); };
-  return trim_back(trim_front(text, is_space), is_space);
+  const auto is_space = [](char32_t letter) {
+    return text::is_whitespace(letter) || (letter >= 0x1C && letter <= 0x1F);
+  };
+  return text::trim_back(text::trim_front(text, is_space), is_space);
 }
 
 std::pair<std::string_view, std::string_view> split_reasoning(std::string_view text) {
@@ -81,4 +83,4 @@ std::string TurnSearch::lacks(const Turn& turn) {
   return "";
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

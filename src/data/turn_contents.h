@@ -6,7 +6,7 @@
 
 #include "data/conversation.h"
 
-namespace preftune {
+namespace preftune::data {
 
 // Looks for turn after turn, each behind the one before.
 class TurnSearch {
@@ -33,4 +33,4 @@ std::string_view stripped(std::string_view text);
 // A text's own reasoning with its tags and the spaces after them, and the answer that follows. The first may be empty.
 std::pair<std::string_view, std::string_view> split_reasoning(std::string_view text);
 
-}  // namespace preftune
+}  // namespace preftune::data

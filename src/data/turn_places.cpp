@@ -6,7 +6,7 @@
 
 #include "data/turn_contents.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 // A marker is this, a number, and a letter. No template escapes, trims or splits at any of them.
@@ -62,4 +62,4 @@ PlacedTurns place_turns(const ChatFormat& format, Conversation turns, bool add_g
   return placed;
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -8,7 +8,7 @@
 #include "base/range.h"
 #include "data/chat_format.h"
 
-namespace preftune {
+namespace preftune::data {
 
 struct PlacedTurns {
   std::string text;
@@ -21,4 +21,4 @@ struct PlacedTurns {
 PlacedTurns place_turns(const ChatFormat& format, Conversation turns, bool add_generation_prompt,
                         const nlohmann::ordered_json& variables);
 
-}  // namespace preftune
+}  // namespace preftune::data

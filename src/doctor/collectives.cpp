@@ -8,7 +8,7 @@
 #include "base/timer.h"
 #include "base/timers.h"
 
-namespace preftune {
+namespace preftune::doctor {
 namespace {
 
 constexpr std::array<int64_t, 4> kBytes{1 << 10, 64 << 10, 4 << 20, 256 << 20};
@@ -18,7 +18,7 @@ constexpr double kSlowSeconds = 0.004;
 constexpr double kSecondsOfTiming = 0.02;
 constexpr double kMostRepeats = 20;
 
-double seconds_for(const Axis& group, Backend& backend, const std::function<void()>& collective) {
+double seconds_for(const parallel::Axis& group, Backend& backend, const std::function<void()>& collective) {
   const auto slowest = [&](int repeats) {
     group.host().wait_for_all();
     const Stopwatch stopwatch;
@@ -36,7 +36,7 @@ double seconds_for(const Axis& group, Backend& backend, const std::function<void
 
 }  // namespace
 
-std::string time_collectives(const Axis& group, Device& device) {
+std::string time_collectives(const parallel::Axis& group, Device& device) {
   Backend& backend = device.backend();
   Group& members = group.device();
   const int size = group.size();
@@ -66,4 +66,4 @@ std::string time_collectives(const Axis& group, Device& device) {
   return table;
 }
 
-}  // namespace preftune
+}  // namespace preftune::doctor

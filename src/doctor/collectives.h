@@ -5,9 +5,9 @@
 
 #include "parallel/mesh.h"
 
-namespace preftune {
+namespace preftune::doctor {
 
 // Collective. A table by size, of the slowest member's times. Throws Error on a member that gets a wrong result.
-std::string time_collectives(const Axis& group, Device& device);
+std::string time_collectives(const parallel::Axis& group, Device& device);
 
-}  // namespace preftune
+}  // namespace preftune::doctor

@@ -18,18 +18,18 @@
 #include "doctor/kernels.h"
 #include "parallel/cores.h"
 #include "parallel/hosts.h"
-#include "train/hardware.h"
+#include "runtime/hardware.h"
 
-namespace preftune {
+namespace preftune::doctor {
 namespace {
 
 void append(Findings& findings, const Findings& more) { findings.insert(findings.end(), more.begin(), more.end()); }
 
 class Doctor {
  public:
-  explicit Doctor(const World& world) : world_(world), variables_(gpu_variables()) {}
+  explicit Doctor(const parallel::World& world) : world_(world), variables_(gpu_variables()) {}
 
-  void examine(const RuntimeSettings& settings) {
+  void examine(const runtime::RuntimeSettings& settings) {
     print(fmt::format("Examining {}\n", everyone()));
     show("Hosts", [&] { return inspect_host(settings); });
     show("Placement", [&] { return inspect_placement(); });
@@ -41,7 +41,7 @@ class Doctor {
         show_collectives("each node's ranks", static_cast<int>(world_.node().max(world_.rank())));
       }
     }
-    world_.together([&] {
+    world_.run_and_agree([&] {
       if (failures_ > 0) throw Error("{} failed. The report says what to try.", counted(failures_, "check"));
     });
     print(fmt::format("All checks passed, with {}.", counted(warnings_, "warning")));
@@ -51,7 +51,7 @@ class Doctor {
   std::string everyone() const {
     std::vector<int> ranks(world_.size());
     std::iota(ranks.begin(), ranks.end(), 0);
-    return name_ranks(ranks, world_.hosts());
+    return parallel::name_ranks(ranks, world_.hosts());
   }
 
   void print(const std::string& text) const {
@@ -60,7 +60,7 @@ class Doctor {
 
   // A finding is shown once, with the ranks that made it unless all did.
   void show(const std::string& title, const std::function<Findings()>& inspect) {
-    const World::Phase phase(world_, "doctor: " + title);
+    const parallel::World::Phase phase(world_, "doctor: " + title);
     print(title);
     std::string mine;
     for (const Finding& finding : inspect())
@@ -83,15 +83,15 @@ class Doctor {
       failures_ += grade == Grade::kFailure ? 1 : 0;
       const std::vector<int>& ranks = ranks_with[line];
       text += fmt::format("  {}{}{}\n", kLabels.at(line[0] - '0'),
-                          std::ssize(ranks) == world_.size() ? "" : name_ranks(ranks, world_.hosts()) + ": ",
+                          std::ssize(ranks) == world_.size() ? "" : parallel::name_ranks(ranks, world_.hosts()) + ": ",
                           line.substr(1));
     }
     print(text);
   }
 
-  Findings inspect_host(const RuntimeSettings& settings) {
+  Findings inspect_host(const runtime::RuntimeSettings& settings) {
     Findings findings;
-    if (settings.device != DeviceKind::kCpu) {
+    if (settings.device != runtime::DeviceKind::kCpu) {
       std::string why_no_gpu;
       module_ = load_cuda_module(default_cuda_module(), why_no_gpu);
       if (module_ != nullptr) {
@@ -108,8 +108,8 @@ class Doctor {
   }
 
   Findings inspect_placement() const {
-    const Cores cores = cores_of_this_rank(world_.node());
-    Findings findings{{Grade::kFact, "cores " + in_runs(cores.allowed)}};
+    const parallel::Cores cores = parallel::cores_of_this_rank(world_.node());
+    Findings findings{{Grade::kFact, "cores " + parallel::in_runs(cores.allowed)}};
     if (cores.allowed.size() == 1 && static_cast<int>(std::thread::hardware_concurrency()) > world_.node().size()) {
       findings.push_back({Grade::kWarning,
                           "bound to one core, which its threads and NCCL's must share. Give mpirun --bind-to none, or "
@@ -134,10 +134,10 @@ class Doctor {
     return findings;
   }
 
-  Findings open_device(const RuntimeSettings& settings) {
+  Findings open_device(const runtime::RuntimeSettings& settings) {
     try {
       hardware_.emplace(world_, settings);
-    } catch (const SharedFailure& failure) {
+    } catch (const parallel::SharedFailure& failure) {
       return {{Grade::kFailure, failure.what()}};
     }
     const DeviceInfo& info = hardware_->device().backend().info();
@@ -149,34 +149,36 @@ class Doctor {
     }
     return {{Grade::kFact,
              fmt::format("GPU {}, {}, {}, {}; peer access to {}", *gpu, info.name, format_bytes(info.memory_bytes),
-                         info.identity, peers.empty() ? "none" : in_runs(peers))}};
+                         info.identity, peers.empty() ? "none" : parallel::in_runs(peers))}};
   }
 
   void show_collectives(const std::string& name, int colour) const {
     if (world_.size() == 1)
       return print("Collectives\n  none with one rank. Start the doctor as you start a job, with mpirun or srun.\n");
-    const World::Phase phase(world_, "doctor: Collectives");
+    const parallel::World::Phase phase(world_, "doctor: Collectives");
     print(fmt::format("Collectives of {}, by {}: time and bus bandwidth", name,
-                      hardware_->collectives() == Collectives::kNccl ? "NCCL" : "MPI"));
-    const Axis group(world_, colour, name, hardware_->device(), hardware_->collectives());
+                      hardware_->collectives() == parallel::Collectives::kNccl ? "NCCL" : "MPI"));
+    const parallel::Axis group(world_, colour, name, hardware_->device(), hardware_->collectives());
     const std::string table = group.size() > 1 ? time_collectives(group, hardware_->device()) + "\n" : "";
     const bool speaks = group.rank() == 0 && group.size() > 1;
-    const std::string heading = group.size() == world_.size() ? "" : fmt::format("  on {}:\n", host_name());
+    const std::string heading = group.size() == world_.size() ? "" : fmt::format("  on {}:\n", parallel::host_name());
     world_.all().wait_for_all();
     print(fmt::format("{}", fmt::join(world_.all().all_gather_text(speaks ? heading + table : ""), "")));
   }
 
-  const World& world_;
+  const parallel::World& world_;
   Variables variables_;
   CudaModule* module_ = nullptr;
   int gpus_ = 0;
-  std::optional<Hardware> hardware_;
+  std::optional<runtime::Hardware> hardware_;
   int warnings_ = 0;
   int failures_ = 0;
 };
 
 }  // namespace
 
-void examine(const World& world, const RuntimeSettings& settings) { Doctor(world).examine(settings); }
+void examine(const parallel::World& world, const runtime::RuntimeSettings& settings) {
+  Doctor(world).examine(settings);
+}
 
-}  // namespace preftune
+}  // namespace preftune::doctor

@@ -4,10 +4,10 @@
 #include "parallel/world.h"
 #include "train/settings.h"
 
-namespace preftune {
+namespace preftune::doctor {
 
 // Collective. Throws Error on all ranks if a check has failed. Each part is printed as soon as it is done, so that the
 // report of a job that hangs is of use too.
-void examine(const World& world, const RuntimeSettings& settings);
+void examine(const parallel::World& world, const runtime::RuntimeSettings& settings);
 
-}  // namespace preftune
+}  // namespace preftune::doctor

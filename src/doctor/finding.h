@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-namespace preftune {
+namespace preftune::doctor {
 
 enum class Grade : uint8_t { kFact, kWarning, kFailure };
 
@@ -16,4 +16,4 @@ struct Finding {
 
 using Findings = std::vector<Finding>;
 
-}  // namespace preftune
+}  // namespace preftune::doctor

@@ -18,7 +18,7 @@
 #include "base/log.h"
 #include "base/words.h"
 
-namespace preftune {
+namespace preftune::doctor {
 namespace {
 
 namespace fs = std::filesystem;
@@ -199,4 +199,4 @@ Findings inspect_variables(const Variables& variables) {
   return findings;
 }
 
-}  // namespace preftune
+}  // namespace preftune::doctor

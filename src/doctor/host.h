@@ -8,7 +8,7 @@
 
 #include "doctor/finding.h"
 
-namespace preftune {
+namespace preftune::doctor {
 
 using Variables = std::map<std::string, std::string>;
 
@@ -23,4 +23,4 @@ Findings inspect_pci(const std::filesystem::path& devices, int usable_gpus);
 Findings inspect_network(std::span<const std::string> interfaces, const Variables& variables, int nodes);
 Findings inspect_variables(const Variables& variables);
 
-}  // namespace preftune
+}  // namespace preftune::doctor

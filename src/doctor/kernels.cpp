@@ -6,7 +6,7 @@
 #include "cases/cases.h"
 #include "cpu/cpu_backend.h"
 
-namespace preftune {
+namespace preftune::doctor {
 namespace {
 
 using cases::Case;
@@ -56,4 +56,4 @@ Findings check_kernels(Backend& backend) {
   return findings;
 }
 
-}  // namespace preftune
+}  // namespace preftune::doctor

@@ -4,9 +4,9 @@
 #include "backend/backend.h"
 #include "doctor/finding.h"
 
-namespace preftune {
+namespace preftune::doctor {
 
 // A GPU is held against the CPU, and the CPU against plain loops. Each operation that disagrees is a failure.
 Findings check_kernels(Backend& backend);
 
-}  // namespace preftune
+}  // namespace preftune::doctor

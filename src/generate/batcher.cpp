@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 
-namespace preftune {
+namespace preftune::generate {
 
 void Pass::append(std::span<const int32_t> added, Range earlier, Range prefix) {
   const auto before = static_cast<int32_t>(earlier.size());
@@ -131,4 +131,4 @@ void Batcher::accept(std::span<const Drawn> drawn) {
   admit();
 }
 
-}  // namespace preftune
+}  // namespace preftune::generate

@@ -12,13 +12,13 @@
 #include "generate/sampler.h"
 #include "generate/slot_pool.h"
 
-namespace preftune {
+namespace preftune::generate {
 
 // A prefill pass over prompts, or a decode step with one token of each running sequence.
 struct Pass {
   bool decodes = false;
   std::vector<Range> stale_slots;  // To be zeroed first, since a pass adds into the cache.
-  PackedTokens tokens;
+  data::PackedTokens tokens;
   std::vector<int32_t> sources;  // The packed tokens whose logits are needed.
   std::vector<Draw> draws;
   std::vector<int32_t> rows;  // For each draw, its source's place in `sources`.
@@ -78,4 +78,4 @@ class Batcher {
   std::vector<Range> stale_slots_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::generate

@@ -6,9 +6,10 @@
 #include "data/row.h"
 #include "text/tokenizer.h"
 
-namespace preftune {
+namespace preftune::generate {
 
 // Without special tokens. It is decoded after its prompt, because some tokenizers drop the space at a text's start.
-std::string completion_text(const Tokenizer& tokenizer, const Tokens& prompt, const Tokens& completion);
+std::string completion_text(const text::Tokenizer& tokenizer, const data::Tokens& prompt,
+                            const data::Tokens& completion);
 
-}  // namespace preftune
+}  // namespace preftune::generate

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <functional>
 
-namespace preftune {
+namespace preftune::generate {
 
 std::vector<std::vector<RequestPart>> deal_requests(std::span<const Request> requests, int64_t max_new_tokens,
                                                     int ranks) {
@@ -40,4 +40,4 @@ std::vector<std::vector<RequestPart>> deal_requests(std::span<const Request> req
   return hands;
 }
 
-}  // namespace preftune
+}  // namespace preftune::generate

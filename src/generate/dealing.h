@@ -7,7 +7,7 @@
 #include "base/range.h"
 #include "generate/request.h"
 
-namespace preftune {
+namespace preftune::generate {
 
 struct RequestPart {
   size_t request = 0;
@@ -20,4 +20,4 @@ struct RequestPart {
 std::vector<std::vector<RequestPart>> deal_requests(std::span<const Request> requests, int64_t max_new_tokens,
                                                     int ranks);
 
-}  // namespace preftune
+}  // namespace preftune::generate

@@ -6,7 +6,7 @@
 
 #include "backend/sampling_operations.h"
 
-namespace preftune {
+namespace preftune::generate {
 namespace {
 
 constexpr int kThresholds = op::LogitTally::kThresholds;
@@ -76,4 +76,4 @@ std::vector<float> find_floors(std::span<const float> largest, const SamplingSet
   return floors;
 }
 
-}  // namespace preftune
+}  // namespace preftune::generate

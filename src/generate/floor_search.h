@@ -8,7 +8,7 @@
 
 #include "generate/settings.h"
 
-namespace preftune {
+namespace preftune::generate {
 
 // op::LogitTally over the whole vocabulary: for each row its counts and then its masses.
 using Tally = std::function<std::vector<double>(std::span<const float> thresholds)>;
@@ -16,4 +16,4 @@ using Tally = std::function<std::vector<double>(std::span<const float> threshold
 // `largest` has each row's largest logit, as it counts.
 std::vector<float> find_floors(std::span<const float> largest, const SamplingSettings& settings, const Tally& tally);
 
-}  // namespace preftune
+}  // namespace preftune::generate

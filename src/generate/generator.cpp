@@ -8,13 +8,13 @@
 #include "base/timer.h"
 #include "generate/batcher.h"
 
-namespace preftune {
+namespace preftune::generate {
 namespace {
 
 // Owns the cache, and runs passes on the device.
 class PassRunner {
  public:
-  PassRunner(Decoder& decoder, Device& device, const Mesh& mesh, const GenerationSettings& settings,
+  PassRunner(model::Decoder& decoder, Device& device, const parallel::Mesh& mesh, const GenerationSettings& settings,
              const CacheLimits& limits)
       : decoder_(decoder),
         device_(device),
@@ -50,31 +50,31 @@ class PassRunner {
   // Joins the collectives of the other data ranks' pass.
   void run_idle() {
     Pass pass;
-    pass.append(Tokens{0}, {});
+    pass.append(data::Tokens{0}, {});
     logits_of(pass, nullptr);
   }
 
  private:
   // Every pass calls the decoder and the head once, even with no source, since each may gather weights.
-  Buffer logits_of(const Pass& pass, const KeyValueCache* cache) {
-    if (pass.decodes) device_.backend().set_recurring(true);
-    const Decoder::Record record = decoder_.forward(pass.tokens, Keep::kOutputOnly, cache);
-    if (pass.decodes) device_.backend().set_recurring(false);
+  Buffer logits_of(const Pass& pass, const model::KeyValueCache* cache) {
+    if (pass.decodes) device_.backend().set_graph_capture(true);
+    const model::Decoder::Saved record = decoder_.forward(pass.tokens, model::Keep::kOutputOnly, cache);
+    if (pass.decodes) device_.backend().set_graph_capture(false);
     return decoder_.head().logits(record.hidden(), pass.sources);
   }
 
-  Decoder& decoder_;
+  model::Decoder& decoder_;
   Device& device_;
   int64_t most_draws_;
   Sampler sampler_;
-  KeyValueCache cache_;
+  model::KeyValueCache cache_;
 };
 
 // A series of sums in which the data ranks count those that are still sampling. A rank that has finished waits for one
 // sum at a time, so the watchdog limits the length of another's pass, and not of all its work.
 class BusyCount {
  public:
-  explicit BusyCount(const Communicator& data) : data_(data) {}
+  explicit BusyCount(const parallel::Communicator& data) : data_(data) {}
   ~BusyCount() {
     if (!pending_.empty()) data_.watchdog().leave_mpi_alone();
   }
@@ -99,7 +99,7 @@ class BusyCount {
     data_.start_sum(count_, pending_);
   }
 
-  const Communicator& data_;
+  const parallel::Communicator& data_;
   std::array<float, 1> count_{};
   std::vector<MPI_Request> pending_;
 };
@@ -114,8 +114,9 @@ void count_pass(GenerationCounts& counts, const Pass& pass, double seconds) {
 
 }  // namespace
 
-Generation generate(Decoder& decoder, Device& device, const Mesh& mesh, std::span<const Request> requests,
-                    const GenerationSettings& settings, const CacheLimits& limits, const RandomStream& random) {
+Generation generate(model::Decoder& decoder, Device& device, const parallel::Mesh& mesh,
+                    std::span<const Request> requests, const GenerationSettings& settings, const CacheLimits& limits,
+                    const RandomStream& random) {
   Batcher batcher(requests, settings, limits, random);
   PassRunner runner(decoder, device, mesh, settings, limits);
   BusyCount ranks(mesh.data.host());
@@ -139,8 +140,8 @@ Generation generate(Decoder& decoder, Device& device, const Mesh& mesh, std::spa
   return {batcher.take_completions(), counts};
 }
 
-void rehearse_generation(Decoder& decoder, Device& device, const Mesh& mesh, const GenerationSettings& settings,
-                         const CacheLimits& limits, int64_t longest_prompt) {
+void rehearse_generation(model::Decoder& decoder, Device& device, const parallel::Mesh& mesh,
+                         const GenerationSettings& settings, const CacheLimits& limits, int64_t longest_prompt) {
   require(longest_prompt + settings.max_new_tokens <= limits.slots, "a prompt and an answer fit the cache");
   PassRunner runner(decoder, device, mesh, settings, limits);
   const int64_t sequences = std::min(limits.sequences, (limits.slots - 1) / settings.max_new_tokens);
@@ -149,7 +150,7 @@ void rehearse_generation(Decoder& decoder, Device& device, const Mesh& mesh, con
   Pass step{.decodes = true};
   for (int64_t i = 1; i <= sequences; ++i) {
     const Range earlier{0, std::max<int64_t>(settings.max_new_tokens - 2, 0)};
-    step.append(Tokens{0}, earlier.shifted(limits.slots - i * settings.max_new_tokens), {0, longest_prompt});
+    step.append(data::Tokens{0}, earlier.shifted(limits.slots - i * settings.max_new_tokens), {0, longest_prompt});
     step.draw_next({});
   }
   runner.run(step);
@@ -160,11 +161,11 @@ void rehearse_generation(Decoder& decoder, Device& device, const Mesh& mesh, con
   Pass prefill;
   for (int64_t i = 0; i < prompts; ++i) {
     const Range slots = split(tokens, prompts, i);
-    prefill.append(Tokens(slots.size()), {slots.begin, slots.begin});
+    prefill.append(data::Tokens(slots.size()), {slots.begin, slots.begin});
     prefill.draw_next({});
   }
   while (std::ssize(prefill.draws) < limits.sequences) prefill.draw_next({});
   runner.run(prefill);
 }
 
-}  // namespace preftune
+}  // namespace preftune::generate

@@ -11,7 +11,7 @@
 #include "model/decoder.h"
 #include "parallel/mesh.h"
 
-namespace preftune {
+namespace preftune::generate {
 
 // This rank's work. The time includes the head and the sampler.
 struct GenerationCounts {
@@ -31,17 +31,18 @@ struct Generation {
 
 // Collective. The ranks of a tensor group give the same requests and get the same completions; each data rank has its
 // own, or none. The cache exists only during the call. Throws InputError if a prompt and one answer exceed the slots.
-Generation generate(Decoder& decoder, Device& device, const Mesh& mesh, std::span<const Request> requests,
-                    const GenerationSettings& settings, const CacheLimits& limits, const RandomStream& random);
+Generation generate(model::Decoder& decoder, Device& device, const parallel::Mesh& mesh,
+                    std::span<const Request> requests, const GenerationSettings& settings, const CacheLimits& limits,
+                    const RandomStream& random);
 
 // The same, but all ranks give all the requests, which the data ranks divide, and get all the completions.
-Generation generate_everywhere(Decoder& decoder, Device& device, const Mesh& mesh, std::span<const Request> requests,
-                               const GenerationSettings& settings, const CacheLimits& limits,
-                               const RandomStream& random);
+Generation generate_everywhere(model::Decoder& decoder, Device& device, const parallel::Mesh& mesh,
+                               std::span<const Request> requests, const GenerationSettings& settings,
+                               const CacheLimits& limits, const RandomStream& random);
 
 // For the planner: takes the cache, and runs the largest decode step and the largest prefill pass that the limits
 // allow.
-void rehearse_generation(Decoder& decoder, Device& device, const Mesh& mesh, const GenerationSettings& settings,
-                         const CacheLimits& limits, int64_t longest_prompt);
+void rehearse_generation(model::Decoder& decoder, Device& device, const parallel::Mesh& mesh,
+                         const GenerationSettings& settings, const CacheLimits& limits, int64_t longest_prompt);
 
-}  // namespace preftune
+}  // namespace preftune::generate

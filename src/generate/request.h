@@ -6,18 +6,18 @@
 
 #include "data/row.h"
 
-namespace preftune {
+namespace preftune::generate {
 
 struct Request {
-  Tokens prompt;             // Not empty.
+  data::Tokens prompt;       // Not empty.
   int64_t first_number = 0;  // The draws of sample i depend on random.fork(first_number + i) and the position alone.
   int samples = 1;           // At least 1.
 };
 
 struct Completion {
-  Tokens tokens;                // With the end token, if one was drawn.
+  data::Tokens tokens;          // With the end token, if one was drawn.
   std::vector<float> logprobs;  // Of each token, under logits / temperature with no filter and no token barred.
   bool ended = false;           // By an end token.
 };
 
-}  // namespace preftune
+}  // namespace preftune::generate

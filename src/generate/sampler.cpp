@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "generate/floor_search.h"
 
-namespace preftune {
+namespace preftune::generate {
 namespace {
 
 // What a rank reports of a row: op::LogitDraw's columns, then op::LogitStatistics'.
@@ -108,4 +108,4 @@ std::vector<float> Sampler::gather(const Tensor& mine) const {
   return device_.download(all);
 }
 
-}  // namespace preftune
+}  // namespace preftune::generate

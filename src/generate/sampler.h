@@ -10,7 +10,7 @@
 #include "generate/settings.h"
 #include "parallel/mesh.h"
 
-namespace preftune {
+namespace preftune::generate {
 
 struct Draw {
   uint64_t key = 0;
@@ -25,7 +25,7 @@ struct Drawn {
 class Sampler {
  public:
   // `share` is this rank's part of the vocabulary. The settings must outlive the sampler.
-  Sampler(Device& device, const Axis& tensor, Range share, float soft_cap, const GenerationSettings& settings)
+  Sampler(Device& device, const parallel::Axis& tensor, Range share, float soft_cap, const GenerationSettings& settings)
       : device_(device), tensor_(tensor), share_(share), soft_cap_(soft_cap), settings_(settings) {}
 
   // `logits` are raw: fp32 [draws, share]. Collective. Throws Error if one is not finite.
@@ -43,10 +43,10 @@ class Sampler {
   std::vector<float> gather(const Tensor& mine) const;
 
   Device& device_;
-  const Axis& tensor_;
+  const parallel::Axis& tensor_;
   Range share_;
   float soft_cap_;
   const GenerationSettings& settings_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::generate

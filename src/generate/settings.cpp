@@ -5,9 +5,9 @@
 #include "base/error.h"
 #include "base/range.h"
 
-namespace preftune {
+namespace preftune::generate {
 
-void GenerationSettings::fit_to_model(const Tokens& model_end_tokens, int64_t vocabulary) {
+void GenerationSettings::fit_to_model(const data::Tokens& model_end_tokens, int64_t vocabulary) {
   for (const int32_t token : end_tokens) {
     if (token < vocabulary) continue;
     throw InputError("stop_token_id has {}, but the model's tokens end at {}. Correct or remove it.", token,
@@ -23,4 +23,4 @@ CacheLimits cache_limits(const GenerationSettings& settings, int64_t sequences, 
           .sequences = sequences};
 }
 
-}  // namespace preftune
+}  // namespace preftune::generate

@@ -6,7 +6,7 @@
 
 #include "data/row.h"
 
-namespace preftune {
+namespace preftune::generate {
 
 struct SamplingSettings {
   double temperature = 1;  // Positive. It divides the logits, also for the log-probability of a greedy pick.
@@ -19,14 +19,14 @@ struct GenerationSettings {
   SamplingSettings sampling;
   int64_t max_new_tokens = 0;
   int64_t min_new_tokens = 0;  // No end token is drawn until an answer has so many tokens.
-  Tokens end_tokens;
+  data::Tokens end_tokens;
   bool ends_with_model = false;           // Whether fit_to_model() adds the model's own end tokens.
   std::optional<int64_t> most_sequences;  // The user's cap, which cache_limits() applies.
   // For ZeRO-3, where a pass is a collective of the data group: all its ranks then run the same number of passes.
   bool lockstep = false;
 
   // Throws InputError if a given end token is not in the vocabulary.
-  void fit_to_model(const Tokens& model_end_tokens, int64_t vocabulary);
+  void fit_to_model(const data::Tokens& model_end_tokens, int64_t vocabulary);
 };
 
 // Of one rank. A slot holds one token's keys and values. A sequence takes max_new_tokens slots, and its prompt, which
@@ -41,4 +41,4 @@ struct CacheLimits {
 CacheLimits cache_limits(const GenerationSettings& settings, int64_t sequences, int64_t longest_prompt,
                          int64_t samples_per_prompt = 1);
 
-}  // namespace preftune
+}  // namespace preftune::generate

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace preftune {
+namespace preftune::generate {
 
 std::optional<Range> SlotPool::take_lowest(int64_t count) {
   const auto run = std::ranges::find_if(free_, [&](Range free) { return free.size() >= count; });
@@ -35,4 +35,4 @@ void SlotPool::give_back(Range slots) {
   }
 }
 
-}  // namespace preftune
+}  // namespace preftune::generate

@@ -7,7 +7,7 @@
 
 #include "base/range.h"
 
-namespace preftune {
+namespace preftune::generate {
 
 class SlotPool {
  public:
@@ -21,4 +21,4 @@ class SlotPool {
   std::vector<Range> free_;  // Ascending, and no two touch.
 };
 
-}  // namespace preftune
+}  // namespace preftune::generate

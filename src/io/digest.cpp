@@ -8,7 +8,7 @@
 
 #include "base/error.h"
 
-namespace preftune {
+namespace preftune::io {
 namespace {
 
 // Each is looked up once. OpenSSL would otherwise search its shared tables at every use, on whichever thread.
@@ -66,4 +66,4 @@ std::string git_blob_id(const File& file) {
   return Digest(sha1_kind()).add(fmt::format("blob {}", file.size()) + '\0').add(file).finish();
 }
 
-}  // namespace preftune
+}  // namespace preftune::io

@@ -13,7 +13,7 @@
 #include "base/error.h"
 #include "base/files.h"
 
-namespace preftune {
+namespace preftune::io {
 namespace fs = std::filesystem;
 
 namespace {
@@ -118,4 +118,4 @@ bool is_inner_path(std::string_view name) {
   return is_plain_name(name.substr(0, slash)) && (slash == name.npos || is_inner_path(name.substr(slash + 1)));
 }
 
-}  // namespace preftune
+}  // namespace preftune::io

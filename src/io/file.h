@@ -6,7 +6,7 @@
 #include <functional>
 #include <string_view>
 
-namespace preftune {
+namespace preftune::io {
 
 class File {
  public:
@@ -50,4 +50,4 @@ bool is_plain_name(std::string_view name);
 // True if each of the components of `name` is plain.
 bool is_inner_path(std::string_view name);
 
-}  // namespace preftune
+}  // namespace preftune::io

@@ -11,13 +11,13 @@
 #include <random>
 #include <sstream>
 
+#include "base/environment.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "base/log.h"
 #include "base/timer.h"
-#include "io/environment.h"
 
-namespace preftune {
+namespace preftune::io {
 namespace {
 
 namespace fs = std::filesystem;
@@ -195,4 +195,4 @@ FolderLock::~FolderLock() {
   release();
 }
 
-}  // namespace preftune
+}  // namespace preftune::io

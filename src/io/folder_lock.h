@@ -12,7 +12,7 @@
 
 #include "io/file.h"
 
-namespace preftune {
+namespace preftune::io {
 
 inline constexpr const char* kLockFile = ".lock";
 
@@ -57,4 +57,4 @@ class FolderLock {
   std::thread thread_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::io

@@ -8,7 +8,7 @@
 
 #include "model/config.h"
 
-namespace preftune {
+namespace preftune::model {
 
 // What a forward pass keeps. The backward pass computes the rest again, with the same bits.
 enum class Keep : uint8_t {
@@ -26,60 +26,60 @@ struct Stream {
 
 class Block {
  public:
-  struct Record {
-    Norm::Record attention_norm;
-    Attention::Record attention;
+  struct Saved {
+    nn::Norm::Saved attention_norm;
+    nn::Attention::Saved attention;
     Buffer attended;  // Before P1.
-    Norm::Record mlp_norm;
-    Mlp::Record mlp;
-    Experts::Record experts;
+    nn::Norm::Saved mlp_norm;
+    nn::Mlp::Saved mlp;
+    nn::Experts::Saved experts;
     Buffer fed;  // Before P2.
   };
 
-  Block(const LayerContext& context, const ModelConfig& config, int layer);
+  Block(const nn::LayerContext& context, const ModelSpec& config, int layer);
 
-  Unit& unit() const { return unit_; }
+  params::ParamGroup& group() const { return group_; }
   int64_t cache_width() const { return attention_.cache_width(); }
 
   // The result may borrow from the record.
-  Stream forward(Stream in, const TokenLayout& layout, const CacheAccess* cache, Keep keep, Record& record) const;
+  Stream forward(Stream in, const nn::TokenLayout& layout, const nn::CacheAccess* cache, Keep keep, Saved& saved) const;
 
   // Makes a record of Keep::kBlockInputs whole again.
-  void recompute(const TokenLayout& layout, Record& record) const;
+  void recompute(const nn::TokenLayout& layout, Saved& saved) const;
 
   // From the gradient of the branch that forward() returned to that of the one it took.
-  Buffer backward(Record record, const TokenLayout& layout, Buffer branch_gradient,
+  Buffer backward(Saved saved, const nn::TokenLayout& layout, Buffer branch_gradient,
                   const Tensor& residual_gradient) const;
 
  private:
   // What lies between a branch and the residual stream.
   struct Exit {
-    std::optional<GroupNorm> norm;
+    std::optional<nn::HeadNorm> norm;
     uint32_t dropout_seed = 0;
   };
 
-  Buffer attend(const TokenLayout& layout, const CacheAccess* cache, Record& record) const;
-  Buffer mlp_input(const TokenLayout& layout, const Record& record) const;
-  Buffer feed(const TokenLayout& layout, Record& record) const;
-  Buffer leave(const Exit& exit, const TokenLayout& layout, Buffer branch, Buffer& kept) const;
-  Buffer enter(const Exit& exit, const TokenLayout& layout, const Tensor& gradient, const Tensor& kept) const;
-  bool drops(const TokenLayout& layout) const { return dropout_ > 0 && !layout.dropout_keys.empty(); }
-  void drop(const Exit& exit, const TokenLayout& layout, const Tensor& out, const Tensor& in) const;
+  Buffer attend(const nn::TokenLayout& layout, const nn::CacheAccess* cache, Saved& saved) const;
+  Buffer mlp_input(const nn::TokenLayout& layout, const Saved& saved) const;
+  Buffer feed(const nn::TokenLayout& layout, Saved& saved) const;
+  Buffer leave(const Exit& exit, const nn::TokenLayout& layout, Buffer branch, Buffer& kept) const;
+  Buffer enter(const Exit& exit, const nn::TokenLayout& layout, const Tensor& gradient, const Tensor& kept) const;
+  bool drops(const nn::TokenLayout& layout) const { return dropout_ > 0 && !layout.dropout_keys.empty(); }
+  void drop(const Exit& exit, const nn::TokenLayout& layout, const Tensor& out, const Tensor& in) const;
   void add(const Tensor& to, const Tensor& more) const {
     device_.run(op::Scale{.out = to, .in = more, .accumulate = true});
   }
 
   Device& device_;
-  Unit& unit_;
+  params::ParamGroup& group_;
   bool parallel_;
   float dropout_;
-  Norm attention_norm_;
-  Attention attention_;
+  nn::Norm attention_norm_;
+  nn::Attention attention_;
   Exit after_attention_;
-  std::optional<Norm> mlp_norm_;
-  std::optional<Mlp> mlp_;  // This, or the experts.
-  std::optional<Experts> experts_;
+  std::optional<nn::Norm> mlp_norm_;
+  std::optional<nn::Mlp> mlp_;  // This, or the experts.
+  std::optional<nn::Experts> experts_;
   Exit after_mlp_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::model

@@ -4,11 +4,11 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "io/architecture.h"
+#include "hf/architecture.h"
 #include "model/config_fields.h"
 #include "model/families.h"
 
-namespace preftune {
+namespace preftune::model {
 namespace {
 
 using Json = nlohmann::json;
@@ -23,8 +23,8 @@ const Family& find_family(const Fields& fields, const std::string& origin) {
                    origin, type, supported);
 }
 
-void read_attention(const Fields& fields, const Family& family, ModelConfig& config) {
-  AttentionSpec& spec = config.attention;
+void read_attention(const Fields& fields, const Family& family, ModelSpec& config) {
+  nn::AttentionSpec& spec = config.attention;
   spec.heads = fields.get<int>("num_attention_heads");
   const bool fixed = !spec.fused_qkv.empty();
   spec.kv_heads = fixed ? 0 : fields.get_or_zero("num_key_value_heads", spec.kv_heads);
@@ -66,8 +66,8 @@ std::vector<int> read_windows(const Fields& fields, const Family& family, int la
   return windows;
 }
 
-void read_experts(const Fields& fields, ModelConfig& config) {
-  ExpertsSpec& spec = config.experts;
+void read_experts(const Fields& fields, ModelSpec& config) {
+  nn::ExpertsSpec& spec = config.experts;
   spec.count = fields.get<int>("num_local_experts", spec.count);
   spec.picks = fields.get<int>("num_experts_per_tok", spec.picks);
   if (spec.picks > spec.count) fields.refuse("num_experts_per_tok", "at most num_local_experts");
@@ -91,7 +91,7 @@ bool read_quantisation(const Fields& fields) {
   return true;
 }
 
-void read_mlp(const Fields& fields, const Family& family, MlpSpec& spec) {
+void read_mlp(const Fields& fields, const Family& family, nn::MlpSpec& spec) {
   spec.inner = fields.get<int64_t>("intermediate_size");
   spec.bias = fields.get<bool>(family.mlp_bias_key, spec.bias);
   if (!fields.has(family.activation_key)) return;
@@ -130,7 +130,7 @@ std::vector<double> read_pair_factors(const Fields& rope, const char* key, int p
 }
 
 // transformers turns to long_factor for a whole batch once any of its rows exceeds the original length.
-void read_longrope(const Fields& fields, const Fields& rope, ModelConfig& config) {
+void read_longrope(const Fields& fields, const Fields& rope, ModelSpec& config) {
   RotarySpec& spec = config.rotary;
   spec.scaling = RotarySpec::Scaling::kLongRope;
   spec.pair_factors = read_pair_factors(rope, "short_factor", spec.width / 2);
@@ -147,7 +147,7 @@ void read_longrope(const Fields& fields, const Fields& rope, ModelConfig& config
       rope.get<double>("attention_factor", std::sqrt(1 + std::log(stretch) / std::log(spec.original_length)));
 }
 
-void read_rotary(const Fields& fields, const Family& family, ModelConfig& config) {
+void read_rotary(const Fields& fields, const Family& family, ModelSpec& config) {
   RotarySpec& spec = config.rotary;
   const Fields rope = fields.nested(fields.either("rope_scaling", "rope_parameters"));
   const char* share_key = fields.either("rotary_pct", "partial_rotary_factor");
@@ -194,10 +194,10 @@ bool is_classifier(const Fields& fields) {
          });
 }
 
-void read_score_head(const Fields& fields, const std::string& origin, ModelConfig& config) {
-  if (fields.get<std::string>("model_type") == kOpenAssistantType) {
+void read_score_head(const Fields& fields, const std::string& origin, ModelSpec& config) {
+  if (fields.get<std::string>("model_type") == hf::kOpenAssistantType) {
     if (fields.get<std::string>("pooling", "last") != "last") fields.refuse("pooling", "last");
-    config.scalar_head = kOpenAssistantHead;
+    config.scalar_head = hf::kOpenAssistantHead;
     config.scalar_head_bias = true;
   } else if (is_classifier(fields)) {
     // transformers leaves its default, of two labels, out of the file.
@@ -207,7 +207,7 @@ void read_score_head(const Fields& fields, const std::string& origin, ModelConfi
       throw InputError("{}: describes a classifier with {} labels (id2label). Give a reward model, which has one.",
                        origin, labels);
     }
-    config.scalar_head = kScoreHead;
+    config.scalar_head = hf::kScoreHead;
   }
   config.has_token_head = config.scalar_head.empty();
 }
@@ -220,7 +220,7 @@ DType declared_type(const Fields& fields) {
 
 }  // namespace
 
-std::vector<std::string> ModelConfig::linear_modules() const {
+std::vector<std::string> ModelSpec::linear_modules() const {
   std::vector<std::string> modules;
   for (int layer = 0; layer < layers; ++layer) {
     const auto add = [&](const std::string& prefix, std::initializer_list<std::string> ends) {
@@ -237,13 +237,13 @@ std::vector<std::string> ModelConfig::linear_modules() const {
   return modules;
 }
 
-ModelConfig parse_model_config(const std::string& text, const std::string& origin) {
+ModelSpec parse_model_config(const std::string& text, const std::string& origin) {
   const Json document = Json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (!document.is_object()) throw InputError("{}: is not a valid JSON object. Copy or download it again.", origin);
   const Fields fields(document, origin);
 
   const Family& family = find_family(fields, origin);
-  ModelConfig config = family.defaults;
+  ModelSpec config = family.defaults;
   if (fields.has("transformers_weights") && fields.raw("transformers_weights") != "model.safetensors" &&
       fields.raw("transformers_weights") != "model.safetensors.index.json") {
     fields.refuse("transformers_weights", "absent, with the weights under their usual name, model.safetensors");
@@ -277,4 +277,4 @@ ModelConfig parse_model_config(const std::string& text, const std::string& origi
   return config;
 }
 
-}  // namespace preftune
+}  // namespace preftune::model

@@ -6,13 +6,13 @@
 #include <string>
 #include <vector>
 
-#include "layers/attention.h"
-#include "layers/experts.h"
-#include "layers/head.h"
-#include "layers/norm.h"
 #include "model/rotary_table.h"
+#include "nn/attention.h"
+#include "nn/head.h"
+#include "nn/moe.h"
+#include "nn/norm.h"
 
-namespace preftune {
+namespace preftune::model {
 
 // Module names, without ".weight". A block's modules follow `blocks`, its number and a dot.
 struct DecoderNames {
@@ -25,22 +25,22 @@ struct DecoderNames {
 // PPO's scalar head. It is kept in checkpoints, and is no part of the tuned model.
 inline constexpr const char* kValueHead = "v_head.summary";
 
-struct ModelConfig {
+struct ModelSpec {
   std::string family;
   int64_t vocabulary = 0;
   int64_t hidden = 0;
   int layers = 0;
-  NormSpec norm;
+  nn::NormSpec norm;
   bool parallel_block = false;
-  AttentionSpec attention;
+  nn::AttentionSpec attention;
   std::vector<int> windows;  // For each layer; 0 for none.
   RotarySpec rotary;
-  MlpSpec mlp;
-  ExpertsSpec experts;
+  nn::MlpSpec mlp;
+  nn::ExpertsSpec experts;
   bool scales_embedding = false;  // By the root of `hidden`.
   bool tied_head = false;
   bool has_token_head = true;  // A reward model has none.
-  HeadSpec head;
+  nn::HeadSpec head;
   // A head of one output, [1, hidden]: a reward's or a value's. Its module's name, or empty for none.
   std::string scalar_head;
   bool scalar_head_bias = false;
@@ -62,6 +62,6 @@ struct ModelConfig {
 };
 
 // Reads the spellings of transformers 4 and 5. `origin` names the file in messages.
-ModelConfig parse_model_config(const std::string& text, const std::string& origin);
+ModelSpec parse_model_config(const std::string& text, const std::string& origin);
 
-}  // namespace preftune
+}  // namespace preftune::model

@@ -9,7 +9,7 @@
 
 #include "base/error.h"
 
-namespace preftune {
+namespace preftune::model {
 
 // A null value, or a null key, counts as absent.
 class ConfigFields {
@@ -66,4 +66,4 @@ class ConfigFields {
   const std::string& origin_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::model

@@ -4,7 +4,7 @@
 #include <array>
 #include <cctype>
 
-namespace preftune {
+namespace preftune::model {
 namespace {
 
 // Each family starts from this one, and says how it differs. Projections that share a name are one stored tensor.
@@ -44,7 +44,7 @@ Family mistral() {
 
 Family mixtral() {
   Family family = mistral();
-  ModelConfig& model = family.defaults;
+  ModelSpec& model = family.defaults;
   model.family = "mixtral";
   model.norm.epsilon = 1e-5F;
   model.rotary.theta = 1e6;
@@ -66,7 +66,7 @@ Family qwen2() {
 
 Family qwen3() {
   Family family = like_llama("qwen3");
-  AttentionSpec& attention = family.defaults.attention;
+  nn::AttentionSpec& attention = family.defaults.attention;
   attention.kv_heads = 32;
   attention.head_size = 128;
   attention.q_norm = "self_attn.q_norm";
@@ -77,7 +77,7 @@ Family qwen3() {
 
 Family gemma2() {
   Family family = like_llama("gemma2");
-  ModelConfig& model = family.defaults;
+  ModelSpec& model = family.defaults;
   model.norm.kind.weight_offset = 1;
   model.attention.kv_heads = 4;
   model.attention.head_size = 256;
@@ -98,7 +98,7 @@ Family gemma2() {
 // LayerNorm, biases everywhere, and attention beside the MLP.
 Family like_gpt(const char* name) {
   Family family = like_llama(name);
-  family.defaults.norm = {.kind = {.centred = true}, .epsilon = 1e-5F};
+  family.defaults.norm = {.kind = {.layer_norm = true}, .epsilon = 1e-5F};
   family.defaults.parallel_block = true;
   family.defaults.attention.qkv_bias = family.defaults.attention.out_bias = true;
   family.epsilon_key = "layer_norm_eps";
@@ -107,7 +107,7 @@ Family like_gpt(const char* name) {
 
 Family gpt_neox() {
   Family family = like_gpt("gpt_neox");
-  ModelConfig& model = family.defaults;
+  ModelSpec& model = family.defaults;
   model.attention.fused_qkv = "attention.query_key_value";
   model.attention.out = "attention.dense";
   model.mlp = {
@@ -126,7 +126,7 @@ Family gpt_neox() {
 
 Family phi() {
   Family family = like_gpt("phi");
-  ModelConfig& model = family.defaults;
+  ModelSpec& model = family.defaults;
   model.attention.out = "self_attn.dense";
   model.attention.q_norm = "self_attn.q_layernorm";
   model.attention.k_norm = "self_attn.k_layernorm";
@@ -143,7 +143,7 @@ Family phi() {
 
 Family phi3() {
   Family family = like_llama("phi3");
-  ModelConfig& model = family.defaults;
+  ModelSpec& model = family.defaults;
   model.norm.epsilon = 1e-5F;
   model.attention.q = model.attention.k = model.attention.v = "self_attn.qkv_proj";
   model.mlp.gate = model.mlp.up = "mlp.gate_up_proj";
@@ -166,21 +166,21 @@ std::span<const Family> model_families() {
 }
 
 const Family* family_of(std::string_view model_type) {
-  if (model_type == kOpenAssistantType) model_type = "gpt_neox";
+  if (model_type == hf::kOpenAssistantType) model_type = "gpt_neox";
   const auto families = model_families();
   const auto found =
       std::ranges::find_if(families, [&](const Family& one) { return one.defaults.family == model_type; });
   return found == families.end() ? nullptr : &*found;
 }
 
-FamilyOutline family_outline(std::string_view model_type) {
+hf::FamilyOutline family_outline(std::string_view model_type) {
   std::string name(model_type);
   if (!name.empty()) name[0] = static_cast<char>(std::toupper(static_cast<unsigned char>(name[0])));
   const Family* family = family_of(model_type);
   if (family == nullptr) return {name};
-  const ModelConfig& model = family->defaults;
+  const ModelSpec& model = family->defaults;
   return {family->class_name != nullptr ? family->class_name : name, model.names.embedding, model.names.head,
           model.tied_head};
 }
 
-}  // namespace preftune
+}  // namespace preftune::model

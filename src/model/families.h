@@ -7,10 +7,10 @@
 #include <span>
 #include <string_view>
 
-#include "io/architecture.h"
+#include "hf/architecture.h"
 #include "model/config.h"
 
-namespace preftune {
+namespace preftune::model {
 
 // Which layers have a sliding window, unless `layer_types` says.
 enum class Windows : uint8_t {
@@ -23,7 +23,7 @@ enum class Windows : uint8_t {
 
 struct Family {
   // What applies where config.json says nothing. Zero key-value heads, or a head size of zero, follow from the heads.
-  ModelConfig defaults;
+  ModelSpec defaults;
   const char* class_name = nullptr;  // In transformers, unless it is the model_type with a capital letter.
   // A key that is null is not read.
   const char* epsilon_key = "rms_norm_eps";
@@ -45,6 +45,6 @@ std::span<const Family> model_families();
 const Family* family_of(std::string_view model_type);
 
 // A type that is not in the table is taken to be like Llama, since an adapter can be merged into it all the same.
-FamilyOutline family_outline(std::string_view model_type);
+hf::FamilyOutline family_outline(std::string_view model_type);
 
-}  // namespace preftune
+}  // namespace preftune::model

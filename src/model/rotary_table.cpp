@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numbers>
 
-namespace preftune {
+namespace preftune::model {
 namespace {
 
 constexpr double kTurn = 2 * std::numbers::pi;
@@ -57,4 +57,4 @@ std::vector<float> rotary_table(const RotarySpec& spec, int64_t positions) {
   return table;
 }
 
-}  // namespace preftune
+}  // namespace preftune::model

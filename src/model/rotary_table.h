@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-namespace preftune {
+namespace preftune::model {
 
 struct RotarySpec {
   enum class Scaling : uint8_t { kNone, kLinear, kLlama3, kYarn, kLongRope };
@@ -25,4 +25,4 @@ struct RotarySpec {
 // [positions, width], as op::Rotary takes it.
 std::vector<float> rotary_table(const RotarySpec& spec, int64_t positions);
 
-}  // namespace preftune
+}  // namespace preftune::model

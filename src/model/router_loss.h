@@ -4,9 +4,9 @@
 
 #include "model/decoder.h"
 
-namespace preftune {
+namespace preftune::model {
 
 // Returns the sum over the rows, as fp32 [1, 1]. Also tells the backward pass that the loss holds `weight` times that.
-Buffer add_router_loss(Device& device, Decoder::Record& record, double weight);
+Buffer add_router_loss(Device& device, Decoder::Saved& saved, double weight);
 
-}  // namespace preftune
+}  // namespace preftune::model

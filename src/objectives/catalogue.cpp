@@ -4,18 +4,18 @@
 
 #include "base/error.h"
 
-namespace preftune {
+namespace preftune::objectives {
 
 std::span<const ObjectiveKind> objective_kinds() {
   static const std::vector<ObjectiveKind> kinds{
-      {"orpo", RowShape::kPair, std::nullopt, make_orpo},
-      {"dpo", RowShape::kPair, 0.001, make_dpo, dpo_loss_types()},
-      {"cpo", RowShape::kPair, std::nullopt, make_cpo, cpo_loss_types()},
-      {"kto", RowShape::kUnpaired, 0.001, make_kto, kto_loss_types()},
-      {"sft", RowShape::kCompletion, 0.001, make_sft},
-      {"reward", RowShape::kRanking, 0, make_reward},
-      {"ppo", RowShape::kPrompt, 0, make_ppo},
-      {"grpo", RowShape::kPrompt, 0.001, make_grpo, grpo_loss_types()},
+      {"orpo", data::RowShape::kPair, std::nullopt, make_orpo},
+      {"dpo", data::RowShape::kPair, 0.001, make_dpo, dpo_loss_types()},
+      {"cpo", data::RowShape::kPair, std::nullopt, make_cpo, cpo_loss_types()},
+      {"kto", data::RowShape::kUnpaired, 0.001, make_kto, kto_loss_types()},
+      {"sft", data::RowShape::kCompletion, 0.001, make_sft},
+      {"reward", data::RowShape::kRanking, 0, make_reward},
+      {"ppo", data::RowShape::kPrompt, 0, make_ppo},
+      {"grpo", data::RowShape::kPrompt, 0.001, make_grpo, grpo_loss_types()},
   };
   return kinds;
 }
@@ -31,4 +31,4 @@ std::unique_ptr<Objective> make_objective(const ObjectiveSettings& settings) {
   return objective_kind(settings.name).make(settings);
 }
 
-}  // namespace preftune
+}  // namespace preftune::objectives

@@ -10,11 +10,11 @@
 #include "objectives/objective.h"
 #include "objectives/settings.h"
 
-namespace preftune {
+namespace preftune::objectives {
 
 struct ObjectiveKind {
   std::string name;
-  RowShape shape = RowShape::kPair;
+  data::RowShape shape = data::RowShape::kPair;
   // The weight of the experts' balancing loss where the recipe gives none. Unset: the model's own, if it has one.
   std::optional<double> router_loss;
   std::unique_ptr<Objective> (*make)(const ObjectiveSettings&) = nullptr;
@@ -45,4 +45,4 @@ std::vector<LossType> cpo_loss_types();
 std::vector<LossType> kto_loss_types();
 std::vector<LossType> grpo_loss_types();
 
-}  // namespace preftune
+}  // namespace preftune::objectives

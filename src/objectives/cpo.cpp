@@ -6,7 +6,7 @@
 #include "objectives/catalogue.h"
 #include "objectives/pairs.h"
 
-namespace preftune {
+namespace preftune::objectives {
 namespace {
 
 struct CpoLoss {
@@ -31,13 +31,14 @@ class Cpo final : public Objective {
   explicit Cpo(const ObjectiveSettings& settings)
       : settings_(settings), loss_(loss_named(kCpoLosses, settings.losses.at(0).type)) {}
 
-  Metrics prepare(const Batch& batch) override {
+  Metrics prepare(const data::Batch& batch) override {
     row_weight_ = share_of(batch.size());
     token_weight_ = settings_.cpo_alpha == 0 ? 0 : share_of(chosen_tokens(batch));  // TRL logs an unused nll as 0.
     return with_pair_metrics({{"loss", 0}, {"nll_loss", 0}});
   }
 
-  void loss(const Row& row, const RowScores& scores, const RowGradients& gradients, Metrics& metrics) const override {
+  void loss(const data::Row& row, const RowScores& scores, const RowGradients& gradients,
+            Metrics& metrics) const override {
     const Pair totals = total_logprobs(scores);
     const Pair logprobs = loss_.per_token ? per_token(totals, row) : totals;
     const Pair rewards = logprobs * settings_.beta;
@@ -62,4 +63,4 @@ std::unique_ptr<Objective> make_cpo(const ObjectiveSettings& settings) { return 
 
 std::vector<LossType> cpo_loss_types() { return types_in(kCpoLosses); }
 
-}  // namespace preftune
+}  // namespace preftune::objectives

@@ -5,7 +5,7 @@
 #include "objectives/catalogue.h"
 #include "objectives/dpo_losses.h"
 
-namespace preftune {
+namespace preftune::objectives {
 namespace {
 
 // How far two layouts may disagree on a log-probability in fp32, relative to its size.
@@ -13,7 +13,7 @@ constexpr double kRounding = 1e-6;
 
 // The places of the batch's rows, from the lowest value up. Values within `tie` of each other go by line, so that
 // rounding does not decide their order.
-std::vector<size_t> ascending(const Batch& batch, std::vector<double> values, double tie) {
+std::vector<size_t> ascending(const data::Batch& batch, std::vector<double> values, double tie) {
   std::ranges::replace_if(values, [](double value) { return std::isnan(value); }, 0.0);  // Its own loss is NaN anyway.
   std::vector<size_t> order(batch.size());
   std::iota(order.begin(), order.end(), 0);
@@ -35,11 +35,12 @@ class Dpo final : public Objective {
 
   bool needs_reference() const override { return true; }
 
-  Batch previewed(const Batch& batch) const override {
-    return std::ranges::any_of(parts_, [](const Part& part) { return part.loss.sorted != nullptr; }) ? batch : Batch{};
+  data::Batch previewed(const data::Batch& batch) const override {
+    return std::ranges::any_of(parts_, [](const Part& part) { return part.loss.sorted != nullptr; }) ? batch
+                                                                                                     : data::Batch{};
   }
 
-  Metrics prepare(const Batch& batch) override {
+  Metrics prepare(const data::Batch& batch) override {
     row_weight_ = share_of(batch.size());
     mean_chosen_length_ = row_weight_ * static_cast<double>(chosen_tokens(batch));
     for (Part& part : parts_) {
@@ -48,7 +49,8 @@ class Dpo final : public Objective {
     return with_pair_metrics({{"loss", 0}});
   }
 
-  void loss(const Row& row, const RowScores& scores, const RowGradients& gradients, Metrics& metrics) const override {
+  void loss(const data::Row& row, const RowScores& scores, const RowGradients& gradients,
+            Metrics& metrics) const override {
     const DpoTerms terms = terms_of(row, total_logprobs(scores));
     Dual sum;
     for (const Part& part : parts_) {
@@ -63,11 +65,11 @@ class Dpo final : public Objective {
     DpoLoss loss;
     double weight;
     // Of a sorted loss: the `rejected` value at the place of a row's `chosen` one, and the other way round.
-    std::unordered_map<const Row*, Pair> opposites;
+    std::unordered_map<const data::Row*, Pair> opposites;
   };
 
-  DpoTerms terms_of(const Row& row, const Pair& logprobs) const {
-    const Pair reference{row.reference.at(kChosen), row.reference.at(kRejected)};
+  DpoTerms terms_of(const data::Row& row, const Pair& logprobs) const {
+    const Pair reference{row.reference.at(data::kChosen), row.reference.at(data::kRejected)};
     const Pair gains{logprobs.chosen - reference.chosen, logprobs.rejected - reference.rejected};
     const Pair rewards = gains * settings_.beta;
     return {.settings = settings_,
@@ -81,12 +83,13 @@ class Dpo final : public Objective {
             .u = rewards.margin()};
   }
 
-  void find_opposites(Part& part, const Batch& batch) const {
+  void find_opposites(Part& part, const data::Batch& batch) const {
     std::vector<double> chosen;
     std::vector<double> rejected;
     double tie = 0;
-    for (const Row* row : batch) {
-      const Pair values = part.loss.sorted(terms_of(*row, {row->preview.at(kChosen), row->preview.at(kRejected)}));
+    for (const data::Row* row : batch) {
+      const Pair values =
+          part.loss.sorted(terms_of(*row, {row->preview.at(data::kChosen), row->preview.at(data::kRejected)}));
       chosen.push_back(values.chosen.value);
       rejected.push_back(values.rejected.value);
       for (const float logprob : row->reference) tie = std::max(tie, -kRounding * logprob);
@@ -101,7 +104,7 @@ class Dpo final : public Objective {
   }
 
   // A row's two values lie in two terms of the sum. It has the gradient of both, and counts the first as its own.
-  Dual sorted_loss(const Part& part, const Row& row, DpoTerms terms) const {
+  Dual sorted_loss(const Part& part, const data::Row& row, DpoTerms terms) const {
     const Pair own = part.loss.sorted(terms);
     const Pair& opposite = part.opposites.at(&row);
     const auto term = [&](Dual difference) {
@@ -122,4 +125,4 @@ class Dpo final : public Objective {
 
 std::unique_ptr<Objective> make_dpo(const ObjectiveSettings& settings) { return std::make_unique<Dpo>(settings); }
 
-}  // namespace preftune
+}  // namespace preftune::objectives

@@ -4,7 +4,7 @@
 
 #include "objectives/catalogue.h"
 
-namespace preftune {
+namespace preftune::objectives {
 namespace {
 
 Dual logistic(const DpoTerms& t) { return logistic_loss(t.u, t.settings.label_smoothing); }
@@ -58,4 +58,4 @@ const DpoLoss& dpo_loss(std::string_view name) { return loss_named(kDpoLosses, n
 
 std::vector<LossType> dpo_loss_types() { return types_in(kDpoLosses); }
 
-}  // namespace preftune
+}  // namespace preftune::objectives

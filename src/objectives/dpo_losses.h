@@ -5,7 +5,7 @@
 #include "objectives/pairs.h"
 #include "objectives/settings.h"
 
-namespace preftune {
+namespace preftune::objectives {
 
 struct DpoTerms {
   const ObjectiveSettings& settings;
@@ -29,4 +29,4 @@ struct DpoLoss {
 
 const DpoLoss& dpo_loss(std::string_view name);
 
-}  // namespace preftune
+}  // namespace preftune::objectives

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
-namespace preftune {
+namespace preftune::objectives {
 
 struct Dual {
   Dual(double constant = 0, double first = 0, double second = 0)
@@ -49,4 +49,4 @@ inline Dual tamed_exp(Dual x) {
   return x.through(slope * (1 + (x.value - bend)), slope);
 }
 
-}  // namespace preftune
+}  // namespace preftune::objectives

@@ -6,7 +6,7 @@
 #include "objectives/rollout.h"
 #include "objectives/shares.h"
 
-namespace preftune {
+namespace preftune::objectives {
 namespace {
 
 struct Token {
@@ -53,7 +53,7 @@ constexpr auto kGrpoLosses = std::to_array<GrpoLoss>({
 });
 
 // Of each token. A sample's first use has no old log-probabilities, as they are the current ones.
-std::vector<double> log_ratios_of(const Sample& sample, std::span<const float> logprobs, bool sequence_level) {
+std::vector<double> log_ratios_of(const data::Sample& sample, std::span<const float> logprobs, bool sequence_level) {
   std::vector<double> log_ratios(logprobs.size());
   for (size_t t = 0; t < sample.old_logprobs.size(); ++t) {
     log_ratios[t] = static_cast<double>(logprobs[t]) - sample.old_logprobs[t];
@@ -74,17 +74,17 @@ class Grpo final : public OnlineObjective {
   Reading reading() const override { return {.temperature = temperature_}; }
   bool needs_reference() const override { return beta_ > 0; }
 
-  Metrics judge(const Batch& rollout) override {
+  Metrics judge(const data::Batch& rollout) override {
     const std::vector<double> rewards = rewards_of(rollout);
     const Spread all(rewards);
     double without_spread = 0;
-    for (Row* row : rollout) {
+    for (data::Row* row : rollout) {
       const Spread group(rewards_of({row}));
       const double deviation = (settings_.scale_rewards == RewardScale::kBatch ? all : group).deviation();
       const double scale = settings_.scale_rewards == RewardScale::kNone ? 1 : deviation + 1e-4;
       if (deviation < 1e-8) without_spread += static_cast<double>(row->samples.size());
       for (size_t i = 0; i < row->samples.size(); ++i) {
-        Sample& sample = row->samples[i];
+        data::Sample& sample = row->samples[i];
         sample.advantages.assign(row->answers[i].size(), static_cast<float>((sample.reward - group.mean) / scale));
       }
     }
@@ -93,10 +93,10 @@ class Grpo final : public OnlineObjective {
     return metrics;
   }
 
-  Metrics prepare(const Batch& batch) override {
+  Metrics prepare(const data::Batch& batch) override {
     size_t samples = 0;
     size_t tokens = 0;
-    for (const Row* row : batch) {
+    for (const data::Row* row : batch) {
       samples += row->samples.size();
       for (size_t i = 0; i < row->samples.size(); ++i) tokens += counts(row->samples[i]) ? row->answers[i].size() : 0;
     }
@@ -108,7 +108,8 @@ class Grpo final : public OnlineObjective {
     return metrics;
   }
 
-  void loss(const Row& row, const RowScores& scores, const RowGradients& gradients, Metrics& metrics) const override {
+  void loss(const data::Row& row, const RowScores& scores, const RowGradients& gradients,
+            Metrics& metrics) const override {
     for (size_t i = 0; i < row.samples.size(); ++i) {
       if (!counts(row.samples[i])) continue;
       add_sample(row.samples[i], scores.logprobs.answers[i], gradients.logprobs.answers[i], metrics);
@@ -117,7 +118,7 @@ class Grpo final : public OnlineObjective {
   }
 
  private:
-  bool counts(const Sample& sample) const { return sample.ended || !settings_.mask_truncated_completions; }
+  bool counts(const data::Sample& sample) const { return sample.ended || !settings_.mask_truncated_completions; }
 
   double weight_of_token(Divisor divisor, size_t length) const {
     if (divisor == Divisor::kTokens) return token_weight_;
@@ -125,7 +126,7 @@ class Grpo final : public OnlineObjective {
   }
 
   // The Duals' inputs are a token's log-probability and its log ratio, which at sequence level depends on all tokens.
-  void add_sample(const Sample& sample, std::span<const float> logprobs, std::span<float> gradients,
+  void add_sample(const data::Sample& sample, std::span<const float> logprobs, std::span<float> gradients,
                   Metrics& metrics) const {
     const size_t length = logprobs.size();
     const bool shared_ratio = settings_.sequence_level;
@@ -148,7 +149,7 @@ class Grpo final : public OnlineObjective {
   }
 
   // The correction is by the token's own ratio, even at sequence level. It has a slope also where it is 1.
-  Dual kl_of(const Sample& sample, size_t t, Dual logprob) const {
+  Dual kl_of(const data::Sample& sample, size_t t, Dual logprob) const {
     const Dual estimate = k3_estimate(logprob, sample.reference_logprobs.at(t));
     if (!settings_.use_bias_correction_kl) return estimate;
     return estimate * tamed_exp(logprob - (sample.old_logprobs.empty() ? logprob.value : sample.old_logprobs[t]));
@@ -182,4 +183,4 @@ std::unique_ptr<Objective> make_grpo(const ObjectiveSettings& settings) { return
 
 std::vector<LossType> grpo_loss_types() { return types_in(kGrpoLosses); }
 
-}  // namespace preftune
+}  // namespace preftune::objectives

@@ -7,7 +7,7 @@
 #include "objectives/dual.h"
 #include "objectives/shares.h"
 
-namespace preftune {
+namespace preftune::objectives {
 namespace {
 
 struct KtoLoss {
@@ -24,23 +24,24 @@ class Kto final : public Objective {
 
   bool needs_reference() const override { return true; }
 
-  Batch previewed(const Batch& batch) const override {
-    Batch mismatched;
+  data::Batch previewed(const data::Batch& batch) const override {
+    data::Batch mismatched;
     if (!has_kl_) return mismatched;
-    for (const Row* row : batch) {
+    for (const data::Row* row : batch) {
       require(row->mismatched != nullptr, "an unpaired row has a mismatched one");
       mismatched.push_back(row->mismatched);
     }
     return mismatched;
   }
 
-  Metrics prepare(const Batch& batch) override {
+  Metrics prepare(const data::Batch& batch) override {
     row_weight_ = share_of(batch.size());
     double gain = 0;
-    for (const Row* row : previewed(batch)) gain += static_cast<double>(row->preview.at(0)) - row->reference.at(0);
+    for (const data::Row* row : previewed(batch))
+      gain += static_cast<double>(row->preview.at(0)) - row->reference.at(0);
     kl_ = std::max(row_weight_ * gain, 0.0);
 
-    const size_t desirable = std::ranges::count(batch, true, &Row::desirable);
+    const size_t desirable = std::ranges::count(batch, true, &data::Row::desirable);
     const size_t undesirable = batch.size() - desirable;
     desirable_share_ = share_of(desirable);
     undesirable_share_ = share_of(undesirable);
@@ -51,7 +52,8 @@ class Kto final : public Objective {
     return metrics;
   }
 
-  void loss(const Row& row, const RowScores& scores, const RowGradients& gradients, Metrics& metrics) const override {
+  void loss(const data::Row& row, const RowScores& scores, const RowGradients& gradients,
+            Metrics& metrics) const override {
     const Dual logprob = Dual::first_input(total_logprob(scores.logprobs.answers[0]));
     const Dual reward = settings_.beta * (logprob - row.reference.at(0));
     const double sign = row.desirable ? 1 : -1;
@@ -101,4 +103,4 @@ std::optional<std::string> kto_balance_warning(const ObjectiveSettings& settings
       settings.undesirable_weight * ratio);
 }
 
-}  // namespace preftune
+}  // namespace preftune::objectives

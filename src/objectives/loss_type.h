@@ -8,7 +8,7 @@
 
 #include "base/error.h"
 
-namespace preftune {
+namespace preftune::objectives {
 
 struct LossType {
   std::string_view name;
@@ -31,4 +31,4 @@ const auto& loss_named(const Table& table, std::string_view name) {
   return *entry;
 }
 
-}  // namespace preftune
+}  // namespace preftune::objectives

@@ -2,10 +2,10 @@
 
 #include <numeric>
 
-namespace preftune {
+namespace preftune::objectives {
 
 float total_logprob(std::span<const float> logprobs) {
   return static_cast<float>(std::accumulate(logprobs.begin(), logprobs.end(), 0.0));
 }
 
-}  // namespace preftune
+}  // namespace preftune::objectives

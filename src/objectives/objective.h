@@ -9,7 +9,7 @@
 
 #include "data/packing.h"
 
-namespace preftune {
+namespace preftune::objectives {
 
 // By TRL's names. A row adds its share of the batch's value, so that the shares of all rows simply add up. A metric
 // whose name begins with "min_" or "max_" is an extreme instead, and starts at infinity or its negative.
@@ -17,7 +17,7 @@ using Metrics = std::map<std::string, double>;
 
 // What is computed for each target.
 struct Reading {
-  Scored scored = Scored::kAnswers;
+  data::Scored scored = data::Scored::kAnswers;
   bool tokens = true;     // What the vocabulary head gives.
   bool scalars = false;   // What the scalar head gives: a reward, or a value.
   float temperature = 1;  // Divides the logits.
@@ -25,16 +25,16 @@ struct Reading {
 
 // Of one row. What the Reading does not ask for is empty.
 struct RowScores {
-  TokenValues logprobs;
-  TokenValues entropies;
-  TokenValues hits;  // 1 where the label is the likeliest token, else 0.
-  TokenValues scalars;
+  data::TokenValues logprobs;
+  data::TokenValues entropies;
+  data::TokenValues hits;  // 1 where the label is the likeliest token, else 0.
+  data::TokenValues scalars;
 };
 
 // Of the batch's loss. They start at zero.
 struct RowGradients {
-  TokenValues logprobs;
-  TokenValues scalars;
+  data::TokenValues logprobs;
+  data::TokenValues scalars;
 };
 
 class Objective {
@@ -48,14 +48,15 @@ class Objective {
   virtual bool needs_reference() const { return false; }
 
   // The rows whose Row::preview must be set before prepare().
-  virtual Batch previewed(const Batch& /*batch*/) const { return {}; }
+  virtual data::Batch previewed(const data::Batch& /*batch*/) const { return {}; }
 
   // Sees the whole global batch before any of its rows. Returns, at zero, every metric that these rows will give,
   // "loss" among them.
-  virtual Metrics prepare(const Batch& batch) = 0;
+  virtual Metrics prepare(const data::Batch& batch) = 0;
 
   // Adds one row's share to the metrics, and sets its gradients.
-  virtual void loss(const Row& row, const RowScores& scores, const RowGradients& gradients, Metrics& metrics) const = 0;
+  virtual void loss(const data::Row& row, const RowScores& scores, const RowGradients& gradients,
+                    Metrics& metrics) const = 0;
 };
 
 // An objective on sampled answers. A batch's row holds a prompt and any of its samples.
@@ -63,7 +64,7 @@ class OnlineObjective : public Objective {
  public:
   // Sees a whole rollout once, with a row for each prompt that holds all its samples. Sets their advantages and
   // returns, and gives the rollout's own metrics, whole.
-  virtual Metrics judge(const Batch& rollout) = 0;
+  virtual Metrics judge(const data::Batch& rollout) = 0;
 
   // What it carries from one rollout to the next, for a checkpoint.
   virtual std::map<std::string, double> state() const { return {}; }
@@ -73,4 +74,4 @@ class OnlineObjective : public Objective {
 // A text's log-probability. The reference's is rounded in the same way, so the two cancel exactly at the first step.
 float total_logprob(std::span<const float> logprobs);
 
-}  // namespace preftune
+}  // namespace preftune::objectives

@@ -6,7 +6,7 @@
 #include "objectives/catalogue.h"
 #include "objectives/pairs.h"
 
-namespace preftune {
+namespace preftune::objectives {
 namespace {
 
 // A certain answer has infinite odds. Nearer to 0 than this, fp32 logits say nothing anyway.
@@ -22,17 +22,18 @@ class Orpo final : public Objective {
  public:
   explicit Orpo(double beta) : beta_(beta) {}
 
-  Reading reading() const override { return {Scored::kPromptsAndAnswers}; }
+  Reading reading() const override { return {data::Scored::kPromptsAndAnswers}; }
 
-  Metrics prepare(const Batch& batch) override {
+  Metrics prepare(const data::Batch& batch) override {
     size_t tokens = 0;
-    for (const Row* row : batch) tokens += row->prompt.size() - 1 + row->answers[kChosen].size();
+    for (const data::Row* row : batch) tokens += row->prompt.size() - 1 + row->answers[data::kChosen].size();
     token_weight_ = share_of(tokens);
     row_weight_ = share_of(batch.size());
     return with_pair_metrics({{"loss", 0}, {"nll_loss", 0}, {"log_odds_ratio", 0}, {"log_odds_chosen", 0}});
   }
 
-  void loss(const Row& row, const RowScores& scores, const RowGradients& gradients, Metrics& metrics) const override {
+  void loss(const data::Row& row, const RowScores& scores, const RowGradients& gradients,
+            Metrics& metrics) const override {
     const Pair totals = total_logprobs(scores);
     const Pair means = per_token(totals, row);
     const Dual log_odds = odds(means.chosen) - odds(means.rejected);
@@ -59,4 +60,4 @@ std::unique_ptr<Objective> make_orpo(const ObjectiveSettings& settings) {
   return std::make_unique<Orpo>(settings.beta);
 }
 
-}  // namespace preftune
+}  // namespace preftune::objectives

@@ -5,7 +5,7 @@
 #include "objectives/objective.h"
 #include "objectives/shares.h"
 
-namespace preftune {
+namespace preftune::objectives {
 
 struct Pair {
   Dual chosen;
@@ -16,18 +16,18 @@ struct Pair {
 };
 
 inline Pair total_logprobs(const RowScores& scores) {
-  return {Dual::first_input(total_logprob(scores.logprobs.answers[kChosen])),
-          Dual::second_input(total_logprob(scores.logprobs.answers[kRejected]))};
+  return {Dual::first_input(total_logprob(scores.logprobs.answers[data::kChosen])),
+          Dual::second_input(total_logprob(scores.logprobs.answers[data::kRejected]))};
 }
 
-inline Pair per_token(const Pair& totals, const Row& row) {
-  return {totals.chosen / static_cast<double>(row.answers[kChosen].size()),
-          totals.rejected / static_cast<double>(row.answers[kRejected].size())};
+inline Pair per_token(const Pair& totals, const data::Row& row) {
+  return {totals.chosen / static_cast<double>(row.answers[data::kChosen].size()),
+          totals.rejected / static_cast<double>(row.answers[data::kRejected].size())};
 }
 
-inline size_t chosen_tokens(const Batch& batch) {
+inline size_t chosen_tokens(const data::Batch& batch) {
   size_t tokens = 0;
-  for (const Row* row : batch) tokens += row->answers[kChosen].size();
+  for (const data::Row* row : batch) tokens += row->answers[data::kChosen].size();
   return tokens;
 }
 
@@ -39,8 +39,8 @@ inline Dual logistic_loss(Dual margin, double smoothing) {
 // Takes a row's share of the batch's loss.
 inline void add_pair_loss(Metrics& metrics, const RowGradients& gradients, Dual loss) {
   metrics["loss"] += loss.value;
-  fill(gradients.logprobs.answers[kChosen], loss.by_first);
-  fill(gradients.logprobs.answers[kRejected], loss.by_second);
+  fill(gradients.logprobs.answers[data::kChosen], loss.by_first);
+  fill(gradients.logprobs.answers[data::kRejected], loss.by_second);
 }
 
 // `weight` is one over the rows in the batch.
@@ -58,4 +58,4 @@ inline Metrics with_pair_metrics(Metrics metrics) {
   return metrics;
 }
 
-}  // namespace preftune
+}  // namespace preftune::objectives

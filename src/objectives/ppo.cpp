@@ -5,7 +5,7 @@
 #include "objectives/rollout.h"
 #include "objectives/shares.h"
 
-namespace preftune {
+namespace preftune::objectives {
 namespace {
 
 // Scales the values to a variance of 1 around their mean, and returns that mean.
@@ -26,11 +26,11 @@ class Ppo final : public OnlineObjective {
   Reading reading() const override { return {.scalars = true, .temperature = temperature_}; }
   bool needs_reference() const override { return true; }
 
-  Metrics judge(const Batch& rollout) override {
-    std::vector<Sample*> samples;
-    for (Row* row : rollout) {
+  Metrics judge(const data::Batch& rollout) override {
+    std::vector<data::Sample*> samples;
+    for (data::Row* row : rollout) {
       for (size_t i = 0; i < row->samples.size(); ++i) {
-        Sample& sample = row->samples[i];
+        data::Sample& sample = row->samples[i];
         const size_t length = row->answers[i].size();
         require(sample.old_logprobs.size() == length && sample.reference_logprobs.size() == length &&
                     sample.old_values.size() == length,
@@ -43,7 +43,7 @@ class Ppo final : public OnlineObjective {
     std::vector<double> rewards;  // Of all tokens, end to end.
     double kl = 0;
     double scores = 0;
-    for (const Sample* sample : samples) {
+    for (const data::Sample* sample : samples) {
       for (size_t t = 0; t < sample->old_logprobs.size(); ++t) {
         const double estimate = kl_estimate(sample->old_logprobs[t], sample->reference_logprobs[t]);
         kl += sample_weight * estimate;
@@ -75,9 +75,9 @@ class Ppo final : public OnlineObjective {
     if (settings_.adaptive_kl && state.contains("kl_coef")) kl_coef_ = state.at("kl_coef");
   }
 
-  Metrics prepare(const Batch& batch) override {
+  Metrics prepare(const data::Batch& batch) override {
     size_t tokens = 0;
-    for (const Row* row : batch) tokens += row->tokens() - row->prompt.size();
+    for (const data::Row* row : batch) tokens += row->tokens() - row->prompt.size();
     token_weight_ = share_of(tokens);
     return {{"loss", 0},
             {"entropy", 0},
@@ -89,10 +89,11 @@ class Ppo final : public OnlineObjective {
             {"val/ratio", 0}};
   }
 
-  void loss(const Row& row, const RowScores& scores, const RowGradients& gradients, Metrics& metrics) const override {
+  void loss(const data::Row& row, const RowScores& scores, const RowGradients& gradients,
+            Metrics& metrics) const override {
     const auto add = [&](const char* name, double value) { metrics[name] += token_weight_ * value; };
     for (size_t i = 0; i < row.samples.size(); ++i) {
-      const Sample& sample = row.samples[i];
+      const data::Sample& sample = row.samples[i];
       for (size_t t = 0; t < row.answers[i].size(); ++t) {
         const Dual log_ratio = Dual::first_input(scores.logprobs.answers[i][t]) - sample.old_logprobs[t];
         const Dual ratio = tamed_exp(log_ratio);
@@ -127,10 +128,10 @@ class Ppo final : public OnlineObjective {
     return settings_.k3_estimator ? k3_estimate(logprob, reference).value : logprob - reference;
   }
 
-  void set_advantages(const std::vector<Sample*>& samples, const std::vector<double>& rewards) const {
+  void set_advantages(const std::vector<data::Sample*>& samples, const std::vector<double>& rewards) const {
     std::vector<double> advantages(rewards.size());
     size_t first = 0;
-    for (Sample* sample : samples) {
+    for (data::Sample* sample : samples) {
       const std::vector<float>& values = sample->old_values;
       sample->returns.resize(values.size());
       double ahead = 0;  // The next token's value, plus lam times its advantage.
@@ -144,7 +145,7 @@ class Ppo final : public OnlineObjective {
     }
     const double mean = standardise(advantages);
     auto next = advantages.begin();
-    for (Sample* sample : samples) {
+    for (data::Sample* sample : samples) {
       sample->advantages.resize(sample->returns.size());
       for (float& advantage : sample->advantages) advantage = static_cast<float>(*next++ - mean);
     }
@@ -167,4 +168,4 @@ class Ppo final : public OnlineObjective {
 
 std::unique_ptr<Objective> make_ppo(const ObjectiveSettings& settings) { return std::make_unique<Ppo>(settings); }
 
-}  // namespace preftune
+}  // namespace preftune::objectives

@@ -7,7 +7,7 @@
 #include "objectives/dual.h"
 #include "objectives/shares.h"
 
-namespace preftune {
+namespace preftune::objectives {
 namespace {
 
 // Open-Assistant's, for rankings. TRL, which defines the loss on pairs, has no such term.
@@ -18,11 +18,11 @@ class Reward final : public Objective {
   explicit Reward(const ObjectiveSettings& settings)
       : centring_(settings.center_rewards_coefficient), l2_(settings.score_l2_reg) {}
 
-  Reading reading() const override { return {.scored = Scored::kEnds, .tokens = false, .scalars = true}; }
+  Reading reading() const override { return {.scored = data::Scored::kEnds, .tokens = false, .scalars = true}; }
 
-  Metrics prepare(const Batch& batch) override {
+  Metrics prepare(const data::Batch& batch) override {
     row_weight_ = share_of(batch.size());
-    ranked_ = std::ranges::any_of(batch, &Row::ranked);
+    ranked_ = std::ranges::any_of(batch, &data::Row::ranked);
     Metrics metrics{{"loss", 0}, {"accuracy", 0}, {"kendalltau", 0}};
     if (ranked_) {
       metrics.insert({{"pos_score", 0}, {"neg_score", 0}, {"score_diff", 0}});
@@ -33,7 +33,8 @@ class Reward final : public Objective {
     return metrics;
   }
 
-  void loss(const Row& row, const RowScores& scores, const RowGradients& gradients, Metrics& metrics) const override {
+  void loss(const data::Row& row, const RowScores& scores, const RowGradients& gradients,
+            Metrics& metrics) const override {
     const size_t count = row.answers.size();
     const auto score = [&](size_t i) -> double { return scores.scalars.answers[i][0]; };
     const double pair_weight = row_weight_ * share_of(count * (count - 1) / 2);
@@ -77,4 +78,4 @@ class Reward final : public Objective {
 
 std::unique_ptr<Objective> make_reward(const ObjectiveSettings& settings) { return std::make_unique<Reward>(settings); }
 
-}  // namespace preftune
+}  // namespace preftune::objectives

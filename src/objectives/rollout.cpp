@@ -2,7 +2,7 @@
 
 #include "objectives/shares.h"
 
-namespace preftune {
+namespace preftune::objectives {
 
 Spread::Spread(std::span<const double> values) {
   if (values.empty()) return;
@@ -12,21 +12,21 @@ Spread::Spread(std::span<const double> values) {
   variance *= share_of(values.size() - 1);
 }
 
-std::vector<double> rewards_of(const Batch& rows) {
+std::vector<double> rewards_of(const data::Batch& rows) {
   std::vector<double> rewards;
-  for (const Row* row : rows) {
-    for (const Sample& sample : row->samples) rewards.push_back(sample.reward);
+  for (const data::Row* row : rows) {
+    for (const data::Sample& sample : row->samples) rewards.push_back(sample.reward);
   }
   return rewards;
 }
 
-Metrics rollout_metrics(const Batch& rollout) {
+Metrics rollout_metrics(const data::Batch& rollout) {
   const std::vector<double> rewards = rewards_of(rollout);
   double tokens = 0;
   double cut = 0;
-  for (const Row* row : rollout) {
+  for (const data::Row* row : rollout) {
     tokens += static_cast<double>(row->tokens() - std::ssize(row->prompt));
-    cut += static_cast<double>(std::ranges::count(row->samples, false, &Sample::ended));
+    cut += static_cast<double>(std::ranges::count(row->samples, false, &data::Sample::ended));
   }
   const Spread spread(rewards);
   return {{"reward", spread.mean},
@@ -35,4 +35,4 @@ Metrics rollout_metrics(const Batch& rollout) {
           {"completions/clipped_ratio", cut * share_of(rewards.size())}};
 }
 
-}  // namespace preftune
+}  // namespace preftune::objectives

@@ -6,7 +6,7 @@
 #include "objectives/dual.h"
 #include "objectives/objective.h"
 
-namespace preftune {
+namespace preftune::objectives {
 
 // The variance has the divisor count - 1, and is 0 for one value. Equal values have exactly themselves as their mean.
 struct Spread {
@@ -19,10 +19,10 @@ struct Spread {
 };
 
 // Of all samples, in order.
-std::vector<double> rewards_of(const Batch& rows);
+std::vector<double> rewards_of(const data::Batch& rows);
 
 // The mean and the deviation of the rewards, the mean length, and the share that reached the length limit.
-Metrics rollout_metrics(const Batch& rollout);
+Metrics rollout_metrics(const data::Batch& rollout);
 
 // An estimate of KL(policy, reference) from one token that is never negative.
 inline Dual k3_estimate(Dual logprob, double reference) {
@@ -30,4 +30,4 @@ inline Dual k3_estimate(Dual logprob, double reference) {
   return tamed_exp(log_ratio) - 1 - log_ratio;
 }
 
-}  // namespace preftune
+}  // namespace preftune::objectives

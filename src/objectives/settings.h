@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-namespace preftune {
+namespace preftune::objectives {
 
 struct WeightedLoss {
   std::string type;
@@ -65,4 +65,4 @@ struct ObjectiveSettings {
   GrpoSettings grpo;
 };
 
-}  // namespace preftune
+}  // namespace preftune::objectives

@@ -5,25 +5,25 @@
 #include "objectives/catalogue.h"
 #include "objectives/shares.h"
 
-namespace preftune {
+namespace preftune::objectives {
 namespace {
 
-double sum(const TokenValues& values) {
+double sum(const data::TokenValues& values) {
   return std::accumulate(values.answers[0].begin(), values.answers[0].end(), 0.0);
 }
 
 class Sft final : public Objective {
  public:
-  Metrics prepare(const Batch& batch) override {
+  Metrics prepare(const data::Batch& batch) override {
     size_t targets = 0;
-    for (const Row* row : batch) {
+    for (const data::Row* row : batch) {
       targets += row->answers[0].size() - std::count(row->carries_loss.begin(), row->carries_loss.end(), false);
     }
     token_weight_ = share_of(targets);
     return {{"loss", 0}, {"mean_token_accuracy", 0}, {"entropy", 0}};
   }
 
-  void loss(const Row& /*row*/, const RowScores& scores, const RowGradients& gradients,
+  void loss(const data::Row& /*row*/, const RowScores& scores, const RowGradients& gradients,
             Metrics& metrics) const override {
     metrics["loss"] -= token_weight_ * sum(scores.logprobs);
     metrics["mean_token_accuracy"] += token_weight_ * sum(scores.hits);
@@ -39,4 +39,4 @@ class Sft final : public Objective {
 
 std::unique_ptr<Objective> make_sft(const ObjectiveSettings& /*settings*/) { return std::make_unique<Sft>(); }
 
-}  // namespace preftune
+}  // namespace preftune::objectives

@@ -4,11 +4,11 @@
 #include <algorithm>
 #include <span>
 
-namespace preftune {
+namespace preftune::objectives {
 
 // The weight of one of `count` terms in their mean. A mean of nothing is 0.
 inline double share_of(size_t count) { return count == 0 ? 0 : 1 / static_cast<double>(count); }
 
 inline void fill(std::span<float> gradients, double value) { std::ranges::fill(gradients, static_cast<float>(value)); }
 
-}  // namespace preftune
+}  // namespace preftune::objectives

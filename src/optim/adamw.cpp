@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
-namespace preftune {
+namespace preftune::optim {
 
-AdamW::AdamW(Parameters& parameters, const Mesh& mesh, Device& device, const AdamWSettings& settings)
+AdamW::AdamW(params::Parameters& parameters, const parallel::Mesh& mesh, Device& device, const AdamWSettings& settings)
     : parameters_(parameters), settings_(settings) {
   const int64_t before = device.pool().live_bytes();
   moments_ = settings.eight_bits ? make_quantised_moments(parameters, mesh, device, settings.memory)
@@ -25,7 +25,7 @@ void AdamW::update(double rate, double gradient_norm, double loss_scale) {
                     .epsilon = static_cast<float>(settings_.epsilon),
                     .weight_decay = static_cast<float>(settings_.weight_decay)},
                    updates_);
-  parameters_.share_values();
+  parameters_.all_gather_params();
 }
 
-}  // namespace preftune
+}  // namespace preftune::optim

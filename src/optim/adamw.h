@@ -6,7 +6,7 @@
 
 #include "optim/moments.h"
 
-namespace preftune {
+namespace preftune::optim {
 
 struct AdamWSettings {
   double beta1 = 0;
@@ -21,7 +21,7 @@ struct AdamWSettings {
 class AdamW {
  public:
   // Collective, as is update().
-  AdamW(Parameters& parameters, const Mesh& mesh, Device& device, const AdamWSettings& settings);
+  AdamW(params::Parameters& parameters, const parallel::Mesh& mesh, Device& device, const AdamWSettings& settings);
 
   // Uses up the gradients, which are `loss_scale` times too large. Their true norm over the whole model is given.
   void update(double rate, double gradient_norm, double loss_scale);
@@ -32,11 +32,11 @@ class AdamW {
   void set_updates(int64_t updates) { updates_ = updates; }
 
  private:
-  Parameters& parameters_;
+  params::Parameters& parameters_;
   AdamWSettings settings_;
   std::unique_ptr<Moments> moments_;
   int64_t bytes_ = 0;
   int64_t updates_ = 0;
 };
 
-}  // namespace preftune
+}  // namespace preftune::optim

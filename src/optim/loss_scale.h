@@ -6,7 +6,7 @@
 
 #include "tensor/dtype.h"
 
-namespace preftune {
+namespace preftune::optim {
 
 struct LossScale {
   static constexpr double kFirst = 0x1p16;
@@ -35,4 +35,4 @@ struct LossScale {
   int64_t clean_updates = 0;
 };
 
-}  // namespace preftune
+}  // namespace preftune::optim

@@ -7,7 +7,7 @@
 
 #include "params/parameters.h"
 
-namespace preftune {
+namespace preftune::optim {
 
 enum class Moment : uint8_t { kFirst, kSecond };
 
@@ -24,16 +24,16 @@ class Moments {
 
   // Copies both moments of some rows of a piece, counted from its first, as they are stored, to stored_bytes() at
   // `host`.
-  virtual Copy copy_to(std::byte* host, const Piece& piece, Range rows) const = 0;
-  virtual int64_t stored_bytes(const Piece& piece, Range rows) const = 0;
+  virtual Copy copy_to(std::byte* host, const params::TensorShard& piece, Range rows) const = 0;
+  virtual int64_t stored_bytes(const params::TensorShard& piece, Range rows) const = 0;
 
   // Takes the moments from fp32 tensors, whatever wrote them. It must not communicate.
   virtual void load(TensorSource& first, TensorSource& second) = 0;
 };
 
 // Both start at zero. The second is collective.
-std::unique_ptr<Moments> make_fp32_moments(const Parameters& parameters, Device& device, Memory memory);
-std::unique_ptr<Moments> make_quantised_moments(const Parameters& parameters, const Mesh& mesh, Device& device,
-                                                Memory memory);
+std::unique_ptr<Moments> make_fp32_moments(const params::Parameters& parameters, Device& device, Memory memory);
+std::unique_ptr<Moments> make_quantised_moments(const params::Parameters& parameters, const parallel::Mesh& mesh,
+                                                Device& device, Memory memory);
 
-}  // namespace preftune
+}  // namespace preftune::optim

@@ -11,16 +11,16 @@
 #include "optim/split_blocks.h"
 #include "params/staging.h"
 
-namespace preftune {
+namespace preftune::optim {
 namespace {
 
-MomentBlocks blocks_of(const Piece& piece) {
+MomentBlocks blocks_of(const params::TensorShard& piece) {
   const int64_t cols = piece.tensor.cols();
   return {piece.box.rows.size(), piece.box.cols.size(), piece.box.rows.begin * cols + piece.box.cols.begin, cols};
 }
 
 // Whole rows that follow each other count as one long row, so that only the blocks at its two ends can be split.
-BlockedRectangle rectangle_of(const Piece& piece) {
+BlockedRectangle rectangle_of(const params::TensorShard& piece) {
   MomentBlocks blocks = blocks_of(piece);
   if (blocks.cols == blocks.global_cols && blocks.cols == piece.stride) {
     blocks = {1, piece.box.size(), blocks.first_index, piece.box.size()};
@@ -30,7 +30,7 @@ BlockedRectangle rectangle_of(const Piece& piece) {
 
 // A piece that is not empty, and its state.
 struct Part {
-  const Piece* piece;
+  const params::TensorShard* piece;
   BlockedRectangle rectangle;
   Tensor codes;
   Tensor scales;
@@ -132,9 +132,9 @@ class WholeBlocks {
   std::vector<float> second_;
 };
 
-std::vector<BlockedRectangle> rectangles_of(const Parameters& parameters) {
+std::vector<BlockedRectangle> rectangles_of(const params::Parameters& parameters) {
   std::vector<BlockedRectangle> rectangles;
-  for (const Piece& piece : parameters.pieces()) {
+  for (const params::TensorShard& piece : parameters.tensor_shards()) {
     if (piece.box.size() > 0) rectangles.push_back(rectangle_of(piece));
   }
   return rectangles;
@@ -142,13 +142,13 @@ std::vector<BlockedRectangle> rectangles_of(const Parameters& parameters) {
 
 class QuantisedMoments final : public Moments {
  public:
-  QuantisedMoments(const Parameters& parameters, const Mesh& mesh, Device& device, Memory memory)
-      : parameters_(parameters), device_(device), splits_(rectangles_of(parameters), mesh.copy, device) {
+  QuantisedMoments(const params::Parameters& parameters, const parallel::Mesh& mesh, Device& device, Memory memory)
+      : parameters_(parameters), device_(device), splits_(rectangles_of(parameters), mesh.model_parallel, device) {
     // Each part's codes start where a warp's accesses are whole lines.
     constexpr int64_t kLineWords = 32;
     int64_t words = 0;
     int64_t floats = 0;
-    for (const Piece& piece : parameters.pieces()) {
+    for (const params::TensorShard& piece : parameters.tensor_shards()) {
       if (piece.box.size() == 0) continue;
       const BlockedRectangle rectangle = rectangle_of(piece);
       const MomentBlocks& blocks = rectangle.blocks;
@@ -180,7 +180,7 @@ class QuantisedMoments final : public Moments {
     }
   }
 
-  Copy copy_to(std::byte* host, const Piece& piece, Range rows) const override {
+  Copy copy_to(std::byte* host, const params::TensorShard& piece, Range rows) const override {
     const Part& part = part_of(piece);
     const Range slots = part.slots(rows);
     const Tensor scales = Tensor::dense(host, DType::kFp32, 1, 2 * slots.size());
@@ -203,14 +203,14 @@ class QuantisedMoments final : public Moments {
     };
   }
 
-  int64_t stored_bytes(const Piece& piece, Range rows) const override {
+  int64_t stored_bytes(const params::TensorShard& piece, Range rows) const override {
     return part_of(piece).scales_of(part_of(piece).slots(rows)).bytes() + part_of(piece).codes_of(rows).bytes();
   }
 
   void load(TensorSource& first, TensorSource& second) override {
     for (const Part& part : parts_) {
       const MomentBlocks box = blocks_of(*part.piece);
-      for (const Range rows : staging_runs({0, box.rows}, box.global_cols)) {
+      for (const Range rows : params::staging_runs({0, box.rows}, box.global_cols)) {
         const WholeBlocks source(part, rows, first, second);
         Staged staged(part, rows);
         int64_t last_block = -1;
@@ -233,7 +233,7 @@ class QuantisedMoments final : public Moments {
   }
 
  private:
-  const Part& part_of(const Piece& piece) const {
+  const Part& part_of(const params::TensorShard& piece) const {
     // The parts are in the order of the pieces, which lie in one array.
     const auto part = std::ranges::lower_bound(parts_, &piece, {}, &Part::piece);
     require(part != parts_.end() && part->piece == &piece, "a piece is one of the parameters' own");
@@ -241,7 +241,7 @@ class QuantisedMoments final : public Moments {
   }
 
   op::AdamW step_of(const Part& part, op::AdamW step) const {
-    const Stretch& stretch = parameters_.stretches()[part.piece->stretch];
+    const params::OptimizerShard& stretch = parameters_.optimizer_shards()[part.piece->shard];
     step.master = part.in(stretch.master);
     step.gradient = part.in(stretch.gradient);
     step.rounded = part.in(stretch.rounded);
@@ -253,7 +253,7 @@ class QuantisedMoments final : public Moments {
     return {parts_[i].rectangle.blocks, parts_[i].codes, parts_[i].scales, splits_.slots(i), splits_.scales(i)};
   }
 
-  const Parameters& parameters_;
+  const params::Parameters& parameters_;
   Device& device_;
   SplitBlocks splits_;
   std::vector<Part> parts_;
@@ -263,9 +263,9 @@ class QuantisedMoments final : public Moments {
 
 }  // namespace
 
-std::unique_ptr<Moments> make_quantised_moments(const Parameters& parameters, const Mesh& mesh, Device& device,
-                                                Memory memory) {
+std::unique_ptr<Moments> make_quantised_moments(const params::Parameters& parameters, const parallel::Mesh& mesh,
+                                                Device& device, Memory memory) {
   return std::make_unique<QuantisedMoments>(parameters, mesh, device, memory);
 }
 
-}  // namespace preftune
+}  // namespace preftune::optim

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numbers>
 
-namespace preftune {
+namespace preftune::optim {
 
 double Schedule::rate_at(int64_t step) const {
   const auto done = static_cast<double>(step - 1);
@@ -22,4 +22,4 @@ double Schedule::rate_at(int64_t step) const {
              (kind == ScheduleKind::kLinear ? 1 - progress : (1 + std::cos(std::numbers::pi * progress)) / 2);
 }
 
-}  // namespace preftune
+}  // namespace preftune::optim

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-namespace preftune {
+namespace preftune::optim {
 
 enum class ScheduleKind : uint8_t { kConstant, kConstantWithWarmup, kLinear, kCosine, kInverseSqrt };
 
@@ -18,4 +18,4 @@ struct Schedule {
   double rate_at(int64_t step) const;
 };
 
-}  // namespace preftune
+}  // namespace preftune::optim

@@ -5,7 +5,7 @@
 
 #include "backend/shape_backend.h"
 
-namespace preftune {
+namespace preftune::optim {
 namespace {
 
 // Names a block on every rank. Those of a tensor are in order; the hash leaves room for them.
@@ -31,7 +31,7 @@ std::vector<int64_t> cut_blocks(std::span<const BlockedRectangle> rectangles) {
   return keys;
 }
 
-std::vector<int64_t> union_over(const Communicator& members, std::vector<int64_t> keys) {
+std::vector<int64_t> union_over(const parallel::Communicator& members, std::vector<int64_t> keys) {
   constexpr int64_t kPadding = INT64_MAX;
   const int64_t longest = members.max(std::ssize(keys));
   if (longest == 0) return {};
@@ -50,7 +50,8 @@ std::vector<int64_t> union_over(const Communicator& members, std::vector<int64_t
 
 }  // namespace
 
-SplitBlocks::SplitBlocks(std::span<const BlockedRectangle> rectangles, const Communicator& members, Device& device)
+SplitBlocks::SplitBlocks(std::span<const BlockedRectangle> rectangles, const parallel::Communicator& members,
+                         Device& device)
     : members_(members), device_(device) {
   if (!has_values(device.backend())) {
     // The planner needs only the sizes, and takes both ends of each row to be cut.
@@ -99,4 +100,4 @@ void SplitBlocks::agree() {
   device_.backend().upload(scales_.flat(), view_of(scales));
 }
 
-}  // namespace preftune
+}  // namespace preftune::optim

@@ -9,7 +9,7 @@
 #include "parallel/communicator.h"
 #include "tensor/moment_codes.h"
 
-namespace preftune {
+namespace preftune::optim {
 
 // A rectangle that is not empty, of a global tensor.
 struct BlockedRectangle {
@@ -32,7 +32,7 @@ struct BlockedRectangle {
 class SplitBlocks {
  public:
   // Collective. Between them, the members hold every element of each tensor at least once.
-  SplitBlocks(std::span<const BlockedRectangle> rectangles, const Communicator& members, Device& device);
+  SplitBlocks(std::span<const BlockedRectangle> rectangles, const parallel::Communicator& members, Device& device);
 
   // What op::QuantisedMoments takes, for each rectangle.
   Tensor slots(size_t rectangle) const { return slots_.slice_cols(ranges_[rectangle]); }
@@ -43,7 +43,7 @@ class SplitBlocks {
   void agree();
 
  private:
-  const Communicator& members_;
+  const parallel::Communicator& members_;
   Device& device_;
   size_t block_count_ = 0;      // Of all members.
   std::vector<Range> ranges_;   // Each rectangle's, of this member's split slots.
@@ -52,4 +52,4 @@ class SplitBlocks {
   Buffer scales_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::optim

@@ -9,7 +9,7 @@
 #include "base/error.h"
 #include "parallel/hosts.h"
 
-namespace preftune {
+namespace preftune::parallel {
 namespace {
 
 constexpr size_t kMostNamed = 4;
@@ -56,10 +56,10 @@ void require_same(const World& world, const Facts& mine, std::string_view subjec
   lines.reserve(ranks_with.size());
   for (const auto& [text, ranks] : ranks_with)
     lines.push_back(fmt::format("for {}, {}", name_ranks(ranks, world.hosts()), text));
-  world.together([&] {
+  world.run_and_agree([&] {
     throw InputError("the ranks do not have the same {}. Against rank 0 on {}: {}. {}", subject, world.hosts()[0],
                      first_few(lines, "; "), remedy);
   });
 }
 
-}  // namespace preftune
+}  // namespace preftune::parallel

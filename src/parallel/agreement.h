@@ -7,7 +7,7 @@
 
 #include "parallel/world.h"
 
-namespace preftune {
+namespace preftune::parallel {
 
 // Values by their names, as a message shows them.
 using Facts = std::map<std::string, std::string>;
@@ -16,4 +16,4 @@ using Facts = std::map<std::string, std::string>;
 // differs. `subject` follows "the same": "recipe".
 void require_same(const World& world, const Facts& mine, std::string_view subject, std::string_view remedy);
 
-}  // namespace preftune
+}  // namespace preftune::parallel

@@ -9,7 +9,7 @@
 
 #include "base/range.h"
 
-namespace preftune {
+namespace preftune::parallel {
 namespace {
 
 std::string id_in_notes(std::string_view notes, int64_t alignment) {
@@ -62,4 +62,4 @@ std::string build_id(const void* address) {
   return search.id;
 }
 
-}  // namespace preftune
+}  // namespace preftune::parallel

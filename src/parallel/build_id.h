@@ -3,9 +3,9 @@
 
 #include <string>
 
-namespace preftune {
+namespace preftune::parallel {
 
 // The GNU build id of the program or library that holds `address`, or else a hash of its code.
 std::string build_id(const void* address);
 
-}  // namespace preftune
+}  // namespace preftune::parallel

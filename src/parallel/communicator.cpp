@@ -9,7 +9,7 @@
 #include "base/timer.h"
 #include "parallel/mpi_status.h"
 
-namespace preftune {
+namespace preftune::parallel {
 namespace {
 
 // MPI counts are `int`, so long transfers go in pieces.
@@ -79,7 +79,7 @@ void Communicator::reduce(std::span<T> values, MPI_Datatype type, MPI_Op op) con
 
 void Communicator::sum(std::span<double> values) const { reduce(values, MPI_DOUBLE, MPI_SUM); }
 void Communicator::sum(std::span<float> values) const { reduce(values, MPI_FLOAT, MPI_SUM); }
-void Communicator::overlay(std::span<float> values) const { reduce(values, MPI_UINT32_T, MPI_BOR); }
+void Communicator::gather_disjoint(std::span<float> values) const { reduce(values, MPI_UINT32_T, MPI_BOR); }
 
 void Communicator::max(std::span<double> values) const { reduce(values, MPI_DOUBLE, MPI_MAX); }
 
@@ -205,4 +205,4 @@ void Communicator::wait(std::vector<MPI_Request>& pending, std::string_view oper
   }
 }
 
-}  // namespace preftune
+}  // namespace preftune::parallel

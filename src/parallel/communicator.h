@@ -13,7 +13,7 @@
 #include "base/timers.h"
 #include "parallel/watchdog.h"
 
-namespace preftune {
+namespace preftune::parallel {
 
 class Communicator {
  public:
@@ -40,7 +40,7 @@ class Communicator {
   void max(std::span<double> values) const;
   int64_t max(int64_t value) const;
   // Completes values of which each is set on at most one member and is +0 on the rest. Exact, unlike a sum.
-  void overlay(std::span<float> values) const;
+  void gather_disjoint(std::span<float> values) const;
 
   void broadcast(std::span<std::byte> bytes, int root = 0) const;
   std::string broadcast_text(std::string text, int root = 0) const;
@@ -79,4 +79,4 @@ class Communicator {
   int size_ = 1;
 };
 
-}  // namespace preftune
+}  // namespace preftune::parallel

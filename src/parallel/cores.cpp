@@ -8,7 +8,7 @@
 #include <limits>
 #include <vector>
 
-namespace preftune {
+namespace preftune::parallel {
 namespace {
 
 // In cores. The file reads "max 100000" where there is no quota.
@@ -46,4 +46,4 @@ int threads_for_this_rank(const Communicator& node) {
   return std::max(1, static_cast<int>(share + 1e-6));
 }
 
-}  // namespace preftune
+}  // namespace preftune::parallel

@@ -5,7 +5,7 @@
 
 #include "parallel/communicator.h"
 
-namespace preftune {
+namespace preftune::parallel {
 
 struct Cores {
   std::vector<int> allowed;  // Those that this rank may run on.
@@ -16,4 +16,4 @@ struct Cores {
 Cores cores_of_this_rank(const Communicator& node);
 int threads_for_this_rank(const Communicator& node);
 
-}  // namespace preftune
+}  // namespace preftune::parallel

@@ -8,7 +8,7 @@
 #include <utility>
 #include "base/printable.h"
 
-namespace preftune {
+namespace preftune::parallel {
 namespace {
 
 constexpr double kSlice = 0.25;
@@ -41,4 +41,4 @@ bool nap(const std::stop_token& stop, double seconds) {
   return !stop.stop_requested();
 }
 
-}  // namespace preftune
+}  // namespace preftune::parallel

@@ -5,7 +5,7 @@
 #include <string>
 #include <thread>
 
-namespace preftune {
+namespace preftune::parallel {
 
 // Unless it is destroyed within `seconds`, it prints `message` as an error, if there is one, and ends the process with
 // `status`. Time for which the process is suspended does not count.
@@ -27,4 +27,4 @@ void print_error(const std::string& message);
 // False if a stop was requested, which also ends the nap.
 bool nap(const std::stop_token& stop, double seconds);
 
-}  // namespace preftune
+}  // namespace preftune::parallel

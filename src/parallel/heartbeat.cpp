@@ -5,7 +5,7 @@
 #include "base/timer.h"
 #include "parallel/mpi_status.h"
 
-namespace preftune {
+namespace preftune::parallel {
 namespace {
 
 constexpr int kTag = 1;
@@ -63,4 +63,4 @@ bool Heartbeat::is_over() {
   });
 }
 
-}  // namespace preftune
+}  // namespace preftune::parallel

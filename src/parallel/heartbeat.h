@@ -9,7 +9,7 @@
 
 #include "parallel/verdict.h"
 
-namespace preftune {
+namespace preftune::parallel {
 
 // No call waits for another rank. It uses MPI_COMM_WORLD, on which nothing else may send with its tag.
 class Heartbeat {
@@ -43,4 +43,4 @@ class Heartbeat {
   std::vector<Peer> peers_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::parallel

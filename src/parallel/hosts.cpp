@@ -7,7 +7,7 @@
 #include <array>
 #include <vector>
 
-namespace preftune {
+namespace preftune::parallel {
 namespace {
 
 constexpr size_t kMostHostsNamed = 8;
@@ -46,4 +46,4 @@ std::string name_ranks(std::span<const int> ranks, std::span<const std::string> 
   return left.empty() ? text : fmt::format("{} and {} more", text, left.size());
 }
 
-}  // namespace preftune
+}  // namespace preftune::parallel

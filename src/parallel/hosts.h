@@ -4,7 +4,7 @@
 #include <span>
 #include <string>
 
-namespace preftune {
+namespace preftune::parallel {
 
 std::string host_name();
 
@@ -14,4 +14,4 @@ std::string in_runs(std::span<const int> numbers);
 // "rank 2 on gpu1", or "ranks 0-3, 6 on gpu1 and rank 9 on gpu2". `ranks` ascend. `hosts` is by rank, or empty.
 std::string name_ranks(std::span<const int> ranks, std::span<const std::string> hosts);
 
-}  // namespace preftune
+}  // namespace preftune::parallel

@@ -5,7 +5,7 @@
 #include "parallel/mpi_group.h"
 #include "parallel/timed_group.h"
 
-namespace preftune {
+namespace preftune::parallel {
 namespace {
 
 constexpr int64_t kValuesChecked = 16;
@@ -50,7 +50,8 @@ Mesh::Mesh(const World& world, MeshShape shape, Device& device, Collectives coll
             collectives),
       replica(world, world.rank() % (shape.tensor * shape.shard), "the data group", device, collectives),
       data(world, tensor.rank(), "the data group", device, Collectives::kMpi),
-      copy(world.all().split(world.rank() / (shape.tensor * shape.shard), "the ranks of one copy of the model")) {}
+      model_parallel(
+          world.all().split(world.rank() / (shape.tensor * shape.shard), "the ranks of one copy of the model")) {}
 
 Mesh::Mesh(int ranks, MeshShape shape, int tensor_rank,
            const std::function<std::unique_ptr<Group>(int size, int stride)>& make_group)
@@ -59,6 +60,6 @@ Mesh::Mesh(int ranks, MeshShape shape, int tensor_rank,
       replica(0, ranks / (shape.tensor * shape.shard),
               make_group(ranks / (shape.tensor * shape.shard), shape.tensor * shape.shard)),
       data(0, ranks / shape.tensor, make_group(ranks / shape.tensor, shape.tensor)),
-      copy(tensor_rank, shape.tensor * shape.shard) {}
+      model_parallel(tensor_rank, shape.tensor * shape.shard) {}
 
-}  // namespace preftune
+}  // namespace preftune::parallel

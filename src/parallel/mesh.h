@@ -11,7 +11,7 @@
 #include "backend/device.h"
 #include "parallel/world.h"
 
-namespace preftune {
+namespace preftune::parallel {
 
 enum class Collectives : uint8_t { kMpi, kNccl };
 
@@ -49,8 +49,8 @@ struct Mesh {
   Axis tensor;
   Axis shard;
   Axis replica;
-  Axis data;          // Tensors travel over its two parts, so it takes none of NCCL's memory.
-  Communicator copy;  // Tensor x shard: the ranks that between them hold one copy of all state.
+  Axis data;                    // Tensors travel over its two parts, so it takes none of NCCL's memory.
+  Communicator model_parallel;  // Tensor x shard: the ranks that between them hold one copy of all state.
 };
 
-}  // namespace preftune
+}  // namespace preftune::parallel

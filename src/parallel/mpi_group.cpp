@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <functional>
 
-namespace preftune {
+namespace preftune::parallel {
 namespace {
 
 // MPI takes working memory in proportion to a sum, so long ones go in pieces, with few on their way at once.
@@ -117,4 +117,4 @@ void MpiGroup::start_reduce_scatter(const Tensor& mine, const Tensor& all) {
 
 void MpiGroup::finish_all() { members_.wait(pending_, "an all-reduce"); }
 
-}  // namespace preftune
+}  // namespace preftune::parallel

@@ -7,7 +7,7 @@
 #include "backend/group.h"
 #include "parallel/communicator.h"
 
-namespace preftune {
+namespace preftune::parallel {
 
 class MpiGroup final : public Group {
  public:
@@ -36,4 +36,4 @@ class MpiGroup final : public Group {
   std::vector<std::byte> staged_, received_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::parallel

@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 
-namespace preftune {
+namespace preftune::parallel {
 
 inline void check_mpi(int status, const char* call) {
   if (status == MPI_SUCCESS) return;
@@ -24,4 +24,4 @@ inline bool request_is_done(MPI_Request& request) {
   return done != 0;
 }
 
-}  // namespace preftune
+}  // namespace preftune::parallel

@@ -15,7 +15,7 @@
 #include "base/error.h"
 #include "base/timer.h"
 
-namespace preftune {
+namespace preftune::parallel {
 namespace {
 
 namespace fs = std::filesystem;
@@ -171,4 +171,4 @@ Pulse::Reading Pulse::of_other_threads() {
   return reading;
 }
 
-}  // namespace preftune
+}  // namespace preftune::parallel

@@ -8,7 +8,7 @@
 #include <set>
 #include <string>
 
-namespace preftune {
+namespace preftune::parallel {
 
 // A thread is alive if it has used the processor, or is in a wait that ends by itself (a sleep, a poll) or at another
 // program's pleasure (a file lock, a pipe or terminal that is a standard stream). One that waits for other threads is
@@ -39,4 +39,4 @@ class Pulse {
   int64_t others_bytes_ = 0;
 };
 
-}  // namespace preftune
+}  // namespace preftune::parallel

@@ -3,7 +3,7 @@
 #include <optional>
 #include <utility>
 
-namespace preftune {
+namespace preftune::parallel {
 namespace {
 
 class TimedGroup final : public Group {
@@ -57,4 +57,4 @@ std::unique_ptr<Group> timed_group(std::unique_ptr<Group> group, std::string nam
   return std::make_unique<TimedGroup>(std::move(group), std::move(name), size, meter, is_queued);
 }
 
-}  // namespace preftune
+}  // namespace preftune::parallel

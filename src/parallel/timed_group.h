@@ -7,10 +7,10 @@
 #include "backend/group.h"
 #include "backend/meter.h"
 
-namespace preftune {
+namespace preftune::parallel {
 
 // With `is_queued` it is the device that waits, in finish_all(). Otherwise it is the host, in any call.
 std::unique_ptr<Group> timed_group(std::unique_ptr<Group> group, std::string name, int size, Meter& meter,
                                    bool is_queued);
 
-}  // namespace preftune
+}  // namespace preftune::parallel

@@ -8,7 +8,7 @@
 
 #include "parallel/hosts.h"
 
-namespace preftune {
+namespace preftune::parallel {
 namespace {
 
 // On a busy host a healthy rank may be this late with a sign of life, however short the timeout.
@@ -111,4 +111,4 @@ std::optional<std::string> find_hang(std::span<const RankReport> reports, int ra
       kAdvice);
 }
 
-}  // namespace preftune
+}  // namespace preftune::parallel

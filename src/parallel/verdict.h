@@ -6,7 +6,7 @@
 #include <span>
 #include <string>
 
-namespace preftune {
+namespace preftune::parallel {
 
 enum class Activity : uint8_t {
   kWorking,
@@ -32,4 +32,4 @@ struct RankReport {
 std::optional<std::string> find_hang(std::span<const RankReport> reports, int ranks, std::span<const std::string> hosts,
                                      double timeout);
 
-}  // namespace preftune
+}  // namespace preftune::parallel

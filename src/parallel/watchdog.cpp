@@ -12,7 +12,7 @@
 #include "parallel/deadline.h"
 #include "parallel/hosts.h"
 
-namespace preftune {
+namespace preftune::parallel {
 namespace {
 
 // All in seconds.
@@ -180,4 +180,4 @@ void Watchdog::fire(const std::string& message) {
   abort(1);
 }
 
-}  // namespace preftune
+}  // namespace preftune::parallel

@@ -13,7 +13,7 @@
 #include "parallel/heartbeat.h"
 #include "parallel/pulse.h"
 
-namespace preftune {
+namespace preftune::parallel {
 
 // All calls are the main thread's.
 class Watchdog {
@@ -71,4 +71,4 @@ class Watchdog {
   std::jthread thread_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::parallel

@@ -11,7 +11,7 @@
 #include "parallel/hosts.h"
 #include "parallel/mpi_status.h"
 
-namespace preftune {
+namespace preftune::parallel {
 namespace {
 
 constexpr double kDefaultTimeout = 300;
@@ -132,7 +132,7 @@ int World::run(const std::function<void(World&)>& program, const std::function<v
     refuse_unconnected_tasks(size);
     refuse_foreign_launcher(size);
     status = run_watched(watchdog, timers, [&](World& world) {
-      world.together([&] {
+      world.run_and_agree([&] {
         if (unprepared) std::rethrow_exception(unprepared);
       });
       program(world);
@@ -166,7 +166,7 @@ int World::run_watched(Watchdog& watchdog, Timers& timers, const std::function<v
   return status;
 }
 
-void World::together(const std::function<void()>& work) const {
+void World::run_and_agree(const std::function<void()>& work) const {
   std::string report;  // The exit status as one digit, then the message.
   try {
     work();
@@ -186,9 +186,9 @@ void World::together(const std::function<void()>& work) const {
 void World::stop(const std::string& message, int status) { throw SharedFailure(status, message); }
 
 void World::on_first_rank(const std::function<void()>& work) const {
-  together([&] {
+  run_and_agree([&] {
     if (is_first()) work();
   });
 }
 
-}  // namespace preftune
+}  // namespace preftune::parallel

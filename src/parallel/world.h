@@ -1,5 +1,5 @@
-// All the ranks of a job, and the two ways in which it fails. An error that is met inside together() is printed once,
-// and all ranks leave in step. Any other is printed with its rank and host, and ends the job.
+// All the ranks of a job, and the two ways in which it fails. An error that is met inside run_and_agree() is printed
+// once, and all ranks leave in step. Any other is printed with its rank and host, and ends the job.
 #pragma once
 
 #include <functional>
@@ -10,7 +10,7 @@
 
 #include "parallel/communicator.h"
 
-namespace preftune {
+namespace preftune::parallel {
 
 // An end that every rank knows of.
 struct SharedFailure : std::runtime_error {
@@ -40,7 +40,7 @@ class World {
   };
 
   // Starts MPI, runs `program`, and returns the exit status. `prepare` comes before MPI, whose start needs a limit too,
-  // and may change the watchdog's timeout, in seconds. If it throws, that counts as an error inside together().
+  // and may change the watchdog's timeout, in seconds. If it throws, that counts as an error inside run_and_agree().
   static int run(const std::function<void(World&)>& program, const std::function<void(double& timeout)>& prepare = {});
 
   int rank() const { return all_.rank(); }
@@ -55,7 +55,7 @@ class World {
 
   // Runs `work`, which must not communicate, on every rank. If it throws on any, all ranks throw that error. It may
   // take any time, as long as it shows signs of life.
-  void together(const std::function<void()>& work) const;
+  void run_and_agree(const std::function<void()>& work) const;
   // The same, with the work done by the first rank alone.
   void on_first_rank(const std::function<void()>& work) const;
 
@@ -72,4 +72,4 @@ class World {
   Communicator node_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::parallel

@@ -5,17 +5,17 @@
 #include "base/error.h"
 #include "params/staging.h"
 
-namespace preftune {
+namespace preftune::params {
 
-Parameters::Parameters(Device& device, const Mesh& mesh, const Storage& storage)
-    : device_(device), mesh_(mesh), storage_(storage), units_(1) {}
+Parameters::Parameters(Device& device, const parallel::Mesh& mesh, const Storage& storage)
+    : device_(device), mesh_(mesh), storage_(storage), groups_(1) {}
 
 const Parameter& Parameters::declare(Placement placement, Role role) {
   const bool vector = placement.is_vector();
-  require(vector || units_.size() > 1, "a unit has been begun");
+  require(vector || groups_.size() > 1, "a unit has been begun");
   Parameter& parameter = parameters_.emplace_back(Parameter{.placement = std::move(placement), .role = role});
   const DType dtype = vector ? DType::kFp32 : role == Role::kTrained ? device_.compute_type() : storage_.frozen_type;
-  (vector ? units_.front() : units_.back()).add(parameter, dtype, storage_.double_quantised);
+  (vector ? groups_.front() : groups_.back()).add(parameter, dtype, storage_.double_quantised);
   return parameter;
 }
 
@@ -24,42 +24,42 @@ void Parameters::allocate() {
   const auto count_as = [&](int64_t& kind) {
     kind += device_.pool().live_bytes() - std::exchange(counted, device_.pool().live_bytes());
   };
-  for (Unit& unit : units_) {
-    const bool vectors = &unit == &units_.front();
-    unit.divide(vectors ? 1 : mesh_.shard.size(), vectors ? 0 : mesh_.shard.rank());
+  for (ParamGroup& group : groups_) {
+    const bool vectors = &group == &groups_.front();
+    group.divide(vectors ? 1 : mesh_.shard.size(), vectors ? 0 : mesh_.shard.rank());
     const DType dtype = vectors ? DType::kFp32 : device_.compute_type();
-    unit.values = {device_, dtype, unit.trained_length, unit.my_trained, !gathers_values()};
+    group.values = {device_, dtype, group.trained_length, group.my_trained, !gathers_values()};
     if (storage_.keeps_reference)
-      unit.other_values = {device_, dtype, unit.trained_length, unit.my_trained, !gathers_values()};
-    unit.frozen = {device_, DType::kInt32, unit.frozen_length, unit.my_frozen, !gathers_values()};
+      group.other_values = {device_, dtype, group.trained_length, group.my_trained, !gathers_values()};
+    group.frozen = {device_, DType::kInt32, group.frozen_length, group.my_frozen, !gathers_values()};
     count_as(bytes_.weights);
-    unit.gradients = {device_, DType::kFp32, unit.trained_length, unit.my_trained, !scatters_gradients()};
+    group.gradients = {device_, DType::kFp32, group.trained_length, group.my_trained, !scatters_gradients()};
     count_as(bytes_.gradients);
-    unit.master = dtype == DType::kFp32 ? Buffer::borrow(unit.values.mine())
-                                        : device_.zeros(DType::kFp32, 1, unit.my_trained.size(), storage_.masters);
+    group.master = dtype == DType::kFp32 ? Buffer::borrow(group.values.mine())
+                                         : device_.zeros(DType::kFp32, 1, group.my_trained.size(), storage_.masters);
     count_as(bytes_.optimizer);
-    unit.bind();
+    group.bind();
   }
   if (storage_.double_quantised) allocate_scale_tables();
   count_as(bytes_.weights);
-  list_pieces();
+  list_shards();
 }
 
-void Parameters::list_pieces() {
-  for (const Unit& unit : units_) {
-    if (unit.trained_length == 0) continue;
-    const bool vectors = &unit == &units_.front();
-    const Tensor values = unit.values.mine();
-    stretches_.push_back({Range{0, values.cols}.shifted(state_length()), unit.master, unit.gradients.mine(),
-                          values.dtype == DType::kFp32 ? Tensor{} : values, vectors});
-    for (const Parameter* parameter : unit.members) {
+void Parameters::list_shards() {
+  for (const ParamGroup& group : groups_) {
+    if (group.trained_length == 0) continue;
+    const bool vectors = &group == &groups_.front();
+    const Tensor values = group.values.mine();
+    optimizer_shards_.push_back({Range{0, values.cols}.shifted(state_length()), group.master, group.gradients.mine(),
+                                 values.dtype == DType::kFp32 ? Tensor{} : values, vectors});
+    for (const Parameter* parameter : group.members) {
       if (parameter->role != Role::kTrained) continue;
-      const Range mine = unit.my_trained.shifted(-parameter->offset);
+      const Range mine = group.my_trained.shifted(-parameter->offset);
       const int64_t stride = parameter->placement.cols;
       for (Slice& slice : slices_within(parameter->placement, mine)) {
-        pieces_.push_back({std::move(slice.tensor), slice.global, slice.owned && (!vectors || mesh_.shard.rank() == 0),
-                           stretches_.size() - 1, slice.local.rows.begin * stride + slice.local.cols.begin - mine.begin,
-                           stride});
+        tensor_shards_.push_back({std::move(slice.tensor), slice.global,
+                                  slice.owned && (!vectors || mesh_.shard.rank() == 0), optimizer_shards_.size() - 1,
+                                  slice.local.rows.begin * stride + slice.local.cols.begin - mine.begin, stride});
       }
     }
   }
@@ -75,22 +75,22 @@ std::vector<TensorInfo> Parameters::global_tensors(std::optional<Role> role) con
 }
 
 void Parameters::load_trained(TensorSource& source) const {
-  for (const Piece& piece : pieces_) {
-    load_box(device_, piece.in(stretches_[piece.stretch].master), source, piece.tensor, piece.box);
+  for (const TensorShard& piece : tensor_shards_) {
+    load_box(device_, piece.in(optimizer_shards_[piece.shard].master), source, piece.tensor, piece.box);
   }
-  for (const Stretch& stretch : stretches_) {
-    if (!stretch.rounded.empty()) device_.run(op::Copy{stretch.rounded, stretch.master});
+  for (const OptimizerShard& shard : optimizer_shards_) {
+    if (!shard.rounded.empty()) device_.run(op::Copy{shard.rounded, shard.master});
   }
 }
 
 void Parameters::load_frozen(TensorSource& source) const {
-  for (const Unit& unit : units_) {
-    for (const Parameter* parameter : unit.members) {
+  for (const ParamGroup& group : groups_) {
+    for (const Parameter* parameter : group.members) {
       if (parameter->role != Role::kFrozen) continue;
       const Tensor& shape = parameter->value;
       const int64_t in_a_word = size_of(DType::kInt32) / size_of(shape.dtype);
-      const Range mine = unit.frozen.kept_range().shifted(-parameter->offset).scaled(in_a_word);
-      const Tensor kept = Tensor::dense(unit.frozen.kept().data, shape.dtype, 1, mine.size());
+      const Range mine = group.frozen.kept_range().shifted(-parameter->offset).scaled(in_a_word);
+      const Tensor kept = Tensor::dense(group.frozen.kept().data, shape.dtype, 1, mine.size());
       for (const Slice& slice : slices_within(parameter->placement, mine)) {
         const Box& local = slice.local;
         const Tensor to{kept.address(0, local.rows.begin * shape.cols + local.cols.begin - mine.begin), shape.dtype,
@@ -101,44 +101,44 @@ void Parameters::load_frozen(TensorSource& source) const {
   }
 }
 
-void Parameters::share_values() {
+void Parameters::all_gather_params() {
   if (!divides(1) || gathers_values()) return;
-  for (const Unit& unit : units_) {
-    if (unit.my_trained.size() < unit.trained_length)
-      mesh_.shard.device().start_all_gather(unit.values.whole(), unit.values.mine());
+  for (const ParamGroup& group : groups_) {
+    if (group.my_trained.size() < group.trained_length)
+      mesh_.shard.device().start_all_gather(group.values.whole(), group.values.mine());
   }
   finish_traffic();
 }
 
-Parameters::Hold Parameters::hold(Unit& unit) {
-  if (unit.holds++ == 0 && gathers_values()) {
-    for (ShardedArray* array : {&unit.values, &unit.frozen}) {
+Parameters::Unsharded Parameters::unshard(ParamGroup& group) {
+  if (group.holds++ == 0 && gathers_values()) {
+    for (ShardedArray* array : {&group.values, &group.frozen}) {
       if (array->keeps_whole()) continue;
       array->open(device_);
       mesh_.shard.device().start_all_gather(array->whole(), array->mine());
       gathering_ = true;
     }
-    unit.bind();
+    group.bind();
   }
-  return {&unit, Release{this}};
+  return {&group, Release{this}};
 }
 
-void Parameters::release(Unit& unit) noexcept {
-  if (--unit.holds > 0 || !gathers_values()) return;
-  unit.values.close();
-  unit.frozen.close();
-  unit.bind();
+void Parameters::release(ParamGroup& group) noexcept {
+  if (--group.holds > 0 || !gathers_values()) return;
+  group.values.close();
+  group.frozen.close();
+  group.bind();
 }
 
-std::vector<Parameters::Hold> Parameters::hold_all() {
-  std::vector<Hold> holds;
-  holds.reserve(units_.size());
-  for (Unit& unit : units_) holds.push_back(hold(unit));
-  await_values();
+std::vector<Parameters::Unsharded> Parameters::unshard_all() {
+  std::vector<Unsharded> holds;
+  holds.reserve(groups_.size());
+  for (ParamGroup& group : groups_) holds.push_back(unshard(group));
+  wait_for_params();
   return holds;
 }
 
-void Parameters::await_values() {
+void Parameters::wait_for_params() {
   if (gathering_) finish_traffic();
 }
 
@@ -148,15 +148,15 @@ void Parameters::finish_traffic() {
 }
 
 void Parameters::keep_as_reference() {
-  for (const Unit& unit : units_) device_.run(op::Copy{unit.other_values.kept(), unit.values.kept()});
+  for (const ParamGroup& group : groups_) device_.run(op::Copy{group.other_values.kept(), group.values.kept()});
 }
 
 void Parameters::swap_with_reference() {
-  for (Unit& unit : units_) {
-    require(storage_.keeps_reference && unit.holds == 0, "there is a reference, and no unit is held");
-    std::swap(unit.values, unit.other_values);
-    unit.bind();
+  for (ParamGroup& group : groups_) {
+    require(storage_.keeps_reference && group.holds == 0, "there is a reference, and no unit is held");
+    std::swap(group.values, group.other_values);
+    group.bind();
   }
 }
 
-}  // namespace preftune
+}  // namespace preftune::params

@@ -11,9 +11,9 @@
 #include <vector>
 
 #include "parallel/mesh.h"
-#include "params/unit.h"
+#include "params/param_group.h"
 
-namespace preftune {
+namespace preftune::params {
 
 struct Storage {
   DType frozen_type = DType::kFp32;  // Of frozen matrices.
@@ -24,7 +24,7 @@ struct Storage {
 };
 
 // All of one unit that this rank updates. An optimiser's state is a flat array of these, end to end.
-struct Stretch {
+struct OptimizerShard {
   Range extent;  // In such an array.
   Tensor master;
   Tensor gradient;
@@ -33,11 +33,11 @@ struct Stretch {
 };
 
 // A box of a global tensor that lies in a stretch.
-struct Piece {
+struct TensorShard {
   TensorInfo tensor;
   Box box;
-  bool owned = true;  // Of the ranks of Mesh::copy that update these values, exactly one owns them.
-  size_t stretch = 0;
+  bool owned = true;  // Of the ranks of Mesh::model_parallel that update these values, exactly one owns them.
+  size_t shard = 0;
   int64_t offset = 0;  // In the stretch.
   int64_t stride = 0;
 
@@ -59,46 +59,47 @@ struct StateBytes {
 class Parameters {
   struct Release {
     Parameters* parameters;
-    void operator()(Unit* unit) const { parameters->release(*unit); }
+    void operator()(ParamGroup* group) const { parameters->release(*group); }
   };
 
  public:
-  using Hold = std::unique_ptr<Unit, Release>;
+  using Unsharded = std::unique_ptr<ParamGroup, Release>;
 
-  Parameters(Device& device, const Mesh& mesh, const Storage& storage);
+  Parameters(Device& device, const parallel::Mesh& mesh, const Storage& storage);
 
   // Layers declare their parameters in the order of the forward pass. Matrices join the unit that was last begun.
   // The references stay valid.
-  Unit& begin_unit() { return units_.emplace_back(); }
+  ParamGroup& begin_group() { return groups_.emplace_back(); }
   const Parameter& declare(Placement placement, Role role);
 
   // After the last declaration.
   void allocate();
 
   std::vector<TensorInfo> global_tensors(std::optional<Role> role = std::nullopt) const;
-  std::deque<Unit>& units() { return units_; }  // That of the vectors comes first.
-  const std::vector<Stretch>& stretches() const { return stretches_; }
-  const std::vector<Piece>& pieces() const { return pieces_; }
-  int64_t state_length() const { return stretches_.empty() ? 0 : stretches_.back().extent.end; }
+  std::deque<ParamGroup>& groups() { return groups_; }  // That of the vectors comes first.
+  const std::vector<OptimizerShard>& optimizer_shards() const { return optimizer_shards_; }
+  const std::vector<TensorShard>& tensor_shards() const { return tensor_shards_; }
+  int64_t state_length() const { return optimizer_shards_.empty() ? 0 : optimizer_shards_.back().extent.end; }
   const StateBytes& bytes() const { return bytes_; }  // With the masters as the optimiser's.
 
   // Whether each forward pass, or each backward pass, is a collective of the shard group.
   bool gathers_values() const { return divides(3); }
   bool scatters_gradients() const { return divides(2); }
 
-  // Each reads this rank's part and no more. After load_trained(), as after an update, comes share_values().
+  // Each reads this rank's part and no more. After load_trained(), as after an update, comes all_gather_params().
   void load_trained(TensorSource& source) const;
   void load_frozen(TensorSource& source) const;
   // Collective. Quantises as it reads, a unit at a time.
-  void load_quantised(TensorSource& source, const World& world);
+  void load_quantised(TensorSource& source, const parallel::World& world);
 
   // Collective. Gives each rank the new values of those parts that others update.
-  void share_values();
+  void all_gather_params();
 
-  // Collective. A unit's values can be read from the next finish_traffic() or await_values() until its last hold ends.
-  Hold hold(Unit& unit);
-  std::vector<Hold> hold_all();
-  void await_values();
+  // Collective. A unit's values can be read from the next finish_traffic() or wait_for_params() until its last hold
+  // ends.
+  Unsharded unshard(ParamGroup& group);
+  std::vector<Unsharded> unshard_all();
+  void wait_for_params();
   // Also waits for any sums over the shard group.
   void finish_traffic();
 
@@ -110,19 +111,19 @@ class Parameters {
  private:
   bool divides(int stage) const { return storage_.zero_stage >= stage && mesh_.shard.size() > 1; }
   void allocate_scale_tables();
-  void list_pieces();
-  void release(Unit& unit) noexcept;
+  void list_shards();
+  void release(ParamGroup& group) noexcept;
 
   Device& device_;
-  const Mesh& mesh_;
+  const parallel::Mesh& mesh_;
   Storage storage_;
   std::deque<Parameter> parameters_;
-  std::deque<Unit> units_;
+  std::deque<ParamGroup> groups_;
   std::vector<Buffer> scale_tables_;  // Double quantisation's, which are small.
-  std::vector<Stretch> stretches_;
-  std::vector<Piece> pieces_;
+  std::vector<OptimizerShard> optimizer_shards_;
+  std::vector<TensorShard> tensor_shards_;
   StateBytes bytes_;
   bool gathering_ = false;
 };
 
-}  // namespace preftune
+}  // namespace preftune::params

@@ -1,6 +1,6 @@
 #include "params/placement.h"
 
-namespace preftune {
+namespace preftune::params {
 namespace {
 
 // The box of these output features.
@@ -23,7 +23,7 @@ Placement replicate(const TensorInfo& tensor, int tensor_rank, Gradient gradient
   return {tensor.rows(), tensor.cols(), {{tensor, whole, whole, tensor_rank == 0, gradient == Gradient::kPartial}}};
 }
 
-Placement split_outputs(const TensorInfo& tensor, const Share& share) {
+Placement split_outputs(const TensorInfo& tensor, const OutputShard& share) {
   const Box all = outputs_box(tensor, share.held);
   Placement placement{all.rows.size(), all.cols.size()};
   const auto add = [&](Range outputs, bool owned) {
@@ -79,4 +79,4 @@ std::vector<Slice> slices_within(const Placement& placement, Range elements) {
   return parts;
 }
 
-}  // namespace preftune
+}  // namespace preftune::params

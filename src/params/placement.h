@@ -6,7 +6,7 @@
 
 #include "tensor/tensor_source.h"
 
-namespace preftune {
+namespace preftune::params {
 
 struct Slice {
   TensorInfo tensor;
@@ -28,7 +28,7 @@ struct Placement {
 };
 
 // A rank's part of a layer's output features.
-struct Share {
+struct OutputShard {
   Range held;
   int64_t borrowed = 0;      // How many of the first are owned by an earlier rank.
   bool overlapping = false;  // Whether any rank of the group borrows.
@@ -41,7 +41,7 @@ enum class Gradient : uint8_t { kWhole, kPartial };
 Placement replicate(const TensorInfo& tensor, int tensor_rank, Gradient gradient);
 
 // Rows of a matrix [out, in], or elements of a bias [out].
-Placement split_outputs(const TensorInfo& tensor, const Share& share);
+Placement split_outputs(const TensorInfo& tensor, const OutputShard& share);
 
 // Columns of a matrix [out, in].
 Placement split_inputs(const TensorInfo& tensor, Range columns);
@@ -49,9 +49,7 @@ Placement split_inputs(const TensorInfo& tensor, Range columns);
 // Joins along the outputs, so that one product serves several tensors.
 Placement fuse(const std::vector<Placement>& parts);
 
-inline Tensor view_of(const Tensor& matrix, const Box& box) { return matrix.slice_rows(box.rows).slice_cols(box.cols); }
-
 // The parts of the slices that lie among these elements of the rank's matrix, read row by row. None is empty.
 std::vector<Slice> slices_within(const Placement& placement, Range elements);
 
-}  // namespace preftune
+}  // namespace preftune::params

@@ -5,7 +5,7 @@
 #include "tensor/nf4.h"
 #include "tensor/nf4_quantizer.h"
 
-namespace preftune {
+namespace preftune::params {
 namespace {
 
 // Of a matrix like `shape` that lies at `offset` of `array`, makes the rows that this rank keeps any part of, and
@@ -35,8 +35,8 @@ Box rows_of(const Slice& slice, Range rows) { return {rows.shifted(slice.global.
 void Parameters::allocate_scale_tables() {
   const Tensor scale_codes = scale_tables_.emplace_back(device_.upload(view_of(nf4_scale_codes())));
   const TensorInfo* matrix = nullptr;
-  for (const Unit& unit : units_) {
-    for_each_slice(unit.members, [&](const Slice& slice, Codes& codes) {
+  for (const ParamGroup& group : groups_) {
+    for_each_slice(group.members, [&](const Slice& slice, Codes& codes) {
       if (matrix == nullptr || *matrix != slice.tensor) {
         matrix = &slice.tensor;
         scale_tables_.push_back(
@@ -48,27 +48,27 @@ void Parameters::allocate_scale_tables() {
   }
 }
 
-void Parameters::load_quantised(TensorSource& source, const World& world) {
-  for (const Unit& unit : units_) {
+void Parameters::load_quantised(TensorSource& source, const parallel::World& world) {
+  for (const ParamGroup& group : groups_) {
     std::map<std::string, Nf4Quantizer> quantizers;
-    for_each_slice(unit.members,
+    for_each_slice(group.members,
                    [&](const Slice& slice, Codes&) { quantizers.try_emplace(slice.tensor.name, slice.tensor); });
     if (quantizers.empty()) continue;
-    world.together([&] {
-      for_each_slice(unit.members, [&](const Slice& slice, const Codes& codes) {
-        fill_kept_rows(device_, unit.frozen, codes.codes_offset, codes.op.codes, [&](Range rows, const Tensor& host) {
+    world.run_and_agree([&] {
+      for_each_slice(group.members, [&](const Slice& slice, const Codes& codes) {
+        fill_kept_rows(device_, group.frozen, codes.codes_offset, codes.op.codes, [&](Range rows, const Tensor& host) {
           quantizers.at(slice.tensor.name).quantize(source, rows_of(slice, rows), host);
         });
       });
     });
     for (auto& [name, quantizer] : quantizers) {
       // The scales' mean, and each of their blocks, span the ranks. And a scale may be kept apart from its codes.
-      if (storage_.double_quantised || gathers_values()) mesh_.copy.overlay(quantizer.block_scales());
+      if (storage_.double_quantised || gathers_values()) mesh_.model_parallel.gather_disjoint(quantizer.block_scales());
       quantizer.finish(storage_.double_quantised);
     }
-    for_each_slice(unit.members, [&](const Slice& slice, Codes& codes) {
+    for_each_slice(group.members, [&](const Slice& slice, Codes& codes) {
       const Nf4Quantizer& quantizer = quantizers.at(slice.tensor.name);
-      fill_kept_rows(device_, unit.frozen, codes.scales_offset, codes.op.scales,
+      fill_kept_rows(device_, group.frozen, codes.scales_offset, codes.op.scales,
                      [&](Range rows, const Tensor& host) { quantizer.scales_of(rows_of(slice, rows), host); });
       if (storage_.double_quantised) device_.backend().upload(codes.op.scale_scales, view_of(quantizer.scale_scales()));
       codes.op.scale_offset = quantizer.scale_offset();
@@ -76,4 +76,4 @@ void Parameters::load_quantised(TensorSource& source, const World& world) {
   }
 }
 
-}  // namespace preftune
+}  // namespace preftune::params

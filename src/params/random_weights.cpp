@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numbers>
 
-namespace preftune {
+namespace preftune::params {
 namespace {
 
 constexpr int kLevelBits = 12;
@@ -47,4 +47,4 @@ void RandomWeights::read(const TensorInfo& tensor, const Box& box, const Tensor&
   }
 }
 
-}  // namespace preftune
+}  // namespace preftune::params

@@ -5,7 +5,7 @@
 #include "base/random.h"
 #include "tensor/tensor_source.h"
 
-namespace preftune {
+namespace preftune::params {
 
 // Matrices are normal with this deviation, biases are 0, and the other vectors, which scale norms, are `norm_weight`.
 class RandomWeights final : public TensorSource {
@@ -21,4 +21,4 @@ class RandomWeights final : public TensorSource {
   float norm_weight_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::params

@@ -4,7 +4,7 @@
 
 #include "backend/device.h"
 
-namespace preftune {
+namespace preftune::params {
 
 class ShardedArray {
  public:
@@ -32,4 +32,4 @@ class ShardedArray {
   Buffer open_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::params

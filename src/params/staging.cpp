@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace preftune {
+namespace preftune::params {
 namespace {
 
 constexpr int64_t kStagedValues = int64_t{1} << 22;
@@ -30,4 +30,4 @@ void load_box(Device& device, const Tensor& to, TensorSource& source, const Tens
   }
 }
 
-}  // namespace preftune
+}  // namespace preftune::params

@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 
-namespace preftune {
+namespace preftune::inline tensor {
 namespace {
 
 constexpr std::array<std::string_view, 4> kNames{"fp32", "bf16", "fp16", "int32"};
@@ -23,4 +23,4 @@ DType dtype_named(std::string_view name) {
 float fp16_to_float(uint16_t bits) { return static_cast<float>(std::bit_cast<_Float16>(bits)); }
 uint16_t float_to_fp16(float value) { return std::bit_cast<uint16_t>(static_cast<_Float16>(value)); }
 
-}  // namespace preftune
+}  // namespace preftune::inline tensor

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <string_view>
 
-namespace preftune {
+namespace preftune::inline tensor {
 
 enum class DType : uint8_t { kFp32, kBf16, kFp16, kInt32 };
 
@@ -26,4 +26,4 @@ constexpr uint16_t float_to_bf16(float value) {
 float fp16_to_float(uint16_t bits);
 uint16_t float_to_fp16(float value);
 
-}  // namespace preftune
+}  // namespace preftune::inline tensor

@@ -18,7 +18,7 @@
 
 #include "base/range.h"
 
-namespace preftune {
+namespace preftune::inline tensor {
 
 inline constexpr int64_t kMomentBlock = 256;
 
@@ -97,4 +97,4 @@ struct MomentBlocks {
   }
 };
 
-}  // namespace preftune
+}  // namespace preftune::inline tensor

@@ -5,7 +5,7 @@
 #include <array>
 #include <cstdint>
 
-namespace preftune {
+namespace preftune::inline tensor {
 
 inline constexpr int64_t kNf4Block = 64;
 // Double quantisation stores the scales, less their mean, as bytes in blocks of this many.
@@ -28,4 +28,4 @@ inline constexpr std::array<float, 16> kNf4Codes{-1.0F,
                                                  0.7229568362236023F,
                                                  1.0F};
 
-}  // namespace preftune
+}  // namespace preftune::inline tensor

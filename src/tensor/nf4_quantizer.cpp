@@ -12,7 +12,7 @@
 #include "base/error.h"
 #include "tensor/nf4.h"
 
-namespace preftune {
+namespace preftune::inline tensor {
 namespace {
 
 constexpr int64_t kBandValues = int64_t{1} << 17;  // Read at once, and still in the cache when they are quantised.
@@ -211,4 +211,4 @@ void Nf4Quantizer::scales_of(const Box& box, const Tensor& scales) const {
   }
 }
 
-}  // namespace preftune
+}  // namespace preftune::inline tensor

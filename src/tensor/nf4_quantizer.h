@@ -7,7 +7,7 @@
 
 #include "tensor/tensor_source.h"
 
-namespace preftune {
+namespace preftune::inline tensor {
 
 // The shapes of op::Dequantize's int32 or fp32 tensors, for one row of a box that is `cols` wide.
 int64_t nf4_code_columns(int64_t cols);
@@ -46,4 +46,4 @@ class Nf4Quantizer {
   float scale_offset_ = 0;
 };
 
-}  // namespace preftune
+}  // namespace preftune::inline tensor

@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 
-namespace preftune {
+namespace preftune::inline tensor {
 namespace {
 
 void widen_row(float* to, const Tensor& from, int64_t row) {
@@ -71,4 +71,4 @@ void convert_on_host(const Tensor& to, const Tensor& from) {
   }
 }
 
-}  // namespace preftune
+}  // namespace preftune::inline tensor

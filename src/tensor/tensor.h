@@ -8,7 +8,7 @@
 #include "base/range.h"
 #include "tensor/dtype.h"
 
-namespace preftune {
+namespace preftune::inline tensor {
 
 struct Tensor {
   void* data = nullptr;
@@ -46,4 +46,4 @@ Tensor view_of(std::span<const int32_t> values);
 // Copies between host tensors of one shape, converting between floating-point types.
 void convert_on_host(const Tensor& to, const Tensor& from);
 
-}  // namespace preftune
+}  // namespace preftune::inline tensor

@@ -8,7 +8,7 @@
 #include "base/range.h"
 #include "tensor/tensor.h"
 
-namespace preftune {
+namespace preftune::inline tensor {
 
 // A global tensor as files name it. A vector of shape [n] is addressed as one row of n columns.
 struct TensorInfo {
@@ -29,6 +29,8 @@ struct Box {
   bool operator==(const Box&) const = default;
 };
 
+inline Tensor view_of(const Tensor& matrix, const Box& box) { return matrix.slice_rows(box.rows).slice_cols(box.cols); }
+
 class TensorSource {
  public:
   virtual ~TensorSource() = default;
@@ -38,4 +40,4 @@ class TensorSource {
   virtual void read(const TensorInfo& tensor, const Box& box, const Tensor& to) = 0;
 };
 
-}  // namespace preftune
+}  // namespace preftune::inline tensor

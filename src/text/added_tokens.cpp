@@ -5,7 +5,7 @@
 
 #include "text/unicode.h"
 
-namespace preftune {
+namespace preftune::text {
 namespace {
 
 bool touches_word(std::string_view text, size_t begin, size_t end) {
@@ -60,4 +60,4 @@ std::vector<AddedTokenFinder::Segment> AddedTokenFinder::split(std::string_view 
   return segments;
 }
 
-}  // namespace preftune
+}  // namespace preftune::text

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-namespace preftune {
+namespace preftune::text {
 
 struct AddedToken {
   std::string content;
@@ -41,4 +41,4 @@ class AddedTokenFinder {
   std::bitset<256> first_bytes_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::text

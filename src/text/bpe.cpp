@@ -10,7 +10,7 @@
 #include "text/byte_alphabet.h"
 #include "text/unicode.h"
 
-namespace preftune {
+namespace preftune::text {
 namespace {
 
 constexpr std::string_view kSpaceMark = "▁";
@@ -161,4 +161,4 @@ void Bpe::apply_merges(std::vector<int32_t>& ids, size_t first) const {
   ids.erase(std::remove(ids.end() - count, ids.end(), kMergedAway), ids.end());
 }
 
-}  // namespace preftune
+}  // namespace preftune::text

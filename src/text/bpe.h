@@ -13,7 +13,7 @@
 #include "text/vocabulary.h"
 #include "text/word_cache.h"
 
-namespace preftune {
+namespace preftune::text {
 
 // Pairs of spellings, earliest first, in one buffer.
 class MergeList {
@@ -74,4 +74,4 @@ class Bpe {
   WordCache cache_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::text

@@ -8,7 +8,7 @@
 
 #include "text/unicode.h"
 
-namespace preftune {
+namespace preftune::text {
 namespace {
 
 // Bytes that are visible in Latin-1 stand for themselves. The other 68 take the characters from U+0100 on, in order.
@@ -63,4 +63,4 @@ std::optional<uint8_t> from_byte_token(std::string_view token) {
   return byte;
 }
 
-}  // namespace preftune
+}  // namespace preftune::text

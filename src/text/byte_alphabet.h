@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-namespace preftune {
+namespace preftune::text {
 
 std::string to_byte_alphabet(std::string_view bytes);
 
@@ -16,4 +16,4 @@ std::optional<std::string> from_byte_alphabet(std::string_view token);
 std::string to_byte_token(uint8_t byte);
 std::optional<uint8_t> from_byte_token(std::string_view token);
 
-}  // namespace preftune
+}  // namespace preftune::text

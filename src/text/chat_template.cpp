@@ -11,7 +11,7 @@
 #include "text/tokenizer_config.h"
 #include "text/unicode.h"
 
-namespace preftune {
+namespace preftune::text {
 namespace {
 
 using OrderedJson = nlohmann::ordered_json;
@@ -108,4 +108,4 @@ std::string ChatTemplate::render(const OrderedJson& messages, bool add_generatio
   }
 }
 
-}  // namespace preftune
+}  // namespace preftune::text

@@ -12,7 +12,7 @@
 #include "base/range.h"
 #include "text/tokenizer.h"
 
-namespace preftune {
+namespace preftune::text {
 
 namespace jinja {
 struct Statement;
@@ -50,4 +50,4 @@ class ChatTemplate {
   std::shared_ptr<const nlohmann::ordered_json> usual_variables_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::text

@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 
-namespace preftune {
+namespace preftune::text {
 
 // NFKC makes at most 11 bytes of one, and ByteLevel two.
 inline void check_growth(size_t bytes_before, size_t bytes_after) {
@@ -15,4 +15,4 @@ inline void check_growth(size_t bytes_before, size_t bytes_after) {
   throw InputError("the tokenizer's steps make a text over {} times as long. Check its tokenizer.json.", kMaxFactor);
 }
 
-}  // namespace preftune
+}  // namespace preftune::text

@@ -7,7 +7,7 @@
 #include "base/files.h"
 #include "base/log.h"
 
-namespace preftune {
+namespace preftune::text {
 
 using Json = nlohmann::json;
 
@@ -63,4 +63,4 @@ std::vector<int64_t> exact_integers(const Json& list) {
   return integers;
 }
 
-}  // namespace preftune
+}  // namespace preftune::text

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-namespace preftune {
+namespace preftune::text {
 
 // Copying, comparing and printing a document all recurse.
 inline constexpr int kMaxModelJsonDepth = 64;
@@ -25,4 +25,4 @@ nlohmann::json parse_model_json(std::string_view text);
 int64_t exact_integer(const nlohmann::json& value);
 std::vector<int64_t> exact_integers(const nlohmann::json& list);
 
-}  // namespace preftune
+}  // namespace preftune::text

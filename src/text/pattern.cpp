@@ -10,7 +10,7 @@
 #include "text/growth.h"
 #include "text/unicode.h"
 
-namespace preftune {
+namespace preftune::text {
 namespace {
 
 constexpr size_t kMaxExpressionBytes = 64 << 10;
@@ -159,4 +159,4 @@ std::string Pattern::replace_all(std::string_view text, std::string_view replace
   return result;
 }
 
-}  // namespace preftune
+}  // namespace preftune::text

@@ -9,7 +9,7 @@
 
 struct pcre2_real_code_8;
 
-namespace preftune {
+namespace preftune::text {
 
 class Pattern {
  public:
@@ -32,4 +32,4 @@ class Pattern {
   std::shared_ptr<pcre2_real_code_8> code_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::text

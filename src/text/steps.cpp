@@ -6,7 +6,7 @@
 #include "text/byte_alphabet.h"
 #include "text/growth.h"
 
-namespace preftune {
+namespace preftune::text {
 namespace {
 
 constexpr std::string_view kGpt2Words = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
@@ -201,4 +201,4 @@ Decoder metaspace_decoder(std::string replacement, PrependScheme scheme) {
   };
 }
 
-}  // namespace preftune
+}  // namespace preftune::text

@@ -10,7 +10,7 @@
 #include "text/pattern.h"
 #include "text/unicode.h"
 
-namespace preftune {
+namespace preftune::text {
 
 // Steps of one kind, applied in order.
 template <class Subject>
@@ -57,4 +57,4 @@ void apply_steps(const Steps<std::string>& steps, std::string& text);
 void apply_steps(const Steps<Words>& steps, Words& words);
 void apply_steps(const Steps<Spellings>& steps, Spellings& tokens);
 
-}  // namespace preftune
+}  // namespace preftune::text

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-namespace preftune {
+namespace preftune::text {
 namespace {
 
 std::optional<std::time_t> pinned;
@@ -13,4 +13,4 @@ void pin_template_time(std::time_t time) { pinned = time; }
 
 std::time_t template_time() { return pinned.value_or(std::time(nullptr)); }
 
-}  // namespace preftune
+}  // namespace preftune::text

@@ -4,11 +4,11 @@
 
 #include <ctime>
 
-namespace preftune {
+namespace preftune::text {
 
 void pin_template_time(std::time_t time);
 
 // The present, unless it is pinned.
 std::time_t template_time();
 
-}  // namespace preftune
+}  // namespace preftune::text

@@ -12,7 +12,7 @@
 #include "text/tokenizer_config.h"
 #include "text/tokenizer_file.h"
 
-namespace preftune {
+namespace preftune::text {
 namespace {
 
 std::filesystem::path find_tokenizer_file(const std::filesystem::path& folder) {
@@ -157,4 +157,4 @@ std::optional<int32_t> Tokenizer::id_of(std::string_view token) const { return p
 bool Tokenizer::is_special(int32_t id) const { return pipeline_->special_ids.contains(id); }
 const std::map<std::string, std::string>& Tokenizer::special_tokens() const { return pipeline_->special_tokens; }
 
-}  // namespace preftune
+}  // namespace preftune::text

@@ -11,7 +11,7 @@
 #include <string_view>
 #include <vector>
 
-namespace preftune {
+namespace preftune::text {
 
 // The const methods may be called from several threads at once.
 class Tokenizer {
@@ -46,4 +46,4 @@ class Tokenizer {
   std::unique_ptr<const Pipeline> pipeline_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::text

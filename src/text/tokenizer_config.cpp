@@ -7,7 +7,7 @@
 #include "base/paths.h"
 #include "text/json_input.h"
 
-namespace preftune {
+namespace preftune::text {
 namespace {
 
 using Json = nlohmann::json;
@@ -119,4 +119,4 @@ Json read_declared_tokens(const std::filesystem::path& folder) {
   return tokens;
 }
 
-}  // namespace preftune
+}  // namespace preftune::text

@@ -8,7 +8,7 @@
 #include <optional>
 #include <string>
 
-namespace preftune {
+namespace preftune::text {
 
 // For each of a tokenizer's files. A vocabulary of 256,000 tokens, with its merges, takes about 35 MB.
 inline constexpr int64_t kMaxTokenizerFileBytes = 256 << 20;
@@ -28,4 +28,4 @@ std::optional<TemplateSource> read_tool_use_template(const std::filesystem::path
 // The entries of "added_tokens_decoder" in the order of their ids, spelt as tokenizer.json's "added_tokens" are.
 nlohmann::json read_declared_tokens(const std::filesystem::path& folder);
 
-}  // namespace preftune
+}  // namespace preftune::text

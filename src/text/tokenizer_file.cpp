@@ -10,7 +10,7 @@
 #include "text/json_input.h"
 #include "text/tokenizer_config.h"
 
-namespace preftune {
+namespace preftune::text {
 namespace {
 
 using Json = nlohmann::json;
@@ -348,4 +348,4 @@ TokenizerFile read_tokenizer_file(const std::filesystem::path& path, const Json&
   }
 }
 
-}  // namespace preftune
+}  // namespace preftune::text

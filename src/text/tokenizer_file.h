@@ -11,7 +11,7 @@
 #include "text/bpe.h"
 #include "text/steps.h"
 
-namespace preftune {
+namespace preftune::text {
 
 struct TokenizerFile {
   Bpe model;
@@ -27,4 +27,4 @@ struct TokenizerFile {
 // `declared` are further added tokens, of which those count that the file lacks.
 TokenizerFile read_tokenizer_file(const std::filesystem::path& path, const nlohmann::json& declared);
 
-}  // namespace preftune
+}  // namespace preftune::text

@@ -9,7 +9,7 @@
 
 #include "base/error.h"
 
-namespace preftune {
+namespace preftune::text {
 namespace {
 
 bool is_continuation(char byte) { return (static_cast<uint8_t>(byte) & 0xC0) == 0x80; }
@@ -183,4 +183,4 @@ std::string to_normal_form(std::string_view text, NormalForm form) {
   return result;
 }
 
-}  // namespace preftune
+}  // namespace preftune::text

@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-namespace preftune {
+namespace preftune::text {
 
 // The offset of the first byte that is not part of valid UTF-8, or npos.
 size_t find_invalid_utf8(std::string_view bytes);
@@ -54,4 +54,4 @@ std::string to_upper(std::string_view text);
 enum class NormalForm { kNfc, kNfd, kNfkc, kNfkd };
 std::string to_normal_form(std::string_view text, NormalForm form);
 
-}  // namespace preftune
+}  // namespace preftune::text

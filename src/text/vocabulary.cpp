@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 
-namespace preftune {
+namespace preftune::text {
 namespace {
 
 uint32_t hash_of(std::string_view token) { return static_cast<uint32_t>(std::hash<std::string_view>()(token)); }
@@ -55,4 +55,4 @@ std::optional<std::string_view> Vocabulary::token_of(int32_t id) const {
   return spelling(by_id_[id]);
 }
 
-}  // namespace preftune
+}  // namespace preftune::text

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-namespace preftune {
+namespace preftune::text {
 
 class Vocabulary {
  public:
@@ -40,4 +40,4 @@ class Vocabulary {
   bool has_shared_ids_ = false;
 };
 
-}  // namespace preftune
+}  // namespace preftune::text

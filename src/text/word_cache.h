@@ -10,7 +10,7 @@
 #include <string_view>
 #include <vector>
 
-namespace preftune {
+namespace preftune::text {
 
 // Each thread has one table of 2 MiB for all caches, and an entry names the cache to which it belongs.
 class WordCache {
@@ -54,4 +54,4 @@ class WordCache {
   uint32_t owner_ = ++owners_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::text

@@ -1,3 +1,2 @@
-find_package(nlohmann_json REQUIRED GLOBAL)
-preftune_library(train PUBLIC preftune::cpu preftune::io preftune::model preftune::optim preftune::objectives
-  preftune::generate preftune::rewards PRIVATE preftune::cases FOR_MERGE layout run_settings starting_weights)
+preftune_library(train PUBLIC preftune::load preftune::cpu preftune::merge preftune::optim preftune::objectives
+  preftune::generate preftune::rl FOR_MERGE run_settings)

@@ -8,32 +8,32 @@
 #include "base/log.h"
 #include "model/router_loss.h"
 
-namespace preftune {
+namespace preftune::train {
 namespace {
 
-Keep kept_under(Recompute recompute) {
-  if (recompute == Recompute::kNone) return Keep::kEverything;
-  return recompute == Recompute::kSelective ? Keep::kProducts : Keep::kBlockInputs;
+model::Keep kept_under(runtime::Recompute recompute) {
+  if (recompute == runtime::Recompute::kNone) return model::Keep::kEverything;
+  return recompute == runtime::Recompute::kSelective ? model::Keep::kProducts : model::Keep::kBlockInputs;
 }
 
 }  // namespace
 
 // One micro-batch, between its forward pass and its backward pass.
 struct BatchRunner::Pass {
-  TokenValues of_row(size_t index, std::vector<float>& values) const {
-    return values.empty() ? TokenValues{} : packed.values_of(index, values);
+  data::TokenValues of_row(size_t index, std::vector<float>& values) const {
+    return values.empty() ? data::TokenValues{} : packed.values_of(index, values);
   }
 
-  PackedBatch packed;
-  Decoder::Record trunk;
-  Head::Record tokens;
-  ScalarHead::Record scalars;
+  data::PackedBatch packed;
+  model::Decoder::Saved trunk;
+  nn::Head::Saved tokens;
+  nn::ScalarHead::Saved scalars;
   std::vector<float> router_loss;  // Its sum over the rows, or nothing.
   std::vector<float> logprob_gradients;
   std::vector<float> scalar_gradients;
 };
 
-BatchRunner::BatchRunner(const Place& place, const JobSettings& settings, LoadedModel& model)
+BatchRunner::BatchRunner(const runtime::ParallelContext& place, const JobSettings& settings, load::LoadedModel& model)
     : place_(place),
       model_(model),
       train_rows_(settings.packing ? std::numeric_limits<int64_t>::max() : settings.rows_per_micro_batch),
@@ -41,21 +41,22 @@ BatchRunner::BatchRunner(const Place& place, const JobSettings& settings, Loaded
       router_loss_(settings.router_loss_coefficient(model.blueprint.config)) {}
 
 // A rank with no rows that must join the others' collectives runs a stand-in, whose gradients stay zero.
-BatchRunner::Pass BatchRunner::forward(const Batch& rows, const Reading& reading, const Dropout& dropout, Keep keep,
+BatchRunner::Pass BatchRunner::forward(const data::Batch& rows, const objectives::Reading& reading,
+                                       const Dropout& dropout, model::Keep keep,
                                        std::optional<double> router_weight) const {
-  Decoder& decoder = model_.decoder;
-  Row stand_in{{0}, {{0}}};
+  model::Decoder& decoder = model_.decoder;
+  data::Row stand_in{{0}, {{0}}};
   Pass pass = [&] {
     const Timers::Phase phase = place_.device.phase("forward");
-    PackedBatch packed(rows.empty() ? Batch{&stand_in} : rows, reading.scored, dropout);
-    Decoder::Record trunk = decoder.forward(packed.tokens(), keep);
+    data::PackedBatch packed(rows.empty() ? data::Batch{&stand_in} : rows, reading.scored, dropout);
+    model::Decoder::Saved trunk = decoder.forward(packed.tokens(), keep);
     return Pass{std::move(packed), std::move(trunk)};
   }();
   const Timers::Phase phase = place_.device.phase("head");
-  const Targets& targets = pass.packed.targets();
-  Readback readback(place_.device);
+  const data::Targets& targets = pass.packed.targets();
+  nn::Readback readback(place_.device);
   if (router_weight && router_loss_ != 0 && !rows.empty())
-    readback.ask(add_router_loss(place_.device, pass.trunk, *router_weight * router_loss_), pass.router_loss);
+    readback.ask(model::add_router_loss(place_.device, pass.trunk, *router_weight * router_loss_), pass.router_loss);
   if (reading.scalars) decoder.scalar_head().forward(pass.trunk.hidden(), targets.sources, readback, pass.scalars);
   if (reading.tokens)
     pass.tokens =
@@ -66,8 +67,8 @@ BatchRunner::Pass BatchRunner::forward(const Batch& rows, const Reading& reading
   return pass;
 }
 
-void BatchRunner::add_loss(Pass& pass, const Objective& objective, const Batch& rows, size_t batch_rows,
-                           double loss_scale, Metrics& metrics) const {
+void BatchRunner::add_loss(Pass& pass, const objectives::Objective& objective, const data::Batch& rows,
+                           size_t batch_rows, double loss_scale, objectives::Metrics& metrics) const {
   const Timers::Phase phase = place_.device.phase("loss");
   for (size_t i = 0; i < rows.size(); ++i) {
     objective.loss(*rows[i],
@@ -83,10 +84,10 @@ void BatchRunner::add_loss(Pass& pass, const Objective& objective, const Batch& 
   metrics["loss"] += router_loss_ * share;
 }
 
-void BatchRunner::backward(Pass pass, GradientSum& sum) const {
+void BatchRunner::backward(Pass pass, params::GradReducer& sum) const {
   const Timers::Phase phase = place_.device.phase("backward");
-  const Decoder& decoder = model_.decoder;
-  const Targets& targets = pass.packed.targets();
+  const model::Decoder& decoder = model_.decoder;
+  const data::Targets& targets = pass.packed.targets();
   const auto through_heads = [&](const Tensor& hidden_gradient) {
     const Timers::Phase in_heads = place_.device.phase("head");
     if (!pass.logprob_gradients.empty())
@@ -99,32 +100,32 @@ void BatchRunner::backward(Pass pass, GradientSum& sum) const {
   decoder.backward(std::move(pass.trunk), through_heads, sum);
 }
 
-Metrics BatchRunner::prepare(Objective& objective, const Batch& batch) const {
-  Metrics metrics = objective.prepare(batch);
+objectives::Metrics BatchRunner::prepare(objectives::Objective& objective, const data::Batch& batch) const {
+  objectives::Metrics metrics = objective.prepare(batch);
   if (router_loss_ > 0) metrics["aux_loss"] = 0;
   return metrics;
 }
 
-std::vector<Batch> BatchRunner::my_micro_batches(const Batch& batch, int64_t most_rows) const {
-  const Axis& data = place_.mesh.data;
-  return deal(batch, data.size(), data.rank(), {.rows = most_rows, .tokens = place_.layout.micro_batch_tokens});
+std::vector<data::Batch> BatchRunner::my_micro_batches(const data::Batch& batch, int64_t most_rows) const {
+  const parallel::Axis& data = place_.mesh.data;
+  return data::deal(batch, data.size(), data.rank(), {.rows = most_rows, .tokens = place_.layout.micro_batch_tokens});
 }
 
 // The ranks meet before each micro-batch. So however many rows there are, a wait longer than collective_timeout means
 // that a rank is stuck, and not that they have drifted apart. `task` names a progress bar, or is null.
-void BatchRunner::in_rounds(const Batch& batch, int64_t most_rows, const char* task,
-                            const std::function<void(const Batch&)>& work) const {
-  const std::vector<Batch> micro_batches = my_micro_batches(batch, most_rows);
+void BatchRunner::in_rounds(const data::Batch& batch, int64_t most_rows, const char* task,
+                            const std::function<void(const data::Batch&)>& work) const {
+  const std::vector<data::Batch> micro_batches = my_micro_batches(batch, most_rows);
   std::optional<Progress> progress;
   if (task != nullptr) progress.emplace(task, std::ssize(micro_batches));
-  for (int64_t done = 0; const Batch& rows : micro_batches) {
+  for (int64_t done = 0; const data::Batch& rows : micro_batches) {
     done = place_.mesh.data.host().max(done) + 1;
     if (!rows.empty() || model_.parameters.gathers_values()) work(rows);
     if (progress) progress->update(done, fmt::format("{}/{}", done, micro_batches.size()));
   }
 }
 
-void BatchRunner::add_up(Metrics& metrics) const {
+void BatchRunner::add_up(objectives::Metrics& metrics) const {
   const auto sign_of_extreme = [](const std::string& name) {
     return name.starts_with("max_") ? 1 : name.starts_with("min_") ? -1 : 0;
   };
@@ -144,12 +145,12 @@ void BatchRunner::add_up(Metrics& metrics) const {
   }
 }
 
-Metrics BatchRunner::train(Objective& objective, const Batch& batch, const Dropout& dropout, double loss_scale,
-                           GradientSum& sum) const {
-  Metrics metrics = prepare(objective, batch);
-  std::vector<Batch> micro_batches = my_micro_batches(batch, train_rows_);
-  if (!model_.parameters.scatters_gradients()) std::erase(micro_batches, Batch{});
-  for (const Batch& rows : micro_batches) {
+objectives::Metrics BatchRunner::train(objectives::Objective& objective, const data::Batch& batch,
+                                       const Dropout& dropout, double loss_scale, params::GradReducer& sum) const {
+  objectives::Metrics metrics = prepare(objective, batch);
+  std::vector<data::Batch> micro_batches = my_micro_batches(batch, train_rows_);
+  if (!model_.parameters.scatters_gradients()) std::erase(micro_batches, data::Batch{});
+  for (const data::Batch& rows : micro_batches) {
     Pass pass = forward(rows, objective.reading(), dropout, kept_under(place_.layout.recompute),
                         loss_scale / static_cast<double>(batch.size()));
     add_loss(pass, objective, rows, batch.size(), loss_scale, metrics);
@@ -161,36 +162,37 @@ Metrics BatchRunner::train(Objective& objective, const Batch& batch, const Dropo
   return metrics;
 }
 
-void BatchRunner::preview(const Objective& objective, const Batch& batch, const Dropout& dropout) const {
-  const Batch rows = objective.previewed(batch);
+void BatchRunner::preview(const objectives::Objective& objective, const data::Batch& batch,
+                          const Dropout& dropout) const {
+  const data::Batch rows = objective.previewed(batch);
   if (rows.empty()) return;
   const Timers::Phase phase = place_.device.phase("preview");
-  score(rows, &Row::preview, dropout);
+  score(rows, &data::Row::preview, dropout);
 }
 
-Metrics BatchRunner::evaluate(Objective& objective, const Batch& rows) const {
+objectives::Metrics BatchRunner::evaluate(objectives::Objective& objective, const data::Batch& rows) const {
   preview(objective, rows);
-  Metrics metrics = prepare(objective, rows);
-  in_rounds(rows, eval_rows_, "evaluation", [&](const Batch& micro_batch) {
-    Pass pass = forward(micro_batch, objective.reading(), {}, Keep::kOutputOnly, 0);
+  objectives::Metrics metrics = prepare(objective, rows);
+  in_rounds(rows, eval_rows_, "evaluation", [&](const data::Batch& micro_batch) {
+    Pass pass = forward(micro_batch, objective.reading(), {}, model::Keep::kOutputOnly, 0);
     add_loss(pass, objective, micro_batch, rows.size(), 1, metrics);
   });
   add_up(metrics);
   return as_evaluation(metrics);
 }
 
-std::vector<std::vector<AnswerScores>> BatchRunner::read(const Batch& batch, const Reading& reading,
+std::vector<std::vector<AnswerScores>> BatchRunner::read(const data::Batch& batch, const objectives::Reading& reading,
                                                          const Dropout& dropout) const {
-  std::map<const Row*, int64_t> first_target;
+  std::map<const data::Row*, int64_t> first_target;
   int64_t count = 0;
-  for (const Row* row : batch) {
+  for (const data::Row* row : batch) {
     if (!first_target.emplace(row, count).second) continue;
-    for (const Tokens& answer : row->answers) count += targets_of(*row, answer, reading.scored);
+    for (const data::Tokens& answer : row->answers) count += targets_of(*row, answer, reading.scored);
   }
   std::vector<float> logprobs(reading.tokens ? count : 0);
   std::vector<float> scalars(reading.scalars ? count : 0);
-  in_rounds(batch, train_rows_, nullptr, [&](const Batch& rows) {
-    Pass pass = forward(rows, reading, dropout, Keep::kOutputOnly);
+  in_rounds(batch, train_rows_, nullptr, [&](const data::Batch& rows) {
+    Pass pass = forward(rows, reading, dropout, model::Keep::kOutputOnly);
     for (size_t i = 0; i < rows.size(); ++i) {
       for (const auto& [mine, all] : {std::pair{&pass.tokens.logprobs, &logprobs}, {&pass.scalars.scalars, &scalars}}) {
         int64_t at = first_target[rows[i]];
@@ -200,17 +202,17 @@ std::vector<std::vector<AnswerScores>> BatchRunner::read(const Batch& batch, con
       }
     }
   });
-  place_.mesh.data.host().overlay(logprobs);
-  place_.mesh.data.host().overlay(scalars);
+  place_.mesh.data.host().gather_disjoint(logprobs);
+  place_.mesh.data.host().gather_disjoint(scalars);
 
   std::vector<std::vector<AnswerScores>> scores;
-  for (const Row* row : batch) {
+  for (const data::Row* row : batch) {
     Range targets{0, first_target[row]};
     const auto part_of = [&](const std::vector<float>& all) {
       return all.empty() ? all : std::vector(all.begin() + targets.begin, all.begin() + targets.end);
     };
     scores.emplace_back();
-    for (const Tokens& answer : row->answers) {
+    for (const data::Tokens& answer : row->answers) {
       targets = {targets.end, targets.end + targets_of(*row, answer, reading.scored)};
       scores.back().push_back({part_of(logprobs), part_of(scalars)});
     }
@@ -218,22 +220,24 @@ std::vector<std::vector<AnswerScores>> BatchRunner::read(const Batch& batch, con
   return scores;
 }
 
-void BatchRunner::score(const Batch& batch, std::vector<float> Row::* totals, const Dropout& dropout) const {
+void BatchRunner::score(const data::Batch& batch, std::vector<float> data::Row::* totals,
+                        const Dropout& dropout) const {
   const std::vector<std::vector<AnswerScores>> scores = read(batch, {}, dropout);
   for (size_t i = 0; i < batch.size(); ++i) {
     (batch[i]->*totals).clear();
-    for (const AnswerScores& answer : scores[i]) (batch[i]->*totals).push_back(total_logprob(answer.logprobs));
+    for (const AnswerScores& answer : scores[i])
+      (batch[i]->*totals).push_back(objectives::total_logprob(answer.logprobs));
   }
 }
 
-Metrics as_evaluation(const Metrics& metrics) {
-  Metrics named;
+objectives::Metrics as_evaluation(const objectives::Metrics& metrics) {
+  objectives::Metrics named;
   for (const auto& [name, value] : metrics) named["eval_" + name] = value;
   return named;
 }
 
-int64_t targets_of(const Row& row, const Tokens& answer, Scored scored) {
-  return scored == Scored::kEnds ? 1 : std::ssize(answer) - std::ranges::count(row.carries_loss, false);
+int64_t targets_of(const data::Row& row, const data::Tokens& answer, data::Scored scored) {
+  return scored == data::Scored::kEnds ? 1 : std::ssize(answer) - std::ranges::count(row.carries_loss, false);
 }
 
-}  // namespace preftune
+}  // namespace preftune::train

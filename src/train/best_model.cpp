@@ -9,9 +9,10 @@
 #include "base/error.h"
 #include "base/log.h"
 
-namespace preftune {
+namespace preftune::train {
 
-BestModel::BestModel(BestModelSettings settings, const StoredRows* held_out, const Checkpoint* resumed)
+BestModel::BestModel(BestModelSettings settings, const data::StoredRows* held_out,
+                     const checkpoint::Checkpoint* resumed)
     : settings_(std::move(settings)) {
   if (settings_.in_use()) {
     criterion_ = fmt::format("the {} {} on the rows {}", settings_.greater_is_better ? "highest" : "lowest",
@@ -31,7 +32,7 @@ BestModel::BestModel(BestModelSettings settings, const StoredRows* held_out, con
   without_gain_ = std::stoll(optional_note(*resumed, "evaluations_without_gain"));
 }
 
-void BestModel::check_is_among(const Metrics& metrics) const {
+void BestModel::check_is_among(const objectives::Metrics& metrics) const {
   if (!settings_.in_use() || metrics.contains(settings_.metric)) return;
   std::string names;
   for (const auto& [name, value] : metrics) names += (names.empty() ? "" : ", ") + name;
@@ -40,7 +41,7 @@ void BestModel::check_is_among(const Metrics& metrics) const {
 }
 
 // As in transformers, any gain makes a new best, and only one above the threshold restores the patience.
-void BestModel::observe(int64_t step, const Metrics& metrics, const std::filesystem::path& checkpoint) {
+void BestModel::observe(int64_t step, const objectives::Metrics& metrics, const std::filesystem::path& checkpoint) {
   if (!settings_.in_use()) return;
   const double value = metrics.at(settings_.metric);
   double gain = step_ ? (value - value_) * (settings_.greater_is_better ? 1 : -1) : std::numeric_limits<double>::max();
@@ -83,4 +84,4 @@ Notes BestModel::notes() const {
           {"evaluations_without_gain", std::to_string(without_gain_)}};
 }
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -5,20 +5,21 @@
 
 #include "data/stored_rows.h"
 #include "train/run_record.h"
+#include "train/settings.h"
 
-namespace preftune {
+namespace preftune::train {
 
 class BestModel {
  public:
   // `held_out` is null only if the settings are not in use. `resumed` may be null. Its best is forgotten, with a
   // warning, if it was chosen by another criterion or on other rows.
-  BestModel(BestModelSettings settings, const StoredRows* held_out, const Checkpoint* resumed);
+  BestModel(BestModelSettings settings, const data::StoredRows* held_out, const checkpoint::Checkpoint* resumed);
 
   // Throws InputError unless the metric is among these.
-  void check_is_among(const Metrics& metrics) const;
+  void check_is_among(const objectives::Metrics& metrics) const;
 
   // `checkpoint` is where this step will be saved, if it is the best.
-  void observe(int64_t step, const Metrics& metrics, const std::filesystem::path& checkpoint);
+  void observe(int64_t step, const objectives::Metrics& metrics, const std::filesystem::path& checkpoint);
 
   std::optional<int64_t> step() const { return step_; }
   // The checkpoint that recorded this very best, though it was moved or set aside since. Throws InputError if none
@@ -39,4 +40,4 @@ class BestModel {
   int64_t without_gain_ = 0;
 };
 
-}  // namespace preftune
+}  // namespace preftune::train

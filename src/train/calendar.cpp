@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-namespace preftune {
+namespace preftune::train {
 namespace {
 
 int64_t rounded_up(double factor, int64_t count) {
@@ -33,4 +33,4 @@ int64_t Calendar::times_due(const Interval& interval, int64_t after_step) const 
   return ceil_div(total_steps_, period_of(interval)) - after_step / period_of(interval);
 }
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -5,7 +5,7 @@
 
 #include "train/settings.h"
 
-namespace preftune {
+namespace preftune::train {
 
 class Calendar {
  public:
@@ -28,4 +28,4 @@ class Calendar {
   int64_t total_steps_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -7,7 +7,7 @@
 #include "io/file.h"
 #include "train/saving.h"
 
-namespace preftune {
+namespace preftune::train {
 namespace {
 
 // What one node writes to a busy shared file system.
@@ -17,22 +17,22 @@ constexpr double kTimeoutsOfPatience = 10;
 
 }  // namespace
 
-Checkpointer::Checkpointer(const Runtime& runtime, const TrainSettings& settings, const OutputFolder& output,
-                           const Learner& learner, const ModelFiles& files,
-                           std::function<void(ShardWriter&)> write_constants)
+Checkpointer::Checkpointer(const runtime::Runtime& runtime, const TrainSettings& settings, const OutputFolder& output,
+                           const Learner& learner, const hf::ModelFiles& files,
+                           std::function<void(checkpoint::ShardWriter&)> write_constants)
     : world_(runtime.world()),
       place_(runtime.place()),
       settings_(settings.run),
       output_(output),
       learner_(learner),
       files_(files),
-      write_constants_(world_.is_first() ? std::move(write_constants) : [](ShardWriter&) {}),
+      write_constants_(world_.is_first() ? std::move(write_constants) : [](checkpoint::ShardWriter&) {}),
       guessed_seconds_(static_cast<double>(checkpoint_bytes(learner.model.parameters, files)) / world_.nodes() /
                        kGuessedBytesPerSecond),
       writer_(kTimeoutsOfPatience * settings.job.runtime.collective_timeout) {}
 
 bool Checkpointer::take_snapshot_memory() {
-  world_.together([&] {
+  world_.run_and_agree([&] {
     try {
       snapshot_.emplace(learner_, place_);
     } catch (const Error&) {
@@ -45,9 +45,9 @@ bool Checkpointer::take_snapshot_memory() {
 
 void Checkpointer::continue_from(int64_t step, std::optional<int64_t> best) { newest_ = {.step = step, .best = best}; }
 
-void Checkpointer::save(CheckpointState state, std::optional<int64_t> best) {
+void Checkpointer::save(checkpoint::CheckpointState state, std::optional<int64_t> best) {
   const std::filesystem::path folder = output_.checkpoint(state.step);
-  const World::Phase phase(world_, "saving " + folder.filename().string());
+  const parallel::World::Phase phase(world_, "saving " + folder.filename().string());
   const Stopwatch stalled;
   finish_save();
   if (!snapshot_) finish();  // An old checkpoint makes room first.
@@ -58,7 +58,7 @@ void Checkpointer::save(CheckpointState state, std::optional<int64_t> best) {
   } else {
     state.model_files = files_;
     world_.on_first_rank([&] { output_.prepare_to_publish(); });
-    save_checkpoint(world_, folder, state, [&](ShardWriter& shard) {
+    save_checkpoint(world_, folder, state, [&](checkpoint::ShardWriter& shard) {
       stream_learner(shard, learner_, place_);
       write_constants_(shard);
     });
@@ -70,10 +70,11 @@ void Checkpointer::save(CheckpointState state, std::optional<int64_t> best) {
 }
 
 // It makes no call to the file system, where even a new folder can take seconds.
-void Checkpointer::start_in_background(CheckpointState state) {
-  ShardOrder order{output_.checkpoint(state.step), agree_on_checkpoint_id(world_), world_.rank(), world_.size()};
-  world_.together([&] {
-    order.fill = [write_state = snapshot_->take(), this](ShardWriter& shard) {
+void Checkpointer::start_in_background(checkpoint::CheckpointState state) {
+  checkpoint::ShardOrder order{output_.checkpoint(state.step), agree_on_checkpoint_id(world_), world_.rank(),
+                               world_.size()};
+  world_.run_and_agree([&] {
+    order.fill = [write_state = snapshot_->take(), this](checkpoint::ShardWriter& shard) {
       write_state(shard);
       write_constants_(shard);
     };
@@ -82,18 +83,19 @@ void Checkpointer::start_in_background(CheckpointState state) {
                   state = std::move(state)](const std::vector<std::string>& entries) mutable {
     state.model_files = files_;
     output_.prepare_to_publish();
-    commit_checkpoint(folder, id, state, entries);
+    checkpoint::commit_checkpoint(folder, id, state, entries);
     written_seconds_ = since_start_.seconds();
   };
-  in_flight_ = staging_folder(order.folder, order.id);
+  in_flight_ = checkpoint::staging_folder(order.folder, order.id);
   writer_.save(std::move(order));
 }
 
 void Checkpointer::after_step(bool was_sound) {
   if (newest_ && was_sound) newest_->is_proven = true;
-  const auto worst = static_cast<BackgroundWriter::Status>(world_.all().max(static_cast<int64_t>(writer_.status())));
-  if (worst == BackgroundWriter::Status::kFailed) fail_if_any_has();
-  if (worst == BackgroundWriter::Status::kIdle && in_flight_) conclude();
+  const auto worst =
+      static_cast<checkpoint::BackgroundWriter::Status>(world_.all().max(static_cast<int64_t>(writer_.status())));
+  if (worst == checkpoint::BackgroundWriter::Status::kFailed) fail_if_any_has();
+  if (worst == checkpoint::BackgroundWriter::Status::kIdle && in_flight_) conclude();
   prune_if_proven();
 }
 
@@ -106,13 +108,13 @@ bool Checkpointer::clock_is_due() {
 
 void Checkpointer::finish_save() {
   if (!in_flight_) return;
-  const World::Phase phase(world_, "waiting for " + output_.checkpoint(newest_->step).filename().string());
+  const parallel::World::Phase phase(world_, "waiting for " + output_.checkpoint(newest_->step).filename().string());
   std::string entry;
-  world_.together([&] { entry = writer_.wait_for_shard(); });
+  world_.run_and_agree([&] { entry = writer_.wait_for_shard(); });
   fail_if_any_has();
   std::vector<std::string> entries = world_.all().all_gather_text(entry);
   if (world_.is_first()) writer_.supply(std::move(entries));
-  world_.together([&] { writer_.wait(); });
+  world_.run_and_agree([&] { writer_.wait(); });
   fail_if_any_has();
   conclude();
   prune_if_proven();
@@ -131,7 +133,7 @@ void Checkpointer::prune_if_proven() {
   if (in_flight_ || !newest_ || !newest_->is_proven || std::exchange(newest_->has_displaced, true)) return;
   const bool replaces = output_.is_replacing() && newest_->step > 0 && std::exchange(is_replacing_, false);
   if (!world_.is_first() || (!settings_.save_total_limit && !replaces)) return;
-  writer_.run(settings_.output_dir, [this, replaces, best = newest_->best](const OnProgress& on_progress) {
+  writer_.run(settings_.output_dir, [this, replaces, best = newest_->best](const checkpoint::OnProgress& on_progress) {
     if (replaces) output_.remove_replaced_run(on_progress);
     if (settings_.save_total_limit) output_.prune(best, on_progress);
   });
@@ -139,7 +141,7 @@ void Checkpointer::prune_if_proven() {
 
 void Checkpointer::finish() {
   finish_save();
-  world_.together([&] { writer_.wait(); });
+  world_.run_and_agree([&] { writer_.wait(); });
   fail_if_any_has();
 }
 
@@ -153,22 +155,22 @@ void Checkpointer::finish_quietly() {
   if (!in_flight_) return;
   try {
     finish();
-  } catch (const SharedFailure& failure) {
+  } catch (const parallel::SharedFailure& failure) {
     log_warning("{}", failure.what());
   }
 }
 
 void Checkpointer::fail_if_any_has() {
-  if (world_.all().max(writer_.status() == BackgroundWriter::Status::kFailed ? 1 : 0) == 0) return;
-  world_.together([&] { writer_.abandon(); });
+  if (world_.all().max(writer_.status() == checkpoint::BackgroundWriter::Status::kFailed ? 1 : 0) == 0) return;
+  world_.run_and_agree([&] { writer_.abandon(); });
   world_.on_first_rank([&] {
     if (!in_flight_) return;
-    writer_.run(*in_flight_, [staging = *in_flight_](const OnProgress&) { remove_path(staging); });
+    writer_.run(*in_flight_, [staging = *in_flight_](const checkpoint::OnProgress&) { io::remove_path(staging); });
     writer_.wait();
   });
   in_flight_.reset();
   newest_.reset();
-  world_.together([&] { writer_.check(); });
+  world_.run_and_agree([&] { writer_.check(); });
 }
 
 double Checkpointer::seconds_to_save() const {
@@ -176,4 +178,4 @@ double Checkpointer::seconds_to_save() const {
   return in_flight_ ? 2 * std::max(one, since_start_.seconds()) : one;
 }
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -5,19 +5,20 @@
 #include <optional>
 
 #include "base/timer.h"
-#include "io/background_writer.h"
+#include "checkpoint/background_writer.h"
 #include "train/output_folder.h"
 #include "train/snapshot.h"
 
-namespace preftune {
+namespace preftune::train {
 
 // All methods that are not const are collective. If a save has failed on any rank, all ranks throw its error from one
 // of them, once its staging folder is gone.
 class Checkpointer {
  public:
   // `write_constants` adds what never changes during training to the first rank's shard, on any thread.
-  Checkpointer(const Runtime& runtime, const TrainSettings& settings, const OutputFolder& output,
-               const Learner& learner, const ModelFiles& files, std::function<void(ShardWriter&)> write_constants);
+  Checkpointer(const runtime::Runtime& runtime, const TrainSettings& settings, const OutputFolder& output,
+               const Learner& learner, const hf::ModelFiles& files,
+               std::function<void(checkpoint::ShardWriter&)> write_constants);
 
   // From here on, saves are made in the background. False, with nothing changed, if a rank cannot get the memory.
   bool take_snapshot_memory();
@@ -27,7 +28,7 @@ class Checkpointer {
   bool has_saved(int64_t step) const { return newest_ && newest_->step == step; }
 
   // First waits for the save in flight. `state` has no model files.
-  void save(CheckpointState state, std::optional<int64_t> best);
+  void save(checkpoint::CheckpointState state, std::optional<int64_t> best);
 
   // After each step. The newest checkpoint displaces older ones, and a run that is replaced, only once a sound step
   // has been taken from it, since its weights may be the ones that have diverged.
@@ -53,20 +54,20 @@ class Checkpointer {
     bool has_displaced = false;
   };
 
-  void start_in_background(CheckpointState state);
+  void start_in_background(checkpoint::CheckpointState state);
   void finish_save();
   void finish();
   void conclude();
   void prune_if_proven();
   void fail_if_any_has();
 
-  const World& world_;
-  Place place_;
+  const parallel::World& world_;
+  runtime::ParallelContext place_;
   const RunSettings& settings_;
   const OutputFolder& output_;
   const Learner& learner_;
-  const ModelFiles& files_;
-  std::function<void(ShardWriter&)> write_constants_;
+  const hf::ModelFiles& files_;
+  std::function<void(checkpoint::ShardWriter&)> write_constants_;
   bool is_replacing_ = true;  // There may be an earlier run to remove.
   double guessed_seconds_ = 0;
   double longest_seconds_ = 0;
@@ -78,7 +79,7 @@ class Checkpointer {
   double stalled_seconds_ = 0;
   double written_seconds_ = 0;  // The first rank's thread sets it, and it is read only after that has finished.
   std::optional<Snapshot> snapshot_;
-  BackgroundWriter writer_;
+  checkpoint::BackgroundWriter writer_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::train

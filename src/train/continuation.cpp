@@ -7,23 +7,24 @@
 #include "base/number_text.h"
 #include "train/run_record.h"
 
-namespace preftune {
+namespace preftune::train {
 namespace {
 
-using IdentityChanges = std::vector<IdentityChange>;
+using IdentityChanges = std::vector<hf::IdentityChange>;
 
 void forget(IdentityChanges& changes, std::string_view name) {
-  std::erase_if(changes, [&](const IdentityChange& change) { return change.name == name; });
+  std::erase_if(changes, [&](const hf::IdentityChange& change) { return change.name == name; });
 }
 
 // What may change between two steps of a run, as the optimiser's settings may, without changing what is optimised.
-bool is_adjustable(const IdentityChange& change, const RunSettings& settings) {
+bool is_adjustable(const hf::IdentityChange& change, const RunSettings& settings) {
   const std::string& name = change.name;
   return settings.adjustable.contains(name) || name == kStepsEntry || name == kPrecisionEntry || name == kHeldOutEntry;
 }
 
 // For a job that would take no step. What the user has left to the hardware is no change of theirs.
-IdentityChanges changes_asked_for(const RunIdentity& then, const RunIdentity& now, const TrainSettings& settings) {
+IdentityChanges changes_asked_for(const hf::RunIdentity& then, const hf::RunIdentity& now,
+                                  const TrainSettings& settings) {
   IdentityChanges changes = then.changes_to(now);
   if (!settings.job.runtime.precision) forget(changes, kPrecisionEntry);
   return changes;
@@ -40,8 +41,8 @@ IdentityChanges changes_asked_for(const RunIdentity& then, const RunIdentity& no
 }
 
 // Whether the folder holds all that this job would write.
-bool holds_result(const EarlierRun& earlier, const TrainSettings& settings, const RunIdentity& now) {
-  const ModelRecord& record = *earlier.finished;
+bool holds_result(const EarlierRun& earlier, const TrainSettings& settings, const hf::RunIdentity& now) {
+  const hf::ModelRecord& record = *earlier.finished;
   const RunSettings& run = settings.run;
   IdentityChanges changes = changes_asked_for(record.identity, now, settings);
   if (!changes.empty()) refuse_as_finished(run.output_dir, changes, earlier.resumed != nullptr);
@@ -56,7 +57,7 @@ bool holds_result(const EarlierRun& earlier, const TrainSettings& settings, cons
 
 // With no step left, recipe.yaml would come to show settings that nothing was trained with.
 void check_nothing_changes(const EarlierRun& earlier, const IdentityPair& pair, const TrainSettings& settings) {
-  const Checkpoint& checkpoint = *earlier.resumed;
+  const checkpoint::Checkpoint& checkpoint = *earlier.resumed;
   IdentityChanges changes = changes_asked_for(pair.then, pair.now, settings);
   // A run that was stopped may be ended where it stands.
   if (!earlier.is_out_of_patience && exact_number<int64_t>(pair.then.text(kStepsEntry)) > checkpoint.state().step)
@@ -66,7 +67,7 @@ void check_nothing_changes(const EarlierRun& earlier, const IdentityPair& pair, 
 
 }  // namespace
 
-Continuation continue_run(const EarlierRun& earlier, const OpenedJob& job, const RunIdentity& now) {
+Continuation continue_run(const EarlierRun& earlier, const OpenedJob& job, const hf::RunIdentity& now) {
   const TrainSettings& settings = job.settings;
   const auto steps_of_finished = [&] {
     return exact_number<int64_t>(earlier.finished->identity.text(kStepsEntry)).value_or(earlier.finished->step);
@@ -81,7 +82,7 @@ Continuation continue_run(const EarlierRun& earlier, const OpenedJob& job, const
   }
   if (earlier.resumed == nullptr) return {};
 
-  const Checkpoint& checkpoint = *earlier.resumed;
+  const checkpoint::Checkpoint& checkpoint = *earlier.resumed;
   const std::string folder = checkpoint.folder().string();
   const RunPosition position = RunPosition::of(checkpoint);
   if (position.step > job.total_steps) {
@@ -93,24 +94,25 @@ Continuation continue_run(const EarlierRun& earlier, const OpenedJob& job, const
     check_nothing_changes(earlier, pair, settings);
 
   IdentityChanges changes = pair.then.changes_to(pair.now);
-  if (std::ranges::count(changes, kBatchFactorsEntry, &IdentityChange::name) > 0) {
+  if (std::ranges::count(changes, kBatchFactorsEntry, &hf::IdentityChange::name) > 0) {
     log_info("batch      stays at the resumed run's global_batch_size, {}", job.batch_size);
     forget(changes, kBatchFactorsEntry);
   }
   IdentityChanges refused = changes;
-  std::erase_if(refused, [&](const IdentityChange& change) { return is_adjustable(change, settings.run); });
+  std::erase_if(refused, [&](const hf::IdentityChange& change) { return is_adjustable(change, settings.run); });
   if (!refused.empty() && !settings.run.allows_changed_resume) {
-    const bool may_be_our_change = !RunIdentity::of_notes(checkpoint.state().notes).has("objective") &&
-                                   std::ranges::count(refused, "dataset", &IdentityChange::name) > 0;
+    const bool may_be_our_change = !hf::RunIdentity::of_notes(checkpoint.state().notes).has("objective") &&
+                                   std::ranges::count(refused, "dataset", &hf::IdentityChange::name) > 0;
     throw InputError(
         "{} was trained with {}. Restore the run's settings and inputs, or set changed_resume to allow to go on with "
         "the new ones.{}",
         folder, describe(refused),
         may_be_our_change ? " Release 0.1.0, which wrote it, made other tokens of some rows: see CHANGELOG.md." : "");
   }
-  Continuation continuation{.keeps_reference = std::ranges::none_of(changes, decides_reference, &IdentityChange::name),
-                            .keeps_objective = std::ranges::count(changes, "objective", &IdentityChange::name) == 0,
-                            .history = optional_note(checkpoint, kHistoryNote)};
+  Continuation continuation{
+      .keeps_reference = std::ranges::none_of(changes, decides_reference, &hf::IdentityChange::name),
+      .keeps_objective = std::ranges::count(changes, "objective", &hf::IdentityChange::name) == 0,
+      .history = optional_note(checkpoint, kHistoryNote)};
   if (changes.empty()) return continuation;
   log_warning("{} was trained with {}. The run goes on with the change.", folder, describe(changes));
   if (position.step > 0)
@@ -118,4 +120,4 @@ Continuation continue_run(const EarlierRun& earlier, const OpenedJob& job, const
   return continuation;
 }
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -3,16 +3,16 @@
 
 #include <string>
 
-#include "io/model_record.h"
+#include "hf/model_record.h"
 #include "train/identify.h"
 
-namespace preftune {
+namespace preftune::train {
 
 struct EarlierRun {
-  const Checkpoint* resumed = nullptr;
-  const ModelRecord* finished = nullptr;  // Of the model that output_dir holds, if no checkpoint is later than it.
-  std::string recipe;                     // In output_dir, if `resumed` lies there too.
-  bool is_out_of_patience = false;        // By this job's settings, early stopping allows no step after `resumed`.
+  const checkpoint::Checkpoint* resumed = nullptr;
+  const hf::ModelRecord* finished = nullptr;  // Of the model that output_dir holds, if no checkpoint is later than it.
+  std::string recipe;                         // In output_dir, if `resumed` lies there too.
+  bool is_out_of_patience = false;            // By this job's settings, early stopping allows no step after `resumed`.
 };
 
 struct Continuation {
@@ -26,6 +26,6 @@ struct Continuation {
 inline constexpr const char* kHistoryNote = "history";
 
 // Throws an InputError that names what differs, if the job may not go on. `now` is the job's identity.
-Continuation continue_run(const EarlierRun& earlier, const OpenedJob& job, const RunIdentity& now);
+Continuation continue_run(const EarlierRun& earlier, const OpenedJob& job, const hf::RunIdentity& now);
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -1,24 +1,25 @@
 #include "train/dtype_choice.h"
 
-#include "io/merge.h"
-#include "io/rounding_loss.h"
+#include "hf/rounding_loss.h"
+#include "merge/merge.h"
 #include "train/saving.h"
 
-namespace preftune {
+namespace preftune::train {
 
-DtypeChoice::DtypeChoice(const Runtime& runtime, const RunSettings& settings, const ModelSource& source,
-                         const Parameters& parameters)
+DtypeChoice::DtypeChoice(const runtime::Runtime& runtime, const RunSettings& settings, const load::ModelSource& source,
+                         const params::Parameters& parameters)
     : runtime_(runtime),
       parameters_(parameters),
       asked_(settings.save_dtype),
       input_(source.adapter ? DType::kFp32 : source.stored_type) {
   if (!is_open()) return;
-  runtime.world().together([&] {
+  runtime.world().run_and_agree([&] {
     if (runtime.mesh().replica.rank() != 0) return;
-    for (const Piece& piece : parameters.pieces()) {
-      const Range rows = intersect(sampled_rows(piece.tensor), piece.box.rows);
+    for (const params::TensorShard& piece : parameters.tensor_shards()) {
+      const Range rows = intersect(hf::sampled_rows(piece.tensor), piece.box.rows);
       const Box box{rows, piece.box.cols};
-      if (!piece.owned || rows.empty() || box.cols.empty() || piece.tensor.name.starts_with(kValueHead)) continue;
+      if (!piece.owned || rows.empty() || box.cols.empty() || piece.tensor.name.starts_with(model::kValueHead))
+        continue;
       std::vector<float> start(box.size());
       source.weights->read(piece.tensor, box, view_of(start).reshaped(rows.size(), box.cols.size()));
       samples_.push_back({&piece, rows, std::move(start)});
@@ -28,7 +29,7 @@ DtypeChoice::DtypeChoice(const Runtime& runtime, const RunSettings& settings, co
 
 DType DtypeChoice::now() const {
   if (!is_open()) return asked_.value_or(input_);
-  RoundingLoss loss{input_};
+  hf::RoundingLoss loss{input_};
   for (const auto& [piece, rows, start] : samples_) {
     std::vector<float> trained(start.size());
     runtime_.device().backend().download(
@@ -40,14 +41,14 @@ DType DtypeChoice::now() const {
   return loss.keeps_update() ? input_ : DType::kFp32;
 }
 
-std::string DtypeChoice::origin() const { return std::string(asked_ ? kDtypeWasAsked : name_of(input_)); }
+std::string DtypeChoice::origin() const { return std::string(asked_ ? merge::kDtypeWasAsked : name_of(input_)); }
 
 void DtypeChoice::announce(DType chosen) const {
   if (asked_) {
-    announce_rounding(chosen);
+    hf::announce_rounding(chosen);
   } else if (chosen != input_) {
-    announce_widening(input_);
+    hf::announce_widening(input_);
   }
 }
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -6,11 +6,11 @@
 #include <string>
 #include <vector>
 
+#include "load/model_source.h"
 #include "params/parameters.h"
-#include "train/model_source.h"
-#include "train/runtime.h"
+#include "runtime/runtime.h"
 
-namespace preftune {
+namespace preftune::train {
 
 // The type that the disk must have room for. PEFT keeps adapters in fp32 whatever their base's type.
 inline DType widest_save_dtype(const RunSettings& settings) { return settings.save_dtype.value_or(DType::kFp32); }
@@ -18,8 +18,8 @@ inline DType widest_save_dtype(const RunSettings& settings) { return settings.sa
 class DtypeChoice {
  public:
   // Collective, as is now(). Keeps a sample of the starting weights, by which the update is measured.
-  DtypeChoice(const Runtime& runtime, const RunSettings& settings, const ModelSource& source,
-              const Parameters& parameters);
+  DtypeChoice(const runtime::Runtime& runtime, const RunSettings& settings, const load::ModelSource& source,
+              const params::Parameters& parameters);
 
   // For the master weights as they are now. It is the same on every layout.
   DType now() const;
@@ -31,18 +31,18 @@ class DtypeChoice {
 
  private:
   struct SampledPiece {
-    const Piece* piece;
+    const params::TensorShard* piece;
     Range rows;  // Of the global tensor.
     std::vector<float> start;
   };
 
   bool is_open() const { return !asked_ && input_ != DType::kFp32; }
 
-  const Runtime& runtime_;
-  const Parameters& parameters_;
+  const runtime::Runtime& runtime_;
+  const params::Parameters& parameters_;
   std::optional<DType> asked_;
   DType input_;
   std::vector<SampledPiece> samples_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -5,15 +5,15 @@
 #include <algorithm>
 #include <sstream>
 
+#include "hf/fingerprint.h"
+#include "hf/special_tokens.h"
 #include "io/digest.h"
-#include "io/fingerprint.h"
-#include "io/special_tokens.h"
 #include "train/run_record.h"
 
-namespace preftune {
+namespace preftune::train {
 namespace {
 
-std::string shape_of(const AdapterConfig& adapter) {
+std::string shape_of(const hf::AdapterConfig& adapter) {
   const auto sorted = [](std::vector<std::string> names) {
     std::ranges::sort(names);
     return fmt::to_string(fmt::join(names, " "));
@@ -23,25 +23,26 @@ std::string shape_of(const AdapterConfig& adapter) {
 }
 
 // The rows need not show all of it, but the written model has it, and so has any text that is sampled or scored.
-std::string tokenizer_fingerprint(const ModelSource& source) {
-  const ChatTemplate* chat_template = source.encoder->chat_template();
-  return sha256(fmt::format("{}\n{}\n{}", end_tokens(source.files, source.encoder->tokenizer()),
-                            source.files.at(kTokenizerFile),
-                            chat_template != nullptr ? chat_template->all_sources() : ""));
+std::string tokenizer_fingerprint(const load::ModelSource& source) {
+  const text::ChatTemplate* chat_template = source.encoder->chat_template();
+  return io::sha256(fmt::format("{}\n{}\n{}", hf::end_tokens(source.files, source.encoder->tokenizer()),
+                                source.files.at(hf::kTokenizerFile),
+                                chat_template != nullptr ? chat_template->all_sources() : ""));
 }
 
-void add_model(const World& world, RunIdentity& identity, const std::string& role, ModelSource* source) {
+void add_model(const parallel::World& world, hf::RunIdentity& identity, const std::string& role,
+               load::ModelSource* source) {
   identity.entries[role] = source != nullptr ? source->fingerprint(world) : "";
   if (source == nullptr) return;
-  identity.entries[role + kConfigOf] = canonical_config(source->stored_config);
-  identity.entries[role + kQuantizationOf] = source->quantization();
+  identity.entries[role + hf::kConfigOf] = hf::canonical_config(source->stored_config);
+  identity.entries[role + hf::kQuantizationOf] = source->quantization();
   std::string adapter;
   world.on_first_rank([&] {
-    if (AdapterFolder* loaded = source->loaded_adapter.get())
-      adapter =
-          sha256(fmt::format("{:g} ", loaded->config().scale()) + fingerprint_of_tensors(*loaded, loaded->tensors()));
+    if (hf::AdapterFolder* loaded = source->loaded_adapter.get())
+      adapter = io::sha256(fmt::format("{:g} ", loaded->config().scale()) +
+                           hf::fingerprint_of_tensors(*loaded, loaded->tensors()));
   });
-  identity.entries[role + kAdapterOf] = world.all().broadcast_text(adapter);
+  identity.entries[role + hf::kAdapterOf] = world.all().broadcast_text(adapter);
 }
 
 template <class T>
@@ -53,7 +54,7 @@ T* pointer_to(std::optional<T>& value) {
 Notes first_release_rounds(const JobSettings& settings) {
   if (!settings.online) return {};
   const OnlineSettings& online = *settings.online;
-  const SamplingSettings& sampling = online.generation.sampling;
+  const generate::SamplingSettings& sampling = online.generation.sampling;
   const auto text = [](const auto& value) { return fmt::format("{}", value); };
   return {{"seed", text(settings.model.seed)},
           {"max_completion_length", text(online.generation.max_new_tokens)},
@@ -73,7 +74,7 @@ Notes first_release_rounds(const JobSettings& settings) {
 }
 
 // A recipe has a `key: value` line for each option, with lists in brackets and some words in quotes.
-void add_recipe(RunIdentity& identity, const std::string& recipe, const RunSettings& settings) {
+void add_recipe(hf::RunIdentity& identity, const std::string& recipe, const RunSettings& settings) {
   std::istringstream lines(recipe);
   for (std::string line; std::getline(lines, line);) {
     const size_t colon = line.find(": ");
@@ -87,10 +88,10 @@ void add_recipe(RunIdentity& identity, const std::string& recipe, const RunSetti
 
 }  // namespace
 
-RunIdentity identify(const World& world, const OpenedJob& job) {
-  const World::Phase phase(world, "reading the models for their fingerprints", "loading");
+hf::RunIdentity identify(const parallel::World& world, const OpenedJob& job) {
+  const parallel::World::Phase phase(world, "reading the models for their fingerprints", "loading");
   const TrainSettings& settings = job.settings;
-  RunIdentity identity{settings.run.decisive};
+  hf::RunIdentity identity{settings.run.decisive};
   auto& entries = identity.entries;
   entries[kStepsEntry] = std::to_string(job.total_steps);
   entries[kPrecisionEntry] = name_of(job.precision);
@@ -103,25 +104,26 @@ RunIdentity identify(const World& world, const OpenedJob& job) {
     entries[kBatchFactorsEntry] =
         std::to_string(settings.job.rows_per_micro_batch * settings.gradient_accumulation_steps);
   }
-  const StoredRows& training = job.rows.training;
+  const data::StoredRows& training = job.rows.training;
   entries["dataset"] = training.summary().fingerprint;
   if (training.mismatched) entries["dataset.mismatched"] = training.mismatched->summary().fingerprint;
   entries[kHeldOutEntry] = job.rows.held_out ? job.rows.held_out->summary().fingerprint : "";
   entries["adapter"] = job.model.adapter ? shape_of(*job.model.adapter) : "";
   if (job.model.tuning.lora) entries["lora_dropout"] = fmt::format("{}", job.model.tuning.lora->dropout);
-  add_model(world, identity, kBaseModel, &job.model);
-  add_model(world, identity, kReferenceModel, pointer_to(job.reference));
-  add_model(world, identity, kRewardModel, pointer_to(job.reward_model));
-  world.together([&] {
+  add_model(world, identity, hf::kBaseModel, &job.model);
+  add_model(world, identity, hf::kReferenceModel, pointer_to(job.reference));
+  add_model(world, identity, hf::kRewardModel, pointer_to(job.reward_model));
+  world.run_and_agree([&] {
     entries["tokenizer"] = tokenizer_fingerprint(job.model);
     if (job.reward_model) entries["reward_model.tokenizer"] = tokenizer_fingerprint(*job.reward_model);
   });
   return identity;
 }
 
-IdentityPair pair_with(const Checkpoint& checkpoint, const std::string& recipe, const OpenedJob& job, RunIdentity now) {
+IdentityPair pair_with(const checkpoint::Checkpoint& checkpoint, const std::string& recipe, const OpenedJob& job,
+                       hf::RunIdentity now) {
   const Notes& notes = checkpoint.state().notes;
-  RunIdentity then = RunIdentity::of_notes(notes);
+  hf::RunIdentity then = hf::RunIdentity::of_notes(notes);
   // What a checkpoint does not mention was off.
   then.entries.try_emplace(kPackingEntry, "false");
   if (job.objective.beta > 0) then.entries.try_emplace(kKlCorrectionEntry, "false");
@@ -143,22 +145,22 @@ IdentityPair pair_with(const Checkpoint& checkpoint, const std::string& recipe, 
   }
   for (const char* name : {"objective", "dataset", "adapter", kBatchSizeEntry})
     then.entries[name] = required_note(checkpoint, name);
-  for (const auto& [role, source] : {std::pair{kBaseModel, &job.model},
-                                     {kReferenceModel, pointer_to(job.reference)},
-                                     {kRewardModel, pointer_to(job.reward_model)}}) {
-    now.entries[std::string(role) + kSampleOf] = source != nullptr ? source->weights->sample_fingerprint() : "";
+  for (const auto& [role, source] : {std::pair{hf::kBaseModel, &job.model},
+                                     {hf::kReferenceModel, pointer_to(job.reference)},
+                                     {hf::kRewardModel, pointer_to(job.reward_model)}}) {
+    now.entries[std::string(role) + hf::kSampleOf] = source != nullptr ? source->weights->sample_fingerprint() : "";
   }
   // It kept config.json as the tuned model has it, and not as the base does.
-  const std::string config = std::string(kBaseModel) + kConfigOf;
-  if (const ModelFiles& files = checkpoint.state().model_files; files.contains(kConfigFile)) {
-    then.entries[config] = canonical_config(files.at(kConfigFile));
-    now.entries[config] = canonical_config(job.model.files.at(kConfigFile));
+  const std::string config = std::string(hf::kBaseModel) + hf::kConfigOf;
+  if (const hf::ModelFiles& files = checkpoint.state().model_files; files.contains(hf::kConfigFile)) {
+    then.entries[config] = hf::canonical_config(files.at(hf::kConfigFile));
+    now.entries[config] = hf::canonical_config(job.model.files.at(hf::kConfigFile));
   }
   return {std::move(then), std::move(now)};
 }
 
 bool decides_reference(const std::string& entry) {
-  return entry.starts_with(kBaseModel) || entry.starts_with(kReferenceModel) || entry == "adapter";
+  return entry.starts_with(hf::kBaseModel) || entry.starts_with(hf::kReferenceModel) || entry == "adapter";
 }
 
-}  // namespace preftune
+}  // namespace preftune::train

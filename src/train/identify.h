@@ -3,12 +3,13 @@
 
 #include <optional>
 
-#include "io/checkpoint.h"
-#include "io/run_identity.h"
-#include "train/model_source.h"
+#include "checkpoint/checkpoint.h"
+#include "hf/run_identity.h"
+#include "load/model_source.h"
 #include "train/rows/job_rows.h"
+#include "train/settings.h"
 
-namespace preftune {
+namespace preftune::train {
 
 // The entries that are not settings as the user gave them, but what those have come to.
 inline constexpr const char* kStepsEntry = "max_steps";
@@ -21,30 +22,31 @@ inline constexpr const char* kHeldOutEntry = "eval_dataset";
 
 struct OpenedJob {
   const TrainSettings& settings;
-  ModelSource& model;
-  std::optional<ModelSource>& reference;
-  std::optional<ModelSource>& reward_model;
+  load::ModelSource& model;
+  std::optional<load::ModelSource>& reference;
+  std::optional<load::ModelSource>& reward_model;
   const JobRows& rows;
   int64_t batch_size;
   int64_t total_steps;
   DType precision;
-  const ObjectiveSettings& objective;
+  const objectives::ObjectiveSettings& objective;
 };
 
 // Collective.
-RunIdentity identify(const World& world, const OpenedJob& job);
+hf::RunIdentity identify(const parallel::World& world, const OpenedJob& job);
 
 // A checkpoint's identity, and a job's in the same terms.
 struct IdentityPair {
-  RunIdentity then;
-  RunIdentity now;
+  hf::RunIdentity then;
+  hf::RunIdentity now;
 };
 
 // `now` is what identify() gave. The first release recorded less, and partly in other forms, which this works out for
 // the job too. The rest of its settings are taken from `recipe`, the text of that run's recipe.yaml, if there is one.
-IdentityPair pair_with(const Checkpoint& checkpoint, const std::string& recipe, const OpenedJob& job, RunIdentity now);
+IdentityPair pair_with(const checkpoint::Checkpoint& checkpoint, const std::string& recipe, const OpenedJob& job,
+                       hf::RunIdentity now);
 
 // The entries on which the reference's scores depend.
 bool decides_reference(const std::string& entry);
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -5,18 +5,18 @@
 #include "data/files/data_folder.h"
 #include "data/files/sources.h"
 
-namespace preftune {
+namespace preftune::train {
 namespace {
 
 // A data set on the hub lies in the hub's cache.
-bool may_be_local(const DataSource& source) {
-  return is_here(source.name) || is_glob(source.name) ||
+bool may_be_local(const data::DataSource& source) {
+  return is_here(source.name) || data::is_glob(source.name) ||
          (!source.data_files.empty() && source.name.find('/') == std::string::npos);
 }
 
-std::vector<SlicedFiles> slices_if_any(const DataSource& source) {
+std::vector<data::SlicedFiles> slices_if_any(const data::DataSource& source) {
   try {
-    return may_be_local(source) ? find_files(source).slices : std::vector<SlicedFiles>{};
+    return may_be_local(source) ? data::find_files(source).slices : std::vector<data::SlicedFiles>{};
   } catch (const InputError&) {
     return {};  // Whoever reads the rows reports that.
   }
@@ -24,7 +24,7 @@ std::vector<SlicedFiles> slices_if_any(const DataSource& source) {
 
 }  // namespace
 
-std::vector<std::filesystem::path> inputs_of(const ModelSource& source) {
+std::vector<std::filesystem::path> inputs_of(const load::ModelSource& source) {
   std::vector<std::filesystem::path> folders{source.folder, source.tokenizer_folder};
   if (!source.adapter_folder.empty()) folders.push_back(source.adapter_folder);
   return folders;
@@ -33,8 +33,8 @@ std::vector<std::filesystem::path> inputs_of(const ModelSource& source) {
 std::vector<std::filesystem::path> files_named_by(const JobSettings& settings) {
   std::vector<std::filesystem::path> files;
   for (const auto* sources : {&settings.data.training, &settings.data.held_out}) {
-    for (const DataSource& source : *sources) {
-      for (const SlicedFiles& slice : slices_if_any(source))
+    for (const data::DataSource& source : *sources) {
+      for (const data::SlicedFiles& slice : slices_if_any(source))
         files.insert(files.end(), slice.files.begin(), slice.files.end());
     }
   }
@@ -44,4 +44,4 @@ std::vector<std::filesystem::path> files_named_by(const JobSettings& settings) {
   return files;
 }
 
-}  // namespace preftune
+}  // namespace preftune::train

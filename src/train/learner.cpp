@@ -4,23 +4,24 @@
 #include <limits>
 #include <utility>
 
-namespace preftune {
+namespace preftune::train {
 namespace {
 
-Blueprint for_training(Blueprint blueprint, const TrainSettings& settings) {
+load::Blueprint for_training(load::Blueprint blueprint, const TrainSettings& settings) {
   blueprint.masters = settings.adamw.memory;
-  blueprint.keeps_reference = objective_kind(settings.job.objective.name).shape == RowShape::kPrompt &&
-                              make_objective(settings.job.objective)->needs_reference();
+  blueprint.keeps_reference =
+      objectives::objective_kind(settings.job.objective.name).shape == data::RowShape::kPrompt &&
+      objectives::make_objective(settings.job.objective)->needs_reference();
   return blueprint;
 }
 
-bool has_dropout(const Tuning& tuning) {
+bool has_dropout(const nn::PeftConfig& tuning) {
   return tuning.residual_dropout > 0 || (tuning.lora && tuning.lora->dropout > 0);
 }
 
 }  // namespace
 
-Learner::Learner(const Place& place, const TrainSettings& settings, Blueprint blueprint)
+Learner::Learner(const runtime::ParallelContext& place, const TrainSettings& settings, load::Blueprint blueprint)
     : device(place.device),
       model(place, for_training(std::move(blueprint), settings)),
       optimizer(model.parameters, place.mesh, place.device, settings.adamw),
@@ -28,13 +29,14 @@ Learner::Learner(const Place& place, const TrainSettings& settings, Blueprint bl
       runner(place, settings.job, model),
       loss_scale(place.device.compute_type()) {}
 
-Metrics Learner::update(Objective& objective, const Batch& batch, const RandomStream& random, double rate,
-                        const std::function<void()>& after_passes) {
+objectives::Metrics Learner::update(objectives::Objective& objective, const data::Batch& batch,
+                                    const RandomStream& random, double rate,
+                                    const std::function<void()>& after_passes) {
   const BatchRunner::Dropout dropout = has_dropout(model.blueprint.tuning) ? std::optional(random) : std::nullopt;
   runner.preview(objective, batch, dropout);
   // All ranks see the same norm, so after an overflow they all try again, with half the scale.
-  for (const LossScale before = loss_scale;;) {
-    Metrics metrics = runner.train(objective, batch, dropout, loss_scale.value, gradient_sum);
+  for (const optim::LossScale before = loss_scale;;) {
+    objectives::Metrics metrics = runner.train(objective, batch, dropout, loss_scale.value, gradient_sum);
     if (after_passes) after_passes();
     double norm = 0;
     {
@@ -59,4 +61,4 @@ Metrics Learner::update(Objective& objective, const Batch& batch, const RandomSt
   }
 }
 
-}  // namespace preftune
+}  // namespace preftune::train

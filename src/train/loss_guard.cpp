@@ -7,14 +7,14 @@
 #include "base/log.h"
 #include "base/words.h"
 
-namespace preftune {
+namespace preftune::train {
 namespace {
 
 constexpr int64_t kMostNotFinite = 5;
 constexpr const char* kNotFiniteNote = "steps_not_finite";
 constexpr const char* kTooHighNote = "steps_too_high";
 
-std::string lines_of(const Batch& batch) {
+std::string lines_of(const data::Batch& batch) {
   constexpr size_t kMostShown = 32;
   std::string lines;
   for (size_t i = 0; i < batch.size() && i < kMostShown; ++i)
@@ -32,7 +32,8 @@ LossGuard::LossGuard(const RunSettings& settings, int64_t total_steps)
 
 double LossGuard::highest_loss() const { return threshold_.value_or(std::numeric_limits<double>::infinity()); }
 
-void LossGuard::observe(int64_t step, const Metrics& metrics, const Batch& rows, const std::string& origin) {
+void LossGuard::observe(int64_t step, const objectives::Metrics& metrics, const data::Batch& rows,
+                        const std::string& origin) {
   if (std::isfinite(metrics.at("grad_norm"))) {
     not_finite_ = too_high_ = 0;
     return;
@@ -54,7 +55,7 @@ Notes LossGuard::notes() const {
   return {{kNotFiniteNote, std::to_string(not_finite_)}, {kTooHighNote, std::to_string(too_high_)}};
 }
 
-void LossGuard::restore(const Checkpoint& checkpoint) {
+void LossGuard::restore(const checkpoint::Checkpoint& checkpoint) {
   const auto count = [&](const char* name) { return std::stoll("0" + optional_note(checkpoint, name)); };
   not_finite_ = count(kNotFiniteNote);
   too_high_ = threshold_ ? count(kTooHighNote) : 0;
@@ -79,4 +80,4 @@ std::string LossGuard::verdict() const {
       *threshold_, counted(too_high_, "step"));
 }
 
-}  // namespace preftune
+}  // namespace preftune::train

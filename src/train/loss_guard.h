@@ -8,7 +8,7 @@
 #include "train/run_record.h"
 #include "train/run_settings.h"
 
-namespace preftune {
+namespace preftune::train {
 
 class LossGuard {
  public:
@@ -18,7 +18,7 @@ class LossGuard {
   double highest_loss() const;
 
   // Warns if the step was skipped. `origin` names the file of its rows.
-  void observe(int64_t step, const Metrics& metrics, const Batch& rows, const std::string& origin);
+  void observe(int64_t step, const objectives::Metrics& metrics, const data::Batch& rows, const std::string& origin);
 
   bool is_sound() const { return not_finite_ + too_high_ == 0; }  // The last step was not skipped.
   // Why the run must end. Empty while it may go on.
@@ -28,7 +28,7 @@ class LossGuard {
 
   // The counts go on across a resume, unless they have ended the run: whoever resumes that one wants another try.
   Notes notes() const;
-  void restore(const Checkpoint& checkpoint);
+  void restore(const checkpoint::Checkpoint& checkpoint);
 
  private:
   std::optional<double> threshold_;
@@ -38,4 +38,4 @@ class LossGuard {
   int64_t too_high_ = 0;
 };
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "base/files.h"
 
-namespace preftune {
+namespace preftune::train {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -17,7 +17,7 @@ double rounded(double value) { return std::strtod(fmt::format("{:.13g}", value).
 
 }  // namespace
 
-std::string metrics_json(const Metrics& metrics) {
+std::string metrics_json(const objectives::Metrics& metrics) {
   Json line = Json::object();
   for (const char* first : {"step", "loss", "grad_norm", "learning_rate", "eval_loss"}) {
     if (metrics.contains(first)) line[first] = nullptr;
@@ -29,7 +29,7 @@ std::string metrics_json(const Metrics& metrics) {
   return line.dump();
 }
 
-std::string headline(const Metrics& metrics, const std::string& prefix) {
+std::string headline(const objectives::Metrics& metrics, const std::string& prefix) {
   if (metrics.contains(prefix + "completions/mean_length")) {
     std::string text = fmt::format("reward {:.4f}", metrics.at(prefix + "reward"));
     for (const auto& [name, unit] : {std::pair{"objective/kl", "an answer"}, {"kl", "a token"}}) {
@@ -67,11 +67,11 @@ void StepLog::start_after(int64_t step, bool unevaluated) const {
   write_file(file_, kept);
 }
 
-void StepLog::append(int64_t step, Metrics metrics) const {
+void StepLog::append(int64_t step, objectives::Metrics metrics) const {
   metrics["step"] = static_cast<double>(step);
   append(metrics_json(metrics));
 }
 
 void StepLog::append(const std::string& line) const { append_to_file(file_, line + "\n"); }
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -7,14 +7,14 @@
 
 #include "objectives/objective.h"
 
-namespace preftune {
+namespace preftune::train {
 
 // One object, with "step" first if there is one. A value that is not finite becomes null.
-std::string metrics_json(const Metrics& metrics);
+std::string metrics_json(const objectives::Metrics& metrics);
 
 // "loss 0.6931  accuracy 0.50", with whichever second metric says most about this objective. The loss on sampled
 // answers says little, so they show their reward.
-std::string headline(const Metrics& metrics, const std::string& prefix);
+std::string headline(const objectives::Metrics& metrics, const std::string& prefix);
 
 // Makes the file if there is none. Throws Error.
 void append_to_file(const std::filesystem::path& path, std::string_view bytes);
@@ -28,10 +28,10 @@ class StepLog {
   // at that step is still to come, its lines go too.
   void start_after(int64_t step, bool unevaluated) const;
   void append(const std::string& line) const;
-  void append(int64_t step, Metrics metrics) const;
+  void append(int64_t step, objectives::Metrics metrics) const;
 
  private:
   std::filesystem::path file_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::train

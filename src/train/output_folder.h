@@ -6,27 +6,28 @@
 #include <string>
 #include <vector>
 
-#include "io/checkpoint.h"
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/run_files.h"
+#include "hf/model_record.h"
 #include "io/folder_lock.h"
-#include "io/model_record.h"
-#include "io/run_files.h"
 #include "parallel/world.h"
 #include "train/settings.h"
 
-namespace preftune {
+namespace preftune::train {
 
 class OutputFolder {
  public:
   // Collective. Takes the folder's lock, and refuses a run that would replace another's results unasked, or one of
   // `inputs`. Until open(), a job that ends leaves the folder's run as it was.
-  OutputFolder(const World& world, const TrainSettings& settings, const std::vector<std::filesystem::path>& inputs);
+  OutputFolder(const parallel::World& world, const TrainSettings& settings,
+               const std::vector<std::filesystem::path>& inputs);
 
   // Null for a fresh start. Every byte of it has been checked.
-  const Checkpoint* resumed() const { return resumed_ ? &*resumed_ : nullptr; }
+  const checkpoint::Checkpoint* resumed() const { return resumed_ ? &*resumed_ : nullptr; }
   // Whether that is one of this folder's checkpoints.
   bool continues_own_run() const { return continues_own_run_; }
   // The record of a run that has ended here, if this job would go on with that run. Else null.
-  const ModelRecord* finished() const { return finished_ ? &*finished_ : nullptr; }
+  const hf::ModelRecord* finished() const { return finished_ ? &*finished_ : nullptr; }
   // The text of recipe.yaml, if the job continues the run that wrote it.
   const std::string& earlier_recipe() const { return earlier_recipe_; }
   // From open() on, whether an earlier run is waiting for this one to save.
@@ -38,14 +39,14 @@ class OutputFolder {
 
   std::filesystem::path checkpoint(int64_t step) const;
   // Where an unfinished reference pass keeps its scores.
-  std::filesystem::path reference_scores() const { return folder_ / kReferenceScoresFolder; }
+  std::filesystem::path reference_scores() const { return folder_ / checkpoint::kReferenceScoresFolder; }
 
   // The rest is for the first rank, on any thread.
 
   // Throws InputError if the run could replace one of these files or model folders.
   void check_spares(const std::vector<std::filesystem::path>& inputs) const;
   // False for a user's file under the name of a log that this run does not write.
-  bool owns_log(const char* name) const { return reads_as_ours(folder_ / name); }
+  bool owns_log(const char* name) const { return checkpoint::reads_as_ours(folder_ / name); }
 
   // With what open() will delete. Nothing if the file system does not say.
   std::optional<int64_t> free_bytes() const;
@@ -59,9 +60,9 @@ class OutputFolder {
   void prepare_to_publish() const;
 
   // Removes the oldest checkpoints beyond save_total_limit, but never the newest, nor that of `kept_step`.
-  void prune(std::optional<int64_t> kept_step, const OnProgress& on_progress) const;
+  void prune(std::optional<int64_t> kept_step, const checkpoint::OnProgress& on_progress) const;
   // Once this run has saved.
-  void remove_replaced_run(const OnProgress& on_progress) const;
+  void remove_replaced_run(const checkpoint::OnProgress& on_progress) const;
   // For a job that fails or is cancelled. If it has saved nothing, the run that it was to replace comes back.
   void abandon() const;
   // Once the run has ended: removes all that only an unfinished run needs.
@@ -78,16 +79,16 @@ class OutputFolder {
   void clear_checkpoints() const;
   void clear_reports() const;
 
-  const World& world_;
+  const parallel::World& world_;
   const TrainSettings& settings_;
   const std::filesystem::path& folder_;
-  std::optional<FolderLock> lock_;
-  std::optional<Checkpoint> resumed_;
-  std::optional<ModelRecord> finished_;
+  std::optional<io::FolderLock> lock_;
+  std::optional<checkpoint::Checkpoint> resumed_;
+  std::optional<hf::ModelRecord> finished_;
   std::string earlier_recipe_;
   std::string recipe_;  // All of the file, from open() on.
   bool continues_own_run_ = false;
   bool is_replacing_ = false;
 };
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -8,23 +8,23 @@
 
 #include "base/error.h"
 #include "base/words.h"
-#include "io/boxes.h"
-#include "io/run_files.h"
+#include "checkpoint/run_files.h"
+#include "tensor/boxes.h"
 #include "train/saving.h"
 
-namespace preftune {
+namespace preftune::train {
 namespace {
 
 constexpr const char* kSection = "reference";
 
 // [rows, answers], with NaN where a row has no scores.
-TensorInfo scores_tensor(const StoredRows& rows) {
+TensorInfo scores_tensor(const data::StoredRows& rows) {
   return {rows.summary().fingerprint, {rows.size(), rows.summary().most_answers}};
 }
 
-void check_same_tokens(const ModelSource& model, const ModelSource& reference) {
-  const Tokenizer& ours = model.encoder->tokenizer();
-  const Tokenizer& theirs = reference.encoder->tokenizer();
+void check_same_tokens(const load::ModelSource& model, const load::ModelSource& reference) {
+  const text::Tokenizer& ours = model.encoder->tokenizer();
+  const text::Tokenizer& theirs = reference.encoder->tokenizer();
   bool same = (theirs.size() == ours.size() || theirs.size() == ours.size() - model.gained_tokens) &&
               reference.config.vocabulary >= std::min<int64_t>(theirs.size(), model.config.vocabulary);
   for (int32_t token = 0; same && token < theirs.size(); ++token) {
@@ -35,16 +35,16 @@ void check_same_tokens(const ModelSource& model, const ModelSource& reference) {
                    reference.name, model.name);
 }
 
-bool has_finite_reference(const Row& row) {
+bool has_finite_reference(const data::Row& row) {
   return std::ranges::all_of(row.reference, [](float score) { return std::isfinite(score); });
 }
 
 // Such a row would have its whole step skipped, in every epoch. A NaN can spread to the rows that are packed with its
 // own, so each of those is scored again by itself.
-void refuse_scores_not_finite(const World& world, const BatchRunner& runner, const StoredRows& stored,
-                              std::vector<Row>& rows) {
-  for (Row& row : rows) {
-    if (!has_finite_reference(row)) runner.score({&row}, &Row::reference);
+void refuse_scores_not_finite(const parallel::World& world, const BatchRunner& runner, const data::StoredRows& stored,
+                              std::vector<data::Row>& rows) {
+  for (data::Row& row : rows) {
+    if (!has_finite_reference(row)) runner.score({&row}, &data::Row::reference);
     if (has_finite_reference(row)) continue;
     world.on_first_rank([&] {
       throw InputError(
@@ -57,8 +57,8 @@ void refuse_scores_not_finite(const World& world, const BatchRunner& runner, con
 
 }  // namespace
 
-std::vector<StoredBatch> in_batches(StoredRows& rows, int64_t batch_size) {
-  RowOrder order(rows.size(), batch_size, std::nullopt);
+std::vector<StoredBatch> in_batches(data::StoredRows& rows, int64_t batch_size) {
+  data::RowOrder order(rows.size(), batch_size, std::nullopt);
   std::vector<StoredBatch> batches;
   for (int64_t step = 1; step <= order.steps_per_epoch(); ++step) batches.push_back({&rows, order.batch(step)});
   return batches;
@@ -67,9 +67,10 @@ std::vector<StoredBatch> in_batches(StoredRows& rows, int64_t batch_size) {
 std::vector<StoredBatch> unscored(std::vector<StoredBatch> batches) {
   for (size_t i = 0, count = batches.size(); i < count; ++i) {
     // A batch of their own, so that they are packed as their previews will be.
-    if (StoredRows* mismatched = batches[i].rows->mismatched.get()) batches.push_back({mismatched, batches[i].indices});
+    if (data::StoredRows* mismatched = batches[i].rows->mismatched.get())
+      batches.push_back({mismatched, batches[i].indices});
   }
-  std::map<const StoredRows*, std::vector<bool>> seen;
+  std::map<const data::StoredRows*, std::vector<bool>> seen;
   for (StoredBatch& batch : batches) {
     std::vector<bool>& is_seen = seen.try_emplace(batch.rows, batch.rows->size()).first->second;
     std::erase_if(batch.indices, [&](int64_t index) { return is_seen[index] || batch.rows->is_scored(index); });
@@ -79,10 +80,11 @@ std::vector<StoredBatch> unscored(std::vector<StoredBatch> batches) {
   return batches;
 }
 
-std::optional<ModelSource> open_reference(const World& world, const JobSettings& settings, const ModelSource& source) {
+std::optional<load::ModelSource> open_reference(const parallel::World& world, const JobSettings& settings,
+                                                const load::ModelSource& source) {
   if (settings.reference_name_or_path.empty()) return std::nullopt;
-  ModelSource reference = open_model(world, source.reference_settings(settings));
-  world.together([&] { check_same_tokens(source, reference); });
+  load::ModelSource reference = load::open_model(world, source.reference_settings(settings.reference_model()));
+  world.run_and_agree([&] { check_same_tokens(source, reference); });
   // New tokens start in the reference as they do in the model.
   if (source.gained_tokens > 0 && reference.config.vocabulary < source.encoder->tokenizer().size()) {
     reference.resize_vocabulary(source.encoder->tokenizer().size());
@@ -90,13 +92,13 @@ std::optional<ModelSource> open_reference(const World& world, const JobSettings&
   return reference;
 }
 
-void score_reference(const Runtime& runtime, const JobSettings& settings, const std::optional<ModelSource>& separate,
-                     LoadedModel& model, const std::vector<StoredBatch>& batches,
-                     const std::function<void(int64_t)>& after_batch) {
-  const World::Phase phase(runtime.world(), "scoring the reference", "reference");
-  std::optional<LoadedModel> other;
+void score_reference(const runtime::Runtime& runtime, const JobSettings& settings,
+                     const std::optional<load::ModelSource>& separate, load::LoadedModel& model,
+                     const std::vector<StoredBatch>& batches, const std::function<void(int64_t)>& after_batch) {
+  const parallel::World::Phase phase(runtime.world(), "scoring the reference", "reference");
+  std::optional<load::LoadedModel> other;
   if (separate) other.emplace(runtime, *separate);
-  LoadedModel& reference = other ? *other : model;
+  load::LoadedModel& reference = other ? *other : model;
   const int64_t total = std::ssize(batches);
   log_info("reference  {}, as loaded; scoring {}",
            separate                           ? separate->name
@@ -109,8 +111,8 @@ void score_reference(const Runtime& runtime, const JobSettings& settings, const 
   Progress progress("reference", total);
   int64_t done = 0;
   for (const StoredBatch& batch : batches) {
-    Dataset taken = batch.rows->take(batch.indices);
-    runner.score(batch_of(taken.rows), &Row::reference);
+    data::Dataset taken = batch.rows->take(batch.indices);
+    runner.score(data::batch_of(taken.rows), &data::Row::reference);
     refuse_scores_not_finite(runtime.world(), runner, *batch.rows, taken.rows);
     for (size_t i = 0; i < taken.rows.size(); ++i) batch.rows->keep_scores(batch.indices[i], taken.rows[i]);
     ++done;
@@ -119,9 +121,9 @@ void score_reference(const Runtime& runtime, const JobSettings& settings, const 
   }
 }
 
-void write_reference_scores(ShardWriter& shard, const std::vector<StoredRows*>& datasets) {
+void write_reference_scores(checkpoint::ShardWriter& shard, const std::vector<data::StoredRows*>& datasets) {
   std::set<std::string> written;  // The held-out rows may be the training rows.
-  for (const StoredRows* dataset : datasets) {
+  for (const data::StoredRows* dataset : datasets) {
     const TensorInfo tensor = scores_tensor(*dataset);
     if (!written.insert(tensor.name).second) continue;
     std::vector<float> scores = dataset->reference;
@@ -130,8 +132,8 @@ void write_reference_scores(ShardWriter& shard, const std::vector<StoredRows*>& 
   }
 }
 
-void read_reference_scores(const Checkpoint& checkpoint, const std::vector<StoredRows*>& datasets) {
-  for (StoredRows* dataset : datasets) {
+void read_reference_scores(const checkpoint::Checkpoint& checkpoint, const std::vector<data::StoredRows*>& datasets) {
+  for (data::StoredRows* dataset : datasets) {
     const TensorInfo tensor = scores_tensor(*dataset);
     if (std::ranges::count(checkpoint.tensors(kSection), tensor) == 0) continue;
     std::vector<float> scores(whole(tensor).size());
@@ -144,17 +146,17 @@ void read_reference_scores(const Checkpoint& checkpoint, const std::vector<Store
 }
 
 void ReferenceProgress::save() const {
-  save_checkpoint(world_, folder_, state_, [&](ShardWriter& shard) {
+  save_checkpoint(world_, folder_, state_, [&](checkpoint::ShardWriter& shard) {
     if (world_.is_first()) write_reference_scores(shard, datasets_);
   });
 }
 
 void ReferenceProgress::restore() const {
-  if (world_.all().max(world_.is_first() && is_our_checkpoint(folder_) ? 1 : 0) == 0) return;
-  world_.together([&] {
-    const Checkpoint kept(folder_);
+  if (world_.all().max(world_.is_first() && checkpoint::is_our_checkpoint(folder_) ? 1 : 0) == 0) return;
+  world_.run_and_agree([&] {
+    const checkpoint::Checkpoint kept(folder_);
     if (kept.state().notes == state_.notes) read_reference_scores(kept, datasets_);
   });
 }
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -5,23 +5,24 @@
 
 #include "base/log.h"
 #include "base/paths.h"
-#include "io/checkpoint.h"
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/run_files.h"
+#include "hf/model_record.h"
+#include "hf/model_weights.h"
 #include "io/file.h"
-#include "io/model_record.h"
-#include "io/model_weights.h"
-#include "io/run_files.h"
 
-namespace preftune {
+namespace preftune::train {
 namespace {
 
 namespace fs = std::filesystem;
 
 constexpr const char* kMovingRun = ".replaced-run-moving";
 constexpr const char* kDoomedRun = ".replaced-run-removed";
-constexpr std::array kRunReports{kMetricsFile, kSamplesFile, kTimersFile, kTraceFile, kRecipeFile};
+constexpr std::array kRunReports{checkpoint::kMetricsFile, checkpoint::kSamplesFile, checkpoint::kTimersFile,
+                                 checkpoint::kTraceFile, checkpoint::kRecipeFile};
 
 fs::path replaced_run(const fs::path& output_dir, int number) {
-  return output_dir / fmt::format("{}{}", kReplacedRunPrefix, number);
+  return output_dir / fmt::format("{}{}", checkpoint::kReplacedRunPrefix, number);
 }
 
 // They are numbered from 1. There are several if a run is replaced whose only checkpoints may have diverged.
@@ -32,10 +33,11 @@ int count_replaced_runs(const fs::path& output_dir) {
 }
 
 std::vector<std::string> names_of_run(const fs::path& output_dir) {
-  std::vector<std::string> names = find_model_files(output_dir).ours;
-  for (const fs::path& checkpoint : list_our_checkpoints(output_dir)) names.push_back(checkpoint.filename());
+  std::vector<std::string> names = hf::find_model_files(output_dir).ours;
+  for (const fs::path& checkpoint : checkpoint::list_our_checkpoints(output_dir))
+    names.push_back(checkpoint.filename());
   for (const char* name : kRunReports) {
-    if (reads_as_ours(output_dir / name)) names.emplace_back(name);
+    if (checkpoint::reads_as_ours(output_dir / name)) names.emplace_back(name);
   }
   return names;
 }
@@ -55,23 +57,23 @@ void move_back(const fs::path& from, const fs::path& to) {
       move_back(path, place);
       continue;
     }
-    if (is_in_its_folder(place)) set_aside(place);
-    move_path(path, place);
+    if (is_in_its_folder(place)) io::set_aside(place);
+    io::move_path(path, place);
   }
-  remove_path(from);
+  io::remove_path(from);
 }
 
 void remove_doomed_run(const fs::path& output_dir, const std::function<void()>& on_progress) {
   const fs::path doomed = output_dir / kDoomedRun;
-  for (const fs::path& checkpoint : list_checkpoints(doomed))
-    remove_checkpoint(checkpoint, unused_earlier_name(output_dir / checkpoint.filename()), on_progress);
-  remove_path(doomed);
+  for (const fs::path& checkpoint : checkpoint::list_checkpoints(doomed))
+    checkpoint::remove_checkpoint(checkpoint, io::unused_earlier_name(output_dir / checkpoint.filename()), on_progress);
+  io::remove_path(doomed);
 }
 
 }  // namespace
 
 bool holds_saved_run(const fs::path& output_dir) {
-  return !list_our_checkpoints(output_dir).empty() || ModelRecord::in(output_dir);
+  return !checkpoint::list_our_checkpoints(output_dir).empty() || hf::ModelRecord::in(output_dir);
 }
 
 bool holds_replaced_run(const fs::path& output_dir) { return count_replaced_runs(output_dir) > 0; }
@@ -91,9 +93,9 @@ int64_t bytes_of_saved_run(const fs::path& output_dir) {
 
 void step_aside(const fs::path& output_dir) {
   const fs::path moving = output_dir / kMovingRun;
-  for (const std::string& name : names_of_run(output_dir)) move_path(output_dir / name, moving / name);
+  for (const std::string& name : names_of_run(output_dir)) io::move_path(output_dir / name, moving / name);
   const fs::path place = replaced_run(output_dir, count_replaced_runs(output_dir) + 1);
-  move_path(moving, place);
+  io::move_path(moving, place);
   log_info("replacing  the earlier run, which waits in {} until this one has saved", place.string());
 }
 
@@ -107,14 +109,14 @@ void restore_replaced_run(const fs::path& output_dir) {
   if (count == 0 || holds_saved_run(output_dir)) return;
   for (const std::string_view name : kRunReports) {
     const fs::path path = output_dir / name;
-    if (!reads_as_ours(path)) continue;
+    if (!checkpoint::reads_as_ours(path)) continue;
     if (name.ends_with(".jsonl") && !fs::is_empty(path)) {
-      set_aside(path);
+      io::set_aside(path);
     } else {
-      remove_path(path);
+      io::remove_path(path);
     }
   }
-  move_path(replaced_run(output_dir, count), output_dir / kMovingRun);
+  io::move_path(replaced_run(output_dir, count), output_dir / kMovingRun);
   move_back(output_dir / kMovingRun, output_dir);
   log_info("the earlier run is back in {}, because the run that was to replace it has saved nothing",
            output_dir.string());
@@ -122,28 +124,28 @@ void restore_replaced_run(const fs::path& output_dir) {
 
 void remove_replaced_runs(const fs::path& output_dir, const std::function<void()>& on_progress) {
   for (int number = count_replaced_runs(output_dir); number > 0; --number) {
-    move_path(replaced_run(output_dir, number), output_dir / kDoomedRun);
+    io::move_path(replaced_run(output_dir, number), output_dir / kDoomedRun);
     remove_doomed_run(output_dir, on_progress);
   }
 }
 
 void conclude_replacement(const fs::path& output_dir) {
   const auto has_weights = [](const fs::path& run) {
-    return holds_model_weights(run) || !list_our_checkpoints(run).empty();
+    return hf::holds_model_weights(run) || !checkpoint::list_our_checkpoints(run).empty();
   };
-  const std::optional<ModelRecord> record = ModelRecord::in(output_dir);
-  const bool has_saved = (record && !record->files.empty()) || !list_our_checkpoints(output_dir).empty();
+  const std::optional<hf::ModelRecord> record = hf::ModelRecord::in(output_dir);
+  const bool has_saved = (record && !record->files.empty()) || !checkpoint::list_our_checkpoints(output_dir).empty();
   for (int number = count_replaced_runs(output_dir); number > 0; --number) {
     const fs::path run = replaced_run(output_dir, number);
     if (has_saved || !has_weights(run)) {
-      move_path(run, output_dir / kDoomedRun);
+      io::move_path(run, output_dir / kDoomedRun);
       remove_doomed_run(output_dir, [] {});
     } else {
-      const fs::path kept = unused_earlier_name(output_dir / "run");
-      move_path(run, kept);
+      const fs::path kept = io::unused_earlier_name(output_dir / "run");
+      io::move_path(run, kept);
       log_info("the earlier run is kept as {}, because this one has saved no weights", kept.string());
     }
   }
 }
 
-}  // namespace preftune
+}  // namespace preftune::train

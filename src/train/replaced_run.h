@@ -6,7 +6,7 @@
 #include <filesystem>
 #include <functional>
 
-namespace preftune {
+namespace preftune::train {
 
 // Whether a checkpoint of ours, or the record of a model that we wrote, lies in `output_dir` itself.
 bool holds_saved_run(const std::filesystem::path& output_dir);
@@ -32,4 +32,4 @@ void remove_replaced_runs(const std::filesystem::path& output_dir, const std::fu
 // becomes earlier-run. Any other is removed.
 void conclude_replacement(const std::filesystem::path& output_dir);
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -7,12 +7,12 @@
 
 #include "train/batch_runner.h"
 
-namespace preftune {
+namespace preftune::train {
 
 struct RewardModelSettings {
-  LengthLimits limits;  // In its own tokens. Longer texts are cut as in its training.
+  data::LengthLimits limits;  // In its own tokens. Longer texts are cut as in its training.
   int64_t rows_per_micro_batch = 0;
-  ColumnMapping mapping;  // Of the records that it is given.
+  data::ColumnMapping mapping;  // Of the records that it is given.
 };
 
 struct RecordRewards {
@@ -26,13 +26,13 @@ struct RecordRewards {
 class RewardModel {
  public:
   // Takes the memory, and reads nothing. `blueprint` is that of a source opened with Heads::kReward.
-  RewardModel(const Place& place, Blueprint blueprint, const RewardModelSettings& settings);
+  RewardModel(const runtime::ParallelContext& place, load::Blueprint blueprint, const RewardModelSettings& settings);
 
   // Runs the largest micro-batch that scoring can meet. The planner does this in place of load().
   void rehearse();
 
   // The source must outlive this.
-  void load(const Runtime& runtime, const ModelSource& source);
+  void load(const runtime::Runtime& runtime, const load::ModelSource& source);
 
   // Records are JSON objects, of any shape that reward_texts() takes.
   std::vector<RecordRewards> score_records(std::span<const std::string> records);
@@ -42,15 +42,15 @@ class RewardModel {
   std::vector<double> score(std::span<const std::string> samples);
 
  private:
-  Dataset encode(std::span<const std::string> records) const;
-  std::vector<float> read(std::vector<Row> rows);
+  data::Dataset encode(std::span<const std::string> records) const;
+  std::vector<float> read(std::vector<data::Row> rows);
 
-  Place place_;
+  runtime::ParallelContext place_;
   RewardModelSettings settings_;
-  LoadedModel model_;
-  const World* world_ = nullptr;
-  const ModelSource* source_ = nullptr;
+  load::LoadedModel model_;
+  const parallel::World* world_ = nullptr;
+  const load::ModelSource* source_ = nullptr;
   bool has_cut_ = false;
 };
 
-}  // namespace preftune
+}  // namespace preftune::train

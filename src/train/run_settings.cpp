@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <sstream>
 
-namespace preftune {
+namespace preftune::train {
 
 std::string canonical_setting(const std::string& value) {
   std::string canonical;
@@ -20,4 +20,4 @@ std::string canonical_setting(const std::string& value) {
   return canonical;
 }
 
-}  // namespace preftune
+}  // namespace preftune::train

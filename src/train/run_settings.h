@@ -10,7 +10,7 @@
 
 #include "tensor/dtype.h"
 
-namespace preftune {
+namespace preftune::train {
 
 // When something recurs.
 struct Interval {
@@ -53,4 +53,4 @@ struct RunSettings {
   }
 };
 
-}  // namespace preftune
+}  // namespace preftune::train

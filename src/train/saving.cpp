@@ -7,20 +7,20 @@
 #include <random>
 
 #include "base/error.h"
-#include "io/model_writer.h"
+#include "hf/model_writer.h"
 #include "params/staging.h"
 
-namespace preftune {
+namespace preftune::train {
 namespace {
 
 constexpr const char* kValueHeadSection = "value_head";
 
-bool is_of_value_head(const TensorInfo& tensor) { return tensor.name.starts_with(kValueHead); }
+bool is_of_value_head(const TensorInfo& tensor) { return tensor.name.starts_with(model::kValueHead); }
 
 class TrainedWeights final : public TensorSource {
  public:
-  explicit TrainedWeights(const Checkpoint& checkpoint)
-      : model_(checkpoint.section(kWeightsSection)), value_head_(checkpoint.section(kValueHeadSection)) {}
+  explicit TrainedWeights(const checkpoint::Checkpoint& checkpoint)
+      : model_(checkpoint.section(checkpoint::kWeightsSection)), value_head_(checkpoint.section(kValueHeadSection)) {}
 
   void read(const TensorInfo& tensor, const Box& box, const Tensor& to) override {
     (is_of_value_head(tensor) ? value_head_ : model_)->read(tensor, box, to);
@@ -46,93 +46,96 @@ class StagingGuard {
   std::filesystem::path folder_;
 };
 
-int64_t stored_bytes(const Parameters& parameters, const ModelFiles& files, int64_t bytes_of_value) {
+int64_t stored_bytes(const params::Parameters& parameters, const hf::ModelFiles& files, int64_t bytes_of_value) {
   int64_t bytes = 0;
-  for (const TensorInfo& tensor : parameters.global_tensors(Role::kTrained))
+  for (const TensorInfo& tensor : parameters.global_tensors(params::Role::kTrained))
     bytes += tensor.rows() * tensor.cols() * bytes_of_value;
   for (const auto& [name, text] : files) bytes += std::ssize(text);
   return bytes;
 }
 
 // These rows of a global tensor, put together from the ranks that own its pieces.
-std::vector<float> assemble(const Runtime& runtime, const Parameters& parameters,
-                            const std::vector<const Piece*>& pieces, const TensorInfo& tensor, Range rows) {
+std::vector<float> assemble(const runtime::Runtime& runtime, const params::Parameters& parameters,
+                            const std::vector<const params::TensorShard*>& pieces, const TensorInfo& tensor,
+                            Range rows) {
   std::vector<float> values(rows.size() * tensor.cols());
   const Tensor host = view_of(values).reshaped(rows.size(), tensor.cols());
-  for (const Piece* piece : pieces) {
+  for (const params::TensorShard* piece : pieces) {
     const Range some = intersect(piece->box.rows, rows);
     if (some.empty()) continue;
     runtime.device().backend().download(view_of(host, {some.shifted(-rows.begin), piece->box.cols}),
                                         master_of(parameters, *piece).slice_rows(some.shifted(-piece->box.rows.begin)));
   }
-  runtime.mesh().copy.wait_for_all();  // The first rank may still be writing.
-  runtime.mesh().copy.overlay(values);
+  runtime.mesh().model_parallel.wait_for_all();  // The first rank may still be writing.
+  runtime.mesh().model_parallel.gather_disjoint(values);
   return values;
 }
 
 }  // namespace
 
 const char* section_of(const TensorInfo& tensor) {
-  return is_of_value_head(tensor) ? kValueHeadSection : kWeightsSection;
+  return is_of_value_head(tensor) ? kValueHeadSection : checkpoint::kWeightsSection;
 }
 
-Tensor master_of(const Parameters& parameters, const Piece& piece) {
-  return piece.in(parameters.stretches()[piece.stretch].master);
+Tensor master_of(const params::Parameters& parameters, const params::TensorShard& piece) {
+  return piece.in(parameters.optimizer_shards()[piece.shard].master);
 }
 
-int64_t checkpoint_bytes(const Parameters& parameters, const ModelFiles& files) {
+int64_t checkpoint_bytes(const params::Parameters& parameters, const hf::ModelFiles& files) {
   return stored_bytes(parameters, files, 3 * size_of(DType::kFp32));
 }
 
-int64_t model_bytes(const Parameters& parameters, const ModelFiles& files, DType dtype) {
+int64_t model_bytes(const params::Parameters& parameters, const hf::ModelFiles& files, DType dtype) {
   return stored_bytes(parameters, files, size_of(dtype));
 }
 
-std::string agree_on_checkpoint_id(const World& world) {
+std::string agree_on_checkpoint_id(const parallel::World& world) {
   std::random_device entropy;
   return world.all().broadcast_text(
       fmt::format("{:08x}{:08x}{:08x}{:08x}", entropy(), entropy(), entropy(), entropy()));
 }
 
-void save_checkpoint(const World& world, const std::filesystem::path& folder, const CheckpointState& state,
-                     const std::function<void(ShardWriter&)>& fill) {
+void save_checkpoint(const parallel::World& world, const std::filesystem::path& folder,
+                     const checkpoint::CheckpointState& state,
+                     const std::function<void(checkpoint::ShardWriter&)>& fill) {
   const std::string id = agree_on_checkpoint_id(world);
   std::optional<StagingGuard> staging;
-  if (world.is_first()) staging.emplace(staging_folder(folder, id));
+  if (world.is_first()) staging.emplace(checkpoint::staging_folder(folder, id));
   std::string entry;
-  world.together([&] {
-    ShardWriter shard(begin_checkpoint(folder, id), world.rank(), id);
+  world.run_and_agree([&] {
+    checkpoint::ShardWriter shard(checkpoint::begin_checkpoint(folder, id), world.rank(), id);
     fill(shard);
     entry = shard.finish();
   });
   const std::vector<std::string> entries = world.all().all_gather_text(entry);
-  world.on_first_rank([&] { commit_checkpoint(folder, id, state, entries); });
+  world.on_first_rank([&] { checkpoint::commit_checkpoint(folder, id, state, entries); });
 }
 
-std::unique_ptr<TensorSource> trained_weights(const Checkpoint& checkpoint) {
+std::unique_ptr<TensorSource> trained_weights(const checkpoint::Checkpoint& checkpoint) {
   return std::make_unique<TrainedWeights>(checkpoint);
 }
 
-void read_moments(const Checkpoint& checkpoint, Moments& moments) {
+void read_moments(const checkpoint::Checkpoint& checkpoint, optim::Moments& moments) {
   moments.load(*checkpoint.section(kFirstMomentSection), *checkpoint.section(kSecondMomentSection));
 }
 
-void export_model(const Runtime& runtime, const Parameters& parameters, const std::filesystem::path& folder,
-                  const ModelFiles& files, DType dtype, const ModelRecord& record) {
-  std::vector<TensorInfo> tensors = parameters.global_tensors(Role::kTrained);
+void export_model(const runtime::Runtime& runtime, const params::Parameters& parameters,
+                  const std::filesystem::path& folder, const hf::ModelFiles& files, DType dtype,
+                  const hf::ModelRecord& record) {
+  std::vector<TensorInfo> tensors = parameters.global_tensors(params::Role::kTrained);
   std::erase_if(tensors, is_of_value_head);
   std::ranges::sort(tensors, {}, &TensorInfo::name);  // As a merge does, so that both write the same bytes.
-  std::map<std::string, std::vector<const Piece*>> owned;
-  for (const Piece& piece : parameters.pieces()) {
+  std::map<std::string, std::vector<const params::TensorShard*>> owned;
+  for (const params::TensorShard& piece : parameters.tensor_shards()) {
     if (piece.owned) owned[piece.tensor.name].push_back(&piece);
   }
-  std::optional<ModelWriter> writer;
+  std::optional<hf::ModelWriter> writer;
   runtime.world().on_first_rank([&] { writer.emplace(folder, files, tensors, dtype); });
   // After a failure the first rank still takes its part in the gathering, so that all ranks leave together.
   std::exception_ptr failure;
   if (runtime.mesh().replica.rank() == 0) {
     for (const TensorInfo& tensor : tensors) {
-      for (const Range rows : staging_runs({0, tensor.rows()}, tensor.cols())) {
+      for (const Range rows : params::staging_runs({0, tensor.rows()}, tensor.cols())) {
         const std::vector<float> values = assemble(runtime, parameters, owned[tensor.name], tensor, rows);
         try {
           if (writer && !failure) writer->append(view_of(values).reshaped(rows.size(), tensor.cols()));
@@ -148,4 +151,4 @@ void export_model(const Runtime& runtime, const Parameters& parameters, const st
   });
 }
 
-}  // namespace preftune
+}  // namespace preftune::train

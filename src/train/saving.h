@@ -5,37 +5,39 @@
 #include <functional>
 #include <string>
 
-#include "io/checkpoint.h"
-#include "io/model_record.h"
+#include "checkpoint/checkpoint.h"
+#include "hf/model_record.h"
+#include "runtime/runtime.h"
 #include "train/learner.h"
-#include "train/runtime.h"
 
-namespace preftune {
+namespace preftune::train {
 
 inline constexpr const char* kFirstMomentSection = "first_moment";
 inline constexpr const char* kSecondMomentSection = "second_moment";
 
 // The section that holds a trained tensor's values.
 const char* section_of(const TensorInfo& tensor);
-Tensor master_of(const Parameters& parameters, const Piece& piece);
+Tensor master_of(const params::Parameters& parameters, const params::TensorShard& piece);
 
 // What each takes on the disk, but for headers.
-int64_t checkpoint_bytes(const Parameters& parameters, const ModelFiles& files);
-int64_t model_bytes(const Parameters& parameters, const ModelFiles& files, DType dtype);
+int64_t checkpoint_bytes(const params::Parameters& parameters, const hf::ModelFiles& files);
+int64_t model_bytes(const params::Parameters& parameters, const hf::ModelFiles& files, DType dtype);
 
 // Collective.
-std::string agree_on_checkpoint_id(const World& world);
+std::string agree_on_checkpoint_id(const parallel::World& world);
 
 // Collective. `fill` writes this rank's part, and must not communicate. A save that fails leaves nothing behind.
-void save_checkpoint(const World& world, const std::filesystem::path& folder, const CheckpointState& state,
-                     const std::function<void(ShardWriter&)>& fill);
+void save_checkpoint(const parallel::World& world, const std::filesystem::path& folder,
+                     const checkpoint::CheckpointState& state,
+                     const std::function<void(checkpoint::ShardWriter&)>& fill);
 
 // What a learner saved, on whatever layout.
-std::unique_ptr<TensorSource> trained_weights(const Checkpoint& checkpoint);
-void read_moments(const Checkpoint& checkpoint, Moments& moments);
+std::unique_ptr<TensorSource> trained_weights(const checkpoint::Checkpoint& checkpoint);
+void read_moments(const checkpoint::Checkpoint& checkpoint, optim::Moments& moments);
 
 // Collective. Writes the master weights as a Hugging Face folder, with a few rows of a tensor in host memory at a time.
-void export_model(const Runtime& runtime, const Parameters& parameters, const std::filesystem::path& folder,
-                  const ModelFiles& files, DType dtype, const ModelRecord& record);
+void export_model(const runtime::Runtime& runtime, const params::Parameters& parameters,
+                  const std::filesystem::path& folder, const hf::ModelFiles& files, DType dtype,
+                  const hf::ModelRecord& record);
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -4,9 +4,9 @@
 
 #include "base/error.h"
 #include "base/words.h"
-#include "train/host_memory.h"
+#include "runtime/host_memory.h"
 
-namespace preftune {
+namespace preftune::train {
 namespace {
 
 // A run with room for so many is only warned: one of an open length is stopped by hand long before its last step.
@@ -59,7 +59,7 @@ void check_room(const TrainSettings& settings, const Calendar& calendar, int64_t
 
 }  // namespace
 
-void check_disk_room(const World& world, const TrainSettings& settings, const Calendar& calendar,
+void check_disk_room(const parallel::World& world, const TrainSettings& settings, const Calendar& calendar,
                      const OutputFolder& output, const SavedBytes& bytes) {
   world.on_first_rank([&] {
     const std::optional<int64_t> free = output.free_bytes();
@@ -68,18 +68,18 @@ void check_disk_room(const World& world, const TrainSettings& settings, const Ca
   });
 }
 
-bool snapshot_fits(const Runtime& runtime, const Trial& plan) {
-  const Machine& machine = runtime.machine();
+bool snapshot_fits(const runtime::Runtime& runtime, const Trial& plan) {
+  const runtime::Machine& machine = runtime.machine();
   const Usage& usage = plan.usage;
   const int64_t ranks = runtime.world().node().size();
   const int64_t planned = machine.gpu ? usage.pinned : plan.needed() + plan.spare;
   // A CPU's pool costs nothing until it is touched, and only the state has been.
   const int64_t still_to_come = machine.gpu ? 0 : usage.reserve - usage.state.total();
   // An eighth is left to the programs, their rows and the files on their way to the disk.
-  const bool fits = ranks * (planned + usage.snapshot) <= host_memory_bytes() / 8 * 7 &&
-                    ranks * (still_to_come + usage.snapshot) <= available_host_bytes() / 8 * 7 &&
+  const bool fits = ranks * (planned + usage.snapshot) <= runtime::host_memory_bytes() / 8 * 7 &&
+                    ranks * (still_to_come + usage.snapshot) <= runtime::available_host_bytes() / 8 * 7 &&
                     (machine.gpu || planned + usage.snapshot <= machine.memory);
   return runtime.world().all().max(fits ? 0 : 1) == 0;
 }
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -8,7 +8,7 @@
 #include "train/output_folder.h"
 #include "train/plan/planner.h"
 
-namespace preftune {
+namespace preftune::train {
 
 struct SavedBytes {
   int64_t checkpoint = 0;
@@ -17,10 +17,10 @@ struct SavedBytes {
 
 // Collective. Throws InputError if what the rest of the run is sure to write does not fit, and warns if what it may
 // write does not.
-void check_disk_room(const World& world, const TrainSettings& settings, const Calendar& calendar,
+void check_disk_room(const parallel::World& world, const TrainSettings& settings, const Calendar& calendar,
                      const OutputFolder& output, const SavedBytes& bytes);
 
 // Collective. Whether every node can hold its ranks' snapshots beside all that the plan will take.
-bool snapshot_fits(const Runtime& runtime, const Trial& plan);
+bool snapshot_fits(const runtime::Runtime& runtime, const Trial& plan);
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -5,7 +5,7 @@
 #include "base/log.h"
 #include "model/config.h"
 
-namespace preftune {
+namespace preftune::train {
 
 int64_t OnlineSettings::updates_in_epoch(int64_t rows) const {
   return mini_batch_size ? ceil_div(rows, *mini_batch_size) : std::min(rows, mini_batches);
@@ -23,10 +23,10 @@ JobSettings JobSettings::counting_rows() const {
   return settings;
 }
 
-double JobSettings::router_loss_coefficient(const ModelConfig& config) const {
+double JobSettings::router_loss_coefficient(const model::ModelSpec& config) const {
   if (config.experts.count == 0) return 0;
   return router_aux_loss_coef.value_or(
-      objective_kind(objective.name).router_loss.value_or(config.router_loss.value_or(0)));
+      objectives::objective_kind(objective.name).router_loss.value_or(config.router_loss.value_or(0)));
 }
 
 int64_t TrainSettings::step_limit(int64_t batch_size) const {
@@ -48,4 +48,4 @@ int64_t TrainSettings::batch_size_on(int ranks) const {
   return samples;
 }
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -10,60 +10,16 @@
 
 #include "data/settings.h"
 #include "generate/settings.h"
-#include "io/adapter.h"
+#include "load/settings.h"
+#include "model/config.h"
 #include "objectives/catalogue.h"
 #include "optim/adamw.h"
 #include "optim/schedule.h"
-#include "rewards/reward_command.h"
-#include "train/layout.h"
+#include "rl/reward_command.h"
+#include "runtime/settings.h"
 #include "train/run_settings.h"
 
-namespace preftune {
-
-struct ModelConfig;
-
-enum class DeviceKind : uint8_t { kCpu, kCuda };
-
-// What is unset is chosen at start-up.
-struct RuntimeSettings {
-  std::optional<DeviceKind> device;
-  std::optional<DType> precision;
-  std::optional<Collectives> collectives;
-  LayoutSettings layout;
-  std::optional<int64_t> device_memory;  // What one rank may use.
-  double collective_timeout = 0;
-  bool checks_gpu = true;
-};
-
-struct LoraSettings {
-  bool enabled = false;
-  std::string model_dir;        // An adapter to go on with.
-  AdapterConfig asked;          // For a new adapter. No targets means the family's own.
-  std::set<std::string> given;  // The options behind `asked` that the user has changed.
-};
-
-// What the trunk of a model feeds.
-enum class Heads : uint8_t { kTokens, kReward, kTokensAndValue };
-
-struct ModelSettings {
-  std::string name_or_path;
-  std::string revision;
-  std::string tokenizer_name_or_path;  // Empty: the model's own.
-  std::filesystem::path chat_template;
-  std::string template_variables;                     // A JSON object, or empty.
-  std::map<std::string, std::string> special_tokens;  // "pad_token" -> "<pad>", in place of the tokenizer's.
-  bool random_init = false;
-  uint64_t seed = 0;
-  LoraSettings lora;
-  bool load_in_4bit = false;
-  bool double_quantised = false;
-  std::set<std::string> given_4bit_keys;  // The options behind those two that the user has set, to either value.
-  bool training = false;
-  bool dropout = false;            // LoRA's.
-  bool dropout_was_asked = false;  // And is not just the objective's default.
-  double residual_dropout = 0;
-  Heads heads = Heads::kTokens;
-};
+namespace preftune::train {
 
 struct RewardSettings {
   std::string model_path;  // Empty: there is no reward model.
@@ -71,13 +27,13 @@ struct RewardSettings {
   std::filesystem::path model_chat_template;  // Empty: its own.
   bool model_in_4bit = false;
   double model_weight = 0;
-  RewardCommandSettings program;  // Its command is empty if there is none.
+  rl::RewardCommandSettings program;  // Its command is empty if there is none.
   double program_weight = 0;
 };
 
 // A round of PPO or GRPO.
 struct OnlineSettings {
-  GenerationSettings generation;
+  generate::GenerationSettings generation;
   int64_t group = 1;   // Samples of each prompt.
   int64_t epochs = 1;  // Passes over them.
   int64_t mini_batches = 1;
@@ -91,12 +47,12 @@ struct OnlineSettings {
 
 // What training and evaluation share.
 struct JobSettings {
-  RuntimeSettings runtime;
-  ModelSettings model;
+  runtime::RuntimeSettings runtime;
+  load::ModelSettings model;
   std::string reference_name_or_path;  // Empty: the model as it was loaded.
-  ObjectiveSettings objective;
+  objectives::ObjectiveSettings objective;
   std::optional<double> router_aux_loss_coef;
-  DatasetSettings data;
+  data::DatasetSettings data;
   int64_t rows_per_micro_batch = 0;  // Where answers are sampled, these two and the batch size count samples.
   int64_t eval_rows_per_micro_batch = 0;
   std::optional<OnlineSettings> online;
@@ -106,11 +62,11 @@ struct JobSettings {
   // The same, for a BatchRunner, in whose rows a prompt has all its samples or as many as a micro-batch may hold.
   JobSettings counting_rows() const;
   // The weight of the experts' balancing loss, which is computed for each row.
-  double router_loss_coefficient(const ModelConfig& config) const;
+  double router_loss_coefficient(const model::ModelSpec& config) const;
   // Whether a prompt's samples may lie in several rows.
-  bool divides_groups(const ModelConfig& config) const { return router_loss_coefficient(config) == 0; }
+  bool divides_groups(const model::ModelSpec& config) const { return router_loss_coefficient(config) == 0; }
 
-  ModelSettings reference_model() const {
+  load::ModelSettings reference_model() const {
     return {.name_or_path = reference_name_or_path,
             .load_in_4bit = model.load_in_4bit,
             .double_quantised = model.double_quantised};
@@ -142,8 +98,8 @@ struct TrainSettings {
   int64_t max_steps = 0;       // Wins if positive.
   int64_t total_episodes = 0;  // Samples. Next in rank, if positive.
 
-  AdamWSettings adamw;
-  ScheduleKind schedule = ScheduleKind::kLinear;
+  optim::AdamWSettings adamw;
+  optim::ScheduleKind schedule = optim::ScheduleKind::kLinear;
   double learning_rate = 0;
   double last_learning_rate = 0;
   double warmup_steps = 0;  // Below 1, a share of the run.
@@ -161,4 +117,4 @@ struct TrainSettings {
   int64_t batch_size_on(int ranks) const;
 };
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -10,23 +10,23 @@
 #include "params/staging.h"
 #include "train/saving.h"
 
-namespace preftune {
+namespace preftune::train {
 namespace {
 
 constexpr int64_t kCacheLine = 64;
 
 // Some rows of a piece, which become one dataset in each section.
 struct Run {
-  const Piece* piece;
+  const params::TensorShard* piece;
   Range rows;
 };
 
-std::vector<Run> runs_of(const Learner& learner, const Mesh& mesh) {
+std::vector<Run> runs_of(const Learner& learner, const parallel::Mesh& mesh) {
   std::vector<Run> runs;
-  for (const Piece& piece : learner.model.parameters.pieces()) {
+  for (const params::TensorShard& piece : learner.model.parameters.tensor_shards()) {
     const Range mine = split(piece.box.rows.size(), mesh.replica.size(), mesh.replica.rank());
     if (!piece.owned || mine.empty() || piece.box.cols.empty()) continue;
-    for (const Range rows : staging_runs(mine, piece.box.cols.size())) runs.push_back({&piece, rows});
+    for (const Range rows : params::staging_runs(mine, piece.box.cols.size())) runs.push_back({&piece, rows});
   }
   return runs;
 }
@@ -48,29 +48,29 @@ class RunCopy {
     device.backend().download(weights_, master_of(learner.model.parameters, *run.piece).slice_rows(run.rows));
   }
 
-  void write(ShardWriter& shard, std::vector<float>& scratch) const {
-    const Piece& piece = *run_.piece;
+  void write(checkpoint::ShardWriter& shard, std::vector<float>& scratch) const {
+    const params::TensorShard& piece = *run_.piece;
     const Box box{run_.rows.shifted(piece.box.rows.begin), piece.box.cols};
     shard.write(section_of(piece.tensor), piece.tensor, box, weights_);
-    shard.write(kFirstMomentSection, piece.tensor, box, moments_(Moment::kFirst, scratch));
-    shard.write(kSecondMomentSection, piece.tensor, box, moments_(Moment::kSecond, scratch));
+    shard.write(kFirstMomentSection, piece.tensor, box, moments_(optim::Moment::kFirst, scratch));
+    shard.write(kSecondMomentSection, piece.tensor, box, moments_(optim::Moment::kSecond, scratch));
   }
 
  private:
   Run run_;
   Tensor weights_;
-  Moments::Copy moments_;
+  optim::Moments::Copy moments_;
 };
 
 }  // namespace
 
-int64_t Snapshot::bytes_of(const Learner& learner, const Mesh& mesh) {
+int64_t Snapshot::bytes_of(const Learner& learner, const parallel::Mesh& mesh) {
   int64_t bytes = 0;
   for (const Run& run : runs_of(learner, mesh)) bytes += bytes_of_run(learner, run);
   return bytes;
 }
 
-Snapshot::Snapshot(const Learner& learner, const Place& place) : learner_(learner), place_(place) {
+Snapshot::Snapshot(const Learner& learner, const runtime::ParallelContext& place) : learner_(learner), place_(place) {
   const int64_t bytes = bytes_of(learner, place.mesh);
   memory_.reset(static_cast<std::byte*>(cpu::map_pages(bytes)),
                 [bytes](std::byte* memory) { cpu::unmap_pages(memory, bytes); });
@@ -78,7 +78,7 @@ Snapshot::Snapshot(const Learner& learner, const Place& place) : learner_(learne
   std::memset(memory_.get(), 0, bytes);
 }
 
-std::function<void(ShardWriter&)> Snapshot::take() const {
+std::function<void(checkpoint::ShardWriter&)> Snapshot::take() const {
   std::vector<RunCopy> copies;
   std::byte* next = memory_.get();
   for (const Run& run : runs_of(learner_, place_.mesh)) {
@@ -86,13 +86,13 @@ std::function<void(ShardWriter&)> Snapshot::take() const {
     next += bytes_of_run(learner_, run);
   }
   // It shares the memory, for a writer that is stuck in the system when the job ends.
-  return [copies = std::move(copies), memory = memory_](ShardWriter& shard) {
+  return [copies = std::move(copies), memory = memory_](checkpoint::ShardWriter& shard) {
     std::vector<float> scratch;
     for (const RunCopy& copy : copies) copy.write(shard, scratch);
   };
 }
 
-void stream_learner(ShardWriter& shard, const Learner& learner, const Place& place) {
+void stream_learner(checkpoint::ShardWriter& shard, const Learner& learner, const runtime::ParallelContext& place) {
   std::vector<std::byte> host;
   std::vector<float> scratch;
   for (const Run& run : runs_of(learner, place.mesh)) {
@@ -101,4 +101,4 @@ void stream_learner(ShardWriter& shard, const Learner& learner, const Place& pla
   }
 }
 
-}  // namespace preftune
+}  // namespace preftune::train

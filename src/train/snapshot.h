@@ -5,28 +5,28 @@
 #include <functional>
 #include <memory>
 
-#include "io/checkpoint_writer.h"
+#include "checkpoint/checkpoint_writer.h"
 #include "train/learner.h"
 
-namespace preftune {
+namespace preftune::train {
 
 class Snapshot {
  public:
-  static int64_t bytes_of(const Learner& learner, const Mesh& mesh);
+  static int64_t bytes_of(const Learner& learner, const parallel::Mesh& mesh);
 
   // Takes the memory and touches it, so that no save waits for pages. Throws Error if the system refuses.
-  Snapshot(const Learner& learner, const Place& place);
+  Snapshot(const Learner& learner, const runtime::ParallelContext& place);
 
   // Copies the state. Any thread may call the result, until the next copy is taken.
-  std::function<void(ShardWriter&)> take() const;
+  std::function<void(checkpoint::ShardWriter&)> take() const;
 
  private:
   const Learner& learner_;
-  Place place_;
+  runtime::ParallelContext place_;
   std::shared_ptr<std::byte> memory_;
 };
 
 // The same shard without a snapshot: only a few rows of a tensor are in host memory at a time.
-void stream_learner(ShardWriter& shard, const Learner& learner, const Place& place);
+void stream_learner(checkpoint::ShardWriter& shard, const Learner& learner, const runtime::ParallelContext& place);
 
-}  // namespace preftune
+}  // namespace preftune::train

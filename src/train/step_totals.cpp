@@ -3,7 +3,7 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 
-namespace preftune {
+namespace preftune::train {
 
 void StepTotals::add(const StepTotals& step) {
   for (const auto& [name, value] : sums) {
@@ -22,13 +22,13 @@ void StepTotals::add(const StepTotals& step) {
   bytes_sent += step.bytes_sent;
 }
 
-Metrics StepTotals::summary(double peak_flops) const {
-  Metrics metrics{{"step_seconds", seconds / static_cast<double>(steps)},
-                  {"samples_per_second", static_cast<double>(rows) / seconds},
-                  {"tokens_per_second", static_cast<double>(tokens) / seconds},
-                  {"mfu", flops / seconds / peak_flops},
-                  {"collective_wait_seconds", wait_seconds / static_cast<double>(steps)},
-                  {"sent_bytes_per_second", bytes_sent / seconds}};
+objectives::Metrics StepTotals::summary(double peak_flops) const {
+  objectives::Metrics metrics{{"step_seconds", seconds / static_cast<double>(steps)},
+                              {"samples_per_second", static_cast<double>(rows) / seconds},
+                              {"tokens_per_second", static_cast<double>(tokens) / seconds},
+                              {"mfu", flops / seconds / peak_flops},
+                              {"collective_wait_seconds", wait_seconds / static_cast<double>(steps)},
+                              {"sent_bytes_per_second", bytes_sent / seconds}};
   for (const auto& [name, sum] : sums) {
     metrics[name] = sum / (static_cast<double>(steps) - (absences.contains(name) ? absences.at(name) : 0));
   }
@@ -51,7 +51,7 @@ std::string StepTotals::serialize() const {
 StepTotals StepTotals::parse(const std::string& text) {
   const auto stored = nlohmann::ordered_json::parse(text);
   StepTotals totals{{},
-                    stored.value("absences", Metrics{}),
+                    stored.value("absences", objectives::Metrics{}),
                     stored.at("steps"),
                     stored.at("rows"),
                     stored.at("tokens"),
@@ -66,4 +66,4 @@ StepTotals StepTotals::parse(const std::string& text) {
   return totals;
 }
 
-}  // namespace preftune
+}  // namespace preftune::train

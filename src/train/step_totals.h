@@ -6,12 +6,12 @@
 
 #include "objectives/objective.h"
 
-namespace preftune {
+namespace preftune::train {
 
 // What some steps did and cost.
 struct StepTotals {
-  Metrics sums;
-  Metrics absences;  // In how many of the steps a metric was left out, where it was.
+  objectives::Metrics sums;
+  objectives::Metrics absences;  // In how many of the steps a metric was left out, where it was.
   int64_t steps = 0;
   int64_t rows = 0;
   int64_t tokens = 0;
@@ -23,11 +23,11 @@ struct StepTotals {
   void add(const StepTotals& step);
 
   // Means of the metrics, and rates. `peak_flops` is that of all ranks together.
-  Metrics summary(double peak_flops) const;
+  objectives::Metrics summary(double peak_flops) const;
 
   // For a checkpoint that falls between two lines.
   std::string serialize() const;
   static StepTotals parse(const std::string& text);
 };
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -9,7 +9,7 @@
 #include "train/run_record.h"
 #include "train/step_totals.h"
 
-namespace preftune {
+namespace preftune::train {
 
 // All methods but notes() and restore() are collective.
 class Steps {
@@ -23,22 +23,22 @@ class Steps {
   virtual ~Steps() = default;
 
   // The sums include "grad_norm". If that is not finite, the weights have not changed.
-  virtual Outcome<StepTotals> take(const Batch& rows, int64_t step, double rate) = 0;
+  virtual Outcome<StepTotals> take(const data::Batch& rows, int64_t step, double rate) = 0;
   // The keys begin with "eval_".
-  virtual Outcome<Metrics> evaluate(Dataset& rows, int64_t step) = 0;
+  virtual Outcome<objectives::Metrics> evaluate(data::Dataset& rows, int64_t step) = 0;
   // After the last step and evaluation, and before the model is written.
   virtual void finish() {}
 
   // What it carries from step to step, for a checkpoint.
   virtual Notes notes() const { return {}; }
-  virtual void restore(const Checkpoint& /*checkpoint*/) {}
+  virtual void restore(const checkpoint::Checkpoint& /*checkpoint*/) {}
 };
 
 // One update a step, on the answers that the rows bring.
 class OfflineSteps final : public Steps {
  public:
-  OfflineSteps(const Place& place, const TrainSettings& settings, const ModelSource& source, Learner& learner,
-               Objective& objective)
+  OfflineSteps(const runtime::ParallelContext& place, const TrainSettings& settings, const load::ModelSource& source,
+               Learner& learner, objectives::Objective& objective)
       : place_(place),
         settings_(settings),
         source_(source),
@@ -46,15 +46,15 @@ class OfflineSteps final : public Steps {
         objective_(objective),
         flops_(learner.model) {}
 
-  Outcome<StepTotals> take(const Batch& rows, int64_t step, double rate) override;
-  Outcome<Metrics> evaluate(Dataset& rows, int64_t step) override;
+  Outcome<StepTotals> take(const data::Batch& rows, int64_t step, double rate) override;
+  Outcome<objectives::Metrics> evaluate(data::Dataset& rows, int64_t step) override;
 
  private:
-  Place place_;
+  runtime::ParallelContext place_;
   const TrainSettings& settings_;
-  const ModelSource& source_;
+  const load::ModelSource& source_;
   Learner& learner_;
-  Objective& objective_;
+  objectives::Objective& objective_;
   NeededFlops flops_;
 };
 
@@ -62,6 +62,7 @@ class OfflineSteps final : public Steps {
 RandomStream dropout_of_step(const JobSettings& settings, int64_t step);
 
 // The keys that an evaluation of these rows will give.
-Metrics evaluation_keys(const JobSettings& settings, const ModelConfig& model, const Dataset& held_out);
+objectives::Metrics evaluation_keys(const JobSettings& settings, const model::ModelSpec& model,
+                                    const data::Dataset& held_out);
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -7,12 +7,12 @@
 #include <ctime>
 #include <utility>
 
+#include "base/environment.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/timer.h"
-#include "io/environment.h"
 
-namespace preftune {
+namespace preftune::train {
 namespace {
 
 // The greatest of the ranks' causes counts.
@@ -75,7 +75,7 @@ void listen_for_stop_requests() {
 }
 
 // The first rank keeps the time, since it alone knows how long a save takes to the end.
-StopRequests::StopRequests(const World& world, const RunSettings& settings)
+StopRequests::StopRequests(const parallel::World& world, const RunSettings& settings)
     : world_(world), deadline_(world.is_first() ? deadline_of(settings) : std::nullopt), last_check_(now_seconds()) {
   for (const int number : {SIGTERM, SIGINT}) {
     if (!is_ignored(number)) handle(number, on_cancellation);
@@ -107,4 +107,4 @@ std::optional<Stop> StopRequests::check(double seconds_to_save) {
   }
 }
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -7,7 +7,7 @@
 #include "parallel/world.h"
 #include "train/run_settings.h"
 
-namespace preftune {
+namespace preftune::train {
 
 // Called when the program starts. From here on, SIGUSR1 no longer ends the process.
 void listen_for_stop_requests();
@@ -23,16 +23,16 @@ struct Stop {
 class StopRequests {
  public:
   // From here on there is something to save, so only a second SIGTERM or Ctrl-C ends the process at once.
-  StopRequests(const World& world, const RunSettings& settings);
+  StopRequests(const parallel::World& world, const RunSettings& settings);
 
   // Collective. The time limit leaves room for the longest stretch so far between two calls, and then for a save.
   std::optional<Stop> check(double seconds_to_save);
 
  private:
-  const World& world_;
+  const parallel::World& world_;
   std::optional<double> deadline_;  // On the clock of now_seconds().
   double last_check_;
   double longest_stretch_ = 0;
 };
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -9,19 +9,19 @@
 #include "base/files.h"
 #include "base/timer.h"
 #include "base/words.h"
-#include "io/hub_commits.h"
-#include "io/merge.h"
-#include "rewards/reward_command.h"
+#include "hub/commits.h"
+#include "merge/merge.h"
+#include "rl/reward_command.h"
 #include "train/reference.h"
 #include "train/saving.h"
 
-namespace preftune {
+namespace preftune::train {
 namespace {
 
 constexpr int kStoppedOnRequest = 75;
 
 [[noreturn]] void leave(const Stop& stop) {
-  World::stop(stop.reason + ". To go on, run it again with --resume_from_checkpoint auto.", stop.status);
+  parallel::World::stop(stop.reason + ". To go on, run it again with --resume_from_checkpoint auto.", stop.status);
 }
 
 std::string as_comments(const std::string& text) {
@@ -46,7 +46,7 @@ void Trainer::run(const std::string& recipe) {
   stop_requests_.emplace(world_, settings_.run);
   try {
     train_to_the_end();
-  } catch (const SharedFailure& end) {
+  } catch (const parallel::SharedFailure& end) {
     profiler_->conclude(end.is_error() ? Profiler::End::kFailed : Profiler::End::kStopped);
     // A job that is stopped in order to be started again goes on with the replacement then.
     if (end.status != kStoppedOnRequest) world_.on_first_rank([&] { output_.abandon(); });
@@ -86,18 +86,18 @@ void Trainer::train_to_the_end() {
   try {
     train();
     steps_->finish();
-  } catch (const RewardError& failure) {
+  } catch (const rl::RewardError& failure) {
     // Before its first step a run has nothing that is worth the place of the run that it replaces.
     const bool is_kept = position_.step > 0 || !output_.is_replacing();
     if (is_kept) keep_state();
     // A scheduler's SIGTERM reaches the reward program too.
     if (const std::optional<Stop> stop = stop_requests_->check(0); stop && stop->is_cancellation()) leave(*stop);
-    world_.together([&] {
+    world_.run_and_agree([&] {
       if (!is_kept) throw InputError("{}\n  Mend the reward, and start again.", failure.what());
       throw InputError("{}\n  The run is kept in {}. Mend the reward, and go on with --resume_from_checkpoint auto.",
                        failure.what(), output_.checkpoint(position_.step).string());
     });
-  } catch (const SharedFailure&) {
+  } catch (const parallel::SharedFailure&) {
     checkpointer_->finish_quietly();
     throw;
   }
@@ -154,7 +154,7 @@ void Trainer::give_up(std::string message) {
     message += fmt::format("\n  {} has the weights and the optimiser as they were before these steps.",
                            output_.checkpoint(position_.step).string());
   }
-  world_.together([&] { throw Error("{}", message); });
+  world_.run_and_agree([&] { throw Error("{}", message); });
 }
 
 void Trainer::finish() {
@@ -167,7 +167,7 @@ void Trainer::finish() {
   if (!(settings_.best.load_at_end && best_.step() && best_.step() != position_.step)) {
     if (!guard_.is_sound()) give_up(guard_.verdict_at_end());
     if (position_.failed_evaluation) {
-      world_.together([&] {
+      world_.run_and_agree([&] {
         throw Error(
             "the held-out loss after the last step, {}, is not finite, so no model is written. Resume from an "
             "earlier checkpoint with a lower learning_rate.",
@@ -178,11 +178,12 @@ void Trainer::finish() {
   if (position_.step < calendar_.total_steps()) {
     log_info("stopping early, at step {}. The best was {}.", position_.step, best_.describe());
   }
-  const World::Phase phase(world_, "exporting the model", "export");
+  const parallel::World::Phase phase(world_, "exporting the model", "export");
   if (const std::optional<int64_t> step = best_.step(); settings_.best.load_at_end && step && step != position_.step) {
     log_info("loading the best model: {}", best_.describe());
     std::unique_ptr<TensorSource> weights;
-    world_.together([&] { weights = trained_weights(Checkpoint(best_.find_checkpoint(settings_.run.output_dir))); });
+    world_.run_and_agree(
+        [&] { weights = trained_weights(checkpoint::Checkpoint(best_.find_checkpoint(settings_.run.output_dir))); });
     learner_->model.load_trained(world_, *weights);
   }
   write_result();
@@ -190,16 +191,16 @@ void Trainer::finish() {
 }
 
 void Trainer::write_result() {
-  const ModelRecord record{.identity = identity_, .step = position_.step, .ends_run = true};
+  const hf::ModelRecord record{.identity = identity_, .step = position_.step, .ends_run = true};
   const std::filesystem::path& folder = settings_.run.output_dir;
   world_.on_first_rank([&] { output_.prepare_to_publish(); });
   if (!settings_.run.saves_final_model) {
     // The record alone says that the run has ended. A model from before the run was lengthened is not its result.
     world_.on_first_rank([&] {
-      ModelInFolder earlier = find_model_files(folder);
-      if (std::ranges::count(earlier.foreign, kModelRecordFile) > 0) set_aside(folder / kModelRecordFile);
-      if (earlier.ours.size() > 1) set_model_aside(folder, earlier.ours);
-      write_file(folder / kModelRecordFile, record.text());
+      hf::ModelInFolder earlier = hf::find_model_files(folder);
+      if (std::ranges::count(earlier.foreign, hf::kModelRecordFile) > 0) io::set_aside(folder / hf::kModelRecordFile);
+      if (earlier.ours.size() > 1) hf::set_model_aside(folder, earlier.ours);
+      write_file(folder / hf::kModelRecordFile, record.text());
     });
     return;
   }
@@ -208,8 +209,8 @@ void Trainer::write_result() {
   dtype_->announce(dtype);
 }
 
-std::vector<StoredRows*> Trainer::scored_datasets() {
-  return precomputes_reference() ? rows_.all() : std::vector<StoredRows*>{};
+std::vector<data::StoredRows*> Trainer::scored_datasets() {
+  return precomputes_reference() ? rows_.all() : std::vector<data::StoredRows*>{};
 }
 
 void Trainer::prepare_reference() {
@@ -247,9 +248,9 @@ void Trainer::take_step() {
   profiler_->before_step();
   const Stopwatch stopwatch;
   const int64_t step = position_.step + 1;
-  const World::Phase phase(world_, fmt::format("step {}", step), "step");
-  Dataset rows = rows_.training.take(order_.batch(step));
-  const Batch batch = batch_of(rows.rows);
+  const parallel::World::Phase phase(world_, fmt::format("step {}", step), "step");
+  data::Dataset rows = rows_.training.take(order_.batch(step));
+  const data::Batch batch = data::batch_of(rows.rows);
   last_step_ = steps_->take(batch, step, schedule_.rate_at(step));
   position_.step = step;
   position_.failed_evaluation = false;
@@ -269,19 +270,19 @@ void Trainer::report(Progress& progress, bool due) {
   const int64_t step = position_.step;
   reporter_->show_progress(progress, step, calendar_.total_steps(), due ? position_.unlogged : last_step_.figures, due);
   if (!due) return;
-  Metrics latest{{"grad_norm", last_step_.figures.sums["grad_norm"]},
-                 {"learning_rate", schedule_.rate_at(step)},
-                 {"epoch", calendar_.epoch_at(step)},
-                 {"num_tokens", static_cast<double>(position_.tokens)}};
+  objectives::Metrics latest{{"grad_norm", last_step_.figures.sums["grad_norm"]},
+                             {"learning_rate", schedule_.rate_at(step)},
+                             {"epoch", calendar_.epoch_at(step)},
+                             {"num_tokens", static_cast<double>(position_.tokens)}};
   if (learner_->loss_scale.dynamic) latest["loss_scale"] = learner_->loss_scale.value;
   reporter_->log_training(step, std::exchange(position_.unlogged, {}), std::move(latest), last_step_.answers);
 }
 
 void Trainer::evaluate() {
-  const World::Phase phase(world_, fmt::format("evaluating at step {}", position_.step), "evaluation");
+  const parallel::World::Phase phase(world_, fmt::format("evaluating at step {}", position_.step), "evaluation");
   position_.unevaluated = true;
-  Dataset rows = rows_.held_out.value().take_all();
-  const Steps::Outcome<Metrics> outcome = steps_->evaluate(rows, position_.step);
+  data::Dataset rows = rows_.held_out.value().take_all();
+  const Steps::Outcome<objectives::Metrics> outcome = steps_->evaluate(rows, position_.step);
   position_.unevaluated = false;
   const auto loss = outcome.figures.find("eval_loss");
   position_.failed_evaluation = loss != outcome.figures.end() && !std::isfinite(loss->second);
@@ -293,11 +294,11 @@ void Trainer::evaluate() {
 
 void Trainer::save() {
   const Timers::Phase phase = runtime_.device().phase("saving");
-  CheckpointState state{.step = position_.step, .save_dtype = dtype_->now(), .notes = identity_.notes()};
+  checkpoint::CheckpointState state{.step = position_.step, .save_dtype = dtype_->now(), .notes = identity_.notes()};
   state.notes[kStartedNote] = std::to_string(started_);
   state.notes[kRunNote] = run_id_;
   state.notes.merge(position_.notes());
-  state.notes[kDtypeOriginNote] = dtype_->origin();
+  state.notes[merge::kDtypeOriginNote] = dtype_->origin();
   if (!continuation_.history.empty()) state.notes[kHistoryNote] = continuation_.history;
   state.notes.merge(base_notes(source_, learner_->model.parameters));
   state.notes.merge(layout_notes(runtime_.machine(), runtime_.layout()));
@@ -305,8 +306,9 @@ void Trainer::save() {
   state.notes.merge(best_.notes());
   state.notes.merge(guard_.notes());
   state.notes.merge(steps_->notes());
-  if (const std::string commits = hub_commits().note(); !commits.empty()) state.notes[kHubCommitsNote] = commits;
+  if (const std::string commits = hub::hub_commits().note(); !commits.empty())
+    state.notes[hub::kHubCommitsNote] = commits;
   checkpointer_->save(std::move(state), kept_step());
 }
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -22,33 +22,33 @@
 #include "train/steps.h"
 #include "train/stop_request.h"
 
-namespace preftune {
+namespace preftune::train {
 
 class Trainer {
  public:
   // Collective, as is run().
-  Trainer(const World& world, const TrainSettings& settings)
-      : Trainer(Hardware(world, settings.job.runtime), settings) {}
+  Trainer(const parallel::World& world, const TrainSettings& settings)
+      : Trainer(runtime::Hardware(world, settings.job.runtime), settings) {}
 
-  const Runtime& runtime() const { return runtime_; }
+  const runtime::Runtime& runtime() const { return runtime_; }
   int64_t global_batch_size() const { return batch_size_; }
-  const ObjectiveSettings& objective_settings() const { return objective_settings_; }
-  const ModelSource& source() const { return source_; }
+  const objectives::ObjectiveSettings& objective_settings() const { return objective_settings_; }
+  const load::ModelSource& source() const { return source_; }
 
   // `recipe` is the text of recipe.yaml.
   void run(const std::string& recipe);
 
  private:
-  Trainer(Hardware hardware, const TrainSettings& settings);
+  Trainer(runtime::Hardware hardware, const TrainSettings& settings);
 
   OpenedJob opened_job(DType precision);
   void check_spares_inputs() const;
   Continuation continue_earlier_run(const OpenedJob& job) const;
-  Trial plan(const Hardware& hardware) const;
+  Trial plan(const runtime::Hardware& hardware) const;
   std::unique_ptr<TensorSource> resumed_weights() const;
-  void restore(const Checkpoint& checkpoint);
+  void restore(const checkpoint::Checkpoint& checkpoint);
   void check_best_model();
-  std::vector<StoredRows*> scored_datasets();
+  std::vector<data::StoredRows*> scored_datasets();
   void prepare_reference();
   bool is_finished() const { return position_.step >= calendar_.total_steps() || best_.out_of_patience(); }
   bool precomputes_reference() const { return objective_->needs_reference() && !settings_.job.online; }
@@ -69,26 +69,26 @@ class Trainer {
   void finish();
   void write_result();
 
-  const World& world_;
+  const parallel::World& world_;
   const TrainSettings& settings_;
-  ModelSource source_;
+  load::ModelSource source_;
   OutputFolder output_;
-  ObjectiveSettings objective_settings_;
-  std::unique_ptr<Objective> objective_;
+  objectives::ObjectiveSettings objective_settings_;
+  std::unique_ptr<objectives::Objective> objective_;
   int64_t started_;
   std::string run_id_;
   int64_t batch_size_;
   JobRows rows_;
-  std::optional<ModelSource> reference_;
-  std::optional<ModelSource> reward_model_;
-  RowOrder order_;
+  std::optional<load::ModelSource> reference_;
+  std::optional<load::ModelSource> reward_model_;
+  data::RowOrder order_;
   Calendar calendar_;
-  Schedule schedule_;
+  optim::Schedule schedule_;
   BestModel best_;
-  RunIdentity identity_;
+  hf::RunIdentity identity_;
   Continuation continuation_;
   Trial plan_;
-  Runtime runtime_;
+  runtime::Runtime runtime_;
   std::optional<Learner> learner_;
   std::optional<DtypeChoice> dtype_;
   std::unique_ptr<Steps> steps_;
@@ -104,4 +104,4 @@ class Trainer {
   double peak_flops_ = 0;  // The ranks' mean.
 };
 
-}  // namespace preftune
+}  // namespace preftune::train

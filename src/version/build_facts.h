@@ -1,7 +1,7 @@
 // What only the build knows. CMake writes the definition.
 #pragma once
 
-namespace preftune {
+namespace preftune::version {
 
 struct BuildFacts {
   const char* version;
@@ -13,4 +13,4 @@ struct BuildFacts {
 
 extern const BuildFacts kBuild;
 
-}  // namespace preftune
+}  // namespace preftune::version

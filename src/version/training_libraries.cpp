@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "version/version.h"
 
-namespace preftune {
+namespace preftune::version {
 namespace {
 
 // "Open MPI v4.1.4", "MPICH Version: 4.0.2". MPI allows the call before MPI_Init.
@@ -29,4 +29,4 @@ std::string training_libraries() {
   return fmt::format("MPI: {}\noneDNN: {}.{}.{}\n", mpi_version(), dnnl->major, dnnl->minor, dnnl->patch);
 }
 
-}  // namespace preftune
+}  // namespace preftune::version

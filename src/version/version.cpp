@@ -15,7 +15,7 @@
 #include "base/error.h"
 #include "version/build_facts.h"
 
-namespace preftune {
+namespace preftune::version {
 namespace {
 
 std::string hdf5_version() {
@@ -44,4 +44,4 @@ std::string version_report(std::string_view more_libraries) {
                      ZSTD_versionString());
 }
 
-}  // namespace preftune
+}  // namespace preftune::version

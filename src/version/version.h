@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-namespace preftune {
+namespace preftune::version {
 
 // "preftune 0.1.0", and then lines of "name: value". `more_libraries` are lines of the same form.
 std::string version_report(std::string_view more_libraries = "");
@@ -12,4 +12,4 @@ std::string version_report(std::string_view more_libraries = "");
 // The lines for MPI and oneDNN, which the merge tool does not load.
 std::string training_libraries();
 
-}  // namespace preftune
+}  // namespace preftune::version

@@ -5,7 +5,7 @@
 #include "support/errors.h"
 #include "support/scratch_folder.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 using testing::AllOf;
@@ -93,7 +93,7 @@ TEST_F(DialectsTest, AxolotlsKeysAndDefaultsKeepTheirMeaning) {
          "lr_scheduler_type=cosine warmup_ratio=0.03 lora_dropout=0 chat_template=chatml");
   EXPECT_THAT(said_, AllOf(HasSubstr("objective kto, from rl"), HasSubstr("lr_scheduler_type cosine"),
                            HasSubstr("unused here: wandb_project, flash_attention\n")));
-  const JobSettings job = train_settings(parse(kAxolotl)).job;
+  const train::JobSettings job = train_settings(parse(kAxolotl)).job;
   EXPECT_THAT(job.model.special_tokens, ElementsAre(Pair("pad_token", "<pad>")));
   ASSERT_EQ(job.data.training.size(), 2);
   const auto& [votes, chats] = std::tie(job.data.training[0], job.data.training[1]);
@@ -106,16 +106,17 @@ TEST_F(DialectsTest, AxolotlsKeysAndDefaultsKeepTheirMeaning) {
 }
 
 TEST_F(DialectsTest, TheHandbookMixesTrainingSplitsAndHoldsOutTestSplitsWhole) {
-  const DatasetSettings data = train_settings(parse(kHandbook, "", kPlan)).job.data;
-  const auto parts = [](const std::vector<DataSource>& sources) {
+  const data::DatasetSettings data = train_settings(parse(kHandbook, "", kPlan)).job.data;
+  const auto parts = [](const std::vector<data::DataSource>& sources) {
     std::vector<std::string> texts;
     texts.reserve(sources.size());
-    for (const DataSource& one : sources) texts.push_back(fmt::format("{} {} {}", one.name, one.split, one.fraction));
+    for (const data::DataSource& one : sources)
+      texts.push_back(fmt::format("{} {} {}", one.name, one.split, one.fraction));
     return texts;
   };
   EXPECT_THAT(parts(data.training), ElementsAre("org/one train_a 0.5", "org/two train_a 2"));
   EXPECT_THAT(parts(data.held_out), ElementsAre("org/one test_a 1", "org/two test_a 1"));
-  const DatasetSettings mixture = dataset_settings(
+  const data::DatasetSettings mixture = dataset_settings(
       parse("dataset_mixture: {datasets: [{id: a/b, split: x, weight: 0.1, columns: [c]}], test_split_size: 7}"));
   EXPECT_THAT(parts(mixture.training), ElementsAre("a/b x 0.1"));
   EXPECT_EQ(mixture.eval_fraction, 7);
@@ -285,7 +286,7 @@ datasets:
 - {path: b, type: chat_template, field_tools: functions}
 - {path: c, type: sharegpt, conversation: chatml}
 )");
-  const std::vector<DataSource> sources = dataset_settings(parse(recipe_text(options))).training;
+  const std::vector<data::DataSource> sources = dataset_settings(parse(recipe_text(options))).training;
   EXPECT_THAT(sources.at(0).mapping.selected, ElementsAre("messages", "tools"));
   EXPECT_THAT(sources.at(1).mapping.columns, ElementsAre(Pair("tools", "functions")));
   expect("datasets: [{path: a, type: chatml.intel}, {path: b, type: llama3.ultra}]", "--chat_template zephyr",
@@ -328,7 +329,7 @@ TEST_F(DialectsTest, APatternOfModulesKeepsItsCommasAndBrackets) {
 
 TEST_F(DialectsTest, LocalDataTakesThePlaceOfTheRecipesSources) {
   const std::string plain = folder_.write("plain.jsonl", R"({"prompt": "a", "completion": "b", "label": true})");
-  const TrainSettings handbook = train_settings(parse(kHandbook, "--dataset_name " + plain));
+  const train::TrainSettings handbook = train_settings(parse(kHandbook, "--dataset_name " + plain));
   EXPECT_THAT(said_, HasSubstr("nothing is evaluated"));
   EXPECT_FALSE(handbook.evaluates());
   ASSERT_EQ(handbook.job.data.training.size(), 1);
@@ -341,7 +342,7 @@ TEST_F(DialectsTest, LocalDataTakesThePlaceOfTheRecipesSources) {
   EXPECT_EQ(columns(folder_.write("copy.jsonl", R"({"ask": "a", "completion": "b", "liked": true})")).size(), 2);
 
   for (const char* split : {"train_a.jsonl", "test_a.jsonl"}) folder_.write(split, "{}");
-  const DatasetSettings copy = dataset_settings(parse(kHandbook, "--dataset_name " + folder_.path().string()));
+  const data::DatasetSettings copy = dataset_settings(parse(kHandbook, "--dataset_name " + folder_.path().string()));
   EXPECT_EQ(copy.training.at(0).split, "train_a");
   EXPECT_EQ(copy.held_out.at(0).split, "test_a");
 }
@@ -366,7 +367,7 @@ TEST_F(DialectsTest, TheTrainingRowsAreNeverHeldOutUnderAnotherName) {
 }
 
 TEST_F(DialectsTest, ListedFilesAreOneSplitAndEachPartTakesItsOwn) {
-  const DatasetSettings data = dataset_settings(parse(R"(
+  const data::DatasetSettings data = dataset_settings(parse(R"(
 objective: dpo
 datasets: [{path: json, data_files: [a.jsonl, b.jsonl], split: "train[:100]"}]
 eval_datasets: [{path: json, data_files: {train: a.jsonl, test: c.jsonl}}]
@@ -447,4 +448,4 @@ TEST_F(DialectsTest, BadAndOversizedYamlIsRefused) {
 }
 
 }  // namespace
-}  // namespace preftune
+}  // namespace preftune::app

@@ -4,7 +4,7 @@
 #include "support/errors.h"
 #include "support/scratch_folder.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 using testing::ElementsAre;
@@ -24,7 +24,7 @@ class ObjectiveOptionsTest : public testing::Test {
     return parse(fmt::format("{{objective: {}, {}}}", objective, keys));
   }
 
-  ObjectiveSettings read(const std::string& objective, const std::string& keys = "") {
+  objectives::ObjectiveSettings read(const std::string& objective, const std::string& keys = "") {
     return objective_settings(parse(objective, keys));
   }
 
@@ -41,7 +41,8 @@ TEST_F(ObjectiveOptionsTest, DefaultsDependOnTheObjective) {
   EXPECT_EQ(read("ppo").temperature, 0.7);
   EXPECT_EQ(read("grpo").max_completion_length, 512);
   EXPECT_THAT(read("ppo").ppo, FieldsAre(0.05, testing::Eq(std::nullopt), false, 0, false, 1, 0.95, 0.2, 0.2, 0.1));
-  EXPECT_THAT(read("grpo").grpo, FieldsAre(0.2, 0.2, std::nullopt, RewardScale::kGroup, false, false, 1, 1.05, true));
+  EXPECT_THAT(read("grpo").grpo,
+              FieldsAre(0.2, 0.2, std::nullopt, objectives::RewardScale::kGroup, false, false, 1, 1.05, true));
 }
 
 TEST_F(ObjectiveOptionsTest, EachObjectiveReadsItsWrittenRecipeBack) {
@@ -49,20 +50,22 @@ TEST_F(ObjectiveOptionsTest, EachObjectiveReadsItsWrittenRecipeBack) {
     const std::string text = recipe_text(parse(name, ""));
     const Options again = parse(text);
     EXPECT_EQ(recipe_text(again), text);
-    EXPECT_NE(make_objective(objective_settings(again)), nullptr);
+    EXPECT_NE(objectives::make_objective(objective_settings(again)), nullptr);
     EXPECT_EQ(again.boolean("disable_dropout"), name != "sft" && name != "grpo") << name;
   }
 }
 
 TEST_F(ObjectiveOptionsTest, KeysReachTheirSettings) {
-  const ObjectiveSettings dpo = read("dpo", "loss_type: [discopop, sft], loss_weights: [0.8, 2], discopop_tau: 0.3");
+  const objectives::ObjectiveSettings dpo =
+      read("dpo", "loss_type: [discopop, sft], loss_weights: [0.8, 2], discopop_tau: 0.3");
   EXPECT_THAT(dpo.losses, ElementsAre(FieldsAre("discopop", 0.8), FieldsAre("sft", 2)));
   EXPECT_EQ(dpo.discopop_tau, 0.3);
-  const ObjectiveSettings cpo = read("cpo", "loss_type: simpo, cpo_alpha: 2, simpo_gamma: 3, label_smoothing: 0.1");
+  const objectives::ObjectiveSettings cpo =
+      read("cpo", "loss_type: simpo, cpo_alpha: 2, simpo_gamma: 3, label_smoothing: 0.1");
   EXPECT_THAT(std::tie(cpo.cpo_alpha, cpo.simpo_gamma, cpo.label_smoothing), FieldsAre(2, 3, 0.1));
-  const ObjectiveSettings kto = read("kto", "desirable_weight: 2, undesirable_weight: 3");
+  const objectives::ObjectiveSettings kto = read("kto", "desirable_weight: 2, undesirable_weight: 3");
   EXPECT_THAT(std::tie(kto.desirable_weight, kto.undesirable_weight), FieldsAre(2, 3));
-  const ObjectiveSettings reward = read("reward", "center_rewards_coefficient: 2, score_l2_reg: 3");
+  const objectives::ObjectiveSettings reward = read("reward", "center_rewards_coefficient: 2, score_l2_reg: 3");
   EXPECT_THAT(std::tie(reward.center_rewards_coefficient, reward.score_l2_reg), FieldsAre(2, 3));
   EXPECT_THAT(read("ppo",
                    "adap_kl_ctrl: true, target: 2, horizon: 3, kl_estimator: k3, missing_eos_penalty: 4, "
@@ -74,7 +77,7 @@ TEST_F(ObjectiveOptionsTest, KeysReachTheirSettings) {
                    "epsilon: 0.1, delta: 2, scale_rewards: False, importance_sampling_level: sequence, "
                    "mask_truncated_completions: true")
                   .grpo,
-              FieldsAre(0.1, 0.1, 2, RewardScale::kNone, true, true, 1, 1.05, true));
+              FieldsAre(0.1, 0.1, 2, objectives::RewardScale::kNone, true, true, 1, 1.05, true));
 }
 
 TEST_F(ObjectiveOptionsTest, KeysAtTheirDefaultsAreTakenByAnyObjectiveAndLoss) {
@@ -124,4 +127,4 @@ TEST_F(ObjectiveOptionsTest, WhatCannotBeHonouredIsRefusedWithItsPlace) {
 }
 
 }  // namespace
-}  // namespace preftune
+}  // namespace preftune::app

@@ -5,7 +5,7 @@
 #include "support/errors.h"
 #include "support/scratch_folder.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 class OptionsTest : public testing::Test {
@@ -16,7 +16,7 @@ class OptionsTest : public testing::Test {
     return CommandLine(kTrain, arguments).recipe_and_flags();
   }
 
-  TrainSettings settings(const std::string& flags) {
+  train::TrainSettings settings(const std::string& flags) {
     return train_settings(parse("objective: orpo\nmodel_name_or_path: m\ndataset_name: d\n", flags));
   }
 
@@ -89,7 +89,7 @@ TEST_F(OptionsTest, SizesTakeBinaryAndDecimalUnits) {
 }
 
 TEST_F(OptionsTest, TheScheduleTakesTransformersKeys) {
-  const TrainSettings nested =
+  const train::TrainSettings nested =
       train_settings(parse("objective: sft\nmodel_name_or_path: m\ndataset_name: d\nwarmup_ratio: "
                            "0.1\nlr_scheduler_type: cosine_with_min_lr\n"
                            "lr_scheduler_kwargs:\n  min_lr_rate: 0.5\n"));
@@ -99,11 +99,11 @@ TEST_F(OptionsTest, TheScheduleTakesTransformersKeys) {
 }
 
 TEST_F(OptionsTest, DefaultsAreTrls) {
-  const TrainSettings defaults = settings("");
+  const train::TrainSettings defaults = settings("");
   EXPECT_EQ(defaults.learning_rate, 1e-6);
   EXPECT_EQ(defaults.job.objective.beta, 0.1);
   EXPECT_EQ(defaults.num_train_epochs, 3);
-  EXPECT_EQ(defaults.schedule, ScheduleKind::kLinear);
+  EXPECT_EQ(defaults.schedule, optim::ScheduleKind::kLinear);
   EXPECT_EQ(defaults.job.data.limits.prompt, 512);
   EXPECT_EQ(defaults.run.logging.steps, 10);
 }
@@ -119,4 +119,4 @@ TEST(OptionsReference, IsUpToDate) {
 }
 
 }  // namespace
-}  // namespace preftune
+}  // namespace preftune::app

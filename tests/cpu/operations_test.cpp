@@ -188,12 +188,11 @@ TEST(Operations, BackwardPassesMatchFiniteDifferences) {
       expect_slopes(*backend, forward, forward.out, operation, op->out_gradient,
                     {{op->gate, op->gate_gradient}, {op->up, op->up_gradient}});
     } else if (const auto* op = std::get_if<op::NormBackward>(&operation)) {
-      const op::NormForward forward{like(op->sum), op->inverse_scale, op->sum, op->sum, {}, op->weight, 1, {},
-                                    op->kind};
+      const op::NormForward forward{like(op->sum), op->rstd, op->sum, op->sum, {}, op->weight, 1, {}, op->kind};
       expect_slopes(*backend, forward, forward.out, operation, op->out_gradient,
                     {{op->sum, op->residual_gradient, true}, {op->weight, op->weight_gradient, true}});
-    } else if (const auto* op = std::get_if<op::GroupNormBackward>(&operation)) {
-      const op::GroupNormForward forward{like(op->in), op->in, op->weight, {}, op->epsilon, op->kind};
+    } else if (const auto* op = std::get_if<op::HeadNormBackward>(&operation)) {
+      const op::HeadNormForward forward{like(op->in), op->in, op->weight, {}, op->epsilon, op->kind};
       expect_slopes(*backend, forward, forward.out, operation, op->out_gradient,
                     {{op->in, op->in_gradient}, {op->weight, op->weight_gradient, true}});
     } else if (const auto* op = std::get_if<op::RouteBackward>(&operation)) {

@@ -24,8 +24,8 @@ std::vector<Case> cuda_cases() {
   cases.push_back({"norm_forward/fp16/3x8200", half, Layout::kDense, norm_forward({half, 3, 8200}, true, true)});
   // The widest group that shares a block, and one whose sums do not fit into shared memory.
   for (const int64_t n : {512, 8200}) {
-    cases.push_back({"group_norm_backward/fp16/9x2_groups_of_" + std::to_string(n), half, Layout::kDense,
-                     group_norm_backward({half, 9, 2 * n}, n, true, {.kind = {.centred = true}})});
+    cases.push_back({"head_norm_backward/fp16/9x2_groups_of_" + std::to_string(n), half, Layout::kDense,
+                     head_norm_backward({half, 9, 2 * n}, n, true, {.kind = {.layer_norm = true}})});
   }
   cases.push_back({"sum_rows/fp16/66000x8", half, Layout::kDense, sum_rows({half, 66000, 8})});
   cases.push_back({"sum_squares/fp32/5x40001", DType::kFp32, Layout::kMisaligned, sum_squares(5, 40001)});
@@ -93,16 +93,16 @@ TEST(CudaOperations, GiveTheSameBitsWhenTheyRecur) {
     Operands operands(*gpu, c.layout);
     const Operation operation = c.prepare(operands);
     for (int step = 0; step < 3; ++step) {
-      gpu->set_recurring(recurring);
+      gpu->set_graph_capture(recurring);
       for (int i = 0; i < 3; ++i) run(*gpu, operation);
-      gpu->set_recurring(false);
+      gpu->set_graph_capture(false);
     }
     return operands.download();
   };
   for (const char* name :
        {"zero/fp16/33x64", "copy/fp16/33x64_from_fp16", "copy/fp16/5x7_from_fp32", "scale/fp16/5x7_add",
         "dequantize/fp16/5x7_double", "add_bias/fp16/5x7", "gather_rows/fp16/5x7", "scatter_add_rows/fp16/5x7",
-        "norm_forward/fp16/5x7_in_place", "group_norm_forward/fp16/1x7_by7", "rotary/fp16/d24_first6",
+        "norm_forward/fp16/5x7_in_place", "head_norm_forward/fp16/1x7_by7", "rotary/fp16/d24_first6",
         "activation_forward/fp16/5x7_fused", "matmul/fp16/nn_add_64x64x64", "quantised_matmul/fp16/half_blocks_double",
         "attention_forward/fp16/decode_d16_long_window", "route/fp32/37x2_of_8", "sum_slots/fp16/37x2_of_8_weighted",
         "grouped_matmul/fp16/nt_some_groups", "quantised_matmul/fp16/rows_3_to_22"}) {

@@ -6,7 +6,7 @@
 #include "data/order.h"
 #include "data/packing.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 using testing::ElementsAre;
@@ -130,4 +130,4 @@ TEST(PackedBatch, ThePromptIsStoredOnceAndItsLastTokenPredictsBothAnswers) {
 }
 
 }  // namespace
-}  // namespace preftune
+}  // namespace preftune::data

@@ -7,7 +7,7 @@
 #include "data/row_shapes.h"
 #include "support/errors.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -241,4 +241,4 @@ TEST_F(Conversations, SftTakesNoBadAnswerAndTheBestOfATree) {
 }
 
 }  // namespace
-}  // namespace preftune
+}  // namespace preftune::data

@@ -9,7 +9,7 @@
 #include "support/errors.h"
 #include "support/scratch_folder.h"
 
-namespace preftune {
+namespace preftune::data {
 
 namespace fs = std::filesystem;
 
@@ -70,4 +70,4 @@ class Files : public testing::Test {
   const Texts pairs_{R"({"prompt":"a, b","chosen":"1"})", R"({"prompt":"c\n\"d\"","chosen":"007"})"};
 };
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -11,7 +11,7 @@
 #include "data/files_fixture.h"
 #include "text/unicode.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -50,7 +50,7 @@ std::string in_utf16(std::string_view text, bool big_endian) {
   };
   put(0xFEFF);
   for (size_t at = 0; at < text.size();) {
-    const char32_t character = next_character(text, at);
+    const char32_t character = text::next_character(text, at);
     if (character > 0xFFFF) put(0xD7C0 + (character >> 10));
     put(character > 0xFFFF ? 0xDC00 + (character & 0x3FF) : character);
   }
@@ -320,4 +320,4 @@ TEST_F(Files, AnArrowStreamWithoutItsEndMarkerIsRefused) {
 }
 
 }  // namespace
-}  // namespace preftune
+}  // namespace preftune::data

@@ -8,7 +8,7 @@
 #include "data/row_shapes.h"
 #include "support/errors.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -226,10 +226,11 @@ TEST(NamedTemplates, WriteWhatTheirModelsWereTrainedOn) {
   };
   const RowEncoder encoder = make_encoder();
   for (const auto& [name, text] : expected) {
-    EXPECT_EQ(ChatTemplate(choose_template(name).source, name, encoder.tokenizer()).render(chat, false), text) << name;
+    EXPECT_EQ(text::ChatTemplate(choose_template(name).source, name, encoder.tokenizer()).render(chat, false), text)
+        << name;
   }
   EXPECT_THAT([] { choose_template("chat.jinja"); }, RefusesWith("chat.jinja", "not a file", "chatml"));
 }
 
 }  // namespace
-}  // namespace preftune
+}  // namespace preftune::data

@@ -7,7 +7,7 @@
 #include "data/row_shapes.h"
 #include "support/errors.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -113,4 +113,4 @@ TEST(CutToFit, TakesFromThePromptFirstAndFromEachAnswerOnItsOwn) {
 }
 
 }  // namespace
-}  // namespace preftune
+}  // namespace preftune::data

@@ -8,7 +8,7 @@
 #include "data/row_shapes.h"
 #include "support/errors.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 using testing::ElementsAre;
@@ -140,4 +140,4 @@ TEST_F(Shapes, APromptKeepsItsNewestTokensAndItsWholeRow) {
 }
 
 }  // namespace
-}  // namespace preftune
+}  // namespace preftune::data

@@ -8,7 +8,7 @@
 #include "base/random.h"
 #include "data/files_fixture.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 TEST_F(Files, ShardsAreReadAsOneFileAndNamedInErrors) {
@@ -164,4 +164,4 @@ TEST_F(Files, TheLinesThatDrawLeastAreHeldOutInAnyFormatAndNeverRepeated) {
 }
 
 }  // namespace
-}  // namespace preftune
+}  // namespace preftune::data

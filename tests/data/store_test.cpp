@@ -11,7 +11,7 @@
 
 #include "support/scratch_folder.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 using testing::ElementsAre;
@@ -102,4 +102,4 @@ TEST(EncodeRecords, AnyNumberOfThreadsGivesTheSameRowsAndCounts) {
 }
 
 }  // namespace
-}  // namespace preftune
+}  // namespace preftune::data

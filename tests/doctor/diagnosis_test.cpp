@@ -18,19 +18,23 @@
 #include "parallel/verdict.h"
 #include "support/scratch_folder.h"
 
-namespace preftune {
+namespace preftune::doctor {
 namespace {
 
 namespace fs = std::filesystem;
 using testing::HasSubstr;
 using testing::Not;
-using enum Activity;
+using enum parallel::Activity;
 
 const std::vector<std::string> kHosts{"a", "a", "b"};
 
-std::string hang(const std::vector<RankReport>& reports) { return find_hang(reports, 3, kHosts, 60).value_or(""); }
+std::string hang(const std::vector<parallel::RankReport>& reports) {
+  return parallel::find_hang(reports, 3, kHosts, 60).value_or("");
+}
 
-RankReport meeting(int rank, double seconds) { return {rank, kMeeting, seconds, "a barrier", "saving checkpoint-40"}; }
+parallel::RankReport meeting(int rank, double seconds) {
+  return {rank, kMeeting, seconds, "a barrier", "saving checkpoint-40"};
+}
 
 TEST(Verdict, WorkMayTakeAnyTimeWhileTheOthersWaitForIt) {
   EXPECT_EQ(hang({meeting(0, 9000), meeting(1, 9000), {2, kWorking}}), "");
@@ -69,11 +73,13 @@ TEST(Verdict, OnlyOneWhoHearsAllRanksCanTellThatAllWait) {
   EXPECT_EQ(hang({meeting(0, 60), meeting(2, 60)}), "");
 }
 
-TEST(Hosts, RanksAreNamedInRuns) { EXPECT_EQ(name_ranks(std::array{0, 1, 2, 3, 6, 8, 9}, {}), "ranks 0-3, 6, 8, 9"); }
+TEST(Hosts, RanksAreNamedInRuns) {
+  EXPECT_EQ(parallel::name_ranks(std::array{0, 1, 2, 3, 6, 8, 9}, {}), "ranks 0-3, 6, 8, 9");
+}
 
 TEST(DeadlineDeathTest, EndsAProcessThatNeverReturns) {
   const auto hang_for_ever = [] {
-    const Deadline deadline(0.1, "too late", 7);
+    const parallel::Deadline deadline(0.1, "too late", 7);
     for (;;) pause();
   };
   EXPECT_EXIT(hang_for_ever(), testing::ExitedWithCode(7), "error: too late");
@@ -81,9 +87,10 @@ TEST(DeadlineDeathTest, EndsAProcessThatNeverReturns) {
 
 // Takes this thread's pulse while it waits for another that runs `work`, until a reading is dead or enough are alive.
 // `release` must make the work end.
-Pulse::Reading pulse_during(const std::function<void()>& work, const std::function<void()>& release, int readings) {
-  Pulse pulse;
-  Pulse::Reading reading;
+parallel::Pulse::Reading pulse_during(const std::function<void()>& work, const std::function<void()>& release,
+                                      int readings) {
+  parallel::Pulse pulse;
+  parallel::Pulse::Reading reading;
   const std::jthread watcher([&] {
     for (int i = 0; i < readings && (reading.alive || i < 4); ++i) {
       std::this_thread::sleep_for(std::chrono::milliseconds(50));
@@ -95,16 +102,17 @@ Pulse::Reading pulse_during(const std::function<void()>& work, const std::functi
   return reading;
 }
 
-TEST(Pulse, AThreadThatWaitsForAStuckOneIsStuck) {
+TEST(parallel::Pulse, AThreadThatWaitsForAStuckOneIsStuck) {
   const ScratchFolder folder;
   const fs::path fifo = folder.path() / "fifo";
   ASSERT_EQ(mkfifo(fifo.c_str(), 0600), 0);
-  const Pulse::Reading reading = pulse_during([&] { std::ifstream{fifo}; }, [&] { std::ofstream{fifo}; }, 400);
+  const parallel::Pulse::Reading reading =
+      pulse_during([&] { std::ifstream{fifo}; }, [&] { std::ofstream{fifo}; }, 400);
   EXPECT_FALSE(reading.alive);
   EXPECT_EQ(reading.blocked_in, "opening " + fifo.string());
 }
 
-TEST(Pulse, AThreadThatWaitsForASleepingOneIsAlive) {
+TEST(parallel::Pulse, AThreadThatWaitsForASleepingOneIsAlive) {
   std::atomic<bool> released = false;
   const auto retry = [&] {
     while (!released) std::this_thread::sleep_for(std::chrono::milliseconds(400));
@@ -158,4 +166,4 @@ TEST(Host, ReadsTheChoiceOfInterfacesAsNcclDoes) {
 }
 
 }  // namespace
-}  // namespace preftune
+}  // namespace preftune::doctor

@@ -1,4 +1,4 @@
-preftune_test(fuzz preftune::io)
+preftune_test(fuzz preftune::checkpoint)
 target_sources(fuzz_test PRIVATE manifest_target.cpp template_target.cpp tokenizer_target.cpp weights_targets.cpp)
 
 # Only tools/fuzz links these. They are compiled here so that they keep up with the rest, and clang-tidy sees them.

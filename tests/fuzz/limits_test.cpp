@@ -2,8 +2,8 @@
 #include <gtest/gtest.h>
 
 #include "fuzz/targets.h"
-#include "io/model_files.h"
-#include "io/model_weights.h"
+#include "hf/model_files.h"
+#include "hf/model_weights.h"
 #include "support/errors.h"
 #include "support/scratch_folder.h"
 #include "text/jinja/strings.h"
@@ -12,10 +12,10 @@ namespace preftune::fuzz {
 namespace {
 
 namespace fs = std::filesystem;
-using jinja::repeat;
+using text::jinja::repeat;
 using namespace std::string_literals;
 
-const fs::path kFixtures = PREFTUNE_SOURCE_DIR "/tests/io/weights";
+const fs::path kFixtures = PREFTUNE_SOURCE_DIR "/tests/hf/weights";
 
 std::string one_tensor(const std::string& name) {
   return "{\"" + name + R"(": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}})";
@@ -28,8 +28,8 @@ TEST(Limits, DeepJsonIsRefused) {
   EXPECT_THAT([&] { run_safetensors("{\"a\": " + deep + "}"); }, too_deep);
   EXPECT_THAT([&] { run_safetensors(one_tensor("a") + "\n---\n" + deep + "\n---\n0123"); }, too_deep);
   const ScratchFolder model;
-  model.write(kConfigFile, "{\"a\": " + deep + "}");
-  EXPECT_THAT([&] { read_model_files(model.path()); }, too_deep);
+  model.write(hf::kConfigFile, "{\"a\": " + deep + "}");
+  EXPECT_THAT([&] { hf::read_model_files(model.path()); }, too_deep);
   EXPECT_NO_THROW(run_safetensors(one_tensor("\\\"" + deep) + "\n---\n\n---\n0123"));
 }
 
@@ -39,8 +39,9 @@ TEST(Limits, AnyNumberOfWrappersIsRemoved) {
 
 TEST(Limits, AHugeIndexIsRefusedUnread) {
   const ScratchFolder folder;
-  fs::resize_file(folder.write(kWeightsIndexFile, "{"), int64_t{1} << 30);
-  EXPECT_THAT([&] { const ModelWeights weights(folder.path()); }, RefusesWith(kWeightsIndexFile, "limit", "256"));
+  fs::resize_file(folder.write(hf::kWeightsIndexFile, "{"), int64_t{1} << 30);
+  EXPECT_THAT([&] { const hf::ModelWeights weights(folder.path()); },
+              RefusesWith(hf::kWeightsIndexFile, "limit", "256"));
 }
 
 TEST(Limits, AnIndexCannotNameAFileOutsideItsFolder) {
@@ -59,13 +60,13 @@ TEST(Limits, ShardsMayBeLinksAsInTheHubCache) {
   cache.write("blobs/2", R"({"weight_map": {"grid": "shard.bin"}})");
   fs::create_symlink("../blobs/1", cache.path() / "snapshot/shard.bin");
   fs::create_symlink("../blobs/2", cache.path() / "snapshot/pytorch_model.bin.index.json");
-  EXPECT_TRUE(ModelWeights(cache.path() / "snapshot").has("grid"));
+  EXPECT_TRUE(hf::ModelWeights(cache.path() / "snapshot").has("grid"));
 }
 
 TEST(Limits, AManifestCannotNameAFileOutsideItsFolder) {
-  const std::string manifest = read_file(PREFTUNE_SOURCE_DIR "/tests/io/format-1/manifest.json");
+  const std::string manifest = read_file(PREFTUNE_SOURCE_DIR "/tests/checkpoint/format-1/manifest.json");
   const auto naming = [&](const std::string& name) {
-    return [input = jinja::replace(manifest, "config.json", name, 1)] { run_manifest(input); };
+    return [input = text::jinja::replace(manifest, "config.json", name, 1)] { run_manifest(input); };
   };
   for (const char* name : {"../a", "/a", "a/../../b", "a//b", "", "a\\u0000"}) {
     EXPECT_THAT(naming(name), RefusesWith("outside the checkpoint"));

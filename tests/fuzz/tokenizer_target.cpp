@@ -9,8 +9,9 @@
 namespace preftune::fuzz {
 namespace {
 
-void check_decoding(const Tokenizer& tokenizer, const std::vector<int32_t>& ids, bool skip_special_tokens) {
-  require(find_invalid_utf8(tokenizer.decode(ids, skip_special_tokens)) == std::string::npos, "the text is UTF-8");
+void check_decoding(const text::Tokenizer& tokenizer, const std::vector<int32_t>& ids, bool skip_special_tokens) {
+  require(text::find_invalid_utf8(tokenizer.decode(ids, skip_special_tokens)) == std::string::npos,
+          "the text is UTF-8");
 }
 
 }  // namespace
@@ -18,12 +19,12 @@ void check_decoding(const Tokenizer& tokenizer, const std::vector<int32_t>& ids,
 void run_tokenizer(std::string_view input) {
   const TemporaryFolder folder;
   put_file(folder, "tokenizer.json", take_part(input));
-  const std::string text = repair_utf8(take_part(input));
+  const std::string text = text::repair_utf8(take_part(input));
   for (const char* name : {"tokenizer_config.json", "special_tokens_map.json"}) {
     if (!input.empty()) put_file(folder, name, take_part(input));
   }
-  const Tokenizer tokenizer(folder.path());
-  static_cast<void>(read_chat_template(folder.path()));
+  const text::Tokenizer tokenizer(folder.path());
+  static_cast<void>(text::read_chat_template(folder.path()));
 
   const std::vector<int32_t> ids = tokenizer.encode(text, false);
   require(std::ranges::all_of(ids, [&](int32_t id) { return id >= 0 && id < tokenizer.size(); }),

@@ -5,14 +5,14 @@
 
 #include "fuzz/input.h"
 #include "fuzz/targets.h"
-#include "io/boxes.h"
-#include "io/model_weights.h"
+#include "hf/model_weights.h"
+#include "tensor/boxes.h"
 
 namespace preftune::fuzz {
 namespace {
 
 // A view that repeats its values may be far larger than its file, so this reads two corners and not the whole.
-void read_corners(ModelWeights& weights, const TensorInfo& tensor) {
+void read_corners(hf::ModelWeights& weights, const TensorInfo& tensor) {
   constexpr int64_t kSide = 8;
   const Box all = whole(tensor);
   for (const Box& corner :
@@ -25,7 +25,7 @@ void read_corners(ModelWeights& weights, const TensorInfo& tensor) {
 
 // A model asks only for the tensors that it has, so one of an unreadable type does not refuse the file.
 void read_weights(const TemporaryFolder& folder) {
-  ModelWeights weights(folder.path());
+  hf::ModelWeights weights(folder.path());
   for (const TensorInfo& tensor : weights.tensors()) {
     if (!lies_in(tensor, {})) continue;
     try {
@@ -46,11 +46,11 @@ void run_safetensors(std::string_view input) {
     const std::string_view header = take_part(input);
     const std::string_view index = take_part(input);
     const auto length = std::bit_cast<std::array<char, sizeof(uint64_t)>>(uint64_t{header.size()});
-    put_file(folder, index.empty() ? kWeightsFile : "shard",
+    put_file(folder, index.empty() ? hf::kWeightsFile : "shard",
              std::string(length.begin(), length.end()).append(header).append(input));
-    if (!index.empty()) put_file(folder, kWeightsIndexFile, index);
+    if (!index.empty()) put_file(folder, hf::kWeightsIndexFile, index);
   } else {
-    put_file(folder, kWeightsFile, input);
+    put_file(folder, hf::kWeightsFile, input);
   }
   read_weights(folder);
 }

@@ -12,21 +12,21 @@
 #include "generate/test_world.h"
 #include "params/random_weights.h"
 
-namespace preftune {
+namespace preftune::generate {
 namespace {
 
 using testing::ElementsAre;
 
-const World* the_world = nullptr;
+const parallel::World* the_world = nullptr;
 
-ModelConfig config_of(const std::string& family) {
+model::ModelSpec config_of(const std::string& family) {
   const std::string path = PREFTUNE_SOURCE_DIR "/tests/conformance/models/" + family + "/config.json";
-  return parse_model_config(read_file(path), path);
+  return model::parse_model_config(read_file(path), path);
 }
 
 struct Model {
   explicit Model(const std::string& family) : decoder({device, mesh.tensor, parameters, tuning}, config_of(family)) {
-    RandomWeights random(1, 0.2F);
+    params::RandomWeights random(1, 0.2F);
     parameters.allocate();
     parameters.load_frozen(random);
   }
@@ -36,10 +36,10 @@ struct Model {
   }
 
   Device device{make_cpu_backend(1), DType::kFp32};
-  Mesh mesh{test_world(), {}, device, Collectives::kMpi};
-  Parameters parameters{device, mesh, {}};
-  Tuning tuning;
-  Decoder decoder;
+  parallel::Mesh mesh{test_world(), {}, device, parallel::Collectives::kMpi};
+  params::Parameters parameters{device, mesh, {}};
+  nn::PeftConfig tuning;
+  model::Decoder decoder;
 };
 
 constexpr int64_t kLongestPrompt = 19;
@@ -49,7 +49,7 @@ std::vector<Request> some_requests() {
   std::vector<Request> requests;
   int64_t number = 0;
   for (const auto& [length, samples] : {std::pair<int64_t, int>{7, 3}, {1, 1}, {kLongestPrompt, 7}, {4, 1}, {11, 2}}) {
-    Tokens prompt(length);
+    data::Tokens prompt(length);
     for (int64_t i = 0; i < length; ++i) prompt[i] = static_cast<int32_t>(RandomStream(number).bits(i) % 200);
     requests.push_back({prompt, number, samples});
     number += samples;
@@ -64,8 +64,8 @@ GenerationSettings ragged() {
   return settings;
 }
 
-std::vector<Tokens> tokens_of(const Generation& generation) {
-  std::vector<Tokens> tokens(generation.completions.size());
+std::vector<data::Tokens> tokens_of(const Generation& generation) {
+  std::vector<data::Tokens> tokens(generation.completions.size());
   std::ranges::transform(generation.completions, tokens.begin(), &Completion::tokens);
   return tokens;
 }
@@ -80,16 +80,16 @@ TEST(Generator, LogProbabilitiesAreThoseOfTheTrainingPass) {
     const Generation generation = model.run(requests, settings, {.slots = 60, .sequences = 3, .prefill_tokens = 8});
     auto completion = generation.completions.begin();
     for (const Request& request : requests) {
-      Row row{.prompt = request.prompt};
+      data::Row row{.prompt = request.prompt};
       std::vector<float> recorded;
       for (int i = 0; i < request.samples; ++i, ++completion) {
         row.answers.push_back(completion->tokens);
         recorded.insert(recorded.end(), completion->logprobs.begin(), completion->logprobs.end());
       }
-      const PackedBatch batch({&row}, Scored::kAnswers);
-      const Decoder::Record record = model.decoder.forward(batch.tokens(), Keep::kOutputOnly);
-      Readback readback(model.device);
-      const Head::Record scores = model.decoder.head().forward(record.hidden(), batch.targets(), 64, readback);
+      const data::PackedBatch batch({&row}, data::Scored::kAnswers);
+      const model::Decoder::Saved record = model.decoder.forward(batch.tokens(), model::Keep::kOutputOnly);
+      nn::Readback readback(model.device);
+      const nn::Head::Saved scores = model.decoder.head().forward(record.hidden(), batch.targets(), 64, readback);
       EXPECT_THAT(recorded, testing::Pointwise(testing::FloatNear(2e-5F), scores.logprobs)) << family;
     }
   }
@@ -124,7 +124,7 @@ TEST(Generator, WaitingSamplesJoinAsSoonAsOthersLeave) {
 TEST(Generator, ASampleDependsOnItsNumberAndNotOnItsCompany) {
   Model model("llama");
   const std::vector<Request> requests = some_requests();
-  const std::vector<Tokens> all = tokens_of(model.run(requests, ragged(), {200, 8}));
+  const std::vector<data::Tokens> all = tokens_of(model.run(requests, ragged(), {200, 8}));
   const std::vector<Request> part{{requests[2].prompt, requests[2].first_number + 3, 2}};
   EXPECT_THAT(tokens_of(model.run(part, ragged(), {200, 8})), ElementsAre(all[7], all[8]));
   EXPECT_NE(all[7], all[8]);
@@ -155,7 +155,7 @@ TEST(Generator, TheRehearsalTakesAsMuchMemoryAsTheFullestRun) {
     Model rehearsed("llama");
     rehearse_generation(rehearsed.decoder, rehearsed.device, rehearsed.mesh, settings, limits, kLongestPrompt);
     Model real("llama");
-    real.run(std::vector<Request>(12, {Tokens(kLongestPrompt, 5)}), settings, limits);
+    real.run(std::vector<Request>(12, {data::Tokens(kLongestPrompt, 5)}), settings, limits);
     EXPECT_EQ(real.device.pool().peak_bytes(), rehearsed.device.pool().peak_bytes());
   }
 }
@@ -192,7 +192,7 @@ TEST(SlotPool, JoinsWhatIsGivenBack) {
 
 TEST(Dealing, BalancesCostsAndSplitsAPromptOnlyForAnIdleRank) {
   using Hand = std::vector<RequestPart>;
-  const std::vector<Request> requests{{Tokens(2), 0, 2}, {Tokens(2), 2, 5}, {Tokens(2), 7, 2}};
+  const std::vector<Request> requests{{data::Tokens(2), 0, 2}, {data::Tokens(2), 2, 5}, {data::Tokens(2), 7, 2}};
   EXPECT_THAT(deal_requests(requests, 10, 2), ElementsAre(Hand{{1, {0, 5}}}, Hand{{0, {0, 2}}, {2, {0, 2}}}));
   EXPECT_THAT(deal_requests(requests, 10, 4),
               ElementsAre(Hand{{1, {0, 3}}}, Hand{{0, {0, 2}}}, Hand{{1, {3, 5}}}, Hand{{2, {0, 2}}}));
@@ -202,14 +202,14 @@ TEST(Dealing, BalancesCostsAndSplitsAPromptOnlyForAnIdleRank) {
 
 }  // namespace
 
-const World& test_world() { return *the_world; }
+const parallel::World& test_world() { return *the_world; }
 
-}  // namespace preftune
+}  // namespace preftune::generate
 
 int main(int argc, char** argv) {
   testing::InitGoogleMock(&argc, argv);
   int failures = 0;
-  const int status = preftune::World::run([&](const preftune::World& world) {
+  const int status = parallel::World::run([&](const parallel::World& world) {
     preftune::the_world = &world;
     failures = RUN_ALL_TESTS();
   });

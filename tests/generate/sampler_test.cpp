@@ -12,7 +12,7 @@
 #include "cpu/cpu_backend.h"
 #include "generate/test_world.h"
 
-namespace preftune {
+namespace preftune::generate {
 namespace {
 
 std::vector<float> random_logits(int count, float deviation) {
@@ -25,7 +25,7 @@ std::vector<float> random_logits(int count, float deviation) {
 std::vector<Drawn> sample(const std::vector<float>& logits, const GenerationSettings& settings, int count = 1,
                           bool may_end = true, float soft_cap = 0) {
   Device device(make_cpu_backend(1), DType::kFp32);
-  const Mesh mesh(test_world(), {}, device, Collectives::kMpi);
+  const parallel::Mesh mesh(test_world(), {}, device, parallel::Collectives::kMpi);
   std::vector<Draw> draws(count);
   for (int i = 0; i < count; ++i) draws[i] = {RandomStream(1).bits(i), may_end};
   const Tensor repeated{view_of(logits).data, DType::kFp32, count, std::ssize(logits), 0};
@@ -152,4 +152,4 @@ TEST(Sampler, RefusesLogitsThatAreNotFinite) {
 }
 
 }  // namespace
-}  // namespace preftune
+}  // namespace preftune::generate

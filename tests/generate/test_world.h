@@ -3,8 +3,8 @@
 
 #include "parallel/world.h"
 
-namespace preftune {
+namespace preftune::generate {
 
-const World& test_world();
+const parallel::World& test_world();
 
-}  // namespace preftune
+}  // namespace preftune::generate

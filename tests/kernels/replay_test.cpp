@@ -41,9 +41,9 @@ class GraphReplay : public testing::Test {
   // The single launches of a step, and its graphs.
   std::pair<int64_t, int64_t> step(const std::function<void()>& work) const {
     const emulator::Counts before = emulator::counts();
-    gpu->set_recurring(true);
+    gpu->set_graph_capture(true);
     work();
-    gpu->set_recurring(false);
+    gpu->set_graph_capture(false);
     const int64_t graphs = emulator::counts().graphs - before.graphs;
     return {emulator::counts().launches - before.launches - graphs, graphs};
   }

@@ -7,7 +7,7 @@
 
 #include "objectives/catalogue.h"
 
-namespace preftune {
+namespace preftune::objectives {
 
 // One value a target, in the order of the rows. Hits and entropies follow from the log-probabilities.
 struct Scores {
@@ -25,9 +25,9 @@ inline std::unique_ptr<OnlineObjective> make_online(const ObjectiveSettings& set
 }
 
 // Multiples of a power of two, so that sums in fp32 are exact.
-inline Scores varied_scores(const Objective& objective, const Batch& batch) {
+inline Scores varied_scores(const Objective& objective, const data::Batch& batch) {
   const Reading reading = objective.reading();
-  const size_t targets = PackedBatch(batch, reading.scored).targets().labels.size();
+  const size_t targets = data::PackedBatch(batch, reading.scored).targets().labels.size();
   Scores scores;
   for (size_t i = 0; i < targets; ++i) {
     if (reading.tokens) scores.logprobs.push_back(-0.125F * static_cast<float>(1 + i * 5 % 11));
@@ -37,12 +37,12 @@ inline Scores varied_scores(const Objective& objective, const Batch& batch) {
 }
 
 // Sets the preview of any row of the batch that is asked for, then visits the rows from the last to the first.
-inline Outcome run(Objective& objective, const Batch& batch, Scores scores) {
-  const PackedBatch packed(batch, objective.reading().scored);
+inline Outcome run(Objective& objective, const data::Batch& batch, Scores scores) {
+  const data::PackedBatch packed(batch, objective.reading().scored);
   const auto part = [&](size_t row, std::vector<float>& values) {
-    return values.empty() ? TokenValues{} : packed.values_of(row, values);
+    return values.empty() ? data::TokenValues{} : packed.values_of(row, values);
   };
-  const Batch previewed = objective.previewed(batch);
+  const data::Batch previewed = objective.previewed(batch);
   for (size_t i = 0; i < batch.size(); ++i) {
     if (std::ranges::count(previewed, batch[i]) == 0) continue;
     batch[i]->preview.clear();
@@ -66,7 +66,7 @@ inline Outcome run(Objective& objective, const Batch& batch, Scores scores) {
   return outcome;
 }
 
-inline void expect_gradients_match_differences(Objective& objective, const Batch& batch) {
+inline void expect_gradients_match_differences(Objective& objective, const data::Batch& batch) {
   constexpr float kStep = 1.0F / 8192;
   const Scores scores = varied_scores(objective, batch);
   const Scores gradients = run(objective, batch, scores).gradients;
@@ -93,7 +93,7 @@ inline void expect_finite(const Outcome& outcome) {
 }
 
 // Certain and impossible tokens, everywhere or at one target.
-inline void expect_extremes_stay_finite(Objective& objective, const Batch& batch) {
+inline void expect_extremes_stay_finite(Objective& objective, const data::Batch& batch) {
   const Scores usual = varied_scores(objective, batch);
   for (const float extreme : {0.0F, -1e-9F, 1e-7F, -1e5F}) {
     for (const auto kind : {&Scores::logprobs, &Scores::scalars}) {
@@ -117,4 +117,4 @@ inline void expect_metrics(const Metrics& actual, const Metrics& expected) {
   }
 }
 
-}  // namespace preftune
+}  // namespace preftune::objectives

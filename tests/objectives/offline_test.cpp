@@ -4,7 +4,7 @@
 
 #include "objectives/harness.h"
 
-namespace preftune {
+namespace preftune::objectives {
 namespace {
 
 using testing::Contains;
@@ -38,15 +38,15 @@ class OfflineTest : public testing::Test {
       unpaired_[i].mismatched = &mismatched_[i];
     }
     pairs_[1].margin = 0.5;
-    for (Row& row : rankings_) row.ranked = true;
+    for (data::Row& row : rankings_) row.ranked = true;
     completions_[0].carries_loss = {true, false, false, true};
   }
 
   // Every loss of every offline objective, on each kind of row that it takes.
-  void for_each_loss(const std::function<void(Objective&, const Batch&)>& check) {
-    const auto visit = [&](const ObjectiveSettings& settings, std::vector<Row>& rows) {
+  void for_each_loss(const std::function<void(Objective&, const data::Batch&)>& check) {
+    const auto visit = [&](const ObjectiveSettings& settings, std::vector<data::Row>& rows) {
       SCOPED_TRACE(settings.name + " " + settings.losses[0].type);
-      check(*make_objective(settings), batch_of(rows));
+      check(*make_objective(settings), data::batch_of(rows));
     };
     for (const std::string name : {"dpo", "cpo", "kto"}) {
       for (const LossType& type : objective_kind(name).loss_types) {
@@ -62,27 +62,29 @@ class OfflineTest : public testing::Test {
     visit(settings, pairs_);
   }
 
-  static Outcome outcome(const ObjectiveSettings& settings, std::vector<Row>& rows, const Scores& scores) {
-    return run(*make_objective(settings), batch_of(rows), scores);
+  static Outcome outcome(const ObjectiveSettings& settings, std::vector<data::Row>& rows, const Scores& scores) {
+    return run(*make_objective(settings), data::batch_of(rows), scores);
   }
 
   double loss_on_pairs(const ObjectiveSettings& settings) {
     return outcome(settings, pairs_, pair_scores_).metrics.at("loss");
   }
 
-  std::vector<Row> pairs_{{Tokens(3), {Tokens(2), Tokens(4)}, 1, {-2, -4}},
-                          {Tokens(1), {Tokens(3), Tokens(1)}, 2, {-3, -1}},
-                          {Tokens(2), {Tokens(1), Tokens(2)}, 3, {-1.5625, -1.25}}};
+  std::vector<data::Row> pairs_{{data::Tokens(3), {data::Tokens(2), data::Tokens(4)}, 1, {-2, -4}},
+                                {data::Tokens(1), {data::Tokens(3), data::Tokens(1)}, 2, {-3, -1}},
+                                {data::Tokens(2), {data::Tokens(1), data::Tokens(2)}, 3, {-1.5625, -1.25}}};
   // Their sums are -1 and -6, -4.5 and -0.25, -2 and -3.
   Scores pair_scores_{{-0.5, -0.5, -1.5, -1.5, -1.5, -1.5, -1.5, -1.5, -1.5, -0.25, -2, -1.5, -1.5}};
-  std::vector<Row> rankings_{{Tokens(2), {Tokens(2), Tokens(1), Tokens(3), Tokens(1)}, 1},
-                             {Tokens(1), {Tokens(1), Tokens(2)}, 2}};
-  std::vector<Row> unpaired_{
-      {Tokens(3), {Tokens(2)}, 1, {-2}}, {Tokens(1), {Tokens(1)}, 2, {-3}}, {Tokens(2), {Tokens(1)}, 3, {-0.5}}};
-  std::vector<Row> mismatched_{{.reference = {-5}, .preview = {-3}},
-                               {.reference = {-4}, .preview = {-4.5}},
-                               {.reference = {-1}, .preview = {-1}}};
-  std::vector<Row> completions_{{Tokens(3), {Tokens(4)}, 1}, {Tokens(1), {Tokens(2)}, 2}};
+  std::vector<data::Row> rankings_{
+      {data::Tokens(2), {data::Tokens(2), data::Tokens(1), data::Tokens(3), data::Tokens(1)}, 1},
+      {data::Tokens(1), {data::Tokens(1), data::Tokens(2)}, 2}};
+  std::vector<data::Row> unpaired_{{data::Tokens(3), {data::Tokens(2)}, 1, {-2}},
+                                   {data::Tokens(1), {data::Tokens(1)}, 2, {-3}},
+                                   {data::Tokens(2), {data::Tokens(1)}, 3, {-0.5}}};
+  std::vector<data::Row> mismatched_{{.reference = {-5}, .preview = {-3}},
+                                     {.reference = {-4}, .preview = {-4.5}},
+                                     {.reference = {-1}, .preview = {-1}}};
+  std::vector<data::Row> completions_{{data::Tokens(3), {data::Tokens(4)}, 1}, {data::Tokens(1), {data::Tokens(2)}, 2}};
 };
 
 TEST_F(OfflineTest, GradientsMatchFiniteDifferences) { for_each_loss(expect_gradients_match_differences); }
@@ -90,7 +92,7 @@ TEST_F(OfflineTest, GradientsMatchFiniteDifferences) { for_each_loss(expect_grad
 TEST_F(OfflineTest, CertainAndImpossibleAnswersStayFinite) { for_each_loss(expect_extremes_stay_finite); }
 
 TEST_F(OfflineTest, NotANumberReachesTheLoss) {
-  for_each_loss([](Objective& objective, const Batch& batch) {
+  for_each_loss([](Objective& objective, const data::Batch& batch) {
     Scores scores = varied_scores(objective, batch);
     (scores.logprobs.empty() ? scores.scalars : scores.logprobs)[0] = NAN;
     EXPECT_TRUE(std::isnan(run(objective, batch, scores).metrics.at("loss")));
@@ -98,10 +100,10 @@ TEST_F(OfflineTest, NotANumberReachesTheLoss) {
 }
 
 TEST_F(OfflineTest, TheOrderOfTheRowsChangesNothing) {
-  for_each_loss([](Objective& objective, Batch batch) {
+  for_each_loss([](Objective& objective, data::Batch batch) {
     Scores scores = varied_scores(objective, batch);
     Outcome expected = run(objective, batch, scores);
-    const int64_t first_row = std::ssize(PackedBatch({batch[0]}, objective.reading().scored).targets().labels);
+    const int64_t first_row = std::ssize(data::PackedBatch({batch[0]}, objective.reading().scored).targets().labels);
     std::ranges::rotate(batch, batch.begin() + 1);
     for (auto* values :
          {&scores.logprobs, &scores.scalars, &expected.gradients.logprobs, &expected.gradients.scalars}) {
@@ -175,18 +177,18 @@ TEST_F(OfflineTest, DpoStartsAtLogTwoWithNoRewards) {
 }
 
 TEST_F(OfflineTest, OnlySortedLossesAndKtoNeedAPreview) {
-  const auto previewed = [](const char* name, const char* type, std::vector<Row>& rows) {
-    return make_objective(settings_of(name, type))->previewed(batch_of(rows));
+  const auto previewed = [](const char* name, const char* type, std::vector<data::Row>& rows) {
+    return make_objective(settings_of(name, type))->previewed(data::batch_of(rows));
   };
-  EXPECT_EQ(previewed("dpo", "sigmoid", pairs_), Batch{});
-  EXPECT_EQ(previewed("dpo", "aot", pairs_), batch_of(pairs_));
-  EXPECT_EQ(previewed("kto", "kto", unpaired_), batch_of(mismatched_));
-  EXPECT_EQ(previewed("kto", "apo_zero_unpaired", unpaired_), Batch{});
+  EXPECT_EQ(previewed("dpo", "sigmoid", pairs_), data::Batch{});
+  EXPECT_EQ(previewed("dpo", "aot", pairs_), data::batch_of(pairs_));
+  EXPECT_EQ(previewed("kto", "kto", unpaired_), data::batch_of(mismatched_));
+  EXPECT_EQ(previewed("kto", "apo_zero_unpaired", unpaired_), data::Batch{});
 }
 
 TEST_F(OfflineTest, RoundingDoesNotDecideATieOfASortedLoss) {
-  std::vector<Row> rows{{Tokens(1), {Tokens(1), Tokens(1)}, 1, {-100, -101}},
-                        {Tokens(1), {Tokens(1), Tokens(1)}, 2, {-100, -104}}};
+  std::vector<data::Row> rows{{data::Tokens(1), {data::Tokens(1), data::Tokens(1)}, 1, {-100, -101}},
+                              {data::Tokens(1), {data::Tokens(1), data::Tokens(1)}, 2, {-100, -104}}};
   for (const char* type : {"aot", "aot_unpaired"}) {
     const auto gradients = [&](float noise) {
       return outcome(settings_of("dpo", type), rows, {{-99 + noise, -102, -99, -102}}).gradients.logprobs;
@@ -238,7 +240,7 @@ TEST_F(OfflineTest, KtoMeasuresGainsFromTheMismatchedRows) {
 
 TEST_F(OfflineTest, KtoLeavesOutTheMetricsOfAMissingClass) {
   for (const bool desirable : {true, false}) {
-    for (Row& row : unpaired_) row.desirable = desirable;
+    for (data::Row& row : unpaired_) row.desirable = desirable;
     const Outcome result = outcome(settings_of("kto", "kto"), unpaired_, {{-1, -1, -1, -1}});
     expect_finite(result);
     EXPECT_EQ(result.metrics.contains("rewards/chosen"), desirable);
@@ -277,7 +279,7 @@ TEST_F(OfflineTest, ARewardPairHasAMarginAndCentring) {
 
 TEST_F(OfflineTest, OnlyRankingsHaveAnL2TermByDefault) {
   const Scores scores{{}, {4, 1, 2, 3, 0.5, 0.5}};
-  const auto loss = [&](std::vector<Row>& rows, std::optional<double> l2) {
+  const auto loss = [&](std::vector<data::Row>& rows, std::optional<double> l2) {
     return outcome({.name = "reward", .score_l2_reg = l2}, rows, scores).metrics.at("loss");
   };
   EXPECT_EQ(loss(rankings_, std::nullopt), loss(rankings_, 0.001));
@@ -286,4 +288,4 @@ TEST_F(OfflineTest, OnlyRankingsHaveAnL2TermByDefault) {
 }
 
 }  // namespace
-}  // namespace preftune
+}  // namespace preftune::objectives

@@ -2,7 +2,7 @@
 
 #include "objectives/harness.h"
 
-namespace preftune {
+namespace preftune::objectives {
 namespace {
 
 using testing::Each;
@@ -21,8 +21,8 @@ ObjectiveSettings online_settings(const std::string& name, std::string_view loss
 }
 
 // An answer of four tokens is cut. Each token is 0.25 likelier, in logarithms, than under the reference.
-Row group_of(std::initializer_list<std::pair<size_t, double>> lengths_and_rewards) {
-  Row row{Tokens(2)};
+data::Row group_of(std::initializer_list<std::pair<size_t, double>> lengths_and_rewards) {
+  data::Row row{data::Tokens(2)};
   for (const auto& [length, reward] : lengths_and_rewards) {
     row.answers.emplace_back(length);
     row.samples.push_back({.ended = length < 4,
@@ -37,12 +37,12 @@ Row group_of(std::initializer_list<std::pair<size_t, double>> lengths_and_reward
 class OnlineTest : public testing::Test {
  protected:
   // Each on a rollout that it has judged.
-  void for_each_loss(const std::function<void(Objective&, const Batch&)>& check, std::string_view except = "") {
+  void for_each_loss(const std::function<void(Objective&, const data::Batch&)>& check, std::string_view except = "") {
     const auto visit = [&](const ObjectiveSettings& settings) {
       SCOPED_TRACE(settings.name + " " + settings.losses[0].type);
       const auto objective = make_online(settings);
-      objective->judge(batch_of(rows_));
-      check(*objective, batch_of(rows_));
+      objective->judge(data::batch_of(rows_));
+      check(*objective, data::batch_of(rows_));
     };
     visit(online_settings("ppo"));
     for (const LossType& type : grpo_loss_types()) {
@@ -56,15 +56,15 @@ class OnlineTest : public testing::Test {
     }
   }
 
-  std::vector<Row> rows_{group_of({{4, 1}, {2, -1}, {3, 0.5}}), group_of({{1, 2}, {3, 0}, {2, 0.5}})};
+  std::vector<data::Row> rows_{group_of({{4, 1}, {2, -1}, {3, 0.5}}), group_of({{1, 2}, {3, 0}, {2, 0.5}})};
 };
 
 TEST_F(OnlineTest, GradientsMatchFiniteDifferences) {
   for_each_loss(expect_gradients_match_differences, "cispo");
   // cispo holds its weight constant, which differences can confirm only where the cap does so too.
   const auto cispo = make_online(online_settings("grpo", "cispo"));
-  cispo->judge(batch_of(rows_));
-  expect_gradients_match_differences(*cispo, batch_of(rows_));
+  cispo->judge(data::batch_of(rows_));
+  expect_gradients_match_differences(*cispo, data::batch_of(rows_));
 }
 
 TEST_F(OnlineTest, TheCorrectedKlHasTheGradientOfItsValue) {
@@ -73,11 +73,11 @@ TEST_F(OnlineTest, TheCorrectedKlHasTheGradientOfItsValue) {
     settings.grpo.use_bias_correction_kl = true;
     settings.grpo.sequence_level = sequence_level;
     const auto objective = make_online(settings);
-    objective->judge(batch_of(rows_));
-    expect_gradients_match_differences(*objective, batch_of(rows_));
-    Scores scores = varied_scores(*objective, batch_of(rows_));
+    objective->judge(data::batch_of(rows_));
+    expect_gradients_match_differences(*objective, data::batch_of(rows_));
+    Scores scores = varied_scores(*objective, data::batch_of(rows_));
     std::ranges::fill(scores.logprobs, -1.25F);
-    expect_metrics(run(*objective, batch_of(rows_), scores).metrics,
+    expect_metrics(run(*objective, data::batch_of(rows_), scores).metrics,
                    {{"kl", (std::exp(0.25) - 1.25) * std::exp(-0.5)}});
   }
 }
@@ -89,16 +89,16 @@ TEST_F(OnlineTest, ExtremeScoresStayFinite) {
 }
 
 TEST_F(OnlineTest, SamplesMayBeDividedAmongRowsInAnyWay) {
-  for_each_loss([](Objective& objective, const Batch& batch) {
-    std::vector<Row> single;
-    for (const Row* row : batch) {
+  for_each_loss([](Objective& objective, const data::Batch& batch) {
+    std::vector<data::Row> single;
+    for (const data::Row* row : batch) {
       for (size_t i = 0; i < row->samples.size(); ++i) {
         single.push_back({.prompt = row->prompt, .answers = {row->answers[i]}, .samples = {row->samples[i]}});
       }
     }
     const Scores scores = varied_scores(objective, batch);
     const Outcome whole = run(objective, batch, scores);
-    const Outcome divided = run(objective, batch_of(single), scores);
+    const Outcome divided = run(objective, data::batch_of(single), scores);
     expect_metrics(divided.metrics, whole.metrics);
     EXPECT_EQ(divided.gradients.logprobs, whole.gradients.logprobs);
     EXPECT_EQ(divided.gradients.scalars, whole.gradients.scalars);
@@ -110,11 +110,11 @@ TEST_F(OnlineTest, BothReportRewardsLengthsAndEntropy) {
     const auto objective = make_online(online_settings(name));
     EXPECT_EQ(objective->reading().temperature, 0.5);
     EXPECT_EQ(objective->reading().scalars, name == "ppo");
-    expect_metrics(objective->judge(batch_of(rows_)),
+    expect_metrics(objective->judge(data::batch_of(rows_)),
                    {{"reward", 0.5}, {"completions/mean_length", 2.5}, {"completions/clipped_ratio", 1.0 / 6}});
-    Scores scores = varied_scores(*objective, batch_of(rows_));
+    Scores scores = varied_scores(*objective, data::batch_of(rows_));
     std::ranges::fill(scores.logprobs, -1.25F);
-    const Metrics metrics = run(*objective, batch_of(rows_), scores).metrics;
+    const Metrics metrics = run(*objective, data::batch_of(rows_), scores).metrics;
     expect_metrics(metrics, {{"entropy", 2.5}});
     if (name == "ppo") expect_metrics(metrics, {{"policy/approxkl_avg", 0.125}, {"val/ratio", std::exp(-0.5)}});
   }
@@ -125,13 +125,13 @@ TEST_F(OnlineTest, GrposFirstUseNeedsNoOldLogprobsAndWithoutBetaNoReference) {
   settings.beta = 0;
   const auto grpo = make_online(settings);
   EXPECT_FALSE(grpo->needs_reference());
-  grpo->judge(batch_of(rows_));
+  grpo->judge(data::batch_of(rows_));
   const Scores scores{std::vector<float>(15, -0.75)};
-  const Outcome expected = run(*grpo, batch_of(rows_), scores);
-  for (Row& row : rows_) {
-    for (Sample& sample : row.samples) sample.old_logprobs = sample.reference_logprobs = {};
+  const Outcome expected = run(*grpo, data::batch_of(rows_), scores);
+  for (data::Row& row : rows_) {
+    for (data::Sample& sample : row.samples) sample.old_logprobs = sample.reference_logprobs = {};
   }
-  const Outcome first = run(*grpo, batch_of(rows_), scores);
+  const Outcome first = run(*grpo, data::batch_of(rows_), scores);
   EXPECT_EQ(first.metrics, expected.metrics);
   EXPECT_EQ(first.gradients.logprobs, expected.gradients.logprobs);
   EXPECT_LT(first.gradients.logprobs[0], 0);
@@ -142,11 +142,11 @@ TEST_F(OnlineTest, EqualRewardsGiveNoAdvantageEvenIfAllAnswersAreMasked) {
   ObjectiveSettings settings = online_settings("grpo");
   settings.grpo.mask_truncated_completions = true;
   const auto grpo = make_online(settings);
-  expect_metrics(grpo->judge(batch_of(rows_)), {{"frac_reward_zero_std", 1}, {"completions/clipped_ratio", 1}});
-  for (const Row& row : rows_) {
-    for (const Sample& sample : row.samples) EXPECT_THAT(sample.advantages, ElementsAre(0, 0, 0, 0));
+  expect_metrics(grpo->judge(data::batch_of(rows_)), {{"frac_reward_zero_std", 1}, {"completions/clipped_ratio", 1}});
+  for (const data::Row& row : rows_) {
+    for (const data::Sample& sample : row.samples) EXPECT_THAT(sample.advantages, ElementsAre(0, 0, 0, 0));
   }
-  const Outcome outcome = run(*grpo, batch_of(rows_), varied_scores(*grpo, batch_of(rows_)));
+  const Outcome outcome = run(*grpo, data::batch_of(rows_), varied_scores(*grpo, data::batch_of(rows_)));
   EXPECT_THAT(outcome.metrics, Each(testing::Pair(testing::_, 0)));
   EXPECT_THAT(outcome.gradients.logprobs, Each(0));
 }
@@ -156,11 +156,11 @@ TEST_F(OnlineTest, PpoWhitensARolloutOfOneTokenOrOneAnswer) {
   settings.ppo.whiten_rewards = true;
   const auto ppo = make_online(settings);
   rows_ = {group_of({{1, 3}})};
-  expect_finite({ppo->judge(batch_of(rows_))});
+  expect_finite({ppo->judge(data::batch_of(rows_))});
   EXPECT_THAT(rows_[0].samples[0].advantages, ElementsAre(0));
   EXPECT_FLOAT_EQ(rows_[0].samples[0].returns[0], 3 - 0.1 * 0.25);
   rows_ = {group_of({{2, 3}})};
-  ppo->judge(batch_of(rows_));
+  ppo->judge(data::batch_of(rows_));
   EXPECT_THAT(rows_[0].samples[0].advantages, Pointwise(FloatNear(1e-5F), {std::sqrt(0.5F), -std::sqrt(0.5F)}));
 }
 
@@ -169,11 +169,11 @@ TEST_F(OnlineTest, TheAdaptiveCoefficientSeeksItsTargetAndSurvivesACheckpoint) {
     ObjectiveSettings settings = online_settings("ppo");
     settings.ppo.adaptive_kl = adaptive;
     const auto first = make_online(settings);
-    expect_metrics(first->judge(batch_of(rows_)), {{"objective/kl", 0.625}, {"objective/kl_coef", 0.1}});
+    expect_metrics(first->judge(data::batch_of(rows_)), {{"objective/kl", 0.625}, {"objective/kl_coef", 0.1}});
     const auto resumed = make_online(settings);
     resumed->restore(first->state());
-    const Metrics metrics = resumed->judge(batch_of(rows_));
-    EXPECT_EQ(metrics, first->judge(batch_of(rows_)));
+    const Metrics metrics = resumed->judge(data::batch_of(rows_));
+    EXPECT_EQ(metrics, first->judge(data::batch_of(rows_)));
     return -metrics.at("objective/non_score_reward") / 0.625;
   };
   EXPECT_NEAR(after_a_rollout(std::nullopt), 0.1, 1e-12);
@@ -184,4 +184,4 @@ TEST_F(OnlineTest, TheAdaptiveCoefficientSeeksItsTargetAndSurvivesACheckpoint) {
 }
 
 }  // namespace
-}  // namespace preftune
+}  // namespace preftune::objectives

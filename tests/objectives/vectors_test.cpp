@@ -4,7 +4,7 @@
 #include "base/files.h"
 #include "objectives/harness.h"
 
-namespace preftune {
+namespace preftune::objectives {
 namespace {
 
 using Json = nlohmann::json;
@@ -23,10 +23,11 @@ std::vector<float> joined(const Json& lists) {
   return values;
 }
 
-std::vector<float> joined(const std::vector<Row>& rows, std::vector<float> Sample::* list) {
+std::vector<float> joined(const std::vector<data::Row>& rows, std::vector<float> data::Sample::* list) {
   std::vector<float> values;
-  for (const Row& row : rows) {
-    for (const Sample& sample : row.samples) values.insert(values.end(), (sample.*list).begin(), (sample.*list).end());
+  for (const data::Row& row : rows) {
+    for (const data::Sample& sample : row.samples)
+      values.insert(values.end(), (sample.*list).begin(), (sample.*list).end());
   }
   return values;
 }
@@ -43,10 +44,10 @@ void expect_loss_and_metrics(const Metrics& actual, const Json& expected) {
   expect_metrics(actual, metrics);
 }
 
-std::vector<Row> rollout_of(const Json& inputs, const char* rewards, size_t group) {
-  std::vector<Row> rows;
+std::vector<data::Row> rollout_of(const Json& inputs, const char* rewards, size_t group) {
+  std::vector<data::Row> rows;
   for (size_t i = 0; i < inputs.at(rewards).size(); ++i) {
-    if (i % group == 0) rows.push_back({Tokens(2)});
+    if (i % group == 0) rows.push_back({data::Tokens(2)});
     rows.back().answers.emplace_back(inputs.at("logps").at(i).size());
     rows.back().samples.push_back(
         {.ended = inputs.at("has_eos").at(i),
@@ -58,10 +59,10 @@ std::vector<Row> rollout_of(const Json& inputs, const char* rewards, size_t grou
   return rows;
 }
 
-Outcome judge_and_run(const ObjectiveSettings& settings, std::vector<Row>& rows, const Scores& scores) {
+Outcome judge_and_run(const ObjectiveSettings& settings, std::vector<data::Row>& rows, const Scores& scores) {
   const auto objective = make_online(settings);
-  Metrics of_rollout = objective->judge(batch_of(rows));
-  Outcome outcome = run(*objective, batch_of(rows), scores);
+  Metrics of_rollout = objective->judge(data::batch_of(rows));
+  Outcome outcome = run(*objective, data::batch_of(rows), scores);
   outcome.metrics.merge(of_rollout);
   EXPECT_THAT(of_rollout, testing::IsEmpty()) << "a rollout's metrics and a step's must have different names";
   return outcome;
@@ -86,12 +87,12 @@ TEST(Vectors, Ppo) {
                           .cliprange = given.at("cliprange"),
                           .cliprange_value = given.at("cliprange_value"),
                           .vf_coef = given.at("vf_coef")};
-    std::vector<Row> rows = rollout_of(inputs, "scores", 1);
+    std::vector<data::Row> rows = rollout_of(inputs, "scores", 1);
     const Outcome outcome =
         judge_and_run({.name = "ppo", .ppo = ppo}, rows, {joined(inputs.at("logps")), joined(inputs.at("values"))});
     expect_loss_and_metrics(outcome.metrics, expected);
-    expect_close(joined(rows, &Sample::returns), joined(expected.at("returns")));
-    expect_close(joined(rows, &Sample::advantages), joined(expected.at("advantages")));
+    expect_close(joined(rows, &data::Sample::returns), joined(expected.at("returns")));
+    expect_close(joined(rows, &data::Sample::advantages), joined(expected.at("advantages")));
     expect_close(outcome.gradients.logprobs, joined(expected.at("grad_logps")));
     expect_close(outcome.gradients.scalars, joined(expected.at("grad_values")));
   }
@@ -117,7 +118,7 @@ TEST(Vectors, Grpo) {
                                               .mask_truncated_completions = given.at("mask_truncated_completions"),
                                               .sapo_temperature_pos = given.at("sapo_temperature_pos"),
                                               .sapo_temperature_neg = given.at("sapo_temperature_neg")}};
-    std::vector<Row> rows = rollout_of(inputs, "rewards", given.at("num_generations"));
+    std::vector<data::Row> rows = rollout_of(inputs, "rewards", given.at("num_generations"));
     const Outcome outcome = judge_and_run(settings, rows, {joined(inputs.at("logps"))});
     expect_loss_and_metrics(outcome.metrics, expected);
     expect_close(outcome.gradients.logprobs, joined(expected.at("grad_logps")));
@@ -126,7 +127,7 @@ TEST(Vectors, Grpo) {
       advantages.insert(advantages.end(), inputs.at("logps").at(i).size(),
                         expected.at("advantages").at(i).get<float>());
     }
-    expect_close(joined(rows, &Sample::advantages), advantages);
+    expect_close(joined(rows, &data::Sample::advantages), advantages);
   }
 }
 
@@ -134,17 +135,17 @@ TEST(Vectors, Rankings) {
   for (const Json& test : cases_in("ranked.json", 3)) {
     SCOPED_TRACE(test.at("name").dump());
     const Json& scores = test.at("inputs").at("scores");
-    std::vector<Row> rows;
+    std::vector<data::Row> rows;
     for (const Json& row : scores) {
-      rows.push_back({.prompt = Tokens(2), .answers = std::vector(row.size(), Tokens(3)), .ranked = true});
+      rows.push_back({.prompt = data::Tokens(2), .answers = std::vector(row.size(), data::Tokens(3)), .ranked = true});
     }
     const auto objective =
         make_objective({.name = "reward", .score_l2_reg = number_or_null(test.at("settings").at("score_l2_reg"))});
-    const Outcome outcome = run(*objective, batch_of(rows), {{}, joined(scores)});
+    const Outcome outcome = run(*objective, data::batch_of(rows), {{}, joined(scores)});
     expect_loss_and_metrics(outcome.metrics, test.at("expected"));
     expect_close(outcome.gradients.scalars, joined(test.at("expected").at("grad_scores")));
   }
 }
 
 }  // namespace
-}  // namespace preftune
+}  // namespace preftune::objectives

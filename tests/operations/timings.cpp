@@ -308,8 +308,8 @@ std::vector<Timing> timing_cases(ModelSize size, DType dtype) {
            fmt::format(R"("out_rows":{})", model.vocabulary));
   add_pass("norm_forward", "stream", stream, norm_forward(stream, true, false), 8 + 2 * t);
   add_pass("norm_backward", "stream", stream, norm_backward(stream, true, false), 12 + 2 * t);
-  add_pass("group_norm_forward", "q", queries, group_norm_forward(queries, head, {}), 2 * t, head_size);
-  add_pass("group_norm_backward", "q", queries, group_norm_backward(queries, head, false, {}), 3 * t, head_size);
+  add_pass("head_norm_forward", "q", queries, head_norm_forward(queries, head, {}), 2 * t, head_size);
+  add_pass("head_norm_backward", "q", queries, head_norm_backward(queries, head, false, {}), 3 * t, head_size);
   add_pass("rotary", "qk", rotated, rotary(rotated, head, head, false), 2 * t, head_size);
   add_pass("activation_forward", "silu", inner, activation_forward(inner, silu, 1, true), 3 * t);
   add_pass("activation_backward", "silu", inner, activation_backward(inner, silu, 1, false), 5 * t);

@@ -7,7 +7,7 @@
 
 #include "optim/loss_scale.h"
 
-namespace preftune {
+namespace preftune::optim {
 namespace {
 
 void expect_rates(ScheduleKind kind, const std::vector<double>& expected) {
@@ -43,4 +43,4 @@ TEST(LossScale, HalvesAtAnOverflowAndDoublesAfterALongCalm) {
 }
 
 }  // namespace
-}  // namespace preftune
+}  // namespace preftune::optim

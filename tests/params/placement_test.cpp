@@ -7,7 +7,7 @@
 #include "params/random_weights.h"
 #include "params/staging.h"
 
-namespace preftune {
+namespace preftune::params {
 namespace {
 
 TEST(Placement, ABorrowedHeadIsHeldButNotOwned) {
@@ -83,4 +83,4 @@ TEST(Placement, AnyCutOfTheElementsGivesEachValueOnceInItsPlace) {
 }
 
 }  // namespace
-}  // namespace preftune
+}  // namespace preftune::params

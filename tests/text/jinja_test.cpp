@@ -10,7 +10,7 @@
 #include "text/jinja/parser.h"
 #include "text/jinja/strings.h"
 
-namespace preftune::jinja {
+namespace preftune::text::jinja {
 namespace {
 
 std::string render(const std::string& source) {
@@ -218,4 +218,4 @@ TEST(Jinja, LongChainsAndCyclesOfNamespacesAreFreed) {
 }
 
 }  // namespace
-}  // namespace preftune::jinja
+}  // namespace preftune::text::jinja

@@ -12,7 +12,7 @@
 #include "text/jinja/strings.h"
 #include "text/unicode.h"
 
-namespace preftune {
+namespace preftune::text {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -311,4 +311,4 @@ TEST_F(GeneratedTemplate, RendersAsItsOracleSays) {
 }
 
 }  // namespace
-}  // namespace preftune
+}  // namespace preftune::text

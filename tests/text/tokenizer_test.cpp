@@ -11,7 +11,7 @@
 #include "text/jinja/strings.h"
 #include "text/unicode.h"
 
-namespace preftune {
+namespace preftune::text {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -320,4 +320,4 @@ TEST(ChatTemplate, RendersAndEncodesOnManyThreads) {
 }
 
 }  // namespace
-}  // namespace preftune
+}  // namespace preftune::text

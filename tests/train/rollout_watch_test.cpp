@@ -2,7 +2,7 @@
 
 #include <gmock/gmock.h>
 
-namespace preftune {
+namespace preftune::train {
 namespace {
 
 using testing::ElementsAre;
@@ -13,7 +13,7 @@ using testing::IsEmpty;
 std::vector<std::string> warnings_about(const std::string& name, const std::vector<double>& values) {
   const JobSettings settings{.online = OnlineSettings{}};
   RolloutWatch watch(settings);
-  Metrics metrics{{"reward_std", 1}, {"completions/mean_length", 20}, {"completions/clipped_ratio", 0}};
+  objectives::Metrics metrics{{"reward_std", 1}, {"completions/mean_length", 20}, {"completions/clipped_ratio", 0}};
   std::vector<std::string> warnings;
   for (int64_t step = 0; const double value : values) {
     metrics[name] = value;
@@ -42,4 +42,4 @@ TEST(RolloutWatch, AStepOrTwoOfEqualRewardsIsNoTrouble) {
 }
 
 }  // namespace
-}  // namespace preftune
+}  // namespace preftune::train

@@ -1,1 +1,1 @@
-preftune_test(writer preftune::io)
+preftune_test(writer preftune::checkpoint)

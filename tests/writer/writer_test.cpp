@@ -6,8 +6,8 @@
 #include <set>
 
 #include "base/error.h"
-#include "io/background_writer.h"
-#include "io/checkpoint.h"
+#include "checkpoint/background_writer.h"
+#include "checkpoint/checkpoint.h"
 #include "io/folder_lock.h"
 #include "support/scratch_folder.h"
 
@@ -15,7 +15,7 @@ namespace preftune {
 namespace {
 
 namespace fs = std::filesystem;
-using Status = BackgroundWriter::Status;
+using Status = checkpoint::BackgroundWriter::Status;
 using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
@@ -38,27 +38,27 @@ class BackgroundWriterTest : public testing::Test {
   fs::path begin(int step) {
     step_ = step;
     folder_ = scratch_.path() / fmt::format("checkpoint-{}", step);
-    return staging_folder(folder_, "id");
+    return checkpoint::staging_folder(folder_, "id");
   }
 
-  void save(int rank, const OnProgress& before = [] {}) {
+  void save(int rank, const checkpoint::OnProgress& before = [] {}) {
     rows_[rank].assign(2, static_cast<float>(10 * step_ + rank));
-    const auto fill = [=, this](ShardWriter& shard) {
+    const auto fill = [=, this](checkpoint::ShardWriter& shard) {
       before();
       shard.write("weights", tensor_, {{rank, rank + 1}, {0, 2}}, view_of(rows_[rank]));
     };
     const auto commit = [this](const std::vector<std::string>& entries) {
-      commit_checkpoint(folder_, "id", {.step = step_}, entries);
+      checkpoint::commit_checkpoint(folder_, "id", {.step = step_}, entries);
     };
     writers_[rank].save({folder_, "id", rank, kRanks, fill, commit});
   }
 
   void expect_whole() {
-    for (BackgroundWriter& writer : writers_) {
+    for (checkpoint::BackgroundWriter& writer : writers_) {
       writer.wait();
       EXPECT_EQ(writer.status(), Status::kIdle);
     }
-    const Checkpoint checkpoint(folder_);
+    const checkpoint::Checkpoint checkpoint(folder_);
     checkpoint.verify();
     std::vector<float> values(kRanks);
     checkpoint.section("weights")->read(tensor_, {{0, kRanks}, {1, 2}}, view_of(values).reshaped(kRanks, 1));
@@ -71,7 +71,7 @@ class BackgroundWriterTest : public testing::Test {
   fs::path folder_;
   int step_ = 0;
   std::vector<std::vector<float>> rows_{kRanks};
-  std::deque<BackgroundWriter> writers_;
+  std::deque<checkpoint::BackgroundWriter> writers_;
 };
 
 TEST_F(BackgroundWriterTest, TheThreadsCommitOneCheckpointAfterAnotherByThemselves) {
@@ -116,7 +116,7 @@ TEST_F(BackgroundWriterTest, ARanksFailureIsKeptAndTheOthersCanGiveUp) {
   save(2);
   EXPECT_EQ(writers_[1].wait_for_shard(), "");
   EXPECT_EQ(writers_[1].status(), Status::kFailed);
-  for (BackgroundWriter& writer : writers_) writer.abandon();
+  for (checkpoint::BackgroundWriter& writer : writers_) writer.abandon();
   EXPECT_THAT([&] { writers_[1].check(); }, ThrowsMessage<Error>(HasSubstr("the disk is full")));
   EXPECT_EQ(writers_[0].status(), Status::kIdle);
   EXPECT_FALSE(fs::exists(folder_));
@@ -130,10 +130,10 @@ TEST_F(BackgroundWriterTest, TheDestructorDoesNotWaitForARankThatHasDied) {
   EXPECT_FALSE(fs::exists(folder_));
 }
 
-TEST(BackgroundWriter, AWaitForAThreadThatIsStuckEnds) {
+TEST(checkpoint::BackgroundWriter, AWaitForAThreadThatIsStuckEnds) {
   std::promise<void> go;
-  BackgroundWriter writer(0.05);
-  writer.run("somewhere", [&](const OnProgress&) { go.get_future().wait(); });
+  checkpoint::BackgroundWriter writer(0.05);
+  writer.run("somewhere", [&](const checkpoint::OnProgress&) { go.get_future().wait(); });
   writer.wait();
   EXPECT_THAT([&] { writer.check(); }, ThrowsMessage<Error>(HasSubstr("somewhere: the file system has not answered")));
   go.set_value();
@@ -142,20 +142,20 @@ TEST(BackgroundWriter, AWaitForAThreadThatIsStuckEnds) {
 class FolderLockTest : public testing::Test {
  protected:
   // A file as a job leaves it when it is killed.
-  void leave_lock_of(const LockHolder& holder) const {
+  void leave_lock_of(const io::LockHolder& holder) const {
     fs::create_directories(folder_);
-    const FolderLock lock(scratch_.path(), holder);
-    fs::copy_file(scratch_.path() / kLockFile, folder_ / kLockFile);
+    const io::FolderLock lock(scratch_.path(), holder);
+    fs::copy_file(scratch_.path() / io::kLockFile, folder_ / io::kLockFile);
   }
 
-  auto taking(const LockHolder& holder, double beat) const {
-    return [=, this] { const FolderLock lock(folder_, holder, beat); };
+  auto taking(const io::LockHolder& holder, double beat) const {
+    return [=, this] { const io::FolderLock lock(folder_, holder, beat); };
   }
 
   static constexpr double kNever = 1e6;  // A beat with which any wait would outlast the test.
-  const LockHolder here_{"the first", "this boot", "7"};
-  const LockHolder beside_{"the second", "this boot", "8"};
-  const LockHolder elsewhere_{"the third", "another boot", "9"};
+  const io::LockHolder here_{"the first", "this boot", "7"};
+  const io::LockHolder beside_{"the second", "this boot", "8"};
+  const io::LockHolder elsewhere_{"the third", "another boot", "9"};
   ScratchFolder scratch_;
   fs::path folder_ = scratch_.path() / "runs/one";
 };
@@ -166,14 +166,14 @@ TEST_F(FolderLockTest, LeavesNothingBehind) {
 }
 
 TEST_F(FolderLockTest, OnOneHostEvenASuspendedHolderKeepsIt) {
-  const FolderLock lock(folder_, here_, kNever);
+  const io::FolderLock lock(folder_, here_, kNever);
   EXPECT_THAT(taking(beside_, 0.01), ThrowsMessage<InputError>(HasSubstr("in use by another job (the first)")));
   EXPECT_NO_THROW(lock.check());
-  EXPECT_THAT(names_in(folder_), ElementsAre(kLockFile));
+  EXPECT_THAT(names_in(folder_), ElementsAre(io::kLockFile));
 }
 
 TEST_F(FolderLockTest, FromAnotherHostTheCounterShowsThatTheHolderLives) {
-  const FolderLock lock(folder_, here_, 0.01);
+  const io::FolderLock lock(folder_, here_, 0.01);
   EXPECT_THAT(taking(elsewhere_, 3), ThrowsMessage<InputError>(HasSubstr("the first")));
 }
 
@@ -186,15 +186,15 @@ TEST_F(FolderLockTest, ADeadHoldersLockIsTakenAtOnceOnItsHostAndAfterASilenceEls
 }
 
 TEST_F(FolderLockTest, ARequeuedJobTakesItFromItsEarlierSelfWhichNotices) {
-  std::optional<FolderLock> earlier(std::in_place, folder_, here_, 0.01);
-  const FolderLock requeued(folder_, {"the requeued", "another boot", here_.job, 1}, kNever);
+  std::optional<io::FolderLock> earlier(std::in_place, folder_, here_, 0.01);
+  const io::FolderLock requeued(folder_, {"the requeued", "another boot", here_.job, 1}, kNever);
   EXPECT_THAT([&] { earlier->check(); }, ThrowsMessage<Error>(HasSubstr("taken over by another job (the requeued)")));
   earlier.reset();
-  EXPECT_THAT(names_in(folder_), ElementsAre(kLockFile));
+  EXPECT_THAT(names_in(folder_), ElementsAre(io::kLockFile));
 }
 
 TEST_F(FolderLockTest, AHolderNoticesThatAnotherJobHasComeAndGone) {
-  const FolderLock suspended(folder_, here_, kNever);
+  const io::FolderLock suspended(folder_, here_, kNever);
   taking(elsewhere_, 0.005)();
   EXPECT_THAT([&] { suspended.check(); }, ThrowsMessage<Error>(HasSubstr("is gone")));
 }

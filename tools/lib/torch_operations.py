@@ -178,11 +178,11 @@ class Operations:
         gradients = backward(functional.rms_norm(stream, [cols], weight, EPSILON).to(self.dtype), stream, weight)
         return [lambda: total.add_(gradients()[0]).to(self.dtype)]
 
-    def group_norm_forward(self, rows: int, cols: int, head_size: int) -> Ways:
+    def head_norm_forward(self, rows: int, cols: int, head_size: int) -> Ways:
         heads = self.values(rows * cols // head_size, head_size)
         return [partial(functional.rms_norm, heads, [head_size], self.values(head_size), EPSILON)]
 
-    def group_norm_backward(self, rows: int, cols: int, head_size: int) -> Ways:
+    def head_norm_backward(self, rows: int, cols: int, head_size: int) -> Ways:
         heads = self.values(rows * cols // head_size, head_size).requires_grad_()
         weight = self.values(head_size).requires_grad_()
         return [backward(functional.rms_norm(heads, [head_size], weight, EPSILON), heads, weight)]

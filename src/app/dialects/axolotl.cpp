@@ -8,7 +8,7 @@
 #include "app/dialects/draft.h"
 #include "base/paths.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 using enum Force;
@@ -207,4 +207,4 @@ Dialect axolotl_dialect() {
           .unused = kUnused};
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

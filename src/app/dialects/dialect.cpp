@@ -5,7 +5,7 @@
 
 #include "app/entry.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 bool has_rule(const Dialect& dialect, std::string_view key) {
@@ -32,4 +32,4 @@ const Dialect* dialect_of_key(std::string_view key, const Dialect* preferred) {
   return nullptr;
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

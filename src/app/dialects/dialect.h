@@ -6,7 +6,7 @@
 #include <span>
 #include <string_view>
 
-namespace preftune {
+namespace preftune::app {
 
 class Draft;
 struct Entry;
@@ -72,4 +72,4 @@ std::span<const Dialect> dialects();
 // The first with a rule for `key`, or null.
 const Dialect* dialect_of_key(std::string_view key, const Dialect* preferred = nullptr);
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/log.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 std::pair<bool, Force> rank_of(const Entry& source, Force force) {
@@ -123,4 +123,4 @@ Options Draft::options() const {
   return options;
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

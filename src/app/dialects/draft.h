@@ -12,7 +12,7 @@
 #include "app/faults.h"
 #include "app/options.h"
 
-namespace preftune {
+namespace preftune::app {
 
 class Draft {
  public:
@@ -69,4 +69,4 @@ class Draft {
   std::vector<std::string> notes_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::app

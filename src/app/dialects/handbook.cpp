@@ -9,7 +9,7 @@
 #include "base/home_folder.h"
 #include "base/paths.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 // The handbook sorts splits by their names.
@@ -135,4 +135,4 @@ Dialect simpo_dialect() {
           .lacking = kSimpoLacking};
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

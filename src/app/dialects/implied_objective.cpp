@@ -8,7 +8,7 @@
 #include "base/ascii.h"
 #include "objectives/catalogue.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 using Names = std::vector<std::string>;
@@ -24,7 +24,8 @@ constexpr std::pair<std::string_view, std::string_view> kTellingKeys[] = {
 
 bool has_loss(const std::string& objective, const YamlValue& types) {
   return std::ranges::all_of(list_items(types), [&](const std::string& name) {
-    return std::ranges::count(objective_kind(objective).loss_types, lower_case(name), &LossType::name) > 0;
+    return std::ranges::count(objectives::objective_kind(objective).loss_types, lower_case(name),
+                              &objectives::LossType::name) > 0;
   });
 }
 
@@ -100,4 +101,4 @@ void infer_objective(Draft& draft, const std::filesystem::path& file, const Yaml
   draft.note(fmt::format("objective {}, inferred from {}. --objective sets another", found->first, found->second));
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

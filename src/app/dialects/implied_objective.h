@@ -5,10 +5,10 @@
 
 #include "app/dialects/draft.h"
 
-namespace preftune {
+namespace preftune::app {
 
 // Goes by the keys, then by the names of the recipe and of its outputs, and notes the reason. Leaves the objective
 // unset unless one alone fits. `marked` may be null.
 void infer_objective(Draft& draft, const std::filesystem::path& file, const YamlValue& recipe, const Dialect* marked);
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -10,7 +10,7 @@
 #include "base/home_folder.h"
 #include "base/paths.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 using enum Force;
@@ -185,4 +185,4 @@ Dialect launcher_dialect() {
               "same_network"};
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

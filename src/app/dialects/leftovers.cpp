@@ -10,11 +10,11 @@
 #include "app/source_options.h"
 #include "base/home_folder.h"
 #include "base/paths.h"
-#include "io/adapter.h"
-#include "io/model_record.h"
+#include "hf/adapter.h"
+#include "hf/model_record.h"
 #include "text/tokenizer.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 namespace fs = std::filesystem;
@@ -55,7 +55,7 @@ void settle_rivals(Draft& draft) {
 
 void drop_unknown_tokens(Draft& draft, const fs::path& folder) {
   if (!draft.by_recipe("special_tokens") || !is_here(folder / "tokenizer.json")) return;
-  const Tokenizer tokenizer(folder);
+  const text::Tokenizer tokenizer(folder);
   YamlValue tokens = draft.value("special_tokens");
   std::erase_if(tokens.items, [&](const YamlValue& token) {
     if (!token.is_scalar() || tokenizer.id_of(token.text)) return false;
@@ -81,7 +81,7 @@ void settle_model(Draft& draft, const WrittenRecipe& recipe) {
     }
   }
   for (const std::string& folder : {model, draft.value("lora_model_dir").text}) {
-    if (!folder.empty() && is_here(fs::path(folder) / kAdapterConfigFile))
+    if (!folder.empty() && is_here(fs::path(folder) / hf::kAdapterConfigFile))
       set_aside(draft, kAdapterShape, fmt::format("the adapter in {} has its own shape", folder));
   }
   if (draft.by_flag("reward_command") && !is_here(draft.value("reward_model_path").text))
@@ -91,7 +91,7 @@ void settle_model(Draft& draft, const WrittenRecipe& recipe) {
 void settle_idle_keys(Draft& draft) {
   const Options options = draft.options();
   if (!options.boolean("use_peft") && !options.given("lora_model_dir") &&
-      !is_here(fs::path(options.text("model_name_or_path")) / kAdapterConfigFile)) {
+      !is_here(fs::path(options.text("model_name_or_path")) / hf::kAdapterConfigFile)) {
     draft.list_as_unused(draft.drop(fmt::format("{} lora_dropout", kAdapterShape)));
   }
   if (!options.boolean("load_in_4bit"))
@@ -136,13 +136,14 @@ void settle_truncation(Draft& draft, const WrittenRecipe& recipe) {
 void settle_evaluated_result(Draft& draft) {
   if (draft.command() != kEval || !draft.by_flag("model_name_or_path")) return;
   const fs::path model = draft.value("model_name_or_path").text;
-  if (!ModelRecord::in(model)) return;
+  if (!hf::ModelRecord::in(model)) return;
   const auto set_aside_if_on = [&](const char* name, std::string_view options) {
     if (draft.by_recipe(name) && draft.changes(name)) set_aside(draft, options, "the flag names a run's result");
   };
   set_aside_if_on("random_init", "random_init");
   set_aside_if_on("lora_model_dir", "lora_model_dir");
-  if (!is_here(model / kAdapterConfigFile)) set_aside_if_on("load_in_4bit", "load_in_4bit bnb_4bit_use_double_quant");
+  if (!is_here(model / hf::kAdapterConfigFile))
+    set_aside_if_on("load_in_4bit", "load_in_4bit bnb_4bit_use_double_quant");
 }
 
 void drop_keys_of_other_objectives(Draft& draft, bool even_if_written) {
@@ -182,4 +183,4 @@ void settle_leftovers(Draft& draft, const WrittenRecipe& recipe) {
   }
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

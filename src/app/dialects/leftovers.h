@@ -6,7 +6,7 @@
 
 #include "app/dialects/draft.h"
 
-namespace preftune {
+namespace preftune::app {
 
 struct WrittenRecipe {
   YamlValue keys;           // As they stand in the file.
@@ -16,4 +16,4 @@ struct WrittenRecipe {
 
 void settle_leftovers(Draft& draft, const WrittenRecipe& recipe);
 
-}  // namespace preftune
+}  // namespace preftune::app

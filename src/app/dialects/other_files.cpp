@@ -7,7 +7,7 @@
 #include "app/dialects/translate.h"
 #include "base/error.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 constexpr std::string_view kLlamaFactoryKeys =
@@ -52,4 +52,4 @@ void refuse_other_files(Command command, const std::filesystem::path& file, cons
   refuse_llama_factory(file, document);
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

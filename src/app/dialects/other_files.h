@@ -6,9 +6,9 @@
 #include "app/option_table.h"
 #include "app/yaml_value.h"
 
-namespace preftune {
+namespace preftune::app {
 
 // Throws InputError unless `document` is empty, or may be one recipe in a known dialect.
 void refuse_other_files(Command command, const std::filesystem::path& file, const YamlValue& document);
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -13,7 +13,7 @@
 #include "data/files/record_files.h"
 #include "data/files/sources.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 namespace fs = std::filesystem;
@@ -41,7 +41,7 @@ class Replacement {
     // A count of rows was chosen for the recipe's data.
     if (is_foreign && draft_.number("eval_fraction") >= 1) drop("eval_fraction");
     // What a data set on the hub holds is not known without the network.
-    if (is_here(name_) || is_glob(name_)) {
+    if (is_here(name_) || data::is_glob(name_)) {
       if (!has_split_for("dataset_train_split")) drop("dataset_train_split");
       if (!draft_.has("eval_dataset_name") && !draft_.has("eval_datasets") && !has_split_for("dataset_test_split"))
         drop("dataset_test_split");
@@ -83,9 +83,9 @@ class Replacement {
   bool has_split_for(const char* option) const {
     const std::string& split = draft_.value(option).text;
     if (split.empty()) return true;
-    return has_split({.name = name_,
-                      .split = split.substr(0, split.find_first_of("[+")),
-                      .config = draft_.value("dataset_config").text});
+    return data::has_split({.name = name_,
+                            .split = split.substr(0, split.find_first_of("[+")),
+                            .config = draft_.value("dataset_config").text});
   }
 
   // Judges by the first row.
@@ -94,11 +94,11 @@ class Replacement {
     if (std::ranges::none_of(split_words("dataset_select_columns dataset_columns dataset_formats"), by_recipe))
       return true;
     if (!is_plain_file(name_) && !is_folder(name_)) return true;
-    const DatasetSettings settings{.training = training_sources(draft_.options())};
-    const std::optional<Record> record = RecordFiles(settings, Part::kTraining).next();
+    const data::DatasetSettings settings{.training = training_sources(draft_.options())};
+    const std::optional<data::Record> record = data::RecordFiles(settings, data::Part::kTraining).next();
     const auto row = nlohmann::json::parse(record ? record->json : "", nullptr, false);
     if (!row.is_object()) return true;
-    const ColumnMapping& mapping = settings.training.front().mapping;
+    const data::ColumnMapping& mapping = settings.training.front().mapping;
     const auto is_present = [&](const auto& column) {
       return is_listed("system input", column.first) || row.contains(column.second) ||
              row.contains(column.second.substr(0, column.second.find('.')));
@@ -129,4 +129,4 @@ bool settle_data(Draft& draft, const WrittenRecipe& recipe) {
   return true;
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

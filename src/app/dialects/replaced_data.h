@@ -3,10 +3,10 @@
 
 #include "app/dialects/leftovers.h"
 
-namespace preftune {
+namespace preftune::app {
 
 // Leaves one of dataset_name and datasets. Where a flag replaces the recipe's data, keeps the splits and the mapping
 // that suit the new data, and returns true.
 bool settle_data(Draft& draft, const WrittenRecipe& recipe);
 
-}  // namespace preftune
+}  // namespace preftune::app

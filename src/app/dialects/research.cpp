@@ -4,7 +4,7 @@
 #include "app/dialects/draft.h"
 #include "app/dialects/sources.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 // An entry is a short name, or a map from one to its settings.
@@ -100,4 +100,4 @@ Dialect open_assistant_dialect() {
               "use_custom_sampler use_flash_attention verbose"};
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -5,7 +5,7 @@
 #include "app/source_options.h"
 #include "base/error.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 using Names = std::map<std::string, std::string>;
@@ -251,4 +251,4 @@ void set_held_out_sources(Draft& draft, const Entry& entry) {
   if (!entry.is_empty()) draft.set(entry, "eval_datasets", translated_sources(draft, entry, "test"), Force::kStated);
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -3,9 +3,9 @@
 
 #include "app/dialects/draft.h"
 
-namespace preftune {
+namespace preftune::app {
 
 void set_training_sources(Draft& draft, const Entry& entry);
 void set_held_out_sources(Draft& draft, const Entry& entry);
 
-}  // namespace preftune
+}  // namespace preftune::app

@@ -9,7 +9,7 @@
 #include "app/dialects/other_files.h"
 #include "base/error.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 bool is_ours(Command command, std::string_view key) { return option_named(key, command) != nullptr; }
@@ -228,4 +228,4 @@ Options translate(Command command, const std::filesystem::path& recipe, const st
   return options;
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

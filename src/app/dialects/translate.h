@@ -7,7 +7,7 @@
 
 #include "app/dialects/draft.h"
 
-namespace preftune {
+namespace preftune::app {
 
 bool takes_key(Command command, std::string_view key);
 
@@ -20,4 +20,4 @@ void check_key(Command command, const std::string& key, std::string_view origin)
 // `recipe` may be empty. Says what it has inferred, and what is unused. Throws one InputError for all faults.
 Options translate(Command command, const std::filesystem::path& recipe, const std::vector<Entry>& flags);
 
-}  // namespace preftune
+}  // namespace preftune::app

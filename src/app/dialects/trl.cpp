@@ -9,7 +9,7 @@
 #include "app/dialects/sources.h"
 #include "base/home_folder.h"
 
-namespace preftune {
+namespace preftune::app {
 namespace {
 
 using enum Force;
@@ -299,4 +299,4 @@ Dialect first_ppo_dialect() {
               "optimize_device_cache project_kwargs ratio_threshold target_kl task_name tracker_*"};
 }
 
-}  // namespace preftune
+}  // namespace preftune::app

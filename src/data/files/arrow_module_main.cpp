@@ -17,7 +17,7 @@
 #include "data/files/arrow_records.h"
 #include "data/files/json_text.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 constexpr int64_t kRowsInBatch = 256;
@@ -233,9 +233,9 @@ class BatchReader : public RecordReader {
 };
 
 }  // namespace
-}  // namespace preftune
+}  // namespace preftune::data
 
-[[gnu::visibility("default")]] preftune::RecordReader* preftune_open_arrow(const char* path,
-                                                                           preftune::ArrowFormat format) {
-  return new preftune::BatchReader(path, format);
+[[gnu::visibility("default")]] preftune::data::RecordReader* preftune_open_arrow(const char* path,
+                                                                                 preftune::data::ArrowFormat format) {
+  return new preftune::data::BatchReader(path, format);
 }

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -87,4 +87,4 @@ std::unique_ptr<RecordReader> read_with_arrow(const fs::path& path, ArrowFormat 
   return std::make_unique<ModuleReader>(path, format);
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

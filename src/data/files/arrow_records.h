@@ -7,7 +7,7 @@
 
 #include "data/files/record_reader.h"
 
-namespace preftune {
+namespace preftune::data {
 
 enum class ArrowFormat : uint8_t { kParquet, kFile, kStream };
 
@@ -17,7 +17,7 @@ std::filesystem::path arrow_module();
 // Throws InputError, also if there is no module.
 std::unique_ptr<RecordReader> read_with_arrow(const std::filesystem::path& path, ArrowFormat format);
 
-}  // namespace preftune
+}  // namespace preftune::data
 
 // The module's one entry. The caller owns the reader. Both throw std::exception, which does not name the file.
-extern "C" preftune::RecordReader* preftune_open_arrow(const char* path, preftune::ArrowFormat format);
+extern "C" preftune::data::RecordReader* preftune_open_arrow(const char* path, preftune::data::ArrowFormat format);

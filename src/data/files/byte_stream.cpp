@@ -9,7 +9,7 @@
 
 #include "base/error.h"
 
-namespace preftune {
+namespace preftune::data {
 
 class Decompressor {
  public:
@@ -85,7 +85,7 @@ class Zstd : public Decompressor {
 
 }  // namespace
 
-ByteStream::ByteStream(const std::filesystem::path& path) : file_(path, File::Mode::kRead), size_(file_.size()) {
+ByteStream::ByteStream(const std::filesystem::path& path) : file_(path, io::File::Mode::kRead), size_(file_.size()) {
   std::string start(std::min<int64_t>(size_, 4), '\0');
   file_.read(0, start.data(), std::ssize(start));
   if (start.starts_with("\x1F\x8B")) decompressor_ = std::make_unique<Gzip>();
@@ -138,4 +138,4 @@ void ByteStream::append_decompressed(std::string& bytes) {
   bytes.resize(bytes.size() - room.size());
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -8,7 +8,7 @@
 
 #include "io/file.h"
 
-namespace preftune {
+namespace preftune::data {
 
 class Decompressor;
 
@@ -30,7 +30,7 @@ class ByteStream {
   void append_stored(std::string& bytes);
   void append_decompressed(std::string& bytes);
 
-  File file_;
+  io::File file_;
   int64_t size_;
   int64_t read_ = 0;
   int64_t given_ = 0;
@@ -39,4 +39,4 @@ class ByteStream {
   std::string_view unused_;  // The end of `compressed_`.
 };
 
-}  // namespace preftune
+}  // namespace preftune::data

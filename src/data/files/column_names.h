@@ -8,7 +8,7 @@
 
 #include "base/ascii.h"
 
-namespace preftune {
+namespace preftune::data {
 
 inline bool is_usual_column(std::string_view name) {
   constexpr auto kNames = std::to_array<std::string_view>(
@@ -23,4 +23,4 @@ inline bool is_message_field(std::string_view name) {
   return std::ranges::count(kNames, lower_case(name)) > 0;
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

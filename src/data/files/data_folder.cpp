@@ -8,10 +8,10 @@
 
 #include "base/ascii.h"
 #include "base/error.h"
-#include "io/hub_dataset.h"
-#include "io/run_files.h"
+#include "checkpoint/run_files.h"
+#include "hub/dataset.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -77,7 +77,7 @@ DataFolder local_folder(const fs::path& folder) {
   std::error_code failure;
   for (fs::recursive_directory_iterator entry(folder, failure), end; !failure && entry != end;
        entry.increment(failure)) {
-    if (entry->path().filename().string().starts_with('.') || is_run_output(entry->path())) {
+    if (entry->path().filename().string().starts_with('.') || checkpoint::is_run_output(entry->path())) {
       entry.disable_recursion_pending();
     } else if (std::error_code broken; !entry->is_directory(broken)) {
       listed.names.push_back(entry->path().lexically_relative(folder).string());
@@ -89,7 +89,7 @@ DataFolder local_folder(const fs::path& folder) {
 }
 
 DataFolder hub_folder(const std::string& name, const std::string& revision, bool refresh) {
-  DataFolder listed{name, std::make_shared<HubDataset>(name, revision, refresh)};
+  DataFolder listed{name, std::make_shared<hub::HubDataset>(name, revision, refresh)};
   for (const std::string& file : listed.hub->files()) {
     if (!file.starts_with('.') && file.find("/.") == std::string::npos) listed.names.push_back(file);
   }
@@ -106,7 +106,7 @@ std::vector<fs::path> files_matching(const std::string& glob) {
     files = paths_matching(glob);
     std::erase_if(files, [](const fs::path& path) { return fs::is_directory(path); });
     // A pattern that spells out a file's name, such as "runs/*/samples.jsonl", asks for those files.
-    if (is_glob(fs::path(glob).filename())) std::erase_if(files, is_run_output);
+    if (is_glob(fs::path(glob).filename())) std::erase_if(files, checkpoint::is_run_output);
   } else {
     const size_t below = glob.rfind('/', deep) + 1;
     for (const fs::path& top : paths_matching(below == 0 ? "." : glob.substr(0, below))) {
@@ -118,4 +118,4 @@ std::vector<fs::path> files_matching(const std::string& glob) {
   return files;
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -6,14 +6,16 @@
 #include <string>
 #include <vector>
 
-namespace preftune {
-
+namespace preftune::hub {
 class HubDataset;
+}
+
+namespace preftune::data {
 
 struct DataFolder {
-  std::string title;                // What the user calls it.
-  std::shared_ptr<HubDataset> hub;  // Null: `title` is its path.
-  std::vector<std::string> names;   // In order. None is hidden, or is the output of a run.
+  std::string title;                     // What the user calls it.
+  std::shared_ptr<hub::HubDataset> hub;  // Null: `title` is its path.
+  std::vector<std::string> names;        // In order. None is hidden, or is the output of a run.
 
   std::filesystem::path get(const std::string& name) const;  // Downloads the file, if need be.
   bool has(const std::string& name) const;
@@ -28,4 +30,4 @@ DataFolder hub_folder(const std::string& name, const std::string& revision, bool
 bool is_glob(const std::string& path);
 std::vector<std::filesystem::path> files_matching(const std::string& glob);  // In order. Throws InputError if none.
 
-}  // namespace preftune
+}  // namespace preftune::data

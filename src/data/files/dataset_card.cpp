@@ -6,7 +6,7 @@
 #include "base/error.h"
 #include "data/files/text_input.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 // Aliases let a short text stand for very many. The hub's largest cards have a few thousand.
@@ -84,4 +84,4 @@ std::vector<Subset> read_subsets(const std::filesystem::path& readme) {
   return subsets;
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

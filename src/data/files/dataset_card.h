@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-namespace preftune {
+namespace preftune::data {
 
 struct Subset {
   std::string name;
@@ -18,4 +18,4 @@ struct Subset {
 // Empty if it declares none. Throws InputError.
 std::vector<Subset> read_subsets(const std::filesystem::path& readme);
 
-}  // namespace preftune
+}  // namespace preftune::data

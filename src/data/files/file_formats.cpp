@@ -8,7 +8,7 @@
 #include "data/files/json_records.h"
 #include "data/files/table_records.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -97,4 +97,4 @@ std::unique_ptr<RecordReader> open_records(const fs::path& path) {
   return read_text(std::move(input), named);
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -7,7 +7,7 @@
 
 #include "data/files/record_reader.h"
 
-namespace preftune {
+namespace preftune::data {
 
 enum class FileFormat : uint8_t { kJsonLines, kParquet, kArrow, kJson, kTable, kUnknown };
 
@@ -18,4 +18,4 @@ FileFormat format_by_name(const std::filesystem::path& path);
 // Goes by the content. The name decides only what the content leaves open. Throws InputError.
 std::unique_ptr<RecordReader> open_records(const std::filesystem::path& path);
 
-}  // namespace preftune
+}  // namespace preftune::data

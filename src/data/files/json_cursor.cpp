@@ -7,7 +7,7 @@
 
 #include "base/ascii.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 constexpr std::string_view kCutShort = "the file ends inside a JSON value. Close it, or copy the file again";
@@ -89,4 +89,4 @@ std::string JsonCursor::take_value() {
 
 void JsonCursor::skip_value() { input_->drop(value_end(false)); }
 
-}  // namespace preftune
+}  // namespace preftune::data

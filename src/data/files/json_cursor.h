@@ -7,7 +7,7 @@
 
 #include "data/files/text_input.h"
 
-namespace preftune {
+namespace preftune::data {
 
 // The methods throw InputError.
 class JsonCursor {
@@ -37,4 +37,4 @@ class JsonCursor {
   std::unique_ptr<TextInput> input_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::data

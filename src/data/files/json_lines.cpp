@@ -8,13 +8,13 @@
 #include "data/files/record_reader.h"
 #include "text/unicode.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 // Names the usual causes of a parser's stop `at` a byte.
 const char* hint_for(std::string_view line, size_t at) {
   const std::string_view rest = line.substr(at);
-  if (find_invalid_utf8(line) != std::string_view::npos) return ". It is not UTF-8, so save the file as that";
+  if (text::find_invalid_utf8(line) != std::string_view::npos) return ". It is not UTF-8, so save the file as that";
   if (rest.starts_with("NaN") || rest.starts_with("Infinity")) return ". In place of NaN or Infinity, write null";
   if (rest.starts_with("//") || rest.starts_with('#') || rest.starts_with("```"))
     return ". Remove the comment or fence";
@@ -52,4 +52,4 @@ nlohmann::ordered_json parse_json_line(std::string_view line) {
   return row;
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

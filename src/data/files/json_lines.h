@@ -4,9 +4,9 @@
 #include <nlohmann/json_fwd.hpp>
 #include <string_view>
 
-namespace preftune {
+namespace preftune::data {
 
 // Throws InputError, which does not name the place, unless the line holds one object.
 nlohmann::ordered_json parse_json_line(std::string_view line);
 
-}  // namespace preftune
+}  // namespace preftune::data

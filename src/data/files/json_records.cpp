@@ -11,7 +11,7 @@
 #include "data/files/json_cursor.h"
 #include "data/files/json_text.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -276,4 +276,4 @@ std::unique_ptr<RecordReader> read_json_document(std::unique_ptr<TextInput> inpu
   return std::make_unique<ValuesReader>(JsonCursor(path, 0), true);
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

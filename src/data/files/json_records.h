@@ -6,7 +6,7 @@
 #include "data/files/record_reader.h"
 #include "data/files/text_input.h"
 
-namespace preftune {
+namespace preftune::data {
 
 // Each line that is not blank is a record, so a broken line spoils no other.
 std::unique_ptr<RecordReader> read_json_lines(std::unique_ptr<TextInput> input);
@@ -15,4 +15,4 @@ std::unique_ptr<RecordReader> read_json_lines(std::unique_ptr<TextInput> input);
 // orientations "columns", "index", "split" and "table" do, or in a list for each column. Throws InputError.
 std::unique_ptr<RecordReader> read_json_document(std::unique_ptr<TextInput> input);
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-namespace preftune {
+namespace preftune::data {
 
 inline void append_json_string(std::string& json, std::string_view text) {
   constexpr std::string_view kDigits = "0123456789abcdef";
@@ -37,4 +37,4 @@ inline void append_json_name(std::string& json, std::string_view name) {
   json += ':';
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

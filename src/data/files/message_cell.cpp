@@ -7,7 +7,7 @@
 #include "data/files/column_names.h"
 #include "data/python_literal.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 bool names(std::string_view cell, char quote, std::string_view role, std::string_view content) {
@@ -38,4 +38,4 @@ std::optional<std::string> messages_in_cell(std::string_view cell) {
   throw InputError("it starts as a list of messages, but is broken (a spreadsheet cuts a cell at 32,767 characters)");
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

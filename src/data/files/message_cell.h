@@ -5,10 +5,10 @@
 #include <string>
 #include <string_view>
 
-namespace preftune {
+namespace preftune::data {
 
 // The list as JSON, or nothing if the cell is any other text. Throws InputError, which does not name the place, if it
 // starts as such a list and is broken.
 std::optional<std::string> messages_in_cell(std::string_view cell);
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -13,7 +13,7 @@
 #include "data/files/sources.h"
 #include "data/files/stretch_reader.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -196,4 +196,4 @@ std::string place_of_line(int64_t line, const std::vector<fs::path>& files, cons
   return fmt::format("{}, {} {}", files[span.file].string(), span.has_lines ? "line" : "row", line - span.lines_before);
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -9,7 +9,7 @@
 
 #include "data/settings.h"
 
-namespace preftune {
+namespace preftune::data {
 
 struct Record {
   int64_t line = 0;     // From 1, and rising: all the files are numbered as one.
@@ -56,4 +56,4 @@ class RecordFiles {
   std::unique_ptr<State> state_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-namespace preftune {
+namespace preftune::data {
 
 constexpr size_t kLargestRecordBytes = size_t{64} << 20;
 constexpr int kDeepestNesting = 100;
@@ -35,4 +35,4 @@ class RecordReader {
   virtual bool lacks_end_marker() const { return false; }
 };
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "base/number_text.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 bool take_ending(std::string_view& text, std::string_view ending) {
@@ -75,4 +75,4 @@ std::vector<SplitSlice> parse_slices(const std::string& text, const std::string&
   return slices;
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

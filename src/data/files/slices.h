@@ -8,7 +8,7 @@
 
 #include "base/range.h"
 
-namespace preftune {
+namespace preftune::data {
 
 struct SplitSlice {
   std::string split;
@@ -25,4 +25,4 @@ struct SplitSlice {
 // `key` is the option that gave the text. Throws InputError.
 std::vector<SplitSlice> parse_slices(const std::string& text, const std::string& key);
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -6,9 +6,9 @@
 #include "base/paths.h"
 #include "data/files/file_formats.h"
 #include "data/files/splits.h"
-#include "io/hub_dataset.h"
+#include "hub/dataset.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -23,8 +23,8 @@ bool only_names_a_format(const DataSource& source) {
 // What looks like a mistyped path is not looked for on the hub.
 bool is_on_hub(const DataSource& source) {
   const fs::path path = source.name;
-  if (is_here(path) || only_names_a_format(source) || !is_repository_name(source.name)) return false;
-  if (HubDataset::is_cached(source.name)) return true;
+  if (is_here(path) || only_names_a_format(source) || !hub::is_repository_name(source.name)) return false;
+  if (hub::HubDataset::is_cached(source.name)) return true;
   return path.has_parent_path() && !is_folder(path.parent_path()) && format_by_name(path) == FileFormat::kUnknown;
 }
 
@@ -37,7 +37,8 @@ std::optional<DataFolder> folder_of(const DataSource& source) {
 void check_file(const fs::path& path) {
   std::error_code failure;
   if (fs::is_regular_file(path, failure)) return;
-  const bool may_be_name = failure && is_repository_name(path.string()) && format_by_name(path) == FileFormat::kUnknown;
+  const bool may_be_name =
+      failure && hub::is_repository_name(path.string()) && format_by_name(path) == FileFormat::kUnknown;
   throw InputError(
       "{}: {}. Check the path{}.", path.string(), failure ? failure.message() : "this is not a plain file",
       may_be_name ? fmt::format(" or, if this is a name on the hub, run `preftune fetch {} --dataset`", path.string())
@@ -73,7 +74,7 @@ void check_cached_shards(const DataFolder& folder, const DataSource& source, con
       of != std::string::npos && (inside.empty() || inside == "data" || inside == source.config) &&
       std::ranges::all_of(
           names, [&](const std::string& name) { return name.starts_with(stem + "-") && name.rfind(kOf) == of; });
-  const HubSnapshot& snapshot = folder.hub->snapshot();
+  const hub::HubSnapshot& snapshot = folder.hub->snapshot();
   if (!is_one_series) snapshot.refuse_as_incomplete(fmt::format("the split of {} may have further files", first));
   const int64_t shards = std::strtol(first.c_str() + of + kOf.size(), nullptr, 10);
   if (std::ssize(names) != shards)
@@ -156,7 +157,7 @@ bool has_split(const DataSource& source) {
 
 std::string hub_commit_of(const DataSource& source) {
   if (!is_on_hub(source)) return "";
-  return HubDataset(source.name, source.revision, false).snapshot().folder().filename();
+  return hub::HubDataset(source.name, source.revision, false).snapshot().folder().filename();
 }
 
 fs::path fetch_dataset(const DataSource& training, const DataSource& held_out, bool held_out_must_exist) {
@@ -170,4 +171,4 @@ fs::path fetch_dataset(const DataSource& training, const DataSource& held_out, b
   return folder.hub->snapshot().folder();
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

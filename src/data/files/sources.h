@@ -8,7 +8,7 @@
 #include "data/files/slices.h"
 #include "data/settings.h"
 
-namespace preftune {
+namespace preftune::data {
 
 struct SlicedFiles {
   SplitSlice slice;
@@ -33,4 +33,4 @@ std::string hub_commit_of(const DataSource& source);
 // data set may lack those. Returns the snapshot's folder.
 std::filesystem::path fetch_dataset(const DataSource& training, const DataSource& held_out, bool held_out_must_exist);
 
-}  // namespace preftune
+}  // namespace preftune::data

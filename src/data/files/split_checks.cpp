@@ -8,7 +8,7 @@
 #include "base/number_text.h"
 #include "data/files/file_formats.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 struct Shard {
@@ -64,4 +64,4 @@ void check_no_shard_is_missing(const DataFolder& folder, const std::vector<std::
   }
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

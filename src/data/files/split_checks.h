@@ -6,7 +6,7 @@
 
 #include "data/files/data_folder.h"
 
-namespace preftune {
+namespace preftune::data {
 
 // These throw InputError.
 // Files of two formats, or a file beside its compressed self, could be parts or copies.
@@ -17,4 +17,4 @@ void check_no_shard_is_missing(const DataFolder& folder, const std::vector<std::
 // Whether the name ends as that one does.
 bool is_numbered_shard(const std::string& name);
 
-}  // namespace preftune
+}  // namespace preftune::data

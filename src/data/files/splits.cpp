@@ -16,7 +16,7 @@
 #include "data/files/file_formats.h"
 #include "data/files/split_checks.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -246,4 +246,4 @@ bool has_split(const DataFolder& folder, const DataSource& source, const std::st
                                  : subset.patterns.contains(split);
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

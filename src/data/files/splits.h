@@ -7,7 +7,7 @@
 #include "data/files/data_folder.h"
 #include "data/settings.h"
 
-namespace preftune {
+namespace preftune::data {
 
 // The names of the files, in order. `source` gives the subset, and the option to name in a message. Throws InputError.
 std::vector<std::string> files_of_split(const DataFolder& folder, const DataSource& source, const std::string& split);
@@ -18,4 +18,4 @@ bool has_split(const DataFolder& folder, const DataSource& source, const std::st
 // The names that match, without such files as README.md. Throws InputError if a pattern has none.
 std::vector<std::string> data_files_matching(const DataFolder& folder, const std::vector<std::string>& patterns);
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -2,7 +2,7 @@
 
 #include "data/files/file_formats.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 double bytes_of(const std::filesystem::path& file) { return static_cast<double>(std::filesystem::file_size(file)); }
@@ -66,4 +66,4 @@ double StretchReader::progress() const {
   return std::min(1.0, (bytes_before_[stretch_] + std::max(by_bytes, by_rows)) / bytes_before_.back());
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -10,7 +10,7 @@
 #include "data/files/record_files.h"
 #include "data/files/record_reader.h"
 
-namespace preftune {
+namespace preftune::data {
 
 struct RecordStretch {
   int32_t source = 0;
@@ -56,4 +56,4 @@ class StretchReader {
   int64_t identities_used_ = 0;
 };
 
-}  // namespace preftune
+}  // namespace preftune::data

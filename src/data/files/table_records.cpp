@@ -12,7 +12,7 @@
 #include "data/files/table_rows.h"
 #include "text/unicode.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 // Where no line ends in a bare '\n', the line breaks inside cells were converted with the others.
@@ -146,7 +146,7 @@ class TableReader : public RecordReader {
     }
     json += '}';
     // Nothing in a file says which 8-bit encoding it has, and a wrong guess would go unnoticed.
-    if (find_invalid_utf8(json) != std::string::npos) {
+    if (text::find_invalid_utf8(json) != std::string::npos) {
       throw InputError("the text is not UTF-8 (save the file as that, which Excel calls \"CSV UTF-8\")");
     }
     return json;
@@ -167,4 +167,4 @@ std::unique_ptr<RecordReader> read_table(std::unique_ptr<TextInput> input) {
   return std::make_unique<TableReader>(std::move(input));
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -6,9 +6,9 @@
 #include "data/files/record_reader.h"
 #include "data/files/text_input.h"
 
-namespace preftune {
+namespace preftune::data {
 
 // Throws InputError if the header is unusable.
 std::unique_ptr<RecordReader> read_table(std::unique_ptr<TextInput> input);
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -6,7 +6,7 @@
 #include "base/ascii.h"
 #include "data/files/column_names.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 constexpr size_t kNone = std::string_view::npos;
@@ -139,4 +139,4 @@ TableStart find_table(std::string_view text, char line_end) {
   return table;
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-namespace preftune {
+namespace preftune::data {
 
 constexpr size_t kMostTableColumns = 16'384;  // As in Excel.
 
@@ -36,4 +36,4 @@ struct TableStart {
 // From the first block of a file.
 TableStart find_table(std::string_view text, char line_end);
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -10,7 +10,7 @@
 #include "data/files/record_reader.h"
 #include "text/unicode.h"
 
-namespace preftune {
+namespace preftune::data {
 
 using namespace std::string_view_literals;
 
@@ -90,4 +90,4 @@ void TextInput::refuse(std::string_view complaint) const {
   throw InputError("{}, line {}: {}.", path().string(), line_, complaint);
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -11,7 +11,7 @@
 
 #include "data/files/byte_stream.h"
 
-namespace preftune {
+namespace preftune::data {
 
 // The methods throw InputError.
 class TextInput {
@@ -54,4 +54,4 @@ class TextInput {
   char line_end_ = '\n';
 };
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -9,7 +9,7 @@
 #include "data/columns.h"
 #include "data/forms/messages.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -129,4 +129,4 @@ Adapted adapt(Json record, const ColumnMapping& mapping, FormTarget target) {
   return std::move(*adapted);
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

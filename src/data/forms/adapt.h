@@ -5,7 +5,7 @@
 #include "data/forms/form.h"
 #include "data/row_encoder.h"
 
-namespace preftune {
+namespace preftune::data {
 
 // What the encoder's template can take.
 FormTarget target_for(const RowEncoder& encoder);
@@ -13,4 +13,4 @@ FormTarget target_for(const RowEncoder& encoder);
 // The mapping's columns are in the record already. Throws InputError, which does not name the place.
 Adapted adapt(nlohmann::ordered_json record, const ColumnMapping& mapping, FormTarget target);
 
-}  // namespace preftune
+}  // namespace preftune::data

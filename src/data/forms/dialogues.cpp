@@ -7,7 +7,7 @@
 #include "data/forms/form.h"
 #include "data/forms/messages.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -77,4 +77,4 @@ std::optional<Adapted> adapt_transcripts(Json& record, const FormTarget& target)
   return adapted;
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -8,7 +8,7 @@
 #include "data/columns.h"
 #include "data/forms/messages.h"
 
-namespace preftune {
+namespace preftune::data {
 
 using Json = nlohmann::ordered_json;
 
@@ -56,4 +56,4 @@ Adapted one_record(std::string form, Json& record) {
   return adapted;
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -11,7 +11,7 @@
 #include "data/remark.h"
 #include "data/row.h"
 
-namespace preftune {
+namespace preftune::data {
 
 // What the records are for.
 struct FormTarget {
@@ -51,4 +51,4 @@ bool answers_hold(const nlohmann::ordered_json& record, std::string_view questio
 
 Adapted one_record(std::string form, nlohmann::ordered_json& record);
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -8,7 +8,7 @@
 #include "data/cells.h"
 #include "data/columns.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -141,4 +141,4 @@ bool opens_with(const Json& value, std::string_view role) {
   return first.is_string() && first.get_ref<const std::string&>() == role;
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -6,7 +6,7 @@
 
 #include "data/column_mapping.h"
 
-namespace preftune {
+namespace preftune::data {
 
 // Takes ShareGPT's "from" and "value", the mapping's own fields and roles, a message that is in no list, and a
 // conversation that a cell holds as text. Returns whether any message was ShareGPT's. `text_field` may name one more
@@ -18,4 +18,4 @@ nlohmann::ordered_json message(std::string_view role, nlohmann::ordered_json con
 // Whether the value is a conversation whose first message has this role.
 bool opens_with(const nlohmann::ordered_json& value, std::string_view role);
 
-}  // namespace preftune
+}  // namespace preftune::data

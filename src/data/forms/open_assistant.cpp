@@ -7,7 +7,7 @@
 #include "data/forms/form.h"
 #include "data/forms/messages.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -106,4 +106,4 @@ std::optional<Adapted> adapt_open_assistant(Json& record, const FormTarget& targ
       "data set's file that ends in ready.trees.jsonl.gz");
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -8,7 +8,7 @@
 #include "data/forms/form.h"
 #include "data/forms/messages.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -129,4 +129,4 @@ std::optional<Adapted> adapt_webgpt(Json& record, const FormTarget& target) {
   return adapted;
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -8,7 +8,7 @@
 #include "data/row_bytes.h"
 #include "data/store/row_store.h"
 
-namespace preftune {
+namespace preftune::data {
 
 struct Footer {
   int64_t offsets = 0;
@@ -37,4 +37,4 @@ void transfer(auto& archive, StoreSummary& summary) {
           summary.skipped, summary.forms, summary.spans);
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -3,7 +3,7 @@
 #include "base/error.h"
 #include "data/store/layout.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 constexpr int64_t kOffsetBytes = sizeof(int64_t);
@@ -64,4 +64,4 @@ Row RowStore::row(int64_t index) const {
   return row;
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

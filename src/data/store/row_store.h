@@ -13,7 +13,7 @@
 #include "data/length_counts.h"
 #include "io/file.h"
 
-namespace preftune {
+namespace preftune::data {
 
 struct RemarkedLines {
   int64_t count = 0;
@@ -51,15 +51,15 @@ class RowStore {
   Row row(int64_t index) const;
 
  private:
-  explicit RowStore(const std::filesystem::path& path) : file_(path, File::Mode::kRead), bytes_(file_.size()) {}
+  explicit RowStore(const std::filesystem::path& path) : file_(path, io::File::Mode::kRead), bytes_(file_.size()) {}
 
   bool read_summary(const std::string& key);
   std::string bytes_of(int64_t begin, int64_t end) const;  // Empty unless they are all in the file.
 
-  File file_;
+  io::File file_;
   int64_t bytes_;        // When it was opened.
   int64_t offsets_ = 0;  // Where the table of the rows' offsets begins.
   StoreSummary summary_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::data

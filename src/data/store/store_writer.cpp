@@ -10,7 +10,7 @@
 #include "base/random.h"
 #include "data/store/layout.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -21,7 +21,7 @@ constexpr size_t kLinesKeptOfRemark = 5;
 // Two jobs may make the same store at once.
 fs::path unique_beside(const fs::path& path) {
   std::random_device entropy;
-  make_folder(path.parent_path());
+  io::make_folder(path.parent_path());
   return fmt::format("{}.{:08x}{:08x}.partial", path.string(), entropy(), entropy());
 }
 
@@ -44,7 +44,7 @@ RandomStream absorb(RandomStream hash, const Row& row) {
 }  // namespace
 
 StoreWriter::StoreWriter(fs::path path, std::string key)
-    : path_(std::move(path)), key_(std::move(key)), file_(unique_beside(path_), File::Mode::kWrite) {}
+    : path_(std::move(path)), key_(std::move(key)), file_(unique_beside(path_), io::File::Mode::kWrite) {}
 
 StoreWriter::~StoreWriter() {
   std::error_code absent;
@@ -88,7 +88,7 @@ void StoreWriter::flush() {
 
 // It begins with the number of rows, so it takes a second pass.
 std::string StoreWriter::fingerprint() const {
-  const File file(file_.path(), File::Mode::kRead);
+  const io::File file(file_.path(), io::File::Mode::kRead);
   RandomStream hash(summary_.rows);
   std::string bytes;
   Row row;
@@ -117,4 +117,4 @@ void StoreWriter::finish(std::vector<FileSpan> spans) {
   if (taken && RowStore::open(path_, key_) == nullptr) publish(file_.path(), path_);
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

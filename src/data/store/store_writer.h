@@ -4,7 +4,7 @@
 #include "data/store/row_store.h"
 #include "io/file.h"
 
-namespace preftune {
+namespace preftune::data {
 
 // A failure to write, such as a full disk, throws Error.
 class StoreWriter {
@@ -26,11 +26,11 @@ class StoreWriter {
 
   std::filesystem::path path_;
   std::string key_;
-  File file_;
+  io::File file_;
   std::string unwritten_;
   int64_t written_ = 0;
   std::vector<int64_t> offsets_{0};
   StoreSummary summary_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::data

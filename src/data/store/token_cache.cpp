@@ -6,13 +6,13 @@
 #include <chrono>
 #include <thread>
 
+#include "base/environment.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "base/home_folder.h"
 #include "io/digest.h"
-#include "io/environment.h"
 
-namespace preftune {
+namespace preftune::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -47,17 +47,17 @@ std::string stamp_of(const RecordFiles& files) {
 // A large file is hashed once, and its digest is then found by its stamp.
 std::string digest_of(const fs::path& file, const fs::path& cache) {
   const struct stat status = status_of(file);
-  if (status.st_size <= kQuicklyHashed) return sha256(File(file, File::Mode::kRead));
-  const fs::path note = cache / (sha256(fs::absolute(file).string() + stamp_of(status)) + ".digest");
+  if (status.st_size <= kQuicklyHashed) return io::sha256(io::File(file, io::File::Mode::kRead));
+  const fs::path note = cache / (io::sha256(fs::absolute(file).string() + stamp_of(status)) + ".digest");
   if (std::error_code absent; fs::file_size(note, absent) == kDigestLength) return read_file(note);
 
   using Clock = std::chrono::system_clock;
   const auto unsettled = [&] { return Clock::from_time_t(status.st_ctim.tv_sec) + kCoarsestTick - Clock::now(); };
   if (status.st_size >= kWorthWaitingFor && unsettled() <= kCoarsestTick) std::this_thread::sleep_for(unsettled());
   const bool is_settled = unsettled() <= 0s;
-  std::string digest = sha256(File(file, File::Mode::kRead));
+  std::string digest = io::sha256(io::File(file, io::File::Mode::kRead));
   try {
-    make_folder(cache);
+    io::make_folder(cache);
     if (is_settled) write_file(note, digest);
   } catch (const Error&) {
     return digest;  // The store cannot be written either, and that is reported.
@@ -74,7 +74,7 @@ std::string describe(const DatasetSettings& settings, Part part) {
   std::string text =
       fmt::format("{} {} {} {} {} {} {} {} {} {}\n", row, prompt, static_cast<int>(truncation), answer, positions,
                   static_cast<int>(shape), max_replies, completion_only_loss, assistant_only_loss, text_field);
-  for (const DataSource& source : settings.sources(part)) text += preftune::describe(source.mapping);
+  for (const DataSource& source : settings.sources(part)) text += data::describe(source.mapping);
   return text;
 }
 
@@ -88,14 +88,14 @@ std::string usual_cache_folder() {
 
 KeyedFiles::KeyedFiles(const DatasetSettings& settings, Part part, const std::string& encoder_identity)
     : records_(settings, part), stamp_(stamp_of(records_)) {
-  std::string text = describe(settings, part) + sha256(records_.selection()) + sha256(encoder_identity);
+  std::string text = describe(settings, part) + io::sha256(records_.selection()) + io::sha256(encoder_identity);
   if (settings.cache_folder.empty()) {
     text += stamp_;  // The key need only tell this store from that of another job.
   } else {
     text += digest_of("/proc/self/exe", settings.cache_folder);
     for (const fs::path& file : records_.files()) text += digest_of(file, settings.cache_folder);
   }
-  key_ = sha256(text);
+  key_ = io::sha256(text);
 }
 
 void KeyedFiles::check_unchanged() const {
@@ -122,4 +122,4 @@ void keep_fresh(const fs::path& store) {
   }
 }
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -6,7 +6,7 @@
 
 #include "data/files/record_files.h"
 
-namespace preftune {
+namespace preftune::data {
 
 // preftune/tokens under XDG_CACHE_HOME or ~/.cache. Empty if there is no home.
 std::string usual_cache_folder();
@@ -33,4 +33,4 @@ std::filesystem::path store_path(const std::filesystem::path& folder, const std:
 // Marks this store as used, and removes from its folder those that no job has used for long.
 void keep_fresh(const std::filesystem::path& store);
 
-}  // namespace preftune
+}  // namespace preftune::data

@@ -2,7 +2,7 @@
 
 #include "base/log.h"
 
-namespace preftune::jinja {
+namespace preftune::text::jinja {
 namespace {
 
 thread_local size_t granted = kBudget;
@@ -26,4 +26,4 @@ void spend(size_t count, size_t cost_of_each) {
   remaining -= cost;
 }
 
-}  // namespace preftune::jinja
+}  // namespace preftune::text::jinja

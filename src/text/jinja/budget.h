@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 
-namespace preftune::jinja {
+namespace preftune::text::jinja {
 
 // Work is counted in bytes read or made, on each thread. It bounds both the time and the memory of one rendering.
 constexpr size_t kBudget = size_t{1} << 30;
@@ -37,4 +37,4 @@ class Nesting {
   int& depth_;
 };
 
-}  // namespace preftune::jinja
+}  // namespace preftune::text::jinja

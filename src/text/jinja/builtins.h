@@ -6,7 +6,7 @@
 
 #include "text/jinja/value.h"
 
-namespace preftune::jinja {
+namespace preftune::text::jinja {
 
 // Owns the namespaces and functions that one rendering makes.
 class Heap {
@@ -37,4 +37,4 @@ Method find_method(const Value& self, std::string_view name);
 // Undefined if there is no such function.
 Value find_global(std::string_view name, Heap& heap);
 
-}  // namespace preftune::jinja
+}  // namespace preftune::text::jinja

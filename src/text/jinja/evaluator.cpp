@@ -8,7 +8,7 @@
 #include "text/jinja/printing.h"
 #include "text/jinja/strings.h"
 
-namespace preftune::jinja {
+namespace preftune::text::jinja {
 namespace {
 
 // Each pass of a loop, each macro call and each block but `if` has a scope, so what is set there stays there.
@@ -350,4 +350,4 @@ std::string evaluate(const Body& body, const Dict& variables, int& line, std::ve
   return out;
 }
 
-}  // namespace preftune::jinja
+}  // namespace preftune::text::jinja

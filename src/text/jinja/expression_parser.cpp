@@ -6,7 +6,7 @@
 
 #include "text/jinja/budget.h"
 
-namespace preftune::jinja {
+namespace preftune::text::jinja {
 namespace {
 
 using enum Expression::Kind;
@@ -324,4 +324,4 @@ Expression ExpressionParser::with_arguments(Expression call) {
   return call;
 }
 
-}  // namespace preftune::jinja
+}  // namespace preftune::text::jinja

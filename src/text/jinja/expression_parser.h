@@ -8,7 +8,7 @@
 #include "text/jinja/lexer.h"
 #include "text/jinja/syntax.h"
 
-namespace preftune::jinja {
+namespace preftune::text::jinja {
 
 class ExpressionParser {
  protected:
@@ -58,4 +58,4 @@ class ExpressionParser {
   int& line_;
 };
 
-}  // namespace preftune::jinja
+}  // namespace preftune::text::jinja

@@ -11,7 +11,7 @@
 #include "text/jinja/strings.h"
 #include "text/unicode.h"
 
-namespace preftune::jinja {
+namespace preftune::text::jinja {
 namespace {
 
 using Self = const Value&;
@@ -318,4 +318,4 @@ Value apply_filter(std::string_view name, const Value& subject, const Arguments&
   throw InputError("the filter '{}' is unknown or not supported", name);
 }
 
-}  // namespace preftune::jinja
+}  // namespace preftune::text::jinja

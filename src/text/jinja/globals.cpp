@@ -7,7 +7,7 @@
 #include "text/jinja/printing.h"
 #include "text/template_clock.h"
 
-namespace preftune::jinja {
+namespace preftune::text::jinja {
 namespace {
 
 Value range(const Arguments& arguments) {
@@ -85,4 +85,4 @@ Value find_global(std::string_view name, Heap& heap) {
   return Value::undefined(fmt::format("'{}' is undefined", name));
 }
 
-}  // namespace preftune::jinja
+}  // namespace preftune::text::jinja

@@ -8,7 +8,7 @@
 #include "text/jinja/strings.h"
 #include "text/unicode.h"
 
-namespace preftune::jinja {
+namespace preftune::text::jinja {
 namespace {
 
 using enum Token::Kind;
@@ -230,4 +230,4 @@ std::vector<Token> lex(std::string_view source, int& line) {
   return Lexer(text, line).run();
 }
 
-}  // namespace preftune::jinja
+}  // namespace preftune::text::jinja

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-namespace preftune::jinja {
+namespace preftune::text::jinja {
 
 struct Token {
   enum class Kind {
@@ -30,4 +30,4 @@ struct Token {
 // The last token is kEnd. `line` follows the lexer, so that the caller can say where an InputError arose.
 std::vector<Token> lex(std::string_view source, int& line);
 
-}  // namespace preftune::jinja
+}  // namespace preftune::text::jinja

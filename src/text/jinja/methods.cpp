@@ -9,7 +9,7 @@
 #include "text/jinja/strings.h"
 #include "text/unicode.h"
 
-namespace preftune::jinja {
+namespace preftune::text::jinja {
 namespace {
 
 using Self = const Value&;
@@ -200,4 +200,4 @@ Method find_method(const Value& self, std::string_view name) {
   return found == methods.end() ? nullptr : found->second;
 }
 
-}  // namespace preftune::jinja
+}  // namespace preftune::text::jinja

@@ -9,7 +9,7 @@
 #include "text/jinja/strings.h"
 #include "text/unicode.h"
 
-namespace preftune::jinja {
+namespace preftune::text::jinja {
 namespace {
 
 using enum Operator;
@@ -226,4 +226,4 @@ List pairs_of(const Dict& entries) {
   return pairs;
 }
 
-}  // namespace preftune::jinja
+}  // namespace preftune::text::jinja

@@ -5,7 +5,7 @@
 
 #include "text/jinja/value.h"
 
-namespace preftune::jinja {
+namespace preftune::text::jinja {
 
 enum class Operator {
   kAdd,
@@ -44,4 +44,4 @@ Value get_slice(const Value& sequence, const Value& start, const Value& stop, co
 // A mapping's (key, value) tuples.
 List pairs_of(const Dict& entries);
 
-}  // namespace preftune::jinja
+}  // namespace preftune::text::jinja

@@ -6,7 +6,7 @@
 #include "text/jinja/budget.h"
 #include "text/jinja/expression_parser.h"
 
-namespace preftune::jinja {
+namespace preftune::text::jinja {
 namespace {
 
 using enum Statement::Kind;
@@ -179,4 +179,4 @@ class Parser : ExpressionParser {
 
 Body parse(std::string_view source, int& line) { return Parser(lex(source, line), line).statements({}); }
 
-}  // namespace preftune::jinja
+}  // namespace preftune::text::jinja

@@ -5,9 +5,9 @@
 
 #include "text/jinja/syntax.h"
 
-namespace preftune::jinja {
+namespace preftune::text::jinja {
 
 // `line` follows the parser, so that the caller can say where an InputError arose.
 Body parse(std::string_view source, int& line);
 
-}  // namespace preftune::jinja
+}  // namespace preftune::text::jinja

@@ -4,7 +4,7 @@
 #include "text/jinja/operators.h"
 #include "text/jinja/printing.h"
 
-namespace preftune::jinja {
+namespace preftune::text::jinja {
 namespace {
 
 using enum Value::Kind;
@@ -78,4 +78,4 @@ bool apply_test(std::string_view name, const Value& subject, const Arguments& ar
   throw InputError("the test '{}' is unknown or not supported", name);
 }
 
-}  // namespace preftune::jinja
+}  // namespace preftune::text::jinja

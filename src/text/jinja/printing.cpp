@@ -9,7 +9,7 @@
 #include "text/jinja/strings.h"
 #include "text/unicode.h"
 
-namespace preftune::jinja {
+namespace preftune::text::jinja {
 namespace {
 
 // fmt picks the same shortest digits as Python, and the same range for exponents.
@@ -254,4 +254,4 @@ std::string format_braces(std::string_view format, const Arguments& arguments) {
   return out.append(format);
 }
 
-}  // namespace preftune::jinja
+}  // namespace preftune::text::jinja

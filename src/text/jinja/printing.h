@@ -7,7 +7,7 @@
 
 #include "text/jinja/value.h"
 
-namespace preftune::jinja {
+namespace preftune::text::jinja {
 
 std::string to_text(const Value& value);  // str(value)
 std::string to_repr(const Value& value);  // repr(value)
@@ -25,4 +25,4 @@ std::string to_json(const Value& value, const JsonStyle& style);  // json.dumps(
 std::string format_percent(std::string_view format, const Value& values);        // format % values
 std::string format_braces(std::string_view format, const Arguments& arguments);  // format.format(...)
 
-}  // namespace preftune::jinja
+}  // namespace preftune::text::jinja

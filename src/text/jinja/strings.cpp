@@ -6,7 +6,7 @@
 #include "text/jinja/budget.h"
 #include "text/unicode.h"
 
-namespace preftune::jinja {
+namespace preftune::text::jinja {
 namespace {
 
 constexpr size_t kNotFound = std::string_view::npos;
@@ -158,4 +158,4 @@ std::string escape_html(std::string_view text) {
   return result;
 }
 
-}  // namespace preftune::jinja
+}  // namespace preftune::text::jinja

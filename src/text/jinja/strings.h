@@ -7,7 +7,7 @@
 
 #include "text/jinja/value.h"
 
-namespace preftune::jinja {
+namespace preftune::text::jinja {
 
 void append(std::string& out, std::string_view text);
 std::string repeat(std::string_view text, int64_t times);
@@ -35,4 +35,4 @@ std::string capitalize_words(std::string_view text, bool (*in_word)(char32_t));
 std::string pad(std::string_view text, int64_t width, char align, std::string_view fill = " ");
 std::string escape_html(std::string_view text);
 
-}  // namespace preftune::jinja
+}  // namespace preftune::text::jinja

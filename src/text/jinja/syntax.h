@@ -8,7 +8,7 @@
 #include "text/jinja/operators.h"
 #include "text/jinja/value.h"
 
-namespace preftune::jinja {
+namespace preftune::text::jinja {
 
 struct Expression {
   // Each comment lists the operands.
@@ -77,4 +77,4 @@ struct Statement {
   bool takes_kwargs = false;          // or `kwargs`.
 };
 
-}  // namespace preftune::jinja
+}  // namespace preftune::text::jinja

@@ -4,7 +4,7 @@
 
 #include "text/jinja/budget.h"
 
-namespace preftune::jinja {
+namespace preftune::text::jinja {
 namespace {
 
 int16_t depth_above(int deepest_member) {
@@ -166,4 +166,4 @@ void Arguments::bind_into(std::span<const std::string_view> names, std::span<Val
   }
 }
 
-}  // namespace preftune::jinja
+}  // namespace preftune::text::jinja

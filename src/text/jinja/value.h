@@ -13,7 +13,7 @@
 #include <variant>
 #include <vector>
 
-namespace preftune::jinja {
+namespace preftune::text::jinja {
 
 class Value;
 struct Arguments;
@@ -122,4 +122,4 @@ struct Arguments {
   void bind_into(std::span<const std::string_view> names, std::span<Value> values) const;
 };
 
-}  // namespace preftune::jinja
+}  // namespace preftune::text::jinja

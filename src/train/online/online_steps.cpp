@@ -6,12 +6,12 @@
 #include "base/log.h"
 #include "base/timer.h"
 
-namespace preftune {
+namespace preftune::train {
 namespace {
 
 constexpr const char* kStatePrefix = "objective.";
 
-Row part_of(const Row& group, Range samples) {
+data::Row part_of(const data::Row& group, Range samples) {
   return {.prompt = group.prompt,
           .answers = {group.answers.begin() + samples.begin, group.answers.begin() + samples.end},
           .line = group.line,
@@ -19,10 +19,10 @@ Row part_of(const Row& group, Range samples) {
 }
 
 // Within each, the rows keep their order: a single mini-batch is then packed, and rounds, as the scoring passes did.
-std::vector<Batch> mini_batches(Batch rows, const OnlineSettings& settings, const RandomStream& random) {
+std::vector<data::Batch> mini_batches(data::Batch rows, const OnlineSettings& settings, const RandomStream& random) {
   for (size_t i = 1; i < rows.size(); ++i) std::swap(rows[i], rows[random.bits(i) % (i + 1)]);
   const int64_t count = std::ssize(rows);
-  std::vector<Batch> batches;
+  std::vector<data::Batch> batches;
   for (int64_t i = 0; i < settings.updates_in_epoch(count); ++i) {
     const Range part = settings.mini_batch(count, i);
     std::ranges::sort(batches.emplace_back(rows.begin() + part.begin, rows.begin() + part.end));
@@ -32,13 +32,14 @@ std::vector<Batch> mini_batches(Batch rows, const OnlineSettings& settings, cons
 
 }  // namespace
 
-bool scores_before_updates(const OnlineSettings& settings, const Objective& objective) {
+bool scores_before_updates(const OnlineSettings& settings, const objectives::Objective& objective) {
   return objective.reading().scalars || settings.epochs > 1;
 }
 
-OnlineSteps::OnlineSteps(const Runtime& runtime, const TrainSettings& settings, const ModelSource& source,
-                         Learner& learner, OnlineObjective& objective, const std::optional<ModelSource>& reward_model,
-                         const Row& example, int64_t longest_prompt)
+OnlineSteps::OnlineSteps(const runtime::Runtime& runtime, const TrainSettings& settings,
+                         const load::ModelSource& source, Learner& learner, objectives::OnlineObjective& objective,
+                         const std::optional<load::ModelSource>& reward_model, const data::Row& example,
+                         int64_t longest_prompt)
     : place_(runtime.place()),
       settings_(settings),
       online_(settings.job.online.value()),
@@ -53,15 +54,15 @@ OnlineSteps::OnlineSteps(const Runtime& runtime, const TrainSettings& settings, 
 
 // Each group becomes the fewest rows, of nearly equal numbers of samples, that fit a micro-batch and occupy the data
 // ranks. The samples keep their order.
-std::vector<Row> OnlineSteps::divided(const std::vector<Row>& groups, int64_t most_samples) const {
+std::vector<data::Row> OnlineSteps::divided(const std::vector<data::Row>& groups, int64_t most_samples) const {
   if (!settings_.job.divides_groups(learner_.model.blueprint.config)) return groups;
   const int64_t size = online_.group;
   const int64_t fewest =
       std::min(size, std::max(ceil_div(size, most_samples), place_.layout.data / std::ssize(groups)));
-  const auto fits = [&](const Row& row) { return row.tokens() <= place_.layout.micro_batch_tokens; };
-  std::vector<Row> rows;
-  for (const Row& group : groups) {
-    std::vector<Row> parts;
+  const auto fits = [&](const data::Row& row) { return row.tokens() <= place_.layout.micro_batch_tokens; };
+  std::vector<data::Row> rows;
+  for (const data::Row& group : groups) {
+    std::vector<data::Row> parts;
     for (int64_t count = fewest; count <= size && (parts.empty() || !std::ranges::all_of(parts, fits)); ++count) {
       parts.clear();
       for (int64_t i = 0; i < count; ++i) parts.push_back(part_of(group, split(size, count, i)));
@@ -73,37 +74,38 @@ std::vector<Row> OnlineSteps::divided(const std::vector<Row>& groups, int64_t mo
 
 // The sampler's own log-probabilities round differently from a training pass's, so they are not used. And every pass of
 // a round drops the same inputs. A ratio or a KL thus measures the change in the weights, and nothing else.
-void OnlineSteps::score(std::vector<Row>& groups, const BatchRunner& runner, int64_t most_samples,
+void OnlineSteps::score(std::vector<data::Row>& groups, const BatchRunner& runner, int64_t most_samples,
                         const BatchRunner::Dropout& dropout) const {
-  std::vector<Row> rows = divided(groups, most_samples);
-  const auto read = [&](const char* name, const Reading& reading, std::vector<float> Sample::* logprobs) {
+  std::vector<data::Row> rows = divided(groups, most_samples);
+  const auto read = [&](const char* name, const objectives::Reading& reading,
+                        std::vector<float> data::Sample::* logprobs) {
     const Timers::Phase phase = place_.device.phase(name);
     int64_t number = 0;
-    for (std::vector<AnswerScores>& of_row : runner.read(batch_of(rows), reading, dropout)) {
+    for (std::vector<AnswerScores>& of_row : runner.read(data::batch_of(rows), reading, dropout)) {
       for (AnswerScores& scores : of_row) {
-        Sample& sample = groups[number / online_.group].samples[number % online_.group];
+        data::Sample& sample = groups[number / online_.group].samples[number % online_.group];
         sample.*logprobs = std::move(scores.logprobs);
         if (reading.scalars) sample.old_values = std::move(scores.scalars);
         ++number;
       }
     }
   };
-  if (scores_before_updates(online_, objective_)) read("old_policy", objective_.reading(), &Sample::old_logprobs);
+  if (scores_before_updates(online_, objective_)) read("old_policy", objective_.reading(), &data::Sample::old_logprobs);
   if (!objective_.needs_reference()) return;
   learner_.model.parameters.swap_with_reference();
-  read("reference", {.temperature = objective_.reading().temperature}, &Sample::reference_logprobs);
+  read("reference", {.temperature = objective_.reading().temperature}, &data::Sample::reference_logprobs);
   learner_.model.parameters.swap_with_reference();
 }
 
 // The means over the updates that were made. If none was, the metrics of the last attempt.
-Metrics OnlineSteps::update(std::vector<Row> rows, int64_t step, double rate) {
+objectives::Metrics OnlineSteps::update(std::vector<data::Row> rows, int64_t step, double rate) {
   const RandomStream shuffle = RandomStream(settings_.job.model.seed).fork("mini-batches").fork(step);
-  Metrics sums;
-  Metrics last;
+  objectives::Metrics sums;
+  objectives::Metrics last;
   int64_t tried = 0;
   int64_t made = 0;
   for (int64_t epoch = 0; epoch < online_.epochs; ++epoch) {
-    for (const Batch& batch : mini_batches(batch_of(rows), online_, shuffle.fork(epoch))) {
+    for (const data::Batch& batch : mini_batches(data::batch_of(rows), online_, shuffle.fork(epoch))) {
       last = learner_.update(objective_, batch, dropout_of_step(settings_.job, step), rate);
       ++tried;
       if (!std::isfinite(last.at("grad_norm"))) continue;
@@ -119,9 +121,9 @@ Metrics OnlineSteps::update(std::vector<Row> rows, int64_t step, double rate) {
 }
 
 double OnlineSteps::needed_flops(const Rollout& rollout) const {
-  const Reading reading = objective_.reading();
+  const objectives::Reading reading = objective_.reading();
   double flops = rollout.reward_flops;
-  for (const Row& row : rollout.rows) {
+  for (const data::Row& row : rollout.rows) {
     flops += flops_.sampling(row) + static_cast<double>(online_.epochs) * flops_.training(row, reading);
     if (scores_before_updates(online_, objective_)) flops += flops_.forward(row, reading);
     if (objective_.needs_reference()) flops += flops_.forward(row, {});
@@ -129,26 +131,26 @@ double OnlineSteps::needed_flops(const Rollout& rollout) const {
   return flops;
 }
 
-Steps::Outcome<StepTotals> OnlineSteps::take(const Batch& rows, int64_t step, double rate) {
+Steps::Outcome<StepTotals> OnlineSteps::take(const data::Batch& rows, int64_t step, double rate) {
   Rollout rollout = rollouts_.of_step(rows, step);
   const Stopwatch stopwatch;
   const int64_t most_samples = settings_.job.rows_per_micro_batch;
   score(rollout.rows, learner_.runner, most_samples, dropout_of_step(settings_.job, step));
   rollouts_.rewards().refuse_surplus();  // As late as the weights are still untouched by these rewards.
   StepTotals totals{
-      .sums = objective_.judge(batch_of(rollout.rows)), .steps = 1, .rows = std::ssize(rows) * online_.group};
+      .sums = objective_.judge(data::batch_of(rollout.rows)), .steps = 1, .rows = std::ssize(rows) * online_.group};
   totals.sums.merge(update(divided(rollout.rows, most_samples), step, rate));
   place_.device.backend().synchronize();
   totals.sums["training_seconds"] = stopwatch.seconds();
   totals.sums.merge(rollout.costs);
 
-  for (const Row& row : rollout.rows) totals.tokens += row.tokens();
+  for (const data::Row& row : rollout.rows) totals.tokens += row.tokens();
   totals.flops = needed_flops(rollout);
   for (const std::string& warning : watch_.observe(step, totals.rows, totals.sums)) log_warning("{}", warning);
   return {totals, rollouts_.answers_in(rollout, settings_.eval_samples, step, /*held_out=*/false)};
 }
 
-Steps::Outcome<Metrics> OnlineSteps::evaluate(Dataset& rows, int64_t step) {
+Steps::Outcome<objectives::Metrics> OnlineSteps::evaluate(data::Dataset& rows, int64_t step) {
   Rollout rollout = rollouts_.of_held_out(rows);
   JobSettings job = settings_.job.counting_rows();
   job.rows_per_micro_batch = job.eval_rows_per_micro_batch;
@@ -157,10 +159,10 @@ Steps::Outcome<Metrics> OnlineSteps::evaluate(Dataset& rows, int64_t step) {
   score(rollout.rows, runner, most_samples, std::nullopt);
 
   const std::map<std::string, double> state = objective_.state();
-  Metrics metrics = as_evaluation(objective_.judge(batch_of(rollout.rows)));
+  objectives::Metrics metrics = as_evaluation(objective_.judge(data::batch_of(rollout.rows)));
   objective_.restore(state);
-  std::vector<Row> parts = divided(rollout.rows, most_samples);
-  metrics.merge(runner.evaluate(objective_, batch_of(parts)));
+  std::vector<data::Row> parts = divided(rollout.rows, most_samples);
+  metrics.merge(runner.evaluate(objective_, data::batch_of(parts)));
   return {metrics, rollouts_.answers_in(rollout, settings_.eval_samples, step, /*held_out=*/true)};
 }
 
@@ -170,7 +172,7 @@ Notes OnlineSteps::notes() const {
   return notes;
 }
 
-void OnlineSteps::restore(const Checkpoint& checkpoint) {
+void OnlineSteps::restore(const checkpoint::Checkpoint& checkpoint) {
   std::map<std::string, double> state = objective_.state();
   for (auto& [name, value] : state) {
     if (const std::string kept = optional_note(checkpoint, kStatePrefix + name); !kept.empty()) value = std::stod(kept);
@@ -178,4 +180,4 @@ void OnlineSteps::restore(const Checkpoint& checkpoint) {
   objective_.restore(state);
 }
 
-}  // namespace preftune
+}  // namespace preftune::train

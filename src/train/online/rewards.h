@@ -7,23 +7,24 @@
 #include <string>
 #include <vector>
 
-#include "rewards/reward_command.h"
+#include "rl/reward_command.h"
 #include "train/reward_model.h"
+#include "train/settings.h"
 
-namespace preftune {
+namespace preftune::train {
 
 // Collective. The reward model that the settings name, if they name one.
-std::optional<ModelSource> open_reward_model(const World& world, const JobSettings& settings,
-                                             ModelParts parts = ModelParts::kAll);
+std::optional<load::ModelSource> open_reward_model(const parallel::World& world, const JobSettings& settings,
+                                                   hf::ModelParts parts = hf::ModelParts::kAll);
 
-RewardModelSettings reward_model_settings(const JobSettings& settings, const ModelConfig& reward_model,
+RewardModelSettings reward_model_settings(const JobSettings& settings, const model::ModelSpec& reward_model,
                                           int64_t longest_prompt);
 
 class Rewards {
  public:
   // Collective, as is of(). Loads the model and starts the program. `model` must outlive this. The model is tried on
   // `example`, a line from reward_sample().
-  Rewards(const Runtime& runtime, const JobSettings& settings, const std::optional<ModelSource>& model,
+  Rewards(const runtime::Runtime& runtime, const JobSettings& settings, const std::optional<load::ModelSource>& model,
           const std::string& example, int64_t longest_prompt);
 
   // Of lines from reward_sample(). If the program or the model fails, every rank throws a RewardError.
@@ -34,13 +35,13 @@ class Rewards {
   void finish();
 
  private:
-  void with_program(const std::function<void(RewardCommand&)>& work);
+  void with_program(const std::function<void(rl::RewardCommand&)>& work);
   std::vector<double> ask_program(std::span<const std::string> samples);
 
-  const World& world_;
+  const parallel::World& world_;
   RewardSettings settings_;
-  std::optional<RewardCommand> program_;  // On the first rank.
+  std::optional<rl::RewardCommand> program_;  // On the first rank.
   std::optional<RewardModel> model_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::train

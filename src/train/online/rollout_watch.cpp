@@ -6,7 +6,7 @@
 #include <numeric>
 #include <utility>
 
-namespace preftune {
+namespace preftune::train {
 namespace {
 
 // A single step of equal rewards, or of negative KL, is chance.
@@ -18,7 +18,7 @@ constexpr double kLargeKlOfToken = 0.25;
 
 }  // namespace
 
-std::vector<std::string> RolloutWatch::observe(int64_t step, int64_t samples, const Metrics& metrics) {
+std::vector<std::string> RolloutWatch::observe(int64_t step, int64_t samples, const objectives::Metrics& metrics) {
   watch_rewards(step, samples, metrics);
   watch_kl(step, metrics);
   return std::exchange(warnings_, {});
@@ -28,8 +28,8 @@ void RolloutWatch::warn(Trouble trouble, std::string text) {
   if (told_.insert(trouble).second) warnings_.push_back(std::move(text));
 }
 
-void RolloutWatch::watch_rewards(int64_t step, int64_t samples, const Metrics& metrics) {
-  const GenerationSettings& generation = settings_.online->generation;
+void RolloutWatch::watch_rewards(int64_t step, int64_t samples, const objectives::Metrics& metrics) {
+  const generate::GenerationSettings& generation = settings_.online->generation;
   const bool grouped = metrics.contains("frac_reward_zero_std");
   const auto is_all = [&](const char* share) {
     return metrics.at(share) * static_cast<double>(samples) > samples - 0.5;
@@ -56,7 +56,7 @@ void RolloutWatch::watch_rewards(int64_t step, int64_t samples, const Metrics& m
   }
 }
 
-void RolloutWatch::watch_kl(int64_t step, const Metrics& metrics) {
+void RolloutWatch::watch_kl(int64_t step, const objectives::Metrics& metrics) {
   const bool of_answer = metrics.contains("objective/kl");
   if (!of_answer && !metrics.contains("kl")) return;
   const double length = metrics.at("completions/mean_length");
@@ -80,4 +80,4 @@ void RolloutWatch::watch_kl(int64_t step, const Metrics& metrics) {
   }
 }
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -8,21 +8,21 @@
 
 #include "train/settings.h"
 
-namespace preftune {
+namespace preftune::train {
 
 class RolloutWatch {
  public:
   explicit RolloutWatch(const JobSettings& settings) : settings_(settings) {}
 
   // The warnings that this step's metrics give rise to.
-  std::vector<std::string> observe(int64_t step, int64_t samples, const Metrics& metrics);
+  std::vector<std::string> observe(int64_t step, int64_t samples, const objectives::Metrics& metrics);
 
  private:
   enum class Trouble : uint8_t { kAllCut, kEqualRewards, kNegativeKl, kGrowingKl };
 
   void warn(Trouble trouble, std::string text);
-  void watch_rewards(int64_t step, int64_t samples, const Metrics& metrics);
-  void watch_kl(int64_t step, const Metrics& metrics);
+  void watch_rewards(int64_t step, int64_t samples, const objectives::Metrics& metrics);
+  void watch_kl(int64_t step, const objectives::Metrics& metrics);
 
   const JobSettings& settings_;
   int64_t equal_in_a_row_ = 0;
@@ -31,4 +31,4 @@ class RolloutWatch {
   std::vector<std::string> warnings_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -10,7 +10,7 @@
 #include "base/log.h"
 #include "train/plan/remedies.h"
 
-namespace preftune {
+namespace preftune::train {
 namespace {
 
 // The estimates are rough, so a simpler layout wins unless another is this much faster.
@@ -19,8 +19,8 @@ constexpr int64_t kWorthwhileSaving = int64_t{128} << 20;
 constexpr int64_t kSmallestLogitChunk = 256;
 
 // The first rank has the largest share of everything, except perhaps of the key-value heads.
-std::vector<int> fullest_ranks(const AttentionSpec& attention, int tensor) {
-  const auto held = [&](int rank) { return HeadShare(attention, tensor, rank).key_value.held.size(); };
+std::vector<int> fullest_ranks(const nn::AttentionSpec& attention, int tensor) {
+  const auto held = [&](int rank) { return nn::HeadShare(attention, tensor, rank).key_value.held.size(); };
   int most = 0;
   for (int rank = 1; rank < tensor; ++rank) most = held(rank) > held(most) ? rank : most;
   return most == 0 ? std::vector{0} : std::vector{0, most};
@@ -29,7 +29,7 @@ std::vector<int> fullest_ranks(const AttentionSpec& attention, int tensor) {
 // One way to place the state, on which the choices for a pass are tried.
 class Candidate {
  public:
-  Candidate(const PlannedJob& job, const Machine& machine, const Layout& layout)
+  Candidate(const PlannedJob& job, const runtime::Machine& machine, const runtime::Layout& layout)
       : job_(job), machine_(machine), settings_(job.settings.job.runtime.layout), layout_(layout) {
     for (const int rank : fullest_ranks(job.model.config.attention, layout.tensor))
       ranks_.emplace_back(job, machine, layout, rank);
@@ -41,16 +41,16 @@ class Candidate {
 
   Trial leanest() {
     choose_sampling();
-    const std::vector<Layout> passes = passes_with(recomputations().back());
+    const std::vector<runtime::Layout> passes = passes_with(recomputations().back());
     return attempt(passes.back());
   }
 
   // If leanest() fits. Each way to recompute gets the largest micro-batches that fit.
   Trial fastest() {
-    const auto fits = [&](const Layout& pass) { return attempt(pass).needed() <= machine_.memory; };
+    const auto fits = [&](const runtime::Layout& pass) { return attempt(pass).needed() <= machine_.memory; };
     std::optional<Trial> best;
-    for (const Recompute recompute : recomputations()) {
-      const std::vector<Layout> passes = passes_with(recompute);
+    for (const runtime::Recompute recompute : recomputations()) {
+      const std::vector<runtime::Layout> passes = passes_with(recompute);
       if (!fits(passes.front()) && !fits(passes.back())) continue;
       const auto largest = std::ranges::find_if(passes, fits);
       const Trial trial = attempt(*largest);
@@ -63,10 +63,10 @@ class Candidate {
  private:
   // A job has its GPUs to itself, but shares a host's memory. So on CPUs it saves what costs next to no time.
   Trial with_cheap_saving(const Trial& trial) {
-    const bool has_choice = trial.layout.recompute == Recompute::kNone && recomputations().size() > 1;
+    const bool has_choice = trial.layout.recompute == runtime::Recompute::kNone && recomputations().size() > 1;
     if (!has_choice || trial.usage.peak - trial.usage.state.total() < kWorthwhileSaving) return trial;
-    Layout pass = trial.layout;
-    pass.recompute = Recompute::kSelective;
+    runtime::Layout pass = trial.layout;
+    pass.recompute = runtime::Recompute::kSelective;
     const Trial leaner = attempt(pass);
     const bool is_cheap = leaner.usage.step_seconds <= kWorthwhileGain * trial.usage.step_seconds;
     return is_cheap && leaner.needed() + kWorthwhileSaving <= trial.needed() ? leaner : trial;
@@ -74,12 +74,12 @@ class Candidate {
 
   // Sampling and training never hold memory at the same time, so the choices for the one do not bear on the other.
   void choose_sampling() {
-    const std::vector<std::vector<Layout>> ways = ways_to_sample(job_, layout_);
+    const std::vector<std::vector<runtime::Layout>> ways = ways_to_sample(job_, layout_);
     if (!ways.empty()) layout_ = ways.back().back();
     double least = std::numeric_limits<double>::infinity();
-    for (const std::vector<Layout>& choices : ways) {
+    for (const std::vector<runtime::Layout>& choices : ways) {
       Usage usage;
-      const auto first_to_fit = std::ranges::find_if(choices, [&](const Layout& choice) {
+      const auto first_to_fit = std::ranges::find_if(choices, [&](const runtime::Layout& choice) {
         return std::ranges::all_of(ranks_, [&](Rehearsal& rank) {
           usage = rank.run_sampling(choice);
           return usage.reserve + overhead_ <= machine_.memory;
@@ -91,21 +91,21 @@ class Candidate {
     }
   }
 
-  std::vector<Recompute> recomputations() const {
+  std::vector<runtime::Recompute> recomputations() const {
     if (settings_.recompute) return {*settings_.recompute};
-    if (!job_.model.tuning.training) return {Recompute::kNone};
-    return {Recompute::kNone, Recompute::kSelective, Recompute::kFull};
+    if (!job_.model.tuning.training) return {runtime::Recompute::kNone};
+    return {runtime::Recompute::kNone, runtime::Recompute::kSelective, runtime::Recompute::kFull};
   }
 
   // From the largest to the smallest: micro-batches shrink to one row, and then the head's chunks do.
-  std::vector<Layout> passes_with(Recompute recompute) const {
+  std::vector<runtime::Layout> passes_with(runtime::Recompute recompute) const {
     const int64_t longest = job_.workload.longest_row;
     const auto whole_rows = [&](int64_t tokens) {
       return std::max(longest, job_.workload.uniform ? tokens / longest * longest : tokens);
     };
-    Layout pass = layout_;
+    runtime::Layout pass = layout_;
     pass.recompute = recompute;
-    pass.logit_chunk = settings_.logit_chunk.value_or(kLargestLogitChunk);
+    pass.logit_chunk = settings_.logit_chunk.value_or(runtime::kLargestLogitChunk);
     pass.micro_batch_tokens = settings_.micro_batch_tokens.value_or(
         std::min(machine_.enough_tokens(),
                  whole_rows(std::min(machine_.enough_tokens(), rows_in_micro_batch(job_, layout_) * longest))));
@@ -121,9 +121,9 @@ class Candidate {
     return passes;
   }
 
-  Trial attempt(const Layout& pass) {
+  Trial attempt(const runtime::Layout& pass) {
     const auto same = [&](const Trial& trial) {
-      return LayoutSettings::record(trial.layout) == LayoutSettings::record(pass);
+      return runtime::LayoutSettings::record(trial.layout) == runtime::LayoutSettings::record(pass);
     };
     if (const auto known = std::ranges::find_if(tried_, same); known != tried_.end()) return *known;
     Trial trial{.layout = pass, .positions = job_.positions(), .overhead = overhead_};
@@ -138,19 +138,19 @@ class Candidate {
   }
 
   const PlannedJob& job_;
-  const Machine& machine_;
-  const LayoutSettings& settings_;
-  Layout layout_;
+  const runtime::Machine& machine_;
+  const runtime::LayoutSettings& settings_;
+  runtime::Layout layout_;
   std::list<Rehearsal> ranks_;
   int64_t overhead_ = 0;
   std::vector<Trial> tried_;
 };
 
 // More ranks than heads would leave some idle, so that is tried only if it is asked for.
-std::vector<Layout> layouts_of(const PlannedJob& job, const Machine& machine) {
-  const LayoutSettings& settings = job.settings.job.runtime.layout;
-  std::vector<Layout> layouts = possible_layouts(settings, machine.ranks, machine.ranks_per_node);
-  std::erase_if(layouts, [&](const Layout& layout) {
+std::vector<runtime::Layout> layouts_of(const PlannedJob& job, const runtime::Machine& machine) {
+  const runtime::LayoutSettings& settings = job.settings.job.runtime.layout;
+  std::vector<runtime::Layout> layouts = runtime::possible_layouts(settings, machine.ranks, machine.ranks_per_node);
+  std::erase_if(layouts, [&](const runtime::Layout& layout) {
     const bool pointless = !job.model.tuning.training && (layout.zero_stage == 1 || layout.zero_stage == 2);
     return (!settings.tensor && layout.tensor > job.model.config.attention.heads) ||
            (!settings.zero_stage && !settings.zero_group && pointless);
@@ -161,8 +161,8 @@ std::vector<Layout> layouts_of(const PlannedJob& job, const Machine& machine) {
 }  // namespace
 
 // Only those that divide the most can be the leanest.
-bool can_fit(const PlannedJob& job, const Machine& machine) {
-  const std::vector<Layout> layouts = layouts_of(job, machine);
+bool can_fit(const PlannedJob& job, const runtime::Machine& machine) {
+  const std::vector<runtime::Layout> layouts = layouts_of(job, machine);
   for (size_t i = layouts.size(); i-- > 0;) {
     if (i + 1 < layouts.size() && layouts[i].tensor == layouts[i + 1].tensor) continue;
     Candidate candidate(job, machine, layouts[i]);
@@ -171,12 +171,12 @@ bool can_fit(const PlannedJob& job, const Machine& machine) {
   return false;
 }
 
-Plan make_plan(const PlannedJob& job, const Machine& machine) {
+Plan make_plan(const PlannedJob& job, const runtime::Machine& machine) {
   Plan plan;
   int64_t least = std::numeric_limits<int64_t>::max();
-  std::vector<Layout> layouts = layouts_of(job, machine);
+  std::vector<runtime::Layout> layouts = layouts_of(job, machine);
   std::ranges::reverse(layouts);  // The leanest come first, and spare the hopeless ones a rehearsal.
-  for (const Layout& layout : layouts) {
+  for (const runtime::Layout& layout : layouts) {
     Candidate candidate(job, machine, layout);
     if (candidate.at_rest() > std::max(least, machine.memory)) continue;
     const Trial leanest = candidate.leanest();
@@ -199,7 +199,7 @@ Plan make_plan(const PlannedJob& job, const Machine& machine) {
   return plan;
 }
 
-Trial plan_to_run(const PlannedJob& job, const Machine& machine, const std::string& recorded) {
+Trial plan_to_run(const PlannedJob& job, const runtime::Machine& machine, const std::string& recorded) {
   Plan plan;
   if (const auto pinned = job.settings.job.runtime.layout.with_recorded(recorded)) {
     PlannedJob as_before = job;
@@ -221,4 +221,4 @@ Trial plan_to_run(const PlannedJob& job, const Machine& machine, const std::stri
       fmt::join(remedies(job, machine), "; "));
 }
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -7,10 +7,10 @@
 
 #include "train/plan/rehearsal.h"
 
-namespace preftune {
+namespace preftune::train {
 
 struct Trial {
-  Layout layout;
+  runtime::Layout layout;
   Usage usage;            // Of the fullest rank.
   int64_t positions = 0;  // In the rotary table.
   int64_t overhead = 0;   // Outside the pool. On a CPU, that is what is offloaded.
@@ -28,13 +28,13 @@ struct Plan {
 };
 
 // Throws InputError if the settings allow no layout on so many ranks.
-Plan make_plan(const PlannedJob& job, const Machine& machine);
+Plan make_plan(const PlannedJob& job, const runtime::Machine& machine);
 
 // The same as make_plan().fits, sooner.
-bool can_fit(const PlannedJob& job, const Machine& machine);
+bool can_fit(const PlannedJob& job, const runtime::Machine& machine);
 
 // For a job that is about to run. Throws an InputError with the remedies if it does not fit. `recorded` is a resumed
 // run's layout, which is kept if it can be.
-Trial plan_to_run(const PlannedJob& job, const Machine& machine, const std::string& recorded = "");
+Trial plan_to_run(const PlannedJob& job, const runtime::Machine& machine, const std::string& recorded = "");
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -8,7 +8,7 @@
 #include "train/sample_answers.h"
 #include "train/snapshot.h"
 
-namespace preftune {
+namespace preftune::train {
 namespace {
 
 RewardModelSettings scoring_of(const PlannedJob& job) {
@@ -30,7 +30,7 @@ int64_t prompts_in_step(const PlannedJob& job) {
 }
 
 // The most that a data rank is dealt, in a step or in an evaluation.
-int64_t most_samples_of_rank(const PlannedJob& job, const Layout& layout) {
+int64_t most_samples_of_rank(const PlannedJob& job, const runtime::Layout& layout) {
   const int64_t prompts = std::max(prompts_in_step(job), job.workload.held_out_rows);
   return samples_of_a_rank(prompts, job.settings.job.samples_per_row(), layout.data);
 }
@@ -47,7 +47,7 @@ int64_t packed_micro_batch_limit(const PlannedJob& job) {
   return std::max<int64_t>(1, settings.rows_per_micro_batch * settings.data.limits.row / job.workload.longest_row);
 }
 
-int64_t most_rows_of_rank(const PlannedJob& job, const Layout& layout, int64_t batch_rows) {
+int64_t most_rows_of_rank(const PlannedJob& job, const runtime::Layout& layout, int64_t batch_rows) {
   if (job.settings.job.packing) return std::min(packed_micro_batch_limit(job), ceil_div(batch_rows, layout.data));
   // Samples that share a prompt are dealt together, so a rank may get a group more than its share.
   const int64_t together = job.settings.job.online ? job.settings.job.online->group / job.workload.answers : 1;
@@ -57,18 +57,18 @@ int64_t most_rows_of_rank(const PlannedJob& job, const Layout& layout, int64_t b
 
 }  // namespace
 
-std::optional<Blueprint> blueprint_of(const std::optional<ModelSource>& source) {
-  return source ? std::optional(Blueprint(*source)) : std::nullopt;
+std::optional<load::Blueprint> blueprint_of(const std::optional<load::ModelSource>& source) {
+  return source ? std::optional(load::Blueprint(*source)) : std::nullopt;
 }
 
-int64_t rows_in_micro_batch(const PlannedJob& job, const Layout& layout) {
+int64_t rows_in_micro_batch(const PlannedJob& job, const runtime::Layout& layout) {
   return most_rows_of_rank(job, layout, job.workload.batch_rows);
 }
 
-std::vector<std::vector<Layout>> ways_to_sample(const PlannedJob& job, Layout layout) {
+std::vector<std::vector<runtime::Layout>> ways_to_sample(const PlannedJob& job, runtime::Layout layout) {
   if (!job.settings.job.online) return {};
-  const LayoutSettings& settings = job.settings.job.runtime.layout;
-  std::vector<std::vector<Layout>> ways;
+  const runtime::LayoutSettings& settings = job.settings.job.runtime.layout;
+  std::vector<std::vector<runtime::Layout>> ways;
   for (const bool gathers : {true, false}) {
     if (settings.gathers_to_sample ? gathers != *settings.gathers_to_sample : gathers && !layout.divides_weights())
       continue;
@@ -98,13 +98,13 @@ struct Rehearsal::Cost {
 
 // One micro-batch for each data rank, all of copies of one row.
 struct Rehearsal::Rows {
-  std::unique_ptr<Row> row;
-  Batch batch;
+  std::unique_ptr<data::Row> row;
+  data::Batch batch;
   int64_t tokens_of_rank;
 };
 
-Rehearsal::Rehearsal(const PlannedJob& job, const Machine& machine, const Layout& layout, int tensor_rank,
-                     OperationObserver observer)
+Rehearsal::Rehearsal(const PlannedJob& job, const runtime::Machine& machine, const runtime::Layout& layout,
+                     int tensor_rank, OperationObserver observer)
     : job_(job),
       layout_(layout),
       device_(std::make_unique<ShapeBackend>(machine.rates, std::move(observer)), job.precision),
@@ -115,7 +115,7 @@ Rehearsal::Rehearsal(const PlannedJob& job, const Machine& machine, const Layout
                                              stride < layout.tensor ? tensor_traffic_ : data_traffic_);
             }),
       place_{device_, mesh_, layout_},
-      objective_(make_objective(job.settings.job.objective)) {
+      objective_(objectives::make_objective(job.settings.job.objective)) {
   device_.pool().reserve(kEndlessBytes);
   device_.pool(Memory::kPinned).reserve(kEndlessBytes);
   if (job.model.tuning.training) {
@@ -125,7 +125,7 @@ Rehearsal::Rehearsal(const PlannedJob& job, const Machine& machine, const Layout
   }
   model().decoder.reserve_positions(job.positions());
 
-  const Parameters& parameters = model().parameters;
+  const params::Parameters& parameters = model().parameters;
   at_rest_.state = parameters.bytes();
   if (learner_) at_rest_.state.optimizer += learner_->optimizer.bytes();
   if (learner_ && job.settings.run.may_save_in_background()) at_rest_.snapshot = Snapshot::bytes_of(*learner_, mesh_);
@@ -135,10 +135,10 @@ Rehearsal::Rehearsal(const PlannedJob& job, const Machine& machine, const Layout
     at_rest_.state.weights += resting_bytes() - before;
   }
   for (const TensorInfo& tensor : parameters.global_tensors()) {
-    const bool added = is_lora_factor(tensor.name) || tensor.name.starts_with(kValueHead);
+    const bool added = hf::is_lora_factor(tensor.name) || tensor.name.starts_with(model::kValueHead);
     if (!added) at_rest_.parameters += tensor.rows() * tensor.cols();
   }
-  for (const TensorInfo& tensor : parameters.global_tensors(Role::kTrained))
+  for (const TensorInfo& tensor : parameters.global_tensors(params::Role::kTrained))
     at_rest_.trained_parameters += tensor.rows() * tensor.cols();
 }
 
@@ -151,13 +151,14 @@ Rehearsal::Rows Rehearsal::worst_micro_batches(int64_t most_rows, int64_t prompt
   const int64_t length = std::max(workload.answers + 1, std::min(longest, tokens / count));
 
   prompt = std::min(prompt, length - workload.answers);
-  auto row = std::make_unique<Row>(Row{.prompt = Tokens(prompt), .reference = std::vector<float>(workload.answers)});
+  auto row = std::make_unique<data::Row>(
+      data::Row{.prompt = data::Tokens(prompt), .reference = std::vector<float>(workload.answers)});
   for (int64_t i = 0; i < workload.answers; ++i)
     row->answers.emplace_back(split(length - prompt, workload.answers, i).size());
   row->ranked = workload.answers > 2;
   row->mismatched = row.get();
   if (job_.settings.job.online) imagine_samples(*row);
-  Batch batch(count * layout_.data, row.get());
+  data::Batch batch(count * layout_.data, row.get());
   return {std::move(row), std::move(batch), count * length};
 }
 
@@ -176,7 +177,7 @@ double Rehearsal::micro_batches_in(int64_t batch_rows, const Rows& each) const {
 }
 
 // Of a whole batch.
-Rehearsal::Cost Rehearsal::read(const Reading& reading) {
+Rehearsal::Cost Rehearsal::read(const objectives::Reading& reading) {
   const Rows rows = worst_micro_batches(rows_in_micro_batch(job_, layout_));
   return cost_of([&] { BatchRunner(place_, job_.settings.job, model()).read(rows.batch, reading); }) *
          micro_batches_in(job_.workload.batch_rows, rows);
@@ -198,16 +199,17 @@ Rehearsal::Cost Rehearsal::sample() {
   const Workload& workload = job_.workload;
   const int64_t group = job_.settings.job.online->group;
   const int64_t prompt = workload.longest_text - workload.new_tokens;
-  GenerationSettings settings = job_.settings.job.online->generation;
+  generate::GenerationSettings settings = job_.settings.job.online->generation;
   settings.max_new_tokens = workload.new_tokens;
   std::optional<SamplingSetup> setup;
   const Cost gathering = cost_of([&] { setup.emplace(place_, model(), settings); });
   const auto decode_and_prefill = [&](int64_t sequences, int64_t prefill_tokens) {
-    CacheLimits limits = cache_limits(settings, sequences, prompt, group);
+    generate::CacheLimits limits = generate::cache_limits(settings, sequences, prompt, group);
     limits.prefill_tokens = std::min(limits.prefill_tokens, prefill_tokens);
-    return cost_of([&] { rehearse_generation(model().decoder, device_, mesh_, setup->settings, limits, prompt); });
+    return cost_of(
+        [&] { generate::rehearse_generation(model().decoder, device_, mesh_, setup->settings, limits, prompt); });
   };
-  const int64_t prefill_tokens = CacheLimits().prefill_tokens;
+  const int64_t prefill_tokens = generate::CacheLimits().prefill_tokens;
   decode_and_prefill(std::min(layout_.concurrent_samples, most_samples_of_rank(job_, layout_)), prefill_tokens);
 
   // A prefill pass of one token costs as much as a decode step of one sequence, which tells the two kinds apart.
@@ -242,7 +244,7 @@ Rehearsal::Cost Rehearsal::take_round() {
   return cost + update(mini_batch) * static_cast<double>(online.epochs * online.updates_in_epoch(workload.batch_rows));
 }
 
-void Rehearsal::begin(const Layout& layout) {
+void Rehearsal::begin(const runtime::Layout& layout) {
   layout_ = layout;
   device_.pool().forget_peaks();
 }
@@ -260,16 +262,16 @@ Usage Rehearsal::usage_with(const Cost& step) {
   return usage;
 }
 
-Usage Rehearsal::run_sampling(const Layout& layout) {
+Usage Rehearsal::run_sampling(const runtime::Layout& layout) {
   begin(layout);
   return usage_with(sample());
 }
 
-Usage Rehearsal::run(const Layout& layout) {
+Usage Rehearsal::run(const runtime::Layout& layout) {
   begin(layout);
   const JobSettings& settings = job_.settings.job;
   if (job_.reference) {
-    LoadedModel reference(place_, *job_.reference);
+    load::LoadedModel reference(place_, *job_.reference);
     BatchRunner(place_, settings, reference).read(worst_micro_batches(settings.rows_per_micro_batch).batch, {});
   }
   const Cost step = settings.online ? take_round()
@@ -286,4 +288,4 @@ Usage Rehearsal::run(const Layout& layout) {
   return usage_with(step);
 }
 
-}  // namespace preftune
+}  // namespace preftune::train

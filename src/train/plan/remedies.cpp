@@ -6,7 +6,7 @@
 
 #include "train/plan/planner.h"
 
-namespace preftune {
+namespace preftune::train {
 namespace {
 
 constexpr int64_t kShortestText = 128;
@@ -18,15 +18,15 @@ struct Change {
   std::function<void(PlannedJob&)> make;
 };
 
-bool pins_something(const LayoutSettings& layout) {
+bool pins_something(const runtime::LayoutSettings& layout) {
   return layout.tensor || layout.zero_stage || layout.zero_group || layout.recompute || layout.micro_batch_tokens ||
          layout.logit_chunk || !layout.sequence_parallel || layout.concurrent_samples || layout.gathers_to_sample;
 }
 
 void use_lora(PlannedJob& job) {
-  Tuning& tuning = job.model.tuning;
+  nn::PeftConfig& tuning = job.model.tuning;
   if (tuning.lora || !tuning.training) return;
-  const ModelConfig& config = job.model.config;
+  const model::ModelSpec& config = job.model.config;
   tuning.lora = {.rank = job.settings.job.model.lora.asked.rank, .scale = 1, .targets = config.default_lora_targets};
   if (!config.scalar_head.empty()) tuning.lora->modules_to_save = {config.scalar_head};
 }
@@ -38,8 +38,8 @@ void use_4_bits(PlannedJob& job) {
 }
 
 std::vector<Change> changes_to(const PlannedJob& job) {
-  const Tuning& tuning = job.model.tuning;
-  const AdamWSettings& adamw = job.settings.adamw;
+  const nn::PeftConfig& tuning = job.model.tuning;
+  const optim::AdamWSettings& adamw = job.settings.adamw;
   const std::string peft = tuning.lora || !tuning.training ? "" : "use_peft, ";
   return {
       {"auto for tensor_parallel_size, zero_stage, recompute and the other keys of the layout",
@@ -57,7 +57,7 @@ std::vector<Change> changes_to(const PlannedJob& job) {
 
 }  // namespace
 
-std::vector<std::string> remedies(const PlannedJob& job, const Machine& machine) {
+std::vector<std::string> remedies(const PlannedJob& job, const runtime::Machine& machine) {
   std::vector<Change> changes = changes_to(job);
   changes.push_back({"offload_optimizer, if the hosts have the memory",
                      machine.gpu && job.model.tuning.training && job.settings.adamw.memory == Memory::kDevice,
@@ -77,7 +77,7 @@ std::vector<std::string> remedies(const PlannedJob& job, const Machine& machine)
     break;
   }
   // Ranks that share a host's memory gain nothing from company.
-  for (Machine larger = machine; machine.gpu && larger.ranks < kMostRanksFactor * machine.ranks;) {
+  for (runtime::Machine larger = machine; machine.gpu && larger.ranks < kMostRanksFactor * machine.ranks;) {
     larger.ranks *= 2;
     if (!can_fit(job, larger)) continue;
     found.push_back(fmt::format("{} ranks", larger.ranks));
@@ -87,4 +87,4 @@ std::vector<std::string> remedies(const PlannedJob& job, const Machine& machine)
   return found;
 }
 
-}  // namespace preftune
+}  // namespace preftune::train

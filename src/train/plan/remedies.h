@@ -6,9 +6,9 @@
 
 #include "train/plan/rehearsal.h"
 
-namespace preftune {
+namespace preftune::train {
 
 // Each has been rehearsed, and is enough by itself. There is always one: more memory.
-std::vector<std::string> remedies(const PlannedJob& job, const Machine& machine);
+std::vector<std::string> remedies(const PlannedJob& job, const runtime::Machine& machine);
 
-}  // namespace preftune
+}  // namespace preftune::train

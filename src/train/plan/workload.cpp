@@ -4,13 +4,13 @@
 
 #include <algorithm>
 
-namespace preftune {
+namespace preftune::train {
 namespace {
 
 int64_t answers_in_row(const JobSettings& settings) {
-  const RowShape shape = objective_kind(settings.objective.name).shape;
-  if (shape == RowShape::kRanking) return settings.data.max_replies;
-  return shape == RowShape::kPair ? 2 : 1;
+  const data::RowShape shape = objectives::objective_kind(settings.objective.name).shape;
+  if (shape == data::RowShape::kRanking) return settings.data.max_replies;
+  return shape == data::RowShape::kPair ? 2 : 1;
 }
 
 }  // namespace
@@ -18,7 +18,7 @@ int64_t answers_in_row(const JobSettings& settings) {
 Workload Workload::at_most(const JobSettings& settings, int64_t batch_rows) {
   if (settings.online) {
     const int64_t limit = settings.data.limits.prompt;
-    const int64_t prompt = limit < kNoLimit ? limit : kUsualPromptLength;
+    const int64_t prompt = limit < data::kNoLimit ? limit : data::kUsualPromptLength;
     return {batch_rows / settings.online->group, 0, prompt, 0, static_cast<double>(prompt)};
   }
   const int64_t answers = answers_in_row(settings);
@@ -26,11 +26,11 @@ Workload Workload::at_most(const JobSettings& settings, int64_t batch_rows) {
   return {batch_rows, answers, longest, settings.data.limits.row, static_cast<double>(longest), !settings.packing};
 }
 
-Workload Workload::of(const StoredRows& rows, const StoredRows* held_out, int64_t batch_rows) {
+Workload Workload::of(const data::StoredRows& rows, const data::StoredRows* held_out, int64_t batch_rows) {
   Workload workload{.batch_rows = std::min(batch_rows, rows.size()),
                     .mean_row = static_cast<double>(rows.summary().tokens) / static_cast<double>(rows.size()),
                     .held_out_rows = held_out == nullptr ? 0 : held_out->size()};
-  for (const StoredRows* some : {&rows, held_out}) {
+  for (const data::StoredRows* some : {&rows, held_out}) {
     for (; some != nullptr; some = some->mismatched.get()) {
       workload.answers = std::max(workload.answers, some->summary().most_answers);
       workload.longest_row = std::max(workload.longest_row, some->summary().longest_row);
@@ -40,7 +40,7 @@ Workload Workload::of(const StoredRows& rows, const StoredRows* held_out, int64_
   return workload;
 }
 
-Workload Workload::with_samples(const JobSettings& settings, const ModelSource& model) const {
+Workload Workload::with_samples(const JobSettings& settings, const load::ModelSource& model) const {
   if (!settings.online) return *this;
   const int64_t group = settings.online->group;
   Workload workload = *this;
@@ -72,4 +72,4 @@ std::string Workload::limits() const {
   return fmt::format("max_prompt_length {} with max_completion_length {}", longest_text - new_tokens, new_tokens);
 }
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -4,20 +4,21 @@
 #include <string>
 
 #include "data/stored_rows.h"
-#include "train/model_source.h"
+#include "load/model_source.h"
+#include "train/settings.h"
 
-namespace preftune {
+namespace preftune::train {
 
 // A row's length counts its prompt once, and all its answers.
 struct Workload {
   // Every row is as long as the limits allow.
   static Workload at_most(const JobSettings& settings, int64_t batch_rows);
   // `held_out` may be null.
-  static Workload of(const StoredRows& rows, const StoredRows* held_out, int64_t batch_rows);
+  static Workload of(const data::StoredRows& rows, const data::StoredRows* held_out, int64_t batch_rows);
 
   // Where answers are sampled, the two above give only prompts. This adds the longest answers, and makes a row of each
   // sample, or of each group that is not divided. Throws InputError if that is too long for the model.
-  Workload with_samples(const JobSettings& settings, const ModelSource& model) const;
+  Workload with_samples(const JobSettings& settings, const load::ModelSource& model) const;
 
   // With lower limits on lengths, which limits() names.
   Workload cut_to(int64_t text) const;
@@ -33,4 +34,4 @@ struct Workload {
   int64_t new_tokens = 0;  // Of a sampled answer.
 };
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -11,12 +11,12 @@
 #include "base/log.h"
 #include "base/timer.h"
 
-namespace preftune {
+namespace preftune::train {
 namespace {
 
 // One moment on this rank's clock, the same on all ranks: the end of the quickest of some small collectives, which no
 // rank leaves before all have entered. So two nodes differ by less than that one took. A node's ranks share a clock.
-double common_moment(const World& world) {
+double common_moment(const parallel::World& world) {
   constexpr int kTries = 8;
   double moment = 0;
   double quickest = std::numeric_limits<double>::infinity();
@@ -34,7 +34,7 @@ double common_moment(const World& world) {
 }
 
 // Each event is a line that begins with a comma. Timers' names need no escapes.
-std::string trace_lines(const World& world, const Timers::Trace& trace, double origin) {
+std::string trace_lines(const parallel::World& world, const Timers::Trace& trace, double origin) {
   const int rank = world.rank();
   std::string text;
   const auto describe = [&](const char* what, int lane, const nlohmann::ordered_json& arguments) {
@@ -69,7 +69,7 @@ std::string trace_lines(const World& world, const Timers::Trace& trace, double o
 
 }  // namespace
 
-std::string write_chrome_trace(const World& world, const Timers::Trace& trace, double start,
+std::string write_chrome_trace(const parallel::World& world, const Timers::Trace& trace, double start,
                                const std::filesystem::path& file) {
   const double moment = common_moment(world);
   std::array earliest{moment - start};
@@ -78,7 +78,7 @@ std::string write_chrome_trace(const World& world, const Timers::Trace& trace, d
   const std::filesystem::path partial = file.string() + ".partial";
   std::ofstream out;
   std::string text;
-  world.together([&] {
+  world.run_and_agree([&] {
     text = trace_lines(world, trace, moment - earliest[0]);
     if (!world.is_first()) return;
     out.open(partial);
@@ -101,4 +101,4 @@ std::string write_chrome_trace(const World& world, const Timers::Trace& trace, d
   return fault;
 }
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -5,11 +5,11 @@
 
 #include "parallel/world.h"
 
-namespace preftune {
+namespace preftune::train {
 
 // Collective. `start` is when this rank's trace began. The first rank takes the others' events one rank at a time.
 // Returns, on that rank, what went wrong with the file, or nothing.
-std::string write_chrome_trace(const World& world, const Timers::Trace& trace, double start,
+std::string write_chrome_trace(const parallel::World& world, const Timers::Trace& trace, double start,
                                const std::filesystem::path& file);
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -9,7 +9,7 @@
 #include "train/report/chrome_trace.h"
 #include "train/report/timer_report.h"
 
-namespace preftune {
+namespace preftune::train {
 namespace {
 
 // An event takes 56 bytes in memory, and about 140 in the file, of which a viewer opens a few hundred megabytes.
@@ -17,7 +17,8 @@ int64_t most_trace_events(int ranks) { return std::clamp<int64_t>(2'000'000 / ra
 
 }  // namespace
 
-Profiler::Profiler(const Runtime& runtime, const RunSettings& settings, const OutputFolder& output, double peak_flops)
+Profiler::Profiler(const runtime::Runtime& runtime, const RunSettings& settings, const OutputFolder& output,
+                   double peak_flops)
     : runtime_(runtime),
       world_(runtime.world()),
       settings_(settings),
@@ -58,8 +59,8 @@ void Profiler::write_trace(bool quietly) {
   trace_start_.reset();
   catch_up();
   const Timers::Trace trace = world_.timers().end_trace();
-  const World::Phase phase(world_, "writing the trace", "logging");
-  const std::filesystem::path file = settings_.output_dir / kTraceFile;
+  const parallel::World::Phase phase(world_, "writing the trace", "logging");
+  const std::filesystem::path file = settings_.output_dir / checkpoint::kTraceFile;
   const std::string fault = write_chrome_trace(world_, trace, start, file);
   const int64_t dropped = world_.all().max(trace.dropped);
   if (quietly) return;
@@ -71,7 +72,7 @@ void Profiler::write_trace(bool quietly) {
 void Profiler::conclude(End end) {
   const bool quietly = end == End::kFailed;
   write_trace(quietly);
-  const World::Phase phase(world_, "gathering the timers");
+  const parallel::World::Phase phase(world_, "gathering the timers");
   catch_up();
   const std::vector<std::string> ranks = world_.all().all_gather_text(serialize_timers(world_.timers().read()));
   world_.on_first_rank([&] {
@@ -86,11 +87,11 @@ void Profiler::conclude(End end) {
           log_info("{:<11}{}", std::exchange(lead, ""), line);
       }
       output_.check_is_held();
-      write_file(settings_.output_dir / kTimersFile, report.json());
+      write_file(settings_.output_dir / checkpoint::kTimersFile, report.json());
     } catch (const std::exception& failure) {
       if (!quietly) log_warning("the timers are not kept: {}", failure.what());
     }
   });
 }
 
-}  // namespace preftune
+}  // namespace preftune::train

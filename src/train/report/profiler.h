@@ -4,12 +4,12 @@
 
 #include <optional>
 
+#include "runtime/runtime.h"
 #include "train/metrics_log.h"
 #include "train/output_folder.h"
-#include "train/runtime.h"
 #include "train/step_totals.h"
 
-namespace preftune {
+namespace preftune::train {
 
 // All methods are collective.
 class Profiler {
@@ -17,7 +17,7 @@ class Profiler {
   enum class End : uint8_t { kFinished, kStopped, kFailed };
 
   // `peak_flops` is one rank's.
-  Profiler(const Runtime& runtime, const RunSettings& settings, const OutputFolder& output, double peak_flops);
+  Profiler(const runtime::Runtime& runtime, const RunSettings& settings, const OutputFolder& output, double peak_flops);
 
   void before_step();
   // Once the device is idle. Adds the step's waits and traffic, as means over the ranks.
@@ -30,8 +30,8 @@ class Profiler {
   void catch_up();
   void write_trace(bool quietly);
 
-  const Runtime& runtime_;
-  const World& world_;
+  const runtime::Runtime& runtime_;
+  const parallel::World& world_;
   const RunSettings& settings_;
   const OutputFolder& output_;
   Meter& meter_;
@@ -41,4 +41,4 @@ class Profiler {
   std::optional<double> trace_start_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -4,20 +4,20 @@
 #include <cmath>
 #include <utility>
 
-namespace preftune {
+namespace preftune::train {
 
-Reporter::Reporter(const Runtime& runtime, const RunSettings& settings, const OutputFolder& output,
+Reporter::Reporter(const runtime::Runtime& runtime, const RunSettings& settings, const OutputFolder& output,
                    const RunPosition& position, double peak_flops, int64_t planned_bytes)
     : runtime_(runtime),
       world_(runtime.world()),
       output_(output),
-      metrics_log_(settings.output_dir / kMetricsFile),
-      samples_log_(settings.output_dir / kSamplesFile),
+      metrics_log_(settings.output_dir / checkpoint::kMetricsFile),
+      samples_log_(settings.output_dir / checkpoint::kSamplesFile),
       peak_flops_(peak_flops * world_.size()),
       most_reserved_(planned_bytes) {
   world_.on_first_rank([&] {
     metrics_log_.start_after(position.step, position.unevaluated);
-    if (output.owns_log(kSamplesFile)) samples_log_.start_after(position.step, position.unevaluated);
+    if (output.owns_log(checkpoint::kSamplesFile)) samples_log_.start_after(position.step, position.unevaluated);
     if (!settings.tensorboard_dir) return;
     try_events([&] {
       events_.emplace(*settings.tensorboard_dir, settings.output_dir, position.step, position.unevaluated);
@@ -38,8 +38,8 @@ void Reporter::try_events(const std::function<void()>& work) {
 
 void Reporter::show_progress(Progress& progress, int64_t step, int64_t total_steps, const StepTotals& figures,
                              bool is_logged) const {
-  const Metrics metrics = figures.summary(peak_flops_);
-  // A write to the log may block, and only together() has the patience for that.
+  const objectives::Metrics metrics = figures.summary(peak_flops_);
+  // A write to the log may block, and only run_and_agree() has the patience for that.
   world_.on_first_rank([&] {
     progress.update(step,
                     fmt::format("{}/{}  {}  {} tokens/s", step, total_steps, headline(metrics, ""),
@@ -48,7 +48,7 @@ void Reporter::show_progress(Progress& progress, int64_t step, int64_t total_ste
   });
 }
 
-Metrics Reporter::memory_use() {
+objectives::Metrics Reporter::memory_use() {
   const MemoryPool& pool = runtime_.device().pool();
   const int64_t peak = world_.all().max(pool.peak_bytes());
   const int64_t reserved = world_.all().max(pool.reserved_bytes());
@@ -58,7 +58,7 @@ Metrics Reporter::memory_use() {
   return {{"peak_memory_bytes", static_cast<double>(peak)}, {"reserved_memory_bytes", static_cast<double>(reserved)}};
 }
 
-void Reporter::log_training(int64_t step, const StepTotals& figures, Metrics latest,
+void Reporter::log_training(int64_t step, const StepTotals& figures, objectives::Metrics latest,
                             const std::vector<std::string>& answers) {
   latest.merge(figures.summary(peak_flops_));
   latest.merge(memory_use());
@@ -66,7 +66,7 @@ void Reporter::log_training(int64_t step, const StepTotals& figures, Metrics lat
   log(step, latest, answers);
 }
 
-void Reporter::log(int64_t step, const Metrics& metrics, const std::vector<std::string>& answers) {
+void Reporter::log(int64_t step, const objectives::Metrics& metrics, const std::vector<std::string>& answers) {
   world_.on_first_rank([&] {
     output_.check_is_held();
     metrics_log_.append(step, metrics);
@@ -75,4 +75,4 @@ void Reporter::log(int64_t step, const Metrics& metrics, const std::vector<std::
   });
 }
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -11,7 +11,7 @@
 #include "base/files.h"
 #include "train/metrics_log.h"
 
-namespace preftune {
+namespace preftune::train {
 namespace {
 
 static_assert(std::endian::native == std::endian::little);
@@ -111,7 +111,7 @@ TensorBoardLog::TensorBoardLog(const std::filesystem::path& folder, const std::f
   for (const std::filesystem::path& file : earlier) std::filesystem::remove(file);
 }
 
-void TensorBoardLog::append(int64_t step, const Metrics& metrics) const {
+void TensorBoardLog::append(int64_t step, const objectives::Metrics& metrics) const {
   constexpr std::string_view kHeldOut = "eval_";
   std::string summary;
   for (const auto& [name, value] : metrics) {
@@ -122,4 +122,4 @@ void TensorBoardLog::append(int64_t step, const Metrics& metrics) const {
   append_to_file(file_, event_record(step, delimited(kEventSummary, summary)));
 }
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -5,7 +5,7 @@
 
 #include "objectives/objective.h"
 
-namespace preftune {
+namespace preftune::train {
 
 // Both methods throw if the file cannot be written.
 class TensorBoardLog {
@@ -14,10 +14,10 @@ class TensorBoardLog {
   TensorBoardLog(const std::filesystem::path& folder, const std::filesystem::path& output_dir, int64_t step,
                  bool unevaluated);
 
-  void append(int64_t step, const Metrics& metrics) const;
+  void append(int64_t step, const objectives::Metrics& metrics) const;
 
  private:
   std::filesystem::path file_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -9,7 +9,7 @@
 
 #include "base/log.h"
 
-namespace preftune {
+namespace preftune::train {
 namespace {
 
 constexpr int kTimersFormat = 1;
@@ -149,4 +149,4 @@ std::vector<std::string> TimerReport::table() const {
   return lines;
 }
 
-}  // namespace preftune
+}  // namespace preftune::train

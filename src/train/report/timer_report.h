@@ -7,7 +7,7 @@
 
 #include "base/timers.h"
 
-namespace preftune {
+namespace preftune::train {
 
 struct TimedJob {
   bool on_gpus = false;
@@ -50,4 +50,4 @@ class TimerReport {
   Row wall_;
 };
 
-}  // namespace preftune
+}  // namespace preftune::train

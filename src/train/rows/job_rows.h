@@ -5,23 +5,24 @@
 #include <vector>
 
 #include "data/stored_rows.h"
+#include "load/model_source.h"
 #include "objectives/objective.h"
-#include "train/model_source.h"
+#include "train/settings.h"
 
-namespace preftune {
+namespace preftune::train {
 
 struct JobRows {
   // Collective. The model's vocabulary grows if the rows need that.
-  JobRows(const World& world, const TrainSettings& settings, ModelSource& source, const Objective& objective,
-          int64_t batch_size);
+  JobRows(const parallel::World& world, const TrainSettings& settings, load::ModelSource& source,
+          const objectives::Objective& objective, int64_t batch_size);
 
   // Those that have reference scores, if the objective needs any.
-  std::vector<StoredRows*> all();
+  std::vector<data::StoredRows*> all();
 
-  StoredRows training;
-  std::optional<StoredRows> held_out;
+  data::StoredRows training;
+  std::optional<data::StoredRows> held_out;
 };
 
-bool previews_mismatched_rows(const Objective& objective, const DatasetSettings& settings);
+bool previews_mismatched_rows(const objectives::Objective& objective, const data::DatasetSettings& settings);
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -11,9 +11,7 @@
 #include "parallel/cores.h"
 #include "train/rows/shared_store.h"
 
-namespace preftune {
-
-void transfer(auto& archive, Record& record) { archive(record.line, record.source, record.json, record.problem); }
+namespace preftune::train {
 
 namespace {
 
@@ -25,16 +23,16 @@ constexpr int64_t kProgressSteps = 1000;
 // The first rank's side.
 class Source {
  public:
-  Source(KeyedFiles& files, const DatasetSettings& settings, StoreWriter& writer)
+  Source(data::KeyedFiles& files, const data::DatasetSettings& settings, data::StoreWriter& writer)
       : files_(files), collector_(files.records(), settings, writer) {
     files.records().rewind();  // An attempt to fill the cache may have read some.
   }
 
   // Empty at the end, and after a failure to write.
-  std::vector<Record> next_round(int64_t bytes) {
-    std::vector<Record> records;
+  std::vector<data::Record> next_round(int64_t bytes) {
+    std::vector<data::Record> records;
     while (bytes > 0 && failure_.empty() && !is_read_) {
-      std::optional<Record> record = files_.records().next();
+      std::optional<data::Record> record = files_.records().next();
       is_read_ = !record;
       if (record) bytes -= kLeastBytesOfRecord + std::ssize(records.emplace_back(std::move(*record)).json);
     }
@@ -42,7 +40,7 @@ class Source {
     return records;
   }
 
-  void collect(Dataset rows) {
+  void collect(data::Dataset rows) {
     failure_ = failure_to_write([&] { collector_.add(std::move(rows)); });
     if (!is_read_)
       progress_.update(std::llround(files_.records().progress() * kProgressSteps), counted(records_, "row"));
@@ -54,8 +52,8 @@ class Source {
   }
 
  private:
-  KeyedFiles& files_;
-  RowCollector collector_;
+  data::KeyedFiles& files_;
+  data::RowCollector collector_;
   Progress progress_{"tokenising", kProgressSteps};
   int64_t records_ = 0;
   bool is_read_ = false;
@@ -64,23 +62,25 @@ class Source {
 
 }  // namespace
 
-std::string tokenise(const World& world, const RowEncoder& encoder, const DatasetSettings& settings, Part part,
-                     KeyedFiles* files, StoreWriter* writer) {
-  const Communicator& all = world.all();
-  const int threads = threads_for_this_rank(world.node());
+std::string tokenise(const parallel::World& world, const data::RowEncoder& encoder,
+                     const data::DatasetSettings& settings, data::Part part, data::KeyedFiles* files,
+                     data::StoreWriter* writer) {
+  const parallel::Communicator& all = world.all();
+  const int threads = parallel::threads_for_this_rank(world.node());
   const int64_t bytes = std::min(kBytesForEachThread * threads * all.size(), kMostBytesInRound);
   std::optional<Source> source;
   world.on_first_rank([&] { source.emplace(*files, settings, *writer); });
   while (true) {
-    std::vector<Record> records;
+    std::vector<data::Record> records;
     world.on_first_rank([&] { records = source->next_round(bytes); });
-    if (all.size() > 1) from_bytes(all.broadcast_text(to_bytes(records)), records);
+    if (all.size() > 1) data::from_bytes(all.broadcast_text(data::to_bytes(records)), records);
     if (records.empty()) break;
 
     const Range mine = split(std::ssize(records), all.size(), all.rank());
-    Dataset rows;
-    world.together([&] {
-      rows = encode_records(std::span(records).subspan(mine.begin, mine.size()), encoder, settings, part, threads);
+    data::Dataset rows;
+    world.run_and_agree([&] {
+      rows =
+          data::encode_records(std::span(records).subspan(mine.begin, mine.size()), encoder, settings, part, threads);
     });
     const std::vector<std::string> others = all.all_gather_text(world.is_first() ? "" : rows.serialize());
     world.on_first_rank([&] {
@@ -93,4 +93,4 @@ std::string tokenise(const World& world, const RowEncoder& encoder, const Datase
   return failure;
 }
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -6,10 +6,11 @@
 #include "data/store/token_cache.h"
 #include "parallel/world.h"
 
-namespace preftune {
+namespace preftune::train {
 
 // A FillStore. Like the writer, `files` is null except on the first rank.
-std::string tokenise(const World& world, const RowEncoder& encoder, const DatasetSettings& settings, Part part,
-                     KeyedFiles* files, StoreWriter* writer);
+std::string tokenise(const parallel::World& world, const data::RowEncoder& encoder,
+                     const data::DatasetSettings& settings, data::Part part, data::KeyedFiles* files,
+                     data::StoreWriter* writer);
 
-}  // namespace preftune
+}  // namespace preftune::train

@@ -1,0 +1,180 @@
+#include "checkpoint/run_files.h"
+
+#include <algorithm>
+#include <array>
+#include <fstream>
+
+#include "base/ascii.h"
+#include "base/error.h"
+#include "base/files.h"
+#include "base/log.h"
+#include "base/paths.h"
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/manifest.h"
+#include "hf/adapter.h"
+#include "hf/model_record.h"
+#include "io/digest.h"
+#include "io/file.h"
+
+namespace preftune::checkpoint {
+namespace fs = std::filesystem;
+namespace {
+
+constexpr std::string_view kRecipeHeading = "# Written by preftune: every setting of this run.\n";
+constexpr std::string_view kRecipeChecksum = "# The checksum of the lines below, by which an edited file is kept: ";
+
+// Empty if it is no plain file.
+std::string beginning_of(const fs::path& file) {
+  if (!is_plain_file(file)) return "";
+  std::string text(4096, '\0');
+  std::ifstream stream(file, std::ios::binary);
+  text.resize(stream.read(text.data(), std::ssize(text)).gcount());
+  return text;
+}
+
+bool is_numbered(std::string_view name, std::string_view prefix, std::string_view suffix = "") {
+  return name.size() > prefix.size() + suffix.size() && name.starts_with(prefix) && name.ends_with(suffix) &&
+         is_digits(name.substr(prefix.size(), name.size() - prefix.size() - suffix.size()));
+}
+
+bool is_report_name(std::string_view name) {
+  return std::ranges::count(std::array{kRecipeFile, kMetricsFile, kSamplesFile, kTimersFile, kTraceFile}, name) > 0;
+}
+
+bool is_state_name(std::string_view name) {
+  return is_numbered(name, kCheckpointPrefix) || name == kReferenceScoresFolder;
+}
+
+// The first release's recipes have no checksum.
+bool is_unedited_recipe(const std::string& text) {
+  if (!std::string_view(text).substr(kRecipeHeading.size()).starts_with(kRecipeChecksum)) return true;
+  return text == recipe_file_text(text.substr(text.find('\n', kRecipeHeading.size()) + 1));
+}
+
+// "earlier-2-metrics.jsonl" gives "metrics.jsonl".
+std::string_view first_name_of(std::string_view name) {
+  while (name.starts_with(io::kEarlierPrefix)) {
+    name.remove_prefix(io::kEarlierPrefix.size());
+    const size_t dash = name.find('-');
+    if (dash != name.npos && is_digits(name.substr(0, dash))) name.remove_prefix(dash + 1);
+  }
+  return name;
+}
+
+// The second pass resolves a link that follows a folder which does not exist yet, as in "new/../link".
+fs::path real_path(const fs::path& path) {
+  std::error_code unknown;
+  const fs::path real = fs::weakly_canonical(fs::weakly_canonical(fs::absolute(path), unknown), unknown);
+  return real.has_filename() ? real : real.parent_path();
+}
+
+// Whether the way to `path` leads through a name that we use in `output_dir`.
+bool passes_our_name(const fs::path& path, const fs::path& output_dir) {
+  for (fs::path part = path; part.has_relative_path(); part = part.parent_path()) {
+    const std::string name = part.filename();
+    const bool is_ours = is_report_name(name) || is_state_name(name) || hf::is_part_of_model(name) ||
+                         name == "additional_chat_templates" || name.starts_with(kReplacedRunPrefix);
+    if (std::error_code absent; is_ours && fs::equivalent(part.parent_path(), output_dir, absent)) return true;
+  }
+  return false;
+}
+
+// `name` is the path inside the checkpoint.
+bool is_checkpoint_file(std::string_view name) {
+  constexpr std::string_view kInModel = "model/";
+  if (name.ends_with(".partial")) return true;  // A save that was cut short leaves these, and the ranks' entries.
+  if (!name.starts_with(kInModel))
+    return name == kManifestFile || is_numbered(name, "rank-", ".h5") || is_numbered(name, "rank-", ".entry");
+  return hf::is_model_file(name.substr(kInModel.size())) || name.substr(kInModel.size()) == hf::kAdapterConfigFile;
+}
+
+void move_foreign_files(const fs::path& checkpoint, const fs::path& inside, const fs::path& keep_in) {
+  for (const fs::path& path : std::vector<fs::path>(fs::directory_iterator(checkpoint / inside), {})) {
+    const fs::path name = inside / path.filename();
+    if ((name == kModelFilesFolder || name == "model/additional_chat_templates") && !fs::is_symlink(path) &&
+        is_folder(path)) {
+      move_foreign_files(checkpoint, name, keep_in);
+    } else if (!is_checkpoint_file(name.string()) && !path.filename().string().starts_with(".nfs")) {
+      const fs::path kept = keep_in / name;
+      io::move_path(path, is_in_its_folder(kept) ? io::unused_earlier_name(kept) : kept);
+    }
+  }
+}
+
+}  // namespace
+
+std::string recipe_file_text(const std::string& settings) {
+  return fmt::format("{}{}{:.16}\n{}", kRecipeHeading, kRecipeChecksum, io::sha256(settings), settings);
+}
+
+bool is_our_folder(const fs::path& folder) {
+  return beginning_of(folder / kRecipeFile).starts_with(kRecipeHeading) || hf::ModelRecord::in(folder) ||
+         !list_our_checkpoints(folder).empty();
+}
+
+bool reads_as_ours(const fs::path& file) {
+  if (std::error_code unknown; !is_plain_file(file) || fs::is_symlink(file, unknown)) return false;
+  const std::string text = beginning_of(file);
+  const std::string whole_name = file.filename();
+  const std::string_view name = first_name_of(whole_name);
+  if (name == kRecipeFile) return text.starts_with(kRecipeHeading) && is_unedited_recipe(read_file(file));
+  if (name == kTimersFile) return text.find("\"wall_seconds\"") != std::string::npos;
+  if (name == kTraceFile) return text.starts_with(R"({"displayTimeUnit":"ms","traceEvents":[)");
+  // A killed job may have left less than that.
+  constexpr std::string_view kLogLine = R"({"step":)";
+  if (text.size() <= kLogLine.size()) return kLogLine.starts_with(text);
+  return text.starts_with(kLogLine) && text[kLogLine.size()] != ' ';
+}
+
+bool is_our_checkpoint(const fs::path& folder) {
+  if (beginning_of(folder / kManifestFile).find("\"preftune-checkpoint\"") != std::string::npos) return true;
+  // A manifest that cannot be read must end a resume, and not hide its checkpoint.
+  if (!is_missing(folder / kManifestFile) && !std::ifstream(folder / kManifestFile)) return true;
+  return is_in_its_folder(folder / shard_file_name(0));
+}
+
+std::vector<fs::path> list_our_checkpoints(const fs::path& output_dir) {
+  std::vector<fs::path> folders = list_checkpoints(output_dir);
+  std::erase_if(folders, [](const fs::path& folder) { return !is_our_checkpoint(folder); });
+  return folders;
+}
+
+void remove_checkpoint(const fs::path& folder, const fs::path& keep_in, const std::function<void()>& on_progress) {
+  // A link's target is not ours to remove.
+  if (is_folder(folder) && !fs::is_symlink(folder)) {
+    move_foreign_files(folder, "", keep_in);
+    for (const fs::path& part : std::vector<fs::path>(fs::directory_iterator(folder), {})) {
+      io::remove_path(part);
+      on_progress();
+    }
+  }
+  io::remove_path(folder);
+}
+
+bool is_run_output(const fs::path& path) {
+  for (fs::path part = fs::absolute(path); part.has_relative_path(); part = part.parent_path()) {
+    const std::string whole_name = part.filename();
+    const std::string_view name = first_name_of(whole_name);
+    const bool was_set_aside = name != whole_name && name == "model";
+    const bool may_be_ours = is_state_name(name)    ? is_our_checkpoint(part)
+                             : is_report_name(name) ? reads_as_ours(part)
+                                                    : was_set_aside || hf::is_part_of_model(name);
+    if (may_be_ours && is_our_folder(part.parent_path())) return true;
+  }
+  return false;
+}
+
+std::optional<fs::path> endangered_by(const fs::path& input, const fs::path& output_dir) {
+  const fs::path output = real_path(output_dir);
+  const auto is_endangered = [&](const fs::path& path) {
+    return passes_our_name(fs::absolute(path).lexically_normal(), output) || passes_our_name(real_path(path), output);
+  };
+  if (std::error_code absent; fs::equivalent(input, output, absent) || is_endangered(input)) return input;
+  std::error_code no_folder;
+  for (const fs::directory_entry& entry : fs::directory_iterator(input, no_folder)) {
+    if (hf::is_part_of_model(entry.path().filename().string()) && is_endangered(entry.path())) return entry.path();
+  }
+  return std::nullopt;
+}
+
+}  // namespace preftune::checkpoint

@@ -1,0 +1,30 @@
+#include "hf/model_json.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+
+namespace preftune::hf {
+
+using Json = nlohmann::ordered_json;
+
+Json json_of(const ModelFiles& files, const char* name) {
+  if (!files.contains(name)) return Json::object();
+  Json document = Json::parse(files.at(name), nullptr, /*allow_exceptions=*/false);
+  if (!document.is_object()) throw InputError("the model's {} is not a valid JSON object. Restore or remove it.", name);
+  return document;
+}
+
+void store_json(ModelFiles& files, const char* name, const Json& document) { files[name] = document.dump(2) + "\n"; }
+
+template <class T>
+void set_config_key(ModelFiles& files, const char* key, T value) {
+  Json config = json_of(files, kConfigFile);
+  config[key] = value;
+  store_json(files, kConfigFile, config);
+}
+
+template void set_config_key(ModelFiles&, const char*, int64_t);
+template void set_config_key(ModelFiles&, const char*, bool);
+
+}  // namespace preftune::hf

@@ -1,0 +1,136 @@
+#include "hf/model_record.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "base/files.h"
+#include "base/log.h"
+#include "base/paths.h"
+#include "hf/adapter.h"
+#include "hf/model_files.h"
+#include "hf/model_weights.h"
+#include "io/digest.h"
+#include "io/set_aside.h"
+
+namespace preftune::hf {
+namespace fs = std::filesystem;
+namespace {
+
+constexpr const char* kModelRecordFormat = "preftune-model";
+
+bool is_entry_point(std::string_view name) {
+  return name == kAdapterWeightsFile || name == "adapter_model.bin" ||
+         std::ranges::any_of(kWeightsFiles, [&](const WeightsFile& file) { return name == file.name; });
+}
+
+bool is_shard_name(std::string_view name) {
+  const auto fits = [&](std::string_view pattern) {
+    return std::ranges::equal(name, pattern, [](char letter, char expected) {
+      return expected == '#' ? letter >= '0' && letter <= '9' : letter == expected;
+    });
+  };
+  return fits("model-#####-of-#####.safetensors") || fits("pytorch_model-#####-of-#####.bin");
+}
+
+bool is_as_written(const ModelRecord& record, const fs::path& folder, const std::string& name) {
+  const fs::path path = folder / name;
+  return record.files.contains(name) && is_plain_file(path) && file_checksum(path) == record.files.at(name);
+}
+
+}  // namespace
+
+std::string ModelRecord::text() const {
+  const nlohmann::ordered_json json{
+      {"format", kModelRecordFormat}, {"step", step}, {"ends_run", ends_run}, {"dtype", dtype}, {"files", files},
+      {"identity", identity.entries}};
+  return json.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
+}
+
+std::optional<ModelRecord> ModelRecord::parse(const std::string& text) {
+  try {
+    const nlohmann::json json = nlohmann::json::parse(text);
+    if (json.at("format") != kModelRecordFormat) return std::nullopt;
+    ModelRecord record;
+    json.at("identity").get_to(record.identity.entries);
+    json.at("step").get_to(record.step);
+    json.at("ends_run").get_to(record.ends_run);
+    json.at("dtype").get_to(record.dtype);
+    json.at("files").get_to(record.files);
+    return record;
+  } catch (const nlohmann::json::exception&) {
+    return std::nullopt;
+  }
+}
+
+std::optional<ModelRecord> ModelRecord::in(const fs::path& folder) {
+  return is_plain_file(folder / kModelRecordFile) ? parse(read_file(folder / kModelRecordFile)) : std::nullopt;
+}
+
+bool ModelRecord::has_weights_in(const fs::path& folder) const {
+  return std::ranges::all_of(files, [&](const auto& file) {
+    return (!is_entry_point(file.first) && !is_shard_name(file.first)) || is_as_written(*this, folder, file.first);
+  });
+}
+
+bool ModelRecord::is_whole_in(const fs::path& folder) const {
+  return std::ranges::all_of(files, [&](const auto& file) { return is_as_written(*this, folder, file.first); });
+}
+
+std::string file_checksum(const fs::path& file) {
+  constexpr int64_t kBlocks = 1024;
+  constexpr int64_t kBlockBytes = 16 << 10;
+  const io::File opened(file, io::File::Mode::kRead);
+  const int64_t size = opened.size();
+  if (size <= kBlocks * kBlockBytes) return io::sha256(opened);
+  std::string blocks(kBlocks * kBlockBytes, '\0');
+  for (int64_t i = 0; i < kBlocks; ++i)
+    opened.read((size - kBlockBytes) * i / (kBlocks - 1), &blocks[i * kBlockBytes], kBlockBytes);
+  return io::sha256(blocks + std::to_string(size));
+}
+
+bool is_part_of_model(std::string_view name) {
+  return is_model_file(name) || is_entry_point(name) || is_shard_name(name) || name == kAdapterConfigFile ||
+         name == kModelRecordFile || name == kSampleFingerprintFile;
+}
+
+ModelInFolder find_model_files(const fs::path& folder) {
+  std::vector<std::string> names = list_model_files(folder);
+  std::error_code absent;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, absent)) {
+    const std::string name = entry.path().filename();
+    if (is_part_of_model(name) && !is_model_file(name)) names.push_back(name);
+  }
+  std::ranges::sort(names, {}, [](const std::string& name) {
+    return std::tuple(!is_entry_point(name), name == kModelRecordFile, name);
+  });
+  const std::optional<ModelRecord> record = ModelRecord::in(folder);
+  ModelInFolder found;
+  for (const std::string& name : names) {
+    const bool is_ours = record && (name == kModelRecordFile || is_as_written(*record, folder, name));
+    (is_ours ? found.ours : found.foreign).push_back(name);
+  }
+  return found;
+}
+
+void set_model_aside(const fs::path& folder, const std::vector<std::string>& names) {
+  if (names.empty()) return;
+  const fs::path aside = io::unused_earlier_name(folder / "model");
+  for (const std::string& name : names) io::move_path(folder / name, aside / name);
+  log_warning("what was in the new model's way is kept in {}: {}.", aside.string(), fmt::join(names, ", "));
+}
+
+RunIdentity identity_of_adapter(const fs::path& folder) {
+  // Where an adapter lies beside its model, the record may be the model's.
+  const std::optional<ModelRecord> record = ModelRecord::in(folder);
+  if (record && record->files.contains(kAdapterWeightsFile)) return record->identity;
+  if (!record && is_in_its_folder(folder / kModelRecordFile)) {
+    throw InputError("{}: is damaged. Restore it, or make the adapter again from a checkpoint with preftune-merge.",
+                     (folder / kModelRecordFile).string());
+  }
+  if (!is_here(folder / kSampleFingerprintFile)) return {};
+  return RunIdentity::of_notes({{kBaseModel, read_file(folder / kSampleFingerprintFile)}});
+}
+
+}  // namespace preftune::hf

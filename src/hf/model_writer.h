@@ -1,0 +1,71 @@
+// Streams a model into a Hugging Face folder, or an adapter into a PEFT folder. Nothing appears there, and no earlier
+// model is touched, until finish().
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "hf/model_files.h"
+#include "hf/model_record.h"
+#include "io/file.h"
+#include "tensor/tensor_source.h"
+
+namespace preftune::hf {
+
+class ModelWriter {
+ public:
+  static constexpr int64_t kShardBytes = 5'000'000'000;
+
+  // config.json is written with `dtype` as its type. A tensor larger than `shard_bytes` gets a shard of its own.
+  // If `files` holds kAdapterConfigFile, the tensors are an adapter's: they go into one file, under PEFT's names, and
+  // config.json is left out, since transformers would look for a model's weights beside it.
+  ModelWriter(const std::filesystem::path& folder, const ModelFiles& files, std::vector<TensorInfo> tensors,
+              DType dtype, int64_t shard_bytes = kShardBytes);
+
+  // The next whole rows of the current tensor, in any floating-point type. Throws Error if a value is not finite in
+  // the model's type.
+  void append(const Tensor& rows);
+
+  // Publishes the model with `record`, to which it adds the type and the files. An earlier model of ours is removed.
+  // Any other file that a loader would take for part of the new one is set aside.
+  void finish(ModelRecord record = {});
+
+ private:
+  // A hidden folder inside the model's, which goes away with the writer.
+  class Staging {
+   public:
+    explicit Staging(const std::filesystem::path& folder);
+    Staging(const Staging&) = delete;
+    Staging& operator=(const Staging&) = delete;
+    ~Staging();
+
+    const std::filesystem::path& path() const { return path_; }
+
+   private:
+    std::filesystem::path path_;
+    bool made_parent_;
+  };
+
+  std::string shard_name(size_t shard) const;
+  std::string index_text() const;
+  void open_next_shard();
+  void check_is_finite(const Tensor& values) const;
+  void clear_the_way(const ModelRecord& record) const;
+
+  std::filesystem::path folder_;
+  bool is_adapter_;
+  std::vector<TensorInfo> tensors_;
+  DType dtype_;
+  std::vector<Range> shards_;  // Of `tensors_`.
+  Staging staging_;
+  std::vector<std::string> staged_;  // The files, in the order in which they are published.
+  std::optional<io::File> file_;
+  size_t shards_opened_ = 0;
+  int64_t offset_ = 0;  // In `file_`.
+  int64_t tensor_ = 0;
+  int64_t row_ = 0;
+};
+
+}  // namespace preftune::hf

@@ -1,0 +1,44 @@
+// A tensor where it lies in a file of weights, whatever the file's format.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/error.h"
+#include "io/file.h"
+#include "tensor/tensor_source.h"
+
+namespace preftune::hf {
+
+inline constexpr const char* kSupportedWeights =
+    "Use a model that is not quantised, with F32, BF16 or F16 weights, or one that bitsandbytes has quantised to NF4 "
+    "in blocks of 64, with or without double quantisation.";
+
+struct StoredTensor {
+  std::shared_ptr<const io::File> file;
+  std::string type;            // As safetensors spells it.
+  std::optional<DType> dtype;  // Empty for the types that we cannot read, which are harmless until they are needed.
+  std::vector<int64_t> shape;
+  std::vector<int64_t> strides;  // In elements. Empty if the tensor is dense and row-major.
+  int64_t elements = 0;
+  Range bytes;  // Of the file, from the first element to the end of the last.
+
+  // As TensorSource::read.
+  void read(const TensorInfo& tensor, const Box& box, const Tensor& to) const;
+
+  // A part of a dense tensor's bytes.
+  std::vector<uint8_t> read_bytes(Range part) const;
+};
+
+// Checks the arguments of a read from a tensor that `file` holds in the shape `stored`.
+void check_read(const io::File& file, const std::vector<int64_t>& stored, const TensorInfo& tensor, const Box& box,
+                const Tensor& to);
+
+InputError damaged_weights(const std::filesystem::path& path, const std::string& fault);
+
+// A clone made without git-lfs has a few lines of text in place of each large file.
+void refuse_lfs_pointer(const io::File& file);
+
+}  // namespace preftune::hf

@@ -1,1 +1,0 @@
-preftune_library(layers PUBLIC preftune::params preftune::data)

@@ -1,0 +1,44 @@
+#include "load/adapter_origin.h"
+
+#include "base/error.h"
+#include "base/paths.h"
+#include "hf/model_record.h"
+
+namespace preftune::load {
+
+void quantise_as_trained(const hf::RunIdentity& origin, const std::filesystem::path& adapter, ModelSettings& settings) {
+  const std::string quantization = origin.text(std::string(hf::kBaseModel) + hf::kQuantizationOf);
+  if (quantization != hf::kSingleNf4 && quantization != hf::kDoubleNf4) return;
+  // A base that is stored in NF4 needs no setting.
+  if (origin.text(std::string(hf::kBaseModel) + hf::kConfigOf).find("quantization_config") != std::string::npos) return;
+  const auto adopt = [&](const char* key, bool& setting, bool as_trained) {
+    if (setting != as_trained && settings.given_4bit_keys.contains(key)) {
+      throw InputError(
+          "{} is {}, but the adapter in {} was trained on a base in {}. Remove the key. To add the adapter to the "
+          "original weights, run preftune-merge on it with --merge_lora --merge_base original.",
+          key, setting, adapter.string(), quantization);
+    }
+    setting = as_trained;
+  };
+  adopt("load_in_4bit", settings.load_in_4bit, true);
+  adopt("bnb_4bit_use_double_quant", settings.double_quantised, quantization == hf::kDoubleNf4);
+}
+
+void check_base_is_as_trained(const parallel::World& world, const hf::RunIdentity& origin, ModelSource& source) {
+  const std::string role = hf::kBaseModel;
+  hf::RunIdentity now;
+  if (origin.has(role)) now.entries[role] = source.fingerprint(world);
+  world.run_and_agree([&] {
+    now.entries[role + hf::kConfigOf] = hf::canonical_config(source.stored_config);
+    if (origin.has(role + hf::kSampleOf)) now.entries[role + hf::kSampleOf] = source.weights->sample_fingerprint();
+    const std::vector<hf::IdentityChange> changes = origin.changes_to(now);
+    if (changes.empty()) return;
+    throw InputError(
+        "{}: the adapter in {} was trained with {}. Give that model as model_name_or_path, and the adapter as "
+        "lora_model_dir. To put the adapter on another model on purpose, remove {} from its folder.",
+        source.name, source.adapter_folder.string(), describe(changes),
+        is_here(source.adapter_folder / hf::kModelRecordFile) ? hf::kModelRecordFile : hf::kSampleFingerprintFile);
+  });
+}
+
+}  // namespace preftune::load

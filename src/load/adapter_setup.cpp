@@ -1,0 +1,161 @@
+#include "load/adapter_setup.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <set>
+
+#include "base/error.h"
+#include "text/pattern.h"
+
+namespace preftune::load {
+namespace {
+
+using Names = std::vector<std::string>;
+
+// The last part of each name, once.
+Names short_names(const Names& modules) {
+  Names names;
+  for (const std::string& module : modules) {
+    const std::string name = module.substr(module.rfind('.') + 1);
+    if (!name.empty() && std::ranges::count(names, name) == 0) names.push_back(name);
+  }
+  return names;
+}
+
+Names targetable_modules(const model::ModelSpec& model) {
+  Names modules = model.linear_modules();
+  for (int layer = 0; model.experts.count > 0 && layer < model.layers; ++layer) {
+    modules.push_back(model.block_prefix(layer) + model.experts.router);
+  }
+  return modules;
+}
+
+Names savable_modules(const model::ModelSpec& model) {
+  const model::DecoderNames& names = model.names;
+  Names modules{names.embedding, model.has_token_head ? names.head : model.scalar_head, names.final_norm};
+  for (int layer = 0; layer < model.layers; ++layer) {
+    for (const std::string& norm : {names.attention_norm, names.mlp_norm, names.after_attention, names.after_mlp,
+                                    model.attention.q_norm, model.attention.k_norm}) {
+      if (!norm.empty()) modules.push_back(model.block_prefix(layer) + norm);
+    }
+  }
+  return modules;
+}
+
+using Rule = bool (*)(std::string_view, const std::string&);
+
+std::set<std::string> matches(const Names& entries, const Names& modules, Rule rule) {
+  std::set<std::string> matched;
+  for (const std::string& module : modules) {
+    if (std::ranges::any_of(entries, [&](const std::string& entry) { return rule(module, entry); }))
+      matched.insert(module);
+  }
+  return matched;
+}
+
+void check_each_matches(const char* key, const Names& entries, const Names& modules, Rule rule,
+                        const model::ModelSpec& model) {
+  for (const std::string& entry : entries) {
+    if (!matches({entry}, modules, rule).empty()) continue;
+    throw InputError("{}: \"{}\" matches no module that it can take in this {} model. Choose among {}{}.", key, entry,
+                     model.family, fmt::join(short_names(modules), ", "),
+                     rule == nn::is_target ? ", or all-linear" : "");
+  }
+}
+
+// As Python's re.fullmatch.
+Names full_matches(const std::string& expression, Names modules) {
+  try {
+    text::Pattern::regex(expression);  // Inside a group, "a)(b" would compile.
+    const text::Pattern whole = text::Pattern::regex("\\A(?:" + expression + ")\\z");
+    std::erase_if(modules, [&](const std::string& module) { return whole.find_all(module).empty(); });
+    return modules;
+  } catch (const InputError& failure) {
+    throw InputError("lora_target_modules: {}. Correct it, or list the modules' names.", failure.what());
+  }
+}
+
+// The names that mean the same as a regular expression, in the short form if there is one.
+Names targets_of_pattern(const std::string& expression, const model::ModelSpec& model) {
+  const Names others = full_matches(expression, savable_modules(model));
+  if (!others.empty()) {
+    throw InputError(
+        "lora_target_modules: \"{}\" matches {}, which takes no adapter. Narrow it. lora_modules_to_save trains that "
+        "module whole.",
+        expression, others.front());
+  }
+  const Names modules = targetable_modules(model);
+  const Names matched = full_matches(expression, modules);
+  if (matched.empty()) {
+    throw InputError(
+        "lora_target_modules: \"{}\" matches no module that it can take in this {} model. Choose among {}, or "
+        "all-linear. A regular expression must match a whole name, such as {}.",
+        expression, model.family, fmt::join(short_names(modules), ", "), modules.front());
+  }
+  const Names ends = short_names(matched);
+  return matches(ends, modules, nn::is_target).size() == matched.size() ? ends : matched;
+}
+
+hf::AdapterConfig for_task(hf::AdapterConfig config, const model::ModelSpec& model) {
+  config.for_rewards = !model.has_token_head;
+  if (config.for_rewards && std::ranges::count(config.modules_to_save, model.scalar_head) == 0) {
+    config.modules_to_save.push_back(model.scalar_head);
+  }
+  return config;
+}
+
+hf::AdapterConfig as_asked(const LoraSettings& settings, const model::ModelSpec& model) {
+  hf::AdapterConfig config = settings.asked;
+  if (config.for_rewards && model.has_token_head) {
+    throw InputError("lora_task_type is seq_cls, which is for objective: reward. Remove the key.");
+  }
+  Names& targets = config.target_modules;
+  if (targets.empty()) targets = model.default_lora_targets;
+  if (targets == Names{"all-linear"}) targets = short_names(model.linear_modules());
+  if (targets.size() == 1 && matches(targets, targetable_modules(model), nn::is_target).empty())
+    targets = targets_of_pattern(targets.front(), model);
+  check_each_matches("lora_target_modules", targets, targetable_modules(model), nn::is_target, model);
+  check_each_matches("lora_modules_to_save", config.modules_to_save, savable_modules(model), nn::is_saved, model);
+  return for_task(config, model);
+}
+
+}  // namespace
+
+hf::AdapterConfig choose_adapter(const LoraSettings& settings, const model::ModelSpec& model,
+                                 const hf::AdapterConfig* existing) {
+  hf::AdapterConfig asked = as_asked(settings, model);
+  if (existing == nullptr) return asked;
+
+  hf::AdapterConfig config = for_task(*existing, model);
+  const auto check = [&](const char* key, bool same) {
+    if (same || !settings.given.contains(key)) return;
+    throw InputError(
+        "{} differs from the {} of the adapter that is continued. Remove the key. For a new adapter, first merge this "
+        "one: preftune-merge --merge_lora.",
+        key, hf::kAdapterConfigFile);
+  };
+  const auto same_modules = [&](Names hf::AdapterConfig::* entries, const Names& modules, Rule rule) {
+    return matches(asked.*entries, modules, rule) == matches(config.*entries, modules, rule);
+  };
+  check("lora_r", asked.rank == config.rank);
+  check("lora_alpha", asked.alpha == config.alpha);
+  check("use_rslora", asked.rslora == config.rslora);
+  check("lora_target_modules",
+        same_modules(&hf::AdapterConfig::target_modules, targetable_modules(model), nn::is_target));
+  check("lora_modules_to_save",
+        same_modules(&hf::AdapterConfig::modules_to_save, savable_modules(model), nn::is_saved));
+  // Dropout belongs to a run, and not to the weights.
+  if (settings.given.contains("lora_dropout")) config.dropout = asked.dropout;
+  return config;
+}
+
+bool adapts_experts(const hf::AdapterConfig& adapter, const model::ModelSpec& model) {
+  if (model.experts.count == 0) return false;
+  return std::ranges::any_of(
+      matches(adapter.target_modules, targetable_modules(model), nn::is_target), [&](const std::string& module) {
+        return module.ends_with(model.experts.router) || module.find(model.experts.prefix) != std::string::npos;
+      });
+}
+
+}  // namespace preftune::load

@@ -1,0 +1,18 @@
+// From LoRA's options, or an existing adapter, to the adapter that a job uses.
+#pragma once
+
+#include "hf/adapter.h"
+#include "load/settings.h"
+#include "model/config.h"
+
+namespace preftune::load {
+
+// `existing` is null for a new adapter. Throws InputError for a name that matches no module, and for an option that
+// contradicts the existing adapter. A reward model's head is always among the modules to save.
+hf::AdapterConfig choose_adapter(const LoraSettings& settings, const model::ModelSpec& model,
+                                 const hf::AdapterConfig* existing);
+
+// Whether an expert's matrix or a router is among its targets.
+bool adapts_experts(const hf::AdapterConfig& adapter, const model::ModelSpec& model);
+
+}  // namespace preftune::load

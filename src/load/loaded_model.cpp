@@ -1,0 +1,127 @@
+#include "load/loaded_model.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "hf/model_weights.h"
+
+namespace preftune::load {
+namespace {
+
+void check_head_size(const ModelSource& source, const DeviceInfo& device) {
+  const int size = source.config.attention.head_size;
+  if (size <= device.max_head_size && size % device.head_size_step == 0) return;
+  throw InputError("{} has heads of size {}, but attention on {} takes multiples of {} up to {}. Try another device.",
+                   source.name, size, device.name, device.head_size_step, device.max_head_size);
+}
+
+// A learnt tensor that the configuration has no place for means that the two do not belong together, and would be
+// missing from the tuned model. Buffers, and a stored copy of a tied head, are no loss.
+void check_nothing_is_left_over(const ModelSource& source, const std::vector<TensorInfo>& used) {
+  const auto* stored = dynamic_cast<const hf::ModelWeights*>(&source.weights->base());
+  if (stored == nullptr) return;
+  for (const TensorInfo& tensor : stored->tensors()) {
+    if (tensor.name.find(".experts.") == std::string::npos || tensor.shape.size() != 3) continue;
+    throw InputError(
+        "{}: its experts are fused into {}, and preftune reads a matrix for each. Load the model in transformers, and "
+        "call save_pretrained without save_original_format=False.",
+        source.folder.string(), tensor.name);
+  }
+  for (const TensorInfo& tensor : stored->tensors()) {
+    if (!hf::is_parameter(tensor.name) || !tensor.name.starts_with(source.config.names.blocks)) continue;
+    if (std::ranges::find(used, tensor.name, &TensorInfo::name) != used.end()) continue;
+    throw InputError(
+        "{}: the weights hold {}, for which config.json has no place. Restore the model's own config.json.",
+        source.folder.string(), tensor.name);
+  }
+}
+
+void check_adapter_fits(const ModelSource& source, const std::vector<TensorInfo>& used) {
+  if (!source.loaded_adapter) return;
+  for (const TensorInfo& tensor : source.loaded_adapter->tensors()) {
+    if (std::ranges::count(used, tensor) > 0) continue;
+    if (hf::is_lora_factor(tensor.name) && !tensor.name.starts_with(source.config.names.blocks)) {
+      throw InputError(
+          "the adapter has {}, but LoRA is run only inside the layers. Merge it with preftune-merge {} OUT "
+          "--merge_lora, and use the merged model.",
+          tensor.name, source.adapter_folder.string());
+    }
+    throw InputError(
+        "the adapter's {}, of shape [{}], has no place in {}. Use the base that the adapter was made for: {}.",
+        tensor.name, fmt::join(tensor.shape, ", "), source.name, source.loaded_adapter->config().base_model);
+  }
+}
+
+params::Storage storage_of(const runtime::ParallelContext& place, const Blueprint& model) {
+  // Frozen weights stay in their stored type where that is narrower. Inference, whose products may have a single row,
+  // cannot afford to widen them each time.
+  const DType compute = place.device.compute_type();
+  return {.frozen_type = compute == DType::kFp32 && model.tuning.training ? model.stored_type : compute,
+          .double_quantised = model.double_quantised,
+          .zero_stage = place.layout.zero_stage,
+          .masters = model.masters,
+          .keeps_reference = model.keeps_reference};
+}
+
+std::string count_of(const std::vector<TensorInfo>& tensors) {
+  int64_t count = 0;
+  for (const TensorInfo& tensor : tensors) count += tensor.rows() * tensor.cols();
+  return format_count(count);
+}
+
+void announce(const ModelSource& source, const params::Parameters& parameters) {
+  log_info("model      {}: {}, {} parameters{}", source.name, source.config.family,
+           count_of(parameters.global_tensors()),
+           dynamic_cast<const hf::ModelWeights*>(&source.weights->base()) == nullptr ? ", from random weights" : "");
+  if (source.tuning.quantises) {
+    log_info("           {} in NF4{}", count_of(parameters.global_tensors(params::Role::kQuantised)),
+             source.double_quantised ? ", doubly quantised" : "");
+  }
+  if (!source.adapter) return;
+  log_info("           {} LoRA adapter of rank {} on {}{}", source.loaded_adapter ? "an existing" : "a new",
+           source.adapter->rank,
+           fmt::format("{:.200}", fmt::to_string(fmt::join(source.adapter->target_modules, ", "))),
+           source.tuning.training
+               ? fmt::format("; {} are trained", count_of(parameters.global_tensors(params::Role::kTrained)))
+               : "");
+}
+
+}  // namespace
+
+LoadedModel::LoadedModel(const runtime::ParallelContext& place, Blueprint plan)
+    : blueprint(std::move(plan)),
+      parameters(place.device, place.mesh, storage_of(place, blueprint)),
+      decoder({place.device, place.mesh.tensor, parameters, blueprint.tuning, place.layout.sequence_parallel},
+              blueprint.config) {
+  parameters.allocate();
+}
+
+void LoadedModel::load(const runtime::Runtime& runtime, const ModelSource& source, TensorSource* trained) {
+  runtime.world().run_and_agree([&] {
+    const std::vector<TensorInfo> tensors = parameters.global_tensors();
+    check_head_size(source, runtime.device().backend().info());
+    check_nothing_is_left_over(source, tensors);
+    check_adapter_fits(source, tensors);
+    // Empty reads find a missing or misshapen tensor before the long ones begin.
+    for (const TensorInfo& tensor : tensors) source.weights->read(tensor, {}, {});
+    announce(source, parameters);
+    parameters.load_frozen(*source.weights);
+  });
+  parameters.load_quantised(*source.weights, runtime.world());
+  if (blueprint.keeps_reference) {
+    load_trained(runtime.world(), *source.weights);
+    parameters.keep_as_reference();
+    if (trained == nullptr) return;
+  }
+  load_trained(runtime.world(), trained != nullptr ? *trained : *source.weights);
+}
+
+void LoadedModel::load_trained(const parallel::World& world, TensorSource& weights) {
+  world.run_and_agree([&] { parameters.load_trained(weights); });
+  parameters.all_gather_params();
+}
+
+}  // namespace preftune::load

@@ -1,0 +1,323 @@
+#include "load/model_source.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/files.h"
+#include "base/log.h"
+#include "hf/architecture.h"
+#include "hf/fingerprint.h"
+#include "hf/model_json.h"
+#include "hf/model_record.h"
+#include "hf/model_weights.h"
+#include "load/adapter_origin.h"
+#include "load/adapter_setup.h"
+#include "load/encoder_setup.h"
+#include "load/folder_files.h"
+#include "load/head_setup.h"
+#include "params/random_weights.h"
+
+namespace preftune::load {
+namespace {
+
+namespace fs = std::filesystem;
+
+// In caches of their own, hosts may have a branch at different commits. All take the first rank's.
+fs::path resolve_together(const parallel::World& world, const std::string& name, const std::string& revision,
+                          hf::ModelParts parts) {
+  fs::path folder;
+  world.on_first_rank([&] { folder = hf::resolve_model(name, revision, parts); });
+  const std::string commit = world.all().broadcast_text(folder == name ? revision : folder.filename().string());
+  world.run_and_agree([&] {
+    if (folder.empty()) folder = hf::resolve_model(name, commit, parts);
+  });
+  return folder;
+}
+
+// For a plan, an adapter may be no more than its configuration.
+struct ExistingAdapter {
+  std::optional<hf::AdapterConfig> config;
+  std::shared_ptr<hf::AdapterFolder> folder;
+  fs::path path;
+  hf::RunIdentity origin;
+
+  const hf::AdapterConfig* get() const { return config ? &*config : nullptr; }
+};
+
+ExistingAdapter read_adapter(const fs::path& folder, hf::ModelParts parts) {
+  if (parts == hf::ModelParts::kConfig && !fs::exists(folder / hf::kAdapterWeightsFile)) {
+    const fs::path path = folder / hf::kAdapterConfigFile;
+    return {hf::parse_adapter_config(read_file(path), path.string()), nullptr, folder, hf::identity_of_adapter(folder)};
+  }
+  auto adapter = std::make_shared<hf::AdapterFolder>(folder);
+  return {adapter->config(), adapter, folder, hf::identity_of_adapter(folder)};
+}
+
+// A job may be planned before the one that makes its adapter has run.
+ExistingAdapter adapter_for_plan(LoraSettings& lora) {
+  const std::optional<fs::path> folder = hf::find_model(lora.model_dir, hf::ModelParts::kConfig);
+  if (folder && fs::exists(*folder / hf::kAdapterConfigFile)) return read_adapter(*folder, hf::ModelParts::kConfig);
+  log_warning("lora_model_dir {} holds no adapter here, so the recipe's LoRA keys stand in for it.", lora.model_dir);
+  lora.enabled = true;
+  return {};
+}
+
+// Where the name is that of an adapter, `settings` comes to name its base. As in transformers, that is the folder
+// itself if it is a local one that holds a model too.
+ExistingAdapter open_adapter(const parallel::World& world, ModelSettings& settings, hf::ModelParts parts) {
+  const fs::path named = resolve_together(world, settings.name_or_path, settings.revision, hf::ModelParts::kConfig);
+  bool names_adapter = false;
+  world.run_and_agree([&] {
+    names_adapter = fs::exists(named / hf::kAdapterConfigFile);
+    std::error_code absent;
+    if (!names_adapter || settings.lora.model_dir.empty() || fs::equivalent(named, settings.lora.model_dir, absent))
+      return;
+    throw InputError(
+        "model_name_or_path {} {} an adapter, and lora_model_dir names another. Name a folder that holds the base "
+        "model alone.",
+        settings.name_or_path, hf::holds_whole_model(named) ? "also holds" : "is");
+  });
+  ExistingAdapter adapter;
+  if (!names_adapter && settings.lora.model_dir.empty()) return adapter;
+  if (!names_adapter && parts == hf::ModelParts::kConfig) {
+    world.run_and_agree([&] { adapter = adapter_for_plan(settings.lora); });
+    return adapter;
+  }
+
+  const hf::ModelParts needed = parts == hf::ModelParts::kConfig ? parts : hf::ModelParts::kAll;
+  const fs::path folder = names_adapter ? resolve_together(world, settings.name_or_path, settings.revision, needed)
+                                        : resolve_together(world, settings.lora.model_dir, "", needed);
+  world.run_and_agree([&] {
+    adapter = read_adapter(folder, parts);
+    if (settings.tokenizer_name_or_path.empty() && fs::exists(folder / hf::kTokenizerFile))
+      settings.tokenizer_name_or_path = folder;
+    if (!names_adapter || (folder == settings.name_or_path && hf::holds_whole_model(folder))) return;
+    settings.name_or_path = adapter.config->base_model;
+    settings.revision = adapter.config->revision;
+    if (fs::path(settings.name_or_path).is_absolute() && !fs::exists(settings.name_or_path)) {
+      throw InputError("{}: its base model {} is gone. Give that as model_name_or_path, and this as lora_model_dir.",
+                       folder.string(), settings.name_or_path);
+    }
+    if (!settings.name_or_path.empty()) return;
+    throw InputError("{}: names no base model. Give that as model_name_or_path, and this as lora_model_dir.",
+                     folder.string());
+  });
+  return adapter;
+}
+
+void set_up_lora(const ModelSettings& settings, const hf::AdapterConfig* existing, ModelSource& source) {
+  model::ModelSpec& config = source.config;
+  hf::AdapterConfig& adapter = source.adapter.emplace(choose_adapter(settings.lora, config, existing));
+  const bool is_local = fs::exists(settings.name_or_path);
+  adapter.base_model = is_local ? fs::canonical(settings.name_or_path).string() : settings.name_or_path;
+  adapter.revision = is_local || settings.revision == "main" ? "" : settings.revision;
+  // PEFT refuses to load dropout on experts or routers, and dropout is no part of the weights.
+  hf::AdapterConfig written = adapter;
+  if (adapts_experts(adapter, config)) written.dropout = 0;
+  source.files[hf::kAdapterConfigFile] = hf::adapter_config_text(written);
+  source.tuning.lora = {adapter.rank, static_cast<float>(adapter.scale()),
+                        settings.dropout ? static_cast<float>(adapter.dropout) : 0, adapter.target_modules,
+                        adapter.modules_to_save};
+
+  // PEFT trains a copy of a module that it saves, so a tied pair comes apart.
+  source.untied = config.tied_head && std::ranges::any_of(adapter.modules_to_save, [&](const std::string& entry) {
+                    return nn::is_saved(config.names.embedding, entry) || nn::is_saved(config.names.head, entry);
+                  });
+  if (source.untied) {
+    config.tied_head = false;
+    hf::set_config_key(source.files, "tie_word_embeddings", false);
+  }
+  for (const TensorInfo& tensor :
+       source.loaded_adapter ? source.loaded_adapter->tensors() : std::vector<TensorInfo>{}) {
+    if (tensor.name == config.names.embedding + ".weight" && tensor.rows() > config.vocabulary)
+      source.resize_vocabulary(tensor.rows());
+  }
+}
+
+void check_tuning(const ModelSettings& settings, const ModelSource& source) {
+  const auto& given = settings.lora.given;
+  if (!source.adapter && !given.empty()) {
+    throw InputError("{} is set, but LoRA is off. Set use_peft, or remove the key.", *given.begin());
+  }
+  if (!settings.training) return;
+  if (!source.adapter && (settings.load_in_4bit || source.config.quantised)) {
+    throw InputError("4-bit weights ({}) cannot be trained. Set use_peft, to train an adapter on them.",
+                     settings.load_in_4bit ? "load_in_4bit" : source.name);
+  }
+  if (settings.dropout && !source.config.dropout_key.empty()) {
+    const std::string fault = fmt::format("{}: asks for {}, but only lora_dropout and residual_dropout are applied.",
+                                          (source.folder / hf::kConfigFile).string(), source.config.dropout_key);
+    if (settings.dropout_was_asked) throw InputError("{} Set that key to 0, or set disable_dropout.", fault);
+    log_warning("{}", fault);
+  }
+  if (source.adapter && !settings.dropout && given.contains("lora_dropout") && source.adapter->dropout > 0) {
+    log_warning("lora_dropout has no effect, because disable_dropout is true, as it is by default in TRL.");
+  }
+}
+
+// transformers unties a stored head that differs from the embedding, whatever config.json says.
+void check_head_is_tied(hf::ModelWeights& weights, const model::ModelSpec& stored, const fs::path& folder) {
+  const TensorInfo head{stored.names.head + ".weight", {stored.vocabulary, stored.hidden}};
+  const TensorInfo embedding{stored.names.embedding + ".weight", head.shape};
+  if (!stored.tied_head || !weights.has(head.name) || !weights.has(embedding.name)) return;
+  constexpr int64_t kComparedRows = 64;
+  std::vector<float> of_head(head.cols());
+  std::vector<float> of_embedding(head.cols());
+  for (int64_t i = 0; i < kComparedRows; ++i) {
+    const Box row{Range{0, 1}.shifted((head.rows() - 1) * i / (kComparedRows - 1)), {0, head.cols()}};
+    weights.read(head, row, view_of(of_head));
+    weights.read(embedding, row, view_of(of_embedding));
+    if (of_head == of_embedding) continue;
+    throw InputError(
+        "{}: tie_word_embeddings is true, but the weights hold a {} that differs from {}. Set it to false.",
+        (folder / hf::kConfigFile).string(), head.name, embedding.name);
+  }
+}
+
+// `stored` comes to say whether the weights hold a score head, which config.json may be wrong about.
+std::unique_ptr<TensorSource> open_base(const ModelSettings& settings, model::ModelSpec& stored, ModelSource& source) {
+  const model::ModelSpec& config = source.config;
+  if (settings.random_init) {
+    source.known_fingerprint = fmt::format("random, with seed {}", settings.seed);
+    return std::make_unique<params::RandomWeights>(settings.seed, config.initial_deviation,
+                                                   1 - config.norm.kind.weight_offset);
+  }
+  auto weights = std::make_unique<hf::ModelWeights>(source.folder);
+  source.stored_type = weights->dtype();
+  check_head_is_tied(*weights, stored, source.folder);
+  if (!config.has_token_head)
+    stored.scalar_head = weights->has(config.scalar_head + ".weight") ? config.scalar_head : "";
+  if (weights->has(config.names.head + ".weight")) stored.has_token_head = true;
+  if (config.quantised) {
+    // Quantising their values again gives the same codes and scales.
+    source.tuning.quantises = [base = weights.get()](const std::string& module) {
+      return base->is_quantised(module + ".weight");
+    };
+    if (settings.double_quantised)
+      log_warning("{} is already quantised, and its values are used as they are.", source.name);
+  }
+  return weights;
+}
+
+model::ModelSpec parse_config(const fs::path& folder, const std::string& text) {
+  return model::parse_model_config(text, (folder / hf::kConfigFile).string());
+}
+
+// All that follows from config.json and the settings.
+void configure(const ModelSettings& settings, const hf::AdapterConfig* existing, ModelSource& source) {
+  const model::ModelSpec& config = source.config;
+  source.stored_type = config.declared_type;
+  source.double_quantised = settings.double_quantised && !config.quantised;
+  source.tuning.training = settings.training;
+  source.tuning.residual_dropout = static_cast<float>(settings.residual_dropout);
+  if (settings.load_in_4bit || config.quantised) source.tuning.quantises = [](const std::string&) { return true; };
+  set_up_heads(settings, source);
+  if (settings.lora.enabled || existing != nullptr) set_up_lora(settings, existing, source);
+  check_tuning(settings, source);
+}
+
+}  // namespace
+
+std::optional<int64_t> ModelSource::positions() const {
+  const auto given = hf::json_of(files, hf::kConfigFile).value("max_position_embeddings", nlohmann::ordered_json());
+  return given.is_number_integer() ? std::optional(given.get<int64_t>()) : std::nullopt;
+}
+
+data::LengthLimits ModelSource::within_positions(data::LengthLimits limits) const {
+  if (limits.row < data::kNoLimit) return limits;
+  const std::optional<int64_t> most = config.longest_text ? config.longest_text : positions();
+  if (!most) throw InputError("{} has no max_position_embeddings to stand in for max_length. Set max_length.", name);
+  limits.row = *most;
+  if (limits.prompt >= limits.row) limits.prompt = limits.row / 2;
+  return limits;
+}
+
+void ModelSource::check_length(int64_t tokens, std::string_view key) const {
+  if (tokens <= config.longest_text.value_or(tokens)) return;
+  throw InputError("{} uses dynamic or longrope scaling, which is supported up to {} tokens. Lower {} to that.", name,
+                   *config.longest_text, key);
+}
+
+const std::string& ModelSource::fingerprint(const parallel::World& world) {
+  if (!known_fingerprint.empty()) return known_fingerprint;
+  const model::ModelSpec& stored = weights->base_config();
+  const hf::WeightsFingerprint hash(dynamic_cast<hf::ModelWeights&>(weights->base()),
+                                    stored.tied_head ? stored.names.head + ".weight" : "");
+  world.on_first_rank([&] { known_fingerprint = hash.cached().value_or(""); });
+  known_fingerprint = world.all().broadcast_text(known_fingerprint);
+  if (!known_fingerprint.empty()) return known_fingerprint;
+  std::string part;
+  world.run_and_agree([&] { part = hash.hash_part(world.rank(), world.size()); });
+  const std::vector<std::string> parts = world.all().all_gather_text(part);
+  world.on_first_rank([&] { known_fingerprint = hash.combine(parts); });
+  return known_fingerprint = world.all().broadcast_text(known_fingerprint);
+}
+
+const char* ModelSource::quantization() const {
+  return !tuning.quantises ? hf::kNotQuantised : double_quantised ? hf::kDoubleNf4 : hf::kSingleNf4;
+}
+
+ModelSettings ModelSource::reference_settings(ModelSettings reference) const {
+  if (tuning.quantises && !config.quantised) {
+    reference.load_in_4bit = true;
+    reference.double_quantised = double_quantised;
+  }
+  return reference;
+}
+
+void ModelSource::resize_vocabulary(int64_t size) {
+  config.vocabulary = size;
+  hf::set_config_key(files, "vocab_size", size);
+}
+
+void ModelSource::make_room_for(int32_t largest) {
+  if (largest < config.vocabulary) return;
+  log_info("           the rows use added tokens, so the vocabulary grows from {} to {}", config.vocabulary,
+           encoder->tokenizer().size());
+  resize_vocabulary(encoder->tokenizer().size());
+}
+
+ModelSource open_model(const parallel::World& world, ModelSettings settings, hf::ModelParts parts) {
+  ModelSource source;
+  const ExistingAdapter adapter = open_adapter(world, settings, parts);
+  world.run_and_agree([&] { quantise_as_trained(adapter.origin, adapter.path, settings); });
+  source.loaded_adapter = adapter.folder;
+  source.adapter_folder = adapter.path;
+  source.adapter_origin = adapter.origin;
+  source.name = settings.name_or_path;
+  // The configuration comes first, so that an unsupported model is refused before its weights are downloaded.
+  source.folder = resolve_together(world, source.name, settings.revision, hf::ModelParts::kConfig);
+  world.run_and_agree([&] {
+    source.files[hf::kConfigFile] = hf::read_config_file(source.folder);
+    const model::ModelSpec stored = source.config = parse_config(source.folder, source.files.at(hf::kConfigFile));
+    if (parts != hf::ModelParts::kConfig) return;
+    configure(settings, adapter.get(), source);
+    check_heads(settings, source, stored, adapter.get());
+  });
+  if (parts == hf::ModelParts::kConfig) return source;
+
+  source.folder = resolve_together(world, source.name, settings.revision,
+                                   settings.random_init ? hf::ModelParts::kTokenizer : parts);
+  source.tokenizer_folder =
+      settings.tokenizer_name_or_path.empty()
+          ? source.folder
+          : resolve_together(world, settings.tokenizer_name_or_path, "", hf::ModelParts::kTokenizer);
+  world.run_and_agree([&] {
+    // A download may have brought a later commit, with another config.json.
+    source.files = hf::read_model_files(source.folder);
+    source.stored_config = source.files.at(hf::kConfigFile);
+    model::ModelSpec stored = source.config = parse_config(source.folder, source.stored_config);
+    configure(settings, adapter.get(), source);
+    set_up_encoder(source.tokenizer_folder, settings, source);
+    if (settings.training) mend_generation_config(source.files);
+    if (parts != hf::ModelParts::kAll) return;
+    std::unique_ptr<TensorSource> base = open_base(settings, stored, source);
+    check_heads(settings, source, stored, adapter.get());
+    if (settings.training && settings.heads == Heads::kReward) set_up_padding(source);
+    source.weights = std::make_unique<StartingWeights>(std::move(base), stored, source.loaded_adapter, settings.seed);
+  });
+  if (parts == hf::ModelParts::kAll && source.loaded_adapter) check_base_is_as_trained(world, adapter.origin, source);
+  return source;
+}
+
+}  // namespace preftune::load

@@ -1,0 +1,44 @@
+// Which model the user has named, and how it is to be tuned.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <set>
+#include <string>
+
+#include "hf/adapter.h"
+
+namespace preftune::load {
+
+struct LoraSettings {
+  bool enabled = false;
+  std::string model_dir;        // An adapter to go on with.
+  hf::AdapterConfig asked;      // For a new adapter. No targets means the family's own.
+  std::set<std::string> given;  // The options behind `asked` that the user has changed.
+};
+
+// What the trunk of a model feeds.
+enum class Heads : uint8_t { kTokens, kReward, kTokensAndValue };
+
+struct ModelSettings {
+  std::string name_or_path;
+  std::string revision;
+  std::string tokenizer_name_or_path;  // Empty: the model's own.
+  std::filesystem::path chat_template;
+  std::string template_variables;                     // A JSON object, or empty.
+  std::map<std::string, std::string> special_tokens;  // "pad_token" -> "<pad>", in place of the tokenizer's.
+  bool random_init = false;
+  uint64_t seed = 0;
+  LoraSettings lora;
+  bool load_in_4bit = false;
+  bool double_quantised = false;
+  std::set<std::string> given_4bit_keys;  // The options behind those two that the user has set, to either value.
+  bool training = false;
+  bool dropout = false;            // LoRA's.
+  bool dropout_was_asked = false;  // And is not just the objective's default.
+  double residual_dropout = 0;
+  Heads heads = Heads::kTokens;
+};
+
+}  // namespace preftune::load

@@ -1,0 +1,104 @@
+#include "load/starting_weights.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/error.h"
+#include "hf/architecture.h"
+#include "params/staging.h"
+
+namespace preftune::load {
+
+StartingWeights::StartingWeights(std::unique_ptr<TensorSource> base, model::ModelSpec config,
+                                 std::shared_ptr<hf::AdapterFolder> adapter, uint64_t seed)
+    : base_(std::move(base)),
+      config_(std::move(config)),
+      adapter_(std::move(adapter)),
+      random_(RandomStream(seed).fork("lora")),
+      new_score_(seed, config_.initial_deviation) {
+  if (adapter_) in_adapter_ = adapter_->tensors();
+}
+
+void StartingWeights::read(const TensorInfo& tensor, const Box& box, const Tensor& to) {
+  if (adapter_ &&
+      (hf::is_lora_factor(tensor.name) || std::ranges::count(in_adapter_, tensor.name, &TensorInfo::name) > 0)) {
+    adapter_->read(tensor, box, to);
+  } else {
+    read_without_adapter(tensor, box, to);
+  }
+}
+
+void StartingWeights::read_without_adapter(const TensorInfo& tensor, const Box& box, const Tensor& to) {
+  const std::string module = tensor.name.substr(0, tensor.name.rfind('.'));
+  if (hf::is_lora_factor(tensor.name)) {
+    initialise_adapter(tensor, box, to);
+  } else if (module == model::kValueHead) {
+    const std::vector<float> zeros(to.cols);
+    if (!to.empty()) convert_on_host(to, view_of(zeros));
+  } else if ((module == hf::kScoreHead || module == hf::kOpenAssistantHead) && config_.scalar_head.empty()) {
+    new_score_.read(tensor, box, to);
+  } else if (module == config_.names.embedding || module == config_.names.head) {
+    read_vocabulary(tensor, box, to);
+  } else {
+    base_->read(tensor, box, to);
+  }
+}
+
+void StartingWeights::initialise_adapter(const TensorInfo& tensor, const Box& box, const Tensor& to) const {
+  const RandomStream random = random_.fork(tensor.name);
+  const double bound = tensor.name.ends_with(hf::kLoraASuffix) ? 1 / std::sqrt(static_cast<double>(tensor.cols())) : 0;
+  std::vector<float> values(to.cols);
+  for (int64_t row = 0; row < to.rows; ++row) {
+    const int64_t first = (box.rows.begin + row) * tensor.cols() + box.cols.begin;
+    for (int64_t col = 0; bound > 0 && col < to.cols; ++col) {
+      values[col] = static_cast<float>(bound * (2 * random.uniform(first + col) - 1));
+    }
+    convert_on_host(to.slice_rows({row, row + 1}), view_of(values));
+  }
+}
+
+void StartingWeights::read_vocabulary(TensorInfo tensor, const Box& box, const Tensor& to) {
+  const bool is_bias = tensor.shape.size() == 1;
+  if (config_.tied_head && !is_bias) tensor.name = config_.names.embedding + ".weight";
+  const int64_t known = tensor.shape[0] = config_.vocabulary;
+  const Range tokens = is_bias ? box.cols : box.rows;
+  if (tokens.end <= known) {
+    base_->read(tensor, box, to);
+    return;
+  }
+  const auto box_of = [&](Range some) { return is_bias ? Box{box.rows, some} : Box{some, box.cols}; };
+  const auto part_of = [&](Range some) {
+    return is_bias ? to.slice_cols(some.shifted(-tokens.begin)) : to.slice_rows(some.shifted(-tokens.begin));
+  };
+  if (tokens.begin < known) base_->read(tensor, box_of({tokens.begin, known}), part_of({tokens.begin, known}));
+
+  const int64_t width = is_bias ? 1 : box.cols.size();
+  std::vector<double> sums(width);
+  for (const Range some : params::staging_runs({0, known}, width)) {
+    const Box piece = box_of(some);
+    std::vector<float> values(piece.size());
+    base_->read(tensor, piece, view_of(values).reshaped(piece.rows.size(), piece.cols.size()));
+    for (size_t i = 0; i < values.size(); ++i) sums[i % width] += values[i] / static_cast<double>(known);
+  }
+  const std::vector<float> mean(sums.begin(), sums.end());
+  for (int64_t token = std::max(known, tokens.begin); token < tokens.end; ++token) {
+    convert_on_host(part_of({token, token + 1}), view_of(mean));
+  }
+}
+
+std::string StartingWeights::sample_fingerprint() {
+  const std::string last_block = config_.block_prefix(config_.layers - 1);
+  const int64_t query_width = int64_t{config_.attention.heads} * config_.attention.head_size;
+  RandomStream hash(config_.layers);
+  for (const TensorInfo& tensor :
+       {TensorInfo{config_.names.embedding + ".weight", {config_.vocabulary, config_.hidden}},
+        TensorInfo{last_block + config_.attention.out + ".weight", {config_.hidden, query_width}}}) {
+    std::vector<float> values(tensor.cols());
+    base_->read(tensor, {Range{0, 1}.shifted(tensor.rows() / 2), {0, tensor.cols()}}, view_of(values));
+    // Rounded, since random weights may differ in their last bit from one C library to the next.
+    for (const float value : values) hash = hash.fork(float_to_bf16(value) >> 4);
+  }
+  return fmt::format("{:016x}", hash.bits(0));
+}
+
+}  // namespace preftune::load

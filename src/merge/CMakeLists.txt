@@ -1,0 +1,1 @@
+preftune_library(merge PUBLIC preftune::checkpoint)

@@ -1,0 +1,107 @@
+#include "merge/merge.h"
+
+#include "base/error.h"
+#include "base/log.h"
+#include "checkpoint/manifest.h"
+#include "checkpoint/run_files.h"
+#include "hf/adapter.h"
+#include "hf/model_writer.h"
+#include "hf/rounding_loss.h"
+#include "merge/merge_lora.h"
+#include "tensor/boxes.h"
+
+namespace preftune::merge {
+namespace fs = std::filesystem;
+namespace {
+
+DType merged_dtype(const checkpoint::CheckpointState& state, std::optional<DType> asked) {
+  const auto origin = state.notes.find(kDtypeOriginNote);
+  if (asked || (origin != state.notes.end() && origin->second == kDtypeWasAsked)) {
+    hf::announce_rounding(asked.value_or(state.save_dtype));
+    return asked.value_or(state.save_dtype);
+  }
+  if (origin != state.notes.end()) {
+    if (origin->second != name_of(state.save_dtype)) hf::announce_widening(dtype_named(origin->second));
+    return state.save_dtype;
+  }
+  if (state.save_dtype != DType::kFp32) {
+    log_info("the weights are written in fp32, because the checkpoint does not say whether {} would lose the update",
+             name_of(state.save_dtype));
+  }
+  return DType::kFp32;
+}
+
+void check_room_for_merge(const fs::path& out, int64_t bytes, DType dtype) {
+  std::error_code unknown;
+  const fs::space_info space = fs::space(out, unknown);
+  if (unknown || space.capacity == 0 || space.available >= static_cast<uintmax_t>(bytes)) return;
+  throw InputError("{} has {} free, and the model takes {} in {}. Free some space, or choose another folder.",
+                   out.string(), format_bytes(static_cast<int64_t>(space.available)), format_bytes(bytes),
+                   name_of(dtype));
+}
+
+}  // namespace
+
+bool holds_adapter(const checkpoint::Checkpoint& checkpoint) {
+  return checkpoint.state().model_files.contains(hf::kAdapterConfigFile);
+}
+
+std::vector<MergeInput> inputs_of(const checkpoint::Checkpoint& checkpoint) {
+  std::vector<MergeInput> inputs{{checkpoint.folder(), "the checkpoint"},
+                                 {checkpoint.folder() / checkpoint::kModelFilesFolder, "the checkpoint"}};
+  const auto& notes = checkpoint.state().notes;
+  if (holds_adapter(checkpoint) && notes.contains(kBaseFolderNote)) {
+    inputs.push_back({notes.at(kBaseFolderNote), "the base model"});
+  }
+  return inputs;
+}
+
+void merge_checkpoint(const checkpoint::Checkpoint& checkpoint, const fs::path& out, std::optional<DType> dtype) {
+  const std::vector<TensorInfo> tensors = checkpoint.tensors(checkpoint::kWeightsSection);
+  if (tensors.empty() || !checkpoint.state().model_files.contains(hf::kConfigFile)) {
+    throw InputError("{}: holds no model. Merge another checkpoint.", checkpoint.folder().string());
+  }
+  const checkpoint::CheckpointState& state = checkpoint.state();
+  check_spares(inputs_of(checkpoint), out);
+  write_merged(*checkpoint.section(checkpoint::kWeightsSection), tensors, state.model_files,
+               {hf::RunIdentity::of_notes(state.notes), state.step}, out, merged_dtype(state, dtype));
+}
+
+void check_spares(const std::vector<MergeInput>& inputs, const fs::path& out) {
+  if (fs::exists(out) && !fs::is_directory(out)) {
+    throw InputError("{}: is a file. Give a folder for the merged model.", out.string());
+  }
+  for (const MergeInput& input : inputs) {
+    const std::optional<fs::path> endangered = checkpoint::endangered_by(input.folder, out);
+    // A merge leaves checkpoints alone, so it may write to the folder that holds them.
+    std::error_code absent;
+    if (!endangered || (*endangered == input.folder && !fs::equivalent(out, input.folder, absent))) continue;
+    throw InputError("{}: belongs to {}. Give another folder for the merged model.", out.string(), input.owner);
+  }
+  const fs::path resolved = fs::weakly_canonical(fs::absolute(out) / checkpoint::kManifestFile).parent_path();
+  if (resolved.filename() == checkpoint::kModelFilesFolder && checkpoint::is_our_checkpoint(resolved.parent_path())) {
+    throw InputError("{}: is part of a checkpoint. Give another folder for the merged model.", out.string());
+  }
+}
+
+void write_merged(TensorSource& weights, const std::vector<TensorInfo>& tensors, const hf::ModelFiles& files,
+                  const hf::ModelRecord& record, const fs::path& out, DType dtype) {
+  int64_t total = 0;
+  for (const TensorInfo& tensor : tensors) total += whole(tensor).size() * size_of(dtype);
+
+  hf::ModelWriter writer(out, files, tensors, dtype);
+  check_room_for_merge(out, total, dtype);
+  Progress progress("merging", total);
+  int64_t done = 0;
+  for (const TensorInfo& tensor : tensors) {
+    for_each_band(whole(tensor), dtype, [&](const Box& band, const Tensor& values) {
+      weights.read(tensor, band, values);
+      writer.append(values);
+      done += values.bytes();
+      progress.update(done, fmt::format("{} of {}", format_bytes(done), format_bytes(total)));
+    });
+  }
+  writer.finish(record);
+}
+
+}  // namespace preftune::merge

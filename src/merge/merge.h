@@ -1,0 +1,40 @@
+// Turns a checkpoint into a Hugging Face folder, or into a PEFT folder if it holds an adapter.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/checkpoint.h"
+#include "hf/model_record.h"
+
+namespace preftune::merge {
+
+// The note that says how a checkpoint's save_dtype was chosen: "asked", or the input model's type.
+inline constexpr const char* kDtypeOriginNote = "save_dtype_from";
+inline constexpr const char* kDtypeWasAsked = "asked";
+
+bool holds_adapter(const checkpoint::Checkpoint& checkpoint);
+
+// Holds a few rows of one tensor at a time. A merge that fails leaves `out` as it was. Without `dtype`, the type is
+// the one that the run would have written at that step.
+void merge_checkpoint(const checkpoint::Checkpoint& checkpoint, const std::filesystem::path& out,
+                      std::optional<DType> dtype);
+
+// A folder that a merge reads, and so must not write to.
+struct MergeInput {
+  std::filesystem::path folder;
+  std::string_view owner;  // "the checkpoint"
+};
+
+std::vector<MergeInput> inputs_of(const checkpoint::Checkpoint& checkpoint);
+
+// Throws InputError if writing to `out` would replace one of them.
+void check_spares(const std::vector<MergeInput>& inputs, const std::filesystem::path& out);
+
+// Reads each tensor in bands of whole rows, in order and in `dtype`, and writes it to `out`.
+void write_merged(TensorSource& weights, const std::vector<TensorInfo>& tensors, const hf::ModelFiles& files,
+                  const hf::ModelRecord& record, const std::filesystem::path& out, DType dtype);
+
+}  // namespace preftune::merge

@@ -1,0 +1,1 @@
+preftune_library(nn PUBLIC preftune::params preftune::data)

@@ -1,0 +1,121 @@
+#include "nn/head.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "nn/matmul.h"
+#include "nn/row_scatter.h"
+
+namespace preftune::nn {
+namespace {
+
+// The short chunk comes first, since the last one is kept.
+std::vector<Range> chunks(int64_t targets, int64_t chunk) {
+  std::vector<Range> result;
+  for (int64_t end = targets; end > 0; end -= chunk) result.push_back({std::max<int64_t>(0, end - chunk), end});
+  std::ranges::reverse(result);
+  return result;
+}
+
+}  // namespace
+
+Head::Head(const LayerContext& context, const VocabularyTable& table, const std::string& name, const HeadSpec& spec)
+    : context_(context), table_(table), soft_cap_(spec.soft_cap) {
+  if (spec.bias)
+    bias_ = &context.parameters.declare(params::split_outputs({name + ".bias", {table.size}}, {table.share}),
+                                        table.weight.role);
+}
+
+void Head::compute_logits(const Tensor& logits, const Tensor& sources) const {
+  linear_forward(context_.device, logits, sources, table_.weight);
+  if (bias_ != nullptr) context_.device.run(op::AddBias{unpadded(logits), bias_->value});
+}
+
+Buffer Head::gather_from_group(const Tensor& mine) const {
+  Buffer all = context_.device.empty(DType::kFp32, context_.tensor.size(), mine.size());
+  context_.tensor.device().all_gather(all, mine);
+  return all;
+}
+
+Head::Saved Head::forward(const Tensor& hidden, const data::Targets& targets, int64_t chunk, Readback& readback,
+                          float temperature) const {
+  using enum op::LogitStatistics::Column;
+  Device& device = context_.device;
+  const int64_t count = std::ssize(targets.labels);
+  Saved saved{.scale = 1 / temperature,
+              .sources = gather_rows(context_.device, hidden, targets.sources),
+              .labels = device.upload(view_of(table_.local_rows(targets.labels))),
+              .last_logits = device.empty(DType::kFp32, std::min(count, chunk), table_.padded_share())};
+  const Buffer statistics = device.empty(DType::kFp32, count, kColumns);
+  for (const Range some : chunks(count, chunk)) {
+    const Tensor logits = saved.last_logits.slice_rows({0, some.size()});
+    compute_logits(logits, saved.sources.slice_rows(some));
+    device.run(op::LogitStatistics{statistics.slice_rows(some), unpadded(logits), saved.labels.slice_cols(some),
+                                   soft_cap_, saved.scale});
+  }
+
+  std::vector<float> all;
+  readback.ask(gather_from_group(statistics), all);
+  readback.finish();
+  for (int64_t target = 0; target < count; ++target) {
+    const auto of = [&](int rank, op::LogitStatistics::Column which) -> double {
+      return all[(rank * count + target) * kColumns + which];
+    };
+    double largest = -std::numeric_limits<double>::infinity();
+    for (int rank = 0; rank < context_.tensor.size(); ++rank) largest = std::max(largest, of(rank, kLargest));
+    double sum = 0;
+    double weighted = 0;
+    double label_logit = 0;
+    for (int rank = 0; rank < context_.tensor.size(); ++rank) {
+      label_logit += of(rank, kLabelLogit);
+      const double below = of(rank, kLargest) - largest;
+      if (std::isinf(below)) continue;  // An empty share.
+      sum += of(rank, kSumOfExponentials) * std::exp(below);
+      weighted += (of(rank, kWeightedLogits) + below * of(rank, kSumOfExponentials)) * std::exp(below);
+    }
+    saved.entropies.push_back(static_cast<float>(std::log(sum) - weighted / sum));
+    saved.hits.push_back(label_logit >= largest ? 1 : 0);
+    saved.log_sum_exp.push_back(static_cast<float>(largest + std::log(sum)));
+    saved.logprobs.push_back(static_cast<float>(label_logit - largest - std::log(sum)));
+  }
+  return saved;
+}
+
+void Head::backward(Saved saved, const data::Targets& targets, std::span<const float> logprob_gradients,
+                    const Tensor& hidden_gradient) const {
+  Device& device = context_.device;
+  const int64_t count = saved.sources.rows;
+  const Buffer weights = device.upload(view_of(logprob_gradients));
+  const Buffer log_sum_exp = device.upload(view_of(saved.log_sum_exp));
+
+  const bool in_place = device.compute_type() == DType::kFp32;
+  const Buffer rounded = device.activations(in_place ? 0 : saved.last_logits.rows, saved.last_logits.cols);
+  // The padding's gradient must be zero. In place it is already, because the padding's logits are.
+  if (!in_place) device.run(op::Zero{rounded.slice_cols({table_.share.size(), rounded.cols})});
+
+  std::vector<Range> last_first = chunks(count, saved.last_logits.rows);
+  std::ranges::reverse(last_first);
+  for (const Range chunk : last_first) {
+    const Tensor logits = saved.last_logits.slice_rows({0, chunk.size()});
+    const Tensor sources = saved.sources.slice_rows(chunk);
+    if (chunk.end != count) compute_logits(logits, sources);
+    const Tensor gradient = in_place ? logits : rounded.slice_rows({0, chunk.size()});
+    device.run(op::LogitGradient{unpadded(gradient), unpadded(logits), saved.labels.slice_cols(chunk),
+                                 log_sum_exp.slice_cols(chunk), weights.slice_cols(chunk), soft_cap_, saved.scale});
+    linear_wgrad(device, table_.weight, nullptr, sources, gradient);
+    if (bias_ != nullptr && bias_->role == params::Role::kTrained)
+      device.run(op::SumRows{bias_->gradient, unpadded(gradient)});
+    // Overwrites `sources` with its gradient, to save a buffer.
+    linear_dgrad(device, sources, gradient, table_.weight);
+  }
+  RowScatter(device, targets.sources).add(hidden_gradient, saved.sources);
+}
+
+Buffer Head::logits(const Tensor& hidden, std::span<const int32_t> sources) const {
+  Buffer out = context_.device.empty(DType::kFp32, std::ssize(sources), table_.padded_share());
+  compute_logits(out, gather_rows(context_.device, hidden, sources));
+  return out;
+}
+
+}  // namespace preftune::nn

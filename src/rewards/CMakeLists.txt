@@ -1,1 +1,0 @@
-preftune_library(rewards PUBLIC preftune::data)

@@ -1,0 +1,1 @@
+preftune_library(rl PUBLIC preftune::data)

@@ -1,0 +1,74 @@
+// How a job lies on its ranks, and what it trades for memory. No choice here changes a result by more than rounding.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "parallel/mesh.h"
+
+namespace preftune::runtime {
+
+enum class Recompute : uint8_t { kNone, kSelective, kFull };
+
+std::string_view name_of(Recompute recompute);
+Recompute recompute_named(std::string_view name);
+
+// Enough targets that a chunk's products outweigh their traffic to the head's gradient.
+inline constexpr int64_t kLargestLogitChunk = 2048;
+
+struct Layout {
+  // These decide what stays on a device.
+  int data = 1;
+  int tensor = 1;
+  int zero_stage = 0;
+  int zero_group = 1;  // Data ranks that divide one copy of the state.
+  bool sequence_parallel = false;
+
+  // These may change from pass to pass.
+  Recompute recompute = Recompute::kNone;
+  int64_t micro_batch_tokens = 0;  // A longer row is a micro-batch of its own.
+  int64_t logit_chunk = kLargestLogitChunk;
+  int64_t concurrent_samples = 0;  // On a data rank, where answers are sampled.
+  bool gathers_to_sample = false;  // Under ZeRO stage 3: all weights once a round, and not each for every token.
+
+  parallel::MeshShape mesh() const { return {tensor, zero_group}; }
+  bool divides_weights() const { return zero_stage == 3 && zero_group > 1; }
+  // The most that a micro-batch of up to so many rows can hold.
+  int64_t most_tokens(int64_t rows, int64_t longest_row) const;
+};
+
+// "2 data x 4 tensor, ZeRO 3, recompute selective, micro-batches of 4,096 tokens"
+std::string describe(const Layout& layout);
+
+// What is unset is the planner's to choose.
+struct LayoutSettings {
+  std::optional<int> tensor;
+  std::optional<int> zero_stage;
+  std::optional<int> zero_group;
+  std::optional<Recompute> recompute;
+  std::optional<int64_t> micro_batch_tokens;
+  std::optional<int64_t> logit_chunk;
+  bool sequence_parallel = true;
+  std::optional<int64_t> concurrent_samples;
+  std::optional<bool> gathers_to_sample;
+
+  // For a checkpoint. These settings with the recorded choices, if none that is set disagrees.
+  static std::string record(const Layout& layout);
+  std::optional<LayoutSettings> with_recorded(const std::string& text) const;
+};
+
+// The ways to place state that the settings allow, the simplest first, with the other choices at their defaults.
+// Throws an InputError that names the nearest settings which can work, if there is none.
+std::vector<Layout> possible_layouts(const LayoutSettings& settings, int ranks, int ranks_per_node);
+
+// Where a model is built: on a rank of a job, or on one that the planner imagines.
+struct ParallelContext {
+  Device& device;
+  const parallel::Mesh& mesh;
+  const Layout& layout;
+};
+
+}  // namespace preftune::runtime

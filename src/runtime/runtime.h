@@ -1,0 +1,37 @@
+// This rank's device, and its place in the mesh.
+#pragma once
+
+#include <memory>
+
+#include "runtime/hardware.h"
+
+namespace preftune::runtime {
+
+class Runtime {
+ public:
+  // Both are collective. The second takes the simplest layout that the settings allow.
+  Runtime(Hardware hardware, const Layout& layout);
+  Runtime(const parallel::World& world, const RuntimeSettings& settings)
+      : Runtime(Hardware(world, settings), settings.layout) {}
+
+  const parallel::World& world() const { return hardware_.world(); }
+  const Hardware& hardware() const { return hardware_; }
+  Device& device() const { return hardware_.device(); }
+  const Machine& machine() const { return hardware_.machine(); }
+  double peak_flops() const { return hardware_.peak_flops(); }
+  const parallel::Mesh& mesh() const { return mesh_; }
+  const Layout& layout() const { return layout_; }
+  ParallelContext place() const { return {device(), mesh_, layout_}; }
+
+  // Collective. Tells the user the ranks, the devices and the layout.
+  void announce() const;
+
+ private:
+  Runtime(Hardware&& hardware, const LayoutSettings& settings);
+
+  Layout layout_;
+  Hardware hardware_;
+  parallel::Mesh mesh_;
+};
+
+}  // namespace preftune::runtime

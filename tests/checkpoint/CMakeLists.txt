@@ -1,0 +1,1 @@
+preftune_test(checkpoint preftune::merge)

@@ -1,0 +1,1 @@
+preftune_test(hf preftune::merge)

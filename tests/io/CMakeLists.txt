@@ -1,1 +1,0 @@
-preftune_test(io preftune::io)

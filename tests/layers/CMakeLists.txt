@@ -1,1 +1,0 @@
-preftune_test(layers preftune::layers preftune::cpu)

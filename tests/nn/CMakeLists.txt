@@ -1,0 +1,1 @@
+preftune_test(nn preftune::nn preftune::cpu)

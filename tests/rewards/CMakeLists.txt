@@ -1,1 +1,0 @@
-preftune_test(rewards preftune::rewards)
