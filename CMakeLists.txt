@@ -11,7 +11,7 @@ include(tools/cmake/library.cmake)
 
 # A folder may link only to those before it in this list.
 foreach(folder
-    src/base src/tensor src/backend src/cpu cuda src/cases src/text src/io src/hub src/hf src/checkpoint src/merge
+    src/base src/tensor src/backend src/cpu cuda src/cases src/text src/io src/hub src/spec src/hf src/checkpoint src/merge
     src/data src/parallel src/params src/nn src/model src/optim src/generate src/objectives src/runtime src/load src/rl
     src/train src/doctor src/version src/app)
   add_subdirectory(${folder})

@@ -9,10 +9,8 @@
 #include "hf/adapter.h"
 #include "hf/model_weights.h"
 #include "io/folder_lock.h"
-#include "load/starting_weights.h"
 #include "merge/merge.h"
 #include "merge/merge_lora.h"
-#include "model/families.h"
 #include "version/version.h"
 
 namespace preftune::app {
@@ -26,10 +24,9 @@ void refuse_options_without_effect(const Options& options, bool has_out) {
   constexpr const char* kNoOut = "but there is no OUT to write. Name a folder.";
   if (!has_out && options.given("save_dtype")) options.refuse("save_dtype", kNoOut);
   if (!has_out && options.boolean("merge_lora")) options.refuse("merge_lora", kNoOut);
-  for (const char* name : {"merge_base", "model_name_or_path"}) {
-    if (options.given(name) && !options.boolean("merge_lora")) {
-      options.refuse(name, "but a base model is read only with --merge_lora. Add that, or leave this out.");
-    }
+  if (!has_out && options.given("model_name_or_path")) options.refuse("model_name_or_path", kNoOut);
+  if (options.given("merge_base") && !options.boolean("merge_lora")) {
+    options.refuse("merge_base", "but a base model is read only with --merge_lora. Add that, or leave this out.");
   }
 }
 
@@ -48,27 +45,9 @@ class MergeTarget {
   std::optional<io::FolderLock> lock_;
 };
 
-model::ModelSpec config_in(const fs::path& folder) {
-  return model::parse_model_config(hf::read_config_file(folder), (folder / hf::kConfigFile).string());
-}
-
-std::string sample_of(const fs::path& folder) {
-  return load::StartingWeights(std::make_unique<hf::ModelWeights>(folder), config_in(folder), nullptr, 0)
-      .sample_fingerprint();
-}
-
-std::vector<std::string> quantised_in(const fs::path& folder) {
-  std::vector<std::string> names = config_in(folder).linear_modules();
-  for (std::string& name : names) name += ".weight";
-  return names;
-}
-
 merge::LoraMergeSettings lora_merge_settings(const Options& options) {
   merge::LoraMergeSettings settings{.base_model = options.text("model_name_or_path"),
-                                    .dtype = dtype_unless_auto(options, "save_dtype"),
-                                    .sample_of = sample_of,
-                                    .quantised_in = quantised_in,
-                                    .outline_of = model::family_outline};
+                                    .dtype = dtype_unless_auto(options, "save_dtype")};
   if (options.text("merge_base") == "quantized") settings.base = merge::MergeBase::kQuantised;
   if (options.text("merge_base") == "original") settings.base = merge::MergeBase::kOriginal;
   return settings;
@@ -96,7 +75,8 @@ void merge_from_checkpoint(const Options& options, const std::vector<std::string
   if (into_base) {
     merge::merge_lora_checkpoint(checkpoint, paths[1], lora_merge_settings(options));
   } else {
-    merge::merge_checkpoint(checkpoint, paths[1], dtype_unless_auto(options, "save_dtype"));
+    merge::merge_checkpoint(checkpoint, paths[1], dtype_unless_auto(options, "save_dtype"),
+                            options.text("model_name_or_path"));
   }
   log_info("the {} of step {} is in {}", merge::holds_adapter(checkpoint) && !into_base ? "adapter" : "model",
            checkpoint.state().step, paths[1]);

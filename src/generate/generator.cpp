@@ -58,7 +58,7 @@ class PassRunner {
   // Every pass calls the decoder and the head once, even with no source, since each may gather weights.
   Buffer logits_of(const Pass& pass, const model::KeyValueCache* cache) {
     if (pass.decodes) device_.backend().set_graph_capture(true);
-    const model::Decoder::Saved record = decoder_.forward(pass.tokens, model::Keep::kOutputOnly, cache);
+    const model::Decoder::Saved record = decoder_.forward(pass.tokens, nn::Keep::kOutputOnly, cache);
     if (pass.decodes) device_.backend().set_graph_capture(false);
     return decoder_.head().logits(record.hidden(), pass.sources);
   }

@@ -4,12 +4,14 @@
 #include <cmath>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "base/error.h"
 #include "base/files.h"
 #include "base/paths.h"
-#include "hf/architecture.h"
+#include "hf/fused_lora.h"
 #include "hf/safetensors.h"
+#include "spec/model_spec.h"
 #include "tensor/boxes.h"
 
 namespace preftune::hf {
@@ -23,9 +25,13 @@ constexpr auto kKnownKeys = std::to_array<std::string_view>(
     {// Read.
      "peft_type", "task_type", "base_model_name_or_path", "revision", "r", "lora_alpha", "lora_dropout", "use_rslora",
      "target_modules", "modules_to_save", "bias", "init_lora_weights", "layers_to_transform", "exclude_modules",
+     "target_parameters", "rank_pattern", "alpha_pattern",
      // Without effect, or only with a setting that is checked.
      "auto_mapping", "inference_mode", "peft_version", "runtime_config", "layers_pattern", "megatron_core",
      "qalora_group_size", "eva_config", "loftq_config", "corda_config", "ensure_weight_tying"});
+
+constexpr std::string_view kFusedGateUp = "gate_up_proj";
+constexpr std::string_view kWrapper = ".base_layer";
 
 bool is_set(const ordered_json& value) { return !value.empty() && value != false; }
 
@@ -41,7 +47,7 @@ class Settings {
   // The key, if any, that makes target_modules more than a list of names' ends.
   const char* selector() const {
     if (at("target_modules").is_string()) return "target_modules";
-    for (const char* key : {"layers_to_transform", "exclude_modules"}) {
+    for (const char* key : {"layers_to_transform", "exclude_modules", "target_parameters"}) {
       if (is_set(at(key))) return key;
     }
     return nullptr;
@@ -62,6 +68,19 @@ class Settings {
     if (config.rank < 1 || at("r").is_number_float()) refuse("r", "It must be a whole number from 1.");
     if (config.dropout < 0 || config.dropout >= 1) refuse("lora_dropout", "It must be at least 0, and below 1.");
     return config;
+  }
+
+  bool targets_fused_gate_up() const { return at("target_parameters").dump().find(kFusedGateUp) != std::string::npos; }
+
+  // With the rank and the alpha of fused gate_up_proj.
+  AdapterConfig fused_gate_up_config() const {
+    AdapterConfig fused = config();
+    const int64_t usual = fused.rank;
+    if (is_set(at("rank_pattern"))) fused.rank = at("rank_pattern").front().get<int64_t>();
+    if (is_set(at("alpha_pattern"))) fused.alpha = at("alpha_pattern").front().get<double>();
+    if (fused.rank != usual && fused.rank != 2 * usual)
+      refuse("rank_pattern", "The rank of gate_up_proj must be r, or twice r.");
+    return fused;
   }
 
   [[noreturn]] void refuse(const std::string& key, std::string_view advice) const {
@@ -94,9 +113,12 @@ class Settings {
     }
     // It ties the modules that are saved whole, and does nothing where there are none.
     if (is_set(at("ensure_weight_tying")) && is_set(at("modules_to_save"))) refuse("ensure_weight_tying", kAdvice);
-    if (is_set(at("target_parameters"))) {
-      refuse("target_parameters",
-             "LoRA on fused experts is not supported. Merge this adapter with PEFT, and use the merged model.");
+    for (const char* key : {"rank_pattern", "alpha_pattern"}) {
+      const ordered_json pattern = at(key);
+      if (!is_set(pattern)) continue;
+      const bool is_fused = pattern.is_object() && pattern.size() == 1 && pattern.begin().key().ends_with(kFusedGateUp);
+      if (!is_fused || !is_set(at("target_parameters")) || !pattern.front().is_number() || pattern.front() < 1)
+        refuse(key, kAdvice);
     }
     for (const auto& [key, value] : json_.items()) {
       if (is_set(value) && std::ranges::count(kKnownKeys, key) == 0) refuse(key, kAdvice);
@@ -111,6 +133,8 @@ std::string without(std::string name, std::string_view suffix) {
   if (name.ends_with(suffix)) name.resize(name.size() - suffix.size());
   return name;
 }
+
+std::string module_of(const std::string& factor) { return without(without(factor, kLoraASuffix), kLoraBSuffix); }
 
 bool names_end_of(const std::vector<std::string>& ends, const std::string& module) {
   return std::ranges::any_of(ends, [&](const std::string& end) { return ("." + module).ends_with("." + end); });
@@ -136,6 +160,11 @@ fs::path weights_file_of(const fs::path& folder) {
 double AdapterConfig::scale() const {
   const auto divisor = static_cast<double>(rank);
   return alpha / (rslora ? std::sqrt(divisor) : divisor);
+}
+
+double AdapterConfig::alpha_before_padding() const {
+  const auto times = static_cast<double>(rank_padding);
+  return alpha / (rslora ? std::sqrt(times) : times);
 }
 
 // Older releases of PEFT fail on a key that they do not know, so there are no more than are needed.
@@ -164,61 +193,137 @@ AdapterConfig parse_adapter_config(const std::string& text, const std::string& o
 }
 
 struct AdapterFolder::Contents {
-  Contents(const Settings& settings, const fs::path& weights) : config(settings.config()), file(weights) {
-    for (const auto& [stored_name, entry] : file.entries()) add(stored_name);
-    const bool lists_targets = !config.target_modules.empty();
-    bool adapts = false;
-    for (const auto& [name, stored_name] : stored_names) {
-      if (is_lora_factor(name)) {
-        const std::string module = without(without(name, kLoraASuffix), kLoraBSuffix);
-        check_pair(module);
-        adapts = true;
-        if (names_end_of(config.target_modules, module)) continue;
-        if (lists_targets) refuse(fmt::format("adapts {}, which target_modules does not name", module));
-        config.target_modules.push_back(module);
-      } else if (!names_part_of(config.modules_to_save, name)) {
-        config.modules_to_save.push_back(name.substr(0, name.rfind('.')));
+  Contents(Settings given, const fs::path& weights) : settings(std::move(given)), file(weights) { index(nullptr); }
+
+  // Without a map, the factors of fused experts are left out for now.
+  void index(const WeightMap* map) {
+    config = settings.config();
+    views.clear();
+    std::map<std::string, TensorInfo> fused;
+    for (const auto& [stored_name, entry] : file.entries()) {
+      const std::string name = checked_name(stored_name, map);
+      const TensorInfo stored{stored_name, entry.shape};
+      if (is_lora_factor(name) && without(module_of(name), kWrapper).ends_with(".experts")) {
+        fused[name] = stored;
+      } else {
+        add(name, stored);
       }
     }
-    if (!adapts) refuse("has no lora_A and lora_B tensors");
-    if (stored_names.contains(std::string(kScoreHead) + ".weight")) config.for_rewards = true;
+    for (const auto& [name, view] : views) {
+      if (is_lora_factor(name)) check_pair(module_of(name));
+    }
+    if (map != nullptr) {
+      drop_untrained_tower(*map);
+      if (!fused.empty()) unpack(fused, *map);
+      // target_modules may spell the names as the files did.
+      if (!map->prefixes.empty()) config.target_modules.clear();
+    }
+    list_modules(/*adapts=*/!fused.empty());
   }
 
-  void add(const std::string& stored_name) {
+  std::string checked_name(const std::string& stored_name, const WeightMap* map) const {
     if (!stored_name.starts_with(kAdapterPrefix)) {
       refuse(fmt::format("has {}, which does not start with {}", stored_name, kAdapterPrefix));
     }
-    std::string name = stored_name.substr(kAdapterPrefix.size());
-    const bool is_factor = is_lora_factor(name);
+    const std::string name = stored_name.substr(kAdapterPrefix.size());
     const bool is_whole = name.find(".lora_") == name.npos && (name.ends_with(".weight") || name.ends_with(".bias"));
-    if (!is_factor && !is_whole) {
-      throw InputError(
-          "{}: has {}, but only LoRA on linear layers and modules saved whole are supported. Merge this adapter with "
-          "PEFT, and use the merged model.",
-          file.path().string(), name);
-    }
+    if (is_lora_factor(name) || is_whole) return map == nullptr ? name : map->logical_name(name);
+    throw InputError(
+        "{}: has {}, but only LoRA on linear layers and modules saved whole are supported. Merge this adapter with "
+        "PEFT, and use the merged model.",
+        file.path().string(), name);
+  }
+
+  void add(std::string name, const TensorInfo& stored) {
     // PEFT stores the head itself, under its wrapper's name, when the head is adapted.
-    constexpr std::string_view kWrapper = ".base_layer";
     if (const size_t at = name.find(kWrapper); at != name.npos) name.erase(at, kWrapper.size());
-    if (!stored_names.emplace(name, stored_name).second) refuse(fmt::format("has {} twice", name));
+    if (!views.emplace(name, FactorView::whole(stored)).second) refuse(fmt::format("has {} twice", name));
   }
 
   void check_pair(const std::string& module) const {
-    const std::vector<int64_t>& a = shape_of(module + std::string(kLoraASuffix));
-    const std::vector<int64_t>& b = shape_of(module + std::string(kLoraBSuffix));
+    const std::vector<int64_t>& a = view_of_tensor(module + std::string(kLoraASuffix)).shape;
+    const std::vector<int64_t>& b = view_of_tensor(module + std::string(kLoraBSuffix)).shape;
     if (a.size() == 2 && b.size() == 2 && a[0] == config.rank && b[1] == config.rank) return;
     refuse(fmt::format("has factors of the shapes {} and {} for {}, where r is {}", format_shape(a), format_shape(b),
                        module, config.rank));
   }
 
-  const std::string& stored_name_of(const std::string& name) const {
-    const auto found = stored_names.find(name);
-    if (found == stored_names.end()) refuse(fmt::format("lacks {}", name));
+  // PEFT adapts a tower's modules along with their namesakes. Training on text leaves their B at zero.
+  void drop_untrained_tower(const WeightMap& map) {
+    std::set<std::string> untrained;
+    for (const auto& [name, view] : views) {
+      if (!map.passes_through(name) || !name.ends_with(kLoraBSuffix)) continue;
+      if (std::ranges::all_of(values_of(view.stored), [](float value) { return value == 0; }))
+        untrained.insert(module_of(name));
+    }
+    std::erase_if(views, [&](const auto& view) { return untrained.contains(module_of(view.first)); });
+  }
+
+  // PEFT wraps the experts once for each parameter, and gate_up_proj's wrapper is the inner one.
+  void unpack(const std::map<std::string, TensorInfo>& fused, const WeightMap& map) {
+    const AdapterConfig gate_up = settings.fused_gate_up_config();
+    for (const auto& [name, a] : fused) {
+      const std::string module = module_of(name);
+      const std::string experts = without(module, kWrapper);
+      const auto b = fused.find(module + std::string(kLoraBSuffix));
+      if (b == fused.end() || !fused.contains(module + std::string(kLoraASuffix)))
+        refuse(fmt::format("lacks a factor of {}", module));
+      if (name == b->first) continue;
+      const bool is_gate_up =
+          module != experts || (settings.targets_fused_gate_up() &&
+                                !fused.contains(experts + std::string(kWrapper) + std::string(kLoraASuffix)));
+      const auto entry = std::ranges::find(map.fused_experts, is_gate_up ? kFusedGateUp : "down_proj",
+                                           &WeightMap::FusedExperts::stored);
+      if (entry == map.fused_experts.end()) refuse(fmt::format("adapts {}, but the model has no such experts", module));
+      const AdapterConfig& own = is_gate_up ? gate_up : config;
+      auto factors = unpack_fused_lora(experts + ".", entry->parts, a, b->second, own.rank,
+                                       static_cast<float>(own.scale() / config.scale()));
+      if (factors.empty()) {
+        refuse(fmt::format("has factors of the shapes {} and {} for {}, where the rank is {}", format_shape(a.shape),
+                           format_shape(b->second.shape), module, own.rank));
+      }
+      views.merge(factors);
+    }
+    config.rank_padding = gate_up.rank / config.rank;
+    config.rank = gate_up.rank;
+    config.alpha *= config.rslora ? std::sqrt(config.rank_padding) : static_cast<double>(config.rank_padding);
+    for (auto& [name, view] : views) {
+      if (is_lora_factor(name)) view.shape[name.ends_with(kLoraASuffix) ? 0 : 1] = config.rank;
+    }
+  }
+
+  void list_modules(bool adapts) {
+    const std::vector<std::string> listed = config.target_modules;
+    for (const auto& [name, view] : views) {
+      if (name.ends_with(kLoraASuffix)) {
+        adapts = true;
+        if (names_end_of(listed, module_of(name))) continue;
+        if (!listed.empty()) refuse(fmt::format("adapts {}, which target_modules does not name", module_of(name)));
+        config.target_modules.push_back(module_of(name));
+      } else if (!is_lora_factor(name) && !names_part_of(config.modules_to_save, name)) {
+        config.modules_to_save.push_back(name.substr(0, name.rfind('.')));
+      }
+    }
+    if (!adapts) refuse("has no lora_A and lora_B tensors");
+    if (views.contains(std::string(spec::kScoreHead) + ".weight")) config.for_rewards = true;
+  }
+
+  const FactorView& view_of_tensor(const std::string& name) const {
+    const auto found = views.find(name);
+    if (found == views.end()) refuse(fmt::format("lacks {}", name));
     return found->second;
   }
 
-  const std::vector<int64_t>& shape_of(const std::string& name) const {
-    return file.entries().at(stored_name_of(name)).shape;
+  // Each expert's factors are spread over a stored matrix, so the last few of those are kept.
+  const std::vector<float>& values_of(const TensorInfo& stored) {
+    constexpr size_t kKept = 4;
+    if (!recent.contains(stored.name)) {
+      if (recent.size() == kKept) recent.clear();
+      std::vector<float> values(whole(stored).size());
+      file.read(stored, whole(stored), view_of(values).reshaped(stored.rows(), stored.cols()));
+      recent[stored.name] = std::move(values);
+    }
+    return recent[stored.name];
   }
 
   [[noreturn]] void refuse(std::string_view fault) const {
@@ -226,9 +331,11 @@ struct AdapterFolder::Contents {
                      file.path().string(), fault);
   }
 
-  AdapterConfig config;
+  Settings settings;
   SafetensorsFile file;
-  std::map<std::string, std::string> stored_names;
+  AdapterConfig config;
+  std::map<std::string, FactorView> views;
+  std::map<std::string, std::vector<float>> recent;
 };
 
 AdapterFolder::AdapterFolder(const fs::path& folder) {
@@ -242,22 +349,27 @@ AdapterFolder::AdapterFolder(const fs::path& folder) {
 
 AdapterFolder::~AdapterFolder() = default;
 
+void AdapterFolder::fit_to(const WeightMap& map) { contents_->index(&map); }
+
 const AdapterConfig& AdapterFolder::config() const { return contents_->config; }
 
 std::vector<TensorInfo> AdapterFolder::tensors() const {
   std::vector<TensorInfo> tensors;
-  tensors.reserve(contents_->stored_names.size());
-  for (const auto& [name, stored_name] : contents_->stored_names) tensors.push_back({name, contents_->shape_of(name)});
+  tensors.reserve(contents_->views.size());
+  for (const auto& [name, view] : contents_->views) tensors.push_back({name, view.shape});
   return tensors;
 }
 
 void AdapterFolder::read(const TensorInfo& tensor, const Box& box, const Tensor& to) {
-  const std::vector<int64_t>& shape = contents_->shape_of(tensor.name);
+  const FactorView& view = contents_->view_of_tensor(tensor.name);
+  const std::vector<int64_t>& shape = view.shape;
   if (shape != tensor.shape) {
     contents_->refuse(fmt::format("{} has the shape {}, where the model needs {}", tensor.name, format_shape(shape),
                                   format_shape(tensor.shape)));
   }
-  contents_->file.read({contents_->stored_name_of(tensor.name), shape}, box, to);
+  if (view.is_whole()) return contents_->file.read(view.stored, box, to);
+  require_box(tensor, box, to);
+  if (box.size() > 0) view.read(contents_->values_of(view.stored), box, to);
 }
 
 }  // namespace preftune::hf

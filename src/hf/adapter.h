@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "hf/weight_map.h"
 #include "tensor/tensor_source.h"
 
 namespace preftune::hf {
@@ -32,8 +33,12 @@ struct AdapterConfig {
   std::vector<std::string> target_modules;  // Ends of modules' dotted names.
   std::vector<std::string> modules_to_save;
   bool for_rewards = false;  // task_type is SEQ_CLS, and not CAUSAL_LM.
+  // Where PEFT has given fused experts a multiple of the rank, `rank` is that multiple, and `alpha` keeps the scale.
+  // The other modules' factors are padded with zeros, which get no gradient and so stay zero.
+  int64_t rank_padding = 1;
 
   double scale() const;  // alpha / rank, or alpha / sqrt(rank) with rsLoRA.
+  double alpha_before_padding() const;
 };
 
 // The text of adapter_config.json, and the reverse. Parsing refuses whatever would change the result and is not in
@@ -49,6 +54,10 @@ class AdapterFolder : public TensorSource {
   // An adapter that holds a score head is for rewards, whatever its task_type.
   explicit AdapterFolder(const std::filesystem::path& folder);
   ~AdapterFolder() override;
+
+  // Comes before the rest is used, with the map of the base model. It gives the tensors their logical names, unpacks
+  // the factors of fused experts (target_parameters), and leaves out a vision tower's that were never trained.
+  void fit_to(const WeightMap& map);
 
   const AdapterConfig& config() const;
   std::vector<TensorInfo> tensors() const;

@@ -92,8 +92,10 @@ std::filesystem::path fingerprint_cache() {
 
 WeightsFingerprint::WeightsFingerprint(ModelWeights& weights, const std::string& tied_head)
     : weights_(weights), tensors_(weights.tensors()) {
-  std::erase_if(tensors_,
-                [&](const TensorInfo& tensor) { return !is_parameter(tensor.name) || tensor.name == tied_head; });
+  const std::vector<TensorInfo> passed = weights.pass_through();
+  std::erase_if(tensors_, [&](const TensorInfo& tensor) {
+    return (!is_parameter(tensor.name) && std::ranges::count(passed, tensor) == 0) || tensor.name == tied_head;
+  });
   // The largest come first, so that the shares are even and no thread ends long after the others.
   std::ranges::stable_sort(tensors_, std::greater(), [](const TensorInfo& tensor) { return values_in(tensor); });
   const std::filesystem::path cache = fingerprint_cache();

@@ -20,10 +20,14 @@ inline constexpr const char* kTokenizerConfigFile = "tokenizer_config.json";
 inline constexpr const char* kSpecialTokensFile = "special_tokens_map.json";
 inline constexpr const char* kTemplateFile = "chat_template.jinja";
 inline constexpr const char* kJsonTemplateFile = "chat_template.json";  // Its older form.
+// Beside a vision tower.
+inline constexpr const char* kProcessorFile = "processor_config.json";
+inline constexpr const char* kImageProcessorFile = "preprocessor_config.json";
 
 inline constexpr std::array kModelFileNames{
-    kConfigFile,   kGenerationFile,   kTokenizerFile,    kTokenizerConfigFile, kSpecialTokensFile, "added_tokens.json",
-    kTemplateFile, kJsonTemplateFile, "tokenizer.model", "vocab.json",         "merges.txt"};
+    kConfigFile,         kGenerationFile, kTokenizerFile,     kTokenizerConfigFile, kSpecialTokensFile,
+    "added_tokens.json", kTemplateFile,   kJsonTemplateFile,  "tokenizer.model",    "vocab.json",
+    "merges.txt",        kProcessorFile,  kImageProcessorFile};
 
 // True for kModelFileNames, and for the named templates in additional_chat_templates/.
 bool is_model_file(std::string_view name);

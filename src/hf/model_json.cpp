@@ -17,14 +17,9 @@ Json json_of(const ModelFiles& files, const char* name) {
 
 void store_json(ModelFiles& files, const char* name, const Json& document) { files[name] = document.dump(2) + "\n"; }
 
-template <class T>
-void set_config_key(ModelFiles& files, const char* key, T value) {
-  Json config = json_of(files, kConfigFile);
-  config[key] = value;
-  store_json(files, kConfigFile, config);
+Json& text_config_in(Json& config) {
+  const auto text = config.find("text_config");
+  return text != config.end() && text->is_object() ? *text : config;
 }
-
-template void set_config_key(ModelFiles&, const char*, int64_t);
-template void set_config_key(ModelFiles&, const char*, bool);
 
 }  // namespace preftune::hf

@@ -12,8 +12,7 @@ nlohmann::ordered_json json_of(const ModelFiles& files, const char* name);
 
 void store_json(ModelFiles& files, const char* name, const nlohmann::ordered_json& document);
 
-// Sets one key of config.json. Defined for int64_t and bool.
-template <class T>
-void set_config_key(ModelFiles& files, const char* key, T value);
+// The part of config.json that describes the language model: text_config, or all of it if there is none.
+nlohmann::ordered_json& text_config_in(nlohmann::ordered_json& config);
 
 }  // namespace preftune::hf

@@ -132,15 +132,17 @@ std::map<std::string, std::string> read_weights_index(const fs::path& index) {
   return shards;
 }
 
-ModelWeights::ModelWeights(const fs::path& folder) : folder_(folder) {
+ModelWeights::ModelWeights(const fs::path& folder, WeightMap map) : folder_(folder), map_(std::move(map)) {
   std::map<std::string, std::string> stored_names;
-  for (auto& [stored_name, tensor] : list_folder(folder)) {
-    const auto [first, is_new] = stored_names.emplace(without_wrappers(stored_name), stored_name);
-    if (!is_new) {
-      throw InputError("{}: has both {} and {}, which name one tensor. Remove one.", folder.string(), first->second,
-                       stored_name);
+  for (const auto& [stored_name, stored] : list_folder(folder)) {
+    for (auto& [name, tensor] : map_.unpack(without_wrappers(stored_name), stored)) {
+      const auto [first, is_new] = stored_names.emplace(name, stored_name);
+      if (!is_new) {
+        throw InputError("{}: has both {} and {}, which name one tensor. Remove one.", folder.string(), first->second,
+                         stored_name);
+      }
+      plain_.emplace(name, std::move(tensor));
     }
-    plain_.emplace(first->first, std::move(tensor));
   }
   stamp_ = stamp_of_files(plain_);
   quantised_ = take_nf4_matrices(plain_);
@@ -167,6 +169,14 @@ std::vector<TensorInfo> ModelWeights::tensors() const {
   for (const auto& [name, matrix] : quantised_) tensors.push_back({name, matrix.shape()});
   std::ranges::sort(tensors, {}, &TensorInfo::name);
   return tensors;
+}
+
+std::vector<TensorInfo> ModelWeights::pass_through() const {
+  std::vector<TensorInfo> all = tensors();
+  std::erase_if(all, [&](const TensorInfo& tensor) {
+    return !map_.passes_through(tensor.name) || (!is_quantised(tensor.name) && plain_.at(tensor.name).type == "I64");
+  });
+  return all;
 }
 
 void ModelWeights::read(const TensorInfo& tensor, const Box& box, const Tensor& to) {

@@ -9,6 +9,7 @@
 
 #include "hf/bitsandbytes.h"
 #include "hf/safetensors.h"
+#include "hf/weight_map.h"
 #include "tensor/tensor_source.h"
 
 namespace preftune::hf {
@@ -40,17 +41,20 @@ bool holds_model_weights(const std::filesystem::path& folder);
 // An index's map from tensor to shard. Throws InputError if it is malformed, or names a file outside its folder.
 std::map<std::string, std::string> read_weights_index(const std::filesystem::path& index);
 
-// Tensors are named without the "_orig_mod." and "module." that PyTorch's wrappers put in front. A matrix that
-// bitsandbytes has quantised appears once, in its true shape, and is dequantised as it is read.
+// Tensors are named without the "_orig_mod." and "module." that PyTorch's wrappers put in front, and then as the
+// WeightMap says. A matrix that bitsandbytes has quantised appears once, in its true shape, and is dequantised as it is
+// read.
 class ModelWeights : public TensorSource {
  public:
   // Checks every file's header, and reads no values. Throws InputError.
-  explicit ModelWeights(const std::filesystem::path& folder);
+  explicit ModelWeights(const std::filesystem::path& folder, WeightMap map = {});
 
   bool has(const std::string& name) const { return plain_.contains(name) || is_quantised(name); }
   bool is_quantised(const std::string& name) const { return quantised_.contains(name); }
   std::vector<TensorInfo> tensors() const;  // In the order of their names.
-  DType dtype() const { return dtype_; }    // The type that holds most of the elements that are not quantised.
+  // Those that the WeightMap passes through. Buffers of whole numbers are left out: transformers makes them anew.
+  std::vector<TensorInfo> pass_through() const;
+  DType dtype() const { return dtype_; }  // The type that holds most of the elements that are not quantised.
   std::optional<DType> dtype_of(const std::string& name) const;  // Nothing for a quantised matrix.
 
   // Changes whenever one of the files is written to or replaced. Empty if that happened within the last seconds, since
@@ -64,6 +68,7 @@ class ModelWeights : public TensorSource {
   DType commonest_dtype() const;
 
   std::filesystem::path folder_;
+  WeightMap map_;
   std::map<std::string, StoredTensor> plain_;
   std::map<std::string, Nf4Matrix> quantised_;
   DType dtype_ = DType::kFp32;

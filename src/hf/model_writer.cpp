@@ -11,7 +11,7 @@
 #include "base/files.h"
 #include "base/paths.h"
 #include "hf/adapter.h"
-#include "hf/model_weights.h"
+#include "hf/model_config.h"
 #include "hf/safetensors.h"
 #include "tensor/boxes.h"
 
@@ -29,6 +29,11 @@ std::string config_with_dtype(const std::string& text, DType dtype) {
   // Every version of transformers reads the older key.
   if (config.contains("torch_dtype") || !config.contains("dtype")) config["torch_dtype"] = name;
   if (config.contains("dtype")) config["dtype"] = name;
+  for (const char* part : {"text_config", "vision_config"}) {
+    for (const char* key : {"dtype", "torch_dtype"}) {
+      if (config.contains(part) && config[part].contains(key)) config[part][key] = name;
+    }
+  }
   return config.dump(2) + "\n";
 }
 
@@ -37,7 +42,7 @@ std::vector<Range> divide_into_shards(const std::vector<TensorInfo>& tensors, DT
   std::set<std::string_view> names;
   int64_t held = 0;
   for (int64_t i = 0; i < std::ssize(tensors); ++i) {
-    require(lies_in(tensors[i], {}) && whole(tensors[i]).size() > 0, "a weight is a vector or a matrix, with values");
+    require(whole(tensors[i]).size() > 0, "a weight has values");
     require(names.insert(tensors[i].name).second, "each weight has its own name");
     const int64_t bytes = whole(tensors[i]).size() * size_of(dtype);
     if (shards.empty() || held + bytes > limit) {
@@ -48,6 +53,16 @@ std::vector<Range> divide_into_shards(const std::vector<TensorInfo>& tensors, DT
     held += bytes;
   }
   return shards;
+}
+
+std::vector<TensorInfo> not_among(std::vector<TensorInfo> tensors, const std::vector<TensorInfo>& others) {
+  std::erase_if(tensors, [&](const TensorInfo& tensor) { return std::ranges::count(others, tensor) > 0; });
+  return tensors;
+}
+
+std::vector<TensorInfo> joined(std::vector<TensorInfo> tensors, const std::vector<TensorInfo>& more) {
+  tensors.insert(tensors.end(), more.begin(), more.end());
+  return tensors;
 }
 
 // In each type, infinities and NaNs are the values whose exponent has all its bits set.
@@ -75,10 +90,12 @@ ModelWriter::Staging::~Staging() {
 }
 
 ModelWriter::ModelWriter(const fs::path& folder, const ModelFiles& files, std::vector<TensorInfo> tensors, DType dtype,
-                         int64_t shard_bytes)
+                         ModelWeights* base, int64_t shard_bytes)
     : folder_(folder),
       is_adapter_(files.contains(kAdapterConfigFile)),
-      tensors_(std::move(tensors)),
+      base_(base),
+      passed_(base == nullptr || is_adapter_ ? std::vector<TensorInfo>{} : not_among(base->pass_through(), tensors)),
+      tensors_(joined(std::move(tensors), passed_)),
       dtype_(dtype),
       shards_(divide_into_shards(tensors_, dtype, is_adapter_ ? std::numeric_limits<int64_t>::max() : shard_bytes)),
       staging_(folder) {
@@ -90,6 +107,8 @@ ModelWriter::ModelWriter(const fs::path& folder, const ModelFiles& files, std::v
     for (TensorInfo& tensor : tensors_) tensor.name.insert(0, kAdapterPrefix);
   } else {
     small_files[kConfigFile] = config_with_dtype(files.at(kConfigFile), dtype);
+    const WeightMap map = family_in(files).weights;
+    for (TensorInfo& tensor : tensors_) tensor.name = map.published_name(tensor.name);
   }
   for (const auto& [name, bytes] : small_files) staged_.push_back(name);
   // Loaders start from the index, or from the single file, so that is published last.
@@ -178,6 +197,12 @@ void ModelWriter::clear_the_way(const ModelRecord& record) const {
 }
 
 void ModelWriter::finish(ModelRecord record) {
+  for (const TensorInfo& tensor : passed_) {
+    for_each_band(whole(tensor), dtype_, [&](const Box& band, const Tensor& values) {
+      base_->read(tensor, band, values);
+      append(values);
+    });
+  }
   require(tensor_ == std::ssize(tensors_), "every tensor has been appended");
   record.dtype = name_of(dtype_);
   for (const std::string& name : staged_) record.files[name] = file_checksum(staging_.path() / name);

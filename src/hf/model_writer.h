@@ -9,6 +9,7 @@
 
 #include "hf/model_files.h"
 #include "hf/model_record.h"
+#include "hf/model_weights.h"
 #include "io/file.h"
 #include "tensor/tensor_source.h"
 
@@ -20,9 +21,10 @@ class ModelWriter {
 
   // config.json is written with `dtype` as its type. A tensor larger than `shard_bytes` gets a shard of its own.
   // If `files` holds kAdapterConfigFile, the tensors are an adapter's: they go into one file, under PEFT's names, and
-  // config.json is left out, since transformers would look for a model's weights beside it.
+  // config.json is left out, since transformers would look for a model's weights beside it. A model's tensors go
+  // under their published names, and finish() adds those that `base` passes through.
   ModelWriter(const std::filesystem::path& folder, const ModelFiles& files, std::vector<TensorInfo> tensors,
-              DType dtype, int64_t shard_bytes = kShardBytes);
+              DType dtype, ModelWeights* base = nullptr, int64_t shard_bytes = kShardBytes);
 
   // The next whole rows of the current tensor, in any floating-point type. Throws Error if a value is not finite in
   // the model's type.
@@ -56,7 +58,9 @@ class ModelWriter {
 
   std::filesystem::path folder_;
   bool is_adapter_;
-  std::vector<TensorInfo> tensors_;
+  ModelWeights* base_;
+  std::vector<TensorInfo> passed_;   // As `base_` names them.
+  std::vector<TensorInfo> tensors_;  // As they are written, ending with `passed_`.
   DType dtype_;
   std::vector<Range> shards_;  // Of `tensors_`.
   Staging staging_;

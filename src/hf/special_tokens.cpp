@@ -95,7 +95,7 @@ void set_role(ModelFiles& files, const char* role, const Json& token) {
 
 void name_padding(ModelFiles& files, const text::Tokenizer& tokenizer, const std::optional<Candidate>& padding) {
   Json config = json_of(files, kConfigFile);
-  config["pad_token_id"] = padding ? Json(padding->id) : Json();
+  text_config_in(config)["pad_token_id"] = padding ? Json(padding->id) : Json();
   store_json(files, kConfigFile, config);
   if (padding && padding->id == id_of_role(tokenizer, "pad_token")) return;
   set_role(files, "pad_token", padding ? Json(padding->text) : Json());
@@ -115,8 +115,10 @@ Ids end_tokens(const ModelFiles& files, const text::Tokenizer& tokenizer) {
   };
   if (tokenizer.eos_id()) add(*tokenizer.eos_id());
   for (const char* name : {kGenerationFile, kConfigFile}) {
+    Json settings = json_of(files, name);
+    const Json listed = settings.value("eos_token_id", text_config_in(settings).value("eos_token_id", Json()));
     // Iteration takes a list's items, a number itself, and nothing of a null.
-    for (const Json& token : json_of(files, name).value("eos_token_id", Json())) {
+    for (const Json& token : listed) {
       if (token.is_number_integer()) add(token.get<int32_t>());
     }
   }

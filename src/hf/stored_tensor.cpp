@@ -47,6 +47,9 @@ void StoredTensor::read(const TensorInfo& tensor, const Box& box, const Tensor& 
   if (!dtype)
     throw InputError("{}: {} has the type {}. {}", file->path().string(), tensor.name, type, kSupportedWeights);
   check_read(*file, shape, tensor, box, to);
+  if (shape.size() > 2 && !strides.empty())
+    throw InputError("{}: {} is a view into another tensor. Save the model as safetensors.", file->path().string(),
+                     tensor.name);
   const Strides steps = strides.empty() ? Strides{tensor.cols(), 1} : Strides{strides.front(), strides.back()};
   read_converted(box, *dtype, to, [&](const Box& part, const Tensor& values) {
     const int64_t start = bytes.begin + (part.rows.begin * steps.row + part.cols.begin * steps.col) * size_of(*dtype);

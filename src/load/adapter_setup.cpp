@@ -6,6 +6,7 @@
 #include <set>
 
 #include "base/error.h"
+#include "nn/peft_config.h"
 #include "text/pattern.h"
 
 namespace preftune::load {
@@ -23,23 +24,15 @@ Names short_names(const Names& modules) {
   return names;
 }
 
-Names targetable_modules(const model::ModelSpec& model) {
-  Names modules = model.linear_modules();
-  for (int layer = 0; model.experts.count > 0 && layer < model.layers; ++layer) {
-    modules.push_back(model.block_prefix(layer) + model.experts.router);
-  }
+Names targetable_modules(const spec::ModelSpec& model) {
+  Names modules;
+  for (spec::LinearModule& module : model.linear_modules()) modules.push_back(std::move(module.name));
   return modules;
 }
 
-Names savable_modules(const model::ModelSpec& model) {
-  const model::DecoderNames& names = model.names;
-  Names modules{names.embedding, model.has_token_head ? names.head : model.scalar_head, names.final_norm};
-  for (int layer = 0; layer < model.layers; ++layer) {
-    for (const std::string& norm : {names.attention_norm, names.mlp_norm, names.after_attention, names.after_mlp,
-                                    model.attention.q_norm, model.attention.k_norm}) {
-      if (!norm.empty()) modules.push_back(model.block_prefix(layer) + norm);
-    }
-  }
+Names savable_modules(const spec::ModelSpec& model) {
+  Names modules = model.norm_modules();
+  modules.insert(modules.begin(), {model.names.embedding, model.has_token_head ? model.names.head : model.scalar_head});
   return modules;
 }
 
@@ -55,13 +48,20 @@ std::set<std::string> matches(const Names& entries, const Names& modules, Rule r
 }
 
 void check_each_matches(const char* key, const Names& entries, const Names& modules, Rule rule,
-                        const model::ModelSpec& model) {
+                        const spec::ModelSpec& model) {
   for (const std::string& entry : entries) {
     if (!matches({entry}, modules, rule).empty()) continue;
     throw InputError("{}: \"{}\" matches no module that it can take in this {} model. Choose among {}{}.", key, entry,
                      model.family, fmt::join(short_names(modules), ", "),
                      rule == nn::is_target ? ", or all-linear" : "");
   }
+}
+
+// The last parts of whole names, if those mean the same.
+Names shortened(const Names& whole_names, const Names& modules) {
+  const Names ends = short_names(whole_names);
+  const std::set<std::string> wanted(whole_names.begin(), whole_names.end());
+  return matches(ends, modules, nn::is_target) == wanted ? ends : whole_names;
 }
 
 // As Python's re.fullmatch.
@@ -77,7 +77,7 @@ Names full_matches(const std::string& expression, Names modules) {
 }
 
 // The names that mean the same as a regular expression, in the short form if there is one.
-Names targets_of_pattern(const std::string& expression, const model::ModelSpec& model) {
+Names targets_of_pattern(const std::string& expression, const spec::ModelSpec& model) {
   const Names others = full_matches(expression, savable_modules(model));
   if (!others.empty()) {
     throw InputError(
@@ -93,11 +93,10 @@ Names targets_of_pattern(const std::string& expression, const model::ModelSpec& 
         "all-linear. A regular expression must match a whole name, such as {}.",
         expression, model.family, fmt::join(short_names(modules), ", "), modules.front());
   }
-  const Names ends = short_names(matched);
-  return matches(ends, modules, nn::is_target).size() == matched.size() ? ends : matched;
+  return shortened(matched, modules);
 }
 
-hf::AdapterConfig for_task(hf::AdapterConfig config, const model::ModelSpec& model) {
+hf::AdapterConfig for_task(hf::AdapterConfig config, const spec::ModelSpec& model) {
   config.for_rewards = !model.has_token_head;
   if (config.for_rewards && std::ranges::count(config.modules_to_save, model.scalar_head) == 0) {
     config.modules_to_save.push_back(model.scalar_head);
@@ -105,14 +104,14 @@ hf::AdapterConfig for_task(hf::AdapterConfig config, const model::ModelSpec& mod
   return config;
 }
 
-hf::AdapterConfig as_asked(const LoraSettings& settings, const model::ModelSpec& model) {
+hf::AdapterConfig as_asked(const LoraSettings& settings, const spec::ModelSpec& model) {
   hf::AdapterConfig config = settings.asked;
   if (config.for_rewards && model.has_token_head) {
     throw InputError("lora_task_type is seq_cls, which is for objective: reward. Remove the key.");
   }
   Names& targets = config.target_modules;
   if (targets.empty()) targets = model.default_lora_targets;
-  if (targets == Names{"all-linear"}) targets = short_names(model.linear_modules());
+  if (targets == Names{"all-linear"}) targets = short_names(model.projections());
   if (targets.size() == 1 && matches(targets, targetable_modules(model), nn::is_target).empty())
     targets = targets_of_pattern(targets.front(), model);
   check_each_matches("lora_target_modules", targets, targetable_modules(model), nn::is_target, model);
@@ -122,12 +121,13 @@ hf::AdapterConfig as_asked(const LoraSettings& settings, const model::ModelSpec&
 
 }  // namespace
 
-hf::AdapterConfig choose_adapter(const LoraSettings& settings, const model::ModelSpec& model,
+hf::AdapterConfig choose_adapter(const LoraSettings& settings, const spec::ModelSpec& model,
                                  const hf::AdapterConfig* existing) {
   hf::AdapterConfig asked = as_asked(settings, model);
   if (existing == nullptr) return asked;
 
   hf::AdapterConfig config = for_task(*existing, model);
+  config.target_modules = shortened(config.target_modules, targetable_modules(model));
   const auto check = [&](const char* key, bool same) {
     if (same || !settings.given.contains(key)) return;
     throw InputError(
@@ -138,8 +138,8 @@ hf::AdapterConfig choose_adapter(const LoraSettings& settings, const model::Mode
   const auto same_modules = [&](Names hf::AdapterConfig::* entries, const Names& modules, Rule rule) {
     return matches(asked.*entries, modules, rule) == matches(config.*entries, modules, rule);
   };
-  check("lora_r", asked.rank == config.rank);
-  check("lora_alpha", asked.alpha == config.alpha);
+  check("lora_r", asked.rank == config.rank || asked.rank == config.rank / config.rank_padding);
+  check("lora_alpha", asked.alpha == config.alpha || asked.alpha == config.alpha_before_padding());
   check("use_rslora", asked.rslora == config.rslora);
   check("lora_target_modules",
         same_modules(&hf::AdapterConfig::target_modules, targetable_modules(model), nn::is_target));
@@ -150,12 +150,17 @@ hf::AdapterConfig choose_adapter(const LoraSettings& settings, const model::Mode
   return config;
 }
 
-bool adapts_experts(const hf::AdapterConfig& adapter, const model::ModelSpec& model) {
-  if (model.experts.count == 0) return false;
-  return std::ranges::any_of(
-      matches(adapter.target_modules, targetable_modules(model), nn::is_target), [&](const std::string& module) {
-        return module.ends_with(model.experts.router) || module.find(model.experts.prefix) != std::string::npos;
-      });
+Names adapted_modules(const hf::AdapterConfig& adapter, const spec::ModelSpec& model) {
+  const std::set<std::string> modules = matches(adapter.target_modules, targetable_modules(model), nn::is_target);
+  return {modules.begin(), modules.end()};
+}
+
+bool adapts_experts(const hf::AdapterConfig& adapter, const spec::ModelSpec& model) {
+  Names modules;
+  for (spec::LinearModule& module : model.linear_modules()) {
+    if (module.kind != spec::LinearModule::Kind::kDense) modules.push_back(std::move(module.name));
+  }
+  return !matches(adapter.target_modules, modules, nn::is_target).empty();
 }
 
 }  // namespace preftune::load

@@ -21,7 +21,7 @@ namespace fs = std::filesystem;
 constexpr std::string_view kHowToGrow = "train all weights, or put the embedding and the head in lora_modules_to_save";
 
 bool can_grow(const ModelSource& source) {
-  const model::ModelSpec& config = source.config;
+  const spec::ModelSpec& config = source.config;
   return source.tuning.role_of(config.names.embedding) == params::Role::kTrained &&
          (!config.has_token_head || source.tuning.role_of(config.names.head) == params::Role::kTrained);
 }

@@ -18,8 +18,10 @@ namespace {
 Json generation_settings(const hf::ModelFiles& files) {
   Json settings = hf::json_of(files, hf::kGenerationFile);
   if (files.contains(hf::kGenerationFile)) return settings;
-  const Json config = hf::json_of(files, hf::kConfigFile);
+  Json config = hf::json_of(files, hf::kConfigFile);
+  const Json& text = hf::text_config_in(config);
   for (const char* key : {"bos_token_id", "eos_token_id"}) {
+    if (text.contains(key)) settings[key] = text[key];
     if (config.contains(key)) settings[key] = config[key];
   }
   return settings;

@@ -4,9 +4,8 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "hf/architecture.h"
+#include "hf/model_config.h"
 #include "hf/special_tokens.h"
-#include "model/families.h"
 
 namespace preftune::load {
 namespace {
@@ -19,22 +18,22 @@ bool adapter_holds(const ModelSource& source, const hf::AdapterConfig* existing,
   return std::ranges::count(existing->modules_to_save, module) > 0;
 }
 
-void check_token_head(const ModelSource& source, const model::ModelSpec& stored, const hf::AdapterConfig* existing) {
+void check_token_head(const ModelSource& source, const spec::ModelSpec& stored, const hf::AdapterConfig* existing) {
   constexpr std::string_view kAdvice =
       "Give a language model, or use this one with `preftune score`, objective: reward or reward_model_path.";
   if (existing != nullptr && existing->for_rewards) {
     throw InputError("the adapter on {} is a reward model's, and predicts no tokens. {}", source.name, kAdvice);
   }
   if (stored.has_token_head) return;
-  if (!stored.tied_head || stored.head.bias || stored.scalar_head != hf::kScoreHead) {
+  if (!stored.tied_head || stored.head.bias || stored.scalar_head != spec::kScoreHead) {
     throw InputError("{} is a reward model, and has no head that predicts tokens. {}", source.name, kAdvice);
   }
   log_warning("{} is a reward model. Its score head is left out, and its embedding predicts tokens.", source.name);
 }
 
-void check_score_head(const ModelSettings& settings, const ModelSource& source, const model::ModelSpec& stored,
+void check_score_head(const ModelSettings& settings, const ModelSource& source, const spec::ModelSpec& stored,
                       const hf::AdapterConfig* existing) {
-  const model::ModelSpec& config = source.config;
+  const spec::ModelSpec& config = source.config;
   if (adapter_holds(source, existing, config.names.head)) {
     throw InputError(
         "the adapter holds {}, which a reward model lacks. Merge it with preftune-merge --merge_lora, and start from "
@@ -56,21 +55,21 @@ void check_score_head(const ModelSettings& settings, const ModelSource& source, 
 }  // namespace
 
 void set_up_heads(const ModelSettings& settings, ModelSource& source) {
-  model::ModelSpec& config = source.config;
+  spec::ModelSpec& config = source.config;
   if (settings.heads == Heads::kReward) {
-    if (config.scalar_head.empty()) config.scalar_head = hf::kScoreHead;
+    if (config.scalar_head.empty()) config.scalar_head = spec::kScoreHead;
     config.has_token_head = config.tied_head = false;
     config.router_loss.reset();
-    hf::describe_as_reward_model(source.files, model::family_outline(config.family));
+    hf::describe_as_reward_model(source.files);
     return;
   }
-  if (!config.has_token_head) hf::describe_as_language_model(source.files, model::family_outline(config.family));
+  if (!config.has_token_head) hf::describe_as_language_model(source.files);
   config.has_token_head = true;
   config.scalar_head_bias = settings.heads == Heads::kTokensAndValue;
-  config.scalar_head = settings.heads == Heads::kTokensAndValue ? model::kValueHead : "";
+  config.scalar_head = settings.heads == Heads::kTokensAndValue ? spec::kValueHead : "";
 }
 
-void check_heads(const ModelSettings& settings, const ModelSource& source, const model::ModelSpec& stored,
+void check_heads(const ModelSettings& settings, const ModelSource& source, const spec::ModelSpec& stored,
                  const hf::AdapterConfig* existing) {
   if (settings.heads == Heads::kReward) {
     check_score_head(settings, source, stored, existing);
@@ -80,7 +79,7 @@ void check_heads(const ModelSettings& settings, const ModelSource& source, const
 }
 
 void set_up_padding(ModelSource& source) {
-  model::ModelSpec& config = source.config;
+  spec::ModelSpec& config = source.config;
   const text::Tokenizer& tokenizer = source.encoder->tokenizer();
   const bool can_grow = source.tuning.role_of(config.names.embedding) == params::Role::kTrained;
   const int64_t limit = can_grow ? std::max<int64_t>(config.vocabulary, tokenizer.size() + 1) : config.vocabulary;

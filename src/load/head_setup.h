@@ -10,7 +10,7 @@ void set_up_heads(const ModelSettings& settings, ModelSource& source);
 
 // Throws InputError if the job needs a head that is neither stored nor may be new. `stored` is the base's own
 // configuration, and `existing` an adapter that is loaded, or null.
-void check_heads(const ModelSettings& settings, const ModelSource& source, const model::ModelSpec& stored,
+void check_heads(const ModelSettings& settings, const ModelSource& source, const spec::ModelSpec& stored,
                  const hf::AdapterConfig* existing);
 
 // Gives a reward model that is trained a padding token that never ends a text. That may add an embedding.

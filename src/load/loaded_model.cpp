@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <map>
 
 #include "base/error.h"
 #include "base/log.h"
@@ -11,38 +12,35 @@
 namespace preftune::load {
 namespace {
 
+using Shapes = std::map<std::string, std::vector<int64_t>>;
+
 void check_head_size(const ModelSource& source, const DeviceInfo& device) {
-  const int size = source.config.attention.head_size;
-  if (size <= device.max_head_size && size % device.head_size_step == 0) return;
-  throw InputError("{} has heads of size {}, but attention on {} takes multiples of {} up to {}. Try another device.",
-                   source.name, size, device.name, device.head_size_step, device.max_head_size);
+  for (const spec::AttentionSpec& attention : source.config.attentions()) {
+    const int size = attention.head_size;
+    if (size <= device.max_head_size && size % device.head_size_step == 0) continue;
+    throw InputError("{} has heads of size {}, but attention on {} takes multiples of {} up to {}. Try another device.",
+                     source.name, size, device.name, device.head_size_step, device.max_head_size);
+  }
 }
 
 // A learnt tensor that the configuration has no place for means that the two do not belong together, and would be
 // missing from the tuned model. Buffers, and a stored copy of a tied head, are no loss.
-void check_nothing_is_left_over(const ModelSource& source, const std::vector<TensorInfo>& used) {
-  const auto* stored = dynamic_cast<const hf::ModelWeights*>(&source.weights->base());
+void check_nothing_is_left_over(const ModelSource& source, const Shapes& used) {
+  const hf::ModelWeights* stored = source.stored_weights();
   if (stored == nullptr) return;
   for (const TensorInfo& tensor : stored->tensors()) {
-    if (tensor.name.find(".experts.") == std::string::npos || tensor.shape.size() != 3) continue;
-    throw InputError(
-        "{}: its experts are fused into {}, and preftune reads a matrix for each. Load the model in transformers, and "
-        "call save_pretrained without save_original_format=False.",
-        source.folder.string(), tensor.name);
-  }
-  for (const TensorInfo& tensor : stored->tensors()) {
     if (!hf::is_parameter(tensor.name) || !tensor.name.starts_with(source.config.names.blocks)) continue;
-    if (std::ranges::find(used, tensor.name, &TensorInfo::name) != used.end()) continue;
+    if (used.contains(tensor.name)) continue;
     throw InputError(
         "{}: the weights hold {}, for which config.json has no place. Restore the model's own config.json.",
         source.folder.string(), tensor.name);
   }
 }
 
-void check_adapter_fits(const ModelSource& source, const std::vector<TensorInfo>& used) {
+void check_adapter_fits(const ModelSource& source, const Shapes& used) {
   if (!source.loaded_adapter) return;
   for (const TensorInfo& tensor : source.loaded_adapter->tensors()) {
-    if (std::ranges::count(used, tensor) > 0) continue;
+    if (used.contains(tensor.name) && used.at(tensor.name) == tensor.shape) continue;
     if (hf::is_lora_factor(tensor.name) && !tensor.name.starts_with(source.config.names.blocks)) {
       throw InputError(
           "the adapter has {}, but LoRA is run only inside the layers. Merge it with preftune-merge {} OUT "
@@ -74,8 +72,7 @@ std::string count_of(const std::vector<TensorInfo>& tensors) {
 
 void announce(const ModelSource& source, const params::Parameters& parameters) {
   log_info("model      {}: {}, {} parameters{}", source.name, source.config.family,
-           count_of(parameters.global_tensors()),
-           dynamic_cast<const hf::ModelWeights*>(&source.weights->base()) == nullptr ? ", from random weights" : "");
+           count_of(parameters.global_tensors()), source.stored_weights() == nullptr ? ", from random weights" : "");
   if (source.tuning.quantises) {
     log_info("           {} in NF4{}", count_of(parameters.global_tensors(params::Role::kQuantised)),
              source.double_quantised ? ", doubly quantised" : "");
@@ -102,9 +99,11 @@ LoadedModel::LoadedModel(const runtime::ParallelContext& place, Blueprint plan)
 void LoadedModel::load(const runtime::Runtime& runtime, const ModelSource& source, TensorSource* trained) {
   runtime.world().run_and_agree([&] {
     const std::vector<TensorInfo> tensors = parameters.global_tensors();
+    Shapes used;
+    for (const TensorInfo& tensor : tensors) used.emplace(tensor.name, tensor.shape);
     check_head_size(source, runtime.device().backend().info());
-    check_nothing_is_left_over(source, tensors);
-    check_adapter_fits(source, tensors);
+    check_nothing_is_left_over(source, used);
+    check_adapter_fits(source, used);
     // Empty reads find a missing or misshapen tensor before the long ones begin.
     for (const TensorInfo& tensor : tensors) source.weights->read(tensor, {}, {});
     announce(source, parameters);

@@ -15,7 +15,7 @@ struct Blueprint {
         stored_type(source.stored_type),
         double_quantised(source.double_quantised) {}
 
-  model::ModelSpec config;
+  spec::ModelSpec config;
   nn::PeftConfig tuning;
   DType stored_type;
   bool double_quantised;

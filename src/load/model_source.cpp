@@ -5,9 +5,8 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/log.h"
-#include "hf/architecture.h"
 #include "hf/fingerprint.h"
-#include "hf/model_json.h"
+#include "hf/model_config.h"
 #include "hf/model_record.h"
 #include "hf/model_weights.h"
 #include "load/adapter_origin.h"
@@ -106,7 +105,7 @@ ExistingAdapter open_adapter(const parallel::World& world, ModelSettings& settin
 }
 
 void set_up_lora(const ModelSettings& settings, const hf::AdapterConfig* existing, ModelSource& source) {
-  model::ModelSpec& config = source.config;
+  spec::ModelSpec& config = source.config;
   hf::AdapterConfig& adapter = source.adapter.emplace(choose_adapter(settings.lora, config, existing));
   const bool is_local = fs::exists(settings.name_or_path);
   adapter.base_model = is_local ? fs::canonical(settings.name_or_path).string() : settings.name_or_path;
@@ -114,6 +113,9 @@ void set_up_lora(const ModelSettings& settings, const hf::AdapterConfig* existin
   // PEFT refuses to load dropout on experts or routers, and dropout is no part of the weights.
   hf::AdapterConfig written = adapter;
   if (adapts_experts(adapter, config)) written.dropout = 0;
+  // In PEFT a short name would match a vision tower's modules too.
+  if (!hf::family_in(source.files).weights.pass_through.empty())
+    written.target_modules = adapted_modules(adapter, config);
   source.files[hf::kAdapterConfigFile] = hf::adapter_config_text(written);
   source.tuning.lora = {adapter.rank, static_cast<float>(adapter.scale()),
                         settings.dropout ? static_cast<float>(adapter.dropout) : 0, adapter.target_modules,
@@ -125,7 +127,7 @@ void set_up_lora(const ModelSettings& settings, const hf::AdapterConfig* existin
                   });
   if (source.untied) {
     config.tied_head = false;
-    hf::set_config_key(source.files, "tie_word_embeddings", false);
+    hf::untie_head(source.files);
   }
   for (const TensorInfo& tensor :
        source.loaded_adapter ? source.loaded_adapter->tensors() : std::vector<TensorInfo>{}) {
@@ -156,7 +158,7 @@ void check_tuning(const ModelSettings& settings, const ModelSource& source) {
 }
 
 // transformers unties a stored head that differs from the embedding, whatever config.json says.
-void check_head_is_tied(hf::ModelWeights& weights, const model::ModelSpec& stored, const fs::path& folder) {
+void check_head_is_tied(hf::ModelWeights& weights, const spec::ModelSpec& stored, const fs::path& folder) {
   const TensorInfo head{stored.names.head + ".weight", {stored.vocabulary, stored.hidden}};
   const TensorInfo embedding{stored.names.embedding + ".weight", head.shape};
   if (!stored.tied_head || !weights.has(head.name) || !weights.has(embedding.name)) return;
@@ -175,14 +177,14 @@ void check_head_is_tied(hf::ModelWeights& weights, const model::ModelSpec& store
 }
 
 // `stored` comes to say whether the weights hold a score head, which config.json may be wrong about.
-std::unique_ptr<TensorSource> open_base(const ModelSettings& settings, model::ModelSpec& stored, ModelSource& source) {
-  const model::ModelSpec& config = source.config;
+std::unique_ptr<TensorSource> open_base(const ModelSettings& settings, spec::ModelSpec& stored, ModelSource& source) {
+  const spec::ModelSpec& config = source.config;
   if (settings.random_init) {
     source.known_fingerprint = fmt::format("random, with seed {}", settings.seed);
     return std::make_unique<params::RandomWeights>(settings.seed, config.initial_deviation,
                                                    1 - config.norm.kind.weight_offset);
   }
-  auto weights = std::make_unique<hf::ModelWeights>(source.folder);
+  auto weights = std::make_unique<hf::ModelWeights>(source.folder, hf::family_in(source.files).weights);
   source.stored_type = weights->dtype();
   check_head_is_tied(*weights, stored, source.folder);
   if (!config.has_token_head)
@@ -199,13 +201,18 @@ std::unique_ptr<TensorSource> open_base(const ModelSettings& settings, model::Mo
   return weights;
 }
 
-model::ModelSpec parse_config(const fs::path& folder, const std::string& text) {
-  return model::parse_model_config(text, (folder / hf::kConfigFile).string());
+spec::ModelSpec parse_config(const fs::path& folder, const std::string& text) {
+  return hf::parse_model_config(text, (folder / hf::kConfigFile).string());
 }
 
 // All that follows from config.json and the settings.
-void configure(const ModelSettings& settings, const hf::AdapterConfig* existing, ModelSource& source) {
-  const model::ModelSpec& config = source.config;
+void configure(const ModelSettings& settings, ExistingAdapter& adapter, ModelSource& source) {
+  if (adapter.folder) {
+    adapter.folder->fit_to(hf::family_in(source.files).weights);
+    adapter.config = adapter.folder->config();
+  }
+  const hf::AdapterConfig* existing = adapter.get();
+  const spec::ModelSpec& config = source.config;
   source.stored_type = config.declared_type;
   source.double_quantised = settings.double_quantised && !config.quantised;
   source.tuning.training = settings.training;
@@ -218,14 +225,11 @@ void configure(const ModelSettings& settings, const hf::AdapterConfig* existing,
 
 }  // namespace
 
-std::optional<int64_t> ModelSource::positions() const {
-  const auto given = hf::json_of(files, hf::kConfigFile).value("max_position_embeddings", nlohmann::ordered_json());
-  return given.is_number_integer() ? std::optional(given.get<int64_t>()) : std::nullopt;
-}
+hf::ModelWeights* ModelSource::stored_weights() const { return dynamic_cast<hf::ModelWeights*>(&weights->base()); }
 
 data::LengthLimits ModelSource::within_positions(data::LengthLimits limits) const {
   if (limits.row < data::kNoLimit) return limits;
-  const std::optional<int64_t> most = config.longest_text ? config.longest_text : positions();
+  const std::optional<int64_t> most = config.longest_text ? config.longest_text : config.positions;
   if (!most) throw InputError("{} has no max_position_embeddings to stand in for max_length. Set max_length.", name);
   limits.row = *most;
   if (limits.prompt >= limits.row) limits.prompt = limits.row / 2;
@@ -240,9 +244,8 @@ void ModelSource::check_length(int64_t tokens, std::string_view key) const {
 
 const std::string& ModelSource::fingerprint(const parallel::World& world) {
   if (!known_fingerprint.empty()) return known_fingerprint;
-  const model::ModelSpec& stored = weights->base_config();
-  const hf::WeightsFingerprint hash(dynamic_cast<hf::ModelWeights&>(weights->base()),
-                                    stored.tied_head ? stored.names.head + ".weight" : "");
+  const spec::ModelSpec& stored = weights->base_config();
+  const hf::WeightsFingerprint hash(*stored_weights(), stored.tied_head ? stored.names.head + ".weight" : "");
   world.on_first_rank([&] { known_fingerprint = hash.cached().value_or(""); });
   known_fingerprint = world.all().broadcast_text(known_fingerprint);
   if (!known_fingerprint.empty()) return known_fingerprint;
@@ -267,7 +270,7 @@ ModelSettings ModelSource::reference_settings(ModelSettings reference) const {
 
 void ModelSource::resize_vocabulary(int64_t size) {
   config.vocabulary = size;
-  hf::set_config_key(files, "vocab_size", size);
+  hf::set_vocabulary_size(files, size);
 }
 
 void ModelSource::make_room_for(int32_t largest) {
@@ -279,7 +282,7 @@ void ModelSource::make_room_for(int32_t largest) {
 
 ModelSource open_model(const parallel::World& world, ModelSettings settings, hf::ModelParts parts) {
   ModelSource source;
-  const ExistingAdapter adapter = open_adapter(world, settings, parts);
+  ExistingAdapter adapter = open_adapter(world, settings, parts);
   world.run_and_agree([&] { quantise_as_trained(adapter.origin, adapter.path, settings); });
   source.loaded_adapter = adapter.folder;
   source.adapter_folder = adapter.path;
@@ -289,9 +292,9 @@ ModelSource open_model(const parallel::World& world, ModelSettings settings, hf:
   source.folder = resolve_together(world, source.name, settings.revision, hf::ModelParts::kConfig);
   world.run_and_agree([&] {
     source.files[hf::kConfigFile] = hf::read_config_file(source.folder);
-    const model::ModelSpec stored = source.config = parse_config(source.folder, source.files.at(hf::kConfigFile));
+    const spec::ModelSpec stored = source.config = parse_config(source.folder, source.files.at(hf::kConfigFile));
     if (parts != hf::ModelParts::kConfig) return;
-    configure(settings, adapter.get(), source);
+    configure(settings, adapter, source);
     check_heads(settings, source, stored, adapter.get());
   });
   if (parts == hf::ModelParts::kConfig) return source;
@@ -306,8 +309,8 @@ ModelSource open_model(const parallel::World& world, ModelSettings settings, hf:
     // A download may have brought a later commit, with another config.json.
     source.files = hf::read_model_files(source.folder);
     source.stored_config = source.files.at(hf::kConfigFile);
-    model::ModelSpec stored = source.config = parse_config(source.folder, source.stored_config);
-    configure(settings, adapter.get(), source);
+    spec::ModelSpec stored = source.config = parse_config(source.folder, source.stored_config);
+    configure(settings, adapter, source);
     set_up_encoder(source.tokenizer_folder, settings, source);
     if (settings.training) mend_generation_config(source.files);
     if (parts != hf::ModelParts::kAll) return;

@@ -8,12 +8,14 @@
 
 #include "data/row_encoder.h"
 #include "hf/model_files.h"
+#include "hf/model_weights.h"
 #include "hf/resolve_model.h"
 #include "hf/run_identity.h"
 #include "load/settings.h"
 #include "load/starting_weights.h"
-#include "model/config.h"
+#include "nn/peft_config.h"
 #include "parallel/world.h"
+#include "spec/model_spec.h"
 
 namespace preftune::load {
 
@@ -24,7 +26,7 @@ struct ModelSource {
   std::filesystem::path adapter_folder;  // Empty unless one is loaded.
   std::string stored_config;             // The base's own config.json.
   // These two are as the tuned model will have them. Its head may be untied, and its vocabulary larger.
-  model::ModelSpec config;
+  spec::ModelSpec config;
   hf::ModelFiles files;
   bool untied = false;
   nn::PeftConfig tuning;
@@ -41,11 +43,11 @@ struct ModelSource {
 
   // Collective. Of all the base's weights.
   const std::string& fingerprint(const parallel::World& world);
-  const char* quantization() const;  // In the words of a RunIdentity.
+  hf::ModelWeights* stored_weights() const;  // Null for random ones.
+  const char* quantization() const;          // In the words of a RunIdentity.
   // A separate reference is quantised as this model is, even where only its adapter has asked for that.
   ModelSettings reference_settings(ModelSettings reference) const;
 
-  std::optional<int64_t> positions() const;  // Its max_position_embeddings.
   // For a command that reserves memory before it knows its rows. Throws InputError if there is no such bound.
   data::LengthLimits within_positions(data::LengthLimits limits) const;
 

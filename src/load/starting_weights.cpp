@@ -4,24 +4,24 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "hf/architecture.h"
+#include "hf/model_config.h"
 #include "params/staging.h"
 
 namespace preftune::load {
 
-StartingWeights::StartingWeights(std::unique_ptr<TensorSource> base, model::ModelSpec config,
+StartingWeights::StartingWeights(std::unique_ptr<TensorSource> base, spec::ModelSpec config,
                                  std::shared_ptr<hf::AdapterFolder> adapter, uint64_t seed)
     : base_(std::move(base)),
       config_(std::move(config)),
       adapter_(std::move(adapter)),
       random_(RandomStream(seed).fork("lora")),
       new_score_(seed, config_.initial_deviation) {
-  if (adapter_) in_adapter_ = adapter_->tensors();
+  for (const TensorInfo& tensor : adapter_ ? adapter_->tensors() : std::vector<TensorInfo>{})
+    in_adapter_.insert(tensor.name);
 }
 
 void StartingWeights::read(const TensorInfo& tensor, const Box& box, const Tensor& to) {
-  if (adapter_ &&
-      (hf::is_lora_factor(tensor.name) || std::ranges::count(in_adapter_, tensor.name, &TensorInfo::name) > 0)) {
+  if (adapter_ && (hf::is_lora_factor(tensor.name) || in_adapter_.contains(tensor.name))) {
     adapter_->read(tensor, box, to);
   } else {
     read_without_adapter(tensor, box, to);
@@ -32,10 +32,10 @@ void StartingWeights::read_without_adapter(const TensorInfo& tensor, const Box& 
   const std::string module = tensor.name.substr(0, tensor.name.rfind('.'));
   if (hf::is_lora_factor(tensor.name)) {
     initialise_adapter(tensor, box, to);
-  } else if (module == model::kValueHead) {
+  } else if (module == spec::kValueHead) {
     const std::vector<float> zeros(to.cols);
     if (!to.empty()) convert_on_host(to, view_of(zeros));
-  } else if ((module == hf::kScoreHead || module == hf::kOpenAssistantHead) && config_.scalar_head.empty()) {
+  } else if ((module == spec::kScoreHead || module == hf::kOpenAssistantHead) && config_.scalar_head.empty()) {
     new_score_.read(tensor, box, to);
   } else if (module == config_.names.embedding || module == config_.names.head) {
     read_vocabulary(tensor, box, to);
@@ -84,21 +84,6 @@ void StartingWeights::read_vocabulary(TensorInfo tensor, const Box& box, const T
   for (int64_t token = std::max(known, tokens.begin); token < tokens.end; ++token) {
     convert_on_host(part_of({token, token + 1}), view_of(mean));
   }
-}
-
-std::string StartingWeights::sample_fingerprint() {
-  const std::string last_block = config_.block_prefix(config_.layers - 1);
-  const int64_t query_width = int64_t{config_.attention.heads} * config_.attention.head_size;
-  RandomStream hash(config_.layers);
-  for (const TensorInfo& tensor :
-       {TensorInfo{config_.names.embedding + ".weight", {config_.vocabulary, config_.hidden}},
-        TensorInfo{last_block + config_.attention.out + ".weight", {config_.hidden, query_width}}}) {
-    std::vector<float> values(tensor.cols());
-    base_->read(tensor, {Range{0, 1}.shifted(tensor.rows() / 2), {0, tensor.cols()}}, view_of(values));
-    // Rounded, since random weights may differ in their last bit from one C library to the next.
-    for (const float value : values) hash = hash.fork(float_to_bf16(value) >> 4);
-  }
-  return fmt::format("{:016x}", hash.bits(0));
 }
 
 }  // namespace preftune::load

@@ -3,22 +3,24 @@
 
 #include <cstdint>
 #include <memory>
+#include <set>
 
 #include "base/random.h"
 #include "hf/adapter.h"
-#include "model/config.h"
+#include "hf/sample_fingerprint.h"
 #include "params/random_weights.h"
+#include "spec/model_spec.h"
 
 namespace preftune::load {
 
 class StartingWeights final : public TensorSource {
  public:
   // `config` is the base's own. `adapter` may be null: then LoRA's A is uniform in +-1 / sqrt(inputs), and its B zero.
-  StartingWeights(std::unique_ptr<TensorSource> base, model::ModelSpec config,
+  StartingWeights(std::unique_ptr<TensorSource> base, spec::ModelSpec config,
                   std::shared_ptr<hf::AdapterFolder> adapter, uint64_t seed);
 
   TensorSource& base() const { return *base_; }
-  const model::ModelSpec& base_config() const { return config_; }
+  const spec::ModelSpec& base_config() const { return config_; }
 
   // A head that the base ties is a copy of its embedding, and a token beyond its vocabulary is the mean of the others.
   // A score head that nothing holds is normal, as transformers draws it, and a value head is zero.
@@ -27,17 +29,16 @@ class StartingWeights final : public TensorSource {
   // The same, as if the adapter were new, so that it changes nothing.
   void read_without_adapter(const TensorInfo& tensor, const Box& box, const Tensor& to);
 
-  // Of two rows of the base. The first release's checkpoints and adapters know their base by this alone.
-  std::string sample_fingerprint();
+  std::string sample_fingerprint() const { return hf::sample_fingerprint(*base_, config_); }
 
  private:
   void initialise_adapter(const TensorInfo& tensor, const Box& box, const Tensor& to) const;
   void read_vocabulary(TensorInfo tensor, const Box& box, const Tensor& to);
 
   std::unique_ptr<TensorSource> base_;
-  model::ModelSpec config_;
+  spec::ModelSpec config_;
   std::shared_ptr<hf::AdapterFolder> adapter_;
-  std::vector<TensorInfo> in_adapter_;
+  std::set<std::string> in_adapter_;
   RandomStream random_;
   params::RandomWeights new_score_;
 };

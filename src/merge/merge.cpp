@@ -5,7 +5,10 @@
 #include "checkpoint/manifest.h"
 #include "checkpoint/run_files.h"
 #include "hf/adapter.h"
+#include "hf/fingerprint.h"
+#include "hf/model_config.h"
 #include "hf/model_writer.h"
+#include "hf/resolve_model.h"
 #include "hf/rounding_loss.h"
 #include "merge/merge_lora.h"
 #include "tensor/boxes.h"
@@ -40,6 +43,36 @@ void check_room_for_merge(const fs::path& out, int64_t bytes, DType dtype) {
                    name_of(dtype));
 }
 
+// A checkpoint holds what is trained, so the tensors that only pass through come from the model that the run started
+// from. Null if there are none.
+std::unique_ptr<hf::ModelWeights> open_tower(const checkpoint::Checkpoint& checkpoint, const std::string& base_model,
+                                             const fs::path& out) {
+  const checkpoint::CheckpointState& state = checkpoint.state();
+  if (holds_adapter(checkpoint) || !state.notes.contains(kBaseFolderNote)) {
+    if (base_model.empty()) return nullptr;
+    throw InputError(
+        "model_name_or_path is set, but a base model is read only with --merge_lora, or for a vision tower. Add that, "
+        "or leave this out.");
+  }
+  const fs::path folder = base_model.empty() ? fs::path(state.notes.at(kBaseFolderNote))
+                                             : hf::resolve_model(base_model, "", hf::ModelParts::kAll);
+  const auto refuse = [&](std::string_view fault) {
+    throw InputError(
+        "{}: {}. The vision tower is read from the model that the run started from, so give that with "
+        "--model_name_or_path.",
+        folder.string(), fault);
+  };
+  if (!hf::holds_whole_model(folder)) refuse("holds no model");
+  check_spares({{folder, "the base model"}}, out);
+  const hf::ModelFiles files = hf::read_model_files(folder);
+  const hf::Family family = hf::family_in(files);
+  auto weights = std::make_unique<hf::ModelWeights>(folder, family.weights);
+  const hf::WeightsFingerprint fingerprint(*weights, hf::ties_head(files) ? family.names.head + ".weight" : "");
+  if (fingerprint.compute() != hf::RunIdentity::of_notes(state.notes).text(hf::kBaseModel))
+    refuse("holds other weights");
+  return weights;
+}
+
 }  // namespace
 
 bool holds_adapter(const checkpoint::Checkpoint& checkpoint) {
@@ -50,21 +83,23 @@ std::vector<MergeInput> inputs_of(const checkpoint::Checkpoint& checkpoint) {
   std::vector<MergeInput> inputs{{checkpoint.folder(), "the checkpoint"},
                                  {checkpoint.folder() / checkpoint::kModelFilesFolder, "the checkpoint"}};
   const auto& notes = checkpoint.state().notes;
-  if (holds_adapter(checkpoint) && notes.contains(kBaseFolderNote)) {
+  if (notes.contains(kBaseFolderNote)) {
     inputs.push_back({notes.at(kBaseFolderNote), "the base model"});
   }
   return inputs;
 }
 
-void merge_checkpoint(const checkpoint::Checkpoint& checkpoint, const fs::path& out, std::optional<DType> dtype) {
+void merge_checkpoint(const checkpoint::Checkpoint& checkpoint, const fs::path& out, std::optional<DType> dtype,
+                      const std::string& base_model) {
   const std::vector<TensorInfo> tensors = checkpoint.tensors(checkpoint::kWeightsSection);
   if (tensors.empty() || !checkpoint.state().model_files.contains(hf::kConfigFile)) {
     throw InputError("{}: holds no model. Merge another checkpoint.", checkpoint.folder().string());
   }
   const checkpoint::CheckpointState& state = checkpoint.state();
   check_spares(inputs_of(checkpoint), out);
+  const std::unique_ptr<hf::ModelWeights> base = open_tower(checkpoint, base_model, out);
   write_merged(*checkpoint.section(checkpoint::kWeightsSection), tensors, state.model_files,
-               {hf::RunIdentity::of_notes(state.notes), state.step}, out, merged_dtype(state, dtype));
+               {hf::RunIdentity::of_notes(state.notes), state.step}, out, merged_dtype(state, dtype), base.get());
 }
 
 void check_spares(const std::vector<MergeInput>& inputs, const fs::path& out) {
@@ -85,12 +120,15 @@ void check_spares(const std::vector<MergeInput>& inputs, const fs::path& out) {
 }
 
 void write_merged(TensorSource& weights, const std::vector<TensorInfo>& tensors, const hf::ModelFiles& files,
-                  const hf::ModelRecord& record, const fs::path& out, DType dtype) {
+                  const hf::ModelRecord& record, const fs::path& out, DType dtype, hf::ModelWeights* base) {
   int64_t total = 0;
   for (const TensorInfo& tensor : tensors) total += whole(tensor).size() * size_of(dtype);
 
-  hf::ModelWriter writer(out, files, tensors, dtype);
-  check_room_for_merge(out, total, dtype);
+  hf::ModelWriter writer(out, files, tensors, dtype, base);
+  int64_t passed = 0;
+  for (const TensorInfo& tensor : base != nullptr ? base->pass_through() : std::vector<TensorInfo>{})
+    passed += whole(tensor).size() * size_of(dtype);
+  check_room_for_merge(out, total + passed, dtype);
   Progress progress("merging", total);
   int64_t done = 0;
   for (const TensorInfo& tensor : tensors) {

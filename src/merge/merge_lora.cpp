@@ -11,8 +11,11 @@
 #include "base/paths.h"
 #include "hf/adapter.h"
 #include "hf/fingerprint.h"
+#include "hf/model_config.h"
+#include "hf/model_json.h"
 #include "hf/resolve_model.h"
 #include "hf/rounding_loss.h"
+#include "hf/sample_fingerprint.h"
 #include "hf/special_tokens.h"
 #include "merge/merge.h"
 #include "merge/merged_weights.h"
@@ -22,8 +25,6 @@ namespace fs = std::filesystem;
 namespace {
 
 using nlohmann::ordered_json;
-
-constexpr const char* kTiedKey = "tie_word_embeddings";
 
 ordered_json config_of(const hf::ModelFiles& files, const fs::path& folder) {
   ordered_json config = ordered_json::parse(files.at(hf::kConfigFile), nullptr, false);
@@ -52,41 +53,46 @@ fs::path find_base(const hf::AdapterConfig& adapter, const std::string& trained_
 }
 
 struct Base {
-  Base(const fs::path& path, const LoraMergeSettings& settings)
+  explicit Base(const fs::path& path)
       : folder(path),
         files(hf::read_model_files(path)),
         config(config_of(files, path)),
-        family(settings.outline_of(type_of(config))),
-        weights(path) {}
+        family(hf::family_in(files)),
+        weights(path, family.weights) {}
 
-  // By the base's config.json, or by the tuned model's.
-  bool is_tied(const ordered_json& by) const { return by.value(kTiedKey, ordered_json(family.tied_head)) == true; }
+  bool is_tied() const { return hf::ties_head(files); }
+  spec::ModelSpec model() const {
+    return hf::parse_model_config(files.at(hf::kConfigFile), (folder / hf::kConfigFile).string());
+  }
 
   MergePlan plan(const hf::AdapterConfig& adapter, std::vector<TensorInfo> trained) const {
     const bool open_assistant = type_of(config) == hf::kOpenAssistantType;
-    const std::string score = std::string(open_assistant ? hf::kOpenAssistantHead : hf::kScoreHead) + ".weight";
+    const std::string score = std::string(open_assistant ? hf::kOpenAssistantHead : spec::kScoreHead) + ".weight";
     return {.base_name = folder.string(),
             .trained = std::move(trained),
             .scale = adapter.scale(),
-            .embedding = family.embedding + ".weight",
-            .head = family.head + ".weight",
+            .embedding = family.names.embedding + ".weight",
+            .head = family.names.head + ".weight",
             .score = adapter.for_rewards ? score : ""};
   }
 
   fs::path folder;
   hf::ModelFiles files;
   ordered_json config;
-  hf::FamilyOutline family;
+  hf::Family family;
   hf::ModelWeights weights;
 };
 
 // The adapter's shapes alone would let a deeper model pass, or one that differs in a layer that is not adapted.
-void check_same_network(const Base& base, const ordered_json& tuned) {
+void check_same_network(const Base& base, ordered_json tuned_config) {
+  ordered_json base_config = base.config;
+  const ordered_json& given = hf::text_config_in(base_config);
+  const ordered_json& tuned = hf::text_config_in(tuned_config);
   for (const char* key : {"model_type", "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads",
                           "num_key_value_heads", "head_dim", "num_local_experts"}) {
-    if (!base.config.contains(key) || !tuned.contains(key) || base.config.at(key) == tuned.at(key)) continue;
+    if (!given.contains(key) || !tuned.contains(key) || given.at(key) == tuned.at(key)) continue;
     throw InputError("{}: has {} {}, but the adapter was trained with {}. Give that model with --model_name_or_path.",
-                     base.folder.string(), key, base.config.at(key).dump(), tuned.at(key).dump());
+                     base.folder.string(), key, given.at(key).dump(), tuned.at(key).dump());
   }
 }
 
@@ -97,9 +103,10 @@ void check_same_base(Base& base, const hf::RunIdentity& then, bool was_stored_qu
   if (was_stored_quantised && settings.base == MergeBase::kOriginal && !settings.base_model.empty()) return;
   const std::string role = hf::kBaseModel;
   hf::RunIdentity now{{{role + hf::kConfigOf, hf::canonical_config(base.files.at(hf::kConfigFile))}}};
-  if (then.has(role + hf::kSampleOf)) now.entries[role + hf::kSampleOf] = settings.sample_of(base.folder);
+  if (then.has(role + hf::kSampleOf))
+    now.entries[role + hf::kSampleOf] = hf::sample_fingerprint(base.weights, base.model());
   if (then.has(role)) {
-    const std::string tied_head = base.is_tied(base.config) ? base.family.head + ".weight" : "";
+    const std::string tied_head = base.is_tied() ? base.family.names.head + ".weight" : "";
     now.entries[role] = hf::WeightsFingerprint(base.weights, tied_head).compute();
   }
   const std::vector<hf::IdentityChange> changes = then.changes_to(now);
@@ -146,9 +153,8 @@ hf::ModelFiles as_plain_model(hf::ModelFiles files, ordered_json config) {
 }
 
 // A PEFT folder has no config.json, so what training wrote there is worked out again.
-void make_reward_model(hf::ModelFiles& files, const hf::FamilyOutline& family, const fs::path& tokenizer_folder,
-                       int64_t vocabulary) {
-  hf::describe_as_reward_model(files, family);
+void make_reward_model(hf::ModelFiles& files, const fs::path& tokenizer_folder, int64_t vocabulary) {
+  hf::describe_as_reward_model(files);
   if (!files.contains(hf::kTokenizerFile)) return;
   const text::Tokenizer tokenizer(tokenizer_folder);
   const std::optional<text::ChatTemplate> chat_template = text::ChatTemplate::from_folder(tokenizer_folder, tokenizer);
@@ -175,14 +181,14 @@ void merge_lora_checkpoint(const checkpoint::Checkpoint& checkpoint, const fs::p
   if (note(kNf4Note).empty()) refuse_quantised_base(checkpoint.folder(), settings);
   const hf::AdapterConfig adapter =
       hf::parse_adapter_config(state.model_files.at(hf::kAdapterConfigFile), checkpoint.folder().string());
-  const ordered_json config = config_of(state.model_files, checkpoint.folder());
-  Base base(find_base(adapter, note(kBaseFolderNote), settings), settings);
+  ordered_json config = config_of(state.model_files, checkpoint.folder());
+  Base base(find_base(adapter, note(kBaseFolderNote), settings));
   check_same_network(base, config);
 
   MergePlan plan = base.plan(adapter, checkpoint.tensors(checkpoint::kWeightsSection));
   // A base that is given in place of the first may store its head.
-  plan.head_from_embedding = !note(kBaseTiedHeadNote).empty() && base.is_tied(base.config);
-  plan.tied = base.is_tied(config);
+  plan.head_from_embedding = !note(kBaseTiedHeadNote).empty() && base.is_tied();
+  plan.tied = hf::ties_head(state.model_files);
   if (settings.base != MergeBase::kOriginal) {
     std::istringstream names(note(kNf4TensorsNote));
     plan.quantised.insert(std::istream_iterator<std::string>(names), {});
@@ -192,10 +198,11 @@ void merge_lora_checkpoint(const checkpoint::Checkpoint& checkpoint, const fs::p
   MergedWeights merged(base.weights, *trained, plan);
   const std::vector<TensorInfo> tensors = merged.tensors();
   const int64_t tokens = vocabulary_of(tensors, plan);
-  if (config.contains("vocab_size") && config.at("vocab_size") != tokens) {
+  if (const ordered_json& text = hf::text_config_in(config);
+      text.contains("vocab_size") && text.at("vocab_size") != tokens) {
     throw InputError(
         "{}: has {} tokens, but the adapter was trained with {}. Give that model with --model_name_or_path.",
-        base.folder.string(), tokens, config.at("vocab_size").dump());
+        base.folder.string(), tokens, text.at("vocab_size").dump());
   }
   std::vector<MergeInput> inputs = inputs_of(checkpoint);
   inputs.push_back({base.folder, "the base model"});
@@ -206,7 +213,7 @@ void merge_lora_checkpoint(const checkpoint::Checkpoint& checkpoint, const fs::p
       fmt::format("write its folder first, without --merge_lora, and remove {} from it", hf::kModelRecordFile));
   log_base(base, plan);
   write_merged(merged, tensors, as_plain_model(state.model_files, config), {identity, state.step}, out,
-               dtype_of_sum(merged, base, settings));
+               dtype_of_sum(merged, base, settings), &base.weights);
 }
 
 void merge_lora_folder(const fs::path& folder, const fs::path& out, const LoraMergeSettings& settings) {
@@ -215,7 +222,8 @@ void merge_lora_folder(const fs::path& folder, const fs::path& out, const LoraMe
   const std::string quantization = identity.text(std::string(hf::kBaseModel) + hf::kQuantizationOf);
   const bool is_qlora = quantization == hf::kSingleNf4 || quantization == hf::kDoubleNf4;
   if (!is_qlora) refuse_quantised_base(folder, settings);
-  Base base(find_base(adapter.config(), hf::holds_whole_model(folder) ? folder.string() : "", settings), settings);
+  Base base(find_base(adapter.config(), hf::holds_whole_model(folder) ? folder.string() : "", settings));
+  adapter.fit_to(base.family.weights);
 
   MergePlan plan = base.plan(adapter.config(), adapter.tensors());
   // PEFT trains a copy of a module that it saves whole, so a change to either of two tied matrices parts them.
@@ -224,32 +232,31 @@ void merge_lora_folder(const fs::path& folder, const fs::path& out, const LoraMe
       plan.score.empty() && std::ranges::any_of(plan.trained, [&](const TensorInfo& tensor) {
         return tensor.name == plan.embedding || tensor.name == plan.head || tensor.name == head_factor;
       });
-  plan.tied = base.is_tied(base.config) && !parts_them;
-  plan.head_from_embedding = base.is_tied(base.config) && parts_them;
+  plan.tied = base.is_tied() && !parts_them;
+  plan.head_from_embedding = base.is_tied() && parts_them;
   if (is_qlora && settings.base != MergeBase::kOriginal && !base.config.contains("quantization_config")) {
-    std::ranges::move(settings.quantised_in(base.folder), std::inserter(plan.quantised, plan.quantised.end()));
+    for (const std::string& module : base.model().projections()) plan.quantised.insert(module + ".weight");
     plan.double_quantised = quantization == hf::kDoubleNf4;
   }
   MergedWeights merged(base.weights, adapter, plan);
   const std::vector<TensorInfo> tensors = merged.tensors();
 
-  ordered_json config = base.config;
   const int64_t tokens = vocabulary_of(tensors, plan);
-  config["vocab_size"] = tokens;
-  if (plan.head_from_embedding) config[kTiedKey] = false;
-  hf::ModelFiles files = as_plain_model(base.files, config);
+  hf::ModelFiles files = as_plain_model(base.files, base.config);
+  hf::set_vocabulary_size(files, tokens);
+  if (plan.head_from_embedding) hf::untie_head(files);
   hf::adopt_tokenizer(files, folder);
   if (fs::exists(folder / hf::kGenerationFile)) files[hf::kGenerationFile] = read_file(folder / hf::kGenerationFile);
   if (!plan.score.empty())
-    make_reward_model(files, base.family, fs::exists(folder / hf::kTokenizerFile) ? folder : base.folder, tokens);
+    make_reward_model(files, fs::exists(folder / hf::kTokenizerFile) ? folder : base.folder, tokens);
   check_spares({{folder, "the adapter"}, {base.folder, "the base model"}}, out);
   const std::optional<hf::ModelRecord> record = hf::ModelRecord::in(folder);
   const std::string config_then = identity.text(std::string(hf::kBaseModel) + hf::kConfigOf);
   check_same_base(base, identity, config_then.find("quantization_config") != std::string::npos, settings,
                   fmt::format("remove {} from its folder", record ? hf::kModelRecordFile : hf::kSampleFingerprintFile));
   log_base(base, plan);
-  write_merged(merged, tensors, files, {identity, record ? record->step : 0}, out,
-               dtype_of_sum(merged, base, settings));
+  write_merged(merged, tensors, files, {identity, record ? record->step : 0}, out, dtype_of_sum(merged, base, settings),
+               &base.weights);
 }
 
 }  // namespace preftune::merge

@@ -2,13 +2,11 @@
 #pragma once
 
 #include <filesystem>
-#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
-#include "hf/architecture.h"
 
 namespace preftune::merge {
 
@@ -25,14 +23,6 @@ struct LoraMergeSettings {
   std::string base_model;  // A name or a folder. Empty: the one that the adapter was trained on.
   MergeBase base = MergeBase::kAuto;
   std::optional<DType> dtype;  // Empty: the base's, or fp32 if that would lose the update.
-  // These two need the table of families. Of the model in a folder: the identity's entry kSampleOf, and the names of
-  // the matrices that load_in_4bit quantises.
-  std::function<std::string(const std::filesystem::path&)> sample_of;
-  std::function<std::vector<std::string>(const std::filesystem::path&)> quantised_in;
-  // By model_type.
-  std::function<hf::FamilyOutline(std::string_view)> outline_of = [](std::string_view) {
-    return hf::FamilyOutline{"Llama"};
-  };
 };
 
 // Both throw InputError if the base does not fit the adapter, or is not the one that it was trained on. A merge that

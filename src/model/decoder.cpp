@@ -2,26 +2,24 @@
 
 #include <algorithm>
 #include <bit>
-#include <cmath>
 #include <optional>
 #include <utility>
 
-#include "backend/shape_backend.h"
 #include "base/error.h"
 
 namespace preftune::model {
 namespace {
 
-std::vector<Block> make_blocks(const nn::LayerContext& context, const ModelSpec& config) {
+std::vector<Block> make_blocks(const nn::LayerContext& context, const spec::ModelSpec& config, nn::RopeTables& rope) {
   std::vector<Block> blocks;
-  blocks.reserve(config.layers);
-  for (int layer = 0; layer < config.layers; ++layer) blocks.emplace_back(context, config, layer);
+  blocks.reserve(config.layers.size());
+  for (size_t layer = 0; layer < config.layers.size(); ++layer) blocks.emplace_back(context, config, layer, rope);
   return blocks;
 }
 
 // Rounded to the compute type, as transformers rounds it to the weights'.
-float embedding_scale(const ModelSpec& config, DType dtype) {
-  const float scale = config.scales_embedding ? std::sqrt(static_cast<float>(config.hidden)) : 1;
+float embedding_scale(const spec::ModelSpec& config, DType dtype) {
+  const float scale = config.embedding_scale;
   if (dtype == DType::kFp32) return scale;
   return dtype == DType::kBf16 ? bf16_to_float(float_to_bf16(scale)) : fp16_to_float(float_to_fp16(scale));
 }
@@ -37,13 +35,14 @@ std::vector<int32_t> cache_slots(const data::PackedTokens& tokens) {
 
 }  // namespace
 
-Decoder::Decoder(const nn::LayerContext& context, const ModelSpec& config)
+Decoder::Decoder(const nn::LayerContext& context, const spec::ModelSpec& config)
     : context_(context),
       config_(config),
+      rope_(std::make_unique<nn::RopeTables>(context.device)),
       embedding_group_(context.parameters.begin_group()),
       embedding_(context, {context, config.names.embedding, config.vocabulary, config.hidden}, config.padding_token,
                  embedding_scale(config, context.device.compute_type())),
-      blocks_(make_blocks(context, config)),
+      blocks_(make_blocks(context, config, *rope_)),
       head_groups_{&context.parameters.begin_group()},
       final_norm_(context, config.names.final_norm, config.hidden, config.norm) {
   if (config.has_token_head) {
@@ -54,20 +53,17 @@ Decoder::Decoder(const nn::LayerContext& context, const ModelSpec& config)
                   config.names.head, config.head);
   }
   if (const std::string& name = config.scalar_head; !name.empty()) {
-    scalar_head_.emplace(context, name, config.hidden, config.scalar_head_bias,
-                         name == kValueHead ? context.tuning.adapter_role() : context.tuning.role_of(name));
+    scalar_head_.emplace(context, name, config.hidden, config.scalar_head_bias, scalar_head_role());
   }
 }
 
-void Decoder::reserve_positions(int64_t positions) {
-  if (positions <= rotary_table_.rows) return;
-  Device& device = context_.device;
-  rotary_table_ = device.empty(DType::kFp32, positions, config_.rotary.width);
-  if (has_values(device.backend()))
-    device.backend().upload(rotary_table_.flat(), view_of(rotary_table(config_.rotary, positions)));
+// PPO's value head is new, so it is trained even where LoRA freezes the rest.
+params::Role Decoder::scalar_head_role() const {
+  const std::string& name = config_.scalar_head;
+  return name == spec::kValueHead ? context_.tuning.adapter_role() : context_.tuning.role_of(name);
 }
 
-Decoder::Saved Decoder::begin_pass(data::PackedTokens tokens, Keep keep, bool cached) {
+Decoder::Saved Decoder::begin_pass(data::PackedTokens tokens, nn::Keep keep, bool cached) {
   Device& device = context_.device;
   // A decode step has too few tokens to divide.
   const nn::SequenceParallel split(device, context_.tensor, context_.sequence_parallel && !cached);
@@ -75,22 +71,18 @@ Decoder::Saved Decoder::begin_pass(data::PackedTokens tokens, Keep keep, bool ca
   for (int64_t i = count; i < round_up(count, split.parts()); ++i) tokens.append(data::Tokens{0});
   if (!tokens.dropout_keys.empty()) tokens.dropout_keys.resize(tokens.ids.size());
   if (const auto last = static_cast<uint64_t>(std::ranges::max(tokens.positions));
-      std::cmp_greater_equal(last, rotary_table_.rows)) {
+      std::cmp_greater_equal(last, rope_->positions())) {
     reserve_positions(static_cast<int64_t>(std::bit_ceil(last + 1)));
   }
   const std::span<const int32_t> segment_fields(&tokens.segments.front().query_begin,
                                                 tokens.segments.size() * sizeof(op::Segment) / sizeof(int32_t));
-  nn::TokenLayout layout{split,
-                         tokens.segments,
-                         device.upload(view_of(segment_fields)),
-                         device.upload(view_of(tokens.positions)),
-                         rotary_table_,
-                         device.upload(view_of(tokens.dropout_keys))};
+  nn::TokenLayout layout{split, tokens.segments, device.upload(view_of(segment_fields)),
+                         device.upload(view_of(tokens.positions)), device.upload(view_of(tokens.dropout_keys))};
   return {.tokens = std::move(tokens), .layout = std::move(layout), .keep = keep};
 }
 
-// Under ZeRO stage 3, each unit's values arrive while the one before it computes.
-Decoder::Saved Decoder::forward(const data::PackedTokens& tokens, Keep keep, const KeyValueCache* cache) {
+// Under ZeRO stage 3, each group's values arrive while the one before it computes.
+Decoder::Saved Decoder::forward(const data::PackedTokens& tokens, nn::Keep keep, const KeyValueCache* cache) {
   params::Parameters& parameters = context_.parameters;
   Saved saved = begin_pass(tokens, keep, cache != nullptr);
   const nn::TokenLayout& layout = saved.layout;
@@ -100,7 +92,7 @@ Decoder::Saved Decoder::forward(const data::PackedTokens& tokens, Keep keep, con
   params::Parameters::Unsharded current = parameters.unshard(embedding_group_);
   parameters.wait_for_params();
   params::Parameters::Unsharded next = parameters.unshard(blocks_.front().group());
-  Stream stream{layout.split.sum(embedding_.forward(saved.tokens.ids))};
+  HiddenState state{layout.split.sum(embedding_.forward(saved.tokens.ids))};
   saved.blocks.resize(blocks_.size());
   for (size_t i = 0; i < blocks_.size(); ++i) {
     current = std::exchange(next, nullptr);
@@ -111,19 +103,19 @@ Decoder::Saved Decoder::forward(const data::PackedTokens& tokens, Keep keep, con
       for (params::ParamGroup* group : head_groups_) saved.head_groups.push_back(parameters.unshard(*group));
     }
     const nn::CacheAccess access = cache == nullptr ? nn::CacheAccess{} : nn::CacheAccess{(*cache)[i], &*to_slots};
-    stream = blocks_[i].forward(std::move(stream), layout, cache == nullptr ? nullptr : &access, keep, saved.blocks[i]);
+    state = blocks_[i].forward(std::move(state), layout, cache == nullptr ? nullptr : &access, keep, saved.blocks[i]);
   }
   current.reset();
   parameters.wait_for_params();
-  saved.final_norm = final_norm_.forward(stream.residual, stream.branch);
+  saved.final_norm = final_norm_.forward(state.residual, state.branch);
   saved.output = layout.split.gather(std::move(saved.final_norm.out));
-  if (keep == Keep::kOutputOnly) saved.final_norm = {};
+  if (keep == nn::Keep::kOutputOnly) saved.final_norm = {};
   return saved;
 }
 
 void Decoder::backward(Saved saved, const std::function<void(const Tensor&)>& through_heads,
                        params::GradReducer& sum) const {
-  require(saved.keep != Keep::kOutputOnly, "the forward pass kept its records");
+  require(saved.keep != nn::Keep::kOutputOnly, "the forward pass saved its activations");
   Device& device = context_.device;
   params::Parameters& parameters = context_.parameters;
   const nn::TokenLayout& layout = saved.layout;
@@ -145,8 +137,7 @@ void Decoder::backward(Saved saved, const std::function<void(const Tensor&)>& th
     const params::Parameters::Unsharded current = std::exchange(next, nullptr);
     parameters.wait_for_params();
     if (i > 0) next = parameters.unshard(blocks_[i - 1].group());
-    if (saved.keep == Keep::kBlockInputs) block.recompute(layout, saved.blocks[i]);
-    saved.blocks[i].experts.probability_gradients = saved.probability_gradients;
+    if (saved.keep == nn::Keep::kForFullRecompute) block.recompute(layout, saved.blocks[i]);
     sum.open(block.group());
     gradient = block.backward(std::move(saved.blocks[i]), layout, std::move(gradient), residual_gradient);
     sum.close(block.group());
@@ -154,6 +145,21 @@ void Decoder::backward(Saved saved, const std::function<void(const Tensor&)>& th
   sum.open(embedding_group_);
   if (embedding_.is_trained()) embedding_.backward(saved.tokens.ids, layout.split.gather(std::move(residual_gradient)));
   sum.close(embedding_group_);
+}
+
+nn::Flops Decoder::flops(const nn::TextLengths& text) const {
+  nn::Flops sum;
+  for (const Block& block : blocks_) sum = sum + block.flops(text);
+  return sum;
+}
+
+nn::Flops Decoder::token_head_flops() const {
+  const std::string& name = config_.tied_head ? config_.names.embedding : config_.names.head;
+  return nn::flops_of(head_ ? config_.vocabulary * config_.hidden : 0, context_.tuning.role_of(name));
+}
+
+nn::Flops Decoder::scalar_head_flops() const {
+  return nn::flops_of(scalar_head_ ? config_.hidden : 0, scalar_head_role());
 }
 
 KeyValueCache Decoder::new_cache(int64_t slots) const {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -24,48 +25,53 @@ class Decoder {
   struct Saved {
     data::PackedTokens tokens;  // With any padding that the split needs, as last segments of a token each.
     nn::TokenLayout layout;
-    Keep keep;
+    nn::Keep keep;
     std::vector<Block::Saved> blocks;
-    nn::Norm::Saved final_norm;
+    nn::AddNorm::Saved final_norm;
     Buffer output;
-    Buffer probability_gradients;  // Of each layer's routing, if there is a loss on it.
     std::vector<params::Parameters::Unsharded> head_groups;
 
     const Tensor& hidden() const { return output; }  // [tokens, hidden]
   };
 
   // Declares its parameters in `context`; the caller then allocates and loads them.
-  Decoder(const nn::LayerContext& context, const ModelSpec& config);
+  Decoder(const nn::LayerContext& context, const spec::ModelSpec& config);
 
-  const ModelSpec& config() const { return config_; }
+  const spec::ModelSpec& config() const { return config_; }
   const nn::Head& head() const { return head_.value(); }
   const nn::ScalarHead& scalar_head() const { return scalar_head_.value(); }
 
-  // Makes the rotary table long enough now, so that it need not grow in the middle of a run.
-  void reserve_positions(int64_t positions);
+  // Makes the RoPE tables long enough now, so that they need not grow in the middle of a run.
+  void reserve_positions(int64_t positions) { rope_->reserve(positions); }
 
   // With a cache, a segment's keys count slots of the cache, and its queries are written to the last of them.
-  Saved forward(const data::PackedTokens& tokens, Keep keep, const KeyValueCache* cache = nullptr);
+  Saved forward(const data::PackedTokens& tokens, nn::Keep keep, const KeyValueCache* cache = nullptr);
 
   // `through_heads` runs the heads' backward passes, which add to the tensor that it is given.
   void backward(Saved saved, const std::function<void(const Tensor& hidden_gradient)>& through_heads,
                 params::GradReducer& sum) const;
 
+  // Of the layers for one text, and of each head for one target.
+  nn::Flops flops(const nn::TextLengths& text) const;
+  nn::Flops token_head_flops() const;
+  nn::Flops scalar_head_flops() const;
+
   KeyValueCache new_cache(int64_t slots) const;
 
  private:
-  Saved begin_pass(data::PackedTokens tokens, Keep keep, bool cached);
+  params::Role scalar_head_role() const;
+  Saved begin_pass(data::PackedTokens tokens, nn::Keep keep, bool cached);
 
   nn::LayerContext context_;
-  ModelSpec config_;
+  spec::ModelSpec config_;
+  std::unique_ptr<nn::RopeTables> rope_;  // The blocks point into it.
   params::ParamGroup& embedding_group_;
   nn::Embedding embedding_;
   std::vector<Block> blocks_;
   std::vector<params::ParamGroup*> head_groups_;  // Their own, and then the embedding's if that is tied.
-  nn::Norm final_norm_;
+  nn::AddNorm final_norm_;
   std::optional<nn::Head> head_;
   std::optional<nn::ScalarHead> scalar_head_;
-  Buffer rotary_table_;
 };
 
 }  // namespace preftune::model

@@ -2,11 +2,17 @@
 
 #include <algorithm>
 
+#include "nn/moe.h"
+
 namespace preftune::model {
 
 Buffer add_router_loss(Device& device, Decoder::Saved& saved, double weight) {
   const int64_t tokens = saved.hidden().rows;
-  const int64_t experts = saved.blocks.front().experts.routing.probabilities.cols;
+  std::vector<const nn::Routing*> routings;
+  for (const Block::Saved& block : saved.blocks) {
+    if (const nn::Routing* routing = nn::Moe::routing_in(*block.ffn.sublayer)) routings.push_back(routing);
+  }
+  const int64_t experts = routings.at(0)->probabilities.cols;
   // Each token's row, and its share of all that row's tokens in all layers. Padding has neither.
   std::vector<int32_t> row_of(tokens, -1);
   std::vector<float> share_of(tokens);
@@ -19,7 +25,7 @@ Buffer add_router_loss(Device& device, Decoder::Saved& saved, double weight) {
       offsets.push_back(0);
     }
     const int times = std::max(segment.followers, 1);
-    row_tokens.back() += std::ssize(saved.blocks) * times * segment.query_count;
+    row_tokens.back() += std::ssize(routings) * times * segment.query_count;
     offsets.back() = segment.query_begin + segment.query_count;
     std::fill_n(row_of.begin() + segment.query_begin, segment.query_count, row_tokens.size() - 1);
     std::fill_n(share_of.begin() + segment.query_begin, segment.query_count, times);
@@ -30,21 +36,20 @@ Buffer add_router_loss(Device& device, Decoder::Saved& saved, double weight) {
   // With room for a row at every token, so that no size depends on the number of rows.
   const int64_t rows = std::ssize(row_tokens);
   offsets.resize(tokens + 1);
-  saved.probability_gradients = device.empty(DType::kFp32, saved.keep == Keep::kOutputOnly ? 0 : tokens, experts);
+  saved.layout.router_gradients = device.empty(DType::kFp32, saved.keep == nn::Keep::kOutputOnly ? 0 : tokens, experts);
   Buffer loss = device.empty(DType::kFp32, 1, 1);
   const Buffer sums = device.zeros(DType::kFp32, 2 * tokens, experts);
   const Tensor picked = sums.slice_rows({0, rows});
   const Tensor probability = sums.slice_rows({rows, 2 * rows});
   const Buffer row_offsets = device.upload(view_of(offsets));
   const Buffer shares = device.upload(view_of(share_of));
-  for (const Block::Saved& block : saved.blocks)
-    device.run(
-        op::RouterUsage{picked, probability, row_offsets.slice_cols({0, rows + 1}), shares, block.experts.routing});
+  for (const nn::Routing* routing : routings)
+    device.run(op::RouterUsage{picked, probability, row_offsets.slice_cols({0, rows + 1}), shares, *routing});
   device.run(op::RowDots{loss, picked.flat(), probability.flat()});
   device.run(op::Scale{loss, loss, static_cast<float>(experts)});
 
   // The loss is linear in the probabilities, with the same slopes in every layer.
-  const Tensor& slopes = saved.probability_gradients;
+  const Tensor& slopes = saved.layout.router_gradients;
   if (slopes.empty()) return loss;
   device.run(op::GatherRows{slopes, picked, device.upload(view_of(row_of)),
                             static_cast<float>(weight * static_cast<double>(experts))});

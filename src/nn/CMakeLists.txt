@@ -1,1 +1,1 @@
-preftune_library(nn PUBLIC preftune::params preftune::data)
+preftune_library(nn PUBLIC preftune::params preftune::data preftune::spec)

@@ -1,9 +1,12 @@
 #include "nn/attention.h"
 
+#include "backend/cost.h"
+
 namespace preftune::nn {
 namespace {
 
-std::vector<Linear::Module> qkv_modules(const std::string& block, const AttentionSpec& spec, const HeadShare& heads) {
+std::vector<Linear::Module> qkv_modules(const std::string& block, const spec::AttentionSpec& spec,
+                                        const HeadShare& heads) {
   const int64_t size = spec.head_size;
   if (!spec.fused_qkv.empty()) {
     Linear::Module fused{block + spec.fused_qkv, 3 * size * spec.heads};
@@ -24,7 +27,7 @@ std::vector<Linear::Module> qkv_modules(const std::string& block, const Attentio
 
 }  // namespace
 
-HeadShare::HeadShare(const AttentionSpec& spec, int ranks, int rank) : query(split(spec.heads, ranks, rank)) {
+HeadShare::HeadShare(const spec::AttentionSpec& spec, int ranks, int rank) : query(split(spec.heads, ranks, rank)) {
   const int group = spec.heads / spec.kv_heads;
   offset = static_cast<int>(query.begin % group);
   key_value = {.held = {query.begin / group, ceil_div(query.end, group)}, .borrowed = offset > 0 ? 1 : 0};
@@ -32,20 +35,40 @@ HeadShare::HeadShare(const AttentionSpec& spec, int ranks, int rank) : query(spl
     key_value.overlapping |= split(spec.heads, ranks, other).begin % group != 0;
 }
 
-Attention::Attention(const LayerContext& context, const std::string& block, int64_t hidden, const AttentionSpec& spec,
-                     const NormSpec& norm, int window)
+struct Attention::Activations final : Saved {
+  Buffer qkv;       // [tokens, (heads + 2 kv_heads) * head_size], after the rotation
+  Buffer attn_out;  // [tokens, heads * head_size]
+  Buffer log_sum_exp;
+  Buffer q_before_norm;
+  Buffer k_before_norm;
+  Linear::Saved project;
+  Linear::Saved out;
+
+  void trim(Keep keep) override {
+    if (keep <= Keep::kForFullRecompute) *this = {};
+  }
+};
+
+Attention::Attention(const LayerContext& context, const std::string& block, int64_t hidden,
+                     const spec::AttentionSpec& spec, const spec::NormSpec& norm, RopeTables& rope)
     : device_(context.device),
       spec_(spec),
-      window_(window),
       heads_(spec, context.tensor.size(), context.tensor.rank()),
       query_width_(heads_.query.size() * spec.head_size),
       key_width_(heads_.key_value.held.size() * spec.head_size),
       qkv_(context, qkv_modules(block, spec, heads_), hidden, {spec.qkv_bias}),
       out_(context, block + spec.out, hidden, int64_t{spec.heads} * spec.head_size, heads_.query.scaled(spec.head_size),
-           {spec.out_bias}) {
-  if (spec.q_norm.empty()) return;
-  q_norm_.emplace(context, block + spec.q_norm, spec.head_size, norm, params::Gradient::kPartial);
-  k_norm_.emplace(context, block + spec.k_norm, spec.head_size, norm, params::Gradient::kPartial);
+           {spec.out_bias}),
+      token_flops_(flops_of(context.tuning, block, spec::linear_modules_of(spec, hidden))) {
+  if (spec.qk_norm != spec::QkNorm::kNone) {
+    q_norm_.emplace(context, block + spec.q_norm, spec, norm, spec.heads, params::OutputShard{heads_.query});
+    k_norm_.emplace(context, block + spec.k_norm, spec, norm, spec.kv_heads, heads_.key_value);
+  }
+  if (spec.rope.width == 0) return;
+  spec::RopeSpec of_keys = spec.rope;
+  of_keys.query_log_scale = 0;
+  query_rope_ = &rope.table_for(spec.rope);
+  key_rope_ = &rope.table_for(of_keys);
 }
 
 op::Attention Attention::describe(const Tensor& qkv, const Tensor& keys_and_values, const TokenLayout& layout) const {
@@ -59,57 +82,75 @@ op::Attention Attention::describe(const Tensor& qkv, const Tensor& keys_and_valu
           .head_offset = heads_.offset,
           .scale = spec_.scale,
           .soft_cap = spec_.soft_cap,
-          .window = window_};
+          .window = spec_.window};
 }
 
 void Attention::rotate(const Tensor& qkv, const TokenLayout& layout, bool inverse) const {
-  device_.run(op::Rotary{qkv.slice_cols({0, query_width_ + key_width_}), layout.rotary_table, layout.positions,
-                         spec_.head_size, inverse});
+  const auto run = [&](const Tensor& heads, const Tensor& table) {
+    device_.run(op::Rotary{heads, table, layout.positions, spec_.head_size, inverse});
+  };
+  if (query_rope_ != key_rope_) {
+    run(queries(qkv), *query_rope_);
+    run(keys(qkv), *key_rope_);
+  } else if (key_rope_ != nullptr) {
+    run(qkv.slice_cols({0, query_width_ + key_width_}), *key_rope_);
+  }
 }
 
-Buffer Attention::forward(const Tensor& in, const TokenLayout& layout, const CacheAccess* cache, Saved& saved) const {
-  saved.qkv = qkv_.forward(in, layout.dropout_keys, saved.project);
+Buffer Attention::forward(const Tensor& in, const TokenLayout& layout, const CacheAccess* cache,
+                          std::unique_ptr<Saved>& saved) const {
+  auto& own = start_saving<Activations>(saved);
+  own.qkv = qkv_.forward(in, layout.dropout_keys, own.project);
   if (q_norm_) {
-    saved.before_norms = device_.activations(in.rows, query_width_ + key_width_);
-    device_.run(op::Copy{saved.before_norms, saved.qkv.slice_cols({0, saved.before_norms.cols})});
-    q_norm_->forward(queries(saved.qkv), queries(saved.before_norms));
-    k_norm_->forward(keys(saved.qkv), keys(saved.before_norms));
+    own.q_before_norm = q_norm_->forward(queries(own.qkv));
+    own.k_before_norm = k_norm_->forward(keys(own.qkv));
   }
-  rotate(saved.qkv, layout, /*inverse=*/false);
-  Tensor visible = keys_and_values(saved.qkv);
+  rotate(own.qkv, layout, /*inverse=*/false);
+  Tensor visible = keys_and_values(own.qkv);
   if (cache != nullptr) {
     cache->to_slots->add(cache->entries, visible);
     visible = cache->entries;
   }
-  saved.mixed = device_.activations(in.rows, query_width_);
-  saved.log_sum_exp = device_.empty(DType::kFp32, heads_.query.size(), in.rows);
-  device_.run(op::AttentionForward{saved.mixed, saved.log_sum_exp, describe(saved.qkv, visible, layout)});
-  return layout.split.sum(out_.forward(saved.mixed, layout.dropout_keys, saved.out));
+  own.attn_out = device_.activations(in.rows, query_width_);
+  own.log_sum_exp = device_.empty(DType::kFp32, heads_.query.size(), in.rows);
+  device_.run(op::AttentionForward{own.attn_out, own.log_sum_exp, describe(own.qkv, visible, layout)});
+  return layout.split.sum(out_.forward(own.attn_out, layout.dropout_keys, own.out));
 }
 
-Buffer Attention::backward(Saved saved, const TokenLayout& layout, const Tensor& in, const Tensor& out_gradient) const {
-  Buffer mixed_gradient = out_.backward(saved.out, saved.mixed, out_gradient);
-  saved.out = {};
-  const Buffer qkv_gradient = device_.activations(saved.qkv.rows, saved.qkv.cols);
-  const Buffer scratch = device_.empty(DType::kFp32, heads_.query.size(), saved.qkv.rows);
+Buffer Attention::backward(std::unique_ptr<Saved> saved, const TokenLayout& layout, const Tensor& in,
+                           const Tensor& out_gradient) const {
+  auto& own = static_cast<Activations&>(*saved);
+  Buffer attn_out_gradient = out_.backward(own.out, own.attn_out, out_gradient);
+  own.out = {};
+  const Buffer qkv_gradient = device_.activations(own.qkv.rows, own.qkv.cols);
+  const Buffer scratch = device_.empty(DType::kFp32, heads_.query.size(), own.qkv.rows);
   const op::Attention gradients = describe(qkv_gradient, keys_and_values(qkv_gradient), layout);
   device_.run(op::AttentionBackward{.q_gradient = gradients.q,
                                     .k_gradient = gradients.k,
                                     .v_gradient = gradients.v,
                                     .scratch = scratch,
-                                    .out_gradient = mixed_gradient,
-                                    .out = saved.mixed,
-                                    .log_sum_exp = saved.log_sum_exp,
-                                    .attention = describe(saved.qkv, keys_and_values(saved.qkv), layout)});
-  mixed_gradient = {};
-  saved.mixed = {};
-  saved.qkv = {};
+                                    .out_gradient = attn_out_gradient,
+                                    .out = own.attn_out,
+                                    .log_sum_exp = own.log_sum_exp,
+                                    .attention = describe(own.qkv, keys_and_values(own.qkv), layout)});
+  attn_out_gradient = {};
+  own.attn_out = {};
+  own.qkv = {};
   rotate(qkv_gradient, layout, /*inverse=*/true);
   if (q_norm_) {
-    q_norm_->backward(gradients.q, queries(saved.before_norms), gradients.q);
-    k_norm_->backward(gradients.k, keys(saved.before_norms), gradients.k);
+    q_norm_->backward(own.q_before_norm, gradients.q);
+    k_norm_->backward(own.k_before_norm, gradients.k);
   }
-  return qkv_.backward(saved.project, in, qkv_gradient, &layout.split);
+  return qkv_.backward(own.project, in, qkv_gradient, &layout.split);
+}
+
+// Only the keys that a query sees count. Both factors of attention's two matmuls have a gradient.
+Flops Attention::flops(const TextLengths& text) const {
+  const int64_t in_prompt = visible_pairs(text.prompt, spec_.window);
+  int64_t pairs = in_prompt;
+  for (const int64_t length : text.completions) pairs += visible_pairs(text.prompt + length, spec_.window) - in_prompt;
+  return token_flops_ * static_cast<double>(text.tokens()) +
+         Flops{.trained = 4 * static_cast<double>(pairs) * spec_.heads * spec_.head_size};
 }
 
 }  // namespace preftune::nn

@@ -1,6 +1,6 @@
 // What every layer is built on.
 //
-// A layer's forward() returns a record of what its backward() needs, and backward() adds to the parameters'
+// A layer's forward() saves what its backward() needs, and backward() adds to the parameters'
 // gradients. Between layers, activations and their gradients lie on a tensor group as a SequenceParallel says.
 #pragma once
 

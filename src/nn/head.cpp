@@ -20,8 +20,9 @@ std::vector<Range> chunks(int64_t targets, int64_t chunk) {
 
 }  // namespace
 
-Head::Head(const LayerContext& context, const VocabularyTable& table, const std::string& name, const HeadSpec& spec)
-    : context_(context), table_(table), soft_cap_(spec.soft_cap) {
+Head::Head(const LayerContext& context, const VocabularyTable& table, const std::string& name,
+           const spec::HeadSpec& spec)
+    : context_(context), table_(table), soft_cap_(spec.soft_cap), input_scale_(spec.scale) {
   if (spec.bias)
     bias_ = &context.parameters.declare(params::split_outputs({name + ".bias", {table.size}}, {table.share}),
                                         table.weight.role);
@@ -44,7 +45,7 @@ Head::Saved Head::forward(const Tensor& hidden, const data::Targets& targets, in
   Device& device = context_.device;
   const int64_t count = std::ssize(targets.labels);
   Saved saved{.scale = 1 / temperature,
-              .sources = gather_rows(context_.device, hidden, targets.sources),
+              .sources = gather_rows(context_.device, hidden, targets.sources, input_scale_),
               .labels = device.upload(view_of(table_.local_rows(targets.labels))),
               .last_logits = device.empty(DType::kFp32, std::min(count, chunk), table_.padded_share())};
   const Buffer statistics = device.empty(DType::kFp32, count, kColumns);
@@ -109,12 +110,12 @@ void Head::backward(Saved saved, const data::Targets& targets, std::span<const f
     // Overwrites `sources` with its gradient, to save a buffer.
     linear_dgrad(device, sources, gradient, table_.weight);
   }
-  RowScatter(device, targets.sources).add(hidden_gradient, saved.sources);
+  RowScatter(device, targets.sources).add(hidden_gradient, saved.sources, input_scale_);
 }
 
 Buffer Head::logits(const Tensor& hidden, std::span<const int32_t> sources) const {
   Buffer out = context_.device.empty(DType::kFp32, std::ssize(sources), table_.padded_share());
-  compute_logits(out, gather_rows(context_.device, hidden, sources));
+  compute_logits(out, gather_rows(context_.device, hidden, sources, input_scale_));
   return out;
 }
 

@@ -8,13 +8,9 @@
 #include "data/packing.h"
 #include "nn/readback.h"
 #include "nn/vocabulary.h"
+#include "spec/model_spec.h"
 
 namespace preftune::nn {
-
-struct HeadSpec {
-  bool bias = false;
-  float soft_cap = 0;  // If positive, a logit z becomes soft_cap * tanh(z / soft_cap).
-};
 
 class Head {
  public:
@@ -27,7 +23,7 @@ class Head {
     Buffer last_logits;  // The last chunk's, which the backward pass then need not compute again.
   };
 
-  Head(const LayerContext& context, const VocabularyTable& table, const std::string& name, const HeadSpec& spec);
+  Head(const LayerContext& context, const VocabularyTable& table, const std::string& name, const spec::HeadSpec& spec);
 
   // `hidden` is [tokens, hidden]. `chunk` is the most targets whose logits exist at once. It finishes `readback`.
   Saved forward(const Tensor& hidden, const data::Targets& targets, int64_t chunk, Readback& readback,
@@ -52,7 +48,7 @@ class Head {
   LayerContext context_;
   VocabularyTable table_;
   float soft_cap_;
-
+  float input_scale_;  // The head is linear, so HeadSpec::scale is applied as its inputs are gathered.
   const params::Parameter* bias_ = nullptr;
 };
 

@@ -5,51 +5,41 @@
 #include <string>
 
 #include "nn/linear.h"
+#include "nn/sublayer.h"
 
 namespace preftune::nn {
 
-struct MlpSpec {
-  int64_t inner = 0;
-  op::Activation activation = op::Activation::kSilu;
-  bool bias = false;
-  // Module names, after a prefix. `gate` may be empty.
-  std::string gate, up, down;
-};
-
-class Mlp {
+class Mlp final : public Sublayer {
  public:
-  struct Saved {
-    Buffer widened;    // [tokens, share], or gate and up side by side
-    Buffer activated;  // [tokens, share]. It may be dropped: backward() makes it again.
-    Linear::Saved widen;
-    Linear::Saved down;
-  };
+  Mlp(const LayerContext& context, const std::string& prefix, int64_t hidden, const spec::MlpSpec& spec);
 
-  Mlp(const LayerContext& context, const std::string& prefix, int64_t hidden, const MlpSpec& spec);
+  Buffer forward(const Tensor& in, const TokenLayout& layout, const CacheAccess* cache,
+                 std::unique_ptr<Saved>& saved) const override;
+  Buffer backward(std::unique_ptr<Saved> saved, const TokenLayout& layout, const Tensor& in,
+                  const Tensor& out_gradient) const override;
+  void recompute(const Tensor& in, const TokenLayout& layout, std::unique_ptr<Saved>& saved) const override;
+  Flops flops(const TextLengths& text) const override { return token_flops_ * static_cast<double>(text.tokens()); }
 
-  // `in`, the result and `out_gradient` are [tokens, hidden]. The result is still to be summed over the tensor group.
-  Buffer forward(const Tensor& in, const Tensor& dropout_keys, Saved& saved) const;
-  Buffer backward(Saved saved, const Tensor& in, const Tensor& out_gradient, const SequenceParallel& split) const;
-
-  // The record of forward(), without the last product.
-  Saved saved_for(const Tensor& in, const Tensor& dropout_keys) const;
-
-  // Its three steps, for a mixture whose experts share their buffers. In the last, `widened` becomes its gradient.
-  const Linear& widen() const { return widen_; }
+  // Its three steps, for a mixture whose experts share their buffers. activate_back() overwrites `gate_up` with its
+  // gradient.
+  const Linear& gate_up() const { return gate_up_; }
   const Linear& down() const { return down_; }
-  Buffer activate(const Tensor& widened) const;
-  void activate_back(const Tensor& widened, const Tensor& activated_gradient) const;
+  Buffer activate(const Tensor& gate_up) const;
+  void activate_back(const Tensor& gate_up, const Tensor& activated_gradient) const;
 
  private:
-  void widen_and_activate(const Tensor& in, const Tensor& dropout_keys, Saved& saved) const;
-  Tensor activation_input(const Tensor& widened) const { return widened.slice_cols({0, share_.size()}); }
-  Tensor multiplier(const Tensor& widened) const { return widened.slice_cols({share_.size(), widened.cols}); }
+  struct Activations;
+
+  Activations& forward_to_activation(const Tensor& in, const TokenLayout& layout, std::unique_ptr<Saved>& saved) const;
+  Tensor activation_input(const Tensor& gate_up) const { return gate_up.slice_cols({0, share_.size()}); }
+  Tensor multiplier(const Tensor& gate_up) const { return gate_up.slice_cols({share_.size(), gate_up.cols}); }
 
   Device& device_;
   op::Activation activation_;
   Range share_;
-  Linear widen_;
+  Linear gate_up_;
   Linear down_;
+  Flops token_flops_;
 };
 
 }  // namespace preftune::nn

@@ -11,41 +11,30 @@
 
 namespace preftune::nn {
 
-struct ExpertsSpec {
-  int count = 0;  // Zero in a dense model.
-  int picks = 0;
-  // Inside a block. An expert's modules follow `prefix`, its number and a dot.
-  std::string router, prefix;
-};
-
-class Experts {
+class Moe final : public Sublayer {
  public:
-  struct Saved {
-    Linear::Saved router;
-    Routing routing;
-    // [slots, ...]. The first and the third may be dropped: backward() makes them again.
-    Buffer inputs, widened, activated;
-    Buffer outputs;  // Before the weights and the sum over the group.
-    GroupedLinear::Saved widen, down;
-    Tensor probability_gradients;  // A balancing loss may set these: [tokens, experts].
-  };
+  Moe(const LayerContext& context, const std::string& block, int64_t hidden, const spec::MoeSpec& spec);
 
-  Experts(const LayerContext& context, const std::string& block, int64_t hidden, const ExpertsSpec& spec,
-          const MlpSpec& mlp);
+  Buffer forward(const Tensor& in, const TokenLayout& layout, const CacheAccess* cache,
+                 std::unique_ptr<Saved>& saved) const override;
+  Buffer backward(std::unique_ptr<Saved> saved, const TokenLayout& layout, const Tensor& in,
+                  const Tensor& out_gradient) const override;
+  Flops flops(const TextLengths& text) const override { return token_flops_ * static_cast<double>(text.tokens()); }
 
-  // `in`, the result and the gradients are [tokens, hidden]. The results are still to be summed over the tensor
-  // group.
-  Buffer forward(const Tensor& in, const Tensor& dropout_keys, Saved& saved) const;
-  Buffer backward(Saved saved, const Tensor& in, const Tensor& out_gradient) const;
+  // For the balancing loss. Null if `saved` is another kind of sublayer's.
+  static const Routing* routing_in(const Saved& saved);
 
  private:
+  struct Activations;
+
   LayerContext context_;
-  int picks_;
+  int top_k_;
   Range router_inputs_;
   Linear router_;
   std::optional<Mlp> any_;  // For the activation, which is the same in all.
-  GroupedLinear widen_;
+  GroupedLinear gate_up_;
   GroupedLinear down_;
+  Flops token_flops_;
 };
 
 }  // namespace preftune::nn

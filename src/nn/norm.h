@@ -1,32 +1,29 @@
-// RMS norms and LayerNorms: on the residual stream, and off it.
+// RMSNorm and LayerNorm: fused with the addition to the residual stream, and off that stream.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "nn/context.h"
+#include "spec/layer_spec.h"
 
 namespace preftune::nn {
 
-// A centred norm also has a bias.
-struct NormSpec {
-  op::NormKind kind;
-  float epsilon = 0;
-};
-
 struct NormWeights {
-  NormWeights(const LayerContext& context, const std::string& name, int64_t width, const NormSpec& spec,
+  NormWeights(const LayerContext& context, const std::string& name, int64_t width, const spec::NormSpec& spec,
               params::Gradient gradient);
 
   Tensor bias_value() const { return bias == nullptr ? Tensor{} : bias->value; }
   bool trains_bias() const { return bias != nullptr && bias->role == params::Role::kTrained; }
 
-  NormSpec spec;
+  spec::NormSpec spec;
   const params::Parameter& weight;
   const params::Parameter* bias = nullptr;
 };
 
-// Adds the previous branch to the residual stream, and normalises the sum for the next one.
-class Norm {
+// Fused add + RMSNorm, or + LayerNorm: adds the previous branch to the residual stream, and normalises the sum for the
+// next one.
+class AddNorm {
  public:
   struct Saved {
     Buffer out;  // [tokens, hidden]. It may be dropped: output_of() makes it again.
@@ -34,8 +31,10 @@ class Norm {
     Buffer rstd;
   };
 
-  Norm(const LayerContext& context, const std::string& name, int64_t hidden, const NormSpec& spec)
-      : device_(context.device), weights_(context, name, hidden, spec, context.between_layers()) {}
+  AddNorm(const LayerContext& context, const std::string& name, int64_t hidden, const spec::NormSpec& spec)
+      : device_(context.device), weights_(std::in_place, context, name, hidden, spec, context.between_layers()) {}
+  // For a sublayer that reads the residual stream as it is: `out` is the sum, in the compute type.
+  explicit AddNorm(Device& device) : device_(device) {}
 
   // `branch` may be empty.
   Saved forward(const Tensor& residual, const Tensor& branch) const;
@@ -49,13 +48,13 @@ class Norm {
   void run(const Tensor& out, const Saved& saved, const Tensor& residual, const Tensor& branch) const;
 
   Device& device_;
-  NormWeights weights_;
+  std::optional<NormWeights> weights_;
 };
 
 // Normalises each run of `width` columns: each head of q or k, or a branch before it joins the residual stream.
 class HeadNorm {
  public:
-  HeadNorm(const LayerContext& context, const std::string& name, int64_t width, const NormSpec& spec,
+  HeadNorm(const LayerContext& context, const std::string& name, int64_t width, const spec::NormSpec& spec,
            params::Gradient gradient)
       : device_(context.device), weights_(context, name, width, spec, gradient) {}
 

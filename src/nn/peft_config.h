@@ -22,7 +22,8 @@ struct LoraSpec {
 
 // PEFT's two rules. A target is a module's whole dotted name or its last parts; a module to save is any ending.
 inline bool is_target(std::string_view module, const std::string& target) {
-  return module == target || module.ends_with("." + target);
+  return module.ends_with(target) &&
+         (module.size() == target.size() || module[module.size() - target.size() - 1] == '.');
 }
 inline bool is_saved(std::string_view module, const std::string& entry) { return module.ends_with(entry); }
 

@@ -7,9 +7,9 @@
 
 namespace preftune::nn {
 
-Buffer gather_rows(Device& device, const Tensor& in, std::span<const int32_t> index) {
+Buffer gather_rows(Device& device, const Tensor& in, std::span<const int32_t> index, float scale) {
   Buffer out = device.empty(in.dtype, std::ssize(index), in.cols);
-  device.run(op::GatherRows{out, in, device.upload(view_of(index))});
+  device.run(op::GatherRows{out, in, device.upload(view_of(index)), scale});
   return out;
 }
 

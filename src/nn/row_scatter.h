@@ -8,8 +8,8 @@
 
 namespace preftune::nn {
 
-// out[i] = in[index[i]]
-Buffer gather_rows(Device& device, const Tensor& in, std::span<const int32_t> index);
+// out[i] = scale * in[index[i]]
+Buffer gather_rows(Device& device, const Tensor& in, std::span<const int32_t> index, float scale = 1);
 
 class RowScatter {
  public:

@@ -11,12 +11,11 @@
 namespace preftune::inline tensor {
 
 bool lies_in(const TensorInfo& tensor, const Box& box) {
-  if (tensor.shape.size() != 1 && tensor.shape.size() != 2) return false;
   return box.rows.empty() || box.cols.empty() || intersect(whole(tensor), box) == box;
 }
 
 void require_box(const TensorInfo& tensor, const Box& box, const Tensor& values) {
-  require(lies_in(tensor, box), "the box lies inside a vector or a matrix");
+  require(lies_in(tensor, box), "the box lies inside the tensor");
   require(box.size() == 0 || (values.rows == box.rows.size() && values.cols == box.cols.size()),
           "the values have the box's shape");
 }

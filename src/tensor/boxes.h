@@ -22,7 +22,7 @@ inline Box relative_to(const Box& box, const Box& part) {
   return {part.rows.shifted(-box.rows.begin), part.cols.shifted(-box.cols.begin)};
 }
 
-// True if `tensor` is a vector or a matrix, and `box` is empty or lies inside it.
+// True if `box` is empty or lies inside `tensor`.
 bool lies_in(const TensorInfo& tensor, const Box& box);
 
 // Checks the arguments of a read or a write: `values` has the shape of `box`, which lies in `tensor`.

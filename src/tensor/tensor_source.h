@@ -10,13 +10,18 @@
 
 namespace preftune::inline tensor {
 
-// A global tensor as files name it. A vector of shape [n] is addressed as one row of n columns.
+// A global tensor as files name it. A vector of shape [n] is addressed as one row of n columns, and a tensor
+// of a higher rank as the rows of its last extent.
 struct TensorInfo {
   std::string name;
   std::vector<int64_t> shape;
 
-  int64_t rows() const { return shape.size() == 2 ? shape[0] : 1; }
-  int64_t cols() const { return shape.back(); }
+  int64_t rows() const {
+    int64_t count = 1;
+    for (size_t i = 1; i < shape.size(); ++i) count *= shape[i - 1];
+    return count;
+  }
+  int64_t cols() const { return shape.empty() ? 1 : shape.back(); }
   bool operator==(const TensorInfo&) const = default;
 };
 

@@ -11,9 +11,9 @@
 namespace preftune::train {
 namespace {
 
-model::Keep kept_under(runtime::Recompute recompute) {
-  if (recompute == runtime::Recompute::kNone) return model::Keep::kEverything;
-  return recompute == runtime::Recompute::kSelective ? model::Keep::kProducts : model::Keep::kBlockInputs;
+nn::Keep kept_under(runtime::Recompute recompute) {
+  if (recompute == runtime::Recompute::kNone) return nn::Keep::kEverything;
+  return recompute == runtime::Recompute::kSelective ? nn::Keep::kForSelectiveRecompute : nn::Keep::kForFullRecompute;
 }
 
 }  // namespace
@@ -42,7 +42,7 @@ BatchRunner::BatchRunner(const runtime::ParallelContext& place, const JobSetting
 
 // A rank with no rows that must join the others' collectives runs a stand-in, whose gradients stay zero.
 BatchRunner::Pass BatchRunner::forward(const data::Batch& rows, const objectives::Reading& reading,
-                                       const Dropout& dropout, model::Keep keep,
+                                       const Dropout& dropout, nn::Keep keep,
                                        std::optional<double> router_weight) const {
   model::Decoder& decoder = model_.decoder;
   data::Row stand_in{{0}, {{0}}};
@@ -174,7 +174,7 @@ objectives::Metrics BatchRunner::evaluate(objectives::Objective& objective, cons
   preview(objective, rows);
   objectives::Metrics metrics = prepare(objective, rows);
   in_rounds(rows, eval_rows_, "evaluation", [&](const data::Batch& micro_batch) {
-    Pass pass = forward(micro_batch, objective.reading(), {}, model::Keep::kOutputOnly, 0);
+    Pass pass = forward(micro_batch, objective.reading(), {}, nn::Keep::kOutputOnly, 0);
     add_loss(pass, objective, micro_batch, rows.size(), 1, metrics);
   });
   add_up(metrics);
@@ -192,7 +192,7 @@ std::vector<std::vector<AnswerScores>> BatchRunner::read(const data::Batch& batc
   std::vector<float> logprobs(reading.tokens ? count : 0);
   std::vector<float> scalars(reading.scalars ? count : 0);
   in_rounds(batch, train_rows_, nullptr, [&](const data::Batch& rows) {
-    Pass pass = forward(rows, reading, dropout, model::Keep::kOutputOnly);
+    Pass pass = forward(rows, reading, dropout, nn::Keep::kOutputOnly);
     for (size_t i = 0; i < rows.size(); ++i) {
       for (const auto& [mine, all] : {std::pair{&pass.tokens.logprobs, &logprobs}, {&pass.scalars.scalars, &scalars}}) {
         int64_t at = first_target[rows[i]];

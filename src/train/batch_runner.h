@@ -46,7 +46,7 @@ class BatchRunner {
   struct Pass;
 
   // With `router_weight` it also computes the balancing loss, where each row's counts that much times its coefficient.
-  Pass forward(const data::Batch& rows, const objectives::Reading& reading, const Dropout& dropout, model::Keep keep,
+  Pass forward(const data::Batch& rows, const objectives::Reading& reading, const Dropout& dropout, nn::Keep keep,
                std::optional<double> router_weight = {}) const;
   void add_loss(Pass& pass, const objectives::Objective& objective, const data::Batch& rows, size_t batch_rows,
                 double loss_scale, objectives::Metrics& metrics) const;

@@ -18,8 +18,7 @@ DtypeChoice::DtypeChoice(const runtime::Runtime& runtime, const RunSettings& set
     for (const params::TensorShard& piece : parameters.tensor_shards()) {
       const Range rows = intersect(hf::sampled_rows(piece.tensor), piece.box.rows);
       const Box box{rows, piece.box.cols};
-      if (!piece.owned || rows.empty() || box.cols.empty() || piece.tensor.name.starts_with(model::kValueHead))
-        continue;
+      if (!piece.owned || rows.empty() || box.cols.empty() || piece.tensor.name.starts_with(spec::kValueHead)) continue;
       std::vector<float> start(box.size());
       source.weights->read(piece.tensor, box, view_of(start).reshaped(rows.size(), box.cols.size()));
       samples_.push_back({&piece, rows, std::move(start)});

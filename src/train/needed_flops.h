@@ -9,30 +9,22 @@ namespace preftune::train {
 
 class NeededFlops {
  public:
-  explicit NeededFlops(const load::LoadedModel& model);
+  explicit NeededFlops(const load::LoadedModel& model) : decoder_(model.decoder) {}
 
-  double forward(const data::Row& row, const objectives::Reading& reading) const { return count(row, reading, {1, 1}); }
-  // Forward and backward. Each product has the gradient of its input, and that of its weight if this is trained.
+  double forward(const data::Row& row, const objectives::Reading& reading) const {
+    return count(row, reading).forward();
+  }
   double training(const data::Row& row, const objectives::Reading& reading) const {
-    return count(row, reading, {2, 3});
+    return count(row, reading).forward_and_backward();
   }
   // An answer's last token is drawn, and never read.
   double sampling(const data::Row& row) const;
 
  private:
-  // How many weights a token meets, or how many products each of them is in.
-  struct ByRole {
-    double frozen = 0;
-    double trained = 0;
-  };
+  nn::Flops count(const data::Row& row, const objectives::Reading& reading) const;
+  nn::Flops in_blocks(const data::Row& row, int64_t unread) const;
 
-  double count(const data::Row& row, const objectives::Reading& reading, const ByRole& products) const;
-  double in_blocks(const data::Row& row, int64_t unread, const ByRole& products) const;
-
-  const model::ModelSpec& config_;
-  ByRole blocks_;
-  ByRole token_head_;
-  ByRole scalar_head_;
+  const model::Decoder& decoder_;
 };
 
 }  // namespace preftune::train

@@ -47,9 +47,11 @@ RunPosition RunPosition::of(const checkpoint::Checkpoint& checkpoint) {
 }
 
 Notes base_notes(const load::ModelSource& source, const params::Parameters& parameters) {
-  if (!source.adapter) return {};
+  // A merge reads the base of an adapter, and the tensors that a model only passes through.
+  if (!source.adapter && (source.stored_weights() == nullptr || source.stored_weights()->pass_through().empty()))
+    return {};
   Notes notes{{merge::kBaseFolderNote, std::filesystem::absolute(source.folder).string()}};
-  const model::DecoderNames& names = source.config.names;
+  const spec::DecoderNames& names = source.config.names;
   if (source.untied) notes[merge::kBaseTiedHeadNote] = fmt::format("{}.weight={}.weight", names.head, names.embedding);
   for (const TensorInfo& tensor : parameters.global_tensors(params::Role::kQuantised)) {
     notes[merge::kNf4Note] = source.double_quantised ? "double" : "single";

@@ -15,7 +15,7 @@ namespace {
 
 constexpr const char* kValueHeadSection = "value_head";
 
-bool is_of_value_head(const TensorInfo& tensor) { return tensor.name.starts_with(model::kValueHead); }
+bool is_of_value_head(const TensorInfo& tensor) { return tensor.name.starts_with(spec::kValueHead); }
 
 class TrainedWeights final : public TensorSource {
  public:
@@ -120,7 +120,7 @@ void read_moments(const checkpoint::Checkpoint& checkpoint, optim::Moments& mome
 }
 
 void export_model(const runtime::Runtime& runtime, const params::Parameters& parameters,
-                  const std::filesystem::path& folder, const hf::ModelFiles& files, DType dtype,
+                  const std::filesystem::path& folder, const load::ModelSource& source, DType dtype,
                   const hf::ModelRecord& record) {
   std::vector<TensorInfo> tensors = parameters.global_tensors(params::Role::kTrained);
   std::erase_if(tensors, is_of_value_head);
@@ -130,7 +130,7 @@ void export_model(const runtime::Runtime& runtime, const params::Parameters& par
     if (piece.owned) owned[piece.tensor.name].push_back(&piece);
   }
   std::optional<hf::ModelWriter> writer;
-  runtime.world().on_first_rank([&] { writer.emplace(folder, files, tensors, dtype); });
+  runtime.world().on_first_rank([&] { writer.emplace(folder, source.files, tensors, dtype, source.stored_weights()); });
   // After a failure the first rank still takes its part in the gathering, so that all ranks leave together.
   std::exception_ptr failure;
   if (runtime.mesh().replica.rank() == 0) {

@@ -37,7 +37,7 @@ void read_moments(const checkpoint::Checkpoint& checkpoint, optim::Moments& mome
 
 // Collective. Writes the master weights as a Hugging Face folder, with a few rows of a tensor in host memory at a time.
 void export_model(const runtime::Runtime& runtime, const params::Parameters& parameters,
-                  const std::filesystem::path& folder, const hf::ModelFiles& files, DType dtype,
+                  const std::filesystem::path& folder, const load::ModelSource& source, DType dtype,
                   const hf::ModelRecord& record);
 
 }  // namespace preftune::train

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/log.h"
-#include "model/config.h"
+#include "spec/model_spec.h"
 
 namespace preftune::train {
 
@@ -23,8 +23,8 @@ JobSettings JobSettings::counting_rows() const {
   return settings;
 }
 
-double JobSettings::router_loss_coefficient(const model::ModelSpec& config) const {
-  if (config.experts.count == 0) return 0;
+double JobSettings::router_loss_coefficient(const spec::ModelSpec& config) const {
+  if (!config.has_experts()) return 0;
   return router_aux_loss_coef.value_or(
       objectives::objective_kind(objective.name).router_loss.value_or(config.router_loss.value_or(0)));
 }

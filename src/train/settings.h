@@ -11,12 +11,12 @@
 #include "data/settings.h"
 #include "generate/settings.h"
 #include "load/settings.h"
-#include "model/config.h"
 #include "objectives/catalogue.h"
 #include "optim/adamw.h"
 #include "optim/schedule.h"
 #include "rl/reward_command.h"
 #include "runtime/settings.h"
+#include "spec/model_spec.h"
 #include "train/run_settings.h"
 
 namespace preftune::train {
@@ -62,9 +62,9 @@ struct JobSettings {
   // The same, for a BatchRunner, in whose rows a prompt has all its samples or as many as a micro-batch may hold.
   JobSettings counting_rows() const;
   // The weight of the experts' balancing loss, which is computed for each row.
-  double router_loss_coefficient(const model::ModelSpec& config) const;
+  double router_loss_coefficient(const spec::ModelSpec& config) const;
   // Whether a prompt's samples may lie in several rows.
-  bool divides_groups(const model::ModelSpec& config) const { return router_loss_coefficient(config) == 0; }
+  bool divides_groups(const spec::ModelSpec& config) const { return router_loss_coefficient(config) == 0; }
 
   load::ModelSettings reference_model() const {
     return {.name_or_path = reference_name_or_path,

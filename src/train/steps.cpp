@@ -29,7 +29,7 @@ RandomStream dropout_of_step(const JobSettings& settings, int64_t step) {
   return RandomStream(settings.model.seed).fork("dropout").fork(step);
 }
 
-objectives::Metrics evaluation_keys(const JobSettings& settings, const model::ModelSpec& model,
+objectives::Metrics evaluation_keys(const JobSettings& settings, const spec::ModelSpec& model,
                                     const data::Dataset& held_out) {
   // Which keys there are depends on the kinds of rows, and not on their scores, which are still unknown.
   std::vector<data::Row> kinds;

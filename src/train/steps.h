@@ -62,7 +62,7 @@ class OfflineSteps final : public Steps {
 RandomStream dropout_of_step(const JobSettings& settings, int64_t step);
 
 // The keys that an evaluation of these rows will give.
-objectives::Metrics evaluation_keys(const JobSettings& settings, const model::ModelSpec& model,
+objectives::Metrics evaluation_keys(const JobSettings& settings, const spec::ModelSpec& model,
                                     const data::Dataset& held_out);
 
 }  // namespace preftune::train

@@ -70,7 +70,7 @@ void Trainer::announce() const {
   log_info("training   {}: {} of {} (to epoch {:.3g}), into {}", settings_.job.objective.name,
            counted(calendar_.total_steps(), "step"), step, calendar_.epoch_at(calendar_.total_steps()),
            settings_.run.output_dir.string());
-  if (settings_.job.router_aux_loss_coef > 0 && source_.config.experts.count == 0) {
+  if (settings_.job.router_aux_loss_coef > 0 && !source_.config.has_experts()) {
     log_warning("router_aux_loss_coef has no effect, because the model has no experts.");
   }
   if (output_.resumed() == nullptr) return;
@@ -205,7 +205,7 @@ void Trainer::write_result() {
     return;
   }
   const DType dtype = dtype_->now();
-  export_model(runtime_, learner_->model.parameters, folder, source_.files, dtype, record);
+  export_model(runtime_, learner_->model.parameters, folder, source_, dtype, record);
   dtype_->announce(dtype);
 }
 

@@ -19,9 +19,9 @@ using testing::ElementsAre;
 
 const parallel::World* the_world = nullptr;
 
-model::ModelSpec config_of(const std::string& family) {
+spec::ModelSpec config_of(const std::string& family) {
   const std::string path = PREFTUNE_SOURCE_DIR "/tests/conformance/models/" + family + "/config.json";
-  return model::parse_model_config(read_file(path), path);
+  return hf::parse_model_config(read_file(path), path);
 }
 
 struct Model {
@@ -87,7 +87,7 @@ TEST(Generator, LogProbabilitiesAreThoseOfTheTrainingPass) {
         recorded.insert(recorded.end(), completion->logprobs.begin(), completion->logprobs.end());
       }
       const data::PackedBatch batch({&row}, data::Scored::kAnswers);
-      const model::Decoder::Saved record = model.decoder.forward(batch.tokens(), model::Keep::kOutputOnly);
+      const model::Decoder::Saved record = model.decoder.forward(batch.tokens(), nn::Keep::kOutputOnly);
       nn::Readback readback(model.device);
       const nn::Head::Saved scores = model.decoder.head().forward(record.hidden(), batch.targets(), 64, readback);
       EXPECT_THAT(recorded, testing::Pointwise(testing::FloatNear(2e-5F), scores.logprobs)) << family;

@@ -1,1 +1,1 @@
-preftune_test(model preftune::model)
+preftune_test(model preftune::model preftune::cpu)

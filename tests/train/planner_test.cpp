@@ -12,8 +12,8 @@ namespace {
 // Of a real model's proportions, with few layers.
 load::ModelSource source_of(const std::string& family) {
   const std::string path = PREFTUNE_SOURCE_DIR "/tests/conformance/models/" + family + "/config.json";
-  load::ModelSource source{.config = model::parse_model_config(read_file(path), path), .stored_type = DType::kBf16};
-  model::ModelSpec& config = source.config;
+  load::ModelSource source{.config = hf::parse_model_config(read_file(path), path), .stored_type = DType::kBf16};
+  spec::ModelSpec& config = source.config;
   config.hidden = 4096;
   config.mlp.inner = 14336;
   config.vocabulary = 128256;

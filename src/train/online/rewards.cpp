@@ -21,7 +21,7 @@ std::optional<load::ModelSource> open_reward_model(const parallel::World& world,
   return source;
 }
 
-RewardModelSettings reward_model_settings(const JobSettings& settings, const model::ModelSpec& reward_model,
+RewardModelSettings reward_model_settings(const JobSettings& settings, const spec::ModelSpec& reward_model,
                                           int64_t longest_prompt) {
   const int64_t limit = settings.data.limits.prompt;
   const int64_t prompt = limit < data::kNoLimit ? limit : std::max(data::kUsualPromptLength, longest_prompt);

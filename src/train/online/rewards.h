@@ -17,7 +17,7 @@ namespace preftune::train {
 std::optional<load::ModelSource> open_reward_model(const parallel::World& world, const JobSettings& settings,
                                                    hf::ModelParts parts = hf::ModelParts::kAll);
 
-RewardModelSettings reward_model_settings(const JobSettings& settings, const model::ModelSpec& reward_model,
+RewardModelSettings reward_model_settings(const JobSettings& settings, const spec::ModelSpec& reward_model,
                                           int64_t longest_prompt);
 
 class Rewards {

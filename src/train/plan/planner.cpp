@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "nn/attention.h"
 #include "train/plan/remedies.h"
 
 namespace preftune::train {
@@ -19,8 +20,13 @@ constexpr int64_t kWorthwhileSaving = int64_t{128} << 20;
 constexpr int64_t kSmallestLogitChunk = 256;
 
 // The first rank has the largest share of everything, except perhaps of the key-value heads.
-std::vector<int> fullest_ranks(const nn::AttentionSpec& attention, int tensor) {
-  const auto held = [&](int rank) { return nn::HeadShare(attention, tensor, rank).key_value.held.size(); };
+std::vector<int> fullest_ranks(const spec::ModelSpec& model, int tensor) {
+  std::vector<int64_t> widths(tensor);
+  for (const spec::AttentionSpec& attention : model.attentions()) {
+    for (int rank = 0; rank < tensor; ++rank)
+      widths[rank] += nn::HeadShare(attention, tensor, rank).key_value.held.size() * attention.head_size;
+  }
+  const auto held = [&](int rank) { return widths[rank]; };
   int most = 0;
   for (int rank = 1; rank < tensor; ++rank) most = held(rank) > held(most) ? rank : most;
   return most == 0 ? std::vector{0} : std::vector{0, most};
@@ -31,7 +37,7 @@ class Candidate {
  public:
   Candidate(const PlannedJob& job, const runtime::Machine& machine, const runtime::Layout& layout)
       : job_(job), machine_(machine), settings_(job.settings.job.runtime.layout), layout_(layout) {
-    for (const int rank : fullest_ranks(job.model.config.attention, layout.tensor))
+    for (const int rank : fullest_ranks(job.model.config, layout.tensor))
       ranks_.emplace_back(job, machine, layout, rank);
     const std::array sizes{layout.tensor, layout.zero_group, layout.data / layout.zero_group};
     overhead_ = machine.overhead(static_cast<int>(std::ranges::count_if(sizes, [](int size) { return size > 1; })));
@@ -152,7 +158,7 @@ std::vector<runtime::Layout> layouts_of(const PlannedJob& job, const runtime::Ma
   std::vector<runtime::Layout> layouts = runtime::possible_layouts(settings, machine.ranks, machine.ranks_per_node);
   std::erase_if(layouts, [&](const runtime::Layout& layout) {
     const bool pointless = !job.model.tuning.training && (layout.zero_stage == 1 || layout.zero_stage == 2);
-    return (!settings.tensor && layout.tensor > job.model.config.attention.heads) ||
+    return (!settings.tensor && layout.tensor > job.model.config.most_heads()) ||
            (!settings.zero_stage && !settings.zero_group && pointless);
   });
   return layouts;

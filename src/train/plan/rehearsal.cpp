@@ -135,7 +135,7 @@ Rehearsal::Rehearsal(const PlannedJob& job, const runtime::Machine& machine, con
     at_rest_.state.weights += resting_bytes() - before;
   }
   for (const TensorInfo& tensor : parameters.global_tensors()) {
-    const bool added = hf::is_lora_factor(tensor.name) || tensor.name.starts_with(model::kValueHead);
+    const bool added = hf::is_lora_factor(tensor.name) || tensor.name.starts_with(spec::kValueHead);
     if (!added) at_rest_.parameters += tensor.rows() * tensor.cols();
   }
   for (const TensorInfo& tensor : parameters.global_tensors(params::Role::kTrained))

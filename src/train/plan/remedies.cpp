@@ -26,7 +26,7 @@ bool pins_something(const runtime::LayoutSettings& layout) {
 void use_lora(PlannedJob& job) {
   nn::PeftConfig& tuning = job.model.tuning;
   if (tuning.lora || !tuning.training) return;
-  const model::ModelSpec& config = job.model.config;
+  const spec::ModelSpec& config = job.model.config;
   tuning.lora = {.rank = job.settings.job.model.lora.asked.rank, .scale = 1, .targets = config.default_lora_targets};
   if (!config.scalar_head.empty()) tuning.lora->modules_to_save = {config.scalar_head};
 }

@@ -99,7 +99,7 @@ data::StoredRows load_dataset(const parallel::World& world, const load::ModelSou
   const bool lists_all = bad_rows == BadRows::kListAll;
   data::DatasetSettings lenient = settings;
   lenient.skip_bad_rows |= lists_all;
-  lenient.positions = model.positions().value_or(data::kNoLimit);
+  lenient.positions = model.config.positions.value_or(data::kNoLimit);
   const parallel::World::Phase phase(world, "reading the rows");
   const bool prompts = settings.shape == data::RowShape::kPrompt;
   const std::string_view key = prompts ? "max_prompt_length" : "max_length";

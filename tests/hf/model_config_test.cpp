@@ -1,8 +1,7 @@
-#include "model/config.h"
+#include "spec/model_spec.h"
 
 #include <cmath>
 
-#include "model/families.h"
 #include "support/errors.h"
 
 namespace preftune::model {

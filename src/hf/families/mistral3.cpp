@@ -1,0 +1,17 @@
+// Mistral Small 3.1 and Ministral 3, with their vision tower.
+#include "hf/llama_parts.h"
+
+namespace preftune::hf::families {
+namespace {
+
+spec::ModelSpec describe_mistral3(const ConfigFields& config) { return read_text_part(config, "mistral"); }
+
+}  // namespace
+
+Family mistral3() {
+  return with_vision_tower({.language_model_class = "Mistral3ForConditionalGeneration",
+                            .classifier_class = "Mistral3ForSequenceClassification",
+                            .describe = describe_mistral3});
+}
+
+}  // namespace preftune::hf::families

@@ -1,0 +1,40 @@
+// A model family: how its config.json becomes a ModelSpec, and how its files name the weights. Each is one file,
+// families/MODEL_TYPE.cpp, which defines `Family MODEL_TYPE()` in preftune::hf::families.
+#pragma once
+
+#include <map>
+#include <string>
+#include <string_view>
+
+#include "hf/config_fields.h"
+#include "hf/weight_map.h"
+#include "spec/model_spec.h"
+
+namespace preftune::hf {
+
+struct Family {
+  // In transformers. The model as a language model, and as a reward model.
+  std::string language_model_class;
+  std::string classifier_class;
+  // A JSON object: the defaults of the family's configuration class, for the keys that `describe` reads.
+  const char* defaults = "{}";
+  // Sets the sizes, the layers and the head. llama_parts.h does most of it.
+  spec::ModelSpec (*describe)(const ConfigFields& config) = nullptr;
+  spec::DecoderNames names;
+  WeightMap weights;
+};
+
+// Open-Assistant's reward models are GPT-NeoX under a model_type of their own, and have a head with a bias.
+inline constexpr std::string_view kOpenAssistantType = "gpt_neox_reward_model";
+inline constexpr const char* kOpenAssistantHead = "out_proj";
+
+// By model_type.
+const std::map<std::string, Family, std::less<>>& model_families();
+
+// Null if there is none.
+const Family* family_of(std::string_view model_type);
+
+// A type that is not supported is taken to be named like Llama, since an adapter can be merged into it all the same.
+Family family_or_llama(std::string_view model_type);
+
+}  // namespace preftune::hf

@@ -1,0 +1,147 @@
+#include "hf/model_config.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <ranges>
+
+#include "base/error.h"
+#include "hf/model_json.h"
+
+namespace preftune::hf {
+namespace {
+
+constexpr const char* kTiedKey = "tie_word_embeddings";
+
+const Family& find_family(const ConfigFields& fields) {
+  const auto type = fields.get<std::string>("model_type");
+  if (const Family* family = family_of(type)) return *family;
+  throw InputError("{}: the architecture \"{}\" (model_type) is not supported. Use a model of one of these: {}.",
+                   fields.origin(), type, fmt::join(model_families() | std::views::keys, ", "));
+}
+
+std::string type_in(const nlohmann::ordered_json& config) {
+  const auto type = config.find("model_type");
+  return type != config.end() && type->is_string() ? type->get<std::string>() : "";
+}
+
+bool read_quantisation(const ConfigFields& fields) {
+  if (!fields.has("quantization_config")) return false;
+  const ConfigFields scheme = fields.nested("quantization_config");
+  if (scheme.get<std::string>("quant_method", "bitsandbytes") != "bitsandbytes" ||
+      !scheme.get<bool>(scheme.either("load_in_4bit", "_load_in_4bit"), false) ||
+      scheme.get<std::string>("bnb_4bit_quant_type", "fp4") != "nf4") {
+    fields.refuse(
+        "quantization_config",
+        "that of a model quantised by bitsandbytes to 4-bit nf4. Otherwise use its fp32, bf16 or fp16 version");
+  }
+  return true;
+}
+
+bool is_classifier(const ConfigFields& fields) {
+  return fields.has("architectures") &&
+         std::ranges::any_of(fields.raw("architectures"), [](const nlohmann::json& name) {
+           return name.is_string() && name.get<std::string>().ends_with("ForSequenceClassification");
+         });
+}
+
+void read_score_head(const ConfigFields& fields, spec::ModelSpec& config) {
+  if (fields.get<std::string>("model_type") == kOpenAssistantType) {
+    if (fields.get<std::string>("pooling", "last") != "last") fields.refuse("pooling", "last");
+    config.scalar_head = kOpenAssistantHead;
+    config.scalar_head_bias = true;
+  } else if (is_classifier(fields)) {
+    // transformers leaves its default, of two labels, out of the file.
+    const int labels =
+        fields.get<int>("num_labels", fields.has("id2label") ? static_cast<int>(fields.raw("id2label").size()) : 2);
+    if (labels != 1) {
+      throw InputError("{}: describes a classifier with {} labels (id2label). Give a reward model, which has one.",
+                       fields.origin(), labels);
+    }
+    config.scalar_head = spec::kScoreHead;
+  }
+  config.has_token_head = config.scalar_head.empty();
+}
+
+DType declared_type(const ConfigFields& fields) {
+  const auto name = fields.get<std::string>("dtype", fields.get<std::string>("torch_dtype", "float32"));
+  if (name == "bfloat16") return DType::kBf16;
+  return name == "float16" ? DType::kFp16 : DType::kFp32;
+}
+
+}  // namespace
+
+spec::ModelSpec parse_model_config(const std::string& text, const std::string& origin) {
+  const nlohmann::json document = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
+  if (!document.is_object()) throw InputError("{}: is not a valid JSON object. Copy or download it again.", origin);
+  const ConfigFields fields(document, document, origin);
+  const Family& family = find_family(fields);
+  if (fields.has("transformers_weights") && fields.raw("transformers_weights") != "model.safetensors" &&
+      fields.raw("transformers_weights") != "model.safetensors.index.json") {
+    fields.refuse("transformers_weights", "absent, with the weights under their usual name, model.safetensors");
+  }
+  const bool quantised = read_quantisation(fields);
+
+  const nlohmann::json defaults = nlohmann::json::parse(family.defaults);
+  spec::ModelSpec model = family.describe(fields.with_defaults(defaults));
+  model.family = fields.get<std::string>("model_type");
+  if (model.family == kOpenAssistantType) model.family = "gpt_neox";
+  model.names = family.names;
+  model.quantised = quantised;
+  model.declared_type = declared_type(fields);
+  read_score_head(fields, model);
+  for (const spec::AttentionSpec& attention : model.attentions()) {
+    if (const std::optional<int64_t> longest = attention.rope.longest_text)
+      model.longest_text = std::min(*longest, model.longest_text.value_or(*longest));
+  }
+  return model;
+}
+
+Family family_in(const ModelFiles& files) { return family_or_llama(type_in(json_of(files, kConfigFile))); }
+
+bool ties_head(const ModelFiles& files) {
+  nlohmann::ordered_json config = json_of(files, kConfigFile);
+  const nlohmann::ordered_json& text = text_config_in(config);
+  const auto defaults_of = [](const nlohmann::ordered_json& part) {
+    return nlohmann::ordered_json::parse(family_or_llama(type_in(part)).defaults);
+  };
+  for (const nlohmann::ordered_json& place : {config, defaults_of(config), text, defaults_of(text)}) {
+    if (place.contains(kTiedKey) && !place[kTiedKey].is_null()) return place[kTiedKey] == true;
+  }
+  return false;
+}
+
+void describe_as_reward_model(ModelFiles& files) {
+  using Json = nlohmann::ordered_json;
+  Json config = json_of(files, kConfigFile);
+  if (type_in(config) == kOpenAssistantType) return;
+  config["architectures"] = Json::array({family_in(files).classifier_class});
+  config.erase("num_labels");
+  if (config.value("id2label", Json()).size() != 1 || config.value("label2id", Json()).size() != 1) {
+    config["id2label"] = {{"0", "LABEL_0"}};
+    config["label2id"] = {{"LABEL_0", 0}};
+  }
+  store_json(files, kConfigFile, config);
+}
+
+void describe_as_language_model(ModelFiles& files) {
+  nlohmann::ordered_json config = json_of(files, kConfigFile);
+  config["architectures"] = nlohmann::ordered_json::array({family_in(files).language_model_class});
+  store_json(files, kConfigFile, config);
+}
+
+void set_vocabulary_size(ModelFiles& files, int64_t size) {
+  nlohmann::ordered_json config = json_of(files, kConfigFile);
+  text_config_in(config)["vocab_size"] = size;
+  store_json(files, kConfigFile, config);
+}
+
+void untie_head(ModelFiles& files) {
+  nlohmann::ordered_json config = json_of(files, kConfigFile);
+  config[kTiedKey] = false;
+  text_config_in(config)[kTiedKey] = false;
+  store_json(files, kConfigFile, config);
+}
+
+}  // namespace preftune::hf

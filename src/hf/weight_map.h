@@ -1,0 +1,43 @@
+// How the tensors in a model's files become the matrices that a ModelSpec names, and back. Those logical names are
+// the ones that PEFT and lora_target_modules use, with a matrix of its own for each expert.
+#pragma once
+
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "hf/stored_tensor.h"
+
+namespace preftune::hf {
+
+struct WeightMap {
+  struct Rename {
+    std::string stored;
+    std::string logical;
+  };
+
+  // One tensor [experts, outputs, inputs], whose name ends in "experts." and `stored`. Each expert's rows are those of
+  // the modules `parts`, in equal shares.
+  struct FusedExperts {
+    std::string stored;
+    std::vector<std::string> parts;
+  };
+
+  // Starts of names, as the family's models are published and as they are written. A logical name is read too.
+  std::vector<Rename> prefixes;
+  // Parts of names in another spelling, which is only read.
+  std::vector<Rename> aliases;
+  std::vector<FusedExperts> fused_experts;
+  // Starts of the logical names of tensors that are never used, such as a vision tower's, and are written as they were.
+  std::vector<std::string> pass_through;
+
+  std::string logical_name(std::string stored) const;
+  std::string published_name(std::string logical) const;
+  bool passes_through(std::string_view logical) const;
+
+  // The logical tensors that a stored one holds, by name. Throws InputError for fused experts in another shape.
+  std::map<std::string, StoredTensor> unpack(const std::string& stored_name, const StoredTensor& tensor) const;
+};
+
+}  // namespace preftune::hf

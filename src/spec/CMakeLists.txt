@@ -1,0 +1,1 @@
+preftune_library(spec PUBLIC preftune::backend)

@@ -1,0 +1,74 @@
+#include "spec/layer_spec.h"
+
+#include <fmt/format.h>
+
+namespace preftune::spec {
+namespace {
+
+using Modules = std::vector<LinearModule>;
+
+// Leaves out those without a name, and joins neighbours that share one.
+Modules as_stored(const Modules& projections) {
+  Modules modules;
+  for (const LinearModule& projection : projections) {
+    if (projection.name.empty()) continue;
+    if (!modules.empty() && modules.back().name == projection.name) {
+      modules.back().outputs += projection.outputs;
+    } else {
+      modules.push_back(projection);
+    }
+  }
+  return modules;
+}
+
+}  // namespace
+
+Modules linear_modules_of(const AttentionSpec& attention, int64_t hidden) {
+  const int64_t queries = int64_t{attention.heads} * attention.head_size;
+  const int64_t keys = int64_t{attention.kv_heads} * attention.head_size;
+  const auto name = [&](const std::string& own) { return attention.fused_qkv.empty() ? own : attention.fused_qkv; };
+  return as_stored({{name(attention.q), queries, hidden},
+                    {name(attention.k), keys, hidden},
+                    {name(attention.v), keys, hidden},
+                    {attention.out, hidden, queries}});
+}
+
+Modules linear_modules_of(const MlpSpec& mlp, int64_t hidden) {
+  return as_stored({{mlp.gate, mlp.inner, hidden}, {mlp.up, mlp.inner, hidden}, {mlp.down, hidden, mlp.inner}});
+}
+
+Modules linear_modules_of(const MoeSpec& moe, int64_t hidden) {
+  const Modules of_one = linear_modules_of(moe.expert, hidden);
+  Modules modules;
+  for (int expert = 0; expert < moe.router.experts; ++expert) {
+    for (const LinearModule& module : of_one) {
+      modules.push_back({fmt::format("{}{}.{}", moe.prefix, expert, module.name), module.outputs, module.inputs,
+                         LinearModule::Kind::kExpert});
+    }
+  }
+  modules.push_back({moe.router.name, moe.router.experts, hidden, LinearModule::Kind::kRouter});
+  return modules;
+}
+
+Modules linear_modules_of(const LayerSpec& layer, int64_t hidden) {
+  Modules modules;
+  const auto add = [&](const auto& sublayer) {
+    for (LinearModule& module : linear_modules_of(sublayer, hidden)) modules.push_back(std::move(module));
+  };
+  std::visit(add, layer.mixer);
+  std::visit(add, layer.ffn);
+  return modules;
+}
+
+std::vector<std::string> norm_modules_of(const LayerSpec& layer) {
+  std::vector<std::string> norms{layer.mixer_norms.pre, layer.ffn_norms.pre, layer.mixer_norms.post,
+                                 layer.ffn_norms.post};
+  if (const auto* attention = std::get_if<AttentionSpec>(&layer.mixer);
+      attention != nullptr && attention->qk_norm != QkNorm::kNone) {
+    norms.insert(norms.end(), {attention->q_norm, attention->k_norm});
+  }
+  std::erase(norms, "");
+  return norms;
+}
+
+}  // namespace preftune::spec

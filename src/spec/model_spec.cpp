@@ -1,0 +1,53 @@
+#include "spec/model_spec.h"
+
+#include <algorithm>
+
+namespace preftune::spec {
+
+std::vector<AttentionSpec> ModelSpec::attentions() const {
+  std::vector<AttentionSpec> all;
+  for (const LayerSpec& layer : layers) {
+    if (const auto* attention = std::get_if<AttentionSpec>(&layer.mixer)) all.push_back(*attention);
+  }
+  return all;
+}
+
+int ModelSpec::most_heads() const {
+  int most = 1;
+  for (const AttentionSpec& attention : attentions()) most = std::max(most, attention.heads);
+  return most;
+}
+
+bool ModelSpec::has_experts() const {
+  return std::ranges::any_of(layers, [](const LayerSpec& layer) { return std::holds_alternative<MoeSpec>(layer.ffn); });
+}
+
+std::vector<LinearModule> ModelSpec::linear_modules() const {
+  std::vector<LinearModule> modules;
+  for (size_t layer = 0; layer < layers.size(); ++layer) {
+    const std::string prefix = block_prefix(layer);
+    for (LinearModule& module : linear_modules_of(layers[layer], hidden)) {
+      module.name.insert(0, prefix);
+      modules.push_back(std::move(module));
+    }
+  }
+  return modules;
+}
+
+std::vector<std::string> ModelSpec::norm_modules() const {
+  std::vector<std::string> norms{names.final_norm};
+  for (size_t layer = 0; layer < layers.size(); ++layer) {
+    for (const std::string& norm : norm_modules_of(layers[layer])) norms.push_back(block_prefix(layer) + norm);
+  }
+  return norms;
+}
+
+std::vector<std::string> ModelSpec::projections() const {
+  std::vector<std::string> all;
+  for (LinearModule& module : linear_modules()) {
+    if (module.kind != LinearModule::Kind::kRouter) all.push_back(std::move(module.name));
+  }
+  return all;
+}
+
+}  // namespace preftune::spec
