@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <fstream>
+#include <set>
 
 #include "base/ascii.h"
 #include "base/error.h"
@@ -51,6 +52,19 @@ bool is_unedited_recipe(const std::string& text) {
   return text == recipe_file_text(text.substr(text.find('\n', kRecipeHeading.size()) + 1));
 }
 
+// A killed job may have cut the last line anywhere, and a crashed host may have left zeros in its place.
+bool has_only_our_lines(const fs::path& log) {
+  constexpr std::string_view kStart = R"({"step":)";
+  std::ifstream stream(log, std::ios::binary);
+  for (std::string line; std::getline(stream, line);) {
+    const bool is_cut = stream.eof();
+    if (is_cut) line.resize(std::min(line.size(), line.find('\0')));
+    if (is_cut && kStart.starts_with(line)) break;
+    if (!line.starts_with(kStart) || line[kStart.size()] == ' ' || (!is_cut && !line.ends_with('}'))) return false;
+  }
+  return true;
+}
+
 // "earlier-2-metrics.jsonl" gives "metrics.jsonl".
 std::string_view first_name_of(std::string_view name) {
   while (name.starts_with(io::kEarlierPrefix)) {
@@ -88,13 +102,34 @@ bool is_checkpoint_file(std::string_view name) {
   return hf::is_model_file(name.substr(kInModel.size())) || name.substr(kInModel.size()) == hf::kAdapterConfigFile;
 }
 
-void move_foreign_files(const fs::path& checkpoint, const fs::path& inside, const fs::path& keep_in) {
+// The small files that are not as the manifest has them, by their paths inside the checkpoint.
+std::set<fs::path> edited_files(const fs::path& checkpoint) {
+  std::set<fs::path> edited;
+  Manifest manifest;
+  try {
+    manifest = parse_manifest(read_file(checkpoint / kManifestFile), checkpoint / kManifestFile);
+  } catch (const InputError&) {
+    return edited;  // A save or a removal was cut short.
+  }
+  for (const std::string& name : hf::list_model_files(checkpoint / kModelFilesFolder))
+    manifest.model_files.try_emplace(name);
+  for (const auto& [name, saved] : manifest.model_files) {
+    const fs::path inside = fs::path(kModelFilesFolder) / name;
+    if (is_plain_file(checkpoint / inside) && io::sha256(read_file(checkpoint / inside)) != saved.sha256)
+      edited.insert(inside);
+  }
+  return edited;
+}
+
+void move_foreign_files(const fs::path& checkpoint, const fs::path& inside, const std::set<fs::path>& edited,
+                        const fs::path& keep_in) {
   for (const fs::path& path : std::vector<fs::path>(fs::directory_iterator(checkpoint / inside), {})) {
     const fs::path name = inside / path.filename();
     if ((name == kModelFilesFolder || name == "model/additional_chat_templates") && !fs::is_symlink(path) &&
         is_folder(path)) {
-      move_foreign_files(checkpoint, name, keep_in);
-    } else if (!is_checkpoint_file(name.string()) && !path.filename().string().starts_with(".nfs")) {
+      move_foreign_files(checkpoint, name, edited, keep_in);
+    } else if ((!is_checkpoint_file(name.string()) || edited.contains(name)) &&
+               !path.filename().string().starts_with(".nfs")) {
       const fs::path kept = keep_in / name;
       io::move_path(path, is_in_its_folder(kept) ? io::unused_earlier_name(kept) : kept);
     }
@@ -120,10 +155,7 @@ bool reads_as_ours(const fs::path& file) {
   if (name == kRecipeFile) return text.starts_with(kRecipeHeading) && is_unedited_recipe(read_file(file));
   if (name == kTimersFile) return text.find("\"wall_seconds\"") != std::string::npos;
   if (name == kTraceFile) return text.starts_with(R"({"displayTimeUnit":"ms","traceEvents":[)");
-  // A killed job may have left less than that.
-  constexpr std::string_view kLogLine = R"({"step":)";
-  if (text.size() <= kLogLine.size()) return kLogLine.starts_with(text);
-  return text.starts_with(kLogLine) && text[kLogLine.size()] != ' ';
+  return has_only_our_lines(file);
 }
 
 bool is_our_checkpoint(const fs::path& folder) {
@@ -142,7 +174,7 @@ std::vector<fs::path> list_our_checkpoints(const fs::path& output_dir) {
 void remove_checkpoint(const fs::path& folder, const fs::path& keep_in, const std::function<void()>& on_progress) {
   // A link's target is not ours to remove.
   if (is_folder(folder) && !fs::is_symlink(folder)) {
-    move_foreign_files(folder, "", keep_in);
+    move_foreign_files(folder, "", edited_files(folder), keep_in);
     for (const fs::path& part : std::vector<fs::path>(fs::directory_iterator(folder), {})) {
       io::remove_path(part);
       on_progress();

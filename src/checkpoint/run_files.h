@@ -28,8 +28,8 @@ std::string recipe_file_text(const std::string& settings);
 // Whether a run or a merge of ours has written to this folder.
 bool is_our_folder(const std::filesystem::path& folder);
 
-// Whether the recipe, a log, the timers or the trace begins as we write it. Its name says which it would be. A recipe
-// that has been edited is the user's.
+// Whether the recipe, a log, the timers or the trace is as we write it. Its name says which it would be. A recipe
+// that has been edited, or a log with a line of another form, is the user's.
 bool reads_as_ours(const std::filesystem::path& file);
 
 // Whether the folder is a checkpoint of ours, even a damaged one, as against another trainer's.
@@ -37,7 +37,7 @@ bool is_our_checkpoint(const std::filesystem::path& folder);
 // Those of list_checkpoints() that are.
 std::vector<std::filesystem::path> list_our_checkpoints(const std::filesystem::path& output_dir);
 
-// Removes a checkpoint of ours. Anything else that was put into it moves to the folder `keep_in`.
+// Removes a checkpoint of ours. What was put into it, or edited there, moves to the folder `keep_in`.
 void remove_checkpoint(
     const std::filesystem::path& folder, const std::filesystem::path& keep_in,
     const std::function<void()>& on_progress = [] {});

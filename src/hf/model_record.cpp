@@ -74,8 +74,14 @@ bool ModelRecord::has_weights_in(const fs::path& folder) const {
   });
 }
 
-bool ModelRecord::is_whole_in(const fs::path& folder) const {
-  return std::ranges::all_of(files, [&](const auto& file) { return is_as_written(*this, folder, file.first); });
+bool ModelRecord::is_whole_in(const fs::path& folder) const { return changed_in(folder).empty(); }
+
+std::vector<std::string> ModelRecord::changed_in(const fs::path& folder) const {
+  std::vector<std::string> changed;
+  for (const auto& [name, checksum] : files) {
+    if (!is_as_written(*this, folder, name)) changed.push_back(name);
+  }
+  return changed;
 }
 
 std::string file_checksum(const fs::path& file) {
@@ -124,7 +130,14 @@ void set_model_aside(const fs::path& folder, const std::vector<std::string>& nam
 RunIdentity identity_of_adapter(const fs::path& folder) {
   // Where an adapter lies beside its model, the record may be the model's.
   const std::optional<ModelRecord> record = ModelRecord::in(folder);
-  if (record && record->files.contains(kAdapterWeightsFile)) return record->identity;
+  if (record && record->files.contains(kAdapterWeightsFile)) {
+    if (!is_here(folder / kAdapterWeightsFile) || record->has_weights_in(folder)) return record->identity;
+    throw InputError(
+        "{}: has changed since step {} of its run wrote it, so {} no longer says what it was trained on. Make the "
+        "adapter "
+        "again from a checkpoint with preftune-merge or, if the change is yours, remove that record.",
+        (folder / kAdapterWeightsFile).string(), record->step, kModelRecordFile);
+  }
   if (!record && is_in_its_folder(folder / kModelRecordFile)) {
     throw InputError("{}: is damaged. Restore it, or make the adapter again from a checkpoint with preftune-merge.",
                      (folder / kModelRecordFile).string());

@@ -33,6 +33,7 @@ struct ModelRecord {
   bool has_weights_in(const std::filesystem::path& folder) const;
   // And every other file too.
   bool is_whole_in(const std::filesystem::path& folder) const;
+  std::vector<std::string> changed_in(const std::filesystem::path& folder) const;  // The files for which it is not.
 };
 
 // Of a small file's bytes, or of a thousand blocks that are spread over a large one.
@@ -51,7 +52,8 @@ ModelInFolder find_model_files(const std::filesystem::path& folder);
 // Moves these files of `folder` into a new folder in it, named earlier-model, and says so.
 void set_model_aside(const std::filesystem::path& folder, const std::vector<std::string>& names);
 
-// What an adapter's folder says of the run that trained it. Empty for an adapter from another trainer.
+// What an adapter's folder says of the run that trained it. Empty for an adapter from another trainer. Throws
+// InputError if the weights there are no longer that run's.
 RunIdentity identity_of_adapter(const std::filesystem::path& folder);
 
 }  // namespace preftune::hf

@@ -113,8 +113,11 @@ void check_spares(const std::vector<MergeInput>& inputs, const fs::path& out) {
     if (!endangered || (*endangered == input.folder && !fs::equivalent(out, input.folder, absent))) continue;
     throw InputError("{}: belongs to {}. Give another folder for the merged model.", out.string(), input.owner);
   }
-  const fs::path resolved = fs::weakly_canonical(fs::absolute(out) / checkpoint::kManifestFile).parent_path();
-  if (resolved.filename() == checkpoint::kModelFilesFolder && checkpoint::is_our_checkpoint(resolved.parent_path())) {
+  // Beside its own files a checkpoint may hold anything, and that is kept when it is removed.
+  for (fs::path part = fs::weakly_canonical(fs::absolute(out) / checkpoint::kManifestFile).parent_path();
+       part.has_relative_path(); part = part.parent_path()) {
+    if (part.filename() != checkpoint::kModelFilesFolder || !checkpoint::is_our_checkpoint(part.parent_path()))
+      continue;
     throw InputError("{}: is part of a checkpoint. Give another folder for the merged model.", out.string());
   }
 }

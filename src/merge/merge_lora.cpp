@@ -1,5 +1,7 @@
 #include "merge/merge_lora.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <iterator>
 #include <nlohmann/json.hpp>
@@ -161,6 +163,17 @@ void make_reward_model(hf::ModelFiles& files, const fs::path& tokenizer_folder, 
   hf::settle_padding(files, tokenizer, chat_template ? &*chat_template : nullptr, vocabulary);
 }
 
+// An edit of the adapter's settings or tokenizer is honoured, but the result is then no longer the run's model.
+hf::ModelRecord record_of_merge(const fs::path& folder, const hf::RunIdentity& identity,
+                                const std::optional<hf::ModelRecord>& record) {
+  if (!record) return {identity};
+  const std::vector<std::string> changed = record->changed_in(folder);
+  if (changed.empty()) return {identity, record->step};
+  log_warning("{}: edited since training: {}. The merge follows the edits, so it may differ from the trained model.",
+              folder.string(), fmt::join(changed, ", "));
+  return {};
+}
+
 void log_base(const Base& base, const MergePlan& plan) {
   const auto is_stored_quantised = [&](const TensorInfo& tensor) { return base.weights.is_quantised(tensor.name); };
   const char* which = "the original weights";
@@ -255,8 +268,8 @@ void merge_lora_folder(const fs::path& folder, const fs::path& out, const LoraMe
   check_same_base(base, identity, config_then.find("quantization_config") != std::string::npos, settings,
                   fmt::format("remove {} from its folder", record ? hf::kModelRecordFile : hf::kSampleFingerprintFile));
   log_base(base, plan);
-  write_merged(merged, tensors, files, {identity, record ? record->step : 0}, out, dtype_of_sum(merged, base, settings),
-               &base.weights);
+  write_merged(merged, tensors, files, record_of_merge(folder, identity, record), out,
+               dtype_of_sum(merged, base, settings), &base.weights);
 }
 
 }  // namespace preftune::merge

@@ -14,6 +14,7 @@ from harness import (
     assert_same_weights,
     copy_model,
     evaluate,
+    flip_a_byte,
     merge,
     read_lines,
     run,
@@ -156,10 +157,10 @@ def test_lora_on_the_head_is_told_to_merge_and_that_works(tmp_path):
     assert evaluate(model_name_or_path=tmp_path / "merged") == pytest.approx(expected, rel=1e-5, abs=1e-5)
 
 
-def test_fused_experts_are_told_how_to_save_them(tmp_path):
+def test_experts_that_are_stored_both_fused_and_apart_are_refused(tmp_path):
     model = copy_model(tmp_path / "model", "mixtral")
     add_zeros(model / "model.safetensors", {"model.layers.0.mlp.experts.down_proj": [4, 2, 2]})
-    assert "save_original_format" in the_error(train(tmp_path / "out", status=2, model_name_or_path=model))
+    assert "name one tensor" in the_error(train(tmp_path / "out", status=2, model_name_or_path=model))
 
 
 @pytest.mark.parametrize(("targets", "dropout"), [("all-linear", 0), ("q_proj", 0.05)])
@@ -167,3 +168,16 @@ def test_an_adapter_on_experts_is_written_without_the_dropout_that_peft_refuses(
     options = {"use_peft": True, "lora_target_modules": targets, "max_steps": 1, "max_length": 16}
     train(tmp_path, model_name_or_path=MODELS / "mixtral", **options)
     assert json.loads((tmp_path / "adapter_config.json").read_text())["lora_dropout"] == dropout
+
+
+def test_an_adapter_that_has_changed_since_training_does_not_pass_for_the_runs_result(tmp_path):
+    adapter, record = tmp_path / "run", tmp_path / "merged/preftune_model.json"
+    train(adapter, use_peft=True, max_steps=1, max_length=16)
+    config = adapter / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"lora_alpha": 1}))
+    assert "edited since training: adapter_config.json" in merge(adapter, record.parent, "--merge_lora").stderr
+    assert json.loads(record.read_text())["identity"] == {}
+
+    flip_a_byte(adapter / "adapter_model.safetensors")
+    assert "has changed since step 1" in the_error(merge(adapter, tmp_path / "other", "--merge_lora", status=2))
+    assert "has changed since step 1" in the_error(train(tmp_path / "more", model_name_or_path=adapter, status=2))

@@ -253,3 +253,14 @@ def test_a_runs_own_output_is_not_read_as_its_data(tmp_path, pattern, output):
     assert read_lines(tmp_path / output / "samples.jsonl")
     train(tmp_path / output, eval_max_new_tokens=1, **options | {"max_steps": 3})
     assert [row["step"] for row in steps_of(tmp_path / output)] == [1, 2, 3]
+
+
+def test_what_the_user_has_edited_in_a_run_survives_its_replacement(tmp_path):
+    train(tmp_path, **SHORT)
+    edited = [tmp_path / "metrics.jsonl", tmp_path / "checkpoint-2/model/config.json"]
+    for file in edited:
+        file.write_text(file.read_text() + "my note\n")
+    texts = {file.read_bytes() for file in edited} | put(tmp_path / "checkpoint-2/model", "vocab.json")
+    train(tmp_path, **REPLACE, learning_rate=1e-3)
+    assert texts <= set(snapshot(tmp_path).values())
+    assert len(steps_of(tmp_path)) == 2
