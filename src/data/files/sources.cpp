@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/paths.h"
 #include "data/files/file_formats.h"
+#include "data/files/split_checks.h"
 #include "data/files/splits.h"
 #include "hub/dataset.h"
 
@@ -65,20 +66,19 @@ Paths loose_files(const DataSource& source) {
 // Another program may have cached any part of a data set. Without the list of its files, only names such as
 // "data/train-00000-of-00002.parquet" show that a split is all there.
 void check_cached_shards(const DataFolder& folder, const DataSource& source, const std::vector<std::string>& names) {
-  constexpr std::string_view kOf = "-of-";
   const std::string& first = names.front();
-  const size_t of = first.rfind(kOf);
-  const std::string stem = first.substr(0, first.rfind('-', of - 1));
+  const std::optional<Shard> shard = shard_named(first);
   const fs::path inside = fs::path(first).parent_path();
-  const bool is_one_series =
-      of != std::string::npos && (inside.empty() || inside == "data" || inside == source.config) &&
-      std::ranges::all_of(
-          names, [&](const std::string& name) { return name.starts_with(stem + "-") && name.rfind(kOf) == of; });
+  const bool is_one_series = shard && (inside.empty() || inside == "data" || inside == source.config) &&
+                             std::ranges::all_of(names, [&](const std::string& name) {
+                               const std::optional<Shard> other = shard_named(name);
+                               return other && other->series == shard->series && other->count == shard->count;
+                             });
   const hub::HubSnapshot& snapshot = folder.hub->snapshot();
   if (!is_one_series) snapshot.refuse_as_incomplete(fmt::format("the split of {} may have further files", first));
-  const int64_t shards = std::strtol(first.c_str() + of + kOf.size(), nullptr, 10);
-  if (std::ssize(names) != shards)
-    snapshot.refuse_as_incomplete(fmt::format("it holds {} of the {} files of {}", names.size(), shards, stem));
+  if (std::ssize(names) != shard->count)
+    snapshot.refuse_as_incomplete(
+        fmt::format("it holds {} of the {} files {}*", names.size(), shard->count, shard->series));
 }
 
 std::vector<std::string> names_in(const DataFolder& folder, const DataSource& source, const std::string& split) {
@@ -93,8 +93,9 @@ std::vector<std::string> names_in_unlisted(const DataFolder& folder, const DataS
   std::vector<std::string> names;
   try {
     names = names_in(folder, source, split);
-  } catch (const InputError&) {
-    folder.hub->snapshot().refuse_as_incomplete(fmt::format("it lacks files of the split \"{}\"", split));
+  } catch (const InputError& failure) {
+    folder.hub->snapshot().refuse_as_incomplete(
+        fmt::format("it lacks files of the split \"{}\" ({})", split, failure.what()));
   }
   const bool names_each_file = !source.data_files.empty() && names == source.data_files;
   if (!names_each_file) check_cached_shards(folder, source, names);

@@ -9,13 +9,6 @@
 #include "data/files/file_formats.h"
 
 namespace preftune::data {
-namespace {
-
-struct Shard {
-  std::string series;
-  int64_t number = 0;
-  int64_t count = 0;
-};
 
 std::optional<Shard> shard_named(const std::string& name) {
   constexpr std::string_view kOf = "-of-";
@@ -29,10 +22,6 @@ std::optional<Shard> shard_named(const std::string& name) {
   if (!number || !count) return std::nullopt;
   return Shard{name.substr(0, begin), *number, *count};
 }
-
-}  // namespace
-
-bool is_numbered_shard(const std::string& name) { return shard_named(name).has_value(); }
 
 void check_are_no_copies(const DataFolder& folder, const std::vector<std::string>& names) {
   std::map<std::string, std::string> by_plain_name;

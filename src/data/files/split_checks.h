@@ -1,6 +1,8 @@
 // Refuses the files of a split where they may not be all of its rows, each once.
 #pragma once
 
+#include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,7 +16,13 @@ void check_are_no_copies(const DataFolder& folder, const std::vector<std::string
 // Of names such as "train-00001-of-00003.parquet".
 void check_no_shard_is_missing(const DataFolder& folder, const std::vector<std::string>& names);
 
-// Whether the name ends as that one does.
-bool is_numbered_shard(const std::string& name);
+struct Shard {
+  std::string series;
+  int64_t number = 0;
+  int64_t count = 0;
+};
+
+// Nothing unless the name has such a number and count.
+std::optional<Shard> shard_named(const std::string& name);
 
 }  // namespace preftune::data

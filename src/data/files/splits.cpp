@@ -193,12 +193,13 @@ Names files_by_name(const DataFolder& folder, const DataSource& source, const st
     throw InputError("{}: both {} and {} hold a split \"{}\". Name the folder of one, or give it as dataset_config.",
                      folder.title, first, name, split);
   }
-  if (is_numbered_shard(first)) return names;
+  if (shard_named(first).has_value()) return names;
   const bool is_in_own_folder = fs::path(first).parent_path().filename() == split;
   for (const auto& [other, files] : splits) {
     for (const std::string& name : files) {
       const bool has_word = is_in_own_folder || usual_split_of(fs::path(name).filename()) == split;
-      if (other != split && has_word && in_one_folder({first, name}) && !is_numbered_shard(name)) names.push_back(name);
+      if (other != split && has_word && in_one_folder({first, name}) && !shard_named(name).has_value())
+        names.push_back(name);
     }
   }
   std::ranges::sort(names);
