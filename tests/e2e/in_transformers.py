@@ -5,6 +5,7 @@ import statistics
 import pytest
 
 from harness import PAIRS, evaluate, read_lines, write_lines
+from tiny_models import model_class
 
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gpt_neox", "phi", "mixtral"]
 ROWS = read_lines(PAIRS)[:6]
@@ -12,10 +13,10 @@ ROWS = read_lines(PAIRS)[:6]
 
 def load(folder):
     import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoConfig, AutoTokenizer
 
     options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
-    model, report = AutoModelForCausalLM.from_pretrained(folder, **options)
+    model, report = model_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder, **options)
     assert not any(report.values()), report
     return model.requires_grad_(False), AutoTokenizer.from_pretrained(folder)
 

@@ -13,6 +13,8 @@ from harness import BIN, CONFORMANCE, CUDA_BIN, REAL_GPUS, execute
 
 LLAMA = ["orpo-llama", "dpo-llama"]
 OTHERS = sorted({case.stem for case in CONFORMANCE.glob("cases/*.yaml")} - set(LLAMA))
+CURRENT = sorted(case.stem for case in CONFORMANCE.glob("current/cases/*.yaml"))
+OTHERS += CURRENT
 STAGES, RECOMPUTE = range(4), ["none", "selective", "full"]
 
 
@@ -24,7 +26,8 @@ def check(case, layout, device, *more, flags=()):
     folder = CUDA_BIN if device == "cuda" else BIN
     if device == "cuda" and math.prod(map(int, layout.split("x"))) > REAL_GPUS > 0:
         flags = (*flags, "--collectives", "mpi")
-    words = [case, "--bin", folder, "--layout", layout, *more, "--", "--device", device, *flags]
+    root = CONFORMANCE / "current" if case in CURRENT else CONFORMANCE
+    words = [case, "--root", root, "--bin", folder, "--layout", layout, *more, "--", "--device", device, *flags]
     assert execute([sys.executable, CONFORMANCE / "check", *words]).stdout.endswith("1 passed, 0 failed\n")
 
 

@@ -61,7 +61,7 @@ Values adapted(const Values& base) { return plus_product(base, 2, values_of(kB, 
 
 void write_folder(const fs::path& folder, const ModelFiles& files, const Tensors& tensors, const std::string& owner,
                   DType dtype = DType::kFp32) {
-  ModelWriter writer(folder, files, tensors, dtype, 3000);
+  ModelWriter writer(folder, files, tensors, dtype, nullptr, 3000);
   for (const TensorInfo& tensor : tensors) writer.append(Patch(whole(tensor), dtype).fill(owner + tensor.name));
   writer.finish();
 }
@@ -136,7 +136,6 @@ TEST(AdapterConfig, RefusesWhatWouldChangeTheResult) {
            {"lora_bias", "true"},
            {"fan_in_fan_out", "true"},
            {"layer_replication", "[[0, 1]]"},
-           {"target_parameters", R"(["w"])"},
            {"trainable_token_indices", "[0]"},
            {"init_lora_weights", R"("pissa_niter_4")"},
            {"layers_to_transform", "0"},

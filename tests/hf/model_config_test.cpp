@@ -1,59 +1,84 @@
-#include "spec/model_spec.h"
+#include "hf/model_config.h"
 
 #include <cmath>
 
 #include "support/errors.h"
 
-namespace preftune::model {
+namespace preftune::hf {
 namespace {
 
 // Later keys replace earlier ones.
-ModelSpec parse(const std::string& more) {
+spec::ModelSpec parse(const std::string& more) {
   return parse_model_config(R"({"model_type": "llama", "vocab_size": 10, "hidden_size": 48, "intermediate_size": 20,
                                 "num_hidden_layers": 1, "num_attention_heads": 6)" +
                                 more + "}",
                             "config.json");
 }
 
-TEST(ModelSpec, AbsentAndNullKeysTakeTheFamilysDefaults) {
-  const ModelSpec config = parse(R"(, "head_dim": null, "rope_scaling": null, "pad_token_id": null)");
-  EXPECT_EQ(config.attention.kv_heads, 6);
-  EXPECT_EQ(config.attention.head_size, 8);
-  EXPECT_EQ(config.rotary.theta, 1e4);
+TEST(ModelConfig, AbsentAndNullKeysTakeTheFamilysDefaults) {
+  const spec::ModelSpec config = parse(R"(, "head_dim": null, "rope_scaling": null, "pad_token_id": null)");
+  EXPECT_EQ(config.attentions()[0].kv_heads, 6);
+  EXPECT_EQ(config.attentions()[0].head_size, 8);
+  EXPECT_EQ(config.attentions()[0].rope.theta, 1e4);
   EXPECT_FALSE(config.tied_head);
   EXPECT_FALSE(config.padding_token);
 }
 
-TEST(ModelSpec, BothSpellingsOfTheRotationAgree) {
-  const auto table = [](const std::string& more) { return rotary_table(parse(more).rotary, 5); };
-  const auto old_style = table(R"(, "rope_theta": 500, "rope_scaling": {"type": "linear", "factor": 2})");
-  EXPECT_EQ(old_style, table(R"(, "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 500})"));
-  EXPECT_NE(old_style, table(R"(, "rope_theta": 500)"));
-  EXPECT_NE(old_style, table(R"(, "rope_scaling": {"type": "linear", "factor": 2})"));
+TEST(ModelConfig, BothSpellingsOfTheRotationAgree) {
+  const auto rope = [](const std::string& more) { return parse(more).attentions()[0].rope; };
+  const auto old_style = rope(R"(, "rope_theta": 500, "rope_scaling": {"type": "linear", "factor": 2})");
+  EXPECT_EQ(old_style, rope(R"(, "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 500})"));
+  EXPECT_NE(old_style, rope(R"(, "rope_theta": 500)"));
+  EXPECT_NE(old_style, rope(R"(, "rope_scaling": {"type": "linear", "factor": 2})"));
 }
 
-TEST(ModelSpec, LongRopeHoldsAsFarAsItsShortFactorsDo) {
+TEST(ModelConfig, LongRopeHoldsAsFarAsItsShortFactorsDo) {
   const auto with_long = [](const std::string& factors) {
     return parse(R"(, "max_position_embeddings": 4096, "original_max_position_embeddings": 16, "rope_scaling":
         {"type": "longrope", "original_max_position_embeddings": 32, "short_factor": [2, 2, 2, 2], "long_factor": )" +
                  factors + "}");
   };
   EXPECT_EQ(with_long("[2, 3, 4, 5]").longest_text, 16);
-  const ModelSpec alike = with_long("[2, 2, 2, 2]");
+  const spec::ModelSpec alike = with_long("[2, 2, 2, 2]");
   EXPECT_FALSE(alike.longest_text);
-  RotarySpec linear = parse(R"(, "rope_scaling": {"type": "linear", "factor": 2})").rotary;
-  linear.amplitude = std::sqrt(3);  // 4096 / 16 is 16 squared.
-  EXPECT_THAT(rotary_table(alike.rotary, 5), testing::Pointwise(testing::FloatEq(), rotary_table(linear, 5)));
+  EXPECT_THAT(alike.attentions()[0].rope.pair_factors, testing::Each(2));
+  EXPECT_DOUBLE_EQ(alike.attentions()[0].rope.amplitude, std::sqrt(3));  // 4096 / 16 is 16 squared.
 }
 
-TEST(ModelSpec, AWrittenFolderTakesItsNamesFromTheTable) {
-  using testing::FieldsAre;
-  EXPECT_THAT(family_outline("gemma2"), FieldsAre("Gemma2", "model.embed_tokens", "lm_head", true));
-  EXPECT_THAT(family_outline(hf::kOpenAssistantType), FieldsAre("GPTNeoX", "gpt_neox.embed_in", "embed_out", false));
-  EXPECT_THAT(family_outline("olmo"), FieldsAre("Olmo", "model.embed_tokens", "lm_head", false));
+TEST(ModelConfig, AFamilyThatIsNotSupportedIsNamedLikeLlama) {
+  EXPECT_EQ(family_or_llama(kOpenAssistantType).names.head, "embed_out");
+  EXPECT_EQ(family_or_llama("olmo").classifier_class, "OlmoForSequenceClassification");
+  EXPECT_EQ(family_or_llama("olmo").names.head, "lm_head");
 }
 
-TEST(ModelSpec, WhatCannotBeHonouredIsRefusedByName) {
+TEST(ModelConfig, BothReadingsOfATiedHeadAgreeInEveryFamily) {
+  const std::string sizes = R"("vocab_size": 10, "hidden_size": 256, "intermediate_size": 8, "num_hidden_layers": 2,
+                               "num_attention_heads": 32)";
+  for (const auto& [type, family] : model_families()) {
+    for (const char* tied : {"", R"("tie_word_embeddings": true,)", R"("tie_word_embeddings": false,)"}) {
+      const std::string text = family.weights.pass_through.empty() ? sizes : R"("text_config": {)" + sizes + "}";
+      const std::string config = fmt::format(R"({{"model_type": "{}", {} {}}})", type, tied, text);
+      EXPECT_EQ(ties_head({{kConfigFile, config}}), parse_model_config(config, type).tied_head) << config;
+    }
+  }
+}
+
+TEST(ModelConfig, GemmaThreeTakesMostOfItsShapeFromDefaults) {
+  const spec::ModelSpec model = parse_model_config(R"({"model_type": "gemma3", "text_config": {"hidden_size": 2560,
+      "num_hidden_layers": 34, "sliding_window": 1024, "rope_scaling": {"rope_type": "linear", "factor": 8}}})",
+                                                   "");
+  EXPECT_EQ(model.vocabulary, 262208);
+  EXPECT_EQ(model.positions, 131072);
+  const std::vector<spec::AttentionSpec> layers = model.attentions();
+  for (size_t i = 0; i < layers.size(); ++i) {
+    const bool full = i % 6 == 5;
+    EXPECT_EQ(layers[i].window, full ? 0 : 1024);
+    EXPECT_EQ(layers[i].rope.theta, full ? 1e6 : 1e4);
+    EXPECT_EQ(layers[i].rope.factor, full ? 8 : 1);
+  }
+}
+
+TEST(ModelConfig, WhatCannotBeHonouredIsRefusedByName) {
   const auto parsing = [](const char* more) { return [more] { parse(more); }; };
   EXPECT_THAT(parsing(R"(, "model_type": "bert")"), RefusesWith("config.json", "bert", "llama"));
   EXPECT_THAT(parsing(R"(, "hidden_size": "48")"), RefusesWith("hidden_size", "whole number"));
@@ -68,8 +93,16 @@ TEST(ModelSpec, WhatCannotBeHonouredIsRefusedByName) {
   EXPECT_THAT(parsing(R"(, "rope_scaling": {"type": "su", "short_factor": [1, 2, 3, 0]})"),
               RefusesWith("short_factor", "4 positive"));
   EXPECT_THAT(parsing(R"(, "quantization_config": {})"), RefusesWith("quantised"));
+  EXPECT_THAT(parsing(R"(, "num_hidden_layers": 2000000000)"), RefusesWith("num_hidden_layers", "at most"));
+  EXPECT_THAT(parsing(R"(, "model_type": "gemma3")"), RefusesWith("text_config", "an object"));
+  EXPECT_THAT(parsing(R"(, "model_type": "gemma3", "text_config": {"model_type": "gemma3"})"),
+              RefusesWith("dense text"));
+  EXPECT_THAT(parsing(R"(, "model_type": "olmo3", "rope_parameters": {"rope_theta": 500})"),
+              RefusesWith("full_attention"));
+  EXPECT_THAT(parsing(R"(, "model_type": "smollm3", "num_key_value_heads": 2, "no_rope_layers": [])"),
+              RefusesWith("no_rope_layers", "each layer"));
   EXPECT_THAT(parsing(","), RefusesWith("config.json", "valid JSON"));
 }
 
 }  // namespace
-}  // namespace preftune::model
+}  // namespace preftune::hf

@@ -19,7 +19,7 @@ const ModelFiles kFiles{{"config.json", "{}"}, {"tokenizer.json", "words"}};
 
 void write_model(const fs::path& folder, DType dtype, int64_t shard_bytes = ModelWriter::kShardBytes,
                  const ModelFiles& files = kFiles, const std::vector<TensorInfo>& tensors = kTensors) {
-  ModelWriter writer(folder, files, tensors, dtype, shard_bytes);
+  ModelWriter writer(folder, files, tensors, dtype, nullptr, shard_bytes);
   for (const TensorInfo& tensor : tensors) {
     for (int part = 0; part < 2; ++part) {
       Patch rows({split(tensor.rows(), 2, part), {0, tensor.cols()}}, part == 0 ? DType::kFp32 : DType::kBf16, part);

@@ -18,10 +18,11 @@ foreach(folder base tensor text)
   add_subdirectory(${root}/src/${folder} ${folder})
 endforeach()
 
-# Of src/io, only what reads weights and manifests: the rest needs HDF5 and libcurl, and takes long to build.
+# Only what reads weights and manifests: the rest needs HDF5 and libcurl, and takes long to build.
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
-set(readers bitsandbytes boxes digest file manifest model_weights pickle safetensors stored_tensor torch_file zip_archive)
-list(TRANSFORM readers REPLACE .+ ${root}/src/io/\\0.cpp)
+set(readers io/digest io/file checkpoint/manifest hf/bitsandbytes hf/model_weights hf/pickle hf/safetensors
+  hf/stored_tensor hf/torch_file hf/weight_map hf/zip_archive)
+list(TRANSFORM readers REPLACE .+ ${root}/src/\\0.cpp)
 add_library(readers STATIC ${readers} ${root}/src/text/json_input.cpp ../manifest_target.cpp ../weights_targets.cpp)
 target_link_libraries(readers PUBLIC preftune::tensor nlohmann_json::nlohmann_json OpenSSL::Crypto)
 

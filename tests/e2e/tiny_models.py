@@ -1,0 +1,88 @@
+"""Tiny random models that transformers makes from a config.json in the spelling of the family's published models."""
+
+import json
+
+from harness import MODEL, copy_model
+
+_LLAMA = json.loads((MODEL / "config.json").read_text())
+# On two tensor ranks, the middle key-value head serves queries of both.
+SMALL = {key: _LLAMA[key] for key in ("vocab_size", "bos_token_id", "eos_token_id", "pad_token_id")} | {
+    "hidden_size": 96,
+    "intermediate_size": 72,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "initializer_range": 0.1,
+}
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 16}
+GEMMA3 = SMALL | {
+    "model_type": "gemma3_text",
+    "head_dim": 16,
+    "query_pre_attn_scalar": 20,
+    "sliding_window": 9,
+    "sliding_window_pattern": 2,
+    "rope_local_base_freq": 500.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+MINISTRAL3 = SMALL | {
+    "model_type": "ministral3",
+    "head_dim": 16,
+    "rope_parameters": YARN | {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 0.5, "llama_4_scaling_beta": 0.3},
+}
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+TOWER |= {"image_size": 4, "patch_size": 2}
+LONGROPE = {"type": "longrope", "short_factor": [1, 1.2, 1.5, 2, 3, 4], "long_factor": [2, 4, 8, 16, 24, 32]}
+
+# By model_type. Every test of test_families.py runs on each.
+CONFIGS = {
+    "phi3": SMALL
+    | {
+        "partial_rotary_factor": 0.75,
+        "sliding_window": 9,
+        "max_position_embeddings": 32768,
+        "original_max_position_embeddings": 1024,
+        "rope_scaling": LONGROPE,
+    },
+    "smollm3": SMALL | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 9},
+    "olmo2": SMALL | {"rope_theta": 5e5},
+    "olmo3": SMALL | {"num_hidden_layers": 4, "sliding_window": 9, "rope_theta": 5e5, "rope_scaling": YARN},
+    "gemma3_text": GEMMA3,
+    "gemma3": {
+        "text_config": GEMMA3,
+        "vision_config": TOWER | {"model_type": "siglip_vision_model", "vision_use_head": False},
+        "mm_tokens_per_image": 1,
+    },
+    "qwen3_moe": SMALL
+    | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "decoder_sparse_step": 2},
+    "ministral3": MINISTRAL3,
+    "mistral3": {
+        "text_config": MINISTRAL3,
+        "vision_config": TOWER | {"model_type": "pixtral", "head_dim": 8},
+        "tie_word_embeddings": False,
+        "image_token_index": 300,
+    },
+}
+
+
+def model_class(config):
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+
+
+def make_model(folder, family, **saving):
+    """With the tiny Llama's tokenizer. Its norms are random too, so that one which is left out or misplaced shows."""
+    import torch
+    from transformers import AutoConfig
+
+    text = json.dumps(CONFIGS[family] | {"model_type": family})
+    (copy_model(folder) / "config.json").write_text(text)
+    config = AutoConfig.from_pretrained(folder)
+    torch.manual_seed(0)
+    model = model_class(config).from_config(config).requires_grad_(False)
+    for name, weight in model.named_parameters():
+        if "norm" in name:
+            weight += 0.2 * torch.randn_like(weight)
+    model.save_pretrained(folder, **saving)
+    (folder / "config.json").write_text(text)
+    return folder
