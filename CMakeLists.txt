@@ -9,11 +9,12 @@ set(PREFTUNE_SANITIZE "" CACHE STRING "Sanitizers for the host code: address,und
 include(tools/cmake/settings.cmake)
 include(tools/cmake/library.cmake)
 
-# A folder may link only to those before it in this list.
+# A folder may link only to those before it in this list. Those before src/parallel need no MPI.
 foreach(folder
-    src/base src/tensor src/backend src/cpu cuda src/cases src/text src/io src/hub src/spec src/hf src/checkpoint src/merge
-    src/data src/parallel src/params src/nn src/model src/optim src/generate src/objectives src/runtime src/load src/rl
-    src/train src/doctor src/version src/app)
+    src/base src/tensor src/backend src/cpu cuda src/cases src/text src/io src/hub src/spec src/hf src/checkpoint
+    src/merge src/data src/objectives src/cli src/version
+    src/parallel src/params src/nn src/model src/optim src/generate src/runtime src/load
+    src/job src/datasets src/output src/report src/train src/rl src/plan src/session src/doctor src/app)
   add_subdirectory(${folder})
 endforeach()
 include(tools/cmake/install.cmake)

@@ -58,8 +58,8 @@ class EarlierCheckpoints {
 
 }  // namespace
 
-void train_as_batch_job(const parallel::World& world, Options options,
-                        const std::function<void(const Options&)>& train) {
+void train_as_batch_job(const parallel::World& world, cli::Options options,
+                        const std::function<void(const cli::Options&)>& train) {
   std::optional<EarlierCheckpoints> earlier;
   bool resumes = false;
   world.on_first_rank([&] {

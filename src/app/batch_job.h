@@ -4,7 +4,7 @@
 
 #include <functional>
 
-#include "app/options.h"
+#include "cli/options.h"
 #include "parallel/world.h"
 
 namespace preftune::app {
@@ -13,7 +13,7 @@ namespace preftune::app {
 // - if the user gave neither that key nor overwrite_output_dir, or
 // - after a requeue, if the job has saved a checkpoint. Until it has, `auto` would find an earlier run's or none, so
 //   the job starts as it did the first time.
-void train_as_batch_job(const parallel::World& world, Options options,
-                        const std::function<void(const Options&)>& train);
+void train_as_batch_job(const parallel::World& world, cli::Options options,
+                        const std::function<void(const cli::Options&)>& train);
 
 }  // namespace preftune::app

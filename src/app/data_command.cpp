@@ -2,17 +2,17 @@
 #include <nlohmann/json.hpp>
 
 #include "app/commands.h"
-#include "app/data_options.h"
 #include "app/length_report.h"
 #include "app/read_settings.h"
-#include "app/source_options.h"
 #include "base/error.h"
 #include "base/output.h"
 #include "base/words.h"
+#include "cli/data_options.h"
+#include "cli/source_options.h"
 #include "data/files/json_lines.h"
 #include "data/row_collector.h"
 #include "data/row_shapes.h"
-#include "train/rows/load_dataset.h"
+#include "datasets/load_dataset.h"
 
 namespace preftune::app {
 namespace {
@@ -21,46 +21,46 @@ using Json = nlohmann::ordered_json;
 
 constexpr int64_t kRowsShown = 3;
 
-void dump(const data::Row& row, data::RowShape shape) {
+void dump(const data::Example& row, data::RowShape shape) {
   Json line{{"prompt_ids", row.prompt}};
   if (row.ranked) {
-    line["replies_ids"] = row.answers;
-  } else if (row.answers.size() == 2) {
-    line["chosen_ids"] = row.answers[data::kChosen];
-    line["rejected_ids"] = row.answers[data::kRejected];
+    for (const data::Completion& reply : row.completions) line["replies_ids"].push_back(reply.tokens);
+  } else if (row.completions.size() == 2) {
+    line["chosen_ids"] = row.completions[data::kChosen].tokens;
+    line["rejected_ids"] = row.completions[data::kRejected].tokens;
     if (row.margin != 0) line["margin"] = row.margin;
-  } else if (row.answers.size() == 1) {
-    line["completion_ids"] = row.answers.front();
+  } else if (row.completions.size() == 1) {
+    line["completion_ids"] = row.completions.front().tokens;
   }
   if (shape == data::RowShape::kUnpaired) line["label"] = row.desirable;
   if (shape == data::RowShape::kCompletion) {
-    std::vector<int> mask(row.answers.front().size(), 1);
-    std::copy(row.carries_loss.begin(), row.carries_loss.end(), mask.begin());
+    const data::Completion& completion = row.completions.front();
+    std::vector<int> mask(completion.size(), 1);
+    std::copy(completion.loss_mask.begin(), completion.loss_mask.end(), mask.begin());
     line["loss_mask"] = mask;
   }
   print_result(line.dump());
 }
 
-std::string title_of(const data::Row& row, size_t answer, data::RowShape shape) {
+std::string title_of(const data::Example& row, size_t answer, data::RowShape shape) {
   if (row.ranked) return fmt::format("reply {}", answer + 1);
-  if (row.answers.size() == 2) return answer == data::kChosen ? "chosen" : "rejected";
+  if (row.completions.size() == 2) return answer == data::kChosen ? "chosen" : "rejected";
   if (shape == data::RowShape::kUnpaired) return row.desirable ? "desirable" : "undesirable";
   return "completion";
 }
 
-void show(const data::Row& row, data::RowShape shape, bool prompt_is_trained, const text::Tokenizer& tokenizer) {
+void show(const data::Example& row, data::RowShape shape, bool prompt_is_trained, const text::Tokenizer& tokenizer) {
   print_result(fmt::format("\nline {}{}", row.line, row.margin == 0 ? "" : fmt::format(", margin {}", row.margin)));
   const auto part = [&](const std::string& title, std::span<const int32_t> tokens, bool trained) {
-    // As a JSON string, so that spaces and line ends at the seam can be seen.
+    // As a JSON string, so that spaces and line ends at the prompt's end can be seen.
     print_result(fmt::format("{} {:<11} {:>5} {:<6}  {}", trained ? '*' : ' ', title, tokens.size(),
                              tokens.size() == 1 ? "token" : "tokens", Json(tokenizer.decode(tokens, false)).dump()));
   };
   part("prompt", row.prompt, prompt_is_trained);
-  for (size_t i = 0; i < row.answers.size(); ++i) {
-    const std::span<const int32_t> answer = row.answers[i];
+  for (size_t i = 0; i < row.completions.size(); ++i) {
+    const std::span<const int32_t> answer = row.completions[i].tokens;
     const auto trained = [&](size_t at) {
-      return shape == data::RowShape::kRanking ? at + 1 == answer.size()
-                                               : row.carries_loss.empty() || row.carries_loss[at];
+      return shape == data::RowShape::kRanking ? at + 1 == answer.size() : row.completions[i].has_loss_at(at);
     };
     for (size_t begin = 0, end = 0; begin < answer.size(); begin = end) {
       while (end < answer.size() && trained(end) == trained(begin)) ++end;
@@ -108,17 +108,17 @@ data::RowShape usual_shape(const data::DatasetSettings& settings) {
   return *std::ranges::max_element(votes, {}, [](const auto& entry) { return entry.second; })->first;
 }
 
-data::DatasetSettings settings_for_rows(const Options& options) {
-  require_training_sources(options);
+data::DatasetSettings settings_for_rows(const cli::Options& options) {
+  cli::require_training_sources(options);
   options.refuse_those_of_other_objectives();
-  if (options.given("objective")) return dataset_settings(options);
+  if (options.given("objective")) return cli::dataset_settings(options);
   // Prompts put the fewest demands on the length limits.
-  return dataset_settings(options, usual_shape(dataset_settings(options, data::RowShape::kPrompt)));
+  return cli::dataset_settings(options, usual_shape(cli::dataset_settings(options, data::RowShape::kPrompt)));
 }
 
 }  // namespace
 
-void run_data(const parallel::World& world, const Options& options) {
+void run_data(const parallel::World& world, const cli::Options& options) {
   load::ModelSettings model;
   data::DatasetSettings settings;
   world.run_and_agree([&] {
@@ -127,10 +127,10 @@ void run_data(const parallel::World& world, const Options& options) {
   });
   const load::ModelSource source = load::open_model(world, model, hf::ModelParts::kTokenizer);
   std::vector<data::StoredRows> parts;
-  parts.push_back(train::load_dataset(world, source, settings, data::Part::kTraining, train::BadRows::kListAll));
+  parts.push_back(datasets::load_dataset(world, source, settings, data::Part::kTraining, datasets::BadRows::kListAll));
   // The held-out rows are checked and counted too.
   if (settings.has_held_out())
-    parts.push_back(train::load_dataset(world, source, settings, data::Part::kHeldOut, train::BadRows::kListAll));
+    parts.push_back(datasets::load_dataset(world, source, settings, data::Part::kHeldOut, datasets::BadRows::kListAll));
   world.on_first_rank([&] {
     const data::StoredRows& rows = parts.front();
     if (!options.boolean("dump"))

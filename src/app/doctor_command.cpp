@@ -4,7 +4,7 @@
 
 namespace preftune::app {
 
-void run_doctor(const parallel::World& world, const Options& options) {
+void run_doctor(const parallel::World& world, const cli::Options& options) {
   doctor::examine(world, runtime_settings(options));
 }
 

@@ -1,31 +1,38 @@
-#include <cmath>
-
 #include "app/commands.h"
 #include "app/read_settings.h"
 #include "base/log.h"
 #include "base/output.h"
+#include "datasets/job_rows.h"
+#include "datasets/load_dataset.h"
 #include "objectives/rollout.h"
-#include "train/metrics_log.h"
-#include "train/online/rollouts.h"
-#include "train/prepare_device.h"
+#include "report/metrics_log.h"
+#include "rl/rollouts.h"
+#include "session/session.h"
 #include "train/reference.h"
-#include "train/rows/job_rows.h"
-#include "train/rows/load_dataset.h"
 #include "train/steps.h"
 
 namespace preftune::app {
 namespace {
 
 // A tuned model comes with neither its reference nor its value head, so there is no KL and no loss.
-objectives::Metrics evaluate_samples(const parallel::World& world, train::Rollouts& rollouts, data::Dataset& prompts) {
-  std::vector<data::Row> sampled;
+objectives::Metrics evaluate_samples(session::Session& session, const job::JobSettings& settings,
+                                     train::FrozenModel& policy, const data::StoredRows& rows) {
+  const parallel::World& world = session.world();
+  data::Dataset prompts = rows.take_all();
+  rl::TextRewards rewards(session.runtime(), settings, session.models(), prompts.rows.front(),
+                          rows.summary().longest_row);
+  const job::OnlineSettings& online = settings.online.value();
+  const rl::RolloutSettings sampling{job::generation_for(world, session.models().policy, online.generation),
+                                     online.group, settings.model.seed};
+  rl::Rollouts rollouts(session.runtime().place(), policy.model, sampling, rewards);
+  std::vector<data::Example> sampled;
   try {
-    sampled = rollouts.of_held_out(prompts).rows;
-    rollouts.rewards().finish();
-  } catch (const rl::RewardError& failure) {
+    sampled = rollouts.of_held_out(data::batch_of(prompts.rows)).rows;
+    rewards.finish();
+  } catch (const train::RewardError& failure) {
     world.run_and_agree([&] { throw InputError("{}", failure.what()); });
   }
-  return train::as_evaluation(objectives::rollout_metrics(data::batch_of(sampled)));
+  return objectives::rollout_metrics(data::batch_of(sampled));
 }
 
 // An adapter's base is its reference, unless its run had another one, or began with an adapter that it trained further.
@@ -58,10 +65,24 @@ void reload(const parallel::World& world, load::LoadedModel& model, TensorSource
   model.parameters.all_gather_params();
 }
 
+objectives::Metrics evaluate_rows(session::Session& session, objectives::Objective& objective,
+                                  train::FrozenModel& policy, data::StoredRows& rows) {
+  if (objective.needs_reference()) {
+    const job::Models& models = session.models();
+    WithoutAdapter base(*models.policy.weights);
+    if (!models.reference) reload(session.world(), policy.model, base);
+    train::score_reference(session.runtime(), policy.runner.settings(), models.reference, policy.model,
+                           train::unscored(train::in_batches(rows, rows.size())), nullptr);
+    if (!models.reference) reload(session.world(), policy.model, *models.policy.weights);
+  }
+  data::Dataset dataset = rows.take_all();
+  return policy.runner.evaluate(objective, data::batch_of(dataset.rows));
+}
+
 }  // namespace
 
-void run_eval(const parallel::World& world, const Options& options) {
-  train::JobSettings settings;
+void run_eval(const parallel::World& world, const cli::Options& options) {
+  job::JobSettings settings;
   world.run_and_agree([&] {
     settings = job_settings(options);
     if (settings.data.held_out.empty() && settings.data.training.empty()) options.required("dataset_name");
@@ -69,56 +90,26 @@ void run_eval(const parallel::World& world, const Options& options) {
       log_warning("resume_from_checkpoint is for training; this evaluates {}.", settings.model.name_or_path);
     }
   });
-  // The reference is packed as the policy is, so that equal models give equal scores.
-  settings.rows_per_micro_batch = settings.eval_rows_per_micro_batch;
   const std::unique_ptr<objectives::Objective> objective = objectives::make_objective(settings.objective);
-  runtime::Hardware hardware(world, settings.runtime);
-  const load::ModelSource source = load::open_model(world, settings.model);
-  const std::optional<load::ModelSource> reference = train::open_reference(world, settings, source);
-  if (!settings.online && objective->needs_reference() && !reference)
+  session::Session session(world, settings.runtime, settings.model);
+  session.open_reference_and_reward_model(settings);
+  const load::ModelSource& source = session.models().policy;
+  if (!settings.online && objective->needs_reference() && !session.models().reference)
     world.run_and_agree([&] { check_has_reference(source, settings.objective.name); });
-  const std::optional<load::ModelSource> reward_model = train::open_reward_model(world, settings);
-  data::StoredRows rows = train::load_dataset(
+  data::StoredRows rows = datasets::load_dataset(
       world, source, settings.data, settings.data.has_held_out() ? data::Part::kHeldOut : data::Part::kTraining);
-  if (train::previews_mismatched_rows(*objective, settings.data))
-    train::add_mismatched_rows(world, rows, settings.data, rows.size());
+  if (datasets::needs_mismatched_rows(*objective, settings.data))
+    datasets::add_mismatched_rows(world, rows, settings.data, rows.size());
 
-  train::Trial plan;
-  world.run_and_agree([&] {
-    plan = train::plan_to_run({{settings},
-                               hardware.device().compute_type(),
-                               load::Blueprint(source),
-                               train::blueprint_of(reference),
-                               train::Workload::of(rows, nullptr, rows.size()).with_samples(settings, source),
-                               train::blueprint_of(reward_model)},
-                              hardware.machine());
-  });
-  const runtime::Runtime runtime(std::move(hardware), plan.layout);
-  train::prepare_device(runtime, plan);
-  load::LoadedModel model(runtime, source);
-  model.decoder.reserve_positions(plan.positions);
-  runtime.announce();
+  session.start(settings, plan::Workload::of(rows, nullptr, rows.size()));
+  train::FrozenModel policy = session.load_frozen_policy(settings.micro_batches(source.config));
+  session.runtime().announce();
 
-  objectives::Metrics metrics;
-  if (settings.online) {
-    data::Dataset dataset = rows.take_all();
-    train::Rollouts rollouts(runtime, settings, source, model, reward_model, dataset.rows.front(),
-                             rows.summary().longest_row);
-    metrics = evaluate_samples(world, rollouts, dataset);
-  } else {
-    if (objective->needs_reference()) {
-      WithoutAdapter base(*source.weights);
-      if (!reference) reload(world, model, base);
-      train::score_reference(runtime, settings, reference, model, train::unscored(train::in_batches(rows, rows.size())),
-                             nullptr);
-      if (!reference) reload(world, model, *source.weights);
-    }
-    data::Dataset dataset = rows.take_all();
-    metrics = train::BatchRunner(runtime.place(), settings, model).evaluate(*objective, data::batch_of(dataset.rows));
-  }
-  if (world.is_first()) print_result(train::metrics_json(metrics));
+  const train::Evaluation evaluation(settings.online ? evaluate_samples(session, settings, policy, rows)
+                                                     : evaluate_rows(session, *objective, policy, rows));
+  if (world.is_first()) print_result(report::metrics_json(evaluation.metrics));
   world.run_and_agree([&] {
-    if (!metrics.contains("eval_loss") || std::isfinite(metrics.at("eval_loss"))) return;
+    if (!evaluation.has_diverged) return;
     throw Error("the loss of {} is not finite. Its training has diverged, or it needs a wider precision.", source.name);
   });
 }

@@ -6,7 +6,7 @@
 namespace preftune::app {
 namespace {
 
-std::filesystem::path fetch_rows(const Options& options, const std::string& name) {
+std::filesystem::path fetch_rows(const cli::Options& options, const std::string& name) {
   const std::string revision = options.text("dataset_revision");
   if (!revision.empty() && options.changed("model_revision")) {
     options.refuse("model_revision", "but dataset_revision names the revision too. Keep one of the two.");
@@ -21,7 +21,7 @@ std::filesystem::path fetch_rows(const Options& options, const std::string& name
 
 }  // namespace
 
-void run_fetch(const parallel::World& world, const Options& options, const std::string& name) {
+void run_fetch(const parallel::World& world, const cli::Options& options, const std::string& name) {
   world.on_first_rank([&] {
     if (options.boolean("dataset")) return print_result(fetch_rows(options, name).string());
     for (const char* key : {"dataset_config", "dataset_revision", "dataset_train_split", "dataset_test_split"}) {

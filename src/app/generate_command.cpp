@@ -7,14 +7,12 @@
 
 #include "app/commands.h"
 #include "app/read_settings.h"
-#include "app/sampling_options.h"
+#include "app/sampling_settings.h"
 #include "base/output.h"
 #include "data/files/json_lines.h"
 #include "generate/completion_text.h"
 #include "generate/generator.h"
-#include "load/folder_files.h"
-#include "load/loaded_model.h"
-#include "runtime/gpu_check.h"
+#include "session/session.h"
 
 namespace preftune::app {
 namespace {
@@ -27,20 +25,15 @@ constexpr int64_t kLinesPerSequence = 4;
 
 class Answerer {
  public:
-  Answerer(const parallel::World& world, const Options& options, const runtime::RuntimeSettings& runtime,
-           const load::ModelSettings& model, generate::GenerationSettings settings)
+  Answerer(session::Session& session, load::LoadedModel& model, const cli::Options& options,
+           generate::GenerationSettings settings, uint64_t seed)
       : options_(options),
-        runtime_(world, runtime),
-        source_(load::open_model(world, model)),
+        runtime_(session.runtime()),
+        source_(session.models().policy),
+        model_(model),
         settings_(std::move(settings)),
         samples_(static_cast<int>(options.integer("num_generations"))),
-        random_(RandomStream(model.seed).fork("sampling")) {
-    world.run_and_agree(
-        [&] { settings_.fit_to_model(hf::end_tokens(source_.files, tokenizer()), source_.config.vocabulary); });
-    runtime::check_gpu(runtime_, [&](const OperationObserver& observer) { dry_run(observer); });
-    model_.emplace(runtime_, source_);
-    runtime_.announce();
-  }
+        random_(RandomStream(seed).fork("sampling")) {}
 
   void answer_flag() {
     std::vector<generate::Request> requests;
@@ -78,22 +71,6 @@ class Answerer {
   const parallel::World& world() const { return runtime_.world(); }
   const text::Tokenizer& tokenizer() const { return source_.encoder->tokenizer(); }
   int64_t sequences() const { return settings_.most_sequences.value_or(kSequences); }
-
-  // The prompts are not known yet, so it takes one as long as a prefill pass.
-  void dry_run(const OperationObserver& observer) const {
-    auto owned = std::make_unique<ShapeBackend>(runtime_.machine().rates, observer);
-    ShapeBackend& backend = *owned;
-    Device device(std::move(owned), runtime_.device().compute_type());
-    double sent = 0;
-    const parallel::Mesh mesh(
-        world().size(), runtime_.layout().mesh(), runtime_.mesh().tensor.rank(),
-        [&](int size, int /*stride*/) { return backend.imagine_group(size, runtime_.machine().in_node, sent); });
-    load::LoadedModel model({device, mesh, runtime_.layout()}, load::Blueprint(source_));
-    const int64_t prompt = generate::CacheLimits().prefill_tokens;
-    for (const int64_t at_once : {sequences(), int64_t{1}})
-      generate::rehearse_generation(model.decoder, device, mesh, settings_,
-                                    generate::cache_limits(settings_, at_once, prompt, samples_), prompt);
-  }
 
   // One line, and as many more as are waiting, up to a batch. So a program that awaits each answer gets it.
   std::string read_lines() const {
@@ -150,17 +127,17 @@ class Answerer {
     generate::CacheLimits limits = generate::cache_limits(settings_, sequences(), longest, samples_);
     limits.slots = std::min(limits.slots, all_slots);
     const generate::Generation generation = generate::generate_everywhere(
-        model_->decoder, runtime_.device(), runtime_.mesh(), requests, settings_, limits, random_);
+        model_.decoder, runtime_.device(), runtime_.mesh(), requests, settings_, limits, random_);
     for (size_t i = 0; world().is_first() && i < generation.completions.size(); ++i) {
       const data::Tokens& tokens = generation.completions[i].tokens;
       print(generate::completion_text(tokenizer(), requests[i / samples_].prompt, tokens), tokens);
     }
   }
 
-  const Options& options_;
-  runtime::Runtime runtime_;
-  load::ModelSource source_;
-  std::optional<load::LoadedModel> model_;
+  const cli::Options& options_;
+  const runtime::Runtime& runtime_;
+  const load::ModelSource& source_;
+  load::LoadedModel& model_;
   generate::GenerationSettings settings_;
   int samples_;
   RandomStream random_;
@@ -168,14 +145,21 @@ class Answerer {
 
 }  // namespace
 
-void run_generate(const parallel::World& world, const Options& options) {
+void run_generate(const parallel::World& world, const cli::Options& options) {
   load::ModelSettings model;
   generate::GenerationSettings settings;
   world.run_and_agree([&] {
     model = model_settings(options);
     settings = generation_settings(options);
   });
-  Answerer answerer(world, options, runtime_settings(options), model, settings);
+  const runtime::RuntimeSettings runtime = runtime_settings(options);
+  session::Session session(world, runtime, model);
+  settings = job::generation_for(world, session.models().policy, settings);
+  session.start_generating(runtime.layout, settings, settings.most_sequences.value_or(kSequences),
+                           options.integer("num_generations"));
+  train::FrozenModel policy = session.load_frozen_policy({});
+  session.runtime().announce();
+  Answerer answerer(session, policy.model, options, settings, model.seed);
   if (options.given("prompt")) {
     answerer.answer_flag();
   } else {

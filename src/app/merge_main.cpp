@@ -1,11 +1,10 @@
 // The `preftune-merge` program: one process, with no GPU and no MPI.
-#include "app/command_line.h"
-#include "app/exit_status.h"
-#include "app/help.h"
-#include "app/read_settings.h"
 #include "base/log.h"
 #include "base/output.h"
 #include "base/paths.h"
+#include "cli/command_line.h"
+#include "cli/exit_status.h"
+#include "cli/help.h"
 #include "hf/adapter.h"
 #include "hf/model_weights.h"
 #include "io/folder_lock.h"
@@ -20,7 +19,7 @@ namespace fs = std::filesystem;
 constexpr const char* kUsage =
     "CHECKPOINT OUT [--save_dtype TYPE] [--merge_lora], ADAPTER OUT --merge_lora, or CHECKPOINT --check";
 
-void refuse_options_without_effect(const Options& options, bool has_out) {
+void refuse_options_without_effect(const cli::Options& options, bool has_out) {
   constexpr const char* kNoOut = "but there is no OUT to write. Name a folder.";
   if (!has_out && options.given("save_dtype")) options.refuse("save_dtype", kNoOut);
   if (!has_out && options.boolean("merge_lora")) options.refuse("merge_lora", kNoOut);
@@ -33,7 +32,7 @@ void refuse_options_without_effect(const Options& options, bool has_out) {
 // Keeps other merges and runs out of the folder, from before it is looked at until the model is whole.
 class MergeTarget {
  public:
-  MergeTarget(const Options& options, const fs::path& out, const std::vector<merge::MergeInput>& inputs) {
+  MergeTarget(const cli::Options& options, const fs::path& out, const std::vector<merge::MergeInput>& inputs) {
     merge::check_spares(inputs, out);
     lock_.emplace(out);
     if (hf::holds_model_weights(out) && !options.boolean("overwrite_output_dir")) {
@@ -45,15 +44,15 @@ class MergeTarget {
   std::optional<io::FolderLock> lock_;
 };
 
-merge::LoraMergeSettings lora_merge_settings(const Options& options) {
+merge::LoraMergeSettings lora_merge_settings(const cli::Options& options) {
   merge::LoraMergeSettings settings{.base_model = options.text("model_name_or_path"),
-                                    .dtype = dtype_unless_auto(options, "save_dtype")};
+                                    .dtype = options.dtype_unless_auto("save_dtype")};
   if (options.text("merge_base") == "quantized") settings.base = merge::MergeBase::kQuantised;
   if (options.text("merge_base") == "original") settings.base = merge::MergeBase::kOriginal;
   return settings;
 }
 
-void merge_from_adapter(const Options& options, const std::vector<std::string>& paths) {
+void merge_from_adapter(const cli::Options& options, const std::vector<std::string>& paths) {
   if (options.boolean("check")) options.refuse("check", "but an adapter's folder has no checksums. Give a checkpoint.");
   if (!options.boolean("merge_lora")) {
     throw InputError("{}: is an adapter already. Add --merge_lora to merge it into its base model.", paths[0]);
@@ -63,7 +62,7 @@ void merge_from_adapter(const Options& options, const std::vector<std::string>& 
   log_info("the merged model is in {}", paths[1]);
 }
 
-void merge_from_checkpoint(const Options& options, const std::vector<std::string>& paths) {
+void merge_from_checkpoint(const cli::Options& options, const std::vector<std::string>& paths) {
   const checkpoint::Checkpoint checkpoint(paths[0]);
   if (options.boolean("check")) {
     checkpoint.verify();
@@ -75,7 +74,7 @@ void merge_from_checkpoint(const Options& options, const std::vector<std::string
   if (into_base) {
     merge::merge_lora_checkpoint(checkpoint, paths[1], lora_merge_settings(options));
   } else {
-    merge::merge_checkpoint(checkpoint, paths[1], dtype_unless_auto(options, "save_dtype"),
+    merge::merge_checkpoint(checkpoint, paths[1], options.dtype_unless_auto("save_dtype"),
                             options.text("model_name_or_path"));
   }
   log_info("the {} of step {} is in {}", merge::holds_adapter(checkpoint) && !into_base ? "adapter" : "model",
@@ -87,15 +86,15 @@ void run(const std::vector<std::string>& arguments) {
     print_result(version::version_report(), "");
     return;
   }
-  if (asks_for_help(arguments)) {
+  if (cli::asks_for_help(arguments)) {
     print_result(fmt::format("preftune-merge {}\n\nTurns a sharded checkpoint into a Hugging Face folder, or a LoRA "
                              "checkpoint into a PEFT adapter.\n{}",
-                             kUsage, options_help(kMerge)),
+                             kUsage, cli::options_help(cli::kMerge)),
                  "");
     return;
   }
-  const CommandLine line(kMerge, arguments);
-  const Options options = line.options();
+  const cli::CommandLine line(cli::kMerge, arguments);
+  const cli::Options options = line.options();
   const std::vector<std::string>& paths = line.words(options.boolean("check") ? 1 : 2, 2, kUsage);
   refuse_options_without_effect(options, paths.size() == 2);
   if (is_here(fs::path(paths[0]) / hf::kAdapterConfigFile)) {
@@ -112,7 +111,7 @@ void run(const std::vector<std::string>& arguments) {
 }  // namespace preftune::app
 
 int main(int argc, char** argv) {
-  return preftune::app::exit_status_after([&] {
+  return preftune::cli::exit_status_after([&] {
     preftune::app::run({argv + 1, argv + argc});
     return 0;
   });

@@ -1,12 +1,12 @@
 #include "app/pinned_commits.h"
 
-#include "app/run_options.h"
-#include "app/source_options.h"
+#include "app/run_settings.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "base/paths.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/manifest.h"
+#include "cli/source_options.h"
 #include "data/files/sources.h"
 #include "hf/resolve_model.h"
 #include "hub/commits.h"
@@ -17,7 +17,7 @@ namespace {
 namespace fs = std::filesystem;
 
 // Unset if there is no checkpoint to resume.
-std::optional<std::string> commits_to_resume(const train::RunSettings& run) {
+std::optional<std::string> commits_to_resume(const job::RunSettings& run) {
   if (run.resume_from_checkpoint.empty()) return std::nullopt;
   std::vector<fs::path> candidates{run.resume_from_checkpoint};
   if (run.resume_from_checkpoint == "auto")
@@ -36,7 +36,7 @@ std::optional<std::string> commits_to_resume(const train::RunSettings& run) {
 
 }  // namespace
 
-Options with_pinned_commits(const parallel::World& world, Options options) {
+cli::Options with_pinned_commits(const parallel::World& world, cli::Options options) {
   std::optional<std::string> note;
   world.on_first_rank([&] { note = commits_to_resume(run_settings(options)); });
   if (world.all().max(note ? 1 : 0) > 0) hub::hub_commits().resume(world.all().broadcast_text(note.value_or("")));
@@ -46,7 +46,7 @@ Options with_pinned_commits(const parallel::World& world, Options options) {
   world.on_first_rank([&] {
     if (const std::string name = options.text("model_name_or_path"); !name.empty() && !is_here(name))
       model = hf::resolve_model(name, options.text("model_revision"), hf::ModelParts::kConfig).filename();
-    if (options.given("dataset_name")) rows = data::hub_commit_of(training_sources(options).front());
+    if (options.given("dataset_name")) rows = data::hub_commit_of(cli::training_sources(options).front());
   });
   for (const auto& [name, mine] : {std::pair{"model_revision", model}, {"dataset_revision", rows}}) {
     // dataset_revision also holds for each entry of eval_datasets, and those are other repositories.

@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/words.h"
-#include "train/dtype_choice.h"
+#include "output/dtype_choice.h"
 
 namespace preftune::app {
 namespace {
@@ -14,18 +14,18 @@ using Json = nlohmann::ordered_json;
 constexpr size_t kRunnersUpShown = 4;
 
 // All that is not kept from step to step, gathered weights and the key-value cache included.
-int64_t activations_of(const train::Usage& usage) { return usage.peak - usage.state.total(); }
+int64_t activations_of(const plan::Usage& usage) { return usage.peak - usage.state.total(); }
 
 // A checkpoint holds the master weights and two moments, all in fp32.
-int64_t checkpoint_bytes_of(const train::Usage& usage) { return usage.trained_parameters * 3 * size_of(DType::kFp32); }
+int64_t checkpoint_bytes_of(const plan::Usage& usage) { return usage.trained_parameters * 3 * size_of(DType::kFp32); }
 
-int64_t model_bytes_of(const train::Usage& usage, const train::RunSettings& run) {
-  return run.saves_final_model ? usage.trained_parameters * size_of(train::widest_save_dtype(run)) : 0;
+int64_t model_bytes_of(const plan::Usage& usage, const job::RunSettings& run) {
+  return run.saves_final_model ? usage.trained_parameters * size_of(output::widest_save_dtype(run)) : 0;
 }
 
-Json json_of(const train::Trial& trial) {
-  const runtime::Layout& layout = trial.layout;
-  const train::Usage& usage = trial.usage;
+Json json_of(const plan::Candidate& candidate) {
+  const runtime::Layout& layout = candidate.layout;
+  const plan::Usage& usage = candidate.usage;
   return {{"layout",
            {{"data_parallel_size", layout.data},
             {"tensor_parallel_size", layout.tensor},
@@ -43,8 +43,8 @@ Json json_of(const train::Trial& trial) {
             {"optimizer", usage.state.optimizer},
             {"activations", activations_of(usage)},
             {"total", usage.peak}}},
-          {"reserved_bytes", usage.reserve + trial.spare},
-          {"overhead_bytes", trial.overhead},
+          {"reserved_bytes", usage.reserve + candidate.spare},
+          {"overhead_bytes", candidate.overhead},
           {"pinned_host_bytes", usage.pinned},
           {"snapshot_host_bytes", usage.snapshot},
           {"bytes_sent_per_step",
@@ -55,10 +55,10 @@ Json json_of(const train::Trial& trial) {
 }  // namespace
 
 std::string PlanReport::json() const {
-  const train::Workload& rows = job.workload;
-  const int64_t samples_in_row = job.settings.job.online ? rows.answers : 1;
+  const plan::Workload& rows = job.workload;
+  const int64_t samples_in_row = job.settings.online ? rows.completions : 1;
   Json report{{"fits", plan.fits},
-              {"objective", job.settings.job.objective.name},
+              {"objective", job.settings.objective.name},
               {"machine", machine.name},
               {"global_batch_size", rows.batch_rows * samples_in_row},
               {"tokens_per_step", std::llround(static_cast<double>(rows.batch_rows) * rows.mean_row)},
@@ -68,26 +68,26 @@ std::string PlanReport::json() const {
               {"device_memory", machine.memory}};
   report.update(json_of(plan.chosen));
   report["disk_bytes"] = {{"checkpoint", checkpoint_bytes_of(plan.chosen.usage)},
-                          {"model", model_bytes_of(plan.chosen.usage, job.settings.run)}};
+                          {"model", model_bytes_of(plan.chosen.usage, run)}};
   report["runners_up"] = Json::array();
-  for (const train::Trial& trial : plan.runners_up) report["runners_up"].push_back(json_of(trial));
+  for (const plan::Candidate& candidate : plan.runners_up) report["runners_up"].push_back(json_of(candidate));
   report["remedies"] = remedies;
   return report.dump();
 }
 
 std::string PlanReport::text() const {
-  const train::Trial& trial = plan.chosen;
-  const train::Usage& usage = trial.usage;
+  const plan::Candidate& candidate = plan.chosen;
+  const plan::Usage& usage = candidate.usage;
   std::string text =
-      fmt::format("{}: {}, {} parameters, of which {} are trained\n", job.settings.job.objective.name,
+      fmt::format("{}: {}, {} parameters, of which {} are trained\n", job.settings.objective.name,
                   job.model.config.family, format_count(usage.parameters), format_count(usage.trained_parameters));
   text +=
       fmt::format("{} of {} each, at the rates of: {}, in {}\n{} a step, of up to {} tokens each{}\n\n",
                   counted(machine.ranks, "rank"), format_bytes(machine.memory), machine.name, name_of(job.precision),
                   counted(job.workload.batch_rows, "row"), format_count(job.workload.longest_row),
-                  job.settings.job.packing ? ", or as many tokens in shorter rows" : "");
+                  job.settings.packing ? ", or as many tokens in shorter rows" : "");
   text += fmt::format("{}\n  {}\n\nThe fullest rank:\n",
-                      plan.fits ? "It fits, with" : "It does not fit. The nearest is", describe(trial.layout));
+                      plan.fits ? "It fits, with" : "It does not fit. The nearest is", describe(candidate.layout));
   const auto line = [&](const char* title, int64_t bytes) {
     text += fmt::format("  {:<24}{:>12}\n", title, format_bytes(bytes));
   };
@@ -97,8 +97,8 @@ std::string PlanReport::text() const {
   line("activations", activations_of(usage));
   line("total", usage.peak);
   line("room for gaps", usage.reserve - usage.peak);
-  if (trial.overhead > 0) line(machine.gpu ? "CUDA and NCCL" : "offloaded", trial.overhead);
-  line(plan.fits ? "free" : "missing", std::abs(machine.memory - trial.needed()));
+  if (candidate.overhead > 0) line(machine.gpu ? "CUDA and NCCL" : "offloaded", candidate.overhead);
+  line(plan.fits ? "free" : "missing", std::abs(machine.memory - candidate.needed()));
   if (machine.gpu && usage.pinned > 0) {
     text += fmt::format("\nA node needs {} of host memory to pin.",
                         format_bytes(usage.pinned * std::min(machine.ranks, machine.ranks_per_node)));
@@ -107,11 +107,10 @@ std::string PlanReport::text() const {
     text += fmt::format("\nTo save in the background, a node needs {} more of host memory.",
                         format_bytes(usage.snapshot * std::min(machine.ranks, machine.ranks_per_node)));
   }
-  const train::RunSettings& run = job.settings.run;
   text += fmt::format("\nOn the disk, a checkpoint takes {}", format_bytes(checkpoint_bytes_of(usage)));
   if (run.saves_final_model) {
     text += fmt::format(", and the {} {} in {}", job.model.tuning.lora ? "adapter" : "model",
-                        format_bytes(model_bytes_of(usage, run)), name_of(train::widest_save_dtype(run)));
+                        format_bytes(model_bytes_of(usage, run)), name_of(output::widest_save_dtype(run)));
   }
   text += ".";
   text += fmt::format(
@@ -121,7 +120,7 @@ std::string PlanReport::text() const {
       usage.step_seconds);
   if (!plan.runners_up.empty()) text += "\n\nRunners-up:";
   for (size_t i = 0; i < plan.runners_up.size() && i < kRunnersUpShown; ++i) {
-    const train::Trial& other = plan.runners_up[i];
+    const plan::Candidate& other = plan.runners_up[i];
     text += fmt::format("\n  {:>8.3g} s {:>10}  {}", other.usage.step_seconds, format_bytes(other.usage.peak),
                         describe(other.layout));
   }

@@ -4,14 +4,15 @@
 #include <string>
 #include <vector>
 
-#include "train/plan/planner.h"
+#include "plan/planner.h"
 
 namespace preftune::app {
 
 struct PlanReport {
-  const train::PlannedJob& job;
+  const plan::PlannedJob& job;
+  const job::RunSettings& run;
   const runtime::Machine& machine;
-  const train::Plan& plan;
+  const plan::Plan& plan;
   std::vector<std::string> remedies;
 
   std::string text() const;

@@ -3,15 +3,16 @@
 #include <array>
 
 #include "app/batch_job.h"
-#include "app/command_line.h"
 #include "app/commands.h"
-#include "app/completion.h"
-#include "app/exit_status.h"
-#include "app/help.h"
 #include "app/pinned_commits.h"
 #include "app/tokenize_command.h"
+#include "app/training_libraries.h"
 #include "base/output.h"
 #include "base/words.h"
+#include "cli/command_line.h"
+#include "cli/completion.h"
+#include "cli/exit_status.h"
+#include "cli/help.h"
 #include "hf/resolve_model.h"
 #include "parallel/agreement.h"
 #include "parallel/build_id.h"
@@ -25,42 +26,42 @@ namespace {
 
 struct CommandEntry {
   std::string_view name;
-  Command command;
+  cli::Command command;
   std::string_view arguments;
   std::string_view summary;
-  void (*run)(const parallel::World&, const Options&);
+  void (*run)(const parallel::World&, const cli::Options&);
 };
 
-void tokenize(const parallel::World& world, const Options& options) {
+void tokenize(const parallel::World& world, const cli::Options& options) {
   world.on_first_rank([&] {
     run_tokenize(hf::resolve_model(options.required("tokenizer_name_or_path"), "", hf::ModelParts::kTokenizer),
                  options.text("chat_template"));
   });
 }
 
-void start_training(const parallel::World& world, const Options& options) {
+void start_training(const parallel::World& world, const cli::Options& options) {
   train_as_batch_job(world, options,
-                     [&](const Options& asked) { run_train(world, with_pinned_commits(world, asked)); });
+                     [&](const cli::Options& asked) { run_train(world, with_pinned_commits(world, asked)); });
 }
 
 constexpr std::array kCommands{
-    CommandEntry{"train", kTrain, "[RECIPE.yaml] [--key value ...]", "Tunes a model.", start_training},
-    CommandEntry{"plan", kPlan, "[RECIPE.yaml] --ranks N (--gpu NAME | --device_memory SIZE) [--json]",
+    CommandEntry{"train", cli::kTrain, "[RECIPE.yaml] [--key value ...]", "Tunes a model.", start_training},
+    CommandEntry{"plan", cli::kPlan, "[RECIPE.yaml] --ranks N (--gpu NAME | --device_memory SIZE) [--json]",
                  "Says whether and how a job fits, from config.json alone.", run_plan},
-    CommandEntry{"eval", kEval, "[RECIPE.yaml] [--key value ...]",
+    CommandEntry{"eval", cli::kEval, "[RECIPE.yaml] [--key value ...]",
                  "Prints the objective's metrics on the held-out rows, or else on all, as JSON.", run_eval},
-    CommandEntry{"score", kScore, "--model_name_or_path MODEL --dataset_name FILE",
+    CommandEntry{"score", cli::kScore, "--model_name_or_path MODEL --dataset_name FILE",
                  "Prints a reward model's scores for each row, as JSON lines.", run_score},
-    CommandEntry{"data", kData, "[RECIPE.yaml] [--dump]", "Checks the rows, and shows them as the model will see them.",
-                 run_data},
-    CommandEntry{"generate", kGenerate, "--model_name_or_path MODEL [--prompt TEXT]",
+    CommandEntry{"data", cli::kData, "[RECIPE.yaml] [--dump]",
+                 "Checks the rows, and shows them as the model will see them.", run_data},
+    CommandEntry{"generate", cli::kGenerate, "--model_name_or_path MODEL [--prompt TEXT]",
                  "Samples an answer to the prompt, or to each JSON line {\"prompt\": ...} on standard input.",
                  run_generate},
-    CommandEntry{"tokenize", kTokenize, "--tokenizer FOLDER [--chat_template FILE]",
+    CommandEntry{"tokenize", cli::kTokenize, "--tokenizer FOLDER [--chat_template FILE]",
                  "Tokenises each JSON line {\"text\": ...} or {\"messages\": [...]} on standard input.", tokenize},
-    CommandEntry{"fetch", kFetch, "NAME", "Downloads a model into the Hugging Face cache, and prints its folder.",
+    CommandEntry{"fetch", cli::kFetch, "NAME", "Downloads a model into the Hugging Face cache, and prints its folder.",
                  nullptr},
-    CommandEntry{"doctor", kDoctor, "[--device cpu|cuda] [--collectives mpi|nccl]",
+    CommandEntry{"doctor", cli::kDoctor, "[--device cpu|cuda] [--collectives mpi|nccl]",
                  "Tests the hosts, the kernels and the collectives, and says what to try for a hang.", run_doctor},
 };
 
@@ -77,46 +78,46 @@ std::string overview() {
 }
 
 std::string completion_script() {
-  std::vector<std::pair<std::string_view, Command>> commands;
+  std::vector<std::pair<std::string_view, cli::Command>> commands;
   commands.reserve(kCommands.size());
   for (const CommandEntry& entry : kCommands) commands.emplace_back(entry.name, entry.command);
-  return bash_completion(commands, "options completion help --help --version");
+  return cli::bash_completion(commands, "options completion help --help --version");
 }
 
 [[noreturn]] void refuse_command(const std::string& word) {
   if (word == "merge") throw InputError("\"merge\" is not a command. Run the program preftune-merge.");
-  if (std::ranges::count(split_words(option_named("objective", kTrain)->words), word) > 0)
+  if (std::ranges::count(split_words(cli::option_named("objective", cli::kTrain)->words), word) > 0)
     throw InputError("\"{0}\" is not a command. Run preftune train --objective {0}.", word);
   std::vector<std::string> names;
   names.reserve(kCommands.size());
   for (const CommandEntry& entry : kCommands) names.emplace_back(entry.name);
-  const std::optional<std::string> nearest = nearest_name(word, names);
+  const std::optional<std::string> nearest = cli::nearest_name(word, names);
   throw InputError("{}{}\n\n{}", word.empty() ? "a command is missing." : fmt::format("\"{}\" is not a command.", word),
                    nearest ? fmt::format(" Did you mean {}?", *nearest) : "", overview());
 }
 
 struct Request {
-  Options options;
+  cli::Options options;
   std::string hub_name;
 };
 
 Request read_request(const CommandEntry& entry, const std::vector<std::string>& arguments) {
-  const CommandLine line(entry.command, arguments);
-  if ((entry.command & kRecipe) != 0) return {line.recipe_and_flags()};
-  const size_t count = entry.command == kFetch ? 1 : 0;
+  const cli::CommandLine line(entry.command, arguments);
+  if ((entry.command & cli::kRecipe) != 0) return {line.recipe_and_flags()};
+  const size_t count = entry.command == cli::kFetch ? 1 : 0;
   const std::vector<std::string>& words = line.words(count, count, entry.arguments);
   return {line.options(), words.empty() ? "" : words.front()};
 }
 
-void require_same_start(const parallel::World& world, const CommandEntry& entry, const Options& options) {
+void require_same_start(const parallel::World& world, const CommandEntry& entry, const cli::Options& options) {
   if (world.size() == 1) return;
   const parallel::World::Phase phase(world, "starting");
   parallel::require_same(world,
                          {{"the version", version::kBuild.version}, {"the build id", parallel::build_id(&kCommands)}},
                          "build", "Install one build where all hosts see it.");
   parallel::Facts recipe{{"the command", std::string(entry.name)}};
-  for (const OptionGroup& group : option_groups()) {
-    for (const Option& option : group.options) {
+  for (const cli::OptionGroup& group : cli::option_groups()) {
+    for (const cli::Option& option : group.options) {
       // Hosts may differ in their memory, and the smallest counts.
       if ((option.commands & entry.command) == 0 || option.name == "device_memory") continue;
       recipe[std::string(option.name)] = fmt::format("\"{}\"", options.shown(option.name));
@@ -132,7 +133,7 @@ void require_same_start(const parallel::World& world, const CommandEntry& entry,
 void run_command(const parallel::World& world, const CommandEntry& entry, const Request& request) {
   const auto& [options, hub_name] = request;
   require_same_start(world, entry, options);
-  if (entry.command == kFetch) {
+  if (entry.command == cli::kFetch) {
     run_fetch(world, options, hub_name);
   } else {
     entry.run(world, options);
@@ -142,13 +143,13 @@ void run_command(const parallel::World& world, const CommandEntry& entry, const 
 // The answer to a question about the program itself, which needs no MPI.
 std::optional<std::string> answer(const std::string& word, const CommandEntry* entry,
                                   const std::vector<std::string>& rest) {
-  if (word == "--version") return version::version_report(version::training_libraries());
+  if (word == "--version") return version::version_report(training_libraries());
   if (word == "completion") return completion_script();
-  if (word == "options") return options_reference();
-  if (word == "help" || asks_for_help({word})) return overview() + "\n";
-  if (entry == nullptr || !asks_for_help(rest)) return std::nullopt;
+  if (word == "options") return cli::options_reference();
+  if (word == "help" || cli::asks_for_help({word})) return overview() + "\n";
+  if (entry == nullptr || !cli::asks_for_help(rest)) return std::nullopt;
   return fmt::format("preftune {} {}\n\n{}\n{}", entry->name, entry->arguments, entry->summary,
-                     options_help(entry->command));
+                     cli::options_help(entry->command));
 }
 
 int run(const std::string& word, const std::vector<std::string>& rest) {
@@ -172,6 +173,6 @@ int run(const std::string& word, const std::vector<std::string>& rest) {
 }  // namespace preftune::app
 
 int main(int argc, char** argv) {
-  return preftune::app::exit_status_after(
+  return preftune::cli::exit_status_after(
       [&] { return preftune::app::run(argc > 1 ? argv[1] : "", {argv + std::min(argc, 2), argv + argc}); });
 }

@@ -1,20 +1,22 @@
 #include "app/read_settings.h"
 
-#include "app/template_variables.h"
+#include "cli/template_variables.h"
 
 #include <map>
 
-#include "app/faults.h"
-#include "app/online_options.h"
-#include "app/run_options.h"
-#include "app/source_options.h"
+#include "app/online_settings.h"
+#include "app/run_settings.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "cli/data_options.h"
+#include "cli/faults.h"
+#include "cli/objective_options.h"
+#include "cli/source_options.h"
 
 namespace preftune::app {
 namespace {
 
-load::LoraSettings lora_settings(const Options& options) {
+load::LoraSettings lora_settings(const cli::Options& options) {
   load::LoraSettings settings{.enabled = options.boolean("use_peft"),
                               .model_dir = options.text("lora_model_dir"),
                               .asked = {.rank = options.integer("lora_r"),
@@ -34,7 +36,7 @@ load::LoraSettings lora_settings(const Options& options) {
   return settings;
 }
 
-train::Interval evaluation_interval(const Options& options, const data::DatasetSettings& data) {
+job::Interval evaluation_interval(const cli::Options& options, const data::DatasetSettings& data) {
   std::string strategy = options.text("eval_strategy");
   if (!data.has_held_out()) {
     const char* no_file = "but there are no held-out rows. Set eval_dataset_name, dataset_test_split or eval_fraction.";
@@ -47,21 +49,21 @@ train::Interval evaluation_interval(const Options& options, const data::DatasetS
   return interval(strategy, options.number(options.given("eval_steps") ? "eval_steps" : "logging_steps"));
 }
 
-train::BestModelSettings best_model_settings(const Options& options, const train::TrainSettings& train) {
+job::BestModelSettings best_model_settings(const cli::Options& options, const job::TrainSettings& train) {
   std::string metric = options.text("metric_for_best_model");
   if (metric.empty()) metric = train.job.data.shape == data::RowShape::kPrompt ? "reward" : "loss";
   const std::string direction = options.text("greater_is_better");
-  train::BestModelSettings settings{
+  job::BestModelSettings settings{
       .metric = metric.starts_with("eval_") ? metric : "eval_" + metric,
       .greater_is_better = direction == "auto" ? !metric.ends_with("loss") : direction == "true",
       .load_at_end = options.boolean("load_best_model_at_end"),
       .threshold = options.number("early_stopping_threshold")};
   if (options.given("early_stopping_patience")) settings.patience = options.integer("early_stopping_patience");
-  if (settings.in_use() && train.evaluation.unit == train::Interval::Unit::kNever) {
+  if (settings.in_use() && train.evaluation.unit == job::Interval::Unit::kNever) {
     options.refuse(settings.load_at_end ? "load_best_model_at_end" : "early_stopping_patience",
                    "but nothing is evaluated during the run. Give it held-out rows and an eval_strategy.");
   }
-  if (settings.load_at_end && train.run.saving.unit == train::Interval::Unit::kNever) {
+  if (settings.load_at_end && train.run.saving.unit == job::Interval::Unit::kNever) {
     options.refuse("load_best_model_at_end",
                    "but save_strategy is no, and the best model waits in a checkpoint. Change one.");
   }
@@ -70,7 +72,7 @@ train::BestModelSettings best_model_settings(const Options& options, const train
   return settings;
 }
 
-double last_learning_rate(const Options& options) {
+double last_learning_rate(const cli::Options& options) {
   const std::string schedule = options.text("lr_scheduler_type");
   const bool as_share = options.given("min_lr_rate");
   const char* key = as_share ? "min_lr_rate" : "min_lr";
@@ -88,7 +90,7 @@ double last_learning_rate(const Options& options) {
   return rate;
 }
 
-runtime::LayoutSettings layout_settings(const Options& options) {
+runtime::LayoutSettings layout_settings(const cli::Options& options) {
   const auto small = [&](const char* name) {
     const std::optional<int64_t> value = options.integer_unless_auto(name);
     return value ? std::optional(static_cast<int>(*value)) : std::nullopt;
@@ -103,14 +105,14 @@ runtime::LayoutSettings layout_settings(const Options& options) {
           .sequence_parallel = options.boolean("sequence_parallel")};
 }
 
-load::Heads heads_for(const Options& options) {
-  if (options.command() == kScore || options.text("objective") == "reward") return load::Heads::kReward;
-  return options.text("objective") == "ppo" && options.command() != kEval ? load::Heads::kTokensAndValue
-                                                                          : load::Heads::kTokens;
+load::Heads heads_for(const cli::Options& options) {
+  if (options.command() == cli::kScore || options.text("objective") == "reward") return load::Heads::kReward;
+  return options.text("objective") == "ppo" && options.command() != cli::kEval ? load::Heads::kTokensAndValue
+                                                                               : load::Heads::kTokens;
 }
 
 // Recipes for TRL often hold a key that another one overrides, so these get a note and not a refusal.
-void note_overridden(const Options& options, const train::TrainSettings& settings) {
+void note_overridden(const cli::Options& options, const job::TrainSettings& settings) {
   const auto note = [&](bool overridden, const char* name, const char* by) {
     if (overridden && options.changed(name))
       log_warning("{} has no effect, because {} is {}.", name, by, options.text(by));
@@ -120,8 +122,8 @@ void note_overridden(const Options& options, const train::TrainSettings& setting
   note(settings.max_steps <= 0 && settings.total_episodes > 0, "num_train_epochs", "total_episodes");
   note(settings.global_batch_size.has_value(), "gradient_accumulation_steps", "global_batch_size");
   note(settings.schedule == optim::ScheduleKind::kConstant, "warmup_steps", "lr_scheduler_type");
-  note(settings.run.saving.unit != train::Interval::Unit::kSteps, "save_steps", "save_strategy");
-  note(settings.evaluation.unit != train::Interval::Unit::kSteps, "eval_steps", "eval_strategy");
+  note(settings.run.saving.unit != job::Interval::Unit::kSteps, "save_steps", "save_strategy");
+  note(settings.evaluation.unit != job::Interval::Unit::kSteps, "eval_steps", "eval_strategy");
   for (const char* name : {"eval_dataset_name", "dataset_test_split"})
     note(!settings.evaluates(), name, "eval_strategy");
   note(settings.schedule == optim::ScheduleKind::kConstant, "warmup_ratio", "lr_scheduler_type");
@@ -134,8 +136,8 @@ void note_overridden(const Options& options, const train::TrainSettings& setting
   }
 }
 
-std::optional<DType> precision_setting(const Options& options) {
-  const std::optional<DType> precision = dtype_unless_auto(options, "precision");
+std::optional<DType> precision_setting(const cli::Options& options) {
+  const std::optional<DType> precision = options.dtype_unless_auto("precision");
   const std::string name = options.text("bnb_4bit_compute_dtype");
   if (name.empty()) return precision;
   const DType dtype = name == "float32" ? DType::kFp32 : name == "bfloat16" ? DType::kBf16 : DType::kFp16;
@@ -146,7 +148,7 @@ std::optional<DType> precision_setting(const Options& options) {
   return dtype;
 }
 
-bool packs_rows(const Options& options) {
+bool packs_rows(const cli::Options& options) {
   if (options.boolean("packing") && options.text("max_length") == "none")
     options.refuse("packing",
                    "which fills a step with global_batch_size x max_length tokens. Give max_length a number.");
@@ -155,12 +157,7 @@ bool packs_rows(const Options& options) {
 
 }  // namespace
 
-std::optional<DType> dtype_unless_auto(const Options& options, std::string_view name) {
-  const std::string value = options.text(name);
-  return value == "auto" ? std::nullopt : std::optional(dtype_named(value));
-}
-
-runtime::RuntimeSettings runtime_settings(const Options& options) {
+runtime::RuntimeSettings runtime_settings(const cli::Options& options) {
   runtime::RuntimeSettings settings{
       .precision = precision_setting(options),
       .layout = layout_settings(options),
@@ -177,7 +174,7 @@ runtime::RuntimeSettings runtime_settings(const Options& options) {
   return settings;
 }
 
-load::ModelSettings model_settings(const Options& options) {
+load::ModelSettings model_settings(const cli::Options& options) {
   if (options.boolean("bnb_4bit_use_double_quant") && !options.boolean("load_in_4bit")) {
     options.refuse("bnb_4bit_use_double_quant", "but nothing is quantised. Set load_in_4bit too.");
   }
@@ -189,7 +186,7 @@ load::ModelSettings model_settings(const Options& options) {
           .revision = options.text("model_revision"),
           .tokenizer_name_or_path = options.text("tokenizer_name_or_path"),
           .chat_template = options.text("chat_template"),
-          .template_variables = template_variables(options),
+          .template_variables = cli::template_variables(options),
           .special_tokens = options.entry("special_tokens").names(),
           .random_init = options.boolean("random_init"),
           .seed = static_cast<uint64_t>(options.integer("seed")),
@@ -197,34 +194,47 @@ load::ModelSettings model_settings(const Options& options) {
           .load_in_4bit = options.boolean("load_in_4bit"),
           .double_quantised = options.boolean("bnb_4bit_use_double_quant"),
           .given_4bit_keys = given_4bit_keys,
-          .training = (options.command() & (kTrain | kData | kPlan)) != 0,
+          .training = (options.command() & (cli::kTrain | cli::kData | cli::kPlan)) != 0,
           .dropout = !options.boolean("disable_dropout"),
           .dropout_was_asked = options.changed("disable_dropout") && !options.boolean("disable_dropout"),
           .residual_dropout = options.number("residual_dropout"),
           .heads = heads_for(options)};
 }
 
-train::JobSettings job_settings(const Options& options) {
-  train::JobSettings settings{.reference_name_or_path = options.text("ref_model_name_or_path"),
-                              .router_aux_loss_coef = options.given("router_aux_loss_coef")
-                                                          ? std::optional(options.number("router_aux_loss_coef"))
-                                                          : std::nullopt,
-                              .rows_per_micro_batch = options.integer("per_device_train_batch_size"),
-                              .eval_rows_per_micro_batch = options.integer("per_device_eval_batch_size")};
-  Faults faults;
+job::JobSettings job_settings(const cli::Options& options) {
+  // `eval` packs the reference as it does the policy, so that equal models give equal scores.
+  const bool only_evaluates = options.command() == cli::kEval;
+  job::JobSettings settings{
+      .reference_name_or_path = options.text("ref_model_name_or_path"),
+      .router_aux_loss_coef =
+          options.given("router_aux_loss_coef") ? std::optional(options.number("router_aux_loss_coef")) : std::nullopt,
+      .rows_per_micro_batch =
+          options.integer(only_evaluates ? "per_device_eval_batch_size" : "per_device_train_batch_size"),
+      .eval_rows_per_micro_batch = options.integer("per_device_eval_batch_size")};
+  cli::Faults faults;
   faults.attempt([&] { options.refuse_those_of_other_objectives(); });
   faults.attempt([&] { settings.runtime = runtime_settings(options); });
   faults.attempt([&] { settings.model = model_settings(options); });
-  faults.attempt([&] { settings.objective = objective_settings(options); });
-  faults.attempt([&] { settings.data = dataset_settings(options); });
-  faults.attempt([&] { settings.packing = packs_rows(options); });
+  faults.attempt([&] { settings.objective = cli::objective_settings(options); });
+  faults.attempt([&] { settings.data = cli::dataset_settings(options); });
+  faults.attempt([&] { settings.packing = packs_rows(options) && !only_evaluates; });
   faults.raise();
   if (settings.data.shape == data::RowShape::kPrompt)
     settings.online = online_settings(options, settings.runtime.layout);
   return settings;
 }
 
-train::TrainSettings train_settings(const Options& options) {
+job::JobSettings score_settings(const cli::Options& options) {
+  const int64_t rows = options.integer("per_device_eval_batch_size");
+  return {.runtime = runtime_settings(options),
+          .model = model_settings(options),
+          .objective = {.name = "reward"},
+          .data = cli::dataset_settings(options, data::RowShape::kRanking),
+          .rows_per_micro_batch = rows,
+          .eval_rows_per_micro_batch = rows};
+}
+
+job::TrainSettings train_settings(const cli::Options& options) {
   static const std::map<std::string, optim::ScheduleKind> schedules{
       {"linear", optim::ScheduleKind::kLinear},
       {"cosine", optim::ScheduleKind::kCosine},
@@ -232,7 +242,7 @@ train::TrainSettings train_settings(const Options& options) {
       {"inverse_sqrt", optim::ScheduleKind::kInverseSqrt},
       {"constant", optim::ScheduleKind::kConstant},
       {"constant_with_warmup", optim::ScheduleKind::kConstantWithWarmup}};
-  train::TrainSettings settings{
+  job::TrainSettings settings{
       .global_batch_size = options.integer_unless_auto("global_batch_size"),
       .gradient_accumulation_steps = options.integer("gradient_accumulation_steps"),
       .ranks_per_replica = options.integer("ranks_per_replica"),
@@ -256,10 +266,10 @@ train::TrainSettings train_settings(const Options& options) {
       .eval_samples = options.integer("eval_samples"),
       .eval_max_new_tokens = options.integer("eval_max_new_tokens"),
   };
-  Faults faults;
+  cli::Faults faults;
   faults.attempt([&] {
     settings.job = job_settings(options);
-    if (options.command() == kTrain) require_training_sources(options);
+    if (options.command() == cli::kTrain) cli::require_training_sources(options);
     settings.evaluation = evaluation_interval(options, settings.job.data);
   });
   faults.attempt([&] { settings.run = run_settings(options); });

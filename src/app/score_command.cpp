@@ -5,14 +5,13 @@
 #include <nlohmann/json.hpp>
 
 #include "app/commands.h"
-#include "app/data_options.h"
 #include "app/read_settings.h"
 #include "base/log.h"
 #include "base/output.h"
 #include "data/files/record_files.h"
 #include "data/row_collector.h"
-#include "train/prepare_device.h"
-#include "train/reward_model.h"
+#include "rl/reward_model.h"
+#include "session/session.h"
 
 namespace preftune::app {
 namespace {
@@ -24,7 +23,7 @@ constexpr int64_t kProgressSteps = 1'000'000;
 // Holds a block of lines at a time, so a file may be of any size. Every rank reads all of it.
 class Scorer {
  public:
-  Scorer(const parallel::World& world, train::RewardModel& model, data::RecordFiles& files, bool skip_bad_rows)
+  Scorer(const parallel::World& world, rl::RewardModel& model, data::RecordFiles& files, bool skip_bad_rows)
       : world_(world),
         model_(model),
         files_(files),
@@ -54,7 +53,7 @@ class Scorer {
     std::vector<std::string> texts;
     texts.reserve(block.size());
     for (data::Record& record : block) texts.push_back(std::move(record.json));
-    std::vector<train::RecordRewards> results = model_.score_records(texts);
+    std::vector<rl::RecordRewards> results = model_.score_records(texts);
     world_.on_first_rank([&] {
       for (size_t i = 0; i < results.size(); ++i) {
         if (!block[i].problem.empty()) results[i].fault = block[i].problem;
@@ -65,7 +64,7 @@ class Scorer {
     progress_.update(std::llround(files_.progress() * kProgressSteps), format_count(rows_) + " rows");
   }
 
-  std::string fields(const train::RecordRewards& result, int64_t line) {
+  std::string fields(const rl::RecordRewards& result, int64_t line) {
     if (!result.fault.empty()) {
       if (!skip_bad_rows_) data::refuse_bad_row(describe(data::BadRow{line, result.fault}, files_, files_.spans()));
       ++skipped_;
@@ -82,7 +81,7 @@ class Scorer {
   }
 
   const parallel::World& world_;
-  train::RewardModel& model_;
+  rl::RewardModel& model_;
   data::RecordFiles& files_;
   bool skip_bad_rows_;
   Progress progress_;
@@ -93,41 +92,24 @@ class Scorer {
 
 }  // namespace
 
-void run_score(const parallel::World& world, const Options& options) {
-  train::JobSettings settings;
+void run_score(const parallel::World& world, const cli::Options& options) {
+  job::JobSettings settings;
   std::optional<data::RecordFiles> files;
   std::optional<data::Record> first;
   world.run_and_agree([&] {
-    const int64_t rows = options.integer("per_device_eval_batch_size");
-    settings = {.runtime = runtime_settings(options),
-                .model = model_settings(options),
-                .objective = {.name = "reward"},
-                .data = dataset_settings(options, data::RowShape::kRanking),
-                .rows_per_micro_batch = rows,
-                .eval_rows_per_micro_batch = rows};
-    first = files.emplace(settings.data, data::Part::kTraining)
-                .next();  // A bad file is refused before the model is loaded.
+    settings = score_settings(options);
+    // A bad file is refused before the model is loaded.
+    first = files.emplace(settings.data, data::Part::kTraining).next();
     if (!first) throw InputError("{}: has no rows to score.", files->origin());
   });
-  runtime::Hardware hardware(world, settings.runtime);
-  const load::ModelSource source = load::open_model(world, settings.model);
-
-  train::Trial plan;
-  world.run_and_agree([&] {
-    settings.data.limits = source.within_positions(settings.data.limits);
-    const int64_t longest = settings.data.limits.row;
-    const train::Workload workload{kLinesForEachRank * world.size(), 1, longest, longest, static_cast<double>(longest)};
-    plan = train::plan_to_run(
-        {{settings}, hardware.device().compute_type(), load::Blueprint(source), std::nullopt, workload},
-        hardware.machine());
-  });
-  const runtime::Runtime runtime(std::move(hardware), plan.layout);
-  train::prepare_device(runtime, plan);
-  train::RewardModel model(
-      runtime.place(), load::Blueprint(source),
-      {settings.data.limits, settings.rows_per_micro_batch, settings.data.training.front().mapping});
-  model.load(runtime, source);
-  runtime.announce();
+  session::Session session(world, settings.runtime, settings.model);
+  const load::ModelSource& source = session.models().policy;
+  world.run_and_agree([&] { settings.data.limits = source.within_positions(settings.data.limits); });
+  const int64_t longest = settings.data.limits.row;
+  session.start(settings, {kLinesForEachRank * world.size(), 1, longest, longest, static_cast<double>(longest)});
+  rl::RewardModel model(session.runtime(), source,
+                        {settings.data.limits, settings.rows_per_micro_batch, settings.data.training.front().mapping});
+  session.runtime().announce();
 
   Scorer scorer(world, model, *files, settings.data.skip_bad_rows);
   scorer.score(std::move(first));

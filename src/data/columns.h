@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "data/row.h"
+#include "data/example.h"
 
 namespace preftune::data {
 

@@ -10,36 +10,38 @@
 namespace preftune::data {
 namespace {
 
-int64_t longest_answer(const Row& row) {
+int64_t longest_answer(const Example& row) {
   int64_t longest = 0;
-  for (const Tokens& answer : row.answers) longest = std::max(longest, std::ssize(answer));
+  for (const Completion& answer : row.completions) longest = std::max(longest, std::ssize(answer));
   return longest;
 }
 
 // The most that a prompt could ever keep, and what it keeps beside these answers.
-int64_t most_for_prompt(const Row& row, const LengthLimits& limits) {
-  return row.answers.empty() ? limits.prompt : limits.row - 1;
+int64_t most_for_prompt(const Example& row, const LengthLimits& limits) {
+  return row.completions.empty() ? limits.prompt : limits.row - 1;
 }
 
-int64_t room_for_prompt(const Row& row, const LengthLimits& limits) {
-  if (row.answers.empty() || limits.truncation == Truncation::kKeepPrompt) return most_for_prompt(row, limits);
+int64_t room_for_prompt(const Example& row, const LengthLimits& limits) {
+  if (row.completions.empty() || limits.truncation == Truncation::kKeepPrompt) return most_for_prompt(row, limits);
   const int64_t longest = limits.answer > 0 ? std::min(longest_answer(row), limits.answer) : longest_answer(row);
   return std::max(limits.row - longest, limits.prompt);
 }
 
-Cuts cut_plainly(Row& row, int64_t prompt_room, const LengthLimits& limits) {
+Cuts cut_plainly(Example& row, int64_t prompt_room, const LengthLimits& limits) {
   const int64_t kept = std::min(std::ssize(row.prompt), prompt_room);
   const int64_t room = limits.answer > 0 ? std::min(limits.row - kept, limits.answer) : limits.row - kept;
   const Cuts cuts{.prompt = (kept < std::ssize(row.prompt)), .answer = (room < longest_answer(row))};
   if (limits.truncation != Truncation::kKeepStart) row.prompt.erase(row.prompt.begin(), row.prompt.end() - kept);
   row.prompt.resize(kept);
-  for (Tokens& answer : row.answers) answer.resize(std::min(std::ssize(answer), room));
-  if (!row.carries_loss.empty()) row.carries_loss.resize(row.answers.front().size());
+  for (Completion& answer : row.completions) {
+    answer.tokens.resize(std::min(std::ssize(answer), room));
+    if (!answer.loss_mask.empty()) answer.loss_mask.resize(answer.size());
+  }
   return cuts;
 }
 
 // For each turn of the prompt, the tokens of `row.prompt` that hold nothing but its text. Empty where there are none.
-std::vector<Range> texts_in_prompt(const Row& row, const RowText& text, const RowEncoder& encoder) {
+std::vector<Range> texts_in_prompt(const Example& row, const RowText& text, const RowEncoder& encoder) {
   const Conversation& turns = text.dialogue->prompt;
   const PlacedTurns placed =
       place_turns(*encoder.chat_format(), turns, !turns.back().is_assistant(), text.dialogue->variables);
@@ -91,7 +93,8 @@ void shorten_texts(Tokens& prompt, const std::vector<Range>& texts, int64_t exce
 }
 
 // Returns the room that the prompt then has.
-std::optional<int64_t> cut_within_frame(Row& row, RowText text, const RowEncoder& encoder, const LengthLimits& limits) {
+std::optional<int64_t> cut_within_frame(Example& row, RowText text, const RowEncoder& encoder,
+                                        const LengthLimits& limits) {
   const auto excess = [&] { return std::ssize(row.prompt) - room_for_prompt(row, limits); };
   std::vector<Range> texts = texts_in_prompt(row, text, encoder);
   while (excess() > 0 && drop_exchanges(text, texts, excess(), encoder)) {
@@ -112,9 +115,12 @@ std::optional<int64_t> cut_within_frame(Row& row, RowText text, const RowEncoder
 
 }  // namespace
 
-Cuts cut_to_fit(Row& row, const LengthLimits& limits) { return cut_plainly(row, room_for_prompt(row, limits), limits); }
+Cuts cut_to_fit(Example& row, const LengthLimits& limits) {
+  return cut_plainly(row, room_for_prompt(row, limits), limits);
+}
 
-Cuts cut_to_fit(Row& row, const RowText& text, const RowEncoder& encoder, const LengthLimits& limits, bool for_reward) {
+Cuts cut_to_fit(Example& row, const RowText& text, const RowEncoder& encoder, const LengthLimits& limits,
+                bool for_reward) {
   const int64_t uncut = std::ssize(row.prompt);
   std::optional<int64_t> room = room_for_prompt(row, limits);
   if (uncut > *room && limits.truncation == Truncation::kKeepPrompt) {
@@ -123,9 +129,9 @@ Cuts cut_to_fit(Row& row, const RowText& text, const RowEncoder& encoder, const 
     room = cut_within_frame(row, text, encoder, limits);
   }
   Tokens ends;
-  for (const Tokens& answer : row.answers) ends.push_back(answer.back());
+  for (const Completion& answer : row.completions) ends.push_back(answer.tokens.back());
   Cuts cuts = cut_plainly(row, room.value_or(room_for_prompt(row, limits)), limits);
-  for (size_t i = 0; for_reward && i < ends.size(); ++i) row.answers[i].back() = ends[i];
+  for (size_t i = 0; for_reward && i < ends.size(); ++i) row.completions[i].tokens.back() = ends[i];
   cuts.prompt = std::ssize(row.prompt) < uncut;
   cuts.lacks_room = !room;
   return cuts;

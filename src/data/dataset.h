@@ -6,8 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "data/example.h"
 #include "data/remark.h"
-#include "data/row.h"
 
 namespace preftune::data {
 
@@ -22,8 +22,8 @@ struct BadRow {
 };
 
 struct Dataset {
-  std::vector<Row> rows;
-  std::vector<Row> mismatched;  // What Row::mismatched points to, so a data set that has any is never copied.
+  std::vector<Example> rows;
+  std::vector<Example> mismatched;  // What Example::mismatched points to, so a data set that has any is never copied.
   std::vector<LineRemark> remarks;
   std::vector<BadRow> skipped;
   std::map<std::string, int64_t> forms;  // How many records had each form.

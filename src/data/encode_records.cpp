@@ -20,7 +20,7 @@ void encode(const Record& record, const RowEncoder& encoder, const DatasetSettin
     if (!record.problem.empty()) throw InputError("{}", record.problem);
     ShapedRows shaped =
         shape_rows(parse_json_line(record.json), encoder, settings, settings.sources(part)[record.source].mapping);
-    for (Row& row : shaped.rows) dataset.rows.emplace_back(std::move(row)).line = record.line;
+    for (Example& row : shaped.rows) dataset.rows.emplace_back(std::move(row)).line = record.line;
     for (const Remark remark : shaped.remarks) dataset.remarks.push_back({record.line, remark});
     if (!shaped.form.empty()) ++dataset.forms[shaped.form];
   } catch (const InputError& failure) {

@@ -4,18 +4,18 @@
 
 namespace preftune::data {
 
-void LengthCounts::add(const Row& row) {
+void LengthCounts::add(const Example& row) {
   ++rows;
   ++prompts[std::ssize(row.prompt)];
   int64_t longest = 0;
-  for (const Tokens& answer : row.answers) longest = std::max(longest, std::ssize(answer));
+  for (const Completion& answer : row.completions) longest = std::max(longest, std::ssize(answer));
   ++texts[std::ssize(row.prompt) + longest];
-  if (!row.answers.empty()) ++best[std::ssize(row.answers.front())];
-  if (row.answers.size() < 2) return;
-  ++worst[std::ssize(row.answers.back())];
+  if (!row.completions.empty()) ++best[std::ssize(row.completions.front())];
+  if (row.completions.size() < 2) return;
+  ++worst[std::ssize(row.completions.back())];
   ranked = row.ranked;
-  best_is_longer += row.answers.front().size() > row.answers.back().size() ? 1 : 0;
-  best_is_shorter += row.answers.front().size() < row.answers.back().size() ? 1 : 0;
+  best_is_longer += row.completions.front().size() > row.completions.back().size() ? 1 : 0;
+  best_is_shorter += row.completions.front().size() < row.completions.back().size() ? 1 : 0;
 }
 
 }  // namespace preftune::data

@@ -3,14 +3,14 @@
 
 #include <map>
 
-#include "data/row.h"
+#include "data/example.h"
 
 namespace preftune::data {
 
 struct LengthCounts {
   using Counts = std::map<int64_t, int64_t>;  // By length.
 
-  void add(const Row& row);
+  void add(const Example& row);
 
   int64_t rows = 0;
   Counts prompts;

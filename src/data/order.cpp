@@ -19,7 +19,7 @@ std::vector<Batch> pack(const Batch& rows, size_t count, const MicroBatchLimits&
   std::priority_queue<Load, std::vector<Load>, std::greater<>> lightest;
   for (size_t i = 0; i < count; ++i) lightest.emplace(0, i);
   std::vector<Batch> micro_batches(count);
-  for (Row* row : rows) {
+  for (Example* row : rows) {
     if (lightest.empty() || (lightest.top().first > 0 && lightest.top().first + row->tokens() > limits.tokens)) {
       lightest.emplace(0, micro_batches.size());
       micro_batches.emplace_back();
@@ -34,7 +34,7 @@ std::vector<Batch> pack(const Batch& rows, size_t count, const MicroBatchLimits&
 
 int64_t tokens_in(const Batch& batch) {
   int64_t tokens = 0;
-  for (const Row* row : batch) tokens += row->tokens();
+  for (const Example* row : batch) tokens += row->tokens();
   return tokens;
 }
 
@@ -98,9 +98,9 @@ std::vector<int64_t> RowOrder::batch(int64_t step) {
   return {order_.begin() + places.begin, order_.begin() + places.end};
 }
 
-std::vector<Batch> deal(const Batch& batch, int ranks, int rank, const MicroBatchLimits& limits) {
+std::vector<Batch> partition(const Batch& batch, int ranks, int rank, const MicroBatchLimits& limits) {
   Batch longest_first = batch;
-  std::ranges::stable_sort(longest_first, std::greater{}, &Row::tokens);
+  std::ranges::stable_sort(longest_first, std::greater{}, &Example::tokens);
 
   const int64_t all = std::numeric_limits<int64_t>::max();
   const std::vector<Batch> of_ranks = pack(longest_first, ranks, {all, all});

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/range.h"
-#include "data/row.h"
+#include "data/example.h"
 
 namespace preftune::data {
 
@@ -50,6 +50,6 @@ struct MicroBatchLimits {
 
 // The micro-batches of data rank `rank`, the largest first. All ranks get nearly the same number of tokens, in the same
 // number of micro-batches of nearly one size, so that they can also keep in step. Some of those may have no rows.
-std::vector<Batch> deal(const Batch& batch, int ranks, int rank, const MicroBatchLimits& limits);
+std::vector<Batch> partition(const Batch& batch, int ranks, int rank, const MicroBatchLimits& limits);
 
 }  // namespace preftune::data

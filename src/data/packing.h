@@ -7,7 +7,7 @@
 
 #include "backend/operations.h"
 #include "base/random.h"
-#include "data/row.h"
+#include "data/example.h"
 
 namespace preftune::data {
 
@@ -32,13 +32,13 @@ struct Targets {
 // One value for each scored token of a row: its log-probability, or the loss's gradient with respect to that.
 struct TokenValues {
   std::span<float> prompt;  // All its tokens but the first, or none.
-  std::vector<std::span<float>> answers;
+  std::vector<std::span<float>> completions;
 };
 
-// Which tokens of a row are targets. One that Row::carries_loss excludes never is.
+// Which tokens of a row are targets. One that Completion::loss_mask excludes never is.
 enum class Scored : uint8_t {
-  kAnswers,
-  kPromptsAndAnswers,
+  kCompletions,
+  kPromptsAndCompletions,
   kEnds,  // One target an answer, whose source is that answer's last token.
 };
 

@@ -79,8 +79,10 @@ void from_bytes(std::string_view bytes, auto&... values) {
   archive(values...);
 }
 
-void transfer(auto& archive, Row& row) {
-  archive(row.prompt, row.answers, row.line, row.margin, row.ranked, row.desirable, row.carries_loss, row.columns);
+void transfer(auto& archive, Completion& completion) { archive(completion.tokens, completion.loss_mask); }
+
+void transfer(auto& archive, Example& row) {
+  archive(row.prompt, row.completions, row.line, row.margin, row.ranked, row.desirable, row.columns);
 }
 
 void transfer(auto& archive, Record& record) { archive(record.line, record.source, record.json, record.problem); }

@@ -20,7 +20,7 @@ void RowCollector::add(Dataset rows) {
   if (!settings_.skip_bad_rows && !rows.skipped.empty())
     refuse_bad_row(describe(rows.skipped.front(), files_, files_.spans()));
   writer_.take_notes(rows);
-  for (Row& row : rows.rows) {
+  for (Example& row : rows.rows) {
     check_same_kind(row);
     if (settings_.shape == RowShape::kUnpaired) {
       add_unpaired(std::move(row));
@@ -35,7 +35,7 @@ void RowCollector::finish() {
   writer_.finish(files_.spans());
 }
 
-void RowCollector::check_same_kind(const Row& row) {
+void RowCollector::check_same_kind(const Example& row) {
   if (!first_) first_ = row;
   if (row.ranked == first_->ranked) return;
   throw InputError(
@@ -47,7 +47,7 @@ void RowCollector::check_same_kind(const Row& row) {
 
 // Parts the two rows that a pair became, as TRL does: of every 1,000 lines, the rejected answers come last. So a row's
 // mismatched answer is one to another prompt.
-void RowCollector::add_unpaired(Row row) {
+void RowCollector::add_unpaired(Example row) {
   constexpr int64_t kLinesInBlock = 1000;
   const bool is_new_line = std::exchange(last_line_, row.line) != row.line;
   if (is_new_line && lines_++ % kLinesInBlock == 0) close_block();
@@ -59,7 +59,7 @@ void RowCollector::add_unpaired(Row row) {
 }
 
 void RowCollector::close_block() {
-  for (const Row& row : std::exchange(rejected_, {})) writer_.add(row);
+  for (const Example& row : std::exchange(rejected_, {})) writer_.add(row);
 }
 
 void write_mismatched(const RowStore& rows, Mismatching how, const LengthLimits& limits, StoreWriter& writer) {
@@ -67,9 +67,9 @@ void write_mismatched(const RowStore& rows, Mismatching how, const LengthLimits&
   for (int64_t i = 0; i < rows.size(); ++i) {
     int64_t partner = i % chunk > 0 ? i - 1 : std::min(i + chunk, rows.size()) - 1;
     if (partner == i && (chunk == 1 || !how.as_in_trl)) partner = (i + rows.size() - 1) % rows.size();
-    Row own = rows.row(i);
-    Row row{std::move(own.prompt), {}, own.line};
-    row.answers = rows.row(partner).answers;
+    Example own = rows.row(i);
+    Example row{std::move(own.prompt), {}, own.line};
+    row.completions = {{rows.row(partner).completions.front().tokens}};
     cut_to_fit(row, {limits.row, limits.prompt, Truncation::kKeepPrompt, limits.answer});
     writer.add(row);
   }

@@ -22,17 +22,17 @@ class RowCollector {
   void finish();
 
  private:
-  void check_same_kind(const Row& row);
-  void add_unpaired(Row row);
+  void check_same_kind(const Example& row);
+  void add_unpaired(Example row);
   void close_block();
 
   const RecordFiles& files_;
   const DatasetSettings& settings_;
   StoreWriter& writer_;
-  std::optional<Row> first_;
+  std::optional<Example> first_;
   int64_t last_line_ = 0;
   int64_t lines_ = 0;
-  std::vector<Row> rejected_;
+  std::vector<Example> rejected_;
 };
 
 // Each row's prompt with the answer of the row before it, cyclically, within chunks. A row that is alone in its chunk

@@ -61,31 +61,34 @@ std::vector<Tokens> RowEncoder::encode_texts(const RowText& text) const {
   return texts;
 }
 
-Row RowEncoder::divide(Tokens prompt, std::span<Tokens> wholes) const {
-  Row row{.prompt = std::move(prompt)};
+Example RowEncoder::divide(Tokens prompt, std::span<Tokens> wholes) const {
+  Example row{.prompt = std::move(prompt)};
   for (Tokens& whole : wholes) {
     // An answer keeps at least one token.
     const auto end = std::mismatch(row.prompt.begin(), row.prompt.end(), whole.begin(), whole.end() - 1);
     row.prompt.erase(end.first, row.prompt.end());
-    row.answers.push_back(std::move(whole));
+    row.completions.push_back({std::move(whole)});
   }
-  for (Tokens& answer : row.answers) answer.erase(answer.begin(), answer.begin() + std::ssize(row.prompt));
+  for (Completion& answer : row.completions)
+    answer.tokens.erase(answer.tokens.begin(), answer.tokens.begin() + std::ssize(row.prompt));
   if (row.prompt.empty()) row.prompt = {start_token()};
   return row;
 }
 
-Row RowEncoder::encode_row(const RowText& text) const {
+Example RowEncoder::encode_row(const RowText& text) const {
   std::vector<Tokens> texts = encode_texts(text);
   const std::vector<bool> trained = text.trained ? trained_tokens(text, texts.back()) : std::vector<bool>{};
-  Row row = text.prompt ? divide(std::move(texts.front()), std::span(texts).subspan(1))
-                        : divide({texts.front().front()}, texts);
-  if (text.trained) row.carries_loss.assign(trained.end() - std::ssize(row.answers.front()), trained.end());
+  Example row = text.prompt ? divide(std::move(texts.front()), std::span(texts).subspan(1))
+                            : divide({texts.front().front()}, texts);
+  if (!text.trained) return row;
+  Completion& first = row.completions.front();
+  first.loss_mask.assign(trained.end() - std::ssize(first), trained.end());
   return row;
 }
 
-std::vector<Row> RowEncoder::encode_apart(const RowText& text) const {
+std::vector<Example> RowEncoder::encode_apart(const RowText& text) const {
   std::vector<Tokens> texts = encode_texts(text);
-  std::vector<Row> rows;
+  std::vector<Example> rows;
   for (size_t i = 1; i < texts.size(); ++i) rows.push_back(divide(texts.front(), std::span(texts).subspan(i, 1)));
   return rows;
 }

@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-#include "data/row.h"
+#include "data/example.h"
 #include "data/row_text.h"
 #include "data/settings.h"
 #include "text/chat_template.h"
@@ -29,10 +29,10 @@ class RowEncoder {
   // The shared prompt is the longest run of tokens that the prompt alone and all whole texts begin with, so no text
   // is lost where a token spans the seam. An undivided text's first token is its prompt. A token
   // carries loss if it holds any of the bytes `text.trained`.
-  Row encode_row(const RowText& text) const;
+  Example encode_row(const RowText& text) const;
 
   // Each answer to the prompt as a row of its own.
-  std::vector<Row> encode_apart(const RowText& text) const;
+  std::vector<Example> encode_apart(const RowText& text) const;
 
   // What a chat template wrote, with no more than one start token.
   Tokens encode_rendered(std::string_view text) const;
@@ -43,7 +43,7 @@ class RowEncoder {
  private:
   Tokens checked(Tokens tokens) const;
   std::vector<Tokens> encode_texts(const RowText& text) const;
-  Row divide(Tokens prompt, std::span<Tokens> wholes) const;
+  Example divide(Tokens prompt, std::span<Tokens> wholes) const;
   std::vector<bool> trained_tokens(const RowText& text, const Tokens& tokens) const;
   int32_t start_token() const;
   int32_t end_token() const;

@@ -51,8 +51,10 @@ std::string_view describe(const Json& record, RowShape shape) {
   throw InputError("this is {}, but {}{}", describe(record, *found), lack, takers);
 }
 
-bool has_identical_answers(const Row& row) {
-  return std::ranges::any_of(row.answers, [&](const Tokens& one) { return std::ranges::count(row.answers, one) > 1; });
+bool has_identical_answers(const Example& row) {
+  return std::ranges::any_of(row.completions, [&](const Completion& one) {
+    return std::ranges::count(row.completions, one.tokens, &Completion::tokens) > 1;
+  });
 }
 
 float margin_of(const Json& record) {
@@ -131,7 +133,7 @@ class Shaper {
     return renderer_.prompt_with(answers);
   }
 
-  Row& add(Row row, const RowText& text) {
+  Example& add(Example row, const RowText& text) {
     note(Remark::kNoPrompt, text.prompt && row.prompt.size() == 1);
     const Cuts cuts = cut_to_fit(row, text, encoder_, settings_.limits, settings_.shape == RowShape::kRanking);
     note(Remark::kPromptCut, cuts.prompt);
@@ -139,16 +141,17 @@ class Shaper {
     note(Remark::kNoRoom, cuts.lacks_room);
     const int64_t room = settings_.positions - std::ssize(row.prompt);
     note(Remark::kBeyondPositions,
-         room < 0 || std::ranges::any_of(row.answers, [&](const Tokens& answer) { return std::ssize(answer) > room; }));
+         room < 0 ||
+             std::ranges::any_of(row.completions, [&](const Completion& answer) { return std::ssize(answer) > room; }));
     return shaped_.rows.emplace_back(std::move(row));
   }
 
-  Row& add(const RowText& text) { return add(encoder_.encode_row(text), text); }
+  Example& add(const RowText& text) { return add(encoder_.encode_row(text), text); }
 
-  Row& add_compared(const RowText& text) {
-    Row row = encoder_.encode_row(text);
+  Example& add_compared(const RowText& text) {
+    Example row = encoder_.encode_row(text);
     const bool identical = has_identical_answers(row);
-    Row& added = add(std::move(row), text);
+    Example& added = add(std::move(row), text);
     note(identical ? Remark::kIdentical : Remark::kIdenticalOnceCut, has_identical_answers(added));
     return added;
   }
@@ -179,14 +182,14 @@ class Shaper {
   // Each side gets the tokens that it would have on a line of its own.
   void add_both_sides() {
     const RowText both = pair_text();
-    std::vector<Row> sides = encoder_.encode_apart(both);
+    std::vector<Example> sides = encoder_.encode_apart(both);
     for (const size_t side : {kChosen, kRejected}) {
       add(std::move(sides[side]), both.with_only(side)).desirable = side == kChosen;
     }
-    const Row& chosen = shaped_.rows[kChosen];
-    const Row& rejected = shaped_.rows[kRejected];
+    const Example& chosen = shaped_.rows[kChosen];
+    const Example& rejected = shaped_.rows[kRejected];
     note(both.whole[kChosen] == both.whole[kRejected] ? Remark::kIdentical : Remark::kIdenticalOnceCut,
-         chosen.prompt == rejected.prompt && chosen.answers == rejected.answers);
+         chosen.prompt == rejected.prompt && chosen.completions.front().tokens == rejected.completions.front().tokens);
   }
 
   void add_labelled() {
@@ -211,7 +214,7 @@ class Shaper {
     // Of a plain prompt and completion, the assistant says the completion.
     const bool is_plain_answer = settings_.assistant_only_loss && !text.is_templated();
     if (!settings_.completion_only_loss && !is_plain_answer) text.prompt.reset();
-    std::vector<bool>& scored = add(text).carries_loss;
+    std::vector<bool>& scored = add(text).completions.front().loss_mask;
     const auto count = std::count(scored.begin(), scored.end(), true);
     if (count == std::ssize(scored)) {
       scored.clear();

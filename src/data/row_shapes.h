@@ -13,7 +13,7 @@
 namespace preftune::data {
 
 struct ShapedRows {
-  std::vector<Row> rows;  // Cut to fit. None if the record is dropped, and several for a tree or a parted pair.
+  std::vector<Example> rows;  // Cut to fit. None if the record is dropped, and several for a tree or a parted pair.
   std::multiset<Remark> remarks;
   std::string form;  // What the record was taken for.
 };

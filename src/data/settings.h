@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "data/column_mapping.h"
-#include "data/row.h"
+#include "data/example.h"
 
 namespace preftune::data {
 

@@ -11,11 +11,11 @@ Dataset StoredRows::take(std::span<const int64_t> indices) const {
   Dataset dataset;
   if (mismatched) dataset.mismatched = mismatched->take(indices).rows;
   for (const int64_t index : indices) {
-    Row& row = dataset.rows.emplace_back(store->row(index));
+    Example& row = dataset.rows.emplace_back(store->row(index));
     if (mismatched) row.mismatched = &dataset.mismatched[dataset.rows.size() - 1];
     if (!is_scored(index)) continue;
-    const auto scores = reference.begin() + index * summary().most_answers;
-    row.reference.assign(scores, scores + std::ssize(row.answers));
+    auto score = reference.begin() + index * summary().most_answers;
+    for (Completion& completion : row.completions) completion.reference_logprob = *score++;
   }
   return dataset;
 }
@@ -30,9 +30,10 @@ bool StoredRows::is_scored(int64_t index) const {
   return !reference.empty() && !std::isnan(reference[index * summary().most_answers]);
 }
 
-void StoredRows::keep_scores(int64_t index, const Row& row) {
+void StoredRows::keep_scores(int64_t index, const Example& row) {
   reference.resize(size() * summary().most_answers, std::numeric_limits<float>::quiet_NaN());
-  std::ranges::copy(row.reference, reference.begin() + index * summary().most_answers);
+  auto score = reference.begin() + index * summary().most_answers;
+  for (const Completion& completion : row.completions) *score++ = completion.reference_logprob.value();
 }
 
 }  // namespace preftune::data

@@ -30,7 +30,7 @@ struct StoredRows {
   Dataset take_all() const;
 
   bool is_scored(int64_t index) const;
-  void keep_scores(int64_t index, const Row& row);
+  void keep_scores(int64_t index, const Example& row);
 };
 
 }  // namespace preftune::data

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/range.h"
-#include "data/row.h"
+#include "data/example.h"
 #include "text/tokenizer.h"
 
 namespace preftune::data {

@@ -1,1 +1,1 @@
-preftune_library(doctor PUBLIC preftune::train PRIVATE preftune::cases preftune::cpu)
+preftune_library(doctor PUBLIC preftune::runtime PRIVATE preftune::cases preftune::cpu preftune::data)

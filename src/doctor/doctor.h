@@ -2,7 +2,7 @@
 #pragma once
 
 #include "parallel/world.h"
-#include "train/settings.h"
+#include "runtime/settings.h"
 
 namespace preftune::doctor {
 

@@ -115,12 +115,13 @@ void Batcher::fill_with_sequences(Pass& pass) {
   }
 }
 
-void Batcher::accept(std::span<const Drawn> drawn) {
+void Batcher::accept(std::span<const SampledToken> drawn) {
   require(drawn.size() == drawing_.size(), "every draw was made");
   for (size_t i = 0; i < drawn.size(); ++i) {
-    Completion& completion = completions_[drawing_[i]];
-    completion.tokens.push_back(drawn[i].token);
-    completion.logprobs.push_back(drawn[i].logprob);
+    Response& completion = completions_[drawing_[i]];
+    const int64_t length = std::min(std::ssize(completion.tokens) + drawn[i].copies, settings_.max_new_tokens);
+    completion.tokens.resize(length, drawn[i].token);
+    completion.logprobs.resize(length, drawn[i].logprob);
     completion.ended = std::ranges::count(settings_.end_tokens, drawn[i].token) > 0;
     if (!finished(drawing_[i])) continue;
     const Sample& sample = samples_[drawing_[i]];

@@ -39,9 +39,9 @@ class Batcher {
 
   // These two alternate. `drawn` has one entry for each of the pass's draws.
   Pass next_pass();
-  void accept(std::span<const Drawn> drawn);
+  void accept(std::span<const SampledToken> drawn);
 
-  std::vector<Completion> take_completions() { return std::move(completions_); }
+  std::vector<Response> take_completions() { return std::move(completions_); }
 
  private:
   struct Prompt {
@@ -70,7 +70,7 @@ class Batcher {
   SlotPool pool_;
   std::vector<Prompt> prompts_;
   std::vector<Sample> samples_;
-  std::vector<Completion> completions_;  // One a sample.
+  std::vector<Response> completions_;  // One a sample.
   int64_t first_waiting_ = 0;
   std::vector<int64_t> running_;  // The samples that have slots, in order, so those of one prompt are together.
   std::deque<size_t> uncached_;   // The prompts that have slots, and tokens still to compute.

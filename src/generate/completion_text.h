@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "data/row.h"
+#include "data/example.h"
 #include "text/tokenizer.h"
 
 namespace preftune::generate {

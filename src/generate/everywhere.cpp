@@ -1,35 +1,35 @@
-// Generation over all data ranks: each samples its hand of the requests, and they exchange the completions.
+// Generation over all data ranks: each samples its share of the requests, and they exchange the completions.
 #include <string>
 
 #include "data/row_bytes.h"
-#include "generate/dealing.h"
 #include "generate/generator.h"
+#include "generate/partition.h"
 
 namespace preftune::generate {
 
-void transfer(auto& archive, Completion& one) { archive(one.tokens, one.logprobs, one.ended); }
+void transfer(auto& archive, Response& one) { archive(one.tokens, one.logprobs, one.ended); }
 
 Generation generate_everywhere(model::Decoder& decoder, Device& device, const parallel::Mesh& mesh,
                                std::span<const Request> requests, const GenerationSettings& settings,
-                               const CacheLimits& limits, const RandomStream& random) {
-  const auto hands = deal_requests(requests, settings.max_new_tokens, mesh.data.size());
+                               const CacheLimits& limits, const RandomStream& random, const StandInSampler& stand_in) {
+  const auto shares = partition_requests(requests, settings.max_new_tokens, mesh.data.size());
   std::vector<Request> mine;
-  for (const auto& [index, samples] : hands[mesh.data.rank()]) {
+  for (const auto& [index, samples] : shares[mesh.data.rank()]) {
     const Request& whole = requests[index];
     mine.push_back({whole.prompt, whole.first_number + samples.begin, static_cast<int>(samples.size())});
   }
-  const Generation own = generate(decoder, device, mesh, mine, settings, limits, random);
+  const Generation own = generate(decoder, device, mesh, mine, settings, limits, random, stand_in);
 
   const std::vector<std::string> received = mesh.data.host().all_gather_text(data::to_bytes(own.completions));
 
   std::vector<int64_t> firsts{0};
   for (const Request& request : requests) firsts.push_back(firsts.back() + request.samples);
-  Generation all{std::vector<Completion>(firsts.back()), own.counts};
-  for (size_t rank = 0; rank < hands.size(); ++rank) {
-    std::vector<Completion> theirs;
+  Generation all{std::vector<Response>(firsts.back()), own.counts};
+  for (size_t rank = 0; rank < shares.size(); ++rank) {
+    std::vector<Response> theirs;
     data::from_bytes(received[rank], theirs);
     auto next = theirs.begin();
-    for (const auto& [index, samples] : hands[rank]) {
+    for (const auto& [index, samples] : shares[rank]) {
       for (int64_t i = samples.begin; i < samples.end; ++i) all.completions[firsts[index] + i] = std::move(*next++);
     }
   }

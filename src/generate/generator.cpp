@@ -27,7 +27,7 @@ class PassRunner {
     cache_ = decoder.new_cache(limits.slots);
   }
 
-  std::vector<Drawn> run(const Pass& pass) {
+  std::vector<SampledToken> run(const Pass& pass) {
     for (const Range slots : pass.stale_slots) {
       for (const Buffer& layer : cache_) device_.run(op::Zero{layer.slice_rows(slots)});
     }
@@ -35,13 +35,13 @@ class PassRunner {
     const Tensor logits = padded.slice_cols({0, decoder_.head().share().size()});
     if (pass.decodes) return sampler_.sample(logits, pass.draws);
 
-    std::vector<Drawn> drawn;
+    std::vector<SampledToken> drawn;
     for (int64_t first = 0; first < std::ssize(pass.draws); first += most_draws_) {
       const int64_t count = std::min(most_draws_, std::ssize(pass.draws) - first);
       const Buffer repeated = device_.empty(DType::kFp32, count, logits.cols);
       device_.run(
           op::GatherRows{repeated, logits, device_.upload(view_of(std::span(pass.rows).subspan(first, count)))});
-      const std::vector<Drawn> part = sampler_.sample(repeated, std::span(pass.draws).subspan(first, count));
+      const std::vector<SampledToken> part = sampler_.sample(repeated, std::span(pass.draws).subspan(first, count));
       drawn.insert(drawn.end(), part.begin(), part.end());
     }
     return drawn;
@@ -116,7 +116,7 @@ void count_pass(GenerationCounts& counts, const Pass& pass, double seconds) {
 
 Generation generate(model::Decoder& decoder, Device& device, const parallel::Mesh& mesh,
                     std::span<const Request> requests, const GenerationSettings& settings, const CacheLimits& limits,
-                    const RandomStream& random) {
+                    const RandomStream& random, const StandInSampler& stand_in) {
   Batcher batcher(requests, settings, limits, random);
   PassRunner runner(decoder, device, mesh, settings, limits);
   BusyCount ranks(mesh.data.host());
@@ -129,7 +129,9 @@ Generation generate(model::Decoder& decoder, Device& device, const parallel::Mes
     }
     const Stopwatch watch;
     const Pass pass = batcher.next_pass();
-    batcher.accept(runner.run(pass));
+    std::vector<SampledToken> drawn = runner.run(pass);
+    if (stand_in) stand_in(pass.decodes, drawn);
+    batcher.accept(drawn);
     count_pass(counts, pass, watch.seconds());
   }
   while (ranks.anyone_busy(false)) {
@@ -138,34 +140,6 @@ Generation generate(model::Decoder& decoder, Device& device, const parallel::Mes
     ++counts.idle_passes;
   }
   return {batcher.take_completions(), counts};
-}
-
-void rehearse_generation(model::Decoder& decoder, Device& device, const parallel::Mesh& mesh,
-                         const GenerationSettings& settings, const CacheLimits& limits, int64_t longest_prompt) {
-  require(longest_prompt + settings.max_new_tokens <= limits.slots, "a prompt and an answer fit the cache");
-  PassRunner runner(decoder, device, mesh, settings, limits);
-  const int64_t sequences = std::min(limits.sequences, (limits.slots - 1) / settings.max_new_tokens);
-
-  // This comes first because it has the last position, for which the decoder keeps a table.
-  Pass step{.decodes = true};
-  for (int64_t i = 1; i <= sequences; ++i) {
-    const Range earlier{0, std::max<int64_t>(settings.max_new_tokens - 2, 0)};
-    step.append(data::Tokens{0}, earlier.shifted(limits.slots - i * settings.max_new_tokens), {0, longest_prompt});
-    step.draw_next({});
-  }
-  runner.run(step);
-
-  const int64_t tokens =
-      std::min({limits.prefill_tokens, limits.slots - settings.max_new_tokens, sequences * longest_prompt});
-  const int64_t prompts = std::min(sequences, tokens);
-  Pass prefill;
-  for (int64_t i = 0; i < prompts; ++i) {
-    const Range slots = split(tokens, prompts, i);
-    prefill.append(data::Tokens(slots.size()), {slots.begin, slots.begin});
-    prefill.draw_next({});
-  }
-  while (std::ssize(prefill.draws) < limits.sequences) prefill.draw_next({});
-  runner.run(prefill);
 }
 
 }  // namespace preftune::generate

@@ -2,11 +2,13 @@
 // computed once for all its samples. Finished sequences leave the batch, and waiting ones join.
 #pragma once
 
+#include <functional>
 #include <span>
 #include <vector>
 
 #include "base/random.h"
 #include "generate/request.h"
+#include "generate/sampler.h"
 #include "generate/settings.h"
 #include "model/decoder.h"
 #include "parallel/mesh.h"
@@ -25,24 +27,23 @@ struct GenerationCounts {
 };
 
 struct Generation {
-  std::vector<Completion> completions;  // The first request's samples in order, then the second's, and so on.
+  std::vector<Response> completions;  // The first request's samples in order, then the second's, and so on.
   GenerationCounts counts;
 };
+
+// Replaces what the sampler has drawn in a prefill pass or a decode step. The planner's device computes no logits.
+using StandInSampler = std::function<void(bool decodes, std::span<SampledToken> drawn)>;
 
 // Collective. The ranks of a tensor group give the same requests and get the same completions; each data rank has its
 // own, or none. The cache exists only during the call. Throws InputError if a prompt and one answer exceed the slots.
 Generation generate(model::Decoder& decoder, Device& device, const parallel::Mesh& mesh,
                     std::span<const Request> requests, const GenerationSettings& settings, const CacheLimits& limits,
-                    const RandomStream& random);
+                    const RandomStream& random, const StandInSampler& stand_in = {});
 
 // The same, but all ranks give all the requests, which the data ranks divide, and get all the completions.
 Generation generate_everywhere(model::Decoder& decoder, Device& device, const parallel::Mesh& mesh,
                                std::span<const Request> requests, const GenerationSettings& settings,
-                               const CacheLimits& limits, const RandomStream& random);
-
-// For the planner: takes the cache, and runs the largest decode step and the largest prefill pass that the limits
-// allow.
-void rehearse_generation(model::Decoder& decoder, Device& device, const parallel::Mesh& mesh,
-                         const GenerationSettings& settings, const CacheLimits& limits, int64_t longest_prompt);
+                               const CacheLimits& limits, const RandomStream& random,
+                               const StandInSampler& stand_in = {});
 
 }  // namespace preftune::generate

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "data/row.h"
+#include "data/example.h"
 
 namespace preftune::generate {
 
@@ -14,9 +14,9 @@ struct Request {
   int samples = 1;           // At least 1.
 };
 
-struct Completion {
+struct Response {
   data::Tokens tokens;          // With the end token, if one was drawn.
-  std::vector<float> logprobs;  // Of each token, under logits / temperature with no filter and no token barred.
+  std::vector<float> logprobs;  // Of each token, under logits / temperature with no filter and no token suppressed.
   bool ended = false;           // By an end token.
 };
 

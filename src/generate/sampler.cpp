@@ -5,7 +5,7 @@
 #include <limits>
 
 #include "base/error.h"
-#include "generate/floor_search.h"
+#include "generate/threshold_search.h"
 
 namespace preftune::generate {
 namespace {
@@ -17,26 +17,26 @@ constexpr int64_t kReportColumns = kLargest + 4;
 
 }  // namespace
 
-std::vector<Drawn> Sampler::sample(const Tensor& logits, std::span<const Draw> draws) const {
+std::vector<SampledToken> Sampler::sample(const Tensor& logits, std::span<const Draw> draws) const {
   const SamplingSettings& sampling = settings_.sampling;
-  const Buffer barred = barred_columns(draws);
-  const op::Candidates candidates{logits, barred, soft_cap_, static_cast<float>(1 / sampling.temperature)};
+  const Buffer suppressed = suppressed_columns(draws);
+  const op::Candidates candidates{logits, suppressed, soft_cap_, static_cast<float>(1 / sampling.temperature)};
   Buffer keys;
-  Buffer floors;
+  Buffer thresholds;
   if (!sampling.greedy) {
     std::vector<int32_t> halves;
     for (const Draw& draw : draws) {
       halves.insert(halves.end(), {static_cast<int32_t>(draw.key), static_cast<int32_t>(draw.key >> 32)});
     }
     keys = device_.upload(view_of(halves).reshaped(logits.rows, 2));
-    if (sampling.top_k > 0 || sampling.top_p < 1) floors = filter_floors(candidates);
+    if (sampling.top_k > 0 || sampling.top_p < 1) thresholds = filter_thresholds(candidates);
   }
-  std::vector<Drawn> drawn;
-  for (const Winner& winner : pick(candidates, keys, floors)) drawn.push_back(winner.drawn);
+  std::vector<SampledToken> drawn;
+  for (const Winner& winner : pick(candidates, keys, thresholds)) drawn.push_back(winner.drawn);
   return drawn;
 }
 
-Buffer Sampler::barred_columns(std::span<const Draw> draws) const {
+Buffer Sampler::suppressed_columns(std::span<const Draw> draws) const {
   if (settings_.min_new_tokens == 0) return {};
   std::vector<int32_t> columns;
   for (const Draw& draw : draws) {
@@ -48,12 +48,12 @@ Buffer Sampler::barred_columns(std::span<const Draw> draws) const {
 }
 
 std::vector<Sampler::Winner> Sampler::pick(const op::Candidates& candidates, const Tensor& keys,
-                                           const Tensor& floors) const {
+                                           const Tensor& thresholds) const {
   const int64_t rows = candidates.logits.rows;
   const Buffer report = device_.empty(DType::kFp32, rows, kReportColumns);
   const Buffer no_labels = device_.upload(view_of(std::vector<int32_t>(rows, -1)));
-  device_.run(
-      op::LogitDraw{report.slice_cols({0, kLargest}), candidates, keys, floors, static_cast<uint32_t>(share_.begin)});
+  device_.run(op::LogitDraw{report.slice_cols({0, kLargest}), candidates, keys, thresholds,
+                            static_cast<uint32_t>(share_.begin)});
   device_.run(op::LogitStatistics{report.slice_cols({kLargest, kReportColumns}), candidates.logits, no_labels,
                                   candidates.soft_cap, candidates.scale});
   const std::vector<float> all = gather(report);
@@ -82,13 +82,13 @@ std::vector<Sampler::Winner> Sampler::pick(const op::Candidates& candidates, con
   return winners;
 }
 
-Buffer Sampler::filter_floors(const op::Candidates& candidates) const {
+Buffer Sampler::filter_thresholds(const op::Candidates& candidates) const {
   std::vector<float> largest;
   for (const Winner& winner : pick(candidates, {}, {})) largest.push_back(winner.logit);
   const Buffer shifts = device_.upload(view_of(largest));
   const int64_t rows = candidates.logits.rows;
-  const auto tally = [&](std::span<const float> thresholds) {
-    const Buffer on_device = device_.upload(view_of(thresholds).reshaped(rows, op::LogitTally::kThresholds));
+  const auto histogram = [&](std::span<const float> edges) {
+    const Buffer on_device = device_.upload(view_of(edges).reshaped(rows, op::LogitTally::kThresholds));
     const Buffer mine = device_.empty(DType::kFp32, rows, 2 * on_device.cols);
     const Range counts{0, on_device.cols};
     device_.run(op::LogitTally{mine.slice_cols(counts), mine.slice_cols(counts.shifted(counts.size())), candidates,
@@ -98,7 +98,7 @@ Buffer Sampler::filter_floors(const op::Candidates& candidates) const {
     for (size_t i = 0; i < all.size(); ++i) sums[i % sums.size()] += all[i];
     return sums;
   };
-  return device_.upload(view_of(find_floors(largest, settings_.sampling, tally)));
+  return device_.upload(view_of(find_thresholds(largest, settings_.sampling, histogram)));
 }
 
 std::vector<float> Sampler::gather(const Tensor& mine) const {

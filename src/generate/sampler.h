@@ -17,9 +17,10 @@ struct Draw {
   bool may_end = true;
 };
 
-struct Drawn {
+struct SampledToken {
   int32_t token = 0;
-  float logprob = 0;  // With no filter and no token barred.
+  float logprob = 0;   // With no filter and no token suppressed.
+  int64_t copies = 1;  // How many positions it fills, up to the length limit. A StandInSampler skips passes with it.
 };
 
 class Sampler {
@@ -29,17 +30,17 @@ class Sampler {
       : device_(device), tensor_(tensor), share_(share), soft_cap_(soft_cap), settings_(settings) {}
 
   // `logits` are raw: fp32 [draws, share]. Collective. Throws Error if one is not finite.
-  std::vector<Drawn> sample(const Tensor& logits, std::span<const Draw> draws) const;
+  std::vector<SampledToken> sample(const Tensor& logits, std::span<const Draw> draws) const;
 
  private:
   struct Winner {
-    Drawn drawn;
+    SampledToken drawn;
     float logit = 0;
   };
 
-  Buffer barred_columns(std::span<const Draw> draws) const;
-  std::vector<Winner> pick(const op::Candidates& candidates, const Tensor& keys, const Tensor& floors) const;
-  Buffer filter_floors(const op::Candidates& candidates) const;
+  Buffer suppressed_columns(std::span<const Draw> draws) const;
+  std::vector<Winner> pick(const op::Candidates& candidates, const Tensor& keys, const Tensor& thresholds) const;
+  Buffer filter_thresholds(const op::Candidates& candidates) const;
   std::vector<float> gather(const Tensor& mine) const;
 
   Device& device_;

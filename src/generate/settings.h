@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "data/row.h"
+#include "data/example.h"
 
 namespace preftune::generate {
 

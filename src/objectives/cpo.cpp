@@ -32,12 +32,12 @@ class Cpo final : public Objective {
       : settings_(settings), loss_(loss_named(kCpoLosses, settings.losses.at(0).type)) {}
 
   Metrics prepare(const data::Batch& batch) override {
-    row_weight_ = share_of(batch.size());
-    token_weight_ = settings_.cpo_alpha == 0 ? 0 : share_of(chosen_tokens(batch));  // TRL logs an unused nll as 0.
+    row_weight_ = mean_weight(batch.size());
+    token_weight_ = settings_.cpo_alpha == 0 ? 0 : mean_weight(chosen_tokens(batch));  // TRL logs an unused nll as 0.
     return with_pair_metrics({{"loss", 0}, {"nll_loss", 0}});
   }
 
-  void loss(const data::Row& row, const RowScores& scores, const RowGradients& gradients,
+  void loss(const data::Example& row, const RowScores& scores, const RowGradients& gradients,
             Metrics& metrics) const override {
     const Pair totals = total_logprobs(scores);
     const Pair logprobs = loss_.per_token ? per_token(totals, row) : totals;

@@ -35,13 +35,13 @@ class Dpo final : public Objective {
 
   bool needs_reference() const override { return true; }
 
-  data::Batch previewed(const data::Batch& batch) const override {
+  data::Batch pre_pass_rows(const data::Batch& batch) const override {
     return std::ranges::any_of(parts_, [](const Part& part) { return part.loss.sorted != nullptr; }) ? batch
                                                                                                      : data::Batch{};
   }
 
   Metrics prepare(const data::Batch& batch) override {
-    row_weight_ = share_of(batch.size());
+    row_weight_ = mean_weight(batch.size());
     mean_chosen_length_ = row_weight_ * static_cast<double>(chosen_tokens(batch));
     for (Part& part : parts_) {
       if (part.loss.sorted != nullptr) find_opposites(part, batch);
@@ -49,7 +49,7 @@ class Dpo final : public Objective {
     return with_pair_metrics({{"loss", 0}});
   }
 
-  void loss(const data::Row& row, const RowScores& scores, const RowGradients& gradients,
+  void loss(const data::Example& row, const RowScores& scores, const RowGradients& gradients,
             Metrics& metrics) const override {
     const DpoTerms terms = terms_of(row, total_logprobs(scores));
     Dual sum;
@@ -65,11 +65,12 @@ class Dpo final : public Objective {
     DpoLoss loss;
     double weight;
     // Of a sorted loss: the `rejected` value at the place of a row's `chosen` one, and the other way round.
-    std::unordered_map<const data::Row*, Pair> opposites;
+    std::unordered_map<const data::Example*, Pair> opposites;
   };
 
-  DpoTerms terms_of(const data::Row& row, const Pair& logprobs) const {
-    const Pair reference{row.reference.at(data::kChosen), row.reference.at(data::kRejected)};
+  DpoTerms terms_of(const data::Example& row, const Pair& logprobs) const {
+    const Pair reference{row.completions.at(data::kChosen).reference_logprob.value(),
+                         row.completions.at(data::kRejected).reference_logprob.value()};
     const Pair gains{logprobs.chosen - reference.chosen, logprobs.rejected - reference.rejected};
     const Pair rewards = gains * settings_.beta;
     return {.settings = settings_,
@@ -87,12 +88,14 @@ class Dpo final : public Objective {
     std::vector<double> chosen;
     std::vector<double> rejected;
     double tie = 0;
-    for (const data::Row* row : batch) {
+    for (const data::Example* row : batch) {
       const Pair values =
-          part.loss.sorted(terms_of(*row, {row->preview.at(data::kChosen), row->preview.at(data::kRejected)}));
+          part.loss.sorted(terms_of(*row, {row->completions.at(data::kChosen).policy_logprob.value(),
+                                           row->completions.at(data::kRejected).policy_logprob.value()}));
       chosen.push_back(values.chosen.value);
       rejected.push_back(values.rejected.value);
-      for (const float logprob : row->reference) tie = std::max(tie, -kRounding * logprob);
+      for (const data::Completion& completion : row->completions)
+        tie = std::max(tie, -kRounding * completion.reference_logprob.value());
     }
     const std::vector<size_t> by_chosen = ascending(batch, chosen, tie);
     const std::vector<size_t> by_rejected = ascending(batch, rejected, tie);
@@ -104,7 +107,7 @@ class Dpo final : public Objective {
   }
 
   // A row's two values lie in two terms of the sum. It has the gradient of both, and counts the first as its own.
-  Dual sorted_loss(const Part& part, const data::Row& row, DpoTerms terms) const {
+  Dual sorted_loss(const Part& part, const data::Example& row, DpoTerms terms) const {
     const Pair own = part.loss.sorted(terms);
     const Pair& opposite = part.opposites.at(&row);
     const auto term = [&](Dual difference) {

@@ -3,8 +3,8 @@
 #include <array>
 
 #include "objectives/catalogue.h"
+#include "objectives/means.h"
 #include "objectives/rollout.h"
-#include "objectives/shares.h"
 
 namespace preftune::objectives {
 namespace {
@@ -53,7 +53,7 @@ constexpr auto kGrpoLosses = std::to_array<GrpoLoss>({
 });
 
 // Of each token. A sample's first use has no old log-probabilities, as they are the current ones.
-std::vector<double> log_ratios_of(const data::Sample& sample, std::span<const float> logprobs, bool sequence_level) {
+std::vector<double> log_ratios_of(const data::Rollout& sample, std::span<const float> logprobs, bool sequence_level) {
   std::vector<double> log_ratios(logprobs.size());
   for (size_t t = 0; t < sample.old_logprobs.size(); ++t) {
     log_ratios[t] = static_cast<double>(logprobs[t]) - sample.old_logprobs[t];
@@ -71,62 +71,69 @@ class Grpo final : public OnlineObjective {
         temperature_(static_cast<float>(settings.temperature)),
         length_limit_(settings.max_completion_length) {}
 
-  Reading reading() const override { return {.temperature = temperature_}; }
+  Outputs outputs() const override { return {.temperature = temperature_}; }
   bool needs_reference() const override { return beta_ > 0; }
 
-  Metrics judge(const data::Batch& rollout) override {
+  Metrics compute_advantages(const data::Batch& rollout) override {
     const std::vector<double> rewards = rewards_of(rollout);
     const Spread all(rewards);
     double without_spread = 0;
-    for (data::Row* row : rollout) {
+    for (data::Example* row : rollout) {
       const Spread group(rewards_of({row}));
       const double deviation = (settings_.scale_rewards == RewardScale::kBatch ? all : group).deviation();
       const double scale = settings_.scale_rewards == RewardScale::kNone ? 1 : deviation + 1e-4;
-      if (deviation < 1e-8) without_spread += static_cast<double>(row->samples.size());
-      for (size_t i = 0; i < row->samples.size(); ++i) {
-        data::Sample& sample = row->samples[i];
-        sample.advantages.assign(row->answers[i].size(), static_cast<float>((sample.reward - group.mean) / scale));
+      if (deviation < 1e-8) without_spread += static_cast<double>(row->completions.size());
+      for (data::Completion& completion : row->completions) {
+        data::Rollout& sample = completion.rollout.value();
+        sample.advantages.assign(completion.size(), static_cast<float>((sample.reward - group.mean) / scale));
       }
     }
     Metrics metrics = rollout_metrics(rollout);
-    metrics["frac_reward_zero_std"] = without_spread * share_of(rewards.size());
+    metrics["frac_reward_zero_std"] = without_spread * mean_weight(rewards.size());
     return metrics;
+  }
+
+  std::optional<KlPenalty> kl_penalty(const Metrics& metrics) const override {
+    if (!needs_reference()) return std::nullopt;
+    return KlPenalty{metrics.at("completions/mean_length") * metrics.at("kl"), "beta"};
   }
 
   Metrics prepare(const data::Batch& batch) override {
     size_t samples = 0;
     size_t tokens = 0;
-    for (const data::Row* row : batch) {
-      samples += row->samples.size();
-      for (size_t i = 0; i < row->samples.size(); ++i) tokens += counts(row->samples[i]) ? row->answers[i].size() : 0;
+    for (const data::Example* row : batch) {
+      samples += row->completions.size();
+      for (const data::Completion& completion : row->completions)
+        tokens += counts(completion.rollout.value()) ? completion.size() : 0;
     }
-    sample_weight_ = share_of(samples);
-    token_weight_ = share_of(tokens);
+    sample_weight_ = mean_weight(samples);
+    token_weight_ = mean_weight(tokens);
     Metrics metrics{{"loss", 0}, {"entropy", 0}};
     if (needs_reference()) metrics["kl"] = 0;
     add_clip_metrics(metrics, 0, {});
     return metrics;
   }
 
-  void loss(const data::Row& row, const RowScores& scores, const RowGradients& gradients,
+  void loss(const data::Example& row, const RowScores& scores, const RowGradients& gradients,
             Metrics& metrics) const override {
-    for (size_t i = 0; i < row.samples.size(); ++i) {
-      if (!counts(row.samples[i])) continue;
-      add_sample(row.samples[i], scores.logprobs.answers[i], gradients.logprobs.answers[i], metrics);
-      for (const float entropy : scores.entropies.answers[i]) metrics["entropy"] += token_weight_ * entropy;
+    for (size_t i = 0; i < row.completions.size(); ++i) {
+      const data::Rollout& sample = row.completions[i].rollout.value();
+      if (!counts(sample)) continue;
+      add_sample(sample, scores.logprobs.completions[i], gradients.logprobs.completions[i], metrics);
+      for (const float entropy : scores.entropies.completions[i]) metrics["entropy"] += token_weight_ * entropy;
     }
   }
 
  private:
-  bool counts(const data::Sample& sample) const { return sample.ended || !settings_.mask_truncated_completions; }
+  bool counts(const data::Rollout& sample) const { return sample.ended || !settings_.mask_truncated_completions; }
 
   double weight_of_token(Divisor divisor, size_t length) const {
     if (divisor == Divisor::kTokens) return token_weight_;
-    return sample_weight_ * share_of(divisor == Divisor::kOwnLength ? length : length_limit_);
+    return sample_weight_ * mean_weight(divisor == Divisor::kOwnLength ? length : length_limit_);
   }
 
   // The Duals' inputs are a token's log-probability and its log ratio, which at sequence level depends on all tokens.
-  void add_sample(const data::Sample& sample, std::span<const float> logprobs, std::span<float> gradients,
+  void add_sample(const data::Rollout& sample, std::span<const float> logprobs, std::span<float> gradients,
                   Metrics& metrics) const {
     const size_t length = logprobs.size();
     const bool shared_ratio = settings_.sequence_level;
@@ -145,11 +152,11 @@ class Grpo final : public OnlineObjective {
       if (needs_reference()) metrics["kl"] += token_weight_ * kl.value;
       add_clip_metrics(metrics, clip_weight, token);
     }
-    for (float& gradient : gradients) gradient += static_cast<float>(by_shared_ratio * share_of(length));
+    for (float& gradient : gradients) gradient += static_cast<float>(by_shared_ratio * mean_weight(length));
   }
 
   // The correction is by the token's own ratio, even at sequence level. It has a slope also where it is 1.
-  Dual kl_of(const data::Sample& sample, size_t t, Dual logprob) const {
+  Dual kl_of(const data::Rollout& sample, size_t t, Dual logprob) const {
     const Dual estimate = k3_estimate(logprob, sample.reference_logprobs.at(t));
     if (!settings_.use_bias_correction_kl) return estimate;
     return estimate * tamed_exp(logprob - (sample.old_logprobs.empty() ? logprob.value : sample.old_logprobs[t]));

@@ -5,7 +5,7 @@
 
 #include "objectives/catalogue.h"
 #include "objectives/dual.h"
-#include "objectives/shares.h"
+#include "objectives/means.h"
 
 namespace preftune::objectives {
 namespace {
@@ -24,10 +24,10 @@ class Kto final : public Objective {
 
   bool needs_reference() const override { return true; }
 
-  data::Batch previewed(const data::Batch& batch) const override {
+  data::Batch pre_pass_rows(const data::Batch& batch) const override {
     data::Batch mismatched;
     if (!has_kl_) return mismatched;
-    for (const data::Row* row : batch) {
+    for (const data::Example* row : batch) {
       require(row->mismatched != nullptr, "an unpaired row has a mismatched one");
       mismatched.push_back(row->mismatched);
     }
@@ -35,16 +35,17 @@ class Kto final : public Objective {
   }
 
   Metrics prepare(const data::Batch& batch) override {
-    row_weight_ = share_of(batch.size());
+    row_weight_ = mean_weight(batch.size());
     double gain = 0;
-    for (const data::Row* row : previewed(batch))
-      gain += static_cast<double>(row->preview.at(0)) - row->reference.at(0);
+    for (const data::Example* row : pre_pass_rows(batch))
+      gain += static_cast<double>(row->completions.at(0).policy_logprob.value()) -
+              row->completions.at(0).reference_logprob.value();
     kl_ = std::max(row_weight_ * gain, 0.0);
 
-    const size_t desirable = std::ranges::count(batch, true, &data::Row::desirable);
+    const size_t desirable = std::ranges::count(batch, true, &data::Example::desirable);
     const size_t undesirable = batch.size() - desirable;
-    desirable_share_ = share_of(desirable);
-    undesirable_share_ = share_of(undesirable);
+    desirable_share_ = mean_weight(desirable);
+    undesirable_share_ = mean_weight(undesirable);
     Metrics metrics{{"loss", 0}, {"kl", 0}};
     if (desirable > 0) metrics.insert({{"logps/chosen", 0}, {"rewards/chosen", 0}});
     if (undesirable > 0) metrics.insert({{"logps/rejected", 0}, {"rewards/rejected", 0}});
@@ -52,14 +53,14 @@ class Kto final : public Objective {
     return metrics;
   }
 
-  void loss(const data::Row& row, const RowScores& scores, const RowGradients& gradients,
+  void loss(const data::Example& row, const RowScores& scores, const RowGradients& gradients,
             Metrics& metrics) const override {
-    const Dual logprob = Dual::first_input(total_logprob(scores.logprobs.answers[0]));
-    const Dual reward = settings_.beta * (logprob - row.reference.at(0));
+    const Dual logprob = Dual::first_input(total_logprob(scores.logprobs.completions[0]));
+    const Dual reward = settings_.beta * (logprob - row.completions.at(0).reference_logprob.value());
     const double sign = row.desirable ? 1 : -1;
     const double weight = row.desirable ? settings_.desirable_weight : settings_.undesirable_weight;
     const Dual loss = row_weight_ * weight * sigmoid(sign * (settings_.beta * kl_ - reward));
-    fill(gradients.logprobs.answers[0], loss.by_first);
+    fill(gradients.logprobs.completions[0], loss.by_first);
 
     const double share = row.desirable ? desirable_share_ : undesirable_share_;
     metrics["loss"] += loss.value;

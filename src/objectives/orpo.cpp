@@ -22,17 +22,17 @@ class Orpo final : public Objective {
  public:
   explicit Orpo(double beta) : beta_(beta) {}
 
-  Reading reading() const override { return {data::Scored::kPromptsAndAnswers}; }
+  Outputs outputs() const override { return {data::Scored::kPromptsAndCompletions}; }
 
   Metrics prepare(const data::Batch& batch) override {
     size_t tokens = 0;
-    for (const data::Row* row : batch) tokens += row->prompt.size() - 1 + row->answers[data::kChosen].size();
-    token_weight_ = share_of(tokens);
-    row_weight_ = share_of(batch.size());
+    for (const data::Example* row : batch) tokens += row->prompt.size() - 1 + row->completions[data::kChosen].size();
+    token_weight_ = mean_weight(tokens);
+    row_weight_ = mean_weight(batch.size());
     return with_pair_metrics({{"loss", 0}, {"nll_loss", 0}, {"log_odds_ratio", 0}, {"log_odds_chosen", 0}});
   }
 
-  void loss(const data::Row& row, const RowScores& scores, const RowGradients& gradients,
+  void loss(const data::Example& row, const RowScores& scores, const RowGradients& gradients,
             Metrics& metrics) const override {
     const Pair totals = total_logprobs(scores);
     const Pair means = per_token(totals, row);

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "objectives/dual.h"
+#include "objectives/means.h"
 #include "objectives/objective.h"
-#include "objectives/shares.h"
 
 namespace preftune::objectives {
 
@@ -16,18 +16,18 @@ struct Pair {
 };
 
 inline Pair total_logprobs(const RowScores& scores) {
-  return {Dual::first_input(total_logprob(scores.logprobs.answers[data::kChosen])),
-          Dual::second_input(total_logprob(scores.logprobs.answers[data::kRejected]))};
+  return {Dual::first_input(total_logprob(scores.logprobs.completions[data::kChosen])),
+          Dual::second_input(total_logprob(scores.logprobs.completions[data::kRejected]))};
 }
 
-inline Pair per_token(const Pair& totals, const data::Row& row) {
-  return {totals.chosen / static_cast<double>(row.answers[data::kChosen].size()),
-          totals.rejected / static_cast<double>(row.answers[data::kRejected].size())};
+inline Pair per_token(const Pair& totals, const data::Example& row) {
+  return {totals.chosen / static_cast<double>(row.completions[data::kChosen].size()),
+          totals.rejected / static_cast<double>(row.completions[data::kRejected].size())};
 }
 
 inline size_t chosen_tokens(const data::Batch& batch) {
   size_t tokens = 0;
-  for (const data::Row* row : batch) tokens += row->answers[data::kChosen].size();
+  for (const data::Example* row : batch) tokens += row->completions[data::kChosen].size();
   return tokens;
 }
 
@@ -39,8 +39,8 @@ inline Dual logistic_loss(Dual margin, double smoothing) {
 // Takes a row's share of the batch's loss.
 inline void add_pair_loss(Metrics& metrics, const RowGradients& gradients, Dual loss) {
   metrics["loss"] += loss.value;
-  fill(gradients.logprobs.answers[data::kChosen], loss.by_first);
-  fill(gradients.logprobs.answers[data::kRejected], loss.by_second);
+  fill(gradients.logprobs.completions[data::kChosen], loss.by_first);
+  fill(gradients.logprobs.completions[data::kRejected], loss.by_second);
 }
 
 // `weight` is one over the rows in the batch.

@@ -2,8 +2,8 @@
 // from GAE and are whitened over the rollout. With w the ratio of a token's probability to that when it was sampled:
 //   loss = mean max(-advantage w, -advantage clip(w)) + vf_coef * mean max((v - return)^2, (clip(v) - return)^2) / 2
 #include "objectives/catalogue.h"
+#include "objectives/means.h"
 #include "objectives/rollout.h"
-#include "objectives/shares.h"
 
 namespace preftune::objectives {
 namespace {
@@ -23,15 +23,15 @@ class Ppo final : public OnlineObjective {
         temperature_(static_cast<float>(settings.temperature)),
         kl_coef_(settings.ppo.kl_coef) {}
 
-  Reading reading() const override { return {.scalars = true, .temperature = temperature_}; }
+  Outputs outputs() const override { return {.scalars = true, .temperature = temperature_}; }
   bool needs_reference() const override { return true; }
 
-  Metrics judge(const data::Batch& rollout) override {
-    std::vector<data::Sample*> samples;
-    for (data::Row* row : rollout) {
-      for (size_t i = 0; i < row->samples.size(); ++i) {
-        data::Sample& sample = row->samples[i];
-        const size_t length = row->answers[i].size();
+  Metrics compute_advantages(const data::Batch& rollout) override {
+    std::vector<data::Rollout*> samples;
+    for (data::Example* row : rollout) {
+      for (data::Completion& completion : row->completions) {
+        data::Rollout& sample = completion.rollout.value();
+        const size_t length = completion.size();
         require(sample.old_logprobs.size() == length && sample.reference_logprobs.size() == length &&
                     sample.old_values.size() == length,
                 "each sampled token has its log-probabilities and its value");
@@ -39,11 +39,11 @@ class Ppo final : public OnlineObjective {
       }
     }
 
-    const double sample_weight = share_of(samples.size());
+    const double sample_weight = mean_weight(samples.size());
     std::vector<double> rewards;  // Of all tokens, end to end.
     double kl = 0;
     double scores = 0;
-    for (const data::Sample* sample : samples) {
+    for (const data::Rollout* sample : samples) {
       for (size_t t = 0; t < sample->old_logprobs.size(); ++t) {
         const double estimate = kl_estimate(sample->old_logprobs[t], sample->reference_logprobs[t]);
         kl += sample_weight * estimate;
@@ -66,6 +66,10 @@ class Ppo final : public OnlineObjective {
     return metrics;
   }
 
+  std::optional<KlPenalty> kl_penalty(const Metrics& metrics) const override {
+    return KlPenalty{metrics.at("objective/kl"), "kl_coef"};
+  }
+
   std::map<std::string, double> state() const override {
     if (!settings_.adaptive_kl) return {};
     return {{"kl_coef", kl_coef_}};
@@ -77,8 +81,8 @@ class Ppo final : public OnlineObjective {
 
   Metrics prepare(const data::Batch& batch) override {
     size_t tokens = 0;
-    for (const data::Row* row : batch) tokens += row->tokens() - row->prompt.size();
-    token_weight_ = share_of(tokens);
+    for (const data::Example* row : batch) tokens += row->tokens() - row->prompt.size();
+    token_weight_ = mean_weight(tokens);
     return {{"loss", 0},
             {"entropy", 0},
             {"loss/policy_avg", 0},
@@ -89,19 +93,19 @@ class Ppo final : public OnlineObjective {
             {"val/ratio", 0}};
   }
 
-  void loss(const data::Row& row, const RowScores& scores, const RowGradients& gradients,
+  void loss(const data::Example& row, const RowScores& scores, const RowGradients& gradients,
             Metrics& metrics) const override {
     const auto add = [&](const char* name, double value) { metrics[name] += token_weight_ * value; };
-    for (size_t i = 0; i < row.samples.size(); ++i) {
-      const data::Sample& sample = row.samples[i];
-      for (size_t t = 0; t < row.answers[i].size(); ++t) {
-        const Dual log_ratio = Dual::first_input(scores.logprobs.answers[i][t]) - sample.old_logprobs[t];
+    for (size_t i = 0; i < row.completions.size(); ++i) {
+      const data::Rollout& sample = row.completions[i].rollout.value();
+      for (size_t t = 0; t < row.completions[i].size(); ++t) {
+        const Dual log_ratio = Dual::first_input(scores.logprobs.completions[i][t]) - sample.old_logprobs[t];
         const Dual ratio = tamed_exp(log_ratio);
         const Dual free_policy = -sample.advantages[t] * ratio;
         const Dual held_policy = -sample.advantages[t] * clip(ratio, 1 - settings_.cliprange, 1 + settings_.cliprange);
         const Dual policy_loss = larger(free_policy, held_policy);
 
-        const Dual value = Dual::second_input(scores.scalars.answers[i][t]);
+        const Dual value = Dual::second_input(scores.scalars.completions[i][t]);
         const double old = sample.old_values[t];
         const Dual near = clip(value, old - settings_.cliprange_value, old + settings_.cliprange_value);
         const Dual free_error = square(value - sample.returns[t]);
@@ -109,10 +113,10 @@ class Ppo final : public OnlineObjective {
         const Dual value_loss = larger(free_error, held_error) / 2;
 
         const Dual loss = policy_loss + settings_.vf_coef * value_loss;
-        gradients.logprobs.answers[i][t] = static_cast<float>(token_weight_ * loss.by_first);
-        gradients.scalars.answers[i][t] = static_cast<float>(token_weight_ * loss.by_second);
+        gradients.logprobs.completions[i][t] = static_cast<float>(token_weight_ * loss.by_first);
+        gradients.scalars.completions[i][t] = static_cast<float>(token_weight_ * loss.by_second);
         add("loss", loss.value);
-        add("entropy", scores.entropies.answers[i][t]);
+        add("entropy", scores.entropies.completions[i][t]);
         add("loss/policy_avg", policy_loss.value);
         add("loss/value_avg", value_loss.value);
         add("policy/clipfrac_avg", held_policy.value > free_policy.value);
@@ -128,10 +132,10 @@ class Ppo final : public OnlineObjective {
     return settings_.k3_estimator ? k3_estimate(logprob, reference).value : logprob - reference;
   }
 
-  void set_advantages(const std::vector<data::Sample*>& samples, const std::vector<double>& rewards) const {
+  void set_advantages(const std::vector<data::Rollout*>& samples, const std::vector<double>& rewards) const {
     std::vector<double> advantages(rewards.size());
     size_t first = 0;
-    for (data::Sample* sample : samples) {
+    for (data::Rollout* sample : samples) {
       const std::vector<float>& values = sample->old_values;
       sample->returns.resize(values.size());
       double ahead = 0;  // The next token's value, plus lam times its advantage.
@@ -145,7 +149,7 @@ class Ppo final : public OnlineObjective {
     }
     const double mean = standardise(advantages);
     auto next = advantages.begin();
-    for (data::Sample* sample : samples) {
+    for (data::Rollout* sample : samples) {
       sample->advantages.resize(sample->returns.size());
       for (float& advantage : sample->advantages) advantage = static_cast<float>(*next++ - mean);
     }

@@ -5,7 +5,7 @@
 
 #include "objectives/catalogue.h"
 #include "objectives/dual.h"
-#include "objectives/shares.h"
+#include "objectives/means.h"
 
 namespace preftune::objectives {
 namespace {
@@ -18,11 +18,11 @@ class Reward final : public Objective {
   explicit Reward(const ObjectiveSettings& settings)
       : centring_(settings.center_rewards_coefficient), l2_(settings.score_l2_reg) {}
 
-  Reading reading() const override { return {.scored = data::Scored::kEnds, .tokens = false, .scalars = true}; }
+  Outputs outputs() const override { return {.scored = data::Scored::kEnds, .tokens = false, .scalars = true}; }
 
   Metrics prepare(const data::Batch& batch) override {
-    row_weight_ = share_of(batch.size());
-    ranked_ = std::ranges::any_of(batch, &data::Row::ranked);
+    row_weight_ = mean_weight(batch.size());
+    ranked_ = std::ranges::any_of(batch, &data::Example::ranked);
     Metrics metrics{{"loss", 0}, {"accuracy", 0}, {"kendalltau", 0}};
     if (ranked_) {
       metrics.insert({{"pos_score", 0}, {"neg_score", 0}, {"score_diff", 0}});
@@ -33,11 +33,11 @@ class Reward final : public Objective {
     return metrics;
   }
 
-  void loss(const data::Row& row, const RowScores& scores, const RowGradients& gradients,
+  void loss(const data::Example& row, const RowScores& scores, const RowGradients& gradients,
             Metrics& metrics) const override {
-    const size_t count = row.answers.size();
-    const auto score = [&](size_t i) -> double { return scores.scalars.answers[i][0]; };
-    const double pair_weight = row_weight_ * share_of(count * (count - 1) / 2);
+    const size_t count = row.completions.size();
+    const auto score = [&](size_t i) -> double { return scores.scalars.completions[i][0]; };
+    const double pair_weight = row_weight_ * mean_weight(count * (count - 1) / 2);
     const double l2 = l2_.value_or(row.ranked ? kRankingL2 : 0);
     for (size_t i = 0; i < count; ++i) {
       for (size_t j = i + 1; j < count; ++j) {
@@ -45,13 +45,17 @@ class Reward final : public Objective {
         const Dual worse = Dual::second_input(score(j));
         const Dual loss = pair_weight * (softplus(worse - better + row.margin) + centring_ * square(better + worse) +
                                          l2 * (square(better) + square(worse)) / 2);
-        gradients.scalars.answers[i][0] += static_cast<float>(loss.by_first);
-        gradients.scalars.answers[j][0] += static_cast<float>(loss.by_second);
+        gradients.scalars.completions[i][0] += static_cast<float>(loss.by_first);
+        gradients.scalars.completions[j][0] += static_cast<float>(loss.by_second);
         metrics["loss"] += loss.value;
         metrics["kendalltau"] += better.value > worse.value ? pair_weight : -pair_weight;
       }
     }
     add_metrics(metrics, score(0), score(count - 1));
+  }
+
+  Reduction reduction_of(const std::string& metric) const override {
+    return metric == "min_reward" ? Reduction::kMin : metric == "max_reward" ? Reduction::kMax : Reduction::kSum;
   }
 
  private:

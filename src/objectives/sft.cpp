@@ -3,32 +3,30 @@
 #include <numeric>
 
 #include "objectives/catalogue.h"
-#include "objectives/shares.h"
+#include "objectives/means.h"
 
 namespace preftune::objectives {
 namespace {
 
 double sum(const data::TokenValues& values) {
-  return std::accumulate(values.answers[0].begin(), values.answers[0].end(), 0.0);
+  return std::accumulate(values.completions[0].begin(), values.completions[0].end(), 0.0);
 }
 
 class Sft final : public Objective {
  public:
   Metrics prepare(const data::Batch& batch) override {
     size_t targets = 0;
-    for (const data::Row* row : batch) {
-      targets += row->answers[0].size() - std::count(row->carries_loss.begin(), row->carries_loss.end(), false);
-    }
-    token_weight_ = share_of(targets);
+    for (const data::Example* row : batch) targets += row->completions[0].loss_tokens();
+    token_weight_ = mean_weight(targets);
     return {{"loss", 0}, {"mean_token_accuracy", 0}, {"entropy", 0}};
   }
 
-  void loss(const data::Row& /*row*/, const RowScores& scores, const RowGradients& gradients,
+  void loss(const data::Example& /*row*/, const RowScores& scores, const RowGradients& gradients,
             Metrics& metrics) const override {
     metrics["loss"] -= token_weight_ * sum(scores.logprobs);
-    metrics["mean_token_accuracy"] += token_weight_ * sum(scores.hits);
+    metrics["mean_token_accuracy"] += token_weight_ * sum(scores.correct);
     metrics["entropy"] += token_weight_ * sum(scores.entropies);
-    fill(gradients.logprobs.answers[0], -token_weight_);
+    fill(gradients.logprobs.completions[0], -token_weight_);
   }
 
  private:

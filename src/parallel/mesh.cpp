@@ -59,7 +59,7 @@ Mesh::Mesh(int ranks, MeshShape shape, int tensor_rank,
       shard(0, shape.shard, make_group(shape.shard, shape.tensor)),
       replica(0, ranks / (shape.tensor * shape.shard),
               make_group(ranks / (shape.tensor * shape.shard), shape.tensor * shape.shard)),
-      data(0, ranks / shape.tensor, make_group(ranks / shape.tensor, shape.tensor)),
+      data(0, 1, make_group(1, shape.tensor)),
       model_parallel(tensor_rank, shape.tensor * shape.shard) {}
 
 }  // namespace preftune::parallel

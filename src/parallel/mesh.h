@@ -42,7 +42,8 @@ struct Mesh {
   Mesh(const World& world, MeshShape shape, Device& device, Collectives collectives);
 
   // The mesh of a job that is only planned, as a rank of its first tensor group would see it. `make_group` is told a
-  // group's size, and how far apart its members' ranks are.
+  // group's size, and how far apart its members' ranks are. Its data axis has this rank alone, so a batch is this
+  // rank's rows; `shard` and `replica` have their true sizes.
   Mesh(int ranks, MeshShape shape, int tensor_rank,
        const std::function<std::unique_ptr<Group>(int size, int stride)>& make_group);
 

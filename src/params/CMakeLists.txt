@@ -1,1 +1,1 @@
-preftune_library(params PUBLIC preftune::parallel FOR_MERGE placement random_weights staging)
+preftune_library(params PUBLIC preftune::parallel)

@@ -1,1 +1,1 @@
-preftune_library(rl PUBLIC preftune::data)
+preftune_library(rl PUBLIC preftune::train)

@@ -46,7 +46,7 @@ std::string shortened(std::string_view sample) {
 // be that sample's.
 class RewardCommand::Worker {
  public:
-  explicit Worker(const RewardCommandSettings& settings)
+  explicit Worker(const job::RewardCommandSettings& settings)
       : settings_(settings), process_(settings.command), errors_("reward_command", settings.command) {}
 
   bool busy() const { return index_.has_value(); }
@@ -135,12 +135,12 @@ class RewardCommand::Worker {
     errors_.add(process_.read_errors());
     errors_.flush();
     const std::string last_lines = errors_.last_lines();
-    throw RewardError("reward_command `{}` {}. {}{}\n  {}{}", without_secrets(settings_.command), fault, advice,
-                      line_.empty() ? "" : "\n  The sample: " + shortened(trimmed(line_)),
-                      last_lines.empty() ? "It wrote no error output." : "Its error output ended:", last_lines);
+    throw train::RewardError("reward_command `{}` {}. {}{}\n  {}{}", without_secrets(settings_.command), fault, advice,
+                             line_.empty() ? "" : "\n  The sample: " + shortened(trimmed(line_)),
+                             last_lines.empty() ? "It wrote no error output." : "Its error output ended:", last_lines);
   }
 
-  const RewardCommandSettings& settings_;
+  const job::RewardCommandSettings& settings_;
   ChildProcess process_;
   ErrorOutput errors_;
   std::optional<size_t> index_;  // Of the sample in hand.
@@ -151,7 +151,7 @@ class RewardCommand::Worker {
   double slowest_answer_ = 0;
 };
 
-RewardCommand::RewardCommand(RewardCommandSettings settings) : settings_(std::move(settings)) {
+RewardCommand::RewardCommand(job::RewardCommandSettings settings) : settings_(std::move(settings)) {
   require(settings_.workers > 0 && settings_.timeout > 0, "a reward program has workers and a timeout");
   for (int i = 0; i < settings_.workers; ++i) workers_.push_back(std::make_unique<Worker>(settings_));
 }
@@ -175,7 +175,7 @@ void RewardCommand::wait_for_any(double seconds) const {
   }
 }
 
-std::vector<double> RewardCommand::deal(std::span<const std::string> samples) {
+std::vector<double> RewardCommand::distribute(std::span<const std::string> samples) {
   std::vector<double> rewards(samples.size());
   for (size_t next = 0;;) {
     const Stopwatch round;
@@ -207,7 +207,7 @@ void RewardCommand::ending_on_failure(const std::function<void()>& work) {
 
 std::vector<double> RewardCommand::score(std::span<const std::string> samples) {
   std::vector<double> rewards;
-  ending_on_failure([&] { rewards = deal(samples); });
+  ending_on_failure([&] { rewards = distribute(samples); });
   refuse_surplus();
   return rewards;
 }

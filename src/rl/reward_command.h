@@ -9,21 +9,10 @@
 #include <string_view>
 #include <vector>
 
-#include "base/error.h"
+#include "job/reward_settings.h"
+#include "train/reward_error.h"
 
 namespace preftune::rl {
-
-struct RewardCommandSettings {
-  std::string command;  // A shell line.
-  int workers = 1;
-  double timeout = 0;  // Seconds for one sample. A worker's first includes its start.
-};
-
-// A reward died, hung, or gave something other than one finite number. The policy is unharmed, and can be saved.
-class RewardError : public InputError {
- public:
-  using InputError::InputError;
-};
 
 // One line of valid UTF-8: `row`, which is a JSON object that has a "prompt", with the text as its "completion".
 std::string reward_sample(std::string_view row, std::string_view completion);
@@ -31,7 +20,7 @@ std::string reward_sample(std::string_view row, std::string_view completion);
 // One rank owns it. Nothing here communicates.
 class RewardCommand {
  public:
-  explicit RewardCommand(RewardCommandSettings settings);
+  explicit RewardCommand(job::RewardCommandSettings settings);
   // Closes the programs' input, and gives them a moment to end by themselves.
   ~RewardCommand();
 
@@ -50,10 +39,10 @@ class RewardCommand {
   class Worker;
 
   void ending_on_failure(const std::function<void()>& work);
-  std::vector<double> deal(std::span<const std::string> samples);
+  std::vector<double> distribute(std::span<const std::string> samples);
   void wait_for_any(double seconds) const;
 
-  RewardCommandSettings settings_;
+  job::RewardCommandSettings settings_;
   std::vector<std::unique_ptr<Worker>> workers_;
 };
 

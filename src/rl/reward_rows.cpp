@@ -48,23 +48,23 @@ RewardTexts reward_texts(std::string_view record, const data::RowEncoder& encode
   const data::Answers answers = listed_answers(columns);
   const data::RowRenderer renderer(columns, encoder.chat_format(), {.is_scored = true});
   const data::RowText text = answers.empty() ? renderer.only_text() : renderer.prompt_with(answers);
-  data::Row whole = encoder.encode_row(text);
+  data::Example whole = encoder.encode_row(text);
   RewardTexts texts{.listed = !answers.empty()};
-  for (size_t i = 0; i < whole.answers.size(); ++i) {
-    data::Row& row =
-        texts.rows.emplace_back(data::Row{.prompt = whole.prompt, .answers = {std::move(whole.answers[i])}});
+  for (size_t i = 0; i < whole.completions.size(); ++i) {
+    data::Example& row = texts.rows.emplace_back(
+        data::Example{.prompt = whole.prompt, .completions = {std::move(whole.completions[i])}});
     const data::Cuts cuts = data::cut_to_fit(row, text.with_only(i), encoder, limits, /*for_reward=*/true);
     texts.cut |= cuts.prompt || cuts.answer;
   }
   return texts;
 }
 
-DistinctTexts distinct_texts(const std::vector<data::Row>& rows) {
+DistinctTexts distinct_texts(const std::vector<data::Example>& rows) {
   DistinctTexts distinct;
   std::map<data::Tokens, size_t> place_of;
-  for (const data::Row& row : rows) {
+  for (const data::Example& row : rows) {
     data::Tokens text = row.prompt;
-    text.insert(text.end(), row.answers.front().begin(), row.answers.front().end());
+    text.insert(text.end(), row.completions.front().tokens.begin(), row.completions.front().tokens.end());
     const auto [entry, is_new] = place_of.try_emplace(std::move(text), distinct.rows.size());
     if (is_new) distinct.rows.push_back(row);
     distinct.places.push_back(entry->second);
@@ -72,14 +72,14 @@ DistinctTexts distinct_texts(const std::vector<data::Row>& rows) {
   return distinct;
 }
 
-std::vector<data::Row> share_prompts(std::vector<data::Row> rows, int64_t most_tokens) {
-  std::vector<data::Row> joined;
-  for (data::Row& row : rows) {
+std::vector<data::Example> share_prompts(std::vector<data::Example> rows, int64_t most_tokens) {
+  std::vector<data::Example> joined;
+  for (data::Example& row : rows) {
     const int64_t added = row.tokens() - std::ssize(row.prompt);
     if (joined.empty() || joined.back().prompt != row.prompt || joined.back().tokens() + added > most_tokens) {
       joined.push_back(std::move(row));
     } else {
-      std::ranges::move(row.answers, std::back_inserter(joined.back().answers));
+      std::ranges::move(row.completions, std::back_inserter(joined.back().completions));
     }
   }
   return joined;

@@ -9,8 +9,8 @@
 namespace preftune::rl {
 
 struct RewardTexts {
-  std::vector<data::Row>
-      rows;             // One for each text, with one answer. Each is cut on its own, so no reward depends on another.
+  // One for each text, with one completion. Each is truncated on its own, so no reward depends on another.
+  std::vector<data::Example> rows;
   bool listed = false;  // The record is a pair or a ranking.
   bool cut = false;
 };
@@ -23,13 +23,13 @@ RewardTexts reward_texts(std::string_view record, const data::RowEncoder& encode
 // Rounding depends on where a text lies in its micro-batch, and GRPO would scale such a difference up to a whole
 // advantage. So equal texts are scored once.
 struct DistinctTexts {
-  std::vector<data::Row> rows;  // In the order in which they first came.
-  std::vector<size_t> places;   // In `rows`, of each row that was given.
+  std::vector<data::Example> rows;  // In the order in which they first came.
+  std::vector<size_t> places;       // In `rows`, of each row that was given.
 };
-DistinctTexts distinct_texts(const std::vector<data::Row>& rows);  // Each has one answer.
+DistinctTexts distinct_texts(const std::vector<data::Example>& rows);  // Each has one answer.
 
 // Joins neighbours that have the same prompt, which is then computed once, into rows of at most so many tokens. The
 // answers keep their order.
-std::vector<data::Row> share_prompts(std::vector<data::Row> rows, int64_t most_tokens);
+std::vector<data::Example> share_prompts(std::vector<data::Example> rows, int64_t most_tokens);
 
 }  // namespace preftune::rl

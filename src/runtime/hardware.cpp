@@ -13,12 +13,27 @@
 #include "parallel/hosts.h"
 
 namespace preftune::runtime {
+namespace {
+
+DType choose_precision(std::optional<DType> asked, bool is_gpu, const DeviceInfo& device) {
+  if (asked == DType::kBf16 && !device.runs_bf16)
+    throw InputError("{} cannot compute in bf16. Set precision to auto, fp16 or fp32.", device.name);
+  return asked.value_or(device.fast_bf16 ? DType::kBf16 : is_gpu ? DType::kFp16 : DType::kFp32);
+}
+
+}  // namespace
+
+DType precision_on(const Machine& machine, std::optional<DType> asked) {
+  const bool fast_bf16 = machine.gpu ? machine.runs_bf16 : make_cpu_backend(1)->info().fast_bf16;
+  return choose_precision(asked, machine.gpu,
+                          {.name = "the " + machine.name, .fast_bf16 = fast_bf16, .runs_bf16 = machine.runs_bf16});
+}
 
 Hardware::Hardware(const parallel::World& world, const RuntimeSettings& settings) : world_(world) {
   const parallel::World::Phase phase(world, "opening the device", "device");
   world.run_and_agree([&] { possible_layouts(settings.layout, world.size(), 1); });
   std::unique_ptr<Backend> backend = open_backend(settings);
-  const DType precision = choose_precision(settings, backend->info());
+  const DType precision = agree_on_precision(settings, backend->info());
   device_ = std::make_unique<Device>(std::move(backend), precision, &world.timers());
   const std::vector<int> sharers = ranks_on_this_device();
   collectives_ = choose_collectives(settings, sharers);
@@ -85,15 +100,11 @@ std::vector<int> Hardware::ranks_on_this_device() const {
   return ranks;
 }
 
-DType Hardware::choose_precision(const RuntimeSettings& settings, const DeviceInfo& info) const {
-  const bool all_have_bf16_units = world_.all().max(info.fast_bf16 ? 0 : 1) == 0;
-  const DType otherwise = kind_ == DeviceKind::kCuda ? DType::kFp16 : DType::kFp32;
-  const DType precision = settings.precision.value_or(all_have_bf16_units ? DType::kBf16 : otherwise);
-  world_.run_and_agree([&] {
-    if (precision == DType::kBf16 && !info.runs_bf16) {
-      throw InputError("{} cannot compute in bf16. Set precision to auto, fp16 or fp32.", info.name);
-    }
-  });
+DType Hardware::agree_on_precision(const RuntimeSettings& settings, const DeviceInfo& info) const {
+  DeviceInfo slowest = info;
+  slowest.fast_bf16 = world_.all().max(info.fast_bf16 ? 0 : 1) == 0;
+  DType precision = DType::kFp32;
+  world_.run_and_agree([&] { precision = choose_precision(settings.precision, kind_ == DeviceKind::kCuda, slowest); });
   return precision;
 }
 

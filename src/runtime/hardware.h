@@ -13,6 +13,10 @@
 
 namespace preftune::runtime {
 
+// The precision that Hardware would choose on a machine that is only described. Its CPUs are taken to be like this
+// host's. Throws InputError if it cannot compute in the one that is asked for.
+DType precision_on(const Machine& machine, std::optional<DType> asked);
+
 class Hardware {
  public:
   // Collective.
@@ -35,7 +39,7 @@ class Hardware {
 
  private:
   std::unique_ptr<Backend> open_backend(const RuntimeSettings& settings);
-  DType choose_precision(const RuntimeSettings& settings, const DeviceInfo& info) const;
+  DType agree_on_precision(const RuntimeSettings& settings, const DeviceInfo& info) const;
   std::vector<int> ranks_on_this_device() const;
   parallel::Collectives choose_collectives(const RuntimeSettings& settings, const std::vector<int>& sharers) const;
   Machine survey(const RuntimeSettings& settings) const;

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 #include <array>
-#include <sstream>
+#include <utility>
 
 #include "base/error.h"
 #include "base/log.h"
@@ -76,30 +76,16 @@ std::string describe(const Layout& layout) {
   return text;
 }
 
-std::string LayoutSettings::record(const Layout& layout) {
-  const std::string sampling = fmt::format(" {} {:d}", layout.concurrent_samples, layout.gathers_to_sample);
-  return fmt::format("{} {} {} {} {} {}{}", layout.tensor, layout.zero_stage, layout.zero_group,
-                     name_of(layout.recompute), layout.micro_batch_tokens, layout.logit_chunk,
-                     layout.concurrent_samples > 0 ? sampling : "");
-}
-
-std::optional<LayoutSettings> LayoutSettings::with_recorded(const std::string& text) const {
-  Layout then;
-  std::string recompute_name;
-  std::istringstream fields(text);
-  if (!(fields >> then.tensor >> then.zero_stage >> then.zero_group >> recompute_name >> then.micro_batch_tokens >>
-        then.logit_chunk)) {
-    return std::nullopt;
-  }
+std::optional<LayoutSettings> LayoutSettings::pinned_to(const Layout& then) const {
   LayoutSettings pinned = *this;
   const auto agrees = [](auto& setting, auto value) { return std::exchange(setting, value).value_or(value) == value; };
-  const bool same =
-      agrees(pinned.tensor, then.tensor) && agrees(pinned.zero_stage, then.zero_stage) &&
-      agrees(pinned.zero_group, then.zero_group) && agrees(pinned.recompute, recompute_named(recompute_name)) &&
-      agrees(pinned.micro_batch_tokens, then.micro_batch_tokens) && agrees(pinned.logit_chunk, then.logit_chunk);
-  const bool samples_alike = !(fields >> then.concurrent_samples >> then.gathers_to_sample) ||
-                             (agrees(pinned.concurrent_samples, then.concurrent_samples) &&
-                              agrees(pinned.gathers_to_sample, then.gathers_to_sample));
+  const bool same = agrees(pinned.tensor, then.tensor) && agrees(pinned.zero_stage, then.zero_stage) &&
+                    agrees(pinned.zero_group, then.zero_group) && agrees(pinned.recompute, then.recompute) &&
+                    agrees(pinned.micro_batch_tokens, then.micro_batch_tokens) &&
+                    agrees(pinned.logit_chunk, then.logit_chunk);
+  const bool samples_alike =
+      then.concurrent_samples == 0 || (agrees(pinned.concurrent_samples, then.concurrent_samples) &&
+                                       agrees(pinned.gathers_to_sample, then.gathers_to_sample));
   return same && samples_alike ? std::optional(pinned) : std::nullopt;
 }
 

@@ -34,6 +34,7 @@ struct Layout {
   int64_t concurrent_samples = 0;  // On a data rank, where answers are sampled.
   bool gathers_to_sample = false;  // Under ZeRO stage 3: all weights once a round, and not each for every token.
 
+  bool operator==(const Layout&) const = default;
   parallel::MeshShape mesh() const { return {tensor, zero_group}; }
   bool divides_weights() const { return zero_stage == 3 && zero_group > 1; }
   // The most that a micro-batch of up to so many rows can hold.
@@ -55,16 +56,15 @@ struct LayoutSettings {
   std::optional<int64_t> concurrent_samples;
   std::optional<bool> gathers_to_sample;
 
-  // For a checkpoint. These settings with the recorded choices, if none that is set disagrees.
-  static std::string record(const Layout& layout);
-  std::optional<LayoutSettings> with_recorded(const std::string& text) const;
+  // These settings with the choices of an earlier job's layout, if none that is set disagrees.
+  std::optional<LayoutSettings> pinned_to(const Layout& then) const;
 };
 
 // The ways to place state that the settings allow, the simplest first, with the other choices at their defaults.
 // Throws an InputError that names the nearest settings which can work, if there is none.
 std::vector<Layout> possible_layouts(const LayoutSettings& settings, int ranks, int ranks_per_node);
 
-// Where a model is built: on a rank of a job, or on one that the planner imagines.
+// Where a model is built: on a rank of a job, or on a rank of a dry run.
 struct ParallelContext {
   Device& device;
   const parallel::Mesh& mesh;

@@ -9,10 +9,8 @@ namespace preftune::runtime {
 
 class Runtime {
  public:
-  // Both are collective. The second takes the simplest layout that the settings allow.
+  // Collective.
   Runtime(Hardware hardware, const Layout& layout);
-  Runtime(const parallel::World& world, const RuntimeSettings& settings)
-      : Runtime(Hardware(world, settings), settings.layout) {}
 
   const parallel::World& world() const { return hardware_.world(); }
   const Hardware& hardware() const { return hardware_; }
@@ -27,8 +25,6 @@ class Runtime {
   void announce() const;
 
  private:
-  Runtime(Hardware&& hardware, const LayoutSettings& settings);
-
   Layout layout_;
   Hardware hardware_;
   parallel::Mesh mesh_;

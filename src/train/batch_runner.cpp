@@ -1,7 +1,6 @@
 #include "train/batch_runner.h"
 
 #include <algorithm>
-#include <limits>
 #include <map>
 #include <utility>
 
@@ -33,34 +32,28 @@ struct BatchRunner::Pass {
   std::vector<float> scalar_gradients;
 };
 
-BatchRunner::BatchRunner(const runtime::ParallelContext& place, const JobSettings& settings, load::LoadedModel& model)
-    : place_(place),
-      model_(model),
-      train_rows_(settings.packing ? std::numeric_limits<int64_t>::max() : settings.rows_per_micro_batch),
-      eval_rows_(settings.eval_rows_per_micro_batch),
-      router_loss_(settings.router_loss_coefficient(model.blueprint.config)) {}
-
-// A rank with no rows that must join the others' collectives runs a stand-in, whose gradients stay zero.
-BatchRunner::Pass BatchRunner::forward(const data::Batch& rows, const objectives::Reading& reading,
+// A rank with no rows that must join the others' collectives runs a row of padding, whose gradients stay zero.
+BatchRunner::Pass BatchRunner::forward(const data::Batch& rows, const objectives::Outputs& outputs,
                                        const Dropout& dropout, nn::Keep keep,
                                        std::optional<double> router_weight) const {
   model::Decoder& decoder = model_.decoder;
-  data::Row stand_in{{0}, {{0}}};
+  data::Example padding{.prompt = {0}, .completions = {{.tokens = {0}}}};
   Pass pass = [&] {
     const Timers::Phase phase = place_.device.phase("forward");
-    data::PackedBatch packed(rows.empty() ? data::Batch{&stand_in} : rows, reading.scored, dropout);
+    data::PackedBatch packed(rows.empty() ? data::Batch{&padding} : rows, outputs.scored, dropout);
     model::Decoder::Saved trunk = decoder.forward(packed.tokens(), keep);
     return Pass{std::move(packed), std::move(trunk)};
   }();
   const Timers::Phase phase = place_.device.phase("head");
   const data::Targets& targets = pass.packed.targets();
   nn::Readback readback(place_.device);
-  if (router_weight && router_loss_ != 0 && !rows.empty())
-    readback.ask(model::add_router_loss(place_.device, pass.trunk, *router_weight * router_loss_), pass.router_loss);
-  if (reading.scalars) decoder.scalar_head().forward(pass.trunk.hidden(), targets.sources, readback, pass.scalars);
-  if (reading.tokens)
+  if (router_weight && settings_.router_loss != 0 && !rows.empty())
+    readback.ask(model::add_router_loss(place_.device, pass.trunk, *router_weight * settings_.router_loss),
+                 pass.router_loss);
+  if (outputs.scalars) decoder.scalar_head().forward(pass.trunk.hidden(), targets.sources, readback, pass.scalars);
+  if (outputs.tokens)
     pass.tokens =
-        decoder.head().forward(pass.trunk.hidden(), targets, place_.layout.logit_chunk, readback, reading.temperature);
+        decoder.head().forward(pass.trunk.hidden(), targets, place_.layout.logit_chunk, readback, outputs.temperature);
   readback.finish();
   pass.logprob_gradients.resize(pass.tokens.logprobs.size());
   pass.scalar_gradients.resize(pass.scalars.scalars.size());
@@ -81,7 +74,7 @@ void BatchRunner::add_loss(Pass& pass, const objectives::Objective& objective, c
   if (pass.router_loss.empty()) return;
   const double share = pass.router_loss.front() / static_cast<double>(batch_rows);
   metrics["aux_loss"] += share;
-  metrics["loss"] += router_loss_ * share;
+  metrics["loss"] += settings_.router_loss * share;
 }
 
 void BatchRunner::backward(Pass pass, params::GradReducer& sum) const {
@@ -102,13 +95,14 @@ void BatchRunner::backward(Pass pass, params::GradReducer& sum) const {
 
 objectives::Metrics BatchRunner::prepare(objectives::Objective& objective, const data::Batch& batch) const {
   objectives::Metrics metrics = objective.prepare(batch);
-  if (router_loss_ > 0) metrics["aux_loss"] = 0;
+  if (settings_.router_loss > 0) metrics["aux_loss"] = 0;
   return metrics;
 }
 
 std::vector<data::Batch> BatchRunner::my_micro_batches(const data::Batch& batch, int64_t most_rows) const {
   const parallel::Axis& data = place_.mesh.data;
-  return data::deal(batch, data.size(), data.rank(), {.rows = most_rows, .tokens = place_.layout.micro_batch_tokens});
+  return data::partition(batch, data.size(), data.rank(),
+                         {.rows = most_rows, .tokens = place_.layout.micro_batch_tokens});
 }
 
 // The ranks meet before each micro-batch. So however many rows there are, a wait longer than collective_timeout means
@@ -125,9 +119,11 @@ void BatchRunner::in_rounds(const data::Batch& batch, int64_t most_rows, const c
   }
 }
 
-void BatchRunner::add_up(objectives::Metrics& metrics) const {
-  const auto sign_of_extreme = [](const std::string& name) {
-    return name.starts_with("max_") ? 1 : name.starts_with("min_") ? -1 : 0;
+void BatchRunner::all_reduce(const objectives::Objective& objective, objectives::Metrics& metrics) const {
+  // A minimum travels as the maximum of its negative.
+  const auto sign_of_extreme = [&](const std::string& name) {
+    const objectives::Reduction reduction = objective.reduction_of(name);
+    return reduction == objectives::Reduction::kMax ? 1 : reduction == objectives::Reduction::kMin ? -1 : 0;
   };
   std::vector<double> sums;
   std::vector<double> maxima;
@@ -148,10 +144,10 @@ void BatchRunner::add_up(objectives::Metrics& metrics) const {
 objectives::Metrics BatchRunner::train(objectives::Objective& objective, const data::Batch& batch,
                                        const Dropout& dropout, double loss_scale, params::GradReducer& sum) const {
   objectives::Metrics metrics = prepare(objective, batch);
-  std::vector<data::Batch> micro_batches = my_micro_batches(batch, train_rows_);
+  std::vector<data::Batch> micro_batches = my_micro_batches(batch, settings_.train_rows);
   if (!model_.parameters.scatters_gradients()) std::erase(micro_batches, data::Batch{});
   for (const data::Batch& rows : micro_batches) {
-    Pass pass = forward(rows, objective.reading(), dropout, kept_under(place_.layout.recompute),
+    Pass pass = forward(rows, objective.outputs(), dropout, kept_under(place_.layout.recompute),
                         loss_scale / static_cast<double>(batch.size()));
     add_loss(pass, objective, rows, batch.size(), loss_scale, metrics);
     sum.begin_micro_batch(&rows == &micro_batches.back());
@@ -162,41 +158,42 @@ objectives::Metrics BatchRunner::train(objectives::Objective& objective, const d
   return metrics;
 }
 
-void BatchRunner::preview(const objectives::Objective& objective, const data::Batch& batch,
-                          const Dropout& dropout) const {
-  const data::Batch rows = objective.previewed(batch);
+void BatchRunner::pre_pass(const objectives::Objective& objective, const data::Batch& batch,
+                           const Dropout& dropout) const {
+  const data::Batch rows = objective.pre_pass_rows(batch);
   if (rows.empty()) return;
   const Timers::Phase phase = place_.device.phase("preview");
-  score(rows, &data::Row::preview, dropout);
+  score(rows, &data::Completion::policy_logprob, dropout);
 }
 
 objectives::Metrics BatchRunner::evaluate(objectives::Objective& objective, const data::Batch& rows) const {
-  preview(objective, rows);
+  pre_pass(objective, rows);
   objectives::Metrics metrics = prepare(objective, rows);
-  in_rounds(rows, eval_rows_, "evaluation", [&](const data::Batch& micro_batch) {
-    Pass pass = forward(micro_batch, objective.reading(), {}, nn::Keep::kOutputOnly, 0);
+  in_rounds(rows, settings_.eval_rows, "evaluation", [&](const data::Batch& micro_batch) {
+    Pass pass = forward(micro_batch, objective.outputs(), {}, nn::Keep::kOutputOnly, 0);
     add_loss(pass, objective, micro_batch, rows.size(), 1, metrics);
   });
-  add_up(metrics);
-  return as_evaluation(metrics);
+  all_reduce(objective, metrics);
+  return metrics;
 }
 
-std::vector<std::vector<AnswerScores>> BatchRunner::read(const data::Batch& batch, const objectives::Reading& reading,
-                                                         const Dropout& dropout) const {
-  std::map<const data::Row*, int64_t> first_target;
+std::vector<std::vector<CompletionScores>> BatchRunner::forward_only(const data::Batch& batch,
+                                                                     const objectives::Outputs& outputs,
+                                                                     const Dropout& dropout) const {
+  std::map<const data::Example*, int64_t> first_target;
   int64_t count = 0;
-  for (const data::Row* row : batch) {
+  for (const data::Example* row : batch) {
     if (!first_target.emplace(row, count).second) continue;
-    for (const data::Tokens& answer : row->answers) count += targets_of(*row, answer, reading.scored);
+    for (const data::Completion& answer : row->completions) count += targets_of(answer, outputs.scored);
   }
-  std::vector<float> logprobs(reading.tokens ? count : 0);
-  std::vector<float> scalars(reading.scalars ? count : 0);
-  in_rounds(batch, train_rows_, nullptr, [&](const data::Batch& rows) {
-    Pass pass = forward(rows, reading, dropout, nn::Keep::kOutputOnly);
+  std::vector<float> logprobs(outputs.tokens ? count : 0);
+  std::vector<float> scalars(outputs.scalars ? count : 0);
+  in_rounds(batch, settings_.train_rows, nullptr, [&](const data::Batch& rows) {
+    Pass pass = forward(rows, outputs, dropout, nn::Keep::kOutputOnly);
     for (size_t i = 0; i < rows.size(); ++i) {
       for (const auto& [mine, all] : {std::pair{&pass.tokens.logprobs, &logprobs}, {&pass.scalars.scalars, &scalars}}) {
         int64_t at = first_target[rows[i]];
-        for (const std::span<float> answer : pass.of_row(i, *mine).answers) {
+        for (const std::span<float> answer : pass.of_row(i, *mine).completions) {
           std::ranges::copy(answer, all->begin() + std::exchange(at, at + std::ssize(answer)));
         }
       }
@@ -205,39 +202,32 @@ std::vector<std::vector<AnswerScores>> BatchRunner::read(const data::Batch& batc
   place_.mesh.data.host().gather_disjoint(logprobs);
   place_.mesh.data.host().gather_disjoint(scalars);
 
-  std::vector<std::vector<AnswerScores>> scores;
-  for (const data::Row* row : batch) {
+  std::vector<std::vector<CompletionScores>> scores;
+  for (const data::Example* row : batch) {
     Range targets{0, first_target[row]};
     const auto part_of = [&](const std::vector<float>& all) {
       return all.empty() ? all : std::vector(all.begin() + targets.begin, all.begin() + targets.end);
     };
     scores.emplace_back();
-    for (const data::Tokens& answer : row->answers) {
-      targets = {targets.end, targets.end + targets_of(*row, answer, reading.scored)};
+    for (const data::Completion& answer : row->completions) {
+      targets = {targets.end, targets.end + targets_of(answer, outputs.scored)};
       scores.back().push_back({part_of(logprobs), part_of(scalars)});
     }
   }
   return scores;
 }
 
-void BatchRunner::score(const data::Batch& batch, std::vector<float> data::Row::* totals,
+void BatchRunner::score(const data::Batch& batch, std::optional<float> data::Completion::* total,
                         const Dropout& dropout) const {
-  const std::vector<std::vector<AnswerScores>> scores = read(batch, {}, dropout);
+  const std::vector<std::vector<CompletionScores>> scores = forward_only(batch, {}, dropout);
   for (size_t i = 0; i < batch.size(); ++i) {
-    (batch[i]->*totals).clear();
-    for (const AnswerScores& answer : scores[i])
-      (batch[i]->*totals).push_back(objectives::total_logprob(answer.logprobs));
+    for (size_t j = 0; j < scores[i].size(); ++j)
+      batch[i]->completions[j].*total = objectives::total_logprob(scores[i][j].logprobs);
   }
 }
 
-objectives::Metrics as_evaluation(const objectives::Metrics& metrics) {
-  objectives::Metrics named;
-  for (const auto& [name, value] : metrics) named["eval_" + name] = value;
-  return named;
-}
-
-int64_t targets_of(const data::Row& row, const data::Tokens& answer, data::Scored scored) {
-  return scored == data::Scored::kEnds ? 1 : std::ssize(answer) - std::ranges::count(row.carries_loss, false);
+int64_t targets_of(const data::Completion& completion, data::Scored scored) {
+  return scored == data::Scored::kEnds ? 1 : completion.loss_tokens();
 }
 
 }  // namespace preftune::train

@@ -1,17 +1,20 @@
-// Runs a global batch through a model: deals its rows to the data ranks, packs them into micro-batches, and adds up
-// what comes out. Every method is collective, and gives the same result on all ranks.
+// Runs a global batch through a model: partitions its rows among the data ranks, packs them into micro-batches, and
+// adds up what comes out. Every method is collective, and gives the same result on all ranks.
 #pragma once
 
-#include "data/dataset.h"
+#include <functional>
+#include <optional>
+#include <vector>
+
 #include "data/order.h"
+#include "job/settings.h"
 #include "load/loaded_model.h"
 #include "objectives/objective.h"
-#include "train/settings.h"
 
 namespace preftune::train {
 
-// One value for each of an answer's targets, of what the Reading asks for.
-struct AnswerScores {
+// One value for each of a completion's targets, of the Outputs that were asked for.
+struct CompletionScores {
   std::vector<float> logprobs;
   std::vector<float> scalars;
 };
@@ -20,33 +23,41 @@ class BatchRunner {
  public:
   using Dropout = std::optional<RandomStream>;
 
-  BatchRunner(const runtime::ParallelContext& place, const JobSettings& settings, load::LoadedModel& model);
+  BatchRunner(const runtime::ParallelContext& place, const job::MicroBatchSettings& settings, load::LoadedModel& model)
+      : place_(place), model_(model), settings_(settings) {}
+
+  const job::MicroBatchSettings& settings() const { return settings_; }
+  // A runner whose every pass has the micro-batches of an evaluation.
+  BatchRunner for_evaluation() const {
+    return {place_, {settings_.eval_rows, settings_.eval_rows, settings_.router_loss}, model_};
+  }
 
   // The forward and backward passes, with the loss times `loss_scale`. Returns this rank's share of the metrics: the
-  // caller finishes `sum`, and then adds them up.
+  // caller finishes `sum`, and then calls all_reduce().
   objectives::Metrics train(objectives::Objective& objective, const data::Batch& batch, const Dropout& dropout,
                             double loss_scale, params::GradReducer& sum) const;
 
-  void add_up(objectives::Metrics& metrics) const;
+  void all_reduce(const objectives::Objective& objective, objectives::Metrics& metrics) const;
 
-  // Gives the rows the scores that the objective wants to see before it computes any loss.
-  void preview(const objectives::Objective& objective, const data::Batch& batch, const Dropout& dropout = {}) const;
+  // Sets Completion::policy_logprob in the rows that the objective wants scored before it computes any loss.
+  void pre_pass(const objectives::Objective& objective, const data::Batch& batch, const Dropout& dropout = {}) const;
 
-  // All the rows are one batch, so each counts once. The keys are those of as_evaluation().
+  // All the rows are one batch, so each counts once.
   objectives::Metrics evaluate(objectives::Objective& objective, const data::Batch& rows) const;
 
-  // For each row and answer, with no gradient. The rows are packed as train() packs them, so they round alike.
-  std::vector<std::vector<AnswerScores>> read(const data::Batch& batch, const objectives::Reading& reading,
-                                              const Dropout& dropout = {}) const;
+  // For each row and completion, with no gradient. The rows are packed as train() packs them, so they round alike.
+  std::vector<std::vector<CompletionScores>> forward_only(const data::Batch& batch, const objectives::Outputs& outputs,
+                                                          const Dropout& dropout = {}) const;
 
-  // Sets `totals`, which is Row::reference or Row::preview, to each answer's log-probability.
-  void score(const data::Batch& batch, std::vector<float> data::Row::* totals, const Dropout& dropout = {}) const;
+  // Sets `total`, which is Completion::reference_logprob or policy_logprob, to each completion's log-probability.
+  void score(const data::Batch& batch, std::optional<float> data::Completion::* total,
+             const Dropout& dropout = {}) const;
 
  private:
   struct Pass;
 
   // With `router_weight` it also computes the balancing loss, where each row's counts that much times its coefficient.
-  Pass forward(const data::Batch& rows, const objectives::Reading& reading, const Dropout& dropout, nn::Keep keep,
+  Pass forward(const data::Batch& rows, const objectives::Outputs& outputs, const Dropout& dropout, nn::Keep keep,
                std::optional<double> router_weight = {}) const;
   void add_loss(Pass& pass, const objectives::Objective& objective, const data::Batch& rows, size_t batch_rows,
                 double loss_scale, objectives::Metrics& metrics) const;
@@ -58,14 +69,9 @@ class BatchRunner {
 
   runtime::ParallelContext place_;
   load::LoadedModel& model_;
-  int64_t train_rows_;
-  int64_t eval_rows_;
-  double router_loss_;
+  job::MicroBatchSettings settings_;
 };
 
-// The same metrics, with "eval_" before each name.
-objectives::Metrics as_evaluation(const objectives::Metrics& metrics);
-
-int64_t targets_of(const data::Row& row, const data::Tokens& answer, data::Scored scored);
+int64_t targets_of(const data::Completion& completion, data::Scored scored);
 
 }  // namespace preftune::train

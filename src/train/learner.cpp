@@ -7,11 +7,9 @@
 namespace preftune::train {
 namespace {
 
-load::Blueprint for_training(load::Blueprint blueprint, const TrainSettings& settings) {
-  blueprint.masters = settings.adamw.memory;
-  blueprint.keeps_reference =
-      objectives::objective_kind(settings.job.objective.name).shape == data::RowShape::kPrompt &&
-      objectives::make_objective(settings.job.objective)->needs_reference();
+load::Blueprint for_training(load::Blueprint blueprint, Memory masters, bool keeps_reference) {
+  blueprint.masters = masters;
+  blueprint.keeps_reference = keeps_reference;
   return blueprint;
 }
 
@@ -21,44 +19,49 @@ bool has_dropout(const nn::PeftConfig& tuning) {
 
 }  // namespace
 
-Learner::Learner(const runtime::ParallelContext& place, const TrainSettings& settings, load::Blueprint blueprint)
+Learner::Learner(const runtime::ParallelContext& place, load::Blueprint blueprint, const optim::AdamWSettings& adamw,
+                 const job::MicroBatchSettings& micro_batches, bool keeps_reference)
     : device(place.device),
-      model(place, for_training(std::move(blueprint), settings)),
-      optimizer(model.parameters, place.mesh, place.device, settings.adamw),
-      gradient_sum(model.parameters, place.mesh, place.device),
-      runner(place, settings.job, model),
+      model(place, for_training(std::move(blueprint), adamw.memory, keeps_reference)),
+      optimizer(model.parameters, place.mesh, place.device, adamw),
+      grad_reducer(model.parameters, place.mesh, place.device),
+      runner(place, micro_batches, model),
       loss_scale(place.device.compute_type()) {}
 
-objectives::Metrics Learner::update(objectives::Objective& objective, const data::Batch& batch,
-                                    const RandomStream& random, double rate,
-                                    const std::function<void()>& after_passes) {
+UpdateResult Learner::update(objectives::Objective& objective, const data::Batch& batch, const RandomStream& random,
+                             double rate) {
+  observer(Stage::kBegin);
   const BatchRunner::Dropout dropout = has_dropout(model.blueprint.tuning) ? std::optional(random) : std::nullopt;
-  runner.preview(objective, batch, dropout);
+  runner.pre_pass(objective, batch, dropout);
+  UpdateResult result;
   // All ranks see the same norm, so after an overflow they all try again, with half the scale.
   for (const optim::LossScale before = loss_scale;;) {
-    objectives::Metrics metrics = runner.train(objective, batch, dropout, loss_scale.value, gradient_sum);
-    if (after_passes) after_passes();
-    double norm = 0;
+    result.metrics = runner.train(objective, batch, dropout, loss_scale.value, grad_reducer);
+    observer(Stage::kMicroBatchesDone);
     {
       const Timers::Phase phase = device.phase("gradient_sum");
-      norm = gradient_sum.finish() / loss_scale.value;
-      runner.add_up(metrics);
+      result.grad_norm = grad_reducer.finish() / loss_scale.value;
+      runner.all_reduce(objective, result.metrics);
     }
-    const double loss = metrics["loss"];
-    const bool is_refused = highest_loss && (!std::isfinite(loss) || loss > *highest_loss);
-    metrics["grad_norm"] = is_refused ? std::numeric_limits<double>::quiet_NaN() : norm;
-    if (!is_refused && std::isfinite(norm)) {
+    result.loss = result.metrics.at("loss");
+    const bool is_refused = highest_loss && (!std::isfinite(result.loss) || result.loss > *highest_loss);
+    if (is_refused) result.grad_norm = std::numeric_limits<double>::quiet_NaN();
+    result.is_skipped = !std::isfinite(result.grad_norm);
+    if (!result.is_skipped) {
       const Timers::Phase phase = device.phase("optimiser");
-      optimizer.update(rate, norm, loss_scale.value);
+      optimizer.update(rate, result.grad_norm, loss_scale.value);
       loss_scale.count_update();
-      return metrics;
+      break;
     }
-    gradient_sum.discard();
+    grad_reducer.discard();
     if (is_refused || !loss_scale.lower()) {
-      loss_scale = before;  // It was not to blame.
-      return metrics;
+      loss_scale = before;  // A lower scale did not help, so later steps should not pay for it.
+      break;
     }
   }
+  result.metrics["grad_norm"] = result.grad_norm;
+  observer(Stage::kEnd);
+  return result;
 }
 
 }  // namespace preftune::train

@@ -1,5 +1,5 @@
-// A model with all that training it keeps on a device, and one update of it. The trainer loads one, and the planner
-// runs one as it is made.
+// A model with all that training it keeps on a device, and one update of it. A run loads one, and the planner uses one
+// as it is made.
 #pragma once
 
 #include <functional>
@@ -7,28 +7,41 @@
 
 #include "optim/adamw.h"
 #include "optim/loss_scale.h"
+#include "output/snapshot.h"
 #include "train/batch_runner.h"
 
 namespace preftune::train {
 
-struct Learner {
-  // Collective, as is update().
-  Learner(const runtime::ParallelContext& place, const TrainSettings& settings, load::Blueprint blueprint);
+struct UpdateResult {
+  objectives::Metrics metrics;
+  double loss = 0;
+  double grad_norm = 0;     // NaN if the loss was refused.
+  bool is_skipped = false;  // The loss was refused or the gradient was not finite, so nothing has changed.
+};
 
-  // The metrics include "grad_norm". If that is not finite, nothing has changed. `random` decides the dropout.
-  // `after_passes` is called when the micro-batches are done, and what happens once a step begins.
-  objectives::Metrics update(objectives::Objective& objective, const data::Batch& batch, const RandomStream& random,
-                             double rate, const std::function<void()>& after_passes = nullptr);
+struct Learner {
+  enum class Stage : uint8_t { kBegin, kMicroBatchesDone, kEnd };
+
+  // Collective, as is update(). With `keeps_reference` it holds a copy of the starting values of what it trains.
+  Learner(const runtime::ParallelContext& place, load::Blueprint blueprint, const optim::AdamWSettings& adamw,
+          const job::MicroBatchSettings& micro_batches, bool keeps_reference);
+
+  // `random` decides the dropout.
+  UpdateResult update(objectives::Objective& objective, const data::Batch& batch, const RandomStream& random,
+                      double rate);
+
+  output::TrainedTensors trained() const { return {model.parameters, optimizer.moments()}; }
 
   Device& device;
   load::LoadedModel model;
   optim::AdamW optimizer;
-  params::GradReducer gradient_sum;
+  params::GradReducer grad_reducer;
   BatchRunner runner;
   optim::LossScale loss_scale;
-  // If set, a batch whose loss is above this or not finite changes nothing, and its "grad_norm" is not finite. The
-  // planner, whose losses mean nothing, leaves it unset.
+  // If set, a loss that is above this or not finite is refused.
   std::optional<double> highest_loss;
+  // Told how far an update is, so that what each micro-batch costs can be told from what happens once.
+  std::function<void(Stage)> observer = [](Stage) {};
 };
 
 }  // namespace preftune::train

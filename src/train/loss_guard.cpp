@@ -11,8 +11,6 @@ namespace preftune::train {
 namespace {
 
 constexpr int64_t kMostNotFinite = 5;
-constexpr const char* kNotFiniteNote = "steps_not_finite";
-constexpr const char* kTooHighNote = "steps_too_high";
 
 std::string lines_of(const data::Batch& batch) {
   constexpr size_t kMostShown = 32;
@@ -25,20 +23,22 @@ std::string lines_of(const data::Batch& batch) {
 }  // namespace
 
 // A short run must not end as a success with nothing learnt.
-LossGuard::LossGuard(const RunSettings& settings, int64_t total_steps)
+LossGuard::LossGuard(const job::RunSettings& settings, int64_t total_steps,
+                     const output::TrainState::SkippedSteps& resumed)
     : threshold_(settings.loss_watchdog_threshold),
       most_not_finite_(std::min(kMostNotFinite, total_steps)),
-      most_too_high_(std::min(settings.loss_watchdog_patience, total_steps)) {}
+      most_too_high_(std::min(settings.loss_watchdog_patience, total_steps)),
+      not_finite_(resumed.not_finite),
+      too_high_(threshold_ ? resumed.too_high : 0) {}
 
 double LossGuard::highest_loss() const { return threshold_.value_or(std::numeric_limits<double>::infinity()); }
 
-void LossGuard::observe(int64_t step, const objectives::Metrics& metrics, const data::Batch& rows,
-                        const std::string& origin) {
-  if (std::isfinite(metrics.at("grad_norm"))) {
+void LossGuard::observe(int64_t step, const UpdateResult& update, const data::Batch& rows, const std::string& origin) {
+  if (!update.is_skipped) {
     not_finite_ = too_high_ = 0;
     return;
   }
-  const double loss = metrics.at("loss");
+  const double loss = update.loss;
   std::string fault =
       std::isfinite(loss) ? "its gradient is not finite" : fmt::format("its loss is not finite ({})", loss);
   if (std::isfinite(loss) && loss > highest_loss()) {
@@ -50,15 +50,9 @@ void LossGuard::observe(int64_t step, const objectives::Metrics& metrics, const 
   log_warning("step {} is skipped: {}. Its rows are at lines {} of {}.", step, fault, lines_of(rows), origin);
 }
 
-Notes LossGuard::notes() const {
-  if (is_sound() || !verdict().empty()) return {};
-  return {{kNotFiniteNote, std::to_string(not_finite_)}, {kTooHighNote, std::to_string(too_high_)}};
-}
-
-void LossGuard::restore(const checkpoint::Checkpoint& checkpoint) {
-  const auto count = [&](const char* name) { return std::stoll("0" + optional_note(checkpoint, name)); };
-  not_finite_ = count(kNotFiniteNote);
-  too_high_ = threshold_ ? count(kTooHighNote) : 0;
+output::TrainState::SkippedSteps LossGuard::state() const {
+  if (!verdict().empty()) return {};
+  return {not_finite_, too_high_};
 }
 
 std::string LossGuard::verdict_at_end() const {

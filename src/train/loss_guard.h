@@ -4,21 +4,21 @@
 #include <optional>
 #include <string>
 
-#include "objectives/objective.h"
-#include "train/run_record.h"
-#include "train/run_settings.h"
+#include "job/run_settings.h"
+#include "output/train_state.h"
+#include "train/learner.h"
 
 namespace preftune::train {
 
 class LossGuard {
  public:
-  LossGuard(const RunSettings& settings, int64_t total_steps);
+  LossGuard(const job::RunSettings& settings, int64_t total_steps, const output::TrainState::SkippedSteps& resumed);
 
   // For Learner::highest_loss.
   double highest_loss() const;
 
   // Warns if the step was skipped. `origin` names the file of its rows.
-  void observe(int64_t step, const objectives::Metrics& metrics, const data::Batch& rows, const std::string& origin);
+  void observe(int64_t step, const UpdateResult& update, const data::Batch& rows, const std::string& origin);
 
   bool is_sound() const { return not_finite_ + too_high_ == 0; }  // The last step was not skipped.
   // Why the run must end. Empty while it may go on.
@@ -27,15 +27,14 @@ class LossGuard {
   std::string verdict_at_end() const;
 
   // The counts go on across a resume, unless they have ended the run: whoever resumes that one wants another try.
-  Notes notes() const;
-  void restore(const checkpoint::Checkpoint& checkpoint);
+  output::TrainState::SkippedSteps state() const;
 
  private:
   std::optional<double> threshold_;
   int64_t most_not_finite_;
   int64_t most_too_high_;
-  int64_t not_finite_ = 0;  // Both count from the last sound step.
-  int64_t too_high_ = 0;
+  int64_t not_finite_;  // Both count from the last step that was not skipped.
+  int64_t too_high_;
 };
 
 }  // namespace preftune::train

@@ -11,18 +11,18 @@ class NeededFlops {
  public:
   explicit NeededFlops(const load::LoadedModel& model) : decoder_(model.decoder) {}
 
-  double forward(const data::Row& row, const objectives::Reading& reading) const {
-    return count(row, reading).forward();
+  double forward(const data::Example& row, const objectives::Outputs& outputs) const {
+    return count(row, outputs).forward();
   }
-  double training(const data::Row& row, const objectives::Reading& reading) const {
-    return count(row, reading).forward_and_backward();
+  double training(const data::Example& row, const objectives::Outputs& outputs) const {
+    return count(row, outputs).forward_and_backward();
   }
   // An answer's last token is drawn, and never read.
-  double sampling(const data::Row& row) const;
+  double sampling(const data::Example& row) const;
 
  private:
-  nn::Flops count(const data::Row& row, const objectives::Reading& reading) const;
-  nn::Flops in_blocks(const data::Row& row, int64_t unread) const;
+  nn::Flops count(const data::Example& row, const objectives::Outputs& outputs) const;
+  nn::Flops in_blocks(const data::Example& row, int64_t unread) const;
 
   const model::Decoder& decoder_;
 };

@@ -7,10 +7,12 @@
 #include <set>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/words.h"
 #include "checkpoint/run_files.h"
+#include "output/saving.h"
 #include "tensor/boxes.h"
-#include "train/saving.h"
+#include "train/frozen_model.h"
 
 namespace preftune::train {
 namespace {
@@ -22,29 +24,17 @@ TensorInfo scores_tensor(const data::StoredRows& rows) {
   return {rows.summary().fingerprint, {rows.size(), rows.summary().most_answers}};
 }
 
-void check_same_tokens(const load::ModelSource& model, const load::ModelSource& reference) {
-  const text::Tokenizer& ours = model.encoder->tokenizer();
-  const text::Tokenizer& theirs = reference.encoder->tokenizer();
-  bool same = (theirs.size() == ours.size() || theirs.size() == ours.size() - model.gained_tokens) &&
-              reference.config.vocabulary >= std::min<int64_t>(theirs.size(), model.config.vocabulary);
-  for (int32_t token = 0; same && token < theirs.size(); ++token) {
-    same = ours.decode({&token, 1}, false) == theirs.decode({&token, 1}, false);
-  }
-  if (same) return;
-  throw InputError("ref_model_name_or_path: {} has other tokens than {}. Use a reference with the same tokenizer.",
-                   reference.name, model.name);
-}
-
-bool has_finite_reference(const data::Row& row) {
-  return std::ranges::all_of(row.reference, [](float score) { return std::isfinite(score); });
+bool has_finite_reference(const data::Example& row) {
+  return std::ranges::all_of(row.completions,
+                             [](const data::Completion& one) { return std::isfinite(one.reference_logprob.value()); });
 }
 
 // Such a row would have its whole step skipped, in every epoch. A NaN can spread to the rows that are packed with its
 // own, so each of those is scored again by itself.
 void refuse_scores_not_finite(const parallel::World& world, const BatchRunner& runner, const data::StoredRows& stored,
-                              std::vector<data::Row>& rows) {
-  for (data::Row& row : rows) {
-    if (!has_finite_reference(row)) runner.score({&row}, &data::Row::reference);
+                              std::vector<data::Example>& rows) {
+  for (data::Example& row : rows) {
+    if (!has_finite_reference(row)) runner.score({&row}, &data::Completion::reference_logprob);
     if (has_finite_reference(row)) continue;
     world.on_first_rank([&] {
       throw InputError(
@@ -66,7 +56,7 @@ std::vector<StoredBatch> in_batches(data::StoredRows& rows, int64_t batch_size) 
 
 std::vector<StoredBatch> unscored(std::vector<StoredBatch> batches) {
   for (size_t i = 0, count = batches.size(); i < count; ++i) {
-    // A batch of their own, so that they are packed as their previews will be.
+    // A batch of their own, so that they are packed as they will be in the pre-pass.
     if (data::StoredRows* mismatched = batches[i].rows->mismatched.get())
       batches.push_back({mismatched, batches[i].indices});
   }
@@ -80,25 +70,12 @@ std::vector<StoredBatch> unscored(std::vector<StoredBatch> batches) {
   return batches;
 }
 
-std::optional<load::ModelSource> open_reference(const parallel::World& world, const JobSettings& settings,
-                                                const load::ModelSource& source) {
-  if (settings.reference_name_or_path.empty()) return std::nullopt;
-  load::ModelSource reference = load::open_model(world, source.reference_settings(settings.reference_model()));
-  world.run_and_agree([&] { check_same_tokens(source, reference); });
-  // New tokens start in the reference as they do in the model.
-  if (source.gained_tokens > 0 && reference.config.vocabulary < source.encoder->tokenizer().size()) {
-    reference.resize_vocabulary(source.encoder->tokenizer().size());
-  }
-  return reference;
-}
-
-void score_reference(const runtime::Runtime& runtime, const JobSettings& settings,
+void score_reference(const runtime::Runtime& runtime, const job::MicroBatchSettings& settings,
                      const std::optional<load::ModelSource>& separate, load::LoadedModel& model,
                      const std::vector<StoredBatch>& batches, const std::function<void(int64_t)>& after_batch) {
   const parallel::World::Phase phase(runtime.world(), "scoring the reference", "reference");
-  std::optional<load::LoadedModel> other;
-  if (separate) other.emplace(runtime, *separate);
-  load::LoadedModel& reference = other ? *other : model;
+  std::optional<FrozenModel> other;
+  if (separate) other.emplace(runtime, *separate, settings);
   const int64_t total = std::ssize(batches);
   log_info("reference  {}, as loaded; scoring {}",
            separate                           ? separate->name
@@ -107,12 +84,12 @@ void score_reference(const runtime::Runtime& runtime, const JobSettings& setting
                                               : "the model",
            counted(total, "batch"));
 
-  const BatchRunner runner(runtime.place(), settings, reference);
+  const BatchRunner runner = other ? other->runner : BatchRunner(runtime.place(), settings, model);
   Progress progress("reference", total);
   int64_t done = 0;
   for (const StoredBatch& batch : batches) {
     data::Dataset taken = batch.rows->take(batch.indices);
-    runner.score(data::batch_of(taken.rows), &data::Row::reference);
+    runner.score(data::batch_of(taken.rows), &data::Completion::reference_logprob);
     refuse_scores_not_finite(runtime.world(), runner, *batch.rows, taken.rows);
     for (size_t i = 0; i < taken.rows.size(); ++i) batch.rows->keep_scores(batch.indices[i], taken.rows[i]);
     ++done;
@@ -146,7 +123,7 @@ void read_reference_scores(const checkpoint::Checkpoint& checkpoint, const std::
 }
 
 void ReferenceProgress::save() const {
-  save_checkpoint(world_, folder_, state_, [&](checkpoint::ShardWriter& shard) {
+  output::save_checkpoint(world_, folder_, state_, [&](checkpoint::ShardWriter& shard) {
     if (world_.is_first()) write_reference_scores(shard, datasets_);
   });
 }

@@ -23,14 +23,10 @@ std::vector<StoredBatch> in_batches(data::StoredRows& rows, int64_t batch_size);
 // Each row or mismatched row that has no scores yet, in the first batch that holds it.
 std::vector<StoredBatch> unscored(std::vector<StoredBatch> batches);
 
-// Collective. The reference that the settings name, if they name one.
-std::optional<load::ModelSource> open_reference(const parallel::World& world, const JobSettings& settings,
-                                                const load::ModelSource& source);
-
 // Collective. The reference is `separate`, which is loaded for the length of this call, or else `model`, which must
 // then have its starting weights. `after_batch` is told how many batches are done. A row whose score is not finite is
 // refused by its file and line.
-void score_reference(const runtime::Runtime& runtime, const JobSettings& settings,
+void score_reference(const runtime::Runtime& runtime, const job::MicroBatchSettings& settings,
                      const std::optional<load::ModelSource>& separate, load::LoadedModel& model,
                      const std::vector<StoredBatch>& batches, const std::function<void(int64_t)>& after_batch);
 

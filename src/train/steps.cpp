@@ -1,55 +1,55 @@
 #include "train/steps.h"
 
 #include <algorithm>
-
-#include "train/online/rollouts.h"
-#include "train/sample_answers.h"
+#include <cmath>
+#include <utility>
 
 namespace preftune::train {
 
-Steps::Outcome<StepTotals> OfflineSteps::take(const data::Batch& rows, int64_t step, double rate) {
-  StepTotals totals{.sums = learner_.update(objective_, rows, dropout_of_step(settings_.job, step), rate),
-                    .steps = 1,
-                    .rows = std::ssize(rows)};
-  for (const data::Row* row : rows) {
+Evaluation::Evaluation(const objectives::Metrics& plain, std::vector<data::Example> sampled)
+    : has_diverged(plain.contains("loss") && !std::isfinite(plain.at("loss"))), samples(std::move(sampled)) {
+  for (const auto& [name, value] : plain) metrics["eval_" + name] = value;
+}
+
+StepResult OfflineSteps::take(const data::Batch& rows, int64_t step, double rate) {
+  StepResult result{.update = learner_.update(objective_, rows, dropout_of_step(seed_, step), rate)};
+  output::StepTotals& totals = result.totals = {.sums = result.update.metrics, .steps = 1, .rows = std::ssize(rows)};
+  for (const data::Example* row : rows) {
     totals.tokens += row->tokens();
-    totals.flops += flops_.training(*row, objective_.reading());
+    totals.flops += flops_.training(*row, objective_.outputs());
   }
-  for (const data::Row* row : objective_.previewed(rows)) totals.flops += flops_.forward(*row, {});
-  return {totals};
+  for (const data::Example* row : objective_.pre_pass_rows(rows)) totals.flops += flops_.forward(*row, {});
+  return result;
 }
 
-Steps::Outcome<objectives::Metrics> OfflineSteps::evaluate(data::Dataset& rows, int64_t step) {
-  objectives::Metrics metrics = learner_.runner.evaluate(objective_, data::batch_of(rows.rows));
+Evaluation OfflineSteps::evaluate(const data::Batch& rows) {
+  const objectives::Metrics metrics = learner_.runner.evaluate(objective_, rows);
   const Timers::Phase phase = place_.device.phase("sampling");
-  return {std::move(metrics), sample_answers(place_, settings_, source_, learner_.model, rows, step)};
+  return Evaluation(metrics, sample_for_evaluation(place_, learner_.model, sampling_));
 }
 
-RandomStream dropout_of_step(const JobSettings& settings, int64_t step) {
-  return RandomStream(settings.model.seed).fork("dropout").fork(step);
-}
+RandomStream dropout_of_step(uint64_t seed, int64_t step) { return RandomStream(seed).fork("dropout").fork(step); }
 
-objectives::Metrics evaluation_keys(const JobSettings& settings, const spec::ModelSpec& model,
+objectives::Metrics evaluation_keys(const objectives::ObjectiveSettings& settings, bool has_router_loss,
                                     const data::Dataset& held_out) {
   // Which keys there are depends on the kinds of rows, and not on their scores, which are still unknown.
-  std::vector<data::Row> kinds;
-  for (const data::Row& row : held_out.rows) {
-    if (std::ranges::count(kinds, row.desirable, &data::Row::desirable) == 0) kinds.push_back(row);
+  std::vector<data::Example> kinds;
+  for (const data::Example& row : held_out.rows) {
+    if (std::ranges::count(kinds, row.desirable, &data::Example::desirable) == 0) kinds.push_back(row);
   }
-  data::Batch rows;
-  for (data::Row& row : kinds) {
-    row.reference = row.preview = std::vector<float>(row.answers.size());
-    rows.push_back(row.mismatched = &row);
+  for (data::Example& row : kinds) {
+    for (data::Completion& completion : row.completions) completion.reference_logprob = completion.policy_logprob = 0;
+    row.mismatched = &row;
   }
-  const std::unique_ptr<objectives::Objective> objective = objectives::make_objective(settings.objective);
-  objectives::Metrics metrics = objective->prepare(rows);
-  if (settings.router_loss_coefficient(model) > 0) metrics["aux_loss"] = 0;
+  const std::unique_ptr<objectives::Objective> objective = objectives::make_objective(settings);
+  objectives::Metrics metrics = objective->prepare(data::batch_of(kinds));
+  if (has_router_loss) metrics["aux_loss"] = 0;
   if (auto* online = dynamic_cast<objectives::OnlineObjective*>(objective.get())) {
-    data::Row row{{0}, {{0}}};
-    imagine_samples(row);
-    metrics.merge(online->judge({&row}));
+    const data::Rollout rollout{.old_logprobs = {0}, .reference_logprobs = {0}, .old_values = {0}};
+    data::Example row{.prompt = {0}, .completions = {{.tokens = {0}, .rollout = rollout}}};
+    metrics.merge(online->compute_advantages({&row}));
   }
-  return as_evaluation(metrics);
+  return Evaluation(metrics).metrics;
 }
 
 }  // namespace preftune::train

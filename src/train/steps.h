@@ -1,68 +1,78 @@
-// What a step and an evaluation are. The trainer decides when they happen, and keeps their records.
+// What a step and an evaluation are. The trainer decides when they happen, and the planner runs them on shapes alone.
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
+#include "output/step_totals.h"
+#include "train/eval_samples.h"
 #include "train/learner.h"
 #include "train/needed_flops.h"
-#include "train/run_record.h"
-#include "train/step_totals.h"
 
 namespace preftune::train {
 
-// All methods but notes() and restore() are collective.
+struct StepResult {
+  UpdateResult update;                 // Of several, the means over those that were not skipped, if any was not.
+  output::StepTotals totals;           // Its sums hold the update's metrics and the step's own.
+  std::vector<data::Example> samples;  // What the model has sampled, for samples.jsonl.
+  std::vector<std::string> warnings;
+};
+
+struct Evaluation {
+  // Puts "eval_" before each name.
+  explicit Evaluation(const objectives::Metrics& plain, std::vector<data::Example> sampled = {});
+
+  objectives::Metrics metrics;
+  bool has_diverged = false;  // There is a loss, and it is not finite.
+  std::vector<data::Example> samples;
+};
+
+// take(), evaluate() and finish() are collective. If a reward fails in one, every rank throws a RewardError, and the
+// weights have not changed.
 class Steps {
  public:
-  template <class Figures>
-  struct Outcome {
-    Figures figures;
-    std::vector<std::string> answers;  // Lines for samples.jsonl.
-  };
-
   virtual ~Steps() = default;
 
-  // The sums include "grad_norm". If that is not finite, the weights have not changed.
-  virtual Outcome<StepTotals> take(const data::Batch& rows, int64_t step, double rate) = 0;
-  // The keys begin with "eval_".
-  virtual Outcome<objectives::Metrics> evaluate(data::Dataset& rows, int64_t step) = 0;
+  virtual StepResult take(const data::Batch& rows, int64_t step, double rate) = 0;
+  virtual Evaluation evaluate(const data::Batch& rows) = 0;
   // After the last step and evaluation, and before the model is written.
   virtual void finish() {}
 
-  // What it carries from step to step, for a checkpoint.
-  virtual Notes notes() const { return {}; }
-  virtual void restore(const checkpoint::Checkpoint& /*checkpoint*/) {}
+  // What it carries from step to step: TrainState::objective.
+  virtual std::map<std::string, double> state() const { return {}; }
+  virtual void restore(const std::map<std::string, double>& /*state*/) {}
 };
 
-// One update a step, on the answers that the rows bring.
+// One update a step, on the completions that the rows bring.
 class OfflineSteps final : public Steps {
  public:
-  OfflineSteps(const runtime::ParallelContext& place, const TrainSettings& settings, const load::ModelSource& source,
-               Learner& learner, objectives::Objective& objective)
+  OfflineSteps(const runtime::ParallelContext& place, Learner& learner, objectives::Objective& objective, uint64_t seed,
+               EvalSampling sampling)
       : place_(place),
-        settings_(settings),
-        source_(source),
         learner_(learner),
         objective_(objective),
+        seed_(seed),
+        sampling_(std::move(sampling)),
         flops_(learner.model) {}
 
-  Outcome<StepTotals> take(const data::Batch& rows, int64_t step, double rate) override;
-  Outcome<objectives::Metrics> evaluate(data::Dataset& rows, int64_t step) override;
+  StepResult take(const data::Batch& rows, int64_t step, double rate) override;
+  Evaluation evaluate(const data::Batch& rows) override;
 
  private:
   runtime::ParallelContext place_;
-  const TrainSettings& settings_;
-  const load::ModelSource& source_;
   Learner& learner_;
   objectives::Objective& objective_;
+  uint64_t seed_;
+  EvalSampling sampling_;
   NeededFlops flops_;
 };
 
 // Decides what dropout drops in a step.
-RandomStream dropout_of_step(const JobSettings& settings, int64_t step);
+RandomStream dropout_of_step(uint64_t seed, int64_t step);
 
 // The keys that an evaluation of these rows will give.
-objectives::Metrics evaluation_keys(const JobSettings& settings, const spec::ModelSpec& model,
+objectives::Metrics evaluation_keys(const objectives::ObjectiveSettings& settings, bool has_router_loss,
                                     const data::Dataset& held_out);
 
 }  // namespace preftune::train

@@ -18,7 +18,6 @@ namespace {
 // The greatest of the ranks' causes counts.
 enum Cause : int { kNone, kTimeLimit, kRequest, kInterrupt, kTermination };
 
-constexpr int kRunAgainStatus = 75;
 // Schedulers, launchers and `timeout` signal a process and then its group, and that is one request.
 constexpr int64_t kEchoMilliseconds = 500;
 constexpr double kSafetyFactor = 1.5;
@@ -55,7 +54,7 @@ bool is_ignored(int number) {
   return sigaction(number, nullptr, &action) == 0 && action.sa_handler == SIG_IGN;
 }
 
-std::optional<double> deadline_of(const RunSettings& settings) {
+std::optional<double> deadline_of(const job::RunSettings& settings) {
   if (settings.time_limit_minutes) return program_start + 60 * *settings.time_limit_minutes;
   const std::optional<std::string> end = first_variable({"SLURM_JOB_END_TIME"});
   if (!end || !settings.stops_before_allocation_ends) return std::nullopt;
@@ -69,13 +68,17 @@ std::optional<double> deadline_of(const RunSettings& settings) {
 
 }  // namespace
 
+void Stop::leave() const {
+  parallel::World::stop(reason + ". To go on, run it again with --resume_from_checkpoint auto.", status);
+}
+
 void listen_for_stop_requests() {
   program_start = now_seconds();
   handle(SIGUSR1, [](int) { requested = true; });
 }
 
 // The first rank keeps the time, since it alone knows how long a save takes to the end.
-StopRequests::StopRequests(const parallel::World& world, const RunSettings& settings)
+StopRequests::StopRequests(const parallel::World& world, const job::RunSettings& settings)
     : world_(world), deadline_(world.is_first() ? deadline_of(settings) : std::nullopt), last_check_(now_seconds()) {
   for (const int number : {SIGTERM, SIGINT}) {
     if (!is_ignored(number)) handle(number, on_cancellation);

@@ -3,11 +3,9 @@
 find_package(Boost REQUIRED CONFIG COMPONENTS program_options GLOBAL)
 preftune_built_with(Boost "${Boost_VERSION}")
 preftune_library(version PUBLIC preftune::base APART version
-  PRIVATE HDF5::HDF5 CURL::libcurl OpenSSL::Crypto ZLIB::ZLIB ${ZSTD_LIBRARY} ${PCRE2_LIBRARY} ${UTF8PROC_LIBRARY}
-          MPI::MPI_C ${DNNL_LIBRARY})
+  PRIVATE HDF5::HDF5 CURL::libcurl OpenSSL::Crypto ZLIB::ZLIB ${ZSTD_LIBRARY} ${PCRE2_LIBRARY} ${UTF8PROC_LIBRARY})
 target_include_directories(preftune_version SYSTEM PRIVATE
-  ${ZSTD_INCLUDE_DIR} ${PCRE2_INCLUDE_DIR} ${UTF8PROC_INCLUDE_DIR} ${DNNL_INCLUDE_DIR})
-target_compile_definitions(preftune_version PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
+  ${ZSTD_INCLUDE_DIR} ${PCRE2_INCLUDE_DIR} ${UTF8PROC_INCLUDE_DIR})
 
 set(compiler "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}, ${CMAKE_BUILD_TYPE}")
 if(PREFTUNE_SANITIZE)

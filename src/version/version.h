@@ -9,7 +9,4 @@ namespace preftune::version {
 // "preftune 0.1.0", and then lines of "name: value". `more_libraries` are lines of the same form.
 std::string version_report(std::string_view more_libraries = "");
 
-// The lines for MPI and oneDNN, which the merge tool does not load.
-std::string training_libraries();
-
 }  // namespace preftune::version

@@ -1,6 +1,7 @@
-#include "app/command_line.h"
+#include "cli/objective_options.h"
 #include "app/read_settings.h"
-#include "app/recipe.h"
+#include "cli/command_line.h"
+#include "cli/recipe.h"
 #include "support/errors.h"
 #include "support/scratch_folder.h"
 
@@ -13,19 +14,19 @@ using testing::Optional;
 
 class ObjectiveOptionsTest : public testing::Test {
  protected:
-  Options parse(const std::string& recipe) {
-    Options options = CommandLine(kTrain, {folder_.write("recipe.yaml", recipe)}).recipe_and_flags();
+  cli::Options parse(const std::string& recipe) {
+    cli::Options options = cli::CommandLine(cli::kTrain, {folder_.write("recipe.yaml", recipe)}).recipe_and_flags();
     options.refuse_those_of_other_objectives();
     return options;
   }
 
   // `keys` are the entries of a YAML flow mapping.
-  Options parse(const std::string& objective, const std::string& keys) {
+  cli::Options parse(const std::string& objective, const std::string& keys) {
     return parse(fmt::format("{{objective: {}, {}}}", objective, keys));
   }
 
   objectives::ObjectiveSettings read(const std::string& objective, const std::string& keys = "") {
-    return objective_settings(parse(objective, keys));
+    return cli::objective_settings(parse(objective, keys));
   }
 
   ScratchFolder folder_;
@@ -47,10 +48,10 @@ TEST_F(ObjectiveOptionsTest, DefaultsDependOnTheObjective) {
 
 TEST_F(ObjectiveOptionsTest, EachObjectiveReadsItsWrittenRecipeBack) {
   for (const std::string name : {"orpo", "dpo", "cpo", "kto", "sft", "reward", "ppo", "grpo"}) {
-    const std::string text = recipe_text(parse(name, ""));
-    const Options again = parse(text);
-    EXPECT_EQ(recipe_text(again), text);
-    EXPECT_NE(objectives::make_objective(objective_settings(again)), nullptr);
+    const std::string text = cli::recipe_text(parse(name, ""));
+    const cli::Options again = parse(text);
+    EXPECT_EQ(cli::recipe_text(again), text);
+    EXPECT_NE(objectives::make_objective(cli::objective_settings(again)), nullptr);
     EXPECT_EQ(again.boolean("disable_dropout"), name != "sft" && name != "grpo") << name;
   }
 }

@@ -1,7 +1,7 @@
-#include "app/command_line.h"
-#include "app/help.h"
 #include "app/read_settings.h"
-#include "app/recipe.h"
+#include "cli/command_line.h"
+#include "cli/help.h"
+#include "cli/recipe.h"
 #include "support/errors.h"
 #include "support/scratch_folder.h"
 
@@ -10,13 +10,13 @@ namespace {
 
 class OptionsTest : public testing::Test {
  protected:
-  Options parse(const std::string& recipe, const std::string& flags = "") {
+  cli::Options parse(const std::string& recipe, const std::string& flags = "") {
     std::vector<std::string> arguments = split_words(flags);
     arguments.push_back(folder_.write("recipe.yaml", recipe));
-    return CommandLine(kTrain, arguments).recipe_and_flags();
+    return cli::CommandLine(cli::kTrain, arguments).recipe_and_flags();
   }
 
-  train::TrainSettings settings(const std::string& flags) {
+  job::TrainSettings settings(const std::string& flags) {
     return train_settings(parse("objective: orpo\nmodel_name_or_path: m\ndataset_name: d\n", flags));
   }
 
@@ -24,8 +24,9 @@ class OptionsTest : public testing::Test {
 };
 
 TEST_F(OptionsTest, FlagsWinAndAllSpellingsWork) {
-  const Options options = parse("learning_rate: 5e-6\nbeta: 0.3\nshuffle: False\nsave_strategy: no\nmax_length: null\n",
-                                "--beta=.7 --max-steps -1 --eval_file e --eval_on_start no --skip_bad_rows");
+  const cli::Options options =
+      parse("learning_rate: 5e-6\nbeta: 0.3\nshuffle: False\nsave_strategy: no\nmax_length: null\n",
+            "--beta=.7 --max-steps -1 --eval_file e --eval_on_start no --skip_bad_rows");
   EXPECT_EQ(options.number("learning_rate"), 5e-6);
   EXPECT_EQ(options.number("beta"), 0.7);
   EXPECT_EQ(options.integer("max_steps"), -1);
@@ -37,11 +38,11 @@ TEST_F(OptionsTest, FlagsWinAndAllSpellingsWork) {
 }
 
 TEST_F(OptionsTest, AListHasThreeSpellings) {
-  const auto targets = [](const Options& options) { return split_words(options.text("lora_target_modules")); };
+  const auto targets = [](const cli::Options& options) { return split_words(options.text("lora_target_modules")); };
   const auto expected = testing::ElementsAre("q_proj", "fc1");
   EXPECT_THAT(targets(parse("lora_target_modules:\n- q_proj\n- fc1\n")), expected);
   EXPECT_THAT(targets(parse("", "--lora_target_modules q_proj fc1")), expected);
-  EXPECT_THAT(targets(parse(recipe_text(parse("", "--lora_target_modules=q_proj,fc1")))), expected);
+  EXPECT_THAT(targets(parse(cli::recipe_text(parse("", "--lora_target_modules=q_proj,fc1")))), expected);
 }
 
 TEST_F(OptionsTest, MistakesAreNamedWithTheirPlace) {
@@ -89,7 +90,7 @@ TEST_F(OptionsTest, SizesTakeBinaryAndDecimalUnits) {
 }
 
 TEST_F(OptionsTest, TheScheduleTakesTransformersKeys) {
-  const train::TrainSettings nested =
+  const job::TrainSettings nested =
       train_settings(parse("objective: sft\nmodel_name_or_path: m\ndataset_name: d\nwarmup_ratio: "
                            "0.1\nlr_scheduler_type: cosine_with_min_lr\n"
                            "lr_scheduler_kwargs:\n  min_lr_rate: 0.5\n"));
@@ -99,7 +100,7 @@ TEST_F(OptionsTest, TheScheduleTakesTransformersKeys) {
 }
 
 TEST_F(OptionsTest, DefaultsAreTrls) {
-  const train::TrainSettings defaults = settings("");
+  const job::TrainSettings defaults = settings("");
   EXPECT_EQ(defaults.learning_rate, 1e-6);
   EXPECT_EQ(defaults.job.objective.beta, 0.1);
   EXPECT_EQ(defaults.num_train_epochs, 3);
@@ -109,13 +110,14 @@ TEST_F(OptionsTest, DefaultsAreTrls) {
 }
 
 TEST_F(OptionsTest, TheWrittenRecipeReadsBackTheSame) {
-  const std::string text = recipe_text(parse("output_dir: 'null'\ndataset_name: 'a: b #c'\nsave_strategy: 'no'\n"));
-  EXPECT_EQ(recipe_text(parse(text)), text);
+  const std::string text =
+      cli::recipe_text(parse("output_dir: 'null'\ndataset_name: 'a: b #c'\nsave_strategy: 'no'\n"));
+  EXPECT_EQ(cli::recipe_text(parse(text)), text);
   EXPECT_EQ(parse(text).text("output_dir"), "null");
 }
 
 TEST(OptionsReference, IsUpToDate) {
-  EXPECT_EQ(read_file(PREFTUNE_SOURCE_DIR "/docs/options.md"), options_reference());
+  EXPECT_EQ(read_file(PREFTUNE_SOURCE_DIR "/docs/options.md"), cli::options_reference());
 }
 
 }  // namespace

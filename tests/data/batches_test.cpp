@@ -5,16 +5,18 @@
 
 #include "data/order.h"
 #include "data/packing.h"
+#include "support/examples.h"
 
 namespace preftune::data {
 namespace {
 
 using testing::ElementsAre;
 
-std::vector<Row> rows_of(int count) {
-  std::vector<Row> rows;
+std::vector<Example> rows_of(int count) {
+  std::vector<Example> rows;
   rows.reserve(count);
-  for (int i = 0; i < count; ++i) rows.push_back({Tokens(1 + i * 7 % 13), {Tokens(1 + i * 5 % 31), Tokens(2)}, i});
+  for (int i = 0; i < count; ++i)
+    rows.push_back(example_of(Tokens(1 + i * 7 % 13), {Tokens(1 + i * 5 % 31), Tokens(2)}, i));
   return rows;
 }
 
@@ -65,16 +67,16 @@ TEST(RowOrder, PackedStepsAreFullAndEachEpochHasEveryRowOnce) {
   EXPECT_THAT(plain.batch(1), testing::ElementsAre(0, 1, 2, 3, 4, 5));  // 2 + 9 + 3 + 10 + 4 + 11, and 5 is too many.
 }
 
-TEST(Deal, EachRowGoesToOneRankWithinTheLimitsAndLoadsAreEven) {
-  std::vector<Row> rows = rows_of(40);
+TEST(Partition, EachRowGoesToOneRankWithinTheLimitsAndLoadsAreEven) {
+  std::vector<Example> rows = rows_of(40);
   const Batch batch = batch_of(rows);
   for (const int ranks : {1, 3, 64}) {
     Batch seen;
     std::vector<int64_t> loads(ranks);
     for (int rank = 0; rank < ranks; ++rank) {
-      for (const Batch& micro_batch : deal(batch, ranks, rank, {.rows = 3, .tokens = 40})) {
+      for (const Batch& micro_batch : partition(batch, ranks, rank, {.rows = 3, .tokens = 40})) {
         int64_t tokens = 0;
-        for (const Row* row : micro_batch) tokens += row->tokens();
+        for (const Example* row : micro_batch) tokens += row->tokens();
         EXPECT_TRUE(micro_batch.size() == 1 || (micro_batch.size() <= 3 && tokens <= 40));
         loads[rank] += tokens;
         seen.insert(seen.end(), micro_batch.begin(), micro_batch.end());
@@ -87,35 +89,35 @@ TEST(Deal, EachRowGoesToOneRankWithinTheLimitsAndLoadsAreEven) {
   }
 }
 
-TEST(Deal, AllRanksGetAsManyMicroBatchesTheLargestFirst) {
-  std::vector<Row> rows = rows_of(40);
+TEST(Partition, AllRanksGetAsManyMicroBatchesTheLargestFirst) {
+  std::vector<Example> rows = rows_of(40);
   const Batch batch = batch_of(rows);
   const auto tokens_in = [](const Batch& micro_batch) {
     int64_t tokens = 0;
-    for (const Row* row : micro_batch) tokens += row->tokens();
+    for (const Example* row : micro_batch) tokens += row->tokens();
     return tokens;
   };
   for (const int ranks : {2, 7, 64}) {
-    const size_t count = deal(batch, ranks, 0, {.rows = 3, .tokens = 40}).size();
+    const size_t count = partition(batch, ranks, 0, {.rows = 3, .tokens = 40}).size();
     for (int rank = 0; rank < ranks; ++rank) {
-      const std::vector<Batch> mine = deal(batch, ranks, rank, {.rows = 3, .tokens = 40});
+      const std::vector<Batch> mine = partition(batch, ranks, rank, {.rows = 3, .tokens = 40});
       EXPECT_EQ(mine.size(), count);
       EXPECT_TRUE(std::ranges::is_sorted(mine, std::greater{}, tokens_in));
     }
   }
 }
 
-TEST(Deal, ALongRowHasARankToItself) {
-  std::vector<Row> rows(7, Row{Tokens(5), {Tokens(5)}});
+TEST(Partition, ALongRowHasARankToItself) {
+  std::vector<Example> rows(7, example_of(Tokens(5), {Tokens(5)}));
   rows[3].prompt.resize(55);
   const Batch batch = batch_of(rows);
-  EXPECT_THAT(deal(batch, 2, 0, {.rows = 8, .tokens = 100}), ElementsAre(ElementsAre(&rows[3])));
+  EXPECT_THAT(partition(batch, 2, 0, {.rows = 8, .tokens = 100}), ElementsAre(ElementsAre(&rows[3])));
 }
 
 TEST(PackedBatch, ThePromptIsStoredOnceAndItsLastTokenPredictsBothAnswers) {
-  Row first{{9}, {{8}, {7}}};
-  Row second{{1, 2, 3}, {{4, 5}, {6}}};
-  const PackedBatch packed({&first, &second}, Scored::kPromptsAndAnswers);
+  Example first = example_of({9}, {{8}, {7}});
+  Example second = example_of({1, 2, 3}, {{4, 5}, {6}});
+  const PackedBatch packed({&first, &second}, Scored::kPromptsAndCompletions);
   EXPECT_THAT(packed.tokens().ids, ElementsAre(9, 8, 7, 1, 2, 3, 4, 5, 6));
   EXPECT_THAT(packed.tokens().positions, ElementsAre(0, 1, 1, 0, 1, 2, 3, 4, 3));
   EXPECT_THAT(packed.targets().labels, ElementsAre(8, 7, 2, 3, 4, 5, 6));
@@ -125,8 +127,17 @@ TEST(PackedBatch, ThePromptIsStoredOnceAndItsLastTokenPredictsBothAnswers) {
 
   std::vector<float> values{0, 1, 2, 3, 4, 5, 6};
   EXPECT_THAT(packed.values_of(1, values).prompt, ElementsAre(2, 3));
-  EXPECT_THAT(packed.values_of(1, values).answers[kChosen], ElementsAre(4, 5));
-  EXPECT_THAT(PackedBatch({&second}, Scored::kAnswers).targets().labels, ElementsAre(4, 5, 6));
+  EXPECT_THAT(packed.values_of(1, values).completions[kChosen], ElementsAre(4, 5));
+  EXPECT_THAT(PackedBatch({&second}, Scored::kCompletions).targets().labels, ElementsAre(4, 5, 6));
+}
+
+TEST(PackedBatch, EachCompletionHasItsOwnLossMask) {
+  Example row = example_of({1}, {{2, 3, 4}, {5, 6}});
+  row.completions[0].loss_mask = {true, false, true};
+  row.completions[1].loss_mask = {false, true};
+  const PackedBatch packed({&row}, Scored::kCompletions);
+  EXPECT_THAT(packed.targets().labels, ElementsAre(2, 4, 6));
+  EXPECT_THAT(packed.targets().sources, ElementsAre(0, 2, 4));
 }
 
 }  // namespace

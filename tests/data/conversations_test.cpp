@@ -48,14 +48,14 @@ class Conversations : public testing::Test {
 
   // The prompt and the first answer, with what is trained between bars.
   std::string shown(RowShape wanted, const Json& record) {
-    const Row row = shape(wanted, record).rows.at(0);
+    const Example row = shape(wanted, record).rows.at(0);
     const int32_t bar = encoder_.tokenizer().id_of("|").value();
     Tokens tokens = row.prompt;
     bool is_trained = false;
-    for (size_t i = 0; !row.answers.empty() && i < row.answers[0].size(); ++i) {
-      const bool carries = row.carries_loss.empty() || row.carries_loss[i];
+    for (size_t i = 0; !row.completions.empty() && i < row.completions[0].size(); ++i) {
+      const bool carries = row.completions[0].has_loss_at(i);
       if (std::exchange(is_trained, carries) != carries) tokens.push_back(bar);
-      tokens.push_back(row.answers[0][i]);
+      tokens.push_back(row.completions[0].tokens[i]);
     }
     if (is_trained) tokens.push_back(bar);
     return encoder_.tokenizer().decode(tokens, false);
@@ -203,8 +203,8 @@ TEST_F(Conversations, ACutDropsOldExchangesAndThenShortensTheQuestion) {
   const Json record = pair({turn("system", "S"), user("1"), assistant("2"), user("3"), assistant("4"), user("56789")});
   const auto cut_by = [&](int64_t tokens, Truncation truncation = Truncation::kKeepEnd) {
     settings_.limits = {1024, 512};
-    const Row whole = shape(kPair, pair({turn("system", "S"), user("56789")})).rows.at(0);
-    settings_.limits = {std::ssize(whole.prompt) + std::ssize(whole.answers[0]) - tokens, 1, truncation};
+    const Example whole = shape(kPair, pair({turn("system", "S"), user("56789")})).rows.at(0);
+    settings_.limits = {std::ssize(whole.prompt) + std::ssize(whole.completions[0]) - tokens, 1, truncation};
     return shown(kPair, record);
   };
   EXPECT_EQ(cut_by(-25), "[system]S</s>[user]3</s>[assistant]4</s>[user]56789</s>[assistant]|A</s>|");

@@ -29,9 +29,9 @@ class Forms : public testing::Test {
   // A line for each row: its prompt and its answers, with bars between them.
   std::string texts(const std::string& json, RowShape wanted = kPair) {
     std::string all;
-    for (const Row& row : shape(json, wanted).rows) {
+    for (const Example& row : shape(json, wanted).rows) {
       all += (all.empty() ? "" : "\n") + encoder_.tokenizer().decode(row.prompt, false);
-      for (const Tokens& answer : row.answers) all += "|" + encoder_.tokenizer().decode(answer, false);
+      for (const Completion& answer : row.completions) all += "|" + encoder_.tokenizer().decode(answer.tokens, false);
     }
     return all;
   }

@@ -6,6 +6,7 @@
 #include "data/encoder.h"
 #include "data/row_shapes.h"
 #include "support/errors.h"
+#include "support/examples.h"
 
 namespace preftune::data {
 namespace {
@@ -15,9 +16,10 @@ using testing::ElementsAre;
 
 // The prompt, the chosen and the rejected answer, as the model sees them.
 std::vector<std::string> parts(const char* json, const RowEncoder& encoder = make_encoder()) {
-  const Row row = shape_rows(Json::parse(json), encoder, {{1024, 512}}).rows.front();
-  return {encoder.tokenizer().decode(row.prompt, false), encoder.tokenizer().decode(row.answers[kChosen], false),
-          encoder.tokenizer().decode(row.answers[kRejected], false)};
+  const Example row = shape_rows(Json::parse(json), encoder, {{1024, 512}}).rows.front();
+  return {encoder.tokenizer().decode(row.prompt, false),
+          encoder.tokenizer().decode(row.completions[kChosen].tokens, false),
+          encoder.tokenizer().decode(row.completions[kRejected].tokens, false)};
 }
 
 TEST(RowEncoder, StringsGetOneStartAndOneEndToken) {
@@ -96,13 +98,13 @@ TEST(RowEncoder, SaysWhatIsWrongWithARow) {
 }
 
 std::vector<size_t> lengths_after_cut(size_t prompt, size_t chosen, size_t rejected) {
-  Row row{Tokens(prompt), {Tokens(chosen), Tokens(rejected)}};
-  row.prompt.back() = row.answers[kRejected].front() = 1;
+  Example row = example_of(Tokens(prompt), {Tokens(chosen), Tokens(rejected)});
+  row.prompt.back() = row.completions[kRejected].tokens.front() = 1;
   const Cuts cuts = cut_to_fit(row, {.row = 32, .prompt = 16});
-  EXPECT_EQ(row.prompt.back() + row.answers[kRejected].front(), 2) << "the tokens at the seam stay";
+  EXPECT_EQ(row.prompt.back() + row.completions[kRejected].tokens.front(), 2) << "the tokens at the seam stay";
   EXPECT_EQ(cuts.prompt, row.prompt.size() < prompt);
-  EXPECT_EQ(cuts.answer, row.answers[kRejected].size() < rejected);
-  return {row.prompt.size(), row.answers[kChosen].size(), row.answers[kRejected].size()};
+  EXPECT_EQ(cuts.answer, row.completions[kRejected].size() < rejected);
+  return {row.prompt.size(), row.completions[kChosen].size(), row.completions[kRejected].size()};
 }
 
 TEST(CutToFit, TakesFromThePromptFirstAndFromEachAnswerOnItsOwn) {

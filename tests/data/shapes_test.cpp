@@ -24,18 +24,18 @@ class Shapes : public testing::Test {
     settings_.shape = wanted;
     return shape_rows(parse_json_line(json), encoder_, settings_);
   }
-  Row row(RowShape wanted, const std::string& json) { return shape(wanted, json).rows.at(0); }
+  Example row(RowShape wanted, const std::string& json) { return shape(wanted, json).rows.at(0); }
 
   // The prompt and each answer, with a bar wherever the loss starts or stops within an answer.
-  std::vector<std::string> texts(const Row& of) const {
+  std::vector<std::string> texts(const Example& of) const {
     std::vector<std::string> parts{encoder_.tokenizer().decode(of.prompt, false)};
-    for (const Tokens& answer : of.answers) {
+    for (const Completion& answer : of.completions) {
       Tokens marked;
       for (size_t i = 0; i < answer.size(); ++i) {
-        if (i > 0 && !of.carries_loss.empty() && of.carries_loss[i] != of.carries_loss[i - 1]) {
+        if (i > 0 && answer.has_loss_at(i) != answer.has_loss_at(i - 1)) {
           marked.push_back(encoder_.tokenizer().id_of("|").value());
         }
-        marked.push_back(answer[i]);
+        marked.push_back(answer.tokens[i]);
       }
       parts.push_back(encoder_.tokenizer().decode(marked, false));
     }
@@ -134,7 +134,7 @@ TEST_F(Shapes, ARowWhoseScoredTokensAreAllCutIsDropped) {
 
 TEST_F(Shapes, APromptKeepsItsNewestTokensAndItsWholeRow) {
   settings_.limits = {1024, 3};
-  const Row prompt = row(kPrompt, R"({"prompt": "9876", "chosen": 1, "key": [4]})");
+  const Example prompt = row(kPrompt, R"({"prompt": "9876", "chosen": 1, "key": [4]})");
   EXPECT_THAT(texts(prompt), ElementsAre("876"));
   EXPECT_EQ(prompt.columns, R"({"prompt":"9876","chosen":1,"key":[4]})");
 }

@@ -9,6 +9,7 @@
 #include "data/row_bytes.h"
 #include "data/row_collector.h"
 
+#include "support/examples.h"
 #include "support/scratch_folder.h"
 
 namespace preftune::data {
@@ -18,10 +19,10 @@ using testing::ElementsAre;
 
 class Store : public testing::Test {
  protected:
-  std::unique_ptr<RowStore> stored(const std::vector<Row>& rows) {
+  std::unique_ptr<RowStore> stored(const std::vector<Example>& rows) {
     std::filesystem::remove(path_);
     StoreWriter writer(path_, "key");
-    for (const Row& row : rows) writer.add(row);
+    for (const Example& row : rows) writer.add(row);
     writer.finish();
     return RowStore::open(path_, "key");
   }
@@ -31,15 +32,15 @@ class Store : public testing::Test {
 };
 
 TEST_F(Store, AllThatBearsOnTheLossReachesOtherRanksTheFileAndTheFingerprint) {
-  std::vector<Row> rows(7, Row{{1}, {{2, 3}}});
+  std::vector<Example> rows(7, example_of({1}, {{2, 3}}));
   rows[1].margin = 1;
   rows[2].ranked = true;
   rows[3].desirable = false;
-  rows[4].carries_loss = {true, false};
-  rows[5].carries_loss = {false, true};
+  rows[4].completions[0].loss_mask = {true, false};
+  rows[5].completions[0].loss_mask = {false, true};
   rows[6].columns = "{}";
   std::set<std::string> fingerprints;
-  for (const Row& row : rows) {
+  for (const Example& row : rows) {
     const std::unique_ptr<RowStore> store = stored({row});
     Dataset received;
     received.append_serialized(Dataset{.rows = {store->row(0)}}.serialize());
@@ -50,7 +51,7 @@ TEST_F(Store, AllThatBearsOnTheLossReachesOtherRanksTheFileAndTheFingerprint) {
 }
 
 TEST_F(Store, NoChangedByteAndNoLostEndGivesOtherRows) {
-  const std::vector<Row> rows{{{1}, {{2, 3}, {4}}, 1}, {{5, 6}, {{7}, {8}}, 2}};
+  const std::vector<Example> rows{example_of({1}, {{2, 3}, {4}}, 1), example_of({5, 6}, {{7}, {8}}, 2)};
   stored(rows);
   const std::string whole = read_file(path_);
   EXPECT_EQ(RowStore::open(path_, "another key"), nullptr);
@@ -70,7 +71,7 @@ TEST_F(Store, OfEachThousandPairsTheRejectedAnswersComeLast) {
   StoreWriter writer(path_, "key");
   RowCollector collector(files, settings, writer);
   for (int64_t i = 0; i < 2004; ++i) {
-    Row row{{1}, {{2}}, i / 2 + 1};
+    Example row = example_of({1}, {{2}}, i / 2 + 1);
     row.desirable = i % 2 == 0;
     collector.add({.rows = {row}});
   }

@@ -45,7 +45,7 @@ def test_both_programs_describe_the_build():
 
 def test_the_merge_tool_loads_neither_mpi_nor_onednn():
     libraries = execute(["ldd", BIN / "preftune-merge"]).stdout
-    assert not re.search("libmpi|libdnnl", libraries), "a file that it needs is not listed under FOR_MERGE"
+    assert not re.search("libmpi|libdnnl", libraries), "one of its libraries has come to link MPI or oneDNN"
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")

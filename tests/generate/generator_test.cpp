@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "cpu/cpu_backend.h"
-#include "generate/dealing.h"
+#include "generate/partition.h"
 #include "generate/slot_pool.h"
 #include "generate/test_world.h"
 #include "params/random_weights.h"
@@ -66,7 +66,7 @@ GenerationSettings ragged() {
 
 std::vector<data::Tokens> tokens_of(const Generation& generation) {
   std::vector<data::Tokens> tokens(generation.completions.size());
-  std::ranges::transform(generation.completions, tokens.begin(), &Completion::tokens);
+  std::ranges::transform(generation.completions, tokens.begin(), &Response::tokens);
   return tokens;
 }
 
@@ -80,13 +80,13 @@ TEST(Generator, LogProbabilitiesAreThoseOfTheTrainingPass) {
     const Generation generation = model.run(requests, settings, {.slots = 60, .sequences = 3, .prefill_tokens = 8});
     auto completion = generation.completions.begin();
     for (const Request& request : requests) {
-      data::Row row{.prompt = request.prompt};
+      data::Example row{.prompt = request.prompt};
       std::vector<float> recorded;
       for (int i = 0; i < request.samples; ++i, ++completion) {
-        row.answers.push_back(completion->tokens);
+        row.completions.push_back({completion->tokens});
         recorded.insert(recorded.end(), completion->logprobs.begin(), completion->logprobs.end());
       }
-      const data::PackedBatch batch({&row}, data::Scored::kAnswers);
+      const data::PackedBatch batch({&row}, data::Scored::kCompletions);
       const model::Decoder::Saved record = model.decoder.forward(batch.tokens(), nn::Keep::kOutputOnly);
       nn::Readback readback(model.device);
       const nn::Head::Saved scores = model.decoder.head().forward(record.hidden(), batch.targets(), 64, readback);
@@ -137,7 +137,7 @@ TEST(Generator, AnAnswerEndsAtItsFirstEndTokenButNotBeforeTheMinimum) {
   for (const int64_t minimum : {0, 3}) {
     settings.min_new_tokens = minimum;
     int64_t shortest = settings.max_new_tokens;
-    for (const Completion& one : model.run(std::vector<Request>{{{5}, 0, 60}}, settings, {200, 8}).completions) {
+    for (const Response& one : model.run(std::vector<Request>{{{5}, 0, 60}}, settings, {200, 8}).completions) {
       EXPECT_EQ(one.ended, is_end(one.tokens.back()));
       EXPECT_EQ(std::ranges::count_if(one.tokens, is_end), one.ended ? 1 : 0);
       EXPECT_TRUE(one.ended || std::ssize(one.tokens) == settings.max_new_tokens);
@@ -147,16 +147,23 @@ TEST(Generator, AnAnswerEndsAtItsFirstEndTokenButNotBeforeTheMinimum) {
   }
 }
 
-TEST(Generator, TheRehearsalTakesAsMuchMemoryAsTheFullestRun) {
-  GenerationSettings settings{.sampling = {.top_k = 5}, .max_new_tokens = 20};
+TEST(Generator, AStandInSamplerSkipsPassesAndTakesAsMuchMemory) {
+  const GenerationSettings settings{.sampling = {.top_k = 5}, .max_new_tokens = 20};
+  const std::vector<Request> requests(12, {data::Tokens(kLongestPrompt, 5)});
+  const auto skip = [](bool, std::span<SampledToken> drawn) {
+    std::ranges::fill(drawn, SampledToken{.token = 7, .copies = 19});
+  };
   for (const int64_t prefill_tokens : {3, 40, 2048}) {
     CacheLimits limits = cache_limits(settings, 6, kLongestPrompt);
     limits.prefill_tokens = prefill_tokens;
-    Model rehearsed("llama");
-    rehearse_generation(rehearsed.decoder, rehearsed.device, rehearsed.mesh, settings, limits, kLongestPrompt);
+    Model dry("llama");
+    const Generation generation =
+        generate(dry.decoder, dry.device, dry.mesh, requests, settings, limits, RandomStream(0), skip);
+    EXPECT_EQ(generation.counts.decode_steps, 2);
+    for (const Response& response : generation.completions) EXPECT_EQ(response.tokens, data::Tokens(20, 7));
     Model real("llama");
-    real.run(std::vector<Request>(12, {data::Tokens(kLongestPrompt, 5)}), settings, limits);
-    EXPECT_EQ(real.device.pool().peak_bytes(), rehearsed.device.pool().peak_bytes());
+    real.run(requests, settings, limits);
+    EXPECT_EQ(real.device.pool().peak_bytes(), dry.device.pool().peak_bytes());
   }
 }
 
@@ -193,10 +200,10 @@ TEST(SlotPool, JoinsWhatIsGivenBack) {
 TEST(Dealing, BalancesCostsAndSplitsAPromptOnlyForAnIdleRank) {
   using Hand = std::vector<RequestPart>;
   const std::vector<Request> requests{{data::Tokens(2), 0, 2}, {data::Tokens(2), 2, 5}, {data::Tokens(2), 7, 2}};
-  EXPECT_THAT(deal_requests(requests, 10, 2), ElementsAre(Hand{{1, {0, 5}}}, Hand{{0, {0, 2}}, {2, {0, 2}}}));
-  EXPECT_THAT(deal_requests(requests, 10, 4),
+  EXPECT_THAT(partition_requests(requests, 10, 2), ElementsAre(Hand{{1, {0, 5}}}, Hand{{0, {0, 2}}, {2, {0, 2}}}));
+  EXPECT_THAT(partition_requests(requests, 10, 4),
               ElementsAre(Hand{{1, {0, 3}}}, Hand{{0, {0, 2}}}, Hand{{1, {3, 5}}}, Hand{{2, {0, 2}}}));
-  EXPECT_THAT(deal_requests(std::span(requests).first(1), 10, 3),
+  EXPECT_THAT(partition_requests(std::span(requests).first(1), 10, 3),
               ElementsAre(Hand{{0, {0, 1}}}, Hand{{0, {1, 2}}}, Hand{}));
 }
 

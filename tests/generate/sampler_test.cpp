@@ -22,8 +22,8 @@ std::vector<float> random_logits(int count, float deviation) {
 }
 
 // So many draws from one row of logits.
-std::vector<Drawn> sample(const std::vector<float>& logits, const GenerationSettings& settings, int count = 1,
-                          bool may_end = true, float soft_cap = 0) {
+std::vector<SampledToken> sample(const std::vector<float>& logits, const GenerationSettings& settings, int count = 1,
+                                 bool may_end = true, float soft_cap = 0) {
   Device device(make_cpu_backend(1), DType::kFp32);
   const parallel::Mesh mesh(test_world(), {}, device, parallel::Collectives::kMpi);
   std::vector<Draw> draws(count);
@@ -51,9 +51,9 @@ std::vector<double> probabilities(const std::vector<float>& logits, const Sampli
 }
 
 // Pearson's statistic as a standard normal deviate, by the Wilson-Hilferty transform. Rare tokens share a cell.
-double misfit(const std::vector<Drawn>& drawn, const std::vector<double>& expected) {
+double misfit(const std::vector<SampledToken>& drawn, const std::vector<double>& expected) {
   std::vector<double> seen(expected.size());
-  for (const Drawn& one : drawn) seen.at(one.token) += 1;
+  for (const SampledToken& one : drawn) seen.at(one.token) += 1;
   double statistic = 0;
   double freedom = -1;
   double cell_seen = 0;
@@ -71,9 +71,9 @@ double misfit(const std::vector<Drawn>& drawn, const std::vector<double>& expect
   return (std::cbrt(statistic / freedom) - 1 + variance) / std::sqrt(variance);
 }
 
-std::vector<int32_t> distinct_tokens(const std::vector<Drawn>& drawn) {
+std::vector<int32_t> distinct_tokens(const std::vector<SampledToken>& drawn) {
   std::vector<int32_t> tokens(drawn.size());
-  std::ranges::transform(drawn, tokens.begin(), &Drawn::token);
+  std::ranges::transform(drawn, tokens.begin(), &SampledToken::token);
   std::ranges::sort(tokens);
   tokens.erase(std::unique(tokens.begin(), tokens.end()), tokens.end());
   return tokens;
@@ -87,7 +87,7 @@ TEST(Sampler, DrawsFollowTheFilteredDistributionAndNotANearOne) {
                                            {.top_k = 20},
                                            {.top_p = 0.8},
                                            {.temperature = 1.5, .top_k = 50, .top_p = 0.7}}) {
-    const std::vector<Drawn> drawn = sample(logits, {settings}, 30000);
+    const std::vector<SampledToken> drawn = sample(logits, {settings}, 30000);
     EXPECT_LT(std::abs(misfit(drawn, probabilities(logits, settings))), 3.3);  // A chance of one in a thousand.
     SamplingSettings warmer = settings;
     warmer.temperature *= 1.15;
@@ -137,7 +137,7 @@ TEST(Sampler, TheLogProbabilityKnowsTheCapAndTheTemperatureButNoFilter) {
   for (float& logit : capped) logit = 3 * std::tanh(logit / 3);
   const std::vector<double> expected = probabilities(capped, {.temperature = 0.7});
   const GenerationSettings settings{.sampling = {0.7, 5, 0.9}, .min_new_tokens = 1, .end_tokens = {0, 1, 2}};
-  for (const Drawn& drawn : sample(logits, settings, 20, false, 3)) {
+  for (const SampledToken& drawn : sample(logits, settings, 20, false, 3)) {
     EXPECT_NEAR(drawn.logprob, std::log(expected[drawn.token]), 1e-5);
   }
 }

@@ -6,10 +6,11 @@
 #include <cmath>
 
 #include "objectives/catalogue.h"
+#include "support/examples.h"
 
 namespace preftune::objectives {
 
-// One value a target, in the order of the rows. Hits and entropies follow from the log-probabilities.
+// One value a target, in the order of the rows. Accuracies and entropies follow from the log-probabilities.
 struct Scores {
   std::vector<float> logprobs;
   std::vector<float> scalars;
@@ -26,40 +27,42 @@ inline std::unique_ptr<OnlineObjective> make_online(const ObjectiveSettings& set
 
 // Multiples of a power of two, so that sums in fp32 are exact.
 inline Scores varied_scores(const Objective& objective, const data::Batch& batch) {
-  const Reading reading = objective.reading();
-  const size_t targets = data::PackedBatch(batch, reading.scored).targets().labels.size();
+  const Outputs outputs = objective.outputs();
+  const size_t targets = data::PackedBatch(batch, outputs.scored).targets().labels.size();
   Scores scores;
   for (size_t i = 0; i < targets; ++i) {
-    if (reading.tokens) scores.logprobs.push_back(-0.125F * static_cast<float>(1 + i * 5 % 11));
-    if (reading.scalars) scores.scalars.push_back(0.25F * static_cast<float>(i * 3 % 7) - 0.75F);
+    if (outputs.tokens) scores.logprobs.push_back(-0.125F * static_cast<float>(1 + i * 5 % 11));
+    if (outputs.scalars) scores.scalars.push_back(0.25F * static_cast<float>(i * 3 % 7) - 0.75F);
   }
   return scores;
 }
 
-// Sets the preview of any row of the batch that is asked for, then visits the rows from the last to the first.
+// Sets the policy's log-probabilities of any row of the batch that is asked for, then visits the rows from the last to
+// the first.
 inline Outcome run(Objective& objective, const data::Batch& batch, Scores scores) {
-  const data::PackedBatch packed(batch, objective.reading().scored);
+  const data::PackedBatch packed(batch, objective.outputs().scored);
   const auto part = [&](size_t row, std::vector<float>& values) {
     return values.empty() ? data::TokenValues{} : packed.values_of(row, values);
   };
-  const data::Batch previewed = objective.previewed(batch);
+  const data::Batch pre_pass_rows = objective.pre_pass_rows(batch);
   for (size_t i = 0; i < batch.size(); ++i) {
-    if (std::ranges::count(previewed, batch[i]) == 0) continue;
-    batch[i]->preview.clear();
-    for (const auto answer : part(i, scores.logprobs).answers) batch[i]->preview.push_back(total_logprob(answer));
+    if (std::ranges::count(pre_pass_rows, batch[i]) == 0) continue;
+    const data::TokenValues logprobs = part(i, scores.logprobs);
+    for (size_t j = 0; j < logprobs.completions.size(); ++j)
+      batch[i]->completions[j].policy_logprob = total_logprob(logprobs.completions[j]);
   }
   std::vector<float> entropies;
-  std::vector<float> hits;
+  std::vector<float> correct;
   for (const float logprob : scores.logprobs) {
     entropies.push_back(-2 * logprob);
-    hits.push_back(logprob > -0.5F ? 1 : 0);
+    correct.push_back(logprob > -0.5F ? 1 : 0);
   }
 
   Outcome outcome{objective.prepare(batch),
                   {std::vector<float>(scores.logprobs.size()), std::vector<float>(scores.scalars.size())}};
   const size_t announced = outcome.metrics.size();
   for (size_t i = batch.size(); i-- > 0;) {
-    objective.loss(*batch[i], {part(i, scores.logprobs), part(i, entropies), part(i, hits), part(i, scores.scalars)},
+    objective.loss(*batch[i], {part(i, scores.logprobs), part(i, entropies), part(i, correct), part(i, scores.scalars)},
                    {part(i, outcome.gradients.logprobs), part(i, outcome.gradients.scalars)}, outcome.metrics);
   }
   EXPECT_EQ(outcome.metrics.size(), announced) << "a rank with no rows must have the same metrics";

@@ -38,13 +38,13 @@ class OfflineTest : public testing::Test {
       unpaired_[i].mismatched = &mismatched_[i];
     }
     pairs_[1].margin = 0.5;
-    for (data::Row& row : rankings_) row.ranked = true;
-    completions_[0].carries_loss = {true, false, false, true};
+    for (data::Example& row : rankings_) row.ranked = true;
+    completions_[0].completions[0].loss_mask = {true, false, false, true};
   }
 
   // Every loss of every offline objective, on each kind of row that it takes.
   void for_each_loss(const std::function<void(Objective&, const data::Batch&)>& check) {
-    const auto visit = [&](const ObjectiveSettings& settings, std::vector<data::Row>& rows) {
+    const auto visit = [&](const ObjectiveSettings& settings, std::vector<data::Example>& rows) {
       SCOPED_TRACE(settings.name + " " + settings.losses[0].type);
       check(*make_objective(settings), data::batch_of(rows));
     };
@@ -62,7 +62,7 @@ class OfflineTest : public testing::Test {
     visit(settings, pairs_);
   }
 
-  static Outcome outcome(const ObjectiveSettings& settings, std::vector<data::Row>& rows, const Scores& scores) {
+  static Outcome outcome(const ObjectiveSettings& settings, std::vector<data::Example>& rows, const Scores& scores) {
     return run(*make_objective(settings), data::batch_of(rows), scores);
   }
 
@@ -70,21 +70,23 @@ class OfflineTest : public testing::Test {
     return outcome(settings, pairs_, pair_scores_).metrics.at("loss");
   }
 
-  std::vector<data::Row> pairs_{{data::Tokens(3), {data::Tokens(2), data::Tokens(4)}, 1, {-2, -4}},
-                                {data::Tokens(1), {data::Tokens(3), data::Tokens(1)}, 2, {-3, -1}},
-                                {data::Tokens(2), {data::Tokens(1), data::Tokens(2)}, 3, {-1.5625, -1.25}}};
+  std::vector<data::Example> pairs_{
+      example_of(data::Tokens(3), {data::Tokens(2), data::Tokens(4)}, 1, {-2, -4}),
+      example_of(data::Tokens(1), {data::Tokens(3), data::Tokens(1)}, 2, {-3, -1}),
+      example_of(data::Tokens(2), {data::Tokens(1), data::Tokens(2)}, 3, {-1.5625, -1.25})};
   // Their sums are -1 and -6, -4.5 and -0.25, -2 and -3.
   Scores pair_scores_{{-0.5, -0.5, -1.5, -1.5, -1.5, -1.5, -1.5, -1.5, -1.5, -0.25, -2, -1.5, -1.5}};
-  std::vector<data::Row> rankings_{
-      {data::Tokens(2), {data::Tokens(2), data::Tokens(1), data::Tokens(3), data::Tokens(1)}, 1},
-      {data::Tokens(1), {data::Tokens(1), data::Tokens(2)}, 2}};
-  std::vector<data::Row> unpaired_{{data::Tokens(3), {data::Tokens(2)}, 1, {-2}},
-                                   {data::Tokens(1), {data::Tokens(1)}, 2, {-3}},
-                                   {data::Tokens(2), {data::Tokens(1)}, 3, {-0.5}}};
-  std::vector<data::Row> mismatched_{{.reference = {-5}, .preview = {-3}},
-                                     {.reference = {-4}, .preview = {-4.5}},
-                                     {.reference = {-1}, .preview = {-1}}};
-  std::vector<data::Row> completions_{{data::Tokens(3), {data::Tokens(4)}, 1}, {data::Tokens(1), {data::Tokens(2)}, 2}};
+  std::vector<data::Example> rankings_{
+      example_of(data::Tokens(2), {data::Tokens(2), data::Tokens(1), data::Tokens(3), data::Tokens(1)}, 1),
+      example_of(data::Tokens(1), {data::Tokens(1), data::Tokens(2)}, 2)};
+  std::vector<data::Example> unpaired_{example_of(data::Tokens(3), {data::Tokens(2)}, 1, {-2}),
+                                       example_of(data::Tokens(1), {data::Tokens(1)}, 2, {-3}),
+                                       example_of(data::Tokens(2), {data::Tokens(1)}, 3, {-0.5})};
+  std::vector<data::Example> mismatched_{{.completions = {{.reference_logprob = -5, .policy_logprob = -3}}},
+                                         {.completions = {{.reference_logprob = -4, .policy_logprob = -4.5}}},
+                                         {.completions = {{.reference_logprob = -1, .policy_logprob = -1}}}};
+  std::vector<data::Example> completions_{example_of(data::Tokens(3), {data::Tokens(4)}, 1),
+                                          example_of(data::Tokens(1), {data::Tokens(2)}, 2)};
 };
 
 TEST_F(OfflineTest, GradientsMatchFiniteDifferences) { for_each_loss(expect_gradients_match_differences); }
@@ -103,7 +105,7 @@ TEST_F(OfflineTest, TheOrderOfTheRowsChangesNothing) {
   for_each_loss([](Objective& objective, data::Batch batch) {
     Scores scores = varied_scores(objective, batch);
     Outcome expected = run(objective, batch, scores);
-    const int64_t first_row = std::ssize(data::PackedBatch({batch[0]}, objective.reading().scored).targets().labels);
+    const int64_t first_row = std::ssize(data::PackedBatch({batch[0]}, objective.outputs().scored).targets().labels);
     std::ranges::rotate(batch, batch.begin() + 1);
     for (auto* values :
          {&scores.logprobs, &scores.scalars, &expected.gradients.logprobs, &expected.gradients.scalars}) {
@@ -177,18 +179,18 @@ TEST_F(OfflineTest, DpoStartsAtLogTwoWithNoRewards) {
 }
 
 TEST_F(OfflineTest, OnlySortedLossesAndKtoNeedAPreview) {
-  const auto previewed = [](const char* name, const char* type, std::vector<data::Row>& rows) {
-    return make_objective(settings_of(name, type))->previewed(data::batch_of(rows));
+  const auto pre_pass_rows = [](const char* name, const char* type, std::vector<data::Example>& rows) {
+    return make_objective(settings_of(name, type))->pre_pass_rows(data::batch_of(rows));
   };
-  EXPECT_EQ(previewed("dpo", "sigmoid", pairs_), data::Batch{});
-  EXPECT_EQ(previewed("dpo", "aot", pairs_), data::batch_of(pairs_));
-  EXPECT_EQ(previewed("kto", "kto", unpaired_), data::batch_of(mismatched_));
-  EXPECT_EQ(previewed("kto", "apo_zero_unpaired", unpaired_), data::Batch{});
+  EXPECT_EQ(pre_pass_rows("dpo", "sigmoid", pairs_), data::Batch{});
+  EXPECT_EQ(pre_pass_rows("dpo", "aot", pairs_), data::batch_of(pairs_));
+  EXPECT_EQ(pre_pass_rows("kto", "kto", unpaired_), data::batch_of(mismatched_));
+  EXPECT_EQ(pre_pass_rows("kto", "apo_zero_unpaired", unpaired_), data::Batch{});
 }
 
 TEST_F(OfflineTest, RoundingDoesNotDecideATieOfASortedLoss) {
-  std::vector<data::Row> rows{{data::Tokens(1), {data::Tokens(1), data::Tokens(1)}, 1, {-100, -101}},
-                              {data::Tokens(1), {data::Tokens(1), data::Tokens(1)}, 2, {-100, -104}}};
+  std::vector<data::Example> rows{example_of(data::Tokens(1), {data::Tokens(1), data::Tokens(1)}, 1, {-100, -101}),
+                                  example_of(data::Tokens(1), {data::Tokens(1), data::Tokens(1)}, 2, {-100, -104})};
   for (const char* type : {"aot", "aot_unpaired"}) {
     const auto gradients = [&](float noise) {
       return outcome(settings_of("dpo", type), rows, {{-99 + noise, -102, -99, -102}}).gradients.logprobs;
@@ -234,13 +236,13 @@ TEST_F(OfflineTest, KtoMeasuresGainsFromTheMismatchedRows) {
   };
   expect_metrics(outcome(settings_of("kto", "kto"), unpaired_, scores).metrics, expected(0.5));
   expect_metrics(outcome(settings_of("kto", "apo_zero_unpaired"), unpaired_, scores).metrics, expected(0));
-  mismatched_[0].preview = {-9};
+  mismatched_[0].completions[0].policy_logprob = -9;
   expect_metrics(outcome(settings_of("kto", "kto"), unpaired_, scores).metrics, expected(0));
 }
 
 TEST_F(OfflineTest, KtoLeavesOutTheMetricsOfAMissingClass) {
   for (const bool desirable : {true, false}) {
-    for (data::Row& row : unpaired_) row.desirable = desirable;
+    for (data::Example& row : unpaired_) row.desirable = desirable;
     const Outcome result = outcome(settings_of("kto", "kto"), unpaired_, {{-1, -1, -1, -1}});
     expect_finite(result);
     EXPECT_EQ(result.metrics.contains("rewards/chosen"), desirable);
@@ -279,7 +281,7 @@ TEST_F(OfflineTest, ARewardPairHasAMarginAndCentring) {
 
 TEST_F(OfflineTest, OnlyRankingsHaveAnL2TermByDefault) {
   const Scores scores{{}, {4, 1, 2, 3, 0.5, 0.5}};
-  const auto loss = [&](std::vector<data::Row>& rows, std::optional<double> l2) {
+  const auto loss = [&](std::vector<data::Example>& rows, std::optional<double> l2) {
     return outcome({.name = "reward", .score_l2_reg = l2}, rows, scores).metrics.at("loss");
   };
   EXPECT_EQ(loss(rankings_, std::nullopt), loss(rankings_, 0.001));

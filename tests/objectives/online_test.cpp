@@ -21,27 +21,27 @@ ObjectiveSettings online_settings(const std::string& name, std::string_view loss
 }
 
 // An answer of four tokens is cut. Each token is 0.25 likelier, in logarithms, than under the reference.
-data::Row group_of(std::initializer_list<std::pair<size_t, double>> lengths_and_rewards) {
-  data::Row row{data::Tokens(2)};
+data::Example group_of(std::initializer_list<std::pair<size_t, double>> lengths_and_rewards) {
+  data::Example row{data::Tokens(2)};
   for (const auto& [length, reward] : lengths_and_rewards) {
-    row.answers.emplace_back(length);
-    row.samples.push_back({.ended = length < 4,
-                           .reward = reward,
-                           .old_logprobs = std::vector<float>(length, -0.75),
-                           .reference_logprobs = std::vector<float>(length, -1),
-                           .old_values = std::vector<float>(length, 0.125)});
+    row.completions.push_back({.tokens = data::Tokens(length),
+                               .rollout = data::Rollout{.ended = length < 4,
+                                                        .reward = reward,
+                                                        .old_logprobs = std::vector<float>(length, -0.75),
+                                                        .reference_logprobs = std::vector<float>(length, -1),
+                                                        .old_values = std::vector<float>(length, 0.125)}});
   }
   return row;
 }
 
 class OnlineTest : public testing::Test {
  protected:
-  // Each on a rollout that it has judged.
+  // Each on a rollout whose advantages it has computed.
   void for_each_loss(const std::function<void(Objective&, const data::Batch&)>& check, std::string_view except = "") {
     const auto visit = [&](const ObjectiveSettings& settings) {
       SCOPED_TRACE(settings.name + " " + settings.losses[0].type);
       const auto objective = make_online(settings);
-      objective->judge(data::batch_of(rows_));
+      objective->compute_advantages(data::batch_of(rows_));
       check(*objective, data::batch_of(rows_));
     };
     visit(online_settings("ppo"));
@@ -56,14 +56,14 @@ class OnlineTest : public testing::Test {
     }
   }
 
-  std::vector<data::Row> rows_{group_of({{4, 1}, {2, -1}, {3, 0.5}}), group_of({{1, 2}, {3, 0}, {2, 0.5}})};
+  std::vector<data::Example> rows_{group_of({{4, 1}, {2, -1}, {3, 0.5}}), group_of({{1, 2}, {3, 0}, {2, 0.5}})};
 };
 
 TEST_F(OnlineTest, GradientsMatchFiniteDifferences) {
   for_each_loss(expect_gradients_match_differences, "cispo");
   // cispo holds its weight constant, which differences can confirm only where the cap does so too.
   const auto cispo = make_online(online_settings("grpo", "cispo"));
-  cispo->judge(data::batch_of(rows_));
+  cispo->compute_advantages(data::batch_of(rows_));
   expect_gradients_match_differences(*cispo, data::batch_of(rows_));
 }
 
@@ -73,7 +73,7 @@ TEST_F(OnlineTest, TheCorrectedKlHasTheGradientOfItsValue) {
     settings.grpo.use_bias_correction_kl = true;
     settings.grpo.sequence_level = sequence_level;
     const auto objective = make_online(settings);
-    objective->judge(data::batch_of(rows_));
+    objective->compute_advantages(data::batch_of(rows_));
     expect_gradients_match_differences(*objective, data::batch_of(rows_));
     Scores scores = varied_scores(*objective, data::batch_of(rows_));
     std::ranges::fill(scores.logprobs, -1.25F);
@@ -84,17 +84,15 @@ TEST_F(OnlineTest, TheCorrectedKlHasTheGradientOfItsValue) {
 
 TEST_F(OnlineTest, ExtremeScoresStayFinite) {
   for_each_loss(expect_extremes_stay_finite);
-  rows_[0].samples[1].old_logprobs[0] = -1e5;
+  rows_[0].completions[1].rollout->old_logprobs[0] = -1e5;
   for_each_loss(expect_extremes_stay_finite);
 }
 
 TEST_F(OnlineTest, SamplesMayBeDividedAmongRowsInAnyWay) {
   for_each_loss([](Objective& objective, const data::Batch& batch) {
-    std::vector<data::Row> single;
-    for (const data::Row* row : batch) {
-      for (size_t i = 0; i < row->samples.size(); ++i) {
-        single.push_back({.prompt = row->prompt, .answers = {row->answers[i]}, .samples = {row->samples[i]}});
-      }
+    std::vector<data::Example> single;
+    for (const data::Example* row : batch) {
+      for (const data::Completion& completion : row->completions) single.push_back({row->prompt, {completion}});
     }
     const Scores scores = varied_scores(objective, batch);
     const Outcome whole = run(objective, batch, scores);
@@ -108,14 +106,16 @@ TEST_F(OnlineTest, SamplesMayBeDividedAmongRowsInAnyWay) {
 TEST_F(OnlineTest, BothReportRewardsLengthsAndEntropy) {
   for (const std::string name : {"ppo", "grpo"}) {
     const auto objective = make_online(online_settings(name));
-    EXPECT_EQ(objective->reading().temperature, 0.5);
-    EXPECT_EQ(objective->reading().scalars, name == "ppo");
-    expect_metrics(objective->judge(data::batch_of(rows_)),
+    EXPECT_EQ(objective->outputs().temperature, 0.5);
+    EXPECT_EQ(objective->outputs().scalars, name == "ppo");
+    expect_metrics(objective->compute_advantages(data::batch_of(rows_)),
                    {{"reward", 0.5}, {"completions/mean_length", 2.5}, {"completions/clipped_ratio", 1.0 / 6}});
     Scores scores = varied_scores(*objective, data::batch_of(rows_));
     std::ranges::fill(scores.logprobs, -1.25F);
     const Metrics metrics = run(*objective, data::batch_of(rows_), scores).metrics;
     expect_metrics(metrics, {{"entropy", 2.5}});
+    const Metrics of_step{{"objective/kl", 3}, {"kl", 2}, {"completions/mean_length", 1.5}};
+    EXPECT_THAT(objective->kl_penalty(of_step).value(), testing::FieldsAre(3, name == "ppo" ? "kl_coef" : "beta"));
     if (name == "ppo") expect_metrics(metrics, {{"policy/approxkl_avg", 0.125}, {"val/ratio", std::exp(-0.5)}});
   }
 }
@@ -125,11 +125,11 @@ TEST_F(OnlineTest, GrposFirstUseNeedsNoOldLogprobsAndWithoutBetaNoReference) {
   settings.beta = 0;
   const auto grpo = make_online(settings);
   EXPECT_FALSE(grpo->needs_reference());
-  grpo->judge(data::batch_of(rows_));
+  grpo->compute_advantages(data::batch_of(rows_));
   const Scores scores{std::vector<float>(15, -0.75)};
   const Outcome expected = run(*grpo, data::batch_of(rows_), scores);
-  for (data::Row& row : rows_) {
-    for (data::Sample& sample : row.samples) sample.old_logprobs = sample.reference_logprobs = {};
+  for (data::Example& row : rows_) {
+    for (data::Completion& one : row.completions) one.rollout->old_logprobs = one.rollout->reference_logprobs = {};
   }
   const Outcome first = run(*grpo, data::batch_of(rows_), scores);
   EXPECT_EQ(first.metrics, expected.metrics);
@@ -142,9 +142,10 @@ TEST_F(OnlineTest, EqualRewardsGiveNoAdvantageEvenIfAllAnswersAreMasked) {
   ObjectiveSettings settings = online_settings("grpo");
   settings.grpo.mask_truncated_completions = true;
   const auto grpo = make_online(settings);
-  expect_metrics(grpo->judge(data::batch_of(rows_)), {{"frac_reward_zero_std", 1}, {"completions/clipped_ratio", 1}});
-  for (const data::Row& row : rows_) {
-    for (const data::Sample& sample : row.samples) EXPECT_THAT(sample.advantages, ElementsAre(0, 0, 0, 0));
+  expect_metrics(grpo->compute_advantages(data::batch_of(rows_)),
+                 {{"frac_reward_zero_std", 1}, {"completions/clipped_ratio", 1}});
+  for (const data::Example& row : rows_) {
+    for (const data::Completion& one : row.completions) EXPECT_THAT(one.rollout->advantages, ElementsAre(0, 0, 0, 0));
   }
   const Outcome outcome = run(*grpo, data::batch_of(rows_), varied_scores(*grpo, data::batch_of(rows_)));
   EXPECT_THAT(outcome.metrics, Each(testing::Pair(testing::_, 0)));
@@ -156,12 +157,13 @@ TEST_F(OnlineTest, PpoWhitensARolloutOfOneTokenOrOneAnswer) {
   settings.ppo.whiten_rewards = true;
   const auto ppo = make_online(settings);
   rows_ = {group_of({{1, 3}})};
-  expect_finite({ppo->judge(data::batch_of(rows_))});
-  EXPECT_THAT(rows_[0].samples[0].advantages, ElementsAre(0));
-  EXPECT_FLOAT_EQ(rows_[0].samples[0].returns[0], 3 - 0.1 * 0.25);
+  expect_finite({ppo->compute_advantages(data::batch_of(rows_))});
+  EXPECT_THAT(rows_[0].completions[0].rollout->advantages, ElementsAre(0));
+  EXPECT_FLOAT_EQ(rows_[0].completions[0].rollout->returns[0], 3 - 0.1 * 0.25);
   rows_ = {group_of({{2, 3}})};
-  ppo->judge(data::batch_of(rows_));
-  EXPECT_THAT(rows_[0].samples[0].advantages, Pointwise(FloatNear(1e-5F), {std::sqrt(0.5F), -std::sqrt(0.5F)}));
+  ppo->compute_advantages(data::batch_of(rows_));
+  EXPECT_THAT(rows_[0].completions[0].rollout->advantages,
+              Pointwise(FloatNear(1e-5F), {std::sqrt(0.5F), -std::sqrt(0.5F)}));
 }
 
 TEST_F(OnlineTest, TheAdaptiveCoefficientSeeksItsTargetAndSurvivesACheckpoint) {
@@ -169,11 +171,12 @@ TEST_F(OnlineTest, TheAdaptiveCoefficientSeeksItsTargetAndSurvivesACheckpoint) {
     ObjectiveSettings settings = online_settings("ppo");
     settings.ppo.adaptive_kl = adaptive;
     const auto first = make_online(settings);
-    expect_metrics(first->judge(data::batch_of(rows_)), {{"objective/kl", 0.625}, {"objective/kl_coef", 0.1}});
+    expect_metrics(first->compute_advantages(data::batch_of(rows_)),
+                   {{"objective/kl", 0.625}, {"objective/kl_coef", 0.1}});
     const auto resumed = make_online(settings);
     resumed->restore(first->state());
-    const Metrics metrics = resumed->judge(data::batch_of(rows_));
-    EXPECT_EQ(metrics, first->judge(data::batch_of(rows_)));
+    const Metrics metrics = resumed->compute_advantages(data::batch_of(rows_));
+    EXPECT_EQ(metrics, first->compute_advantages(data::batch_of(rows_)));
     return -metrics.at("objective/non_score_reward") / 0.625;
   };
   EXPECT_NEAR(after_a_rollout(std::nullopt), 0.1, 1e-12);

@@ -23,11 +23,11 @@ std::vector<float> joined(const Json& lists) {
   return values;
 }
 
-std::vector<float> joined(const std::vector<data::Row>& rows, std::vector<float> data::Sample::* list) {
+std::vector<float> joined(const std::vector<data::Example>& rows, std::vector<float> data::Rollout::* list) {
   std::vector<float> values;
-  for (const data::Row& row : rows) {
-    for (const data::Sample& sample : row.samples)
-      values.insert(values.end(), (sample.*list).begin(), (sample.*list).end());
+  for (const data::Example& row : rows) {
+    for (const data::Completion& one : row.completions)
+      std::ranges::copy(one.rollout.value().*list, std::back_inserter(values));
   }
   return values;
 }
@@ -44,24 +44,24 @@ void expect_loss_and_metrics(const Metrics& actual, const Json& expected) {
   expect_metrics(actual, metrics);
 }
 
-std::vector<data::Row> rollout_of(const Json& inputs, const char* rewards, size_t group) {
-  std::vector<data::Row> rows;
+std::vector<data::Example> rollout_of(const Json& inputs, const char* rewards, size_t group) {
+  std::vector<data::Example> rows;
   for (size_t i = 0; i < inputs.at(rewards).size(); ++i) {
     if (i % group == 0) rows.push_back({data::Tokens(2)});
-    rows.back().answers.emplace_back(inputs.at("logps").at(i).size());
-    rows.back().samples.push_back(
-        {.ended = inputs.at("has_eos").at(i),
-         .reward = inputs.at(rewards).at(i),
-         .old_logprobs = inputs.at("old_logps").at(i),
-         .reference_logprobs = inputs.at("ref_logps").at(i),
-         .old_values = inputs.contains("old_values") ? inputs.at("old_values").at(i) : Json::array()});
+    rows.back().completions.push_back({data::Tokens(inputs.at("logps").at(i).size())});
+    rows.back().completions.back().rollout =
+        data::Rollout{.ended = inputs.at("has_eos").at(i),
+                      .reward = inputs.at(rewards).at(i),
+                      .old_logprobs = inputs.at("old_logps").at(i),
+                      .reference_logprobs = inputs.at("ref_logps").at(i),
+                      .old_values = inputs.contains("old_values") ? inputs.at("old_values").at(i) : Json::array()};
   }
   return rows;
 }
 
-Outcome judge_and_run(const ObjectiveSettings& settings, std::vector<data::Row>& rows, const Scores& scores) {
+Outcome advantages_and_run(const ObjectiveSettings& settings, std::vector<data::Example>& rows, const Scores& scores) {
   const auto objective = make_online(settings);
-  Metrics of_rollout = objective->judge(data::batch_of(rows));
+  Metrics of_rollout = objective->compute_advantages(data::batch_of(rows));
   Outcome outcome = run(*objective, data::batch_of(rows), scores);
   outcome.metrics.merge(of_rollout);
   EXPECT_THAT(of_rollout, testing::IsEmpty()) << "a rollout's metrics and a step's must have different names";
@@ -87,12 +87,12 @@ TEST(Vectors, Ppo) {
                           .cliprange = given.at("cliprange"),
                           .cliprange_value = given.at("cliprange_value"),
                           .vf_coef = given.at("vf_coef")};
-    std::vector<data::Row> rows = rollout_of(inputs, "scores", 1);
-    const Outcome outcome =
-        judge_and_run({.name = "ppo", .ppo = ppo}, rows, {joined(inputs.at("logps")), joined(inputs.at("values"))});
+    std::vector<data::Example> rows = rollout_of(inputs, "scores", 1);
+    const Outcome outcome = advantages_and_run({.name = "ppo", .ppo = ppo}, rows,
+                                               {joined(inputs.at("logps")), joined(inputs.at("values"))});
     expect_loss_and_metrics(outcome.metrics, expected);
-    expect_close(joined(rows, &data::Sample::returns), joined(expected.at("returns")));
-    expect_close(joined(rows, &data::Sample::advantages), joined(expected.at("advantages")));
+    expect_close(joined(rows, &data::Rollout::returns), joined(expected.at("returns")));
+    expect_close(joined(rows, &data::Rollout::advantages), joined(expected.at("advantages")));
     expect_close(outcome.gradients.logprobs, joined(expected.at("grad_logps")));
     expect_close(outcome.gradients.scalars, joined(expected.at("grad_values")));
   }
@@ -118,8 +118,8 @@ TEST(Vectors, Grpo) {
                                               .mask_truncated_completions = given.at("mask_truncated_completions"),
                                               .sapo_temperature_pos = given.at("sapo_temperature_pos"),
                                               .sapo_temperature_neg = given.at("sapo_temperature_neg")}};
-    std::vector<data::Row> rows = rollout_of(inputs, "rewards", given.at("num_generations"));
-    const Outcome outcome = judge_and_run(settings, rows, {joined(inputs.at("logps"))});
+    std::vector<data::Example> rows = rollout_of(inputs, "rewards", given.at("num_generations"));
+    const Outcome outcome = advantages_and_run(settings, rows, {joined(inputs.at("logps"))});
     expect_loss_and_metrics(outcome.metrics, expected);
     expect_close(outcome.gradients.logprobs, joined(expected.at("grad_logps")));
     std::vector<float> advantages;
@@ -127,7 +127,7 @@ TEST(Vectors, Grpo) {
       advantages.insert(advantages.end(), inputs.at("logps").at(i).size(),
                         expected.at("advantages").at(i).get<float>());
     }
-    expect_close(joined(rows, &data::Sample::advantages), advantages);
+    expect_close(joined(rows, &data::Rollout::advantages), advantages);
   }
 }
 
@@ -135,9 +135,11 @@ TEST(Vectors, Rankings) {
   for (const Json& test : cases_in("ranked.json", 3)) {
     SCOPED_TRACE(test.at("name").dump());
     const Json& scores = test.at("inputs").at("scores");
-    std::vector<data::Row> rows;
+    std::vector<data::Example> rows;
     for (const Json& row : scores) {
-      rows.push_back({.prompt = data::Tokens(2), .answers = std::vector(row.size(), data::Tokens(3)), .ranked = true});
+      rows.push_back({.prompt = data::Tokens(2),
+                      .completions = std::vector(row.size(), data::Completion{data::Tokens(3)}),
+                      .ranked = true});
     }
     const auto objective =
         make_objective({.name = "reward", .score_l2_reg = number_or_null(test.at("settings").at("score_l2_reg"))});

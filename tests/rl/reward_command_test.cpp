@@ -29,7 +29,7 @@ std::vector<double> score(const std::string& command, const Samples& samples, in
 
 template <class... Parts>
 auto FailsWith(const Parts&... parts) {
-  return testing::ThrowsMessage<RewardError>(testing::AllOf(HasSubstr(parts)...));
+  return testing::ThrowsMessage<train::RewardError>(testing::AllOf(HasSubstr(parts)...));
 }
 
 // A process that nobody reaps stays listed, in the state Z.
@@ -148,7 +148,7 @@ TEST(RewardCommand, SecretsReachNeitherTheLogNorAFailure) {
     testing::internal::CaptureStderr();
     EXPECT_THAT(
         [&] { score(fmt::format("API_KEY='made-up-1234'; read -r a; {}", leak), {"first"}); },
-        testing::ThrowsMessage<RewardError>(testing::AllOf(
+        testing::ThrowsMessage<train::RewardError>(testing::AllOf(
             HasSubstr("API_KEY=<redacted>;"), testing::Not(HasSubstr("made")), testing::Not(HasSubstr("1234")))));
     EXPECT_THAT(testing::internal::GetCapturedStderr(), testing::Not(testing::ContainsRegex("made|1234"))) << leak;
   }

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "data/example.h"
 #include "data/remark.h"
-#include "data/row.h"
 
 namespace preftune::data {
 

@@ -46,7 +46,7 @@ std::string RowStore::bytes_of(int64_t begin, int64_t end) const {
   return bytes;
 }
 
-Row RowStore::row(int64_t index) const {
+Example RowStore::row(int64_t index) const {
   require(index >= 0 && index < size(), "a row of the store is asked for");
   int64_t begin = 0;
   int64_t end = 0;
@@ -59,7 +59,7 @@ Row RowStore::row(int64_t index) const {
     throw Error("{}: the cached tokens are damaged or cut short. Run the job again, which makes them anew.",
                 file_.path().string());
   }
-  Row row;
+  Example row;
   from_bytes(*bytes, row);
   return row;
 }

@@ -48,7 +48,7 @@ class RowStore {
   int64_t size() const { return summary_.rows; }
 
   // Throws Error if the row's bytes have changed since they were written.
-  Row row(int64_t index) const;
+  Example row(int64_t index) const;
 
  private:
   explicit RowStore(const std::filesystem::path& path) : file_(path, io::File::Mode::kRead), bytes_(file_.size()) {}

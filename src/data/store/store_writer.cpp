@@ -25,18 +25,20 @@ fs::path unique_beside(const fs::path& path) {
   return fmt::format("{}.{:08x}{:08x}.partial", path.string(), entropy(), entropy());
 }
 
-RandomStream absorb(RandomStream hash, const Row& row) {
+RandomStream absorb(RandomStream hash, const Example& row) {
   const auto list = [&](const auto& values) {
     hash = hash.fork(values.size());
     for (const int32_t value : values) hash = hash.fork(value);
   };
   list(row.prompt);
-  for (const Tokens& answer : row.answers) list(answer);
+  for (const Completion& answer : row.completions) list(answer.tokens);
   // A field counts only where it is set, because checkpoints hold the fingerprint of a pair's tokens alone.
   if (row.margin != 0) hash = hash.fork("margin").fork(std::bit_cast<uint32_t>(row.margin));
   if (row.ranked) hash = hash.fork("ranked");
   if (!row.desirable) hash = hash.fork("undesirable");
-  if (!row.carries_loss.empty()) list(row.carries_loss);
+  for (const Completion& answer : row.completions) {
+    if (!answer.loss_mask.empty()) list(answer.loss_mask);
+  }
   if (!row.columns.empty()) hash = hash.fork(row.columns);
   return hash;
 }
@@ -51,7 +53,7 @@ StoreWriter::~StoreWriter() {
   fs::remove(file_.path(), absent);
 }
 
-void StoreWriter::add(const Row& row) {
+void StoreWriter::add(const Example& row) {
   unwritten_ += sealed(to_bytes(row));
   offsets_.push_back(written_ + std::ssize(unwritten_));
   if (unwritten_.size() >= kBytesInWrite) flush();
@@ -60,12 +62,12 @@ void StoreWriter::add(const Row& row) {
   summary_.lengths.add(row);
   summary_.tokens += row.tokens();
   summary_.desirable += row.desirable ? 1 : 0;
-  summary_.most_answers = std::max(summary_.most_answers, std::ssize(row.answers));
+  summary_.most_answers = std::max(summary_.most_answers, std::ssize(row.completions));
   summary_.longest_row = std::max(summary_.longest_row, row.tokens());
   summary_.largest_token = std::max(summary_.largest_token, std::ranges::max(row.prompt));
-  for (const Tokens& answer : row.answers) {
+  for (const Completion& answer : row.completions) {
     summary_.longest_text = std::max(summary_.longest_text, std::ssize(row.prompt) + std::ssize(answer));
-    summary_.largest_token = std::max(summary_.largest_token, std::ranges::max(answer));
+    summary_.largest_token = std::max(summary_.largest_token, std::ranges::max(answer.tokens));
   }
 }
 
@@ -91,7 +93,7 @@ std::string StoreWriter::fingerprint() const {
   const io::File file(file_.path(), io::File::Mode::kRead);
   RandomStream hash(summary_.rows);
   std::string bytes;
-  Row row;
+  Example row;
   for (int64_t i = 0; i < summary_.rows; ++i) {
     bytes.resize(offsets_[i + 1] - offsets_[i]);
     file.read(offsets_[i], bytes.data(), std::ssize(bytes));

@@ -15,7 +15,7 @@ class StoreWriter {
   StoreWriter& operator=(const StoreWriter&) = delete;
   ~StoreWriter();
 
-  void add(const Row& row);
+  void add(const Example& row);
   // Its remarks, bad rows and forms.
   void take_notes(const Dataset& dataset);
   void finish(std::vector<FileSpan> spans = {});

@@ -1,0 +1,41 @@
+#include "cli/recipe.h"
+
+#include <fmt/ranges.h>
+
+#include "base/ascii.h"
+#include "cli/yaml_value.h"
+#include "hub/commits.h"
+
+namespace preftune::cli {
+namespace {
+
+std::string written(const Option& option, const std::string& value) {
+  // Quotes keep other readers from taking a path for a number, or the word `no` for false.
+  if (option.kind == ValueKind::kText || value == "no") return YamlValue::scalar(value).flow_text();
+  if (option.kind != ValueKind::kList) return value;
+  std::vector<std::string> words = split_words(value);
+  for (std::string& word : words) {
+    const bool is_plain =
+        lower_case(word).find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_.-") == std::string::npos;
+    if (!is_plain) word = YamlValue::scalar(word).flow_text();
+  }
+  return fmt::format("[{}]", fmt::join(words, ", "));
+}
+
+}  // namespace
+
+std::string recipe_text(const Options& options) {
+  std::string text;
+  for (const OptionGroup& group : option_groups()) {
+    for (const Option& option : group.options) {
+      const std::string value = options.shown(option.name);
+      if ((option.commands & options.command()) == 0 || value.empty() || !options.applies(option)) continue;
+      text += fmt::format("{}: {}\n", option.name, written(option, value));
+    }
+  }
+  for (const std::string& repository : hub::hub_commits().used())
+    text += fmt::format("# From the hub: {}\n", repository);
+  return text;
+}
+
+}  // namespace preftune::cli

@@ -1,0 +1,1 @@
+preftune_library(datasets PUBLIC preftune::job)

@@ -1,0 +1,31 @@
+// How long a run is, and at which steps things recur.
+#pragma once
+
+#include <cstdint>
+
+#include "job/settings.h"
+
+namespace preftune::job {
+
+class Intervals {
+ public:
+  Intervals(const TrainSettings& settings, int64_t steps_per_epoch, int64_t batch_size);
+
+  int64_t total_steps() const { return total_steps_; }
+  double epoch_at(int64_t step) const { return static_cast<double>(step) / static_cast<double>(steps_per_epoch_); }
+
+  // A count of steps as it is, and a value below 1 as that share of the run, rounded up.
+  int64_t steps_in(double count_or_share) const;
+
+  // Whatever recurs at all also happens at the last step.
+  bool is_due(const Interval& interval, int64_t step) const;
+  int64_t times_due(const Interval& interval, int64_t after_step) const;
+
+ private:
+  int64_t period_of(const Interval& interval) const;
+
+  int64_t steps_per_epoch_;
+  int64_t total_steps_;
+};
+
+}  // namespace preftune::job

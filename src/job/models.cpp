@@ -1,0 +1,94 @@
+#include "job/models.h"
+
+#include "base/error.h"
+#include "base/paths.h"
+#include "data/files/data_folder.h"
+#include "data/files/sources.h"
+#include "load/folder_files.h"
+
+namespace preftune::job {
+namespace {
+
+// A data set on the hub lies in the hub's cache.
+bool may_be_local(const data::DataSource& source) {
+  return is_here(source.name) || data::is_glob(source.name) ||
+         (!source.data_files.empty() && source.name.find('/') == std::string::npos);
+}
+
+std::vector<data::SlicedFiles> slices_if_any(const data::DataSource& source) {
+  try {
+    return may_be_local(source) ? data::find_files(source).slices : std::vector<data::SlicedFiles>{};
+  } catch (const InputError&) {
+    return {};  // Whoever reads the rows reports that.
+  }
+}
+
+void check_same_tokens(const load::ModelSource& model, const load::ModelSource& reference) {
+  const text::Tokenizer& ours = model.encoder->tokenizer();
+  const text::Tokenizer& theirs = reference.encoder->tokenizer();
+  bool same = (theirs.size() == ours.size() || theirs.size() == ours.size() - model.gained_tokens) &&
+              reference.config.vocabulary >= std::min<int64_t>(theirs.size(), model.config.vocabulary);
+  for (int32_t token = 0; same && token < theirs.size(); ++token) {
+    same = ours.decode({&token, 1}, false) == theirs.decode({&token, 1}, false);
+  }
+  if (same) return;
+  throw InputError("ref_model_name_or_path: {} has other tokens than {}. Use a reference with the same tokenizer.",
+                   reference.name, model.name);
+}
+
+}  // namespace
+
+std::optional<load::ModelSource> open_reference(const parallel::World& world, const JobSettings& settings,
+                                                const load::ModelSource& policy, hf::ModelParts parts) {
+  if (settings.reference_name_or_path.empty()) return std::nullopt;
+  load::ModelSource reference = load::open_model(world, policy.reference_settings(settings.reference_model()), parts);
+  if (parts == hf::ModelParts::kConfig) return reference;
+  world.run_and_agree([&] { check_same_tokens(policy, reference); });
+  // New tokens start in the reference as they do in the policy.
+  const int64_t tokens = policy.encoder->tokenizer().size();
+  if (policy.gained_tokens > 0 && reference.config.vocabulary < tokens) reference.resize_vocabulary(tokens);
+  return reference;
+}
+
+std::optional<load::ModelSource> open_reward_model(const parallel::World& world, const RewardSettings& settings,
+                                                   hf::ModelParts parts) {
+  if (settings.model_path.empty()) return std::nullopt;
+  load::ModelSource source = load::open_model(world,
+                                              {.name_or_path = settings.model_path,
+                                               .chat_template = settings.model_chat_template,
+                                               .load_in_4bit = settings.model_in_4bit,
+                                               .heads = load::Heads::kReward},
+                                              parts);
+  world.run_and_agree([&] { source.check_length(settings.model_max_length.value_or(0), "reward_model_max_length"); });
+  return source;
+}
+
+generate::GenerationSettings generation_for(const parallel::World& world, const load::ModelSource& source,
+                                            generate::GenerationSettings settings) {
+  world.run_and_agree([&] {
+    settings.fit_to_model(hf::end_tokens(source.files, source.encoder->tokenizer()), source.config.vocabulary);
+  });
+  return settings;
+}
+
+std::vector<std::filesystem::path> inputs_of(const load::ModelSource& source) {
+  std::vector<std::filesystem::path> folders{source.folder, source.tokenizer_folder};
+  if (!source.adapter_folder.empty()) folders.push_back(source.adapter_folder);
+  return folders;
+}
+
+std::vector<std::filesystem::path> files_named_by(const JobSettings& settings) {
+  std::vector<std::filesystem::path> files;
+  for (const auto* sources : {&settings.data.training, &settings.data.held_out}) {
+    for (const data::DataSource& source : *sources) {
+      for (const data::SlicedFiles& slice : slices_if_any(source))
+        files.insert(files.end(), slice.files.begin(), slice.files.end());
+    }
+  }
+  if (is_here(settings.model.chat_template)) files.push_back(settings.model.chat_template);
+  if (settings.online && is_here(settings.online->rewards.model_chat_template))
+    files.push_back(settings.online->rewards.model_chat_template);
+  return files;
+}
+
+}  // namespace preftune::job

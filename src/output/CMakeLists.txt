@@ -1,0 +1,1 @@
+preftune_library(output PUBLIC preftune::datasets preftune::merge PRIVATE preftune::cpu)

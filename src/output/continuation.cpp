@@ -1,0 +1,122 @@
+#include "output/continuation.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/number_text.h"
+
+namespace preftune::output {
+namespace {
+
+using IdentityChanges = std::vector<hf::IdentityChange>;
+
+void forget(IdentityChanges& changes, std::string_view name) {
+  std::erase_if(changes, [&](const hf::IdentityChange& change) { return change.name == name; });
+}
+
+// What may change between two steps of a run, as the optimiser's settings may, without changing what is optimised.
+bool is_adjustable(const hf::IdentityChange& change, const job::RunSettings& settings) {
+  const std::string& name = change.name;
+  return settings.adjustable.contains(name) || name == kStepsEntry || name == kPrecisionEntry || name == kHeldOutEntry;
+}
+
+// For a job that would take no step. What the user has left to the hardware is no change of theirs.
+IdentityChanges changes_asked_for(const hf::RunIdentity& then, const hf::RunIdentity& now,
+                                  const job::TrainSettings& settings) {
+  IdentityChanges changes = then.changes_to(now);
+  if (!settings.job.runtime.precision) forget(changes, kPrecisionEntry);
+  return changes;
+}
+
+[[noreturn]] void refuse_as_finished(const std::filesystem::path& where, const IdentityChanges& changes,
+                                     bool has_checkpoint) {
+  throw InputError(
+      "{} holds a finished run, which was trained with {}. {}For a new run, choose another output_dir, or set "
+      "overwrite_output_dir and leave out resume_from_checkpoint.",
+      where.string(), describe(changes),
+      has_checkpoint ? "To train it further, raise max_steps or num_train_epochs. "
+                     : "It has no checkpoint to go on from. ");
+}
+
+// Whether the folder holds all that this job would write.
+bool holds_result(const EarlierRun& earlier, const job::TrainSettings& settings, const hf::RunIdentity& now) {
+  const hf::ModelRecord& record = *earlier.finished;
+  const job::RunSettings& run = settings.run;
+  IdentityChanges changes = changes_asked_for(record.identity, now, settings);
+  if (!changes.empty()) refuse_as_finished(run.output_dir, changes, earlier.resumed != nullptr);
+  if (!run.saves_final_model) return true;
+  if (record.dtype.empty()) return false;
+  if (!run.save_dtype || name_of(*run.save_dtype) == record.dtype) return true;
+  // The model can be written again in another type, but only from its last step.
+  if (earlier.resumed != nullptr && earlier.resumed->state().step == record.step) return false;
+  changes.push_back({"save_dtype", fmt::format("save_dtype {}, not {}", record.dtype, name_of(*run.save_dtype))});
+  refuse_as_finished(run.output_dir, changes, /*has_checkpoint=*/false);
+}
+
+// With no step left, recipe.yaml would come to show settings that nothing was trained with.
+void check_nothing_changes(const EarlierRun& earlier, const IdentityPair& pair, const job::TrainSettings& settings) {
+  const checkpoint::Checkpoint& checkpoint = *earlier.resumed;
+  IdentityChanges changes = changes_asked_for(pair.then, pair.now, settings);
+  // A run that was stopped may be ended where it stands.
+  if (!earlier.is_out_of_patience && exact_number<int64_t>(pair.then.text(kStepsEntry)) > checkpoint.state().step)
+    forget(changes, kStepsEntry);
+  if (!changes.empty()) refuse_as_finished(checkpoint.folder(), changes, /*has_checkpoint=*/true);
+}
+
+}  // namespace
+
+Continuation continue_run(const EarlierRun& earlier, const OpenedJob& job, const hf::RunIdentity& now) {
+  const job::TrainSettings& settings = job.settings;
+  const auto steps_of_finished = [&] {
+    return exact_number<int64_t>(earlier.finished->identity.text(kStepsEntry)).value_or(earlier.finished->step);
+  };
+  if (earlier.finished != nullptr) {
+    // After an early stop, more patience asks for more steps too.
+    const bool may_go_on =
+        earlier.resumed != nullptr && !earlier.is_out_of_patience &&
+        (job.total_steps > steps_of_finished() ||
+         (job.total_steps > earlier.finished->step && earlier.resumed->state().step == earlier.finished->step));
+    if (!may_go_on && holds_result(earlier, settings, now)) return {.is_done = true};
+  }
+  if (earlier.resumed == nullptr) return {};
+
+  const checkpoint::Checkpoint& checkpoint = *earlier.resumed;
+  const std::string folder = checkpoint.folder().string();
+  const TrainState& position = earlier.state;
+  if (position.step > job.total_steps) {
+    throw InputError("{} is at step {}, past this run's end at step {}. Raise max_steps or num_train_epochs.", folder,
+                     position.step, job.total_steps);
+  }
+  const IdentityPair pair = pair_with(checkpoint, earlier.recipe, job, now);
+  if ((position.step == job.total_steps || earlier.is_out_of_patience) && !position.unevaluated)
+    check_nothing_changes(earlier, pair, settings);
+
+  IdentityChanges changes = pair.then.changes_to(pair.now);
+  if (std::ranges::count(changes, kBatchFactorsEntry, &hf::IdentityChange::name) > 0) {
+    log_info("batch      stays at the resumed run's global_batch_size, {}", job.batch_size);
+    forget(changes, kBatchFactorsEntry);
+  }
+  IdentityChanges refused = changes;
+  std::erase_if(refused, [&](const hf::IdentityChange& change) { return is_adjustable(change, settings.run); });
+  if (!refused.empty() && !settings.run.allows_changed_resume) {
+    const bool may_be_our_change = !hf::RunIdentity::of_notes(checkpoint.state().notes).has("objective") &&
+                                   std::ranges::count(refused, "dataset", &hf::IdentityChange::name) > 0;
+    throw InputError(
+        "{} was trained with {}. Restore the run's settings and inputs, or set changed_resume to allow to go on with "
+        "the new ones.{}",
+        folder, describe(refused),
+        may_be_our_change ? " Release 0.1.0, which wrote it, made other tokens of some rows: see CHANGELOG.md." : "");
+  }
+  Continuation continuation{
+      .keeps_reference = std::ranges::none_of(changes, decides_reference, &hf::IdentityChange::name),
+      .keeps_objective = std::ranges::count(changes, "objective", &hf::IdentityChange::name) == 0,
+      .history = position.history};
+  if (changes.empty()) return continuation;
+  log_warning("{} was trained with {}. The run goes on with the change.", folder, describe(changes));
+  if (position.step > 0)
+    continuation.history += fmt::format("Up to step {}, it was trained with {}.\n", position.step, describe(changes));
+  return continuation;
+}
+
+}  // namespace preftune::output

@@ -1,0 +1,43 @@
+#include "output/final_model.h"
+
+#include <algorithm>
+
+#include "base/files.h"
+#include "hub/commits.h"
+#include "io/set_aside.h"
+#include "merge/merge.h"
+#include "output/run_record.h"
+#include "output/saving.h"
+
+namespace preftune::output {
+
+checkpoint::CheckpointState FinalModel::checkpoint_state(int64_t step) const {
+  checkpoint::CheckpointState state{.step = step, .save_dtype = dtype_.now(), .notes = identity_.notes()};
+  state.notes[merge::kDtypeOriginNote] = dtype_.origin();
+  state.notes.merge(base_notes(source_, parameters_));
+  if (const std::string commits = hub::hub_commits().note(); !commits.empty())
+    state.notes[hub::kHubCommitsNote] = commits;
+  return state;
+}
+
+void FinalModel::write(const OutputFolder& output, int64_t step) const {
+  const parallel::World& world = runtime_.world();
+  const hf::ModelRecord record{.identity = identity_, .step = step, .ends_run = true};
+  const std::filesystem::path& folder = settings_.output_dir;
+  world.on_first_rank([&] { output.prepare_to_publish(); });
+  if (!settings_.saves_final_model) {
+    // A model from before the run was lengthened is not its result.
+    world.on_first_rank([&] {
+      hf::ModelInFolder earlier = hf::find_model_files(folder);
+      if (std::ranges::count(earlier.foreign, hf::kModelRecordFile) > 0) io::set_aside(folder / hf::kModelRecordFile);
+      if (earlier.ours.size() > 1) hf::set_model_aside(folder, earlier.ours);
+      write_file(folder / hf::kModelRecordFile, record.text());
+    });
+    return;
+  }
+  const DType dtype = dtype_.now();
+  export_model(runtime_, parameters_, folder, source_, dtype, record);
+  dtype_.announce(dtype);
+}
+
+}  // namespace preftune::output

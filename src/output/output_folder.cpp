@@ -1,0 +1,337 @@
+#include "output/output_folder.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/ascii.h"
+#include "base/error.h"
+#include "base/files.h"
+#include "base/log.h"
+#include "base/paths.h"
+#include "checkpoint/damage.h"
+#include "hf/model_weights.h"
+#include "output/replaced_run.h"
+#include "output/train_state.h"
+
+namespace preftune::output {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kRemovedPrefix = ".removed-";
+
+// What a job that was killed has left half written or half removed.
+bool is_temporary_file(const fs::path& name) {
+  const std::string text = name;
+  if (text.starts_with(".removed-checkpoint-")) return true;
+  if (name.extension() != ".partial" && name.extension() != ".replaced") return false;
+  if (text.starts_with(".checkpoint-") || text.starts_with(".reference-scores.")) return true;
+  if (text == ".model.partial" || text == std::string(checkpoint::kTraceFile) + ".partial") return true;
+  // write_file() puts the process's id between the name and the ending.
+  const std::string process = name.stem().extension();
+  return !process.empty() && is_digits(process.substr(1)) &&
+         std::ranges::count(std::array{checkpoint::kRecipeFile, checkpoint::kMetricsFile, checkpoint::kSamplesFile,
+                                       checkpoint::kTimersFile, hf::kModelRecordFile},
+                            name.stem().stem().string()) > 0;
+}
+
+std::vector<fs::path> temporary_files_in(const fs::path& folder) {
+  std::vector<fs::path> temporaries;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    if (is_temporary_file(entry.path().filename())) temporaries.push_back(entry.path());
+  }
+  return temporaries;
+}
+
+void remove_temporary_files(const fs::path& folder) {
+  for (const fs::path& path : temporary_files_in(folder)) {
+    const std::string name = path.filename();
+    if (name.starts_with(kRemovedPrefix)) {
+      checkpoint::remove_checkpoint(path, folder / name.substr(kRemovedPrefix.size()));
+    } else if (name.starts_with(".checkpoint-")) {
+      checkpoint::remove_checkpoint(path, folder / name.substr(1, name.find('.', 1) - 1));
+    } else {
+      io::remove_path(path);
+    }
+  }
+}
+
+int64_t bytes_in(const fs::path& folder) {
+  int64_t bytes = 0;
+  std::error_code not_a_folder;
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder, not_a_folder)) {
+    if (entry.is_regular_file()) bytes += static_cast<int64_t>(entry.file_size());
+  }
+  return bytes;
+}
+
+bool same_folder(const fs::path& a, const fs::path& b) {
+  std::error_code absent;
+  return fs::equivalent(a, b, absent);
+}
+
+void check_is_folder(const fs::path& folder) {
+  fs::path nearest = fs::absolute(folder);
+  while (!is_here(nearest)) nearest = nearest.parent_path();
+  if (fs::is_directory(nearest)) return;
+  throw InputError("output_dir {}: {} is not a folder. Choose another.", folder.string(), nearest.string());
+}
+
+std::string own_recipe_in(const fs::path& folder) {
+  return checkpoint::reads_as_ours(folder / checkpoint::kRecipeFile) ? read_file(folder / checkpoint::kRecipeFile) : "";
+}
+
+}  // namespace
+
+OutputFolder::OutputFolder(const parallel::World& world, const job::TrainSettings& settings,
+                           const std::vector<fs::path>& inputs)
+    : world_(world), settings_(settings), folder_(settings.run.output_dir) {
+  const parallel::World::Phase phase(world, "opening output_dir", "loading");
+  const bool overwrites = settings.run.overwrite_output_dir;
+  const std::string& asked = settings.run.resume_from_checkpoint;
+  world.on_first_rank([&] {
+    check_is_folder(folder_);
+    check_spares(inputs);
+    lock_.emplace(folder_);
+    checkpoint::restore_replaced_checkpoints(folder_);
+    settle_replaced_runs(folder_);
+    const bool names_checkpoint = !asked.empty() && !is_auto();
+    if (!overwrites || names_checkpoint) restore_replaced_run(folder_);
+  });
+  if (is_auto()) {
+    find_newest_whole_checkpoint();
+  } else if (!asked.empty()) {
+    world.run_and_agree(
+        [&] { resumed_.emplace(asked, world.rank(), world.size()).verify(world.rank(), world.size()); });
+  }
+  const bool is_own = world.is_first() && resumed_ &&
+                      (same_folder(resumed_->folder() / "..", folder_) ||
+                       same_folder(resumed_->folder(), checkpoint(resumed_->state().step)));
+  continues_own_run_ = world.all().max(is_own ? 1 : 0) > 0;
+  std::string finished;
+  world.on_first_rank([&] {
+    finished = find_finished_run();
+    if (finished.empty()) check_may_replace();
+    if (continues_own_run_) earlier_recipe_ = own_recipe_in(folder_);
+  });
+  finished_ = hf::ModelRecord::parse(world.all().broadcast_text(finished));
+  earlier_recipe_ = world.all().broadcast_text(earlier_recipe_);
+}
+
+void OutputFolder::check_spares(const std::vector<fs::path>& inputs) const {
+  for (const fs::path& input : inputs) {
+    if (const std::optional<fs::path> path = checkpoint::endangered_by(input, folder_)) {
+      throw InputError("output_dir {} would replace {}, which this job reads. Choose another folder, or move that.",
+                       folder_.string(), path->string());
+    }
+  }
+}
+
+// The damage, if there is any. A checkpoint that only cannot be read may be the best there is, so that ends the job.
+std::string OutputFolder::try_to_resume(const std::string& folder) {
+  std::string damage;
+  world_.run_and_agree([&] {
+    try {
+      resumed_.emplace(folder, world_.rank(), world_.size()).verify(world_.rank(), world_.size());
+    } catch (const checkpoint::Damage& failure) {
+      damage = failure.what();
+    }
+  });
+  damage = std::ranges::max(world_.all().all_gather_text(damage));
+  if (!damage.empty()) resumed_.reset();
+  return damage;
+}
+
+void OutputFolder::find_newest_whole_checkpoint() {
+  std::vector<fs::path> candidates;
+  world_.on_first_rank([&] {
+    for (const fs::path& folder : checkpoint::list_checkpoints(folder_)) {
+      if (checkpoint::is_our_checkpoint(folder)) {
+        candidates.push_back(folder);
+      } else {
+        log_info("{} is not a checkpoint of preftune's, so it is not resumed", folder.string());
+      }
+    }
+  });
+  for (size_t i = 0; !resumed_; ++i) {
+    const std::string folder = world_.all().broadcast_text(i < candidates.size() ? candidates[i].string() : "");
+    if (folder.empty() && i > 0) log_warning("no checkpoint in {} is whole, so none is resumed.", folder_.string());
+    if (folder.empty()) return;
+    if (const std::string damage = try_to_resume(folder); !damage.empty())
+      log_warning("passing over {}: {}", folder, damage);
+  }
+}
+
+// The text of its record, or nothing.
+std::string OutputFolder::find_finished_run() const {
+  const std::optional<hf::ModelRecord> record = hf::ModelRecord::in(folder_);
+  if (!record || !record->ends_run || !record->is_whole_in(folder_)) return "";
+  if (!continues_own_run_) return is_auto() && !settings_.run.overwrite_output_dir ? record->text() : "";
+  // A later checkpoint is of a run that has been lengthened since. An earlier one that is named asks to go back.
+  const int64_t step = resumed_->state().step;
+  return step == record->step || (step < record->step && is_auto()) ? record->text() : "";
+}
+
+void OutputFolder::check_may_replace() const {
+  if (settings_.run.overwrite_output_dir || continues_own_run_) return;
+  const std::optional<hf::ModelRecord> record = hf::ModelRecord::in(folder_);
+  const bool has_model = hf::holds_model_weights(folder_);
+  const bool has_ended = record && record->ends_run && record->files.empty();
+  // Where `auto` has found no checkpoint whole, it starts afresh and deletes none.
+  const bool has_checkpoints = !is_auto() && !checkpoint::list_checkpoints(folder_).empty();
+  if (!has_model && !has_ended && !has_checkpoints) return;
+  const bool could_resume =
+      settings_.run.resume_from_checkpoint.empty() && !checkpoint::list_our_checkpoints(folder_).empty();
+  throw InputError(
+      "output_dir {} already holds {}. Choose another folder, or set {}overwrite_output_dir to replace it.",
+      folder_.string(),
+      has_model         ? "a model"
+      : has_checkpoints ? "a run's checkpoints"
+                        : "a finished run",
+      could_resume ? "resume_from_checkpoint to auto to go on with that run, or " : "");
+}
+
+// Checkpoints that `auto` does not go on from are those that it has passed over, and they may yet be repaired.
+bool OutputFolder::replaces_run() const {
+  if (!settings_.run.overwrite_output_dir || continues_own_run_ || !holds_saved_run(folder_)) return false;
+  return !is_auto() || checkpoint::list_our_checkpoints(folder_).empty();
+}
+
+bool OutputFolder::is_own(const fs::path& checkpoint) const {
+  return continues_own_run_ &&
+         std::stoll(checkpoint.filename().string().substr(checkpoint::kCheckpointPrefix.size())) <=
+             resumed_->state().step;
+}
+
+int64_t OutputFolder::own_checkpoints() const {
+  return std::ranges::count_if(checkpoint::list_our_checkpoints(folder_),
+                               [&](const fs::path& path) { return is_own(path); });
+}
+
+std::optional<int64_t> OutputFolder::free_bytes() const {
+  std::error_code failure;
+  const fs::space_info space = fs::space(folder_, failure);
+  if (failure || space.capacity == 0) return std::nullopt;
+  auto bytes = static_cast<int64_t>(std::min<uintmax_t>(space.available, uintmax_t{1} << 62));
+  for (const fs::path& path : temporary_files_in(folder_)) bytes += bytes_in(path);
+  return bytes;
+}
+
+int64_t OutputFolder::replaced_bytes() const {
+  return bytes_of_replaced_runs(folder_) + (replaces_run() ? bytes_of_saved_run(folder_) : 0);
+}
+
+// A later `auto` must not take a checkpoint or a model for this run's if it is damaged, or lies beyond the step that is
+// resumed. None is deleted.
+void OutputFolder::clear_checkpoints() const {
+  for (const fs::path& folder : checkpoint::list_our_checkpoints(folder_)) {
+    if (is_own(folder)) break;
+    if (!resumed_ || !same_folder(folder, resumed_->folder())) io::set_aside(folder);
+  }
+  const std::optional<hf::ModelRecord> record = hf::ModelRecord::in(folder_);
+  if (record && !(continues_own_run_ && record->ends_run && record->step <= resumed_->state().step)) {
+    const std::vector<std::string> names = hf::find_model_files(folder_).ours;
+    if (!record->files.empty() && record->has_weights_in(folder_)) {
+      hf::set_model_aside(folder_, names);
+    } else {
+      for (const std::string& name : names) io::remove_path(folder_ / name);
+    }
+  }
+}
+
+void OutputFolder::clear_reports() const {
+  const bool is_ours = checkpoint::is_our_folder(folder_);
+  // The logs of a run whose checkpoints are all damaged stay with them.
+  const bool keeps_logs = !resumed_ && !checkpoint::list_our_checkpoints(folder_).empty();
+  const bool writes_samples = settings_.job.online || settings_.evaluates();
+  for (const auto& [name, is_written] : {std::pair{checkpoint::kRecipeFile, true},
+                                         {checkpoint::kMetricsFile, true},
+                                         {checkpoint::kSamplesFile, writes_samples},
+                                         {checkpoint::kTimersFile, true},
+                                         {checkpoint::kTraceFile, settings_.run.profiled_steps > 0}}) {
+    const fs::path path = folder_ / name;
+    if (!is_in_its_folder(path)) continue;
+    // A user's file that reads as ours must go even if it is not in the way, since a later job would take it for ours.
+    const bool is_kept = keeps_logs && path.extension() == ".jsonl";
+    if (checkpoint::reads_as_ours(path) ? !is_ours || is_kept : is_written) io::set_aside(path);
+  }
+  // If this job is killed, the timers of an earlier one must not pass for its own.
+  io::remove_path(folder_ / checkpoint::kTimersFile);
+}
+
+void OutputFolder::open(const std::string& recipe) {
+  recipe_ = checkpoint::recipe_file_text(recipe);
+  world_.on_first_rank([&] {
+    check_is_held();
+    remove_temporary_files(folder_);
+    if (replaces_run()) step_aside(folder_);
+    clear_reports();
+    clear_checkpoints();
+    is_replacing_ = holds_replaced_run(folder_);
+    if (earlier_recipe_.empty()) write_file(folder_ / checkpoint::kRecipeFile, recipe_);
+  });
+  is_replacing_ = world_.all().max(is_replacing_ ? 1 : 0) > 0;
+  world_.run_and_agree([&] {
+    if (fs::exists(folder_ / checkpoint::kRecipeFile)) return;
+    throw InputError("output_dir {} is not shared by all nodes. Choose a folder on a shared file system.",
+                     folder_.string());
+  });
+}
+
+void OutputFolder::prepare_to_publish() const {
+  check_is_held();
+  for (const char* log : {checkpoint::kMetricsFile, checkpoint::kSamplesFile}) {
+    if (owns_log(log)) sync_to_disk(folder_ / log);
+  }
+  if (!earlier_recipe_.empty() && earlier_recipe_ != recipe_ && own_recipe_in(folder_) == earlier_recipe_)
+    write_file(folder_ / checkpoint::kRecipeFile, recipe_);
+}
+
+void OutputFolder::prune(std::optional<int64_t> kept_step, const checkpoint::OnProgress& on_progress) const {
+  check_is_held();
+  std::vector<fs::path> older = checkpoint::list_our_checkpoints(folder_);
+  if (older.empty()) return;
+  const std::optional<TrainState> newest = TrainState::in(older.front());
+  older.erase(older.begin());
+  std::erase_if(older, [&](const fs::path& folder) {
+    const std::optional<TrainState> state = TrainState::in(folder);
+    return newest && state && !state->is_of_same_run(*newest);
+  });
+  int64_t room = settings_.run.save_total_limit.value() - 1;
+  if (kept_step) room -= static_cast<int64_t>(std::erase(older, checkpoint(*kept_step)));
+  for (const fs::path& folder : older) {
+    if (room-- > 0) continue;
+    // Under another name, what a crash leaves of it is not taken for a checkpoint.
+    const fs::path marked = folder_ / fmt::format("{}{}", kRemovedPrefix, folder.filename().string());
+    io::move_path(folder, marked);
+    checkpoint::remove_checkpoint(marked, folder, on_progress);
+  }
+}
+
+void OutputFolder::remove_replaced_run(const checkpoint::OnProgress& on_progress) const {
+  check_is_held();
+  remove_replaced_runs(folder_, on_progress);
+}
+
+void OutputFolder::abandon() const {
+  if (!is_replacing_) return;
+  check_is_held();
+  restore_replaced_run(folder_);
+  if (holds_replaced_run(folder_))
+    log_info("the run that this one was to replace is still in {}/{}*", folder_.string(),
+             checkpoint::kReplacedRunPrefix);
+}
+
+void OutputFolder::tidy() const {
+  check_is_held();
+  remove_temporary_files(folder_);
+  if (checkpoint::is_our_checkpoint(reference_scores()))
+    checkpoint::remove_checkpoint(reference_scores(), reference_scores());
+  conclude_replacement(folder_);
+}
+
+fs::path OutputFolder::checkpoint(int64_t step) const {
+  return folder_ / fmt::format("{}{}", checkpoint::kCheckpointPrefix, step);
+}
+
+}  // namespace preftune::output

@@ -1,0 +1,1 @@
+preftune_library(plan PUBLIC preftune::rl)

@@ -1,0 +1,226 @@
+#include "plan/planner.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <limits>
+#include <list>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "nn/attention.h"
+#include "plan/remedies.h"
+
+namespace preftune::plan {
+namespace {
+
+// The estimates are rough, so a simpler layout wins unless another is this much faster.
+constexpr double kWorthwhileGain = 1.03;
+constexpr int64_t kWorthwhileSaving = int64_t{128} << 20;
+constexpr int64_t kSmallestLogitChunk = 256;
+
+// The first rank has the largest share of everything, except perhaps of the key-value heads.
+std::vector<int> fullest_ranks(const spec::ModelSpec& model, int tensor) {
+  std::vector<int64_t> widths(tensor);
+  for (const spec::AttentionSpec& attention : model.attentions()) {
+    for (int rank = 0; rank < tensor; ++rank)
+      widths[rank] += nn::HeadShare(attention, tensor, rank).key_value.held.size() * attention.head_size;
+  }
+  const auto held = [&](int rank) { return widths[rank]; };
+  int most = 0;
+  for (int rank = 1; rank < tensor; ++rank) most = held(rank) > held(most) ? rank : most;
+  return most == 0 ? std::vector{0} : std::vector{0, most};
+}
+
+// One way to place the state, on which the choices for a pass are tried.
+class LayoutSearch {
+ public:
+  LayoutSearch(const PlannedJob& job, const runtime::Machine& machine, const runtime::Layout& layout)
+      : job_(job), machine_(machine), settings_(job.settings.runtime.layout), layout_(layout) {
+    for (const int rank : fullest_ranks(job.model.config, layout.tensor))
+      ranks_.emplace_back(job, machine, layout, rank);
+    const std::array sizes{layout.tensor, layout.zero_group, layout.data / layout.zero_group};
+    overhead_ = machine.overhead(static_cast<int>(std::ranges::count_if(sizes, [](int size) { return size > 1; })));
+  }
+
+  int64_t at_rest() { return ranks_.front().resting_bytes() + overhead_; }
+
+  Candidate leanest() {
+    choose_sampling();
+    const std::vector<runtime::Layout> passes = passes_with(recomputations().back());
+    return attempt(passes.back());
+  }
+
+  // If leanest() fits. Each way to recompute gets the largest micro-batches that fit.
+  Candidate fastest() {
+    const auto fits = [&](const runtime::Layout& pass) { return attempt(pass).needed() <= machine_.memory; };
+    std::optional<Candidate> best;
+    for (const runtime::Recompute recompute : recomputations()) {
+      const std::vector<runtime::Layout> passes = passes_with(recompute);
+      if (!fits(passes.front()) && !fits(passes.back())) continue;
+      const auto largest = std::ranges::find_if(passes, fits);
+      const Candidate candidate = attempt(*largest);
+      if (!best || kWorthwhileGain * candidate.usage.step_seconds < best->usage.step_seconds) best = candidate;
+      if (largest == passes.begin()) break;  // More recomputation can only be slower.
+    }
+    return machine_.gpu ? best.value() : with_cheap_saving(best.value());
+  }
+
+ private:
+  // A job has its GPUs to itself, but shares a host's memory. So on CPUs it saves what costs next to no time.
+  Candidate with_cheap_saving(const Candidate& candidate) {
+    const bool has_choice = candidate.layout.recompute == runtime::Recompute::kNone && recomputations().size() > 1;
+    if (!has_choice || candidate.usage.peak - candidate.usage.state.total() < kWorthwhileSaving) return candidate;
+    runtime::Layout pass = candidate.layout;
+    pass.recompute = runtime::Recompute::kSelective;
+    const Candidate leaner = attempt(pass);
+    const bool is_cheap = leaner.usage.step_seconds <= kWorthwhileGain * candidate.usage.step_seconds;
+    return is_cheap && leaner.needed() + kWorthwhileSaving <= candidate.needed() ? leaner : candidate;
+  }
+
+  // Sampling and training never hold memory at the same time, so the choices for the one do not bear on the other.
+  void choose_sampling() {
+    const std::vector<std::vector<runtime::Layout>> ways = ways_to_sample(job_, layout_);
+    if (!ways.empty()) layout_ = ways.back().back();
+    double least = std::numeric_limits<double>::infinity();
+    for (const std::vector<runtime::Layout>& choices : ways) {
+      Usage usage;
+      const auto first_to_fit = std::ranges::find_if(choices, [&](const runtime::Layout& choice) {
+        return std::ranges::all_of(ranks_, [&](DryRun& rank) {
+          usage = rank.run_sampling(choice);
+          return usage.reserve + overhead_ <= machine_.memory;
+        });
+      });
+      if (first_to_fit == choices.end() || usage.step_seconds >= least) continue;
+      least = usage.step_seconds;
+      layout_ = *first_to_fit;
+    }
+  }
+
+  std::vector<runtime::Recompute> recomputations() const {
+    if (settings_.recompute) return {*settings_.recompute};
+    if (!job_.model.tuning.training) return {runtime::Recompute::kNone};
+    return {runtime::Recompute::kNone, runtime::Recompute::kSelective, runtime::Recompute::kFull};
+  }
+
+  // From the largest to the smallest: micro-batches shrink to one row, and then the head's chunks do.
+  std::vector<runtime::Layout> passes_with(runtime::Recompute recompute) const {
+    const int64_t longest = job_.workload.longest_row;
+    const auto whole_rows = [&](int64_t tokens) {
+      return std::max(longest, job_.workload.uniform ? tokens / longest * longest : tokens);
+    };
+    runtime::Layout pass = layout_;
+    pass.recompute = recompute;
+    pass.logit_chunk = settings_.logit_chunk.value_or(runtime::kLargestLogitChunk);
+    pass.micro_batch_tokens = settings_.micro_batch_tokens.value_or(
+        std::min(machine_.enough_tokens(),
+                 whole_rows(std::min(machine_.enough_tokens(),
+                                     most_rows_of_rank(job_, layout_, job_.workload.batch_rows) * longest))));
+    std::vector passes{pass};
+    while (!settings_.micro_batch_tokens && pass.micro_batch_tokens > longest) {
+      pass.micro_batch_tokens = whole_rows(pass.micro_batch_tokens / 2);
+      passes.push_back(pass);
+    }
+    if (!settings_.logit_chunk && job_.model.config.has_token_head && longest > kSmallestLogitChunk) {
+      pass.logit_chunk = kSmallestLogitChunk;
+      passes.push_back(pass);
+    }
+    return passes;
+  }
+
+  Candidate attempt(const runtime::Layout& pass) {
+    if (const auto known = std::ranges::find(tried_, pass, &Candidate::layout); known != tried_.end()) return *known;
+    Candidate candidate{.layout = pass, .positions = job_.positions(), .overhead = overhead_};
+    for (DryRun& rank : ranks_) {
+      const Usage usage = rank.run(pass);
+      const int64_t reserve = std::max(usage.reserve, candidate.usage.reserve);
+      if (usage.peak > candidate.usage.peak) candidate.usage = usage;
+      candidate.usage.reserve = reserve;
+    }
+    if (!machine_.gpu) candidate.overhead += candidate.usage.pinned;
+    return tried_.emplace_back(candidate);
+  }
+
+  const PlannedJob& job_;
+  const runtime::Machine& machine_;
+  const runtime::LayoutSettings& settings_;
+  runtime::Layout layout_;
+  std::list<DryRun> ranks_;
+  int64_t overhead_ = 0;
+  std::vector<Candidate> tried_;
+};
+
+// More ranks than heads would leave some idle, so that is tried only if it is asked for.
+std::vector<runtime::Layout> layouts_of(const PlannedJob& job, const runtime::Machine& machine) {
+  const runtime::LayoutSettings& settings = job.settings.runtime.layout;
+  std::vector<runtime::Layout> layouts = runtime::possible_layouts(settings, machine.ranks, machine.ranks_per_node);
+  std::erase_if(layouts, [&](const runtime::Layout& layout) {
+    const bool pointless = !job.model.tuning.training && (layout.zero_stage == 1 || layout.zero_stage == 2);
+    return (!settings.tensor && layout.tensor > job.model.config.most_heads()) ||
+           (!settings.zero_stage && !settings.zero_group && pointless);
+  });
+  return layouts;
+}
+
+}  // namespace
+
+// Only those that divide the most can be the leanest.
+bool can_fit(const PlannedJob& job, const runtime::Machine& machine) {
+  const std::vector<runtime::Layout> layouts = layouts_of(job, machine);
+  for (size_t i = layouts.size(); i-- > 0;) {
+    if (i + 1 < layouts.size() && layouts[i].tensor == layouts[i + 1].tensor) continue;
+    LayoutSearch search(job, machine, layouts[i]);
+    if (search.at_rest() <= machine.memory && search.leanest().needed() <= machine.memory) return true;
+  }
+  return false;
+}
+
+Plan make_plan(const PlannedJob& job, const runtime::Machine& machine) {
+  Plan plan;
+  int64_t least = std::numeric_limits<int64_t>::max();
+  std::vector<runtime::Layout> layouts = layouts_of(job, machine);
+  std::ranges::reverse(layouts);  // The leanest come first, and spare the hopeless ones a dry run.
+  for (const runtime::Layout& layout : layouts) {
+    LayoutSearch search(job, machine, layout);
+    if (search.at_rest() > std::max(least, machine.memory)) continue;
+    const Candidate leanest = search.leanest();
+    if (leanest.needed() < least) plan.chosen = leanest;
+    least = std::min(least, leanest.needed());
+    if (leanest.needed() <= machine.memory) plan.runners_up.insert(plan.runners_up.begin(), search.fastest());
+  }
+  plan.fits = !plan.runners_up.empty();
+  if (!plan.fits) return plan;
+  const auto seconds = [](const Candidate& candidate) { return candidate.usage.step_seconds; };
+  const double best = seconds(std::ranges::min(plan.runners_up, {}, seconds));
+  const auto simplest = std::ranges::find_if(
+      plan.runners_up, [&](const Candidate& candidate) { return seconds(candidate) <= kWorthwhileGain * best; });
+  plan.chosen = *simplest;
+  plan.runners_up.erase(simplest);
+  // Memory that would lie idle is a free guard against gaps between tensors. Half is left to the libraries.
+  const Usage& usage = plan.chosen.usage;
+  plan.chosen.spare = std::min((usage.peak - usage.state.total()) / 4, (machine.memory - plan.chosen.needed()) / 2);
+  std::ranges::stable_sort(plan.runners_up, {}, seconds);
+  return plan;
+}
+
+Candidate plan_to_run(const PlannedJob& job, const runtime::Machine& machine,
+                      const std::optional<runtime::Layout>& recorded) {
+  Plan plan;
+  if (const auto pinned = recorded ? job.settings.runtime.layout.pinned_to(*recorded) : std::nullopt) {
+    PlannedJob as_before = job;
+    as_before.settings.runtime.layout = *pinned;
+    plan = make_plan(as_before, machine);
+  }
+  if (!plan.fits) plan = make_plan(job, machine);
+  if (plan.fits) return plan.chosen;
+  const std::string others =
+      machine.memory_of_others == 0
+          ? ""
+          : fmt::format(", because other processes hold about {} of a GPU", format_bytes(machine.memory_of_others));
+  throw InputError(
+      "the job does not fit: a rank needs at least {} and has {}{}. It would fit with any one of these: {}.",
+      format_bytes(plan.chosen.needed()), format_bytes(machine.memory), others,
+      fmt::join(remedies(job, machine), "; "));
+}
+
+}  // namespace preftune::plan

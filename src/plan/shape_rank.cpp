@@ -1,0 +1,26 @@
+#include "plan/shape_rank.h"
+
+#include <utility>
+
+namespace preftune::plan {
+namespace {
+
+// More than any device has, so that everything lies in one slab, as it will.
+constexpr int64_t kEndlessBytes = int64_t{1} << 52;
+
+}  // namespace
+
+ShapeRank::ShapeRank(const runtime::Machine& machine, const runtime::Layout& layout, DType precision, int tensor_rank,
+                     OperationObserver observer)
+    : layout_(layout),
+      device_(std::make_unique<ShapeBackend>(machine.rates, std::move(observer)), precision),
+      mesh_(machine.ranks, layout.mesh(), tensor_rank, [&](int size, int stride) {
+        const bool in_node = size * stride <= machine.ranks_per_node;
+        return backend().imagine_group(size, in_node ? machine.in_node : machine.between_nodes,
+                                       stride < layout.tensor ? tensor_bytes_ : data_bytes_);
+      }) {
+  device_.pool().reserve(kEndlessBytes);
+  device_.pool(Memory::kPinned).reserve(kEndlessBytes);
+}
+
+}  // namespace preftune::plan

@@ -1,0 +1,1 @@
+preftune_library(report PUBLIC preftune::output)

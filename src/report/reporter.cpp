@@ -1,0 +1,115 @@
+#include "report/reporter.h"
+
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "generate/completion_text.h"
+
+namespace preftune::report {
+namespace {
+
+// Each prompt's first completion, then each one's second, and so on. All prompts have equally many.
+std::vector<std::string> sample_lines(const std::vector<data::Example>& rows, const SampleLogging& logging,
+                                      int64_t step, bool held_out) {
+  if (rows.empty()) return {};
+  const int64_t prompts = std::ssize(rows);
+  std::vector<std::string> lines;
+  for (int64_t i = 0; i < std::min(logging.count, prompts * std::ssize(rows.front().completions)); ++i) {
+    const data::Example& row = rows[i % prompts];
+    const data::Completion& completion = row.completions[i / prompts];
+    nlohmann::ordered_json line{{"step", step}};
+    if (completion.rollout) line["held_out"] = held_out;
+    line["prompt"] = logging.tokenizer.decode(row.prompt, false);
+    line["completion"] = generate::completion_text(logging.tokenizer, row.prompt, completion.tokens);
+    if (completion.rollout) {
+      line["ended"] = completion.rollout->ended;
+      line["reward"] = completion.rollout->reward;
+    }
+    lines.push_back(line.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
+  }
+  return lines;
+}
+
+}  // namespace
+
+Reporter::Reporter(const runtime::Runtime& runtime, const job::RunSettings& settings,
+                   const output::OutputFolder& output, const output::TrainState& position, double peak_flops,
+                   const SampleLogging& samples)
+    : runtime_(runtime),
+      world_(runtime.world()),
+      output_(output),
+      metrics_log_(settings.output_dir / checkpoint::kMetricsFile),
+      samples_log_(settings.output_dir / checkpoint::kSamplesFile),
+      samples_(samples),
+      peak_flops_(peak_flops * world_.size()),
+      most_reserved_(world_.all().max(runtime.device().pool().reserved_bytes())) {
+  world_.on_first_rank([&] {
+    metrics_log_.start_after(position.step, position.unevaluated);
+    if (output.owns_log(checkpoint::kSamplesFile)) samples_log_.start_after(position.step, position.unevaluated);
+    if (!settings.tensorboard_dir) return;
+    try_events([&] {
+      events_.emplace(*settings.tensorboard_dir, settings.output_dir, position.step, position.unevaluated);
+      log_info("events     for TensorBoard, in {}", settings.tensorboard_dir->string());
+    });
+  });
+}
+
+// They only repeat metrics.jsonl, so they are not worth a run.
+void Reporter::try_events(const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const std::exception& failure) {
+    events_.reset();
+    log_warning("this job writes no more events for TensorBoard. Check logging_dir: {}", failure.what());
+  }
+}
+
+void Reporter::show_progress(Progress& progress, int64_t step, int64_t total_steps, const output::StepTotals& figures,
+                             bool is_logged) const {
+  const objectives::Metrics metrics = figures.summary(peak_flops_);
+  // A write to the log may block, and only run_and_agree() has the patience for that.
+  world_.on_first_rank([&] {
+    progress.update(step,
+                    fmt::format("{}/{}  {}  {} tokens/s", step, total_steps, headline(metrics, ""),
+                                format_count(std::llround(metrics.at("tokens_per_second")))),
+                    is_logged);
+  });
+}
+
+objectives::Metrics Reporter::memory_use() {
+  const MemoryPool& pool = runtime_.device().pool();
+  const int64_t peak = world_.all().max(pool.peak_bytes());
+  const int64_t reserved = world_.all().max(pool.reserved_bytes());
+  if (reserved > std::exchange(most_reserved_, std::max(most_reserved_, reserved))) {
+    log_warning("a rank has had to take more memory than was planned, and now holds {}.", format_bytes(reserved));
+  }
+  return {{"peak_memory_bytes", static_cast<double>(peak)}, {"reserved_memory_bytes", static_cast<double>(reserved)}};
+}
+
+void Reporter::log_training(int64_t step, const output::StepTotals& figures, objectives::Metrics latest,
+                            const std::vector<data::Example>& samples) {
+  latest.merge(figures.summary(peak_flops_));
+  latest.merge(memory_use());
+  latest.merge(std::exchange(pending_, {}));
+  write(step, latest, samples, /*held_out=*/false);
+}
+
+void Reporter::log_evaluation(int64_t step, const objectives::Metrics& metrics,
+                              const std::vector<data::Example>& samples) {
+  log_info("held out at step {}: {}", step, headline(metrics, "eval_"));
+  write(step, metrics, samples, /*held_out=*/true);
+}
+
+void Reporter::write(int64_t step, const objectives::Metrics& metrics, const std::vector<data::Example>& samples,
+                     bool held_out) {
+  world_.on_first_rank([&] {
+    output_.check_is_held();
+    metrics_log_.append(step, metrics);
+    for (const std::string& line : sample_lines(samples, samples_, step, held_out)) samples_log_.append(line);
+    if (events_) try_events([&] { events_->append(step, metrics); });
+  });
+}
+
+}  // namespace preftune::report

@@ -1,0 +1,60 @@
+// What a training run tells of its steps and evaluations: the progress line, metrics.jsonl, samples.jsonl and
+// TensorBoard's events.
+#pragma once
+
+#include <optional>
+
+#include "base/log.h"
+#include "output/output_folder.h"
+#include "output/step_totals.h"
+#include "output/train_state.h"
+#include "report/metrics_log.h"
+#include "report/tensorboard_log.h"
+#include "runtime/runtime.h"
+#include "text/tokenizer.h"
+
+namespace preftune::report {
+
+// How many of the sampled completions go to samples.jsonl each time, and what decodes them.
+struct SampleLogging {
+  const text::Tokenizer& tokenizer;
+  int64_t count;
+};
+
+// All methods that are not inline are collective.
+class Reporter {
+ public:
+  // Cuts the logs back to `position`. `peak_flops` is one rank's. The memory that is reserved now counts as planned.
+  Reporter(const runtime::Runtime& runtime, const job::RunSettings& settings, const output::OutputFolder& output,
+           const output::TrainState& position, double peak_flops, const SampleLogging& samples);
+
+  // For the next line of training.
+  void add_reference_seconds(double seconds) { pending_["reference_seconds"] = seconds; }
+
+  // `figures` are those of the steps since the last line if this one is logged, and else of the last step.
+  void show_progress(Progress& progress, int64_t step, int64_t total_steps, const output::StepTotals& figures,
+                     bool is_logged) const;
+  // A line of the means of `figures`, with `latest` in place of them or beside them.
+  void log_training(int64_t step, const output::StepTotals& figures, objectives::Metrics latest,
+                    const std::vector<data::Example>& samples);
+  void log_evaluation(int64_t step, const objectives::Metrics& metrics, const std::vector<data::Example>& samples);
+
+ private:
+  void write(int64_t step, const objectives::Metrics& metrics, const std::vector<data::Example>& samples,
+             bool held_out);
+  objectives::Metrics memory_use();
+  void try_events(const std::function<void()>& work);
+
+  const runtime::Runtime& runtime_;
+  const parallel::World& world_;
+  const output::OutputFolder& output_;
+  StepLog metrics_log_;
+  StepLog samples_log_;
+  SampleLogging samples_;
+  std::optional<TensorBoardLog> events_;
+  double peak_flops_;  // Of all ranks together.
+  int64_t most_reserved_;
+  objectives::Metrics pending_;
+};
+
+}  // namespace preftune::report

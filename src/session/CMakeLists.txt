@@ -1,0 +1,1 @@
+preftune_library(session PUBLIC preftune::plan)

@@ -1,0 +1,1 @@
+preftune_test(output preftune::output)

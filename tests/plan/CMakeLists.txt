@@ -1,0 +1,1 @@
+preftune_test(plan preftune::app)

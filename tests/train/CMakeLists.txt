@@ -1,1 +1,0 @@
-preftune_test(train preftune::app)
