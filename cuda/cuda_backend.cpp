@@ -104,14 +104,15 @@ class CudaBackend final : public Backend {
   void run(const op::AdamW& op) override { cuda::run(op, next()); }
   void run(const op::MomentScales& op) override { cuda::run(op, next()); }
   void run(const op::AdamW8& op) override { cuda::run(op, next()); }
-  void run(const op::LogitDraw& op) override { cuda::run(op, next()); }
-  void run(const op::LogitTally& op) override { cuda::run(op, next()); }
+  void run(const op::SampleLogits& op) override { cuda::run(op, next()); }
+  void run(const op::LogitHistogram& op) override { cuda::run(op, next()); }
   void run(const op::QuantisedMatmul& op) override { run_or_hold(op); }
   void run(const op::Route& op) override { run_or_hold(op); }
   void run(const op::RouteBackward& op) override { cuda::run(op, next()); }
-  void run(const op::SumSlots& op) override { run_or_hold(op); }
+  void run(const op::Combine& op) override { run_or_hold(op); }
   void run(const op::RouterUsage& op) override { cuda::run(op, next()); }
-  void run(const op::GroupedMatmul& op) override;
+  void run(const op::GroupedMatmul& op) override { run_or_hold(op); }
+  void run(const op::GroupedQuantisedMatmul& op) override { run_or_hold(op); }
   void run(const op::GroupedGradient& op) override { cuda::run(op, next()); }
   void run(const op::GroupedDropout& op) override { cuda::run(op, next()); }
 
@@ -165,16 +166,6 @@ void CudaBackend::run(const op::AttentionForward& op) {
       },
       op.out, op.log_sum_exp, q, k, v, segments.size(), device_segments, head_size, group_size, head_offset, scale,
       soft_cap, window);
-}
-
-void CudaBackend::run(const op::GroupedMatmul& op) {
-  if (!recurring_) return cuda::run(op, next());
-  replay_.hold(
-      [op = op, kept = std::vector(op.weights.begin(), op.weights.end())](const Context& context) mutable {
-        op.weights = kept;
-        cuda::run(op, context);
-      },
-      op);
 }
 
 }  // namespace

@@ -1,28 +1,20 @@
-// Expanding NF4. A thread's columns lie in one word of codes.
+// Expanding quantised weights.
 #include "cuda/elementwise.cuh"
 #include "cuda/kernels.h"
-#include "cuda/nf4.cuh"
+#include "cuda/quantised.cuh"
 
 namespace preftune::cuda {
 namespace {
 
-template <class T>
+template <class T, int kBits>
 struct DequantizeBody {
   static constexpr int kWidth = kVectorWidth<T>;
   Matrix<T> out;
-  Nf4Matrix weight;
+  QuantisedView weight;
 
   template <int N>
   __device__ void apply(int64_t row, int64_t col) const {
-    const auto column = static_cast<uint64_t>(col);
-    const auto word = static_cast<uint32_t>(*weight.codes.at(row, column / kCodesInWord));
-    const unsigned first_code = column % kCodesInWord / N * N;  // The compiler cannot know that N divides `col`.
-    const RunScales scales = weight.scales(row, column, N);
-
-    Pack<N> values;
-#pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = kCodeTable[code_in(word, first_code + i)] * scales[i];
-    store(out.at(row, col), values);
+    store(out.at(row, col), weight.values<kBits, N>(row, col, N));
   }
 };
 
@@ -30,7 +22,9 @@ struct DequantizeBody {
 
 void run(const op::Dequantize& op, const Context& context) {
   with_type(op.out.dtype, [&]<class T>() {
-    launch_elementwise(DequantizeBody<T>{op.out, Nf4Matrix(op)}, {op.out}, {}, context.stream);
+    with_code_bits(op.weight.format, [&]<int kBits>() {
+      launch_elementwise(DequantizeBody<T, kBits>{op.out, QuantisedView(op.weight)}, {op.out}, {}, context.stream);
+    });
   });
 }
 

@@ -1,8 +1,7 @@
 // Dropout. The mask is a hash of each element's place, so it is never stored.
-#include <algorithm>
-
 #include "backend/expert_operations.h"
 #include "cuda/elementwise.cuh"
+#include "cuda/groups.cuh"
 #include "cuda/kernels.h"
 
 namespace preftune::cuda {
@@ -47,22 +46,17 @@ DropoutBody<T> body_of(const op::Dropout& op) {
 template <class T>
 struct GroupedDropoutBody {
   static constexpr int kWidth = kVectorWidth<T>;
-  static constexpr int kMostGroups = 8;
   DropoutBody<T> dropout;
   Matrix<int32_t> tokens;
-  Matrix<int32_t> offsets;
+  Matrix<int32_t> seeds;
+  Matrix<int32_t> bounds;
   int groups;
-  uint32_t seeds[kMostGroups];
 
   template <int N>
   __device__ void apply(int64_t row, int64_t col) const {
-    if (row < offsets.data[0] || row >= offsets.data[groups]) return;
-    uint32_t seed = seeds[0];
-#pragma unroll
-    for (int group = 1; group < kMostGroups; ++group) {
-      if (group < groups && row >= offsets.data[group]) seed = seeds[group];
-    }
-    dropout.template drop<N>(row, col, seed, tokens.data[row]);
+    if (row < bounds.data[0] || row >= bounds.data[groups]) return;
+    const int group = find_group(groups, static_cast<int>(row), [&](int other) { return bounds.data[other]; });
+    dropout.template drop<N>(row, col, static_cast<uint32_t>(seeds.data[group]), tokens.data[row]);
   }
 };
 
@@ -74,15 +68,9 @@ void run(const op::Dropout& op, const Context& context) {
 
 void run(const op::GroupedDropout& op, const Context& context) {
   with_type(op.dropout.out.dtype, [&]<class T>() {
-    using Body = GroupedDropoutBody<T>;
-    const auto count = static_cast<int>(op.seeds.size());
-    for (int first = 0; first < count; first += Body::kMostGroups) {
-      const int groups = std::min(count - first, Body::kMostGroups);
-      const Tensor offsets = op.groups.offsets.slice_cols(Range{0, groups + 1}.shifted(op.groups.first + first));
-      Body body{body_of<T>(op.dropout), op.tokens, offsets, groups, {}};
-      std::copy_n(op.seeds.begin() + first, groups, body.seeds);
-      launch_elementwise(body, {op.dropout.out, op.dropout.in}, {}, context.stream);
-    }
+    const GroupedDropoutBody<T> body{body_of<T>(op.dropout), op.tokens, op.seeds, op.groups.bounds(),
+                                     static_cast<int>(op.groups.count())};
+    launch_elementwise(body, {op.dropout.out, op.dropout.in}, {}, context.stream);
   });
 }
 

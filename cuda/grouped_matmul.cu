@@ -1,10 +1,7 @@
-// The products of many experts in one launch. The host does not know how many rows each has, so the grid is as large
-// as any split could need, and each block finds its tile from the offsets, or that it has none.
-#include <algorithm>
+// The products of any number of experts in one launch, with weights in floating point.
 #include <type_traits>
 
-#include "backend/expert_operations.h"
-#include "base/range.h"
+#include "cuda/groups.cuh"
 #include "cuda/kernels.h"
 #include "cuda/product_mma.cuh"
 #include "cuda/product_plain.cuh"
@@ -12,120 +9,111 @@
 namespace preftune::cuda {
 namespace {
 
-constexpr int kGroupsInLaunch = 64;
-// Neighbouring blocks go down this many tiles before they move across, so those that run together share their factors
-// in the L2 cache.
-constexpr int kBandTiles = 8;
-
-// With `transpose_a` the groups divide the inner extent and own their results. Else they divide the rows and own `b`.
-template <class Out, class T>
-struct GroupedProduct {
-  // False if this block has no tile.
-  template <class Tiles>
-  __device__ __forceinline__ bool locate(ProductTile<Out, T>& tile) const {
-    const int across = (whole.n + Tiles::kCols - 1) / Tiles::kCols;
-    auto index = static_cast<int>(blockIdx.x);
-    for (int group = 0; group < groups; ++group) {
-      const int first = offsets.data[group];
-      const int rows = offsets.data[group + 1] - first;
-      const int down = rows == 0 ? 0 : ((whole.transpose_a ? whole.m : rows) + Tiles::kRows - 1) / Tiles::kRows;
-      if (index >= down * across) {
-        index -= down * across;
-        continue;
-      }
-      const int band = index / (kBandTiles * across) * kBandTiles;
-      const int height = min(down - band, kBandTiles);
-      index -= band * across;
-      tile.first_row = (band + index % height) * Tiles::kRows;
-      tile.first_col = index / height * Tiles::kCols;
-      tile.a.data = whole.a.at(first);
-      tile.b.data = whole.transpose_a ? whole.b.at(first) : static_cast<T*>(own[group]);
-      tile.out.data = whole.transpose_a ? static_cast<Out*>(own[group]) : whole.out.at(first);
-      tile.m = whole.transpose_a ? whole.m : rows;
-      tile.k = whole.transpose_a ? rows : whole.k;
-      return true;
-    }
-    return false;
-  }
-
-  ProductTile<Out, T> whole;
-  Matrix<int32_t> offsets;
-  int groups;
-  void* own[kGroupsInLaunch];
-};
-
-template <class Tiles, class Out, class T>
+template <class Tiles, class T>
 __global__ void __launch_bounds__(Tiles::kThreads, 2)
-    grouped_kernel(const __grid_constant__ GroupedProduct<Out, T> product) {
-  ProductTile<Out, T> tile = product.whole;
-  if (product.template locate<Tiles>(tile)) Tiles::multiply(tile);
+    grouped_kernel(ProductTile<T, T> tile, GroupedRows<Tiles> rows, int64_t weight_step) {
+  const int group = rows.locate(tile);
+  if (group < 0) return;
+  tile.b.data += group * weight_step;
+  Tiles::multiply(tile);
 }
 
-template <class Tiles, class Out, class T>
-void launch_groups(const ProductTile<Out, T>& whole, std::span<const Tensor> own, const op::Groups& groups,
-                   cudaStream_t stream) {
-  for (int64_t first = 0; first < std::ssize(own); first += kGroupsInLaunch) {
-    const int64_t count = std::min<int64_t>(std::ssize(own) - first, kGroupsInLaunch);
-    GroupedProduct<Out, T> product{whole,
-                                   groups.offsets.slice_cols(Range{0, count + 1}.shifted(groups.first + first)),
-                                   static_cast<int>(count),
-                                   {}};
-    for (int64_t i = 0; i < count; ++i) product.own[i] = own[first + i].data;
-    // Each group may end in a tile that is not full.
-    const int64_t full = ceil_div(whole.m, Tiles::kRows);
-    const int64_t down = whole.transpose_a ? count * full : std::min<int64_t>(full + count - 1, whole.m);
-    launch(grouped_kernel<Tiles, Out, T>, static_cast<unsigned>(down * ceil_div(whole.n, Tiles::kCols)),
-           Tiles::kThreads, Tiles::kSharedBytes, stream, product);
-  }
+// An fp32 product with 16-bit weights.
+template <class Weight>
+__global__ void __launch_bounds__(PlainTiles::kThreads, 2)
+    grouped_widening_kernel(ProductTile<float, float> tile, GroupedRows<PlainTiles> rows, Matrix<Weight> weights,
+                            int64_t weight_step) {
+  const int group = rows.locate(tile);
+  if (group < 0) return;
+  PlainTiles::multiply(tile, [&](int row, int col, int count) {
+    const Weight* from = weights.at(row, group * weight_step + col);
+    Pack<PlainTiles::kEach> values;
+#pragma unroll
+    for (int i = 0; i < PlainTiles::kEach; ++i) values[i] = i < count ? static_cast<float>(from[i]) : 0;
+    return values;
+  });
 }
 
-bool suits_tensor_cores(std::span<const Tensor> own, const Tensor& a, const Tensor& b) {
-  const auto in_chunks = [](const Tensor& tensor) {
-    return tensor.cols % kChunk == 0 && rows_aligned(kChunk, {tensor});
-  };
-  return in_chunks(a) && in_chunks(b) && std::ranges::all_of(own, in_chunks);
+// Here the groups divide the inner extent, and each has a result of its own. The grid's y is the group.
+template <class Tiles, class T>
+__global__ void __launch_bounds__(Tiles::kThreads, 2)
+    grouped_gradient_kernel(ProductTile<float, T> tile, Matrix<int32_t> bounds, int64_t gradient_step) {
+  const int first = bounds.data[blockIdx.y];
+  tile.k = bounds.data[blockIdx.y + 1] - first;
+  if (tile.k == 0) return;
+  place_tile<Tiles>(tile, static_cast<int>(blockIdx.x), (tile.m + Tiles::kRows - 1) / Tiles::kRows,
+                    (tile.n + Tiles::kCols - 1) / Tiles::kCols);
+  tile.a.data = tile.a.at(first);
+  tile.b.data = tile.b.at(first);
+  tile.out.data += blockIdx.y * gradient_step;
+  Tiles::multiply(tile);
+}
+
+template <class T>
+ProductTile<T, T> whole_product(const op::GroupedMatmul& op, const Tensor& weight) {
+  return {op.out, op.in,        weight,       0, static_cast<int>(op.out.cols), static_cast<int>(op.in.cols),
+          false,  op.transpose, op.accumulate};
+}
+
+template <class Tiles, class T>
+void launch_product(const op::GroupedMatmul& op, cudaStream_t stream) {
+  const GroupedRows<Tiles> rows(op.groups, op.out);
+  launch(grouped_kernel<Tiles, T>, rows.blocks(), Tiles::kThreads, Tiles::kSharedBytes, stream,
+         whole_product<T>(op, op.weights.first), rows, op.weights.step);
+}
+
+template <class Weight>
+void launch_widening(const op::GroupedMatmul& op, cudaStream_t stream) {
+  const GroupedRows<PlainTiles> rows(op.groups, op.out);
+  launch(grouped_widening_kernel<Weight>, rows.blocks(), PlainTiles::kThreads, PlainTiles::kSharedBytes, stream,
+         whole_product<float>(op, {}), rows, op.weights.first, op.weights.step);
+}
+
+template <class Tiles, class T>
+void launch_gradient(const op::GroupedGradient& op, cudaStream_t stream) {
+  const auto m = static_cast<int>(op.out_gradient.cols);
+  const auto n = static_cast<int>(op.in.cols);
+  const ProductTile<float, T> whole{op.gradients.first, op.out_gradient, op.in, m, n, 0, true, false, true};
+  const dim3 grid(ceil_div(m, Tiles::kRows) * ceil_div(n, Tiles::kCols), op.groups.count());
+  launch(grouped_gradient_kernel<Tiles, T>, grid, Tiles::kThreads, Tiles::kSharedBytes, stream, whole,
+         op.groups.bounds(), op.gradients.step);
 }
 
 }  // namespace
 
 void run(const op::GroupedMatmul& op, const Context& context) {
-  if (op.out.empty() || op.weights.empty()) return;
-  const auto m = static_cast<int>(op.out.rows);
-  const auto n = static_cast<int>(op.out.cols);
-  const auto k = static_cast<int>(op.in.cols);
-  expect_shape(Tensor::dense(nullptr, op.in.dtype, m, k), {op.in});
-  expect_alike(Tensor::dense(nullptr, op.in.dtype, op.transpose ? n : k, op.transpose ? k : n), op.weights);
+  if (op.out.empty() || op.groups.count() == 0) return;
+  const Tensor& weight = op.weights.first;
+  const int64_t n = op.out.cols;
+  const int64_t k = op.in.cols;
+  expect_shape(Tensor::dense(nullptr, op.in.dtype, op.out.rows, k), {op.in});
+  expect_shape(Tensor::dense(nullptr, weight.dtype, op.transpose ? n : k, op.transpose ? k : n), {weight});
   with_type(op.out.dtype, [&]<class T>() {
-    const ProductTile<T, T> whole{op.out, op.in, op.weights.front(), m, n, k, false, op.transpose, op.accumulate};
-    auto* start = launch_groups<PlainTiles, T, T>;
-    if constexpr (!std::is_same_v<T, float>) {
+    auto* start = launch_product<PlainTiles, T>;
+    if constexpr (std::is_same_v<T, float>) {
+      if (weight.dtype == DType::kBf16) start = launch_widening<__nv_bfloat16>;
+      if (weight.dtype == DType::kFp16) start = launch_widening<__half>;
+    } else if (in_chunks(op.weights) && in_chunks(op.out) && in_chunks(op.in)) {
       using Thin = MmaTiles<true, false, true>;
-      const bool thin = op.groups.usual_rows(m, 1) <= Thin::kRows || n <= Thin::kCols;
-      if (suits_tensor_cores(op.weights, op.out, op.in)) {
-        start = !op.transpose ? launch_groups<MmaTiles<false, false, false>, T, T>
-                : thin        ? launch_groups<Thin, T, T>
-                              : launch_groups<MmaTiles<false, false, true>, T, T>;
-      }
+      start = !op.transpose                      ? launch_product<MmaTiles<false, false, false>, T>
+              : is_thin<Thin>(op.groups, op.out) ? launch_product<Thin, T>
+                                                 : launch_product<MmaTiles<false, false, true>, T>;
     }
-    start(whole, op.weights, op.groups, context.stream);
+    start(op, context.stream);
   });
 }
 
 void run(const op::GroupedGradient& op, const Context& context) {
-  if (op.out_gradient.empty() || op.in.empty() || op.gradients.empty()) return;
-  const auto m = static_cast<int>(op.out_gradient.cols);
-  const auto n = static_cast<int>(op.in.cols);
-  const auto k = static_cast<int>(op.in.rows);
-  expect_shape(Tensor::dense(nullptr, op.in.dtype, k, m), {op.out_gradient});
-  expect_alike(Tensor::dense(nullptr, DType::kFp32, m, n), op.gradients);
+  if (op.out_gradient.empty() || op.in.empty() || op.groups.count() == 0) return;
+  expect_shape(Tensor::dense(nullptr, op.in.dtype, op.in.rows, op.out_gradient.cols), {op.out_gradient});
+  expect_shape(Tensor::dense(nullptr, DType::kFp32, op.out_gradient.cols, op.in.cols), {op.gradients.first});
   with_type(op.in.dtype, [&]<class T>() {
-    const ProductTile<float, T> whole{op.gradients.front(), op.out_gradient, op.in, m, n, k, true, false, true};
-    auto* start = launch_groups<PlainTiles, float, T>;
+    auto* start = launch_gradient<PlainTiles, T>;
     if constexpr (!std::is_same_v<T, float>) {
-      if (suits_tensor_cores(op.gradients, op.out_gradient, op.in))
-        start = launch_groups<MmaTiles<false, true, false>, float, T>;
+      if (in_chunks(op.gradients) && in_chunks(op.out_gradient) && in_chunks(op.in))
+        start = launch_gradient<MmaTiles<false, true, false>, T>;
     }
-    start(whole, op.gradients, op.groups, context.stream);
+    start(op, context.stream);
   });
 }
 

@@ -42,14 +42,15 @@ void run(const op::SumSquares& op, const Context& context);
 void run(const op::AdamW& op, const Context& context);
 void run(const op::MomentScales& op, const Context& context);
 void run(const op::AdamW8& op, const Context& context);
-void run(const op::LogitDraw& op, const Context& context);
-void run(const op::LogitTally& op, const Context& context);
+void run(const op::SampleLogits& op, const Context& context);
+void run(const op::LogitHistogram& op, const Context& context);
 void run(const op::QuantisedMatmul& op, const Context& context);
 void run(const op::Route& op, const Context& context);
 void run(const op::RouteBackward& op, const Context& context);
-void run(const op::SumSlots& op, const Context& context);
+void run(const op::Combine& op, const Context& context);
 void run(const op::RouterUsage& op, const Context& context);
 void run(const op::GroupedMatmul& op, const Context& context);
+void run(const op::GroupedQuantisedMatmul& op, const Context& context);
 void run(const op::GroupedGradient& op, const Context& context);
 void run(const op::GroupedDropout& op, const Context& context);
 

@@ -21,7 +21,7 @@ namespace {
 // Each micro-batch has its own token count, and so some twenty new products, which all layers then share.
 constexpr size_t kMostPlans = 1024;
 // Algorithms are chosen for 1, 2, 3, 4, 6, 8, 12 and so on up to this many tokens.
-constexpr int64_t kTopRung = int64_t{1} << 17;
+constexpr int64_t kLargestBucket = int64_t{1} << 17;
 // The plain kernel needs about a millisecond for this many multiplications.
 constexpr int64_t kSlowProduct = int64_t{1} << 31;
 
@@ -59,25 +59,26 @@ class Loads {
   std::set<Use> used_;
 };
 
-// A product's algorithms for all numbers of tokens, chosen when it is first seen. The rungs are fixed, so the bits of a
-// result do not depend on which sizes came before, and a resumed run repeats them.
-class Ladder {
+// A product's algorithms for all numbers of tokens, chosen when it is first seen. The buckets are fixed, so the bits of
+// a result do not depend on which sizes came before, and a resumed run repeats them.
+class AlgorithmCache {
  public:
-  Ladder(cublasLtHandle_t library, const ProductForm& product) {
+  AlgorithmCache(cublasLtHandle_t library, const ProductForm& product) {
     before_blocking_call();  // The heuristic may load kernels too.
-    for (int64_t tokens = 1; tokens <= kTopRung; tokens += std::max<int64_t>(1, std::bit_floor<uint64_t>(tokens) / 2)) {
+    for (int64_t tokens = 1; tokens <= kLargestBucket;
+         tokens += std::max<int64_t>(1, std::bit_floor<uint64_t>(tokens) / 2)) {
       BlasPlan plan(library, with_tokens(product, tokens));
       plan.try_to_choose();
-      rungs_[tokens] = plan.algorithm();
+      buckets_[tokens] = plan.algorithm();
     }
   }
 
   const BlasAlgorithm& at_or_above(int64_t tokens) const {
-    return rungs_.lower_bound(std::min(tokens, kTopRung))->second;
+    return buckets_.lower_bound(std::min(tokens, kLargestBucket))->second;
   }
 
  private:
-  std::map<int64_t, BlasAlgorithm> rungs_;
+  std::map<int64_t, BlasAlgorithm> buckets_;
 };
 
 }  // namespace
@@ -90,7 +91,7 @@ struct Multiplier::State {
     if (const auto known = plans.find(product); known != plans.end()) return known->second.try_to_run(op, context);
 
     BlasPlan plan(library.get(), product);
-    const BlasAlgorithm& usual = ladder_of(product).at_or_above(product.a.rows);
+    const BlasAlgorithm& usual = cache_of(product).at_or_above(product.a.rows);
     bool ran = usual && loads.attempt(product, *usual, [&] { return plan.try_to_adopt(*usual, op, context); });
     if (!ran) {
       plan.choose();
@@ -102,13 +103,13 @@ struct Multiplier::State {
     return ran;
   }
 
-  const Ladder& ladder_of(const ProductForm& product) {
-    if (ladders.size() >= kMostPlans) ladders.clear();
-    return ladders.try_emplace(with_tokens(product, 0), library.get(), product).first->second;
+  const AlgorithmCache& cache_of(const ProductForm& product) {
+    if (caches.size() >= kMostPlans) caches.clear();
+    return caches.try_emplace(with_tokens(product, 0), library.get(), product).first->second;
   }
 
   BlasLibrary library = make_blas_library();
-  std::map<ProductForm, Ladder> ladders;
+  std::map<ProductForm, AlgorithmCache> caches;
   std::map<ProductForm, BlasPlan> plans;
   Loads loads;
   int64_t fallbacks = 0;

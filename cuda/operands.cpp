@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "base/error.h"
+#include "cuda/kernels.h"
 
 namespace preftune::cuda {
 
@@ -17,13 +18,7 @@ void expect_shape(const Tensor& like, std::initializer_list<Tensor> tensors) {
   }
 }
 
-void expect_alike(const Tensor& like, std::span<const Tensor> tensors) {
-  for (const Tensor& tensor : tensors) {
-    expect_type(tensor, like.dtype);
-    require(tensor.rows == like.rows && tensor.cols == like.cols && tensor.stride == tensors.front().stride,
-            "the groups' matrices fit the product, and have one stride");
-  }
-}
+void expect_scratch(int64_t bytes) { require(bytes <= kScratchBytes, "an operation fits into the scratch memory"); }
 
 bool rows_aligned(int width, std::initializer_list<Tensor> tensors) {
   return std::ranges::all_of(tensors, [&](const Tensor& tensor) {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <initializer_list>
-#include <span>
 
 #include "tensor/tensor.h"
 
@@ -14,8 +13,7 @@ inline constexpr int kChunk = 8;
 // These throw Error. An empty tensor, which is an argument left out, always passes.
 void expect_type(const Tensor& tensor, DType dtype);
 void expect_shape(const Tensor& like, std::initializer_list<Tensor> tensors);
-// The type and shape of `like`, and one stride.
-void expect_alike(const Tensor& like, std::span<const Tensor> tensors);
+void expect_scratch(int64_t bytes);  // They fit into Context::scratch.
 
 // Whether, in each tensor, every row starts where `width` elements can be moved in whole vector accesses.
 bool rows_aligned(int width, std::initializer_list<Tensor> tensors);

@@ -116,12 +116,21 @@ struct MmaTiles {
 
   template <class Out, class T>
   __device__ __forceinline__ static void multiply(const ProductTile<Out, T>& tile) {
+    multiply(tile, [&](T* stage, int first) {
+      B::template start_copy<kThreads>(stage, tile.b, tile.first_col, tile.n, first, tile.k);
+    });
+  }
+
+  // fill_right(stage, first) writes, or starts to copy, the right factor from the inner index `first`. It is called for
+  // each stage in turn.
+  template <class Out, class T, class FillRight>
+  __device__ __forceinline__ static void multiply(const ProductTile<Out, T>& tile, const FillRight& fill_right) {
     T* const ring = dyn_smem<T, kSharedBytes>();
     const auto start_copy = [&](int stage, int first) {
       if (first < tile.k) {
         T* const a = ring + stage * kStageElements;
         A::template start_copy<kThreads>(a, tile.a, tile.first_row, tile.m, first, tile.k);
-        B::template start_copy<kThreads>(a + A::kElements, tile.b, tile.first_col, tile.n, first, tile.k);
+        fill_right(a + A::kElements, first);
       }
       cp_commit();
     };

@@ -1,5 +1,5 @@
-// Drawing a token from a share of the logits, and the tallies from which top-k and top-p find their floor. One block
-// works on each row.
+// Drawing a token from a share of the logits, and the histograms from which top-k and top-p find their threshold. One
+// block works on each row.
 #include <cmath>
 
 #include "backend/sampling_operations.h"
@@ -10,21 +10,21 @@
 namespace preftune::cuda {
 namespace {
 
-constexpr int kThresholds = op::LogitTally::kThresholds;
+constexpr int kThresholds = op::LogitHistogram::kThresholds;
 
 struct Candidates {
   explicit Candidates(const op::Candidates& from)
       : logits(from.logits),
-        barred(from.barred),
+        suppressed(from.suppressed),
         cols(static_cast<int>(from.logits.cols)),
-        barred_cols(static_cast<int>(from.barred.cols)),
+        suppressed_cols(static_cast<int>(from.suppressed.cols)),
         soft_cap(from.soft_cap),
         scale(from.scale) {}
 
-  // Calls visit(column, logit) for this thread's candidates from the floor up, in the order of their columns. Returns
-  // whether all its raw logits are finite.
+  // Calls visit(column, logit) for this thread's candidates from the threshold up, in the order of their columns.
+  // Returns whether all its raw logits are finite.
   template <class Visit>
-  __device__ bool for_each(int64_t row, float floor, const Visit& visit) const {
+  __device__ bool for_each(int64_t row, float threshold, const Visit& visit) const {
     constexpr int kBatch = 4;
     const int threads = static_cast<int>(blockDim.x);
     bool finite = true;
@@ -37,30 +37,30 @@ struct Candidates {
         const int col = first + i * threads;
         finite &= fabsf(raw[i]) < INFINITY;
         const float logit = scale * (soft_cap > 0 ? soft_cap * tanhf(raw[i] / soft_cap) : raw[i]);
-        if (col < cols && logit >= floor && !is_barred(row, col)) visit(col, logit);
+        if (col < cols && logit >= threshold && !is_suppressed(row, col)) visit(col, logit);
       }
     }
     return finite;
   }
 
-  __device__ bool is_barred(int64_t row, int col) const {
-    for (int i = 0; i < barred_cols; ++i) {
-      if (*barred.at(row, i) == col) return true;
+  __device__ bool is_suppressed(int64_t row, int col) const {
+    for (int i = 0; i < suppressed_cols; ++i) {
+      if (*suppressed.at(row, i) == col) return true;
     }
     return false;
   }
 
   Matrix<float> logits;
-  Matrix<int32_t> barred;
+  Matrix<int32_t> suppressed;
   int cols;
-  int barred_cols;
+  int suppressed_cols;
   float soft_cap;
   float scale;
 };
 
 __global__ void __launch_bounds__(kMaxRowThreads)
-    draw_kernel(Matrix<float> out, Candidates candidates, Matrix<int32_t> keys, Matrix<float> floors,
-                uint32_t first_token) {
+    sample_kernel(Matrix<float> out, Candidates candidates, Matrix<int32_t> keys, Matrix<float> thresholds,
+                  uint32_t first_token) {
   const int64_t row = blockIdx.x;
   const bool noisy = keys.data != nullptr;
   const uint32_t low = noisy ? *keys.at(row, 0) : 0;
@@ -68,8 +68,8 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   float score = -INFINITY;
   float logit = -INFINITY;
   float token = -1;
-  const bool finite =
-      candidates.for_each(row, floors.data == nullptr ? -INFINITY : floors.data[row], [&](int col, float value) {
+  const bool finite = candidates.for_each(
+      row, thresholds.data == nullptr ? -INFINITY : thresholds.data[row], [&](int col, float value) {
         const float own = noisy ? value - logf(-log1pf(-op::noise_uniform(low, high, first_token + col))) : value;
         if (own <= score) return;
         score = own;
@@ -81,15 +81,15 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   const float best_logit = block_max(token == best_token ? logit : -INFINITY);
   const float not_finite = block_max(finite ? 0 : 1);
   if (threadIdx.x != 0) return;
-  *out.at(row, op::LogitDraw::kScore) = best_score;
-  *out.at(row, op::LogitDraw::kLogit) = best_logit;
-  *out.at(row, op::LogitDraw::kToken) = best_token;
-  *out.at(row, op::LogitDraw::kNotFinite) = not_finite;
+  *out.at(row, op::SampleLogits::kScore) = best_score;
+  *out.at(row, op::SampleLogits::kLogit) = best_logit;
+  *out.at(row, op::SampleLogits::kToken) = best_token;
+  *out.at(row, op::SampleLogits::kNotFinite) = not_finite;
 }
 
 __global__ void __launch_bounds__(kMaxRowThreads, 1)
-    tally_kernel(Matrix<float> counts, Matrix<float> masses, Candidates candidates, Matrix<float> thresholds,
-                 Matrix<float> largest) {
+    histogram_kernel(Matrix<float> counts, Matrix<float> masses, Candidates candidates, Matrix<float> thresholds,
+                     Matrix<float> largest) {
   const int64_t row = blockIdx.x;
   const float shift = largest.data[row];
   Pack<kThresholds> from;
@@ -120,16 +120,16 @@ int threads_for(const op::Candidates& candidates) { return threads_for_row(candi
 
 }  // namespace
 
-void run(const op::LogitDraw& op, const Context& context) {
+void run(const op::SampleLogits& op, const Context& context) {
   if (op.out.empty()) return;
-  launch(draw_kernel, static_cast<unsigned>(op.out.rows), threads_for(op.candidates), 0, context.stream, op.out,
-         Candidates(op.candidates), op.keys, op.floors, op.first_token);
+  launch(sample_kernel, static_cast<unsigned>(op.out.rows), threads_for(op.candidates), 0, context.stream, op.out,
+         Candidates(op.candidates), op.keys, op.thresholds, op.first_token);
 }
 
-void run(const op::LogitTally& op, const Context& context) {
+void run(const op::LogitHistogram& op, const Context& context) {
   if (op.counts.empty()) return;
-  launch(tally_kernel, static_cast<unsigned>(op.counts.rows), threads_for(op.candidates), 0, context.stream, op.counts,
-         op.masses, Candidates(op.candidates), op.thresholds, op.largest);
+  launch(histogram_kernel, static_cast<unsigned>(op.counts.rows), threads_for(op.candidates), 0, context.stream,
+         op.counts, op.masses, Candidates(op.candidates), op.thresholds, op.largest);
 }
 
 }  // namespace preftune::cuda

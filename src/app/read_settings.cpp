@@ -176,11 +176,18 @@ runtime::RuntimeSettings runtime_settings(const cli::Options& options) {
 
 load::ModelSettings model_settings(const cli::Options& options) {
   if (options.boolean("bnb_4bit_use_double_quant") && !options.boolean("load_in_4bit")) {
-    options.refuse("bnb_4bit_use_double_quant", "but nothing is quantised. Set load_in_4bit too.");
+    options.refuse("bnb_4bit_use_double_quant", options.boolean("load_in_8bit")
+                                                    ? "but it is for load_in_4bit alone. Remove it."
+                                                    : "but nothing is quantised. Set load_in_4bit too.");
   }
-  std::set<std::string> given_4bit_keys;
-  for (const char* name : {"load_in_4bit", "bnb_4bit_use_double_quant"}) {
-    if (options.given(name)) given_4bit_keys.insert(name);
+  if (options.boolean("load_in_8bit") && options.boolean("load_in_4bit"))
+    options.refuse("load_in_8bit", "and so is load_in_4bit. Keep one of them.");
+  WeightFormat format = options.boolean("load_in_8bit") ? WeightFormat::kInt8 : WeightFormat::kFloat;
+  if (options.boolean("load_in_4bit"))
+    format = options.boolean("bnb_4bit_use_double_quant") ? WeightFormat::kNf4Double : WeightFormat::kNf4;
+  std::set<std::string> given_format_keys;
+  for (const char* name : load::kFormatKeys) {
+    if (options.given(name)) given_format_keys.insert(name);
   }
   return {.name_or_path = options.required("model_name_or_path"),
           .revision = options.text("model_revision"),
@@ -191,9 +198,8 @@ load::ModelSettings model_settings(const cli::Options& options) {
           .random_init = options.boolean("random_init"),
           .seed = static_cast<uint64_t>(options.integer("seed")),
           .lora = lora_settings(options),
-          .load_in_4bit = options.boolean("load_in_4bit"),
-          .double_quantised = options.boolean("bnb_4bit_use_double_quant"),
-          .given_4bit_keys = given_4bit_keys,
+          .format = format,
+          .given_format_keys = given_format_keys,
           .training = (options.command() & (cli::kTrain | cli::kData | cli::kPlan)) != 0,
           .dropout = !options.boolean("disable_dropout"),
           .dropout_was_asked = options.changed("disable_dropout") && !options.boolean("disable_dropout"),

@@ -29,9 +29,8 @@ cli::Options resolved(cli::Options options, const job::TrainSettings& settings, 
     pin("use_rslora", adapter->rslora);
     pin("lora_dropout", adapter->dropout);
     // An adapter that is continued may have brought its base's quantisation.
-    if (policy.tuning.quantises && !policy.config.quantised) {
-      pin("load_in_4bit", true);
-      pin("bnb_4bit_use_double_quant", policy.double_quantised);
+    if (is_quantised(policy.tuning.format) && !policy.config.quantised) {
+      for (const char* key : load::kFormatKeys) pin(key, load::format_sets(policy.tuning.format, key));
     }
   }
   return options;

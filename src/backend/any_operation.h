@@ -16,9 +16,9 @@ using Operation =
                  op::SumRows, op::GatherRows, op::ScatterAddRows, op::NormForward, op::NormBackward,
                  op::HeadNormForward, op::HeadNormBackward, op::Rotary, op::ActivationForward, op::ActivationBackward,
                  op::AttentionForward, op::AttentionBackward, op::LogitStatistics, op::LogitGradient, op::SumSquares,
-                 op::AdamW, op::MomentScales, op::AdamW8, op::LogitDraw, op::LogitTally, op::QuantisedMatmul, op::Route,
-                 op::RouteBackward, op::SumSlots, op::RouterUsage, op::GroupedMatmul, op::GroupedGradient,
-                 op::GroupedDropout>;
+                 op::AdamW, op::MomentScales, op::AdamW8, op::SampleLogits, op::LogitHistogram, op::QuantisedMatmul,
+                 op::Route, op::RouteBackward, op::Combine, op::RouterUsage, op::GroupedMatmul,
+                 op::GroupedQuantisedMatmul, op::GroupedGradient, op::GroupedDropout>;
 
 // The operation's tensors and spans last only as long as the call.
 using OperationObserver = std::function<void(const Operation&)>;

@@ -92,14 +92,15 @@ class Backend {
   virtual void run(const op::AdamW& op) = 0;
   virtual void run(const op::MomentScales& op) = 0;
   virtual void run(const op::AdamW8& op) = 0;
-  virtual void run(const op::LogitDraw& op) = 0;
-  virtual void run(const op::LogitTally& op) = 0;
+  virtual void run(const op::SampleLogits& op) = 0;
+  virtual void run(const op::LogitHistogram& op) = 0;
   virtual void run(const op::QuantisedMatmul& op) = 0;
   virtual void run(const op::Route& op) = 0;
   virtual void run(const op::RouteBackward& op) = 0;
-  virtual void run(const op::SumSlots& op) = 0;
+  virtual void run(const op::Combine& op) = 0;
   virtual void run(const op::RouterUsage& op) = 0;
   virtual void run(const op::GroupedMatmul& op) = 0;
+  virtual void run(const op::GroupedQuantisedMatmul& op) = 0;
   virtual void run(const op::GroupedGradient& op) = 0;
   virtual void run(const op::GroupedDropout& op) = 0;
 };

@@ -38,15 +38,19 @@ Tensor with_rows(const Tensor& like, double rows) {
   return Tensor::dense(like.data, like.dtype, std::llround(rows), like.cols);
 }
 
-// The host does not know the groups' sizes, and counts them as equal. A busy group's own matrix moves `passes` times.
-Cost grouped_product_cost(std::string_view name, const Tensor& a, const Tensor& b, std::span<const Tensor> own,
-                          const op::Groups& groups, int passes) {
-  const Tensor one = own.empty() ? Tensor{} : own.front();
-  const double rows = groups.usual_rows(a.rows, own.size());
-  const double busy = std::min(rows, static_cast<double>(own.size()));
+double taken_rows(const op::Groups& groups, int64_t rows) {
+  return groups.mean_rows(rows) * static_cast<double>(groups.count());
+}
+
+// The host does not know the groups' sizes, and counts them as equal. `own` stands for what a group with rows moves of
+// its own matrix.
+Cost grouped_product_cost(std::string_view name, const Tensor& a, const Tensor& b, const Tensor& own,
+                          const op::Groups& groups) {
+  const double rows = taken_rows(groups, a.rows);
+  const double busy = std::min(rows, static_cast<double>(groups.count()));
   return {name,
-          {with_rows(a, rows), with_rows(b, rows), with_rows(one, passes * busy * static_cast<double>(one.rows))},
-          2 * rows * static_cast<double>(one.size())};
+          {with_rows(a, rows), with_rows(b, rows), with_rows(own, busy * static_cast<double>(own.rows))},
+          2 * rows * static_cast<double>(a.cols * b.cols)};
 }
 
 }  // namespace
@@ -72,7 +76,7 @@ Cost cost_of(const op::Copy& op) { return {"copy", {op.to, op.from}}; }
 Cost cost_of(const op::Scale& op) { return {"scale", {op.out, op.in}}; }
 Cost cost_of(const op::RowDots& op) { return {"row_dots", {op.a, op.b}}; }
 Cost cost_of(const op::Dropout& op) { return {"dropout", {op.out, op.in}}; }
-Cost cost_of(const op::Dequantize& op) { return {"dequantize", {op.out, op.codes}}; }
+Cost cost_of(const op::Dequantize& op) { return {"dequantize", {op.out, op.weight.codes}}; }
 Cost cost_of(const op::AddBias& op) { return {"add_bias", {op.out, op.out}}; }
 Cost cost_of(const op::SumRows& op) { return {"sum_rows", {op.in}}; }
 Cost cost_of(const op::GatherRows& op) { return {"gather_rows", {op.out, op.out}}; }
@@ -94,8 +98,8 @@ Cost cost_of(const op::LogitStatistics& op) { return {"logit_statistics", {op.lo
 Cost cost_of(const op::LogitGradient& op) { return {"logit_gradient", {op.out, op.logits}}; }
 Cost cost_of(const op::SumSquares& op) { return {"sum_squares", {op.in}}; }
 Cost cost_of(const op::MomentScales& op) { return {"moment_scales", {op.moments.split_scales}}; }
-Cost cost_of(const op::LogitDraw& op) { return {"logit_draw", {op.candidates.logits}}; }
-Cost cost_of(const op::LogitTally& op) { return {"logit_tally", {op.candidates.logits}}; }
+Cost cost_of(const op::SampleLogits& op) { return {"sample_logits", {op.candidates.logits}}; }
+Cost cost_of(const op::LogitHistogram& op) { return {"logit_histogram", {op.candidates.logits}}; }
 
 // Weights are [outputs, inputs], so what is transposed tells a linear layer's three products apart.
 Cost cost_of(const op::Matmul& op) {
@@ -106,30 +110,37 @@ Cost cost_of(const op::Matmul& op) {
 }
 
 Cost cost_of(const op::QuantisedMatmul& op) {
-  const Tensor out = op.out.slice_rows({0, std::min(op.out.rows, op::QuantisedMatmul::kMostRows)});
-  return {"quantised_matmul", {op.weight.codes, op.weight.scales}, product_flops(out, op.in.cols)};
+  return {"quantised_matmul", {op.weight.codes, op.weight.scales}, product_flops(op.out, op.in.cols)};
 }
 
 Cost cost_of(const op::Route& op) {
   const op::Routing& routing = op.routing;
-  return {"route", {op.logits, routing.probabilities, routing.picks, routing.slots, routing.tokens, routing.weights}};
+  return {"route", {op.logits, routing.probabilities, routing.top_k, routing.slots, routing.tokens, routing.weights}};
 }
 Cost cost_of(const op::RouteBackward& op) {
   return {"route_backward",
-          {op.logit_gradients, op.weight_gradients, op.routing.picks, op.routing.slots, op.routing.weights}};
+          {op.logit_gradients, op.weight_gradients, op.routing.top_k, op.routing.slots, op.routing.weights}};
 }
-Cost cost_of(const op::SumSlots& op) { return {"sum_slots", {op.out, op.in}}; }
-Cost cost_of(const op::RouterUsage& op) { return {"router_usage", {op.routing.probabilities, op.routing.picks}}; }
+Cost cost_of(const op::Combine& op) {
+  return {"combine", {op.out, with_rows(op.in, taken_rows(op.groups, op.in.rows))}};
+}
+Cost cost_of(const op::RouterUsage& op) { return {"router_usage", {op.routing.probabilities, op.routing.top_k}}; }
 
 Cost cost_of(const op::GroupedMatmul& op) {
-  return grouped_product_cost(op.transpose ? "grouped_forward" : "grouped_input_gradient", op.in, op.out, op.weights,
-                              op.groups, 1);
+  return grouped_product_cost(op.transpose ? "grouped_forward" : "grouped_input_gradient", op.in, op.out,
+                              op.weights.first, op.groups);
+}
+Cost cost_of(const op::GroupedQuantisedMatmul& op) {
+  return grouped_product_cost(op.transpose ? "grouped_quantised_forward" : "grouped_quantised_input_gradient", op.in,
+                              op.out, with_rows(op.weights.bands.codes, static_cast<double>(op.weight_rows())),
+                              op.groups);
 }
 Cost cost_of(const op::GroupedGradient& op) {
-  return grouped_product_cost("grouped_weight_gradient", op.in, op.out_gradient, op.gradients, op.groups, 2);
+  const Tensor read_and_written = with_rows(op.gradients.first, 2 * static_cast<double>(op.gradients.first.rows));
+  return grouped_product_cost("grouped_weight_gradient", op.in, op.out_gradient, read_and_written, op.groups);
 }
 Cost cost_of(const op::GroupedDropout& op) {
-  const double rows = op.groups.usual_rows(op.dropout.in.rows, op.seeds.size());
+  const double rows = taken_rows(op.groups, op.dropout.in.rows);
   return {"grouped_dropout", {with_rows(op.dropout.out, rows), with_rows(op.dropout.in, rows)}};
 }
 

@@ -55,13 +55,14 @@ Cost cost_of(const op::SumSquares& op);
 Cost cost_of(const op::AdamW& op);
 Cost cost_of(const op::MomentScales& op);
 Cost cost_of(const op::AdamW8& op);
-Cost cost_of(const op::LogitDraw& op);
-Cost cost_of(const op::LogitTally& op);
+Cost cost_of(const op::SampleLogits& op);
+Cost cost_of(const op::LogitHistogram& op);
 Cost cost_of(const op::Route& op);
 Cost cost_of(const op::RouteBackward& op);
-Cost cost_of(const op::SumSlots& op);
+Cost cost_of(const op::Combine& op);
 Cost cost_of(const op::RouterUsage& op);
 Cost cost_of(const op::GroupedMatmul& op);
+Cost cost_of(const op::GroupedQuantisedMatmul& op);
 Cost cost_of(const op::GroupedGradient& op);
 Cost cost_of(const op::GroupedDropout& op);
 

@@ -10,6 +10,7 @@
 #include <span>
 
 #include "tensor/tensor.h"
+#include "tensor/weight_format.h"
 
 namespace preftune::op {
 
@@ -63,20 +64,36 @@ constexpr bool dropout_keeps(uint32_t seed, uint32_t row_key, uint32_t column, f
   return (bits >> 8) >= static_cast<uint32_t>(rate * 0x1p24F);
 }
 
-// out = code * scale, for a rectangle of a global NF4 matrix (tensor/nf4.h). Its element (r, c) has the index
-// i = first_index + r * global_cols + c in that matrix, and lies in block i / 64. Row r of the scales starts with the
-// block of (r, 0). Bytes are held in int32 tensors, whose rows are padded.
-struct Dequantize {
-  Tensor out;     // T [rows, n]
-  Tensor codes;   // int32 [rows, ceil(n / 8)]: byte j of a row has column 2j in its high half, and 2j + 1 in its low
-  Tensor scales;  // fp32 [rows, blocks]; with double quantisation int32 [rows, ceil(blocks / 4)], one byte a block
+// A box [rows, n] of a global matrix in a quantised format. A value is code * scale. Codes and one-byte scales are held
+// in int32 tensors, whose rows are padded.
+//
+// In 8 bits, a code is a signed byte, and a row has one scale.
+//
+// In NF4 (tensor/nf4.h), byte j of a row has column 2j in its high half, and 2j + 1 in its low. Element (r, c) has the
+// index i = first_index + r * global_cols + c in the global matrix, and lies in block i / 64. Row r of the scales
+// starts with the block of (r, 0). With double quantisation a block has a byte, and
+//   scale = scale_codes[byte] * scale_table[1 + i / 64 / 256] + scale_table[0],
+// where the product is rounded to fp32 before the sum.
+struct QuantisedMatrix {
+  // A box that starts at a multiple of this column starts at a word of the codes, and at a word of the scales.
+  static constexpr int64_t kColumnStep = 256;
+
+  WeightFormat format = WeightFormat::kNf4;
+  Tensor codes;   // int32 [rows, code_columns(format, n)]
+  Tensor scales;  // [rows, scale_columns(...)], of scale_type(format)
   int64_t first_index = 0;
   int64_t global_cols = 0;
-  // With double quantisation, scale = scale_codes[byte] * scale_scales[i / 64 / 256] + scale_offset, where the
-  // product is rounded to fp32 before the sum.
-  Tensor scale_codes;   // fp32 [1, 256], optional
-  Tensor scale_scales;  // fp32 [1, ceil(blocks of the global matrix / 256)]
-  float scale_offset = 0;
+  Tensor scale_codes;  // fp32 [1, 256], with double quantisation
+  Tensor scale_table;  // fp32 [1, scale_table_columns(...)], with double quantisation
+
+  QuantisedMatrix slice_rows(Range rows) const;
+  QuantisedMatrix slice_cols(Range cols) const;  // From a multiple of kColumnStep.
+};
+
+// out = the values of `weight`
+struct Dequantize {
+  Tensor out;              // T [rows, n]
+  QuantisedMatrix weight;  // Of [rows, n]
 };
 
 // out (+)= op(a) op(b), where op transposes on request. With an inner extent of zero the product is zero.
@@ -91,16 +108,13 @@ struct Matmul {
   int64_t inner() const { return transpose_a ? a.rows : a.cols; }
 };
 
-// out = in W^T, for a few rows of `in`, straight from W's NF4 codes. Each weight is rounded to T, as by Dequantize.
+// out = in W^T, for a few rows of `in`, straight from W's codes. Each weight is rounded to T, as by Dequantize.
 struct QuantisedMatmul {
   static constexpr int64_t kMostRows = 8;
 
-  Tensor out;         // T [m, n], with m <= kMostRows
-  Tensor in;          // T [m, k]
-  Dequantize weight;  // Of [n, k]; its `out` is left out.
-  // int32 [1, 2], optional: the first row and the end of the only rows that are read and written. With it m may be any
-  // number, and the codes are read once for every kMostRows of those rows.
-  Tensor rows;
+  Tensor out;              // T [m, n], with m <= kMostRows
+  Tensor in;               // T [m, k]
+  QuantisedMatrix weight;  // Of [n, k]
 };
 
 // out[row] += bias
@@ -327,8 +341,8 @@ struct AdamW {
 };
 
 // In sampling_operations.h.
-struct LogitDraw;
-struct LogitTally;
+struct SampleLogits;
+struct LogitHistogram;
 
 // In moment_operations.h.
 struct MomentScales;
@@ -337,9 +351,10 @@ struct AdamW8;
 // In expert_operations.h.
 struct Route;
 struct RouteBackward;
-struct SumSlots;
+struct Combine;
 struct RouterUsage;
 struct GroupedMatmul;
+struct GroupedQuantisedMatmul;
 struct GroupedGradient;
 struct GroupedDropout;
 

@@ -7,8 +7,8 @@ namespace preftune::op {
 
 // The columns that may be picked. Their logits count as in LogitStatistics.
 struct Candidates {
-  Tensor logits;  // fp32 [rows, share], raw
-  Tensor barred;  // int32 [rows, n], optional: the columns that are no candidates, or negative numbers
+  Tensor logits;      // fp32 [rows, share], raw
+  Tensor suppressed;  // int32 [rows, n], optional: the columns that are no candidates, or negative numbers
   float soft_cap = 0;
   float scale = 1;
 };
@@ -20,24 +20,24 @@ constexpr float noise_uniform(uint32_t key_low, uint32_t key_high, uint32_t toke
   return (static_cast<float>(bits - (bits >> 23)) + 0.5F) * 0x1p-31F;
 }
 
-// For each row, of the candidates whose logit is at least the floor, the first with the highest score:
+// For each row, of the candidates whose logit is at least the threshold, the first with the highest score:
 //   logit - log(-log(1 - noise_uniform(keys[row], token))), or without keys the logit alone.
 // The second term is Gumbel noise, between -3 and 23, so a token wins with its probability under the softmax.
 // With no such candidate the score and the logit are -infinity, and the token is -1.
-struct LogitDraw {
+struct SampleLogits {
   // kNotFinite is 1 if any raw logit of the row is not finite, and the other columns then mean nothing. Else it is 0.
   enum Column : uint8_t { kScore, kLogit, kToken, kNotFinite, kColumns };
 
   Tensor out;  // fp32 [rows, kColumns]
   Candidates candidates;
   Tensor keys;               // int32 [rows, 2], optional
-  Tensor floors;             // fp32 [1, rows], optional
+  Tensor thresholds;         // fp32 [1, rows], optional
   uint32_t first_token = 0;  // Of column 0. Tokens are below 2^24.
 };
 
 // For each row and threshold, over the candidates whose logit is at least the threshold: their number, and the sum of
 // exp(logit - largest[row]).
-struct LogitTally {
+struct LogitHistogram {
   static constexpr int kThresholds = 16;
 
   Tensor counts;  // fp32 [rows, kThresholds]

@@ -75,13 +75,14 @@ class ShapeBackend final : public Backend {
   void run(const op::AdamW& op) override { take(op); }
   void run(const op::MomentScales& op) override { take(op); }
   void run(const op::AdamW8& op) override { take(op); }
-  void run(const op::LogitDraw& op) override { take(op); }
-  void run(const op::LogitTally& op) override { take(op); }
+  void run(const op::SampleLogits& op) override { take(op); }
+  void run(const op::LogitHistogram& op) override { take(op); }
   void run(const op::Route& op) override { take(op); }
   void run(const op::RouteBackward& op) override { take(op); }
-  void run(const op::SumSlots& op) override { take(op); }
+  void run(const op::Combine& op) override { take(op); }
   void run(const op::RouterUsage& op) override { take(op); }
   void run(const op::GroupedMatmul& op) override { take(op, peak_flops(op.in.dtype)); }
+  void run(const op::GroupedQuantisedMatmul& op) override { take(op, peak_flops(op.in.dtype)); }
   void run(const op::GroupedGradient& op) override { take(op, peak_flops(op.in.dtype)); }
   void run(const op::GroupedDropout& op) override { take(op); }
 

@@ -102,28 +102,35 @@ op::AttentionForward make_attention(Operands& operands, DType dtype, const Atten
            shape.soft_cap, shape.window}};
 }
 
-// Without `out`.
-op::Dequantize make_nf4(Operands& operands, Shape weight, Nf4Place place, bool double_quantised) {
+}  // namespace
+
+op::QuantisedMatrix quantised_matrix(Operands& operands, WeightFormat format, int64_t rows, int64_t cols,
+                                     QuantisedPlace place, int64_t bands) {
   int64_t blocks = 0;
-  for (int64_t row = 0; row < weight.rows && weight.cols > 0; ++row) {
-    const int64_t phase = (place.first_index + row * place.global_cols) % kNf4Block;
-    blocks = std::max(blocks, ceil_div(phase + weight.cols, kNf4Block));
+  for (int64_t row = 0; row < rows && cols > 0; ++row) {
+    const int64_t phase = bands > 1 ? kNf4Block - 1 : (place.first_index + row * place.global_cols) % kNf4Block;
+    blocks = std::max(blocks, ceil_div(phase + cols, kNf4Block));
   }
-  op::Dequantize op{.codes = operands.random_bits("codes", weight.rows, ceil_div(weight.cols, 8)),
-                    .scales = double_quantised ? operands.random_bits("scales", weight.rows, ceil_div(blocks, 4))
-                                               : operands.input("scales", {kFp32, weight.rows, blocks}),
-                    .first_index = place.first_index,
-                    .global_cols = place.global_cols};
-  if (double_quantised) {
-    const int64_t end = place.first_index + weight.rows * place.global_cols;
-    op.scale_codes = operands.input("scale_codes", {kFp32, 1, 256});
-    op.scale_scales = operands.input("scale_scales", {kFp32, 1, ceil_div(end, kNf4Block * kNf4ScaleBlock)});
-    op.scale_offset = 0.37F;
+  op::QuantisedMatrix matrix{.format = format,
+                             .codes = operands.random_bits("codes", rows, code_columns(format, cols)),
+                             .first_index = place.first_index,
+                             .global_cols = place.global_cols};
+  if (format == WeightFormat::kInt8) {
+    matrix.scales = operands.input("scales", {kFp32, rows, 1}, normal(0, 1.0F / 127));
+  } else if (format == WeightFormat::kNf4) {
+    matrix.scales = operands.input("scales", {kFp32, rows, blocks});
+  } else {
+    const int64_t end = place.first_index + rows / bands * place.global_cols;
+    matrix.scales = operands.random_bits("scales", rows, ceil_div(blocks, 4));
+    matrix.scale_codes = operands.input("scale_codes", {kFp32, 1, 256});
+    matrix.scale_table = operands.input("scale_table", {kFp32, bands, 1 + ceil_div(end, kNf4Block * kNf4ScaleBlock)});
   }
-  return op;
+  return matrix;
 }
 
-}  // namespace
+const char* format_label(WeightFormat format) {
+  return format == WeightFormat::kInt8 ? "_int8" : format == WeightFormat::kNf4Double ? "_double" : "";
+}
 
 std::vector<op::Segment> packed_segments(const std::vector<std::vector<int32_t>>& rows) {
   std::vector<op::Segment> segments;
@@ -192,22 +199,18 @@ Prepare dropout(Shape shape, float rate, uint32_t first_column, bool accumulate,
   };
 }
 
-Prepare dequantize(Shape out, Nf4Place place, bool double_quantised) {
+Prepare dequantize(Shape out, QuantisedPlace place, WeightFormat format) {
   return [=](Operands& operands) {
-    op::Dequantize op = make_nf4(operands, out, place, double_quantised);
-    op.out = operands.output("out", out, Accuracy::kExact);
-    return op;
+    return op::Dequantize{operands.output("out", out, Accuracy::kExact),
+                          quantised_matrix(operands, format, out.rows, out.cols, place)};
   };
 }
 
-Prepare quantised_matmul(DType dtype, Product p, Nf4Place place, bool double_quantised,
-                         const std::vector<int32_t>& rows) {
+Prepare quantised_matmul(DType dtype, Product p, QuantisedPlace place, WeightFormat format) {
   return [=](Operands& operands) {
     operands.note_product(dtype, p.k);
-    return op::QuantisedMatmul{destination(operands, {dtype, p.m, p.n}, !rows.empty()),
-                               operands.input("in", {dtype, p.m, p.k}),
-                               make_nf4(operands, {dtype, p.n, p.k}, place, double_quantised),
-                               rows.empty() ? Tensor{} : operands.integers("rows", rows)};
+    return op::QuantisedMatmul{operands.output("out", {dtype, p.m, p.n}), operands.input("in", {dtype, p.m, p.k}),
+                               quantised_matrix(operands, format, p.n, p.k, place)};
   };
 }
 

@@ -1,6 +1,7 @@
 // For each operation, a function from sizes to operands. The table of cases and the timings both use these.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <vector>
 
@@ -25,11 +26,19 @@ struct NormVariant {
   float mean = 0;       // Of the input.
 };
 
-// Where a rectangle lies in a global NF4 matrix.
-struct Nf4Place {
+// Where a box lies in a global quantised matrix.
+struct QuantisedPlace {
   int64_t first_index = 0;
   int64_t global_cols = 0;
 };
+
+// With random codes and scales. With several `bands`, as in a stack, a row may start anywhere in a block, and no band
+// starts after place.first_index.
+op::QuantisedMatrix quantised_matrix(Operands& operands, WeightFormat format, int64_t rows, int64_t cols,
+                                     QuantisedPlace place, int64_t bands = 1);
+// How a case's name ends: "", "_double" or "_int8".
+const char* format_label(WeightFormat format);
+inline constexpr std::array kQuantisedFormats{WeightFormat::kNf4, WeightFormat::kNf4Double, WeightFormat::kInt8};
 
 struct AttentionShape {
   std::vector<op::Segment> segments;
@@ -53,11 +62,10 @@ Prepare copy(Shape to, DType from);
 Prepare scale(Shape shape, bool by_row, bool accumulate, bool in_place);
 Prepare row_dots(Shape shape);
 Prepare dropout(Shape shape, float rate, uint32_t first_column, bool accumulate, bool in_place);
-Prepare dequantize(Shape out, Nf4Place place, bool double_quantised);
+Prepare dequantize(Shape out, QuantisedPlace place, WeightFormat format);
 Prepare matmul(DType dtype, Product product);
 // Of the product, only the extents count.
-Prepare quantised_matmul(DType dtype, Product product, Nf4Place place, bool double_quantised,
-                         const std::vector<int32_t>& rows = {});
+Prepare quantised_matmul(DType dtype, Product product, QuantisedPlace place, WeightFormat format);
 Prepare add_bias(Shape out);
 Prepare sum_rows(Shape in);
 Prepare gather_rows(Shape out, DType in, int64_t in_rows, float scale);
@@ -93,25 +101,45 @@ struct LogitShape {
   int64_t rows = 0;
   int64_t cols = 0;
   Layout layout = Layout::kDense;
-  bool shaped = false;  // With a soft cap, a temperature and barred columns.
+  bool shaped = false;  // With a soft cap, a temperature and suppressed columns.
   bool coarse = false;  // Multiples of 1/4. Of a whole vocabulary, some other logit would lie on a threshold.
 };
 
-Prepare greedy_draw(LogitShape shape);
-Prepare logit_draw(LogitShape shape, bool with_floors);
-Prepare logit_tally(LogitShape shape);
+Prepare sample_greedily(LogitShape shape);
+Prepare sample_logits(LogitShape shape, bool with_thresholds);
+Prepare logit_histogram(LogitShape shape);
 
 struct Mixture {
   int64_t tokens = 0;
   int64_t experts = 0;
-  int64_t picks = 0;
+  int64_t top_k = 0;
   Layout layout = Layout::kDense;
   bool ties = false;
+  bool normalises = true;
 };
 
 Prepare route(Mixture mixture);
 Prepare route_backward(DType dtype, Mixture mixture, bool balanced);
-Prepare sum_slots(DType dtype, Mixture mixture, int64_t width, bool weighted);
+// With `some_experts`, the first expert and the last are left out.
+Prepare combine(DType dtype, Mixture mixture, int64_t width, bool weighted, bool some_experts = false);
 Prepare router_usage(Mixture mixture);
+
+// The products of experts with weights [n, k].
+struct GroupedShape {
+  const char* label;
+  std::vector<int32_t> rows;  // Of each group.
+  int64_t n = 0;
+  int64_t k = 0;
+  Layout layout = Layout::kDense;
+  int left_out = 0;  // Groups at each end.
+};
+
+// Without `transpose` the weights are [k, n].
+Prepare grouped_matmul(DType dtype, const GroupedShape& shape, DType weights, bool transpose, bool accumulate);
+// A weight with an even number of rows has two bands. `global_cols` is at least its width.
+Prepare grouped_quantised_matmul(DType dtype, const GroupedShape& shape, WeightFormat format, bool transpose,
+                                 int64_t global_cols);
+Prepare grouped_gradient(DType dtype, const GroupedShape& shape);
+Prepare grouped_dropout(DType dtype, const GroupedShape& shape, float rate, bool accumulate);
 
 }  // namespace preftune::cases

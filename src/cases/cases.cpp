@@ -61,10 +61,11 @@ void add_row_cases(const Table& table, Size size) {
   add("dropout", "", dropout(shape, 0.1F, 0, false, false));
   add("dropout", "_in_place", dropout(shape, 0.75F, 1001, false, true));
   add("dropout", "_add", dropout(shape, 0.3F, 7, true, false));
-  add("dequantize", "", dequantize(shape, {0, size.cols}, false));
-  add("dequantize", "_double", dequantize(shape, {0, size.cols}, true));
-  add("dequantize", "_part", dequantize(shape, {101, size.cols + 45}, false));
-  add("dequantize", "_part_double", dequantize(shape, {16347, 2 * size.cols + 45}, true));
+  add("dequantize", "", dequantize(shape, {0, size.cols}, WeightFormat::kNf4));
+  add("dequantize", "_double", dequantize(shape, {0, size.cols}, WeightFormat::kNf4Double));
+  add("dequantize", "_part", dequantize(shape, {101, size.cols + 45}, WeightFormat::kNf4));
+  add("dequantize", "_part_double", dequantize(shape, {16347, 2 * size.cols + 45}, WeightFormat::kNf4Double));
+  add("dequantize", "_int8", dequantize(shape, {0, size.cols}, WeightFormat::kInt8));
   add("add_bias", "", add_bias(shape));
   add("sum_rows", "", sum_rows(shape));
   add("gather_rows", "", gather_rows(shape, dtype, 11, 1));
@@ -164,10 +165,10 @@ void add_special_cases(const Table& table) {
 }
 
 void add_dequantize_cases(const Table& table) {
-  const auto add = [&](const std::string& label, Size size, Nf4Place place) {
+  const auto add = [&](const std::string& label, Size size, QuantisedPlace place) {
     const Shape out{table.dtype, size.rows, size.cols};
-    table.add("dequantize", label, size.layout, dequantize(out, place, false));
-    table.add("dequantize", label + "_double", size.layout, dequantize(out, place, true));
+    for (const WeightFormat format : kQuantisedFormats)
+      table.add("dequantize", label + format_label(format), size.layout, dequantize(out, place, format));
   };
   add("every_phase", {64, 200, kDense}, {0, 257});
   add("half_blocks", {40, 288, kDense}, {288, 576});

@@ -20,10 +20,10 @@ void add_few_row_cases(const Table& table) {
 }
 
 void add_quantised_cases(const Table& table) {
-  const auto add = [&](const char* label, Layout layout, Product p, Nf4Place place) {
-    for (const bool twice : {false, true}) {
-      table.add("quantised_matmul", fmt::format("{}{}", label, twice ? "_double" : ""), layout,
-                quantised_matmul(table.dtype, p, place, twice));
+  const auto add = [&](const char* label, Layout layout, Product p, QuantisedPlace place) {
+    for (const WeightFormat format : kQuantisedFormats) {
+      table.add("quantised_matmul", fmt::format("{}{}", label, format_label(format)), layout,
+                quantised_matmul(table.dtype, p, place, format));
     }
   };
   add("no_rows", kDense, {0, 8, 64}, {0, 64});
@@ -37,10 +37,6 @@ void add_quantised_cases(const Table& table) {
   add("long_rows", kPadded, {1, 6, 4160}, {4160, 8320});
   add("long_rows_odd_phases", kDense, {7, 5, 2080}, {11, 2083});
   add("beyond_32_bits", kPadded, {2, 3, 128}, {(int64_t{1} << 32) - 192, 192});
-  for (const std::vector<int32_t>& rows : {std::vector{3, 22}, {25, 25}}) {
-    table.add("quantised_matmul", fmt::format("rows_{}_to_{}", rows[0], rows[1]), kPadded,
-              quantised_matmul(table.dtype, {25, 19, 160}, {0, 160}, true, rows));
-  }
 }
 
 void add_decode_attention_cases(const Table& table) {

@@ -55,11 +55,12 @@ const char* activation_label(op::Activation activation) {
   return activation == op::Activation::kSilu ? "_silu" : activation == op::Activation::kGelu ? "_gelu" : "_gelu_tanh";
 }
 
-Nf4Place place_of(const op::Dequantize& op) { return {op.first_index % op.global_cols, op.global_cols}; }
+QuantisedPlace place_of(const op::QuantisedMatrix& weight) {
+  return {weight.first_index % weight.global_cols, weight.global_cols};
+}
 
-std::string nf4_label(const op::Dequantize& op) {
-  return fmt::format("_from{}_of{}{}", place_of(op).first_index, op.global_cols,
-                     when(!op.scale_codes.empty(), "_double"));
+std::string quantised_label(const op::QuantisedMatrix& weight) {
+  return fmt::format("_from{}_of{}{}", place_of(weight).first_index, weight.global_cols, format_label(weight.format));
 }
 
 }  // namespace
@@ -97,21 +98,17 @@ class JobChecks::Collector {
   }
   void operator()(const op::Dequantize& op) const {
     if (op.out.empty()) return;
-    by_rows("dequantize", nf4_label(op), op.out, layout_like({op.out}),
-            [&](Shape shape) { return dequantize(shape, place_of(op), !op.scale_codes.empty()); });
+    by_rows("dequantize", quantised_label(op.weight), op.out, layout_like({op.out}),
+            [&](Shape shape) { return dequantize(shape, place_of(op.weight), op.weight.format); });
   }
   void operator()(const op::Matmul& op) const { product(op, false); }
   // Each output comes from one row of the weight, so a few of those will do.
   void operator()(const op::QuantisedMatmul& op) const {
     if (op.out.empty() || op.in.empty()) return;
-    const bool some_rows = !op.rows.empty();
-    for (const int64_t m : {int64_t{3}, op::QuantisedMatmul::kMostRows + (some_rows ? 3 : -1)}) {
+    for (const int64_t m : {int64_t{3}, op::QuantisedMatmul::kMostRows - 1}) {
       const Product p{m, std::min<int64_t>(op.out.cols, 19), op.in.cols};
-      add("quantised_matmul", op.in.dtype,
-          fmt::format("{}x{}x{}{}{}", p.m, p.n, p.k, nf4_label(op.weight), when(some_rows, "_some_rows")),
-          layout_like({op.out, op.in}),
-          quantised_matmul(op.in.dtype, p, place_of(op.weight), !op.weight.scale_codes.empty(),
-                           some_rows ? std::vector{1, static_cast<int32_t>(m)} : std::vector<int32_t>{}));
+      add("quantised_matmul", op.in.dtype, fmt::format("{}x{}x{}{}", p.m, p.n, p.k, quantised_label(op.weight)),
+          layout_like({op.out, op.in}), quantised_matmul(op.in.dtype, p, place_of(op.weight), op.weight.format));
     }
   }
   void operator()(const op::AddBias& op) const { by_rows("add_bias", "", op.out, layout_like({op.out}), add_bias); }
@@ -199,35 +196,58 @@ class JobChecks::Collector {
   void operator()(const op::AdamW8& op) const {
     from_table("adamw8", rounded_type(op.step), {"whole_blocks", "aligned_columns", "odd_columns"});
   }
-  void operator()(const op::LogitDraw& op) const {
-    const bool floors = !op.floors.empty();
-    sampling("logit_draw", op.keys.empty() ? "_greedy" : when(floors, "_floors"), op.candidates,
-             [&](LogitShape shape) { return op.keys.empty() ? greedy_draw(shape) : logit_draw(shape, floors); });
+  void operator()(const op::SampleLogits& op) const {
+    const bool thresholds = !op.thresholds.empty();
+    sampling(
+        "sample_logits", op.keys.empty() ? "_greedy" : when(thresholds, "_thresholds"), op.candidates,
+        [&](LogitShape shape) { return op.keys.empty() ? sample_greedily(shape) : sample_logits(shape, thresholds); });
   }
-  void operator()(const op::LogitTally& op) const { sampling("logit_tally", "", op.candidates, logit_tally); }
+  void operator()(const op::LogitHistogram& op) const {
+    sampling("logit_histogram", "", op.candidates, logit_histogram);
+  }
   void operator()(const op::Route& op) const { routing("route", kFp32, "", op.routing, route); }
   void operator()(const op::RouteBackward& op) const {
     const bool balanced = !op.probability_gradients.empty();
     routing("route_backward", op.logit_gradients.dtype, when(balanced, "_balanced"), op.routing,
             [&](Mixture mixture) { return route_backward(op.logit_gradients.dtype, mixture, balanced); });
   }
-  void operator()(const op::SumSlots& op) const {
-    const int64_t picks = op.slots.cols;
+  void operator()(const op::Combine& op) const {
+    const int64_t top_k = op.slots.cols;
     const bool weighted = !op.weights.empty();
-    by_rows("sum_slots", fmt::format("_top{}{}", picks, when(weighted, "_weighted")), op.out,
-            layout_like({op.out, op.in}),
-            [&](Shape shape) { return sum_slots(shape.dtype, {shape.rows, 2 * picks, picks}, shape.cols, weighted); });
+    const bool some = op.groups.count() + 1 < op.groups.offsets.cols;
+    by_rows("combine", fmt::format("_top{}{}{}", top_k, when(weighted, "_weighted"), when(some, "_some_experts")),
+            op.out, layout_like({op.out, op.in}), [&](Shape shape) {
+              return combine(shape.dtype, {shape.rows, 2 * top_k + 2, top_k}, shape.cols, weighted, some);
+            });
   }
   void operator()(const op::RouterUsage& op) const { routing("router_usage", kFp32, "", op.routing, router_usage); }
   // The groups of a large product share one weight, so a case of the table shows that each takes its own.
   void operator()(const op::GroupedMatmul& op) const {
-    if (op.weights.empty()) return;
-    product({op.out, op.in, op.weights.front(), false, op.transpose, op.accumulate}, true);
-    from_table("grouped_matmul", op.in.dtype, {op.transpose ? "nt_some_groups" : "nn_some_groups"});
+    const DType stored = op.weights.first.dtype;
+    std::string label = op.transpose ? "nt_some_groups" : "nn_some_groups";
+    if (stored == op.in.dtype) {
+      product({op.out, op.in, op.weights.first, false, op.transpose, op.accumulate}, true);
+    } else {
+      label += fmt::format("_from_{}", name_of(stored));
+    }
+    from_table("grouped_matmul", op.in.dtype, {label.c_str()});
+  }
+  // Weights as wide as the job's, but only 80 rows of them. Groups of both sizes, since few rows take another kernel.
+  void operator()(const op::GroupedQuantisedMatmul& op) const {
+    if (op.out.empty() || op.in.empty()) return;
+    const op::QuantisedMatrix& weight = op.weights.bands;
+    const int64_t height = std::min<int64_t>(op.weight_rows(), 80);
+    for (const std::vector<int32_t>& rows : {std::vector{1, 0, 2}, {33, 3}}) {
+      const GroupedShape shape{"", rows, op.transpose ? height : op.out.cols, op.transpose ? op.in.cols : height};
+      add("grouped_quantised_matmul", op.in.dtype,
+          fmt::format("{}_{}x{}x{}_of{}{}", op.transpose ? "nt" : "nn", rows.front(), shape.n, shape.k,
+                      weight.global_cols, format_label(weight.format)),
+          layout_like({op.out, op.in}),
+          grouped_quantised_matmul(op.in.dtype, shape, weight.format, op.transpose, weight.global_cols));
+    }
   }
   void operator()(const op::GroupedGradient& op) const {
-    if (op.gradients.empty()) return;
-    product({op.gradients.front(), op.out_gradient, op.in, true, false, true}, true);
+    product({op.gradients.first, op.out_gradient, op.in, true, false, true}, true);
     from_table("grouped_gradient", op.in.dtype, {"some_groups"});
   }
   void operator()(const op::GroupedDropout& op) const {
@@ -305,7 +325,7 @@ class JobChecks::Collector {
 
   void sampling(const char* operation, const std::string& variant, const op::Candidates& candidates,
                 const std::function<Prepare(LogitShape)>& build) const {
-    const bool shaped = !candidates.barred.empty() || candidates.soft_cap > 0 || candidates.scale != 1;
+    const bool shaped = !candidates.suppressed.empty() || candidates.soft_cap > 0 || candidates.scale != 1;
     by_rows(
         operation, variant + when(shaped, "_shaped"), candidates.logits, layout_like({candidates.logits}),
         [&](Shape shape) { return build({.rows = shape.rows, .cols = shape.cols, .shaped = shaped, .coarse = true}); });
@@ -313,10 +333,13 @@ class JobChecks::Collector {
 
   void routing(const char* operation, DType dtype, const char* variant, const op::Routing& routing,
                const std::function<Prepare(Mixture)>& build) const {
-    if (routing.picks.empty()) return;
+    if (routing.top_k.empty()) return;
     for (const int64_t tokens : {5, 37}) {
-      const Mixture mixture{tokens, routing.probabilities.cols, routing.picks.cols};
-      add(operation, dtype, fmt::format("{}x{}_of_{}{}", tokens, mixture.picks, mixture.experts, variant),
+      const Mixture mixture{tokens, routing.probabilities.cols, routing.top_k.cols, Layout::kDense,
+                            false,  routing.normalises};
+      add(operation, dtype,
+          fmt::format("{}x{}_of_{}{}{}", tokens, mixture.top_k, mixture.experts,
+                      when(!mixture.normalises, "_unnormalised"), variant),
           Layout::kDense, build(mixture));
     }
   }

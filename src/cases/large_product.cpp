@@ -162,9 +162,8 @@ class ProductTrial {
     const auto end = static_cast<int32_t>(tokens);
     backend_.upload(
         offsets_, view_of(shape_.transpose_a ? std::vector{0, end, end, end} : std::vector{0, end / 9, end / 2, end}));
-    if (shape_.transpose_a) return backend_.run(op::GroupedGradient{std::span(&out, 1), a, b, {offsets_}});
-    const std::vector<Tensor> weights(3, b);
-    backend_.run(op::GroupedMatmul{out, a, weights, {offsets_}, shape_.transpose_b, shape_.accumulate});
+    if (shape_.transpose_a) return backend_.run(op::GroupedGradient{{out}, a, b, {offsets_, {0, 1}}});
+    backend_.run(op::GroupedMatmul{out, a, {b}, {offsets_, {0, 3}}, shape_.transpose_b, shape_.accumulate});
   }
 
   // The row in which two matrices differ most, and the sum of its squared differences. Overwrites `spare`.

@@ -91,15 +91,20 @@ void PlainBackend::run(const op::Dropout& op) {
 
 // In fp32, since the format fixes each rounding.
 void PlainBackend::run(const op::Dequantize& op) {
+  const op::QuantisedMatrix& weight = op.weight;
   for_each_element(op.out, [&](int64_t i, int64_t j) {
-    const int64_t row_start = op.first_index + i * op.global_cols;
+    if (weight.format == WeightFormat::kInt8)
+      return set(op.out, i, j, static_cast<float>(weight.codes.row<int8_t>(i)[j]) * *weight.scales.row<float>(i));
+    const int64_t row_start = weight.first_index + i * weight.global_cols;
     const int64_t block = (row_start + j) / kNf4Block;
     const int64_t in_row = block - row_start / kNf4Block;
-    const float scale = op.scale_codes.empty() ? op.scales.row<float>(i)[in_row]
-                                               : op.scale_codes.row<float>()[op.scales.row<uint8_t>(i)[in_row]] *
-                                                         op.scale_scales.row<float>()[block / kNf4ScaleBlock] +
-                                                     op.scale_offset;
-    const uint8_t byte = op.codes.row<uint8_t>(i)[j / 2];
+    const float* table = weight.scale_table.row<float>();
+    const float scale = weight.format == WeightFormat::kNf4
+                            ? weight.scales.row<float>(i)[in_row]
+                            : weight.scale_codes.row<float>()[weight.scales.row<uint8_t>(i)[in_row]] *
+                                      table[1 + block / kNf4ScaleBlock] +
+                                  table[0];
+    const uint8_t byte = weight.codes.row<uint8_t>(i)[j / 2];
     set(op.out, i, j, kNf4Codes.at(j % 2 == 0 ? byte / 16 : byte % 16) * scale);
   });
 }
@@ -118,11 +123,9 @@ void PlainBackend::run(const op::Matmul& op) {
 
 void PlainBackend::run(const op::QuantisedMatmul& op) {
   std::vector<float> room(op.out.cols * op.in.cols);
-  op::Dequantize weight = op.weight;
-  weight.out = Tensor::dense(room.data(), op.in.dtype, op.out.cols, op.in.cols);
-  run(weight);
-  const Range rows = op.rows.empty() ? Range{0, op.out.rows} : Range{integer(op.rows, 0), integer(op.rows, 1)};
-  run(op::Matmul{op.out.slice_rows(rows), op.in.slice_rows(rows), weight.out, false, true});
+  const Tensor weight = Tensor::dense(room.data(), op.in.dtype, op.out.cols, op.in.cols);
+  run(op::Dequantize{weight, op.weight});
+  run(op::Matmul{op.out, op.in, weight, false, true});
 }
 
 void PlainBackend::run(const op::AddBias& op) {

@@ -44,14 +44,15 @@ class PlainBackend : public Backend {
   void run(const op::AdamW& op) override;
   void run(const op::MomentScales& op) override;
   void run(const op::AdamW8& op) override;
-  void run(const op::LogitDraw& op) override;
-  void run(const op::LogitTally& op) override;
+  void run(const op::SampleLogits& op) override;
+  void run(const op::LogitHistogram& op) override;
   void run(const op::QuantisedMatmul& op) override;
   void run(const op::Route& op) override;
   void run(const op::RouteBackward& op) override;
-  void run(const op::SumSlots& op) override;
+  void run(const op::Combine& op) override;
   void run(const op::RouterUsage& op) override;
   void run(const op::GroupedMatmul& op) override;
+  void run(const op::GroupedQuantisedMatmul& op) override;
   void run(const op::GroupedGradient& op) override;
   void run(const op::GroupedDropout& op) override;
 

@@ -11,10 +11,10 @@ namespace {
 
 constexpr double kLowest = -std::numeric_limits<double>::infinity();
 
-// As it counts, or kLowest for a column that is barred.
+// As it counts, or kLowest for a column that is suppressed.
 double logit_of(const op::Candidates& candidates, int64_t row, int64_t col) {
-  for (int64_t i = 0; i < candidates.barred.cols; ++i) {
-    if (candidates.barred.row<int32_t>(row)[i] == col) return kLowest;
+  for (int64_t i = 0; i < candidates.suppressed.cols; ++i) {
+    if (candidates.suppressed.row<int32_t>(row)[i] == col) return kLowest;
   }
   const double raw = get(candidates.logits, row, col);
   const double cap = candidates.soft_cap;
@@ -23,8 +23,8 @@ double logit_of(const op::Candidates& candidates, int64_t row, int64_t col) {
 
 }  // namespace
 
-void PlainBackend::run(const op::LogitDraw& op) {
-  using enum op::LogitDraw::Column;
+void PlainBackend::run(const op::SampleLogits& op) {
+  using enum op::SampleLogits::Column;
   for (int64_t row = 0; row < op.out.rows; ++row) {
     double best = kLowest;
     set(op.out, row, kLogit, kLowest);
@@ -33,7 +33,7 @@ void PlainBackend::run(const op::LogitDraw& op) {
     for (int64_t col = 0; col < op.candidates.logits.cols; ++col) {
       if (!std::isfinite(get(op.candidates.logits, row, col))) set(op.out, row, kNotFinite, 1);
       const double logit = logit_of(op.candidates, row, col);
-      if (!op.floors.empty() && logit < get(op.floors, 0, row)) continue;
+      if (!op.thresholds.empty() && logit < get(op.thresholds, 0, row)) continue;
       const auto token = static_cast<uint32_t>(op.first_token + col);
       double score = logit;
       if (!op.keys.empty()) {
@@ -49,20 +49,20 @@ void PlainBackend::run(const op::LogitDraw& op) {
   }
 }
 
-void PlainBackend::run(const op::LogitTally& op) {
+void PlainBackend::run(const op::LogitHistogram& op) {
   for (int64_t row = 0; row < op.counts.rows; ++row) {
-    std::array<double, op::LogitTally::kThresholds> counts{};
-    std::array<double, op::LogitTally::kThresholds> masses{};
+    std::array<double, op::LogitHistogram::kThresholds> counts{};
+    std::array<double, op::LogitHistogram::kThresholds> masses{};
     for (int64_t col = 0; col < op.candidates.logits.cols; ++col) {
       const double logit = logit_of(op.candidates, row, col);
       const double mass = std::exp(logit - get(op.largest, 0, row));
-      for (int t = 0; t < op::LogitTally::kThresholds; ++t) {
+      for (int t = 0; t < op::LogitHistogram::kThresholds; ++t) {
         if (logit < get(op.thresholds, row, t)) continue;
         counts[t] += 1;
         masses[t] += mass;
       }
     }
-    for (int t = 0; t < op::LogitTally::kThresholds; ++t) {
+    for (int t = 0; t < op::LogitHistogram::kThresholds; ++t) {
       set(op.counts, row, t, counts[t]);
       set(op.masses, row, t, masses[t]);
     }

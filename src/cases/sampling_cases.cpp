@@ -10,14 +10,14 @@
 namespace preftune::cases {
 namespace {
 
-// Most of a short row is barred, so a back end that ignores the list picks one of those.
+// Most of a short row is suppressed, so a back end that ignores the list picks one of those.
 op::Candidates candidates(Operands& operands, const LogitShape& shape, const Operands::Values& values) {
   const Tensor logits = operands.input("logits", {kFp32, shape.rows, shape.cols}, values);
   if (!shape.shaped) return {logits};
   constexpr int64_t kBarred = 5;
-  std::vector<int32_t> barred(shape.rows * kBarred);
-  for (size_t i = 0; i < barred.size(); ++i) barred[i] = static_cast<int32_t>(i * 523 % (shape.cols + 1)) - 1;
-  return {logits, operands.integers("barred", barred).reshaped(shape.rows, kBarred), 5, 1.25F};
+  std::vector<int32_t> suppressed(shape.rows * kBarred);
+  for (size_t i = 0; i < suppressed.size(); ++i) suppressed[i] = static_cast<int32_t>(i * 523 % (shape.cols + 1)) - 1;
+  return {logits, operands.integers("suppressed", suppressed).reshaped(shape.rows, kBarred), 5, 1.25F};
 }
 
 float spread(float draw) { return std::min(2 * draw, 7.0F); }
@@ -26,28 +26,29 @@ float coarse_spread(float draw) { return std::round(4 * spread(draw)) / 4; }
 }  // namespace
 
 // Rounded logits tie.
-Prepare greedy_draw(LogitShape shape) {
+Prepare sample_greedily(LogitShape shape) {
   return [=](Operands& operands) {
-    return op::LogitDraw{operands.output("out", {kFp32, shape.rows, op::LogitDraw::kColumns}),
-                         candidates(operands, shape, [](float draw) { return std::round(draw); })};
+    return op::SampleLogits{operands.output("out", {kFp32, shape.rows, op::SampleLogits::kColumns}),
+                            candidates(operands, shape, [](float draw) { return std::round(draw); })};
   };
 }
 
-Prepare logit_draw(LogitShape shape, bool with_floors) {
+Prepare sample_logits(LogitShape shape, bool with_thresholds) {
   return [=](Operands& operands) {
-    return op::LogitDraw{operands.output("out", {kFp32, shape.rows, op::LogitDraw::kColumns}),
-                         candidates(operands, shape, spread), operands.random_bits("keys", shape.rows, 2),
-                         with_floors ? operands.input("floors", {kFp32, 1, shape.rows}, spread) : Tensor{}, 24};
+    return op::SampleLogits{operands.output("out", {kFp32, shape.rows, op::SampleLogits::kColumns}),
+                            candidates(operands, shape, spread), operands.random_bits("keys", shape.rows, 2),
+                            with_thresholds ? operands.input("thresholds", {kFp32, 1, shape.rows}, spread) : Tensor{},
+                            24};
   };
 }
 
-Prepare logit_tally(LogitShape shape) {
+Prepare logit_histogram(LogitShape shape) {
   return [=](Operands& operands) {
-    const Shape out{kFp32, shape.rows, op::LogitTally::kThresholds};
+    const Shape out{kFp32, shape.rows, op::LogitHistogram::kThresholds};
     const auto ascending = [next = 0](float draw) mutable {
-      return static_cast<float>(next++ % op::LogitTally::kThresholds) / 2 - 1 + std::tanh(draw) / 4;
+      return static_cast<float>(next++ % op::LogitHistogram::kThresholds) / 2 - 1 + std::tanh(draw) / 4;
     };
-    return op::LogitTally{
+    return op::LogitHistogram{
         operands.output("counts", out), operands.output("masses", out),
         candidates(operands, shape, shape.coarse ? coarse_spread : spread),
         operands.input("thresholds", out, ascending),
@@ -66,10 +67,10 @@ void add_sampling_cases(const Table& table) {
                                   {6, 1031, kMisaligned, true},
                                   {3, 8209, kPadded}}) {
     const std::string label = fmt::format("{}x{}", shape.rows, shape.cols);
-    table.add("logit_draw", label + "_greedy", shape.layout, greedy_draw(shape));
-    table.add("logit_draw", label, shape.layout, logit_draw(shape, false));
-    table.add("logit_draw", label + "_floors", shape.layout, logit_draw(shape, true));
-    table.add("logit_tally", label, shape.layout, logit_tally(shape));
+    table.add("sample_logits", label + "_greedy", shape.layout, sample_greedily(shape));
+    table.add("sample_logits", label, shape.layout, sample_logits(shape, false));
+    table.add("sample_logits", label + "_thresholds", shape.layout, sample_logits(shape, true));
+    table.add("logit_histogram", label, shape.layout, logit_histogram(shape));
   }
 }
 

@@ -44,6 +44,7 @@ constexpr auto kAdapters = std::to_array<Option>({
      "", "modules_to_save"},
     {"lora_task_type", kWord, "causal_lm", kRecipe, "What the adapter is for. A reward model's is always seq_cls.",
      "causal_lm seq_cls"},
+    {"load_in_8bit", kBoolean, "false", kRuns, "Hold the layers' matrices in 8 bits, with a scale for each row. Activations are not quantised."},
     {"load_in_4bit", kBoolean, "false", kRuns, "Quantise the layers' matrices while they load (QLoRA)."},
     {"bnb_4bit_quant_type", kWord, "nf4", kRuns, "The 4-bit format.", "nf4"},
     {"bnb_4bit_use_double_quant", kBoolean, "false", kRuns, "Quantise the scales too, which saves 0.37 bits a weight.", "",

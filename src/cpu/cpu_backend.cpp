@@ -78,14 +78,15 @@ class CpuBackend final : public Backend {
   void run(const op::AdamW& op) override { cpu::run(workers_, op); }
   void run(const op::MomentScales& op) override { cpu::run(workers_, op); }
   void run(const op::AdamW8& op) override { cpu::run(workers_, op); }
-  void run(const op::LogitDraw& op) override { cpu::run(workers_, op); }
-  void run(const op::LogitTally& op) override { cpu::run(workers_, op); }
+  void run(const op::SampleLogits& op) override { cpu::run(workers_, op); }
+  void run(const op::LogitHistogram& op) override { cpu::run(workers_, op); }
   void run(const op::QuantisedMatmul& op) override { cpu::run(workers_, op); }
   void run(const op::Route& op) override { cpu::run(workers_, op); }
   void run(const op::RouteBackward& op) override { cpu::run(workers_, op); }
-  void run(const op::SumSlots& op) override { cpu::run(workers_, op); }
+  void run(const op::Combine& op) override { cpu::run(workers_, op); }
   void run(const op::RouterUsage& op) override { cpu::run(workers_, op); }
   void run(const op::GroupedMatmul& op) override { cpu::run(multiplier_, op); }
+  void run(const op::GroupedQuantisedMatmul& op) override { cpu::run(multiplier_, op); }
   void run(const op::GroupedGradient& op) override { cpu::run(multiplier_, op); }
   void run(const op::GroupedDropout& op) override { cpu::run(workers_, op); }
 

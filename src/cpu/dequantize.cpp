@@ -46,25 +46,25 @@ HWY_INLINE Vector load_codes(const uint32_t* words, uint64_t last_word, uint64_t
 struct RowScales {
   const void* stored;
   const float* codes;  // Null without double quantisation.
-  const float* scales;
-  float offset;
+  const float* table;
   uint64_t first_block;  // In the global matrix.
 
   HWY_INLINE float operator[](uint64_t block) const {
     if (codes == nullptr) return static_cast<const float*>(stored)[block];
-    return codes[static_cast<const uint8_t*>(stored)[block]] * scales[(first_block + block) / kNf4ScaleBlock] + offset;
+    return codes[static_cast<const uint8_t*>(stored)[block]] * table[1 + (first_block + block) / kNf4ScaleBlock] +
+           table[0];
   }
 };
 
 // Vectors start at multiples of kLanes in the row, wherever blocks start. So a vector may need two blocks' scales.
-void dequantize(const Tensor& to, const op::Dequantize& op, Range rows) {
+void dequantize_nf4(const Tensor& to, const op::QuantisedMatrix& op, Range rows) {
   const int64_t last_word = (to.cols - 1) / kCodesInWord;
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     const Row out = row_of(to, row - rows.begin);
     const auto* words = op.codes.row<const uint32_t>(row);
     const uint64_t first = op.first_index + row * op.global_cols;
     const RowScales scales{op.scales.address(row), op.scale_codes.empty() ? nullptr : op.scale_codes.row<float>(),
-                           op.scale_scales.row<float>(), op.scale_offset, first / kNf4Block};
+                           op.scale_table.row<float>(), first / kNf4Block};
     int64_t boundary = kNf4Block - first % kNf4Block;
     for (int64_t at = 0, block = 0; at < out.size; ++block, boundary += kNf4Block) {
       const int64_t end = std::min(boundary, out.size);
@@ -78,6 +78,25 @@ void dequantize(const Tensor& to, const op::Dequantize& op, Range rows) {
   }
 }
 
+HWY_INLINE Vector load_codes(const int8_t* codes) {
+  const auto bytes = hn::LoadU(hn::Rebind<int8_t, Floats>(), codes);
+  return hn::ConvertTo(kFloats, hn::PromoteTo(hn::RebindToSigned<Floats>(), bytes));
+}
+
+void dequantize_int8(const Tensor& to, const op::QuantisedMatrix& weight, Range rows) {
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    const Row out = row_of(to, row - rows.begin);
+    const auto* codes = weight.codes.row<const int8_t>(row);
+    const Vector scale = splat(*weight.scales.row<float>(row));
+    int64_t at = 0;
+    for (; at + kLanes <= out.size; at += kLanes) store_whole(out, at, load_codes(codes + at) * scale);
+    if (at == out.size) continue;
+    int8_t last[kLanes] = {};
+    std::copy(codes + at, codes + out.size, last);
+    store(out, at, load_codes(last) * scale);
+  }
+}
+
 }  // namespace
 }  // namespace preftune::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -85,15 +104,19 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace preftune::cpu {
 
-HWY_EXPORT(dequantize);
+HWY_EXPORT(dequantize_nf4);
+HWY_EXPORT(dequantize_int8);
 
-void dequantize_rows(const Tensor& out, const op::Dequantize& weight, Range rows) {
-  HWY_DYNAMIC_DISPATCH(dequantize)(out, weight, rows);
+void dequantize_rows(const Tensor& out, const op::QuantisedMatrix& weight, Range rows) {
+  if (out.empty()) return;
+  if (weight.format == WeightFormat::kInt8) return HWY_DYNAMIC_DISPATCH(dequantize_int8)(out, weight, rows);
+  HWY_DYNAMIC_DISPATCH(dequantize_nf4)(out, weight, rows);
 }
 
 void run(Workers& workers, const op::Dequantize& op) {
-  workers.for_blocks(Blocks::of_rows(op.out),
-                     [&](const Block& block) { dequantize_rows(op.out.slice_rows(block.rows), op, block.rows); });
+  workers.for_blocks(Blocks::of_rows(op.out), [&](const Block& block) {
+    dequantize_rows(op.out.slice_rows(block.rows), op.weight, block.rows);
+  });
 }
 
 }  // namespace preftune::cpu

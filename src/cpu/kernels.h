@@ -33,17 +33,18 @@ void run(Workers& workers, const op::SumSquares& op);
 void run(Workers& workers, const op::AdamW& op);
 void run(Workers& workers, const op::MomentScales& op);
 void run(Workers& workers, const op::AdamW8& op);
-void run(Workers& workers, const op::LogitDraw& op);
-void run(Workers& workers, const op::LogitTally& op);
+void run(Workers& workers, const op::SampleLogits& op);
+void run(Workers& workers, const op::LogitHistogram& op);
 void run(Workers& workers, const op::QuantisedMatmul& op);
 void run(Workers& workers, const op::Route& op);
 void run(Workers& workers, const op::RouteBackward& op);
-void run(Workers& workers, const op::SumSlots& op);
+void run(Workers& workers, const op::Combine& op);
 void run(Workers& workers, const op::RouterUsage& op);
 void run(Workers& workers, const op::GroupedDropout& op);
 
 // A product for each group.
 void run(Multiplier& multiplier, const op::GroupedMatmul& op);
+void run(Multiplier& multiplier, const op::GroupedQuantisedMatmul& op);
 void run(Multiplier& multiplier, const op::GroupedGradient& op);
 
 }  // namespace preftune::cpu

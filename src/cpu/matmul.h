@@ -20,10 +20,17 @@ class Multiplier {
   bool has_units_for(DType dtype) const;
   double measure_flops(DType dtype);
 
+  Workers& workers() { return workers_; }
+  // Memory for a factor that the caller expands. Products leave it alone, and it lasts until the next call.
+  Tensor spare_factor(DType dtype, int64_t rows, int64_t cols) {
+    return Tensor::dense(factor_.take<std::byte>(rows * cols * size_of(dtype)), dtype, rows, cols);
+  }
+
  private:
   void run_widened(const op::Matmul& op);
 
   Workers& workers_;
+  Scratch factor_;
   std::unique_ptr<Primitives> primitives_;
 };
 

@@ -9,20 +9,12 @@
 namespace preftune::cpu {
 
 void run(Workers& workers, const op::QuantisedMatmul& op) {
-  if (!op.rows.empty()) {
-    const int64_t end = op.rows.row<int32_t>()[1];
-    for (int64_t first = op.rows.row<int32_t>()[0]; first < end; first += op::QuantisedMatmul::kMostRows) {
-      const Range rows{first, std::min(first + op::QuantisedMatmul::kMostRows, end)};
-      run(workers, op::QuantisedMatmul{op.out.slice_rows(rows), op.in.slice_rows(rows), op.weight});
-    }
-    return;
-  }
   constexpr int64_t kRowsAtOnce = 16;
   const int64_t inner = op.in.cols;
   if (op.out.empty() || inner == 0) return run(workers, op::Zero{op.out});
   require(op.in.rows == op.out.rows && op.in.rows <= op::QuantisedMatmul::kMostRows &&
-              op.weight.codes.rows == op.out.cols && op.weight.codes.cols == ceil_div(inner, 8),
-          "the shapes of a product with NF4 fit");
+              op.weight.codes.rows == op.out.cols && op.weight.codes.cols == code_columns(op.weight.format, inner),
+          "the shapes of a quantised product fit");
 
   const int64_t packed = packed_room(op.in.rows, inner);
   const int64_t spare = spare_room(op.in.rows, inner);

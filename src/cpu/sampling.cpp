@@ -34,8 +34,8 @@ struct Piece {
     }
     finite = hn::AllTrue(kFloats, all_finite);
     std::fill(logits.begin() + size, logits.begin() + round_up(size, kLanes), kLowest);
-    for (int64_t i = 0; i < from.barred.cols; ++i) {
-      const int64_t at = from.barred.row<int32_t>(row)[i] - begin;
+    for (int64_t i = 0; i < from.suppressed.cols; ++i) {
+      const int64_t at = from.suppressed.row<int32_t>(row)[i] - begin;
       if (at >= 0 && at < size) logits[at] = kLowest;
     }
   }
@@ -47,12 +47,13 @@ struct Piece {
 
 // The noise is below -log(u), so a token can lead only if u < exp(logit - the leader's score). Few pass that test, and
 // only they need logarithms.
-void logit_draw(const op::LogitDraw& op, Range rows) {
+void sample_logits(const op::SampleLogits& op, Range rows) {
   constexpr float kSlack = 0.01F;  // For the roundings on both sides of the test.
   const bool noisy = !op.keys.empty();
   std::array<float, kPiece> uniforms{};
   for (int64_t row = rows.begin; row < rows.end; ++row) {
-    const float floor = op.floors.empty() ? std::numeric_limits<float>::lowest() : op.floors.row<float>()[row];
+    const float threshold =
+        op.thresholds.empty() ? std::numeric_limits<float>::lowest() : op.thresholds.row<float>()[row];
     float score = kLowest;
     float logit = kLowest;
     int64_t token = -1;
@@ -71,9 +72,9 @@ void logit_draw(const op::LogitDraw& op, Range rows) {
         const Vector logits = load(&piece.logits[i]);
         const auto may_lead = noisy ? load(&uniforms[i]) < exp(hn::Min(logits - splat(score), splat(0)) + splat(kSlack))
                                     : logits > splat(score);
-        if (hn::AllFalse(kFloats, hn::And(may_lead, logits >= splat(floor)))) continue;
+        if (hn::AllFalse(kFloats, hn::And(may_lead, logits >= splat(threshold)))) continue;
         for (int64_t j = i; j < i + kLanes; ++j) {
-          if (piece.logits[j] < floor) continue;
+          if (piece.logits[j] < threshold) continue;
           const float own = piece.logits[j] - (noisy ? std::log(-std::log1p(-uniforms[j])) : 0);
           if (own <= score) continue;
           score = own;
@@ -83,15 +84,15 @@ void logit_draw(const op::LogitDraw& op, Range rows) {
       }
     }
     auto* const out = op.out.row<float>(row);
-    out[op::LogitDraw::kScore] = score;
-    out[op::LogitDraw::kLogit] = logit;
-    out[op::LogitDraw::kToken] = static_cast<float>(token);
-    out[op::LogitDraw::kNotFinite] = finite ? 0 : 1;
+    out[op::SampleLogits::kScore] = score;
+    out[op::SampleLogits::kLogit] = logit;
+    out[op::SampleLogits::kToken] = static_cast<float>(token);
+    out[op::SampleLogits::kNotFinite] = finite ? 0 : 1;
   }
 }
 
-void logit_tally(const op::LogitTally& op, Range rows) {
-  constexpr int kThresholds = op::LogitTally::kThresholds;
+void logit_histogram(const op::LogitHistogram& op, Range rows) {
+  constexpr int kThresholds = op::LogitHistogram::kThresholds;
   std::array<float, kPiece> kept{};
   std::array<float, kPiece> weights{};
   for (int64_t row = rows.begin; row < rows.end; ++row) {
@@ -133,17 +134,17 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace preftune::cpu {
 
-HWY_EXPORT(logit_draw);
-HWY_EXPORT(logit_tally);
+HWY_EXPORT(sample_logits);
+HWY_EXPORT(logit_histogram);
 
-void run(Workers& workers, const op::LogitDraw& op) {
+void run(Workers& workers, const op::SampleLogits& op) {
   workers.for_blocks(Blocks::of_rows(op.candidates.logits),
-                     [&](const Block& block) { HWY_DYNAMIC_DISPATCH(logit_draw)(op, block.rows); });
+                     [&](const Block& block) { HWY_DYNAMIC_DISPATCH(sample_logits)(op, block.rows); });
 }
 
-void run(Workers& workers, const op::LogitTally& op) {
+void run(Workers& workers, const op::LogitHistogram& op) {
   workers.for_blocks(Blocks::of_rows(op.candidates.logits),
-                     [&](const Block& block) { HWY_DYNAMIC_DISPATCH(logit_tally)(op, block.rows); });
+                     [&](const Block& block) { HWY_DYNAMIC_DISPATCH(logit_histogram)(op, block.rows); });
 }
 
 }  // namespace preftune::cpu

@@ -10,8 +10,8 @@
 namespace preftune::generate {
 namespace {
 
-// What a rank reports of a row: op::LogitDraw's columns, then op::LogitStatistics'.
-constexpr int64_t kLargest = op::LogitDraw::kColumns;
+// What a rank reports of a row: op::SampleLogits's columns, then op::LogitStatistics'.
+constexpr int64_t kLargest = op::SampleLogits::kColumns;
 constexpr int64_t kSumOfExponentials = kLargest + 1;
 constexpr int64_t kReportColumns = kLargest + 4;
 
@@ -52,8 +52,8 @@ std::vector<Sampler::Winner> Sampler::pick(const op::Candidates& candidates, con
   const int64_t rows = candidates.logits.rows;
   const Buffer report = device_.empty(DType::kFp32, rows, kReportColumns);
   const Buffer no_labels = device_.upload(view_of(std::vector<int32_t>(rows, -1)));
-  device_.run(op::LogitDraw{report.slice_cols({0, kLargest}), candidates, keys, thresholds,
-                            static_cast<uint32_t>(share_.begin)});
+  device_.run(op::SampleLogits{report.slice_cols({0, kLargest}), candidates, keys, thresholds,
+                               static_cast<uint32_t>(share_.begin)});
   device_.run(op::LogitStatistics{report.slice_cols({kLargest, kReportColumns}), candidates.logits, no_labels,
                                   candidates.soft_cap, candidates.scale});
   const std::vector<float> all = gather(report);
@@ -64,19 +64,19 @@ std::vector<Sampler::Winner> Sampler::pick(const op::Candidates& candidates, con
     int best = 0;  // The first of equals, since the ranks' shares ascend.
     double largest = -std::numeric_limits<double>::infinity();
     for (int rank = 0; rank < tensor_.size(); ++rank) {
-      if (of(rank, op::LogitDraw::kNotFinite) > 0) {
+      if (of(rank, op::SampleLogits::kNotFinite) > 0) {
         throw Error("the model's logits are not finite. Its weights may be damaged; if not, try precision fp32.");
       }
-      if (of(rank, op::LogitDraw::kScore) > of(best, op::LogitDraw::kScore)) best = rank;
+      if (of(rank, op::SampleLogits::kScore) > of(best, op::SampleLogits::kScore)) best = rank;
       largest = std::max<double>(largest, of(rank, kLargest));
     }
     double sum = 0;
     for (int rank = 0; rank < tensor_.size(); ++rank) {
       sum += of(rank, kSumOfExponentials) * std::exp(of(rank, kLargest) - largest);
     }
-    const auto token = static_cast<int32_t>(of(best, op::LogitDraw::kToken));
+    const auto token = static_cast<int32_t>(of(best, op::SampleLogits::kToken));
     if (token < 0) throw InputError("every token ends an answer, so min_new_tokens cannot be met. Set it to 0.");
-    const float logit = of(best, op::LogitDraw::kLogit);
+    const float logit = of(best, op::SampleLogits::kLogit);
     winners.push_back({{token, static_cast<float>(logit - largest - std::log(sum))}, logit});
   }
   return winners;
@@ -88,11 +88,11 @@ Buffer Sampler::filter_thresholds(const op::Candidates& candidates) const {
   const Buffer shifts = device_.upload(view_of(largest));
   const int64_t rows = candidates.logits.rows;
   const auto histogram = [&](std::span<const float> edges) {
-    const Buffer on_device = device_.upload(view_of(edges).reshaped(rows, op::LogitTally::kThresholds));
+    const Buffer on_device = device_.upload(view_of(edges).reshaped(rows, op::LogitHistogram::kThresholds));
     const Buffer mine = device_.empty(DType::kFp32, rows, 2 * on_device.cols);
     const Range counts{0, on_device.cols};
-    device_.run(op::LogitTally{mine.slice_cols(counts), mine.slice_cols(counts.shifted(counts.size())), candidates,
-                               on_device, shifts});
+    device_.run(op::LogitHistogram{mine.slice_cols(counts), mine.slice_cols(counts.shifted(counts.size())), candidates,
+                                   on_device, shifts});
     const std::vector<float> all = gather(mine);
     std::vector<double> sums(mine.size());
     for (size_t i = 0; i < all.size(); ++i) sums[i % sums.size()] += all[i];

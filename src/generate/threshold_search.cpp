@@ -9,10 +9,10 @@
 namespace preftune::generate {
 namespace {
 
-constexpr int kThresholds = op::LogitTally::kThresholds;
+constexpr int kThresholds = op::LogitHistogram::kThresholds;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-// op::LogitDraw's noise spans less than this, so a token so far below the likeliest is never drawn.
+// op::SampleLogits's noise spans less than this, so a token so far below the likeliest is never drawn.
 constexpr float kDeepest = 32;
 // Logits that so many histograms do not separate are within 3e-11, and count as tied.
 constexpr int kMostRounds = 10;

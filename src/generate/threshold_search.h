@@ -10,7 +10,7 @@
 
 namespace preftune::generate {
 
-// op::LogitTally over the whole vocabulary: for each row its counts and then its masses.
+// op::LogitHistogram over the whole vocabulary: for each row its counts and then its masses.
 using Histogram = std::function<std::vector<double>(std::span<const float> edges)>;
 
 // `largest` has each row's largest logit, after the soft cap and the temperature.

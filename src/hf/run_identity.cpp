@@ -59,8 +59,8 @@ std::string describe_change(std::string name, const std::string& then, const std
   };
   if (strip(kConfigOf)) return fmt::format("another config.json in the {} ({})", name, differing_keys(then, now));
   if (strip(kQuantizationOf)) {
-    return fmt::format("the {}'s quantization {:?}, not {:?} (load_in_4bit, bnb_4bit_use_double_quant)", name, then,
-                       now);
+    return fmt::format("the {}'s quantization {:?}, not {:?} (load_in_4bit, bnb_4bit_use_double_quant, load_in_8bit)",
+                       name, then, now);
   }
   strip(kSampleOf);
   for (const auto& [hashed, description] : kHashedEntries) {
@@ -79,7 +79,18 @@ void make_whole_numbers_integers(nlohmann::json& value) {
   }
 }
 
+// In the order of WeightFormat.
+constexpr std::array kQuantizations{"none", "nf4", "double nf4", "int8"};
+
 }  // namespace
+
+const char* quantization_of(WeightFormat format) { return kQuantizations.at(static_cast<size_t>(format)); }
+
+WeightFormat format_named(std::string_view quantization) {
+  const auto* found = std::ranges::find(kQuantizations, quantization);
+  return found == kQuantizations.end() ? WeightFormat::kFloat
+                                       : static_cast<WeightFormat>(found - kQuantizations.begin());
+}
 
 RunIdentity RunIdentity::of_notes(const std::map<std::string, std::string>& notes) {
   RunIdentity identity;
@@ -92,9 +103,9 @@ RunIdentity RunIdentity::of_notes(const std::map<std::string, std::string>& note
     identity.entries[std::string(role) + kSampleOf] = value.substr(0, value.find_first_of(" \n"));
     if (value.empty()) continue;
     const auto says = [&](const char* words) { return value.find(words) != std::string::npos; };
-    identity.entries[std::string(role) + kQuantizationOf] = says("double") ? kDoubleNf4
-                                                            : says("NF4")  ? kSingleNf4
-                                                                           : kNotQuantised;
+    identity.entries[std::string(role) + kQuantizationOf] = quantization_of(says("double") ? WeightFormat::kNf4Double
+                                                                            : says("NF4")  ? WeightFormat::kNf4
+                                                                                           : WeightFormat::kFloat);
   }
   return identity;
 }

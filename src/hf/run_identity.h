@@ -5,7 +5,10 @@
 
 #include <map>
 #include <string>
+#include <string_view>
 #include <vector>
+
+#include "tensor/weight_format.h"
 
 namespace preftune::hf {
 
@@ -16,13 +19,13 @@ inline constexpr const char* kReferenceModel = "reference_model";
 inline constexpr const char* kRewardModel = "reward_model";
 
 inline constexpr const char* kConfigOf = ".config";
-inline constexpr const char* kQuantizationOf = ".quantization";  // One of the three words below.
+inline constexpr const char* kQuantizationOf = ".quantization";  // As quantization_of() gives it.
 inline constexpr const char* kAdapterOf = ".adapter";            // The adapter that is loaded with it.
 inline constexpr const char* kSampleOf = ".sample";              // All that the first release knew of the weights.
 
-inline constexpr const char* kNotQuantised = "none";
-inline constexpr const char* kSingleNf4 = "nf4";
-inline constexpr const char* kDoubleNf4 = "double nf4";
+// "none", "nf4", "double nf4" or "int8", and the reverse. Any other word is WeightFormat::kFloat.
+const char* quantization_of(WeightFormat format);
+WeightFormat format_named(std::string_view quantization);
 
 struct IdentityChange {
   std::string name;

@@ -53,12 +53,13 @@ std::optional<load::ModelSource> open_reference(const parallel::World& world, co
 std::optional<load::ModelSource> open_reward_model(const parallel::World& world, const RewardSettings& settings,
                                                    hf::ModelParts parts) {
   if (settings.model_path.empty()) return std::nullopt;
-  load::ModelSource source = load::open_model(world,
-                                              {.name_or_path = settings.model_path,
-                                               .chat_template = settings.model_chat_template,
-                                               .load_in_4bit = settings.model_in_4bit,
-                                               .heads = load::Heads::kReward},
-                                              parts);
+  load::ModelSource source =
+      load::open_model(world,
+                       {.name_or_path = settings.model_path,
+                        .chat_template = settings.model_chat_template,
+                        .format = settings.model_in_4bit ? WeightFormat::kNf4 : WeightFormat::kFloat,
+                        .heads = load::Heads::kReward},
+                       parts);
   world.run_and_agree([&] { source.check_length(settings.model_max_length.value_or(0), "reward_model_max_length"); });
   return source;
 }

@@ -70,9 +70,7 @@ struct JobSettings {
   bool divides_groups(const spec::ModelSpec& config) const { return router_loss_coefficient(config) == 0; }
 
   load::ModelSettings reference_model() const {
-    return {.name_or_path = reference_name_or_path,
-            .load_in_4bit = model.load_in_4bit,
-            .double_quantised = model.double_quantised};
+    return {.name_or_path = reference_name_or_path, .format = model.format};
   }
 };
 

@@ -8,20 +8,19 @@ namespace preftune::load {
 
 void quantise_as_trained(const hf::RunIdentity& origin, const std::filesystem::path& adapter, ModelSettings& settings) {
   const std::string quantization = origin.text(std::string(hf::kBaseModel) + hf::kQuantizationOf);
-  if (quantization != hf::kSingleNf4 && quantization != hf::kDoubleNf4) return;
+  const WeightFormat format = hf::format_named(quantization);
+  if (!is_quantised(format)) return;
   // A base that is stored in NF4 needs no setting.
   if (origin.text(std::string(hf::kBaseModel) + hf::kConfigOf).find("quantization_config") != std::string::npos) return;
-  const auto adopt = [&](const char* key, bool& setting, bool as_trained) {
-    if (setting != as_trained && settings.given_4bit_keys.contains(key)) {
-      throw InputError(
-          "{} is {}, but the adapter in {} was trained on a base in {}. Remove the key. To add the adapter to the "
-          "original weights, run preftune-merge on it with --merge_lora --merge_base original.",
-          key, setting, adapter.string(), quantization);
-    }
-    setting = as_trained;
-  };
-  adopt("load_in_4bit", settings.load_in_4bit, true);
-  adopt("bnb_4bit_use_double_quant", settings.double_quantised, quantization == hf::kDoubleNf4);
+  for (const char* key : kFormatKeys) {
+    const bool setting = format_sets(settings.format, key);
+    if (setting == format_sets(format, key) || !settings.given_format_keys.contains(key)) continue;
+    throw InputError(
+        "{} is {}, but the adapter in {} was trained on a base in {}. Remove the key. To add the adapter to the "
+        "original weights, run preftune-merge on it with --merge_lora --merge_base original.",
+        key, setting, adapter.string(), quantization);
+  }
+  settings.format = format;
 }
 
 void check_base_is_as_trained(const parallel::World& world, const hf::RunIdentity& origin, ModelSource& source) {

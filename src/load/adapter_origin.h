@@ -7,7 +7,8 @@
 
 namespace preftune::load {
 
-// Sets load_in_4bit and its double quantisation for a QLoRA adapter. Throws InputError if the user has asked otherwise.
+// Sets the format for an adapter that was trained on a quantised base. Throws InputError if the user has asked
+// otherwise.
 void quantise_as_trained(const hf::RunIdentity& origin, const std::filesystem::path& adapter, ModelSettings& settings);
 
 // Collective. Throws InputError if the base's weights or its config.json are not those of the adapter's run.

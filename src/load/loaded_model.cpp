@@ -58,7 +58,6 @@ params::Storage storage_of(const runtime::ParallelContext& place, const Blueprin
   // cannot afford to widen them each time.
   const DType compute = place.device.compute_type();
   return {.frozen_type = compute == DType::kFp32 && model.tuning.training ? model.stored_type : compute,
-          .double_quantised = model.double_quantised,
           .zero_stage = place.layout.zero_stage,
           .masters = model.masters,
           .keeps_reference = model.keeps_reference};
@@ -73,10 +72,8 @@ std::string count_of(const std::vector<TensorInfo>& tensors) {
 void announce(const ModelSource& source, const params::Parameters& parameters) {
   log_info("model      {}: {}, {} parameters{}", source.name, source.config.family,
            count_of(parameters.global_tensors()), source.stored_weights() == nullptr ? ", from random weights" : "");
-  if (source.tuning.quantises) {
-    log_info("           {} in NF4{}", count_of(parameters.global_tensors(params::Role::kQuantised)),
-             source.double_quantised ? ", doubly quantised" : "");
-  }
+  if (is_quantised(source.tuning.format))
+    log_info("           {} in {}", count_of(parameters.quantised_tensors()), name_of(source.tuning.format));
   if (!source.adapter) return;
   log_info("           {} LoRA adapter of rank {} on {}{}", source.loaded_adapter ? "an existing" : "a new",
            source.adapter->rank,

@@ -10,15 +10,11 @@ namespace preftune::load {
 // All that decides a model's memory and its work, and nothing that needs its weights.
 struct Blueprint {
   explicit Blueprint(const ModelSource& source)
-      : config(source.config),
-        tuning(source.tuning),
-        stored_type(source.stored_type),
-        double_quantised(source.double_quantised) {}
+      : config(source.config), tuning(source.tuning), stored_type(source.stored_type) {}
 
   spec::ModelSpec config;
   nn::PeftConfig tuning;
   DType stored_type;
-  bool double_quantised;
   Memory masters = Memory::kDevice;
   bool keeps_reference = false;  // Its trained values as they were before the first step.
 };

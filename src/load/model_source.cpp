@@ -142,9 +142,10 @@ void check_tuning(const ModelSettings& settings, const ModelSource& source) {
     throw InputError("{} is set, but LoRA is off. Set use_peft, or remove the key.", *given.begin());
   }
   if (!settings.training) return;
-  if (!source.adapter && (settings.load_in_4bit || source.config.quantised)) {
-    throw InputError("4-bit weights ({}) cannot be trained. Set use_peft, to train an adapter on them.",
-                     settings.load_in_4bit ? "load_in_4bit" : source.name);
+  if (!source.adapter && is_quantised(source.tuning.format)) {
+    const int bits = code_bits(source.tuning.format);
+    throw InputError("{}-bit weights ({}) cannot be trained. Set use_peft, to train an adapter on them.", bits,
+                     is_quantised(settings.format) ? fmt::format("load_in_{}bit", bits) : source.name);
   }
   if (settings.dropout && !source.config.dropout_key.empty()) {
     const std::string fault = fmt::format("{}: asks for {}, but only lora_dropout and residual_dropout are applied.",
@@ -192,10 +193,10 @@ std::unique_ptr<TensorSource> open_base(const ModelSettings& settings, spec::Mod
   if (weights->has(config.names.head + ".weight")) stored.has_token_head = true;
   if (config.quantised) {
     // Quantising their values again gives the same codes and scales.
-    source.tuning.quantises = [base = weights.get()](const std::string& module) {
-      return base->is_quantised(module + ".weight");
+    source.tuning.keeps_float = [base = weights.get()](const std::string& module) {
+      return !base->is_quantised(module + ".weight");
     };
-    if (settings.double_quantised)
+    if (settings.format == WeightFormat::kNf4Double)
       log_warning("{} is already quantised, and its values are used as they are.", source.name);
   }
   return weights;
@@ -214,10 +215,12 @@ void configure(const ModelSettings& settings, ExistingAdapter& adapter, ModelSou
   const hf::AdapterConfig* existing = adapter.get();
   const spec::ModelSpec& config = source.config;
   source.stored_type = config.declared_type;
-  source.double_quantised = settings.double_quantised && !config.quantised;
+  if (config.quantised && settings.format == WeightFormat::kInt8)
+    throw InputError("load_in_8bit is set, but {} is stored in 4 bits. Remove the key, or give the original model.",
+                     source.name);
+  source.tuning.format = config.quantised ? WeightFormat::kNf4 : settings.format;
   source.tuning.training = settings.training;
   source.tuning.residual_dropout = static_cast<float>(settings.residual_dropout);
-  if (settings.load_in_4bit || config.quantised) source.tuning.quantises = [](const std::string&) { return true; };
   set_up_heads(settings, source);
   if (settings.lora.enabled || existing != nullptr) set_up_lora(settings, existing, source);
   check_tuning(settings, source);
@@ -256,15 +259,10 @@ const std::string& ModelSource::fingerprint(const parallel::World& world) {
   return known_fingerprint = world.all().broadcast_text(known_fingerprint);
 }
 
-const char* ModelSource::quantization() const {
-  return !tuning.quantises ? hf::kNotQuantised : double_quantised ? hf::kDoubleNf4 : hf::kSingleNf4;
-}
+const char* ModelSource::quantization() const { return hf::quantization_of(tuning.format); }
 
 ModelSettings ModelSource::reference_settings(ModelSettings reference) const {
-  if (tuning.quantises && !config.quantised) {
-    reference.load_in_4bit = true;
-    reference.double_quantised = double_quantised;
-  }
+  if (is_quantised(tuning.format) && !config.quantised) reference.format = tuning.format;
   return reference;
 }
 

@@ -30,7 +30,6 @@ struct ModelSource {
   hf::ModelFiles files;
   bool untied = false;
   nn::PeftConfig tuning;
-  bool double_quantised = false;
   std::optional<hf::AdapterConfig> adapter;
   std::shared_ptr<hf::AdapterFolder> loaded_adapter;
   hf::RunIdentity adapter_origin;             // Of the run that trained that adapter, as far as its folder says.

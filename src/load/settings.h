@@ -1,13 +1,16 @@
 // Which model the user has named, and how it is to be tuned.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <map>
 #include <set>
 #include <string>
+#include <string_view>
 
 #include "hf/adapter.h"
+#include "tensor/weight_format.h"
 
 namespace preftune::load {
 
@@ -17,6 +20,14 @@ struct LoraSettings {
   hf::AdapterConfig asked;      // For a new adapter. No targets means the family's own.
   std::set<std::string> given;  // The options behind `asked` that the user has changed.
 };
+
+inline constexpr std::array kFormatKeys{"load_in_4bit", "bnb_4bit_use_double_quant", "load_in_8bit"};
+
+// The value that one of those options has where they ask for this format.
+inline bool format_sets(WeightFormat format, std::string_view key) {
+  if (key == "load_in_8bit") return format == WeightFormat::kInt8;
+  return format == WeightFormat::kNf4Double || (format == WeightFormat::kNf4 && key == "load_in_4bit");
+}
 
 // What the trunk of a model feeds.
 enum class Heads : uint8_t { kTokens, kReward, kTokensAndValue };
@@ -31,9 +42,8 @@ struct ModelSettings {
   bool random_init = false;
   uint64_t seed = 0;
   LoraSettings lora;
-  bool load_in_4bit = false;
-  bool double_quantised = false;
-  std::set<std::string> given_4bit_keys;  // The options behind those two that the user has set, to either value.
+  WeightFormat format = WeightFormat::kFloat;  // What load_in_4bit, its double quantisation and load_in_8bit ask for.
+  std::set<std::string> given_format_keys;     // Those of the three options that the user has set, to either value.
   bool training = false;
   bool dropout = false;            // LoRA's.
   bool dropout_was_asked = false;  // And is not just the objective's default.

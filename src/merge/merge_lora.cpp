@@ -178,11 +178,21 @@ void log_base(const Base& base, const MergePlan& plan) {
   const auto is_stored_quantised = [&](const TensorInfo& tensor) { return base.weights.is_quantised(tensor.name); };
   const char* which = "the original weights";
   if (std::ranges::any_of(base.weights.tensors(), is_stored_quantised)) which = "the dequantised weights";
-  if (!plan.quantised.empty()) which = "the dequantised NF4 weights, as in training,";
+  if (!plan.quantised.empty())
+    which = plan.format == WeightFormat::kInt8 ? "the dequantised 8-bit weights, as in training,"
+                                               : "the dequantised NF4 weights, as in training,";
   log_info("merging the adapter into {} of {}", which, base.folder.string());
 }
 
 }  // namespace
+
+std::map<std::string, std::string> quantisation_notes(WeightFormat format, const std::vector<TensorInfo>& tensors) {
+  if (tensors.empty()) return {};
+  std::string names;
+  for (const TensorInfo& tensor : tensors) names += (names.empty() ? "" : " ") + tensor.name;
+  if (format == WeightFormat::kInt8) return {{kInt8TensorsNote, names}};
+  return {{kNf4Note, format == WeightFormat::kNf4Double ? "double" : "single"}, {kNf4TensorsNote, names}};
+}
 
 void merge_lora_checkpoint(const checkpoint::Checkpoint& checkpoint, const fs::path& out,
                            const LoraMergeSettings& settings) {
@@ -191,7 +201,8 @@ void merge_lora_checkpoint(const checkpoint::Checkpoint& checkpoint, const fs::p
     throw InputError("{}: holds a whole model, not an adapter. Leave out --merge_lora.", checkpoint.folder().string());
   }
   const auto note = [&](const char* name) { return state.notes.contains(name) ? state.notes.at(name) : ""; };
-  if (note(kNf4Note).empty()) refuse_quantised_base(checkpoint.folder(), settings);
+  const bool in_8_bits = !note(kInt8TensorsNote).empty();
+  if (note(kNf4Note).empty() && !in_8_bits) refuse_quantised_base(checkpoint.folder(), settings);
   const hf::AdapterConfig adapter =
       hf::parse_adapter_config(state.model_files.at(hf::kAdapterConfigFile), checkpoint.folder().string());
   ordered_json config = config_of(state.model_files, checkpoint.folder());
@@ -203,9 +214,11 @@ void merge_lora_checkpoint(const checkpoint::Checkpoint& checkpoint, const fs::p
   plan.head_from_embedding = !note(kBaseTiedHeadNote).empty() && base.is_tied();
   plan.tied = hf::ties_head(state.model_files);
   if (settings.base != MergeBase::kOriginal) {
-    std::istringstream names(note(kNf4TensorsNote));
+    std::istringstream names(note(in_8_bits ? kInt8TensorsNote : kNf4TensorsNote));
     plan.quantised.insert(std::istream_iterator<std::string>(names), {});
-    plan.double_quantised = note(kNf4Note) == "double";
+    plan.format = in_8_bits                    ? WeightFormat::kInt8
+                  : note(kNf4Note) == "double" ? WeightFormat::kNf4Double
+                                               : WeightFormat::kNf4;
   }
   const std::unique_ptr<TensorSource> trained = checkpoint.section(checkpoint::kWeightsSection);
   MergedWeights merged(base.weights, *trained, plan);
@@ -232,8 +245,8 @@ void merge_lora_checkpoint(const checkpoint::Checkpoint& checkpoint, const fs::p
 void merge_lora_folder(const fs::path& folder, const fs::path& out, const LoraMergeSettings& settings) {
   hf::AdapterFolder adapter(folder);
   const hf::RunIdentity identity = hf::identity_of_adapter(folder);
-  const std::string quantization = identity.text(std::string(hf::kBaseModel) + hf::kQuantizationOf);
-  const bool is_qlora = quantization == hf::kSingleNf4 || quantization == hf::kDoubleNf4;
+  const WeightFormat format = hf::format_named(identity.text(std::string(hf::kBaseModel) + hf::kQuantizationOf));
+  const bool is_qlora = is_quantised(format);
   if (!is_qlora) refuse_quantised_base(folder, settings);
   Base base(find_base(adapter.config(), hf::holds_whole_model(folder) ? folder.string() : "", settings));
   adapter.fit_to(base.family.weights);
@@ -249,7 +262,7 @@ void merge_lora_folder(const fs::path& folder, const fs::path& out, const LoraMe
   plan.head_from_embedding = base.is_tied() && parts_them;
   if (is_qlora && settings.base != MergeBase::kOriginal && !base.config.contains("quantization_config")) {
     for (const std::string& module : base.model().projections()) plan.quantised.insert(module + ".weight");
-    plan.double_quantised = quantization == hf::kDoubleNf4;
+    plan.format = format;
   }
   MergedWeights merged(base.weights, adapter, plan);
   const std::vector<TensorInfo> tensors = merged.tensors();

@@ -2,11 +2,13 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
+#include "tensor/weight_format.h"
 
 namespace preftune::merge {
 
@@ -15,6 +17,10 @@ inline constexpr const char* kBaseFolderNote = "base_folder";
 inline constexpr const char* kBaseTiedHeadNote = "base_tied_head";
 inline constexpr const char* kNf4Note = "nf4";
 inline constexpr const char* kNf4TensorsNote = "nf4_tensors";
+inline constexpr const char* kInt8TensorsNote = "int8_tensors";
+
+// The notes that say which of the base's tensors were quantised, and how. None if there are no such tensors.
+std::map<std::string, std::string> quantisation_notes(WeightFormat format, const std::vector<TensorInfo>& tensors);
 
 // kAuto is kQuantised for a QLoRA adapter, since that reproduces the trained model, and else kOriginal.
 enum class MergeBase : uint8_t { kAuto, kQuantised, kOriginal };

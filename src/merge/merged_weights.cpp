@@ -7,7 +7,6 @@
 #include "hf/adapter.h"
 #include "hf/rounding_loss.h"
 #include "tensor/boxes.h"
-#include "tensor/nf4.h"
 
 namespace preftune::merge {
 namespace {
@@ -123,7 +122,7 @@ std::vector<TensorInfo> MergedWeights::tensors() const {
 }
 
 bool MergedWeights::keeps_update_in(DType dtype) {
-  // No 16-bit type holds NF4's values, and finding out how near it comes would quantise the model twice.
+  // No 16-bit type holds the quantised values, and finding out how near it comes would quantise the model twice.
   if (!plan_.quantised.empty()) return false;
   const std::vector<TensorInfo> in_base = base_.tensors();
   hf::RoundingLoss loss{dtype};
@@ -148,27 +147,14 @@ void MergedWeights::prepare(const std::string& name, const Weight& weight) {
   }
   quantizer_.reset();
   if (plan_.quantised.contains(name)) {
-    const int64_t words = nf4_code_columns(matrix.cols());
-    codes_.resize(matrix.rows() * words);
-    quantizer_.emplace(matrix).quantize(*weight.source, whole(matrix),
-                                        Tensor::dense(codes_.data(), DType::kInt32, matrix.rows(), words));
-    quantizer_->finish(plan_.double_quantised);
+    const int64_t words = code_columns(plan_.format, matrix.cols());
+    code_words_.resize(matrix.rows() * words);
+    codes_ = view_of(code_words_).reshaped(matrix.rows(), words);
+    quantizer_ = make_quantizer(plan_.format, matrix);
+    quantizer_->quantize(*weight.source, whole(matrix), codes_);
+    quantizer_->finish();
   }
   prepared_ = name;
-}
-
-void MergedWeights::dequantize(Range rows, const Tensor& to) const {
-  for (int64_t row = rows.begin; row < rows.end; ++row) {
-    const auto* bytes = reinterpret_cast<const uint8_t*>(&codes_[row * nf4_code_columns(to.cols)]);
-    auto* values = to.row<float>(row - rows.begin);
-    for (int64_t col = 0; col < to.cols;) {
-      const int64_t block = (row * to.cols + col) / kNf4Block;
-      const float scale = quantizer_->scale_of(block);
-      for (const int64_t end = std::min(to.cols, (block + 1) * kNf4Block - row * to.cols); col < end; ++col) {
-        values[col] = kNf4Codes[(bytes[col / 2] >> (col % 2 == 0 ? 4 : 0)) & 15] * scale;
-      }
-    }
-  }
 }
 
 void MergedWeights::add_update(Range rows, int64_t rank, const Tensor& to) const {
@@ -193,7 +179,7 @@ void MergedWeights::read(const TensorInfo& tensor, const Box& box, const Tensor&
   if (!weight.factors && !quantizer_) return weight.source->read(weight.stored, box, to);
   read_converted(box, DType::kFp32, to, [&](const Box& band, const Tensor& values) {
     if (quantizer_) {
-      dequantize(band.rows, values);
+      quantizer_->dequantize(values, band.rows, codes_.slice_rows(band.rows));
     } else {
       weight.source->read(weight.stored, band, values);
     }

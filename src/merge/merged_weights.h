@@ -2,13 +2,14 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
 #include <vector>
 
 #include "hf/model_weights.h"
-#include "tensor/nf4_quantizer.h"
+#include "tensor/weight_format.h"
 
 namespace preftune::merge {
 
@@ -21,11 +22,11 @@ struct MergePlan {
   std::string score;                 // A reward model's weight that takes the place of `head`, or empty.
   bool tied = false;                 // The merged model has no head of its own.
   bool head_from_embedding = false;  // It has one, which starts as the base's embedding.
-  std::set<std::string> quantised;   // Those of the base's tensors that go through NF4 first.
-  bool double_quantised = false;
+  std::set<std::string> quantised;   // Those of the base's tensors that go through `format` first.
+  WeightFormat format = WeightFormat::kFloat;
 };
 
-// Holds the factors of one tensor at a time, and its NF4 codes if it has any.
+// Holds the factors of one tensor at a time, and its codes if it has any.
 class MergedWeights : public TensorSource {
  public:
   // Throws InputError if the base does not fit.
@@ -58,7 +59,6 @@ class MergedWeights : public TensorSource {
   [[noreturn]] void refuse(const std::string& fault) const;
 
   void prepare(const std::string& name, const Weight& weight);
-  void dequantize(Range rows, const Tensor& to) const;
   void add_update(Range rows, int64_t rank, const Tensor& to) const;
 
   hf::ModelWeights& base_;
@@ -69,8 +69,9 @@ class MergedWeights : public TensorSource {
   std::string prepared_;  // The tensor that the members below belong to.
   std::vector<float> a_;  // Each row is padded with zeros to whole tiles.
   std::vector<float> b_;
-  std::optional<Nf4Quantizer> quantizer_;
-  std::vector<int32_t> codes_;
+  std::unique_ptr<Quantizer> quantizer_;
+  std::vector<int32_t> code_words_;
+  Tensor codes_;
 };
 
 }  // namespace preftune::merge

@@ -1,110 +1,92 @@
 #include "nn/grouped_linear.h"
 
-#include <algorithm>
+#include <span>
+#include <utility>
 
 #include "base/error.h"
+#include "nn/matmul.h"
 
 namespace preftune::nn {
+namespace {
 
-bool GroupedLinear::Run::takes(const Linear& expert) const {
-  if (expert.weight_->role != like.weight_->role) return false;
-  if (!expert.lora_) return parts.empty();
-  return std::ranges::equal(expert.lora_->parts_, parts, {}, &Lora::Part::outputs, &Part::outputs);
+// Cuts the experts into the longest runs in which key(expert) is the same.
+template <class Key>
+std::vector<Range> runs_alike(const std::vector<LinearLayout>& experts, const Key& key) {
+  std::vector<Range> runs;
+  for (int64_t i = 0; i < std::ssize(experts); ++i) {
+    if (i == 0 || key(experts[i]) != key(experts[i - 1])) runs.push_back({i, i});
+    ++runs.back().end;
+  }
+  return runs;
 }
 
-void GroupedLinear::add(const Linear& expert) {
-  require(expert.bias_ == nullptr, "an expert has no bias");
-  if (runs_.empty() || !runs_.back().takes(expert)) runs_.push_back({experts_, expert});
-  ++experts_;
-  Run& run = runs_.back();
-  run.weights.push_back(expert.weight_);
-  if (!expert.lora_) return;
-  run.a.push_back(expert.lora_->a_);
-  for (size_t i = 0; const Lora::Part& own : expert.lora_->parts_) {
-    if (i == run.parts.size()) run.parts.push_back({own.outputs, own.inner});
-    run.parts[i].b.push_back(own.b);
-    run.parts[i++].seeds.push_back(own.seed);
-  }
+// Moves part(expert) out of each of them. `held` counts from the first.
+template <class Part>
+params::Placement stack_of(std::span<LinearLayout> experts, Range held, const Part& part) {
+  std::vector<params::Placement> parts;
+  parts.reserve(experts.size());
+  for (LinearLayout& expert : experts) parts.push_back(std::move(part(expert)));
+  return params::stack(std::move(parts), held);
 }
 
-void GroupedLinear::Run::drop(const Slots& slots, const Part& part, const Tensor& out, const Tensor& in,
-                              bool accumulate) const {
-  const op::Dropout dropout{out, in, slots.dropout_keys, 0, like.lora_->first_input_, like.lora_->dropout_, accumulate};
-  device().run(op::GroupedDropout{dropout, slots.routing.tokens, part.seeds, groups(slots)});
+LoraLayout stacked_adapters(std::span<LinearLayout> experts, Range held) {
+  const LoraLayout& first = experts.front().lora;
+  LoraLayout all{.modules = first.modules, .first_input = first.first_input};
+  all.a = stack_of(experts, held, [](LinearLayout& expert) -> auto& { return expert.lora.a; });
+  for (size_t module = 0; module < all.modules.size(); ++module) {
+    all.b.push_back(stack_of(experts, held, [&](LinearLayout& expert) -> auto& { return expert.lora.b[module]; }));
+    std::vector<int32_t>& seeds = all.seeds.emplace_back();
+    for (int64_t i = held.begin; i < held.end; ++i) seeds.push_back(experts[i].lora.seeds[module].front());
+  }
+  return all;
 }
 
-// out += B inner, where the result, inner, is scale A dropout(in).
-Buffer GroupedLinear::Run::adapt(const Slots& slots, const Tensor& out, const Tensor& in) const {
-  const op::Groups mine = groups(slots);
-  Buffer inner = device().activations(in.rows, a.front()->placement.rows);
-  if (like.lora_->drops(slots.dropout_keys)) {
-    const Buffer dropped = device().activations(in.rows, in.cols);
-    for (const Part& part : parts) {
-      drop(slots, part, dropped, in, false);
-      device().run(op::GroupedMatmul{inner.slice_cols(part.inner), dropped,
-                                     rows_of(a, &params::Parameter::value, part.inner), mine, true});
-    }
-  } else {
-    linear_forward(device(), inner, in, a, mine);
-  }
-  device().run(op::Scale{inner, inner, like.lora_->scale_});
-  for (const Part& part : parts) {
-    device().run(op::GroupedMatmul{.out = out.slice_cols(part.outputs),
-                                   .in = inner.slice_cols(part.inner),
-                                   .weights = rows_of(part.b, &params::Parameter::value, {0, part.outputs.size()}),
-                                   .groups = mine,
-                                   .transpose = true,
-                                   .accumulate = true});
-  }
-  return inner;
-}
+}  // namespace
 
-void GroupedLinear::Run::adapt_back(const Tensor& in_gradient, const Slots& slots, const Tensor& inner,
-                                    const Tensor& in, const Tensor& out_gradient) const {
-  const op::Groups mine = groups(slots);
-  const Buffer inner_gradient = device().activations(inner.rows, inner.cols);
-  for (const Part& part : parts) {
-    const Tensor gradient = out_gradient.slice_cols(part.outputs);
-    linear_wgrad(device(), part.b, mine, inner.slice_cols(part.inner), gradient);
-    linear_dgrad(device(), inner_gradient.slice_cols(part.inner), gradient, part.b, mine);
+// A run of which this rank holds nothing is declared all the same, since every rank lists the same tensors.
+GroupedLinear::GroupedLinear(const LayerContext& context, std::vector<LinearLayout> experts, Range held)
+    : device_(context.device), outputs_(experts.front().weight.rows) {
+  require(!experts.front().bias, "an expert has no bias");
+  const auto members = [&](Range run) { return std::span(experts).subspan(run.begin, run.size()); };
+  for (const Range run : runs_alike(experts, [](const LinearLayout& expert) { return expert.format; })) {
+    const Range mine = intersect(run, held);
+    params::Placement stack =
+        stack_of(members(run), mine.shifted(-run.begin), [](LinearLayout& expert) -> auto& { return expert.weight; });
+    const params::Parameter& weight = declare_weight(context, std::move(stack), experts[run.begin].format);
+    if (!mine.empty()) weights_.push_back({mine, &weight});
   }
-  device().run(op::Scale{inner_gradient, inner_gradient, like.lora_->scale_});
-  if (!like.lora_->drops(slots.dropout_keys)) {
-    linear_wgrad(device(), a, mine, in, inner_gradient);
-    device().run(op::GroupedMatmul{.out = in_gradient,
-                                   .in = inner_gradient,
-                                   .weights = rows_of(a, &params::Parameter::value, {0, inner.cols}),
-                                   .groups = mine,
-                                   .accumulate = true});
-    return;
-  }
-  const Buffer scratch = device().activations(in.rows, in.cols);
-  for (const Part& part : parts) {
-    const Tensor gradient = inner_gradient.slice_cols(part.inner);
-    drop(slots, part, scratch, in, false);
-    device().run(op::GroupedGradient{rows_of(a, &params::Parameter::gradient, part.inner), gradient, scratch, mine});
-    device().run(op::GroupedMatmul{scratch, gradient, rows_of(a, &params::Parameter::value, part.inner), mine});
-    drop(slots, part, in_gradient, scratch, true);
+  for (const Range run : runs_alike(experts, [](const LinearLayout& expert) -> auto& { return expert.lora.modules; })) {
+    if (experts[run.begin].lora.modules.empty()) continue;
+    const Range mine = intersect(run, held);
+    Lora lora(context, stacked_adapters(members(run), mine.shifted(-run.begin)));
+    if (!mine.empty()) adapters_.push_back({mine, std::move(lora)});
   }
 }
 
-Buffer GroupedLinear::forward(const Slots& slots, const Tensor& in, Saved& saved) const {
-  Buffer out = runs_.front().device().activations(in.rows, runs_.front().like.outputs());
+void GroupedLinear::forward(const Tensor& out, const Slots& slots, const Tensor& in, Saved& saved) const {
+  for (const auto& [experts, weight] : weights_) {
+    const op::Groups groups{slots.routing.offsets, experts};
+    linear_forward(device_, out, in, {*weight, &groups});
+  }
   saved.clear();
-  for (const Run& run : runs_) {
-    linear_forward(run.device(), out, in, run.weights, run.groups(slots));
-    saved.push_back(run.parts.empty() ? Buffer() : run.adapt(slots, out, in));
+  for (const auto& [experts, lora] : adapters_) {
+    const op::Groups groups{slots.routing.offsets, experts};
+    const Lora::Rows rows{slots.dropout_keys, &groups, slots.routing.tokens};
+    lora.add_update(rows, out, saved.emplace_back(lora.project(rows, in)));
   }
-  return out;
 }
 
 void GroupedLinear::backward(const Tensor& in_gradient, const Slots& slots, const Saved& saved, const Tensor& in,
                              const Tensor& out_gradient) const {
-  for (size_t i = 0; i < runs_.size(); ++i) {
-    const Run& run = runs_[i];
-    linear_dgrad(run.device(), in_gradient, out_gradient, run.weights, run.groups(slots));
-    if (!run.parts.empty()) run.adapt_back(in_gradient, slots, saved[i], in, out_gradient);
-    linear_wgrad(run.device(), run.weights, run.groups(slots), in, out_gradient);
+  for (const auto& [experts, weight] : weights_) {
+    const op::Groups groups{slots.routing.offsets, experts};
+    linear_dgrad(device_, in_gradient, out_gradient, {*weight, &groups});
+    linear_wgrad(device_, {*weight, &groups}, nullptr, in, out_gradient);
+  }
+  for (size_t i = 0; i < adapters_.size(); ++i) {
+    const op::Groups groups{slots.routing.offsets, adapters_[i].experts};
+    adapters_[i].lora.backward({slots.dropout_keys, &groups, slots.routing.tokens}, in_gradient, saved[i], in,
+                               out_gradient);
   }
 }
 

@@ -1,12 +1,12 @@
-// The same linear layer of all experts, each on its own slots. Neighbours that are stored and adapted alike, which
-// usually means all, share each launch.
+// The same linear layer of all the experts in a mixture, each on its own slots. Their weights are one stacked
+// parameter, and so is each of LoRA's factors, so the launches do not depend on the number of experts. Only where
+// experts differ, as when an adapter covers some of them, does each run of like neighbours have a stack of its own.
 #pragma once
 
 #include <vector>
 
 #include "backend/expert_operations.h"
-#include "nn/linear.h"
-#include "nn/matmul.h"
+#include "nn/linear_layout.h"
 
 namespace preftune::nn {
 
@@ -18,44 +18,35 @@ class GroupedLinear {
     Tensor dropout_keys;  // int32 [1, tokens], or empty for no dropout.
   };
 
-  // LoRA's projections, for each run of like experts.
+  // Lora::project() of each run of adapted experts.
   using Saved = std::vector<Buffer>;
 
-  // In the order of the experts. It has no bias.
-  void add(const Linear& expert);
+  // `experts` has the layout of every expert, without a bias. This rank holds those of `held`.
+  GroupedLinear(const LayerContext& context, std::vector<LinearLayout> experts, Range held);
 
-  // Inputs, outputs and their gradients are [slots, ...].
-  Buffer forward(const Slots& slots, const Tensor& in, Saved& saved) const;
+  // Inputs, outputs and their gradients are [slots, ...]. The rows of experts that this rank does not hold are neither
+  // read nor written.
+  void forward(const Tensor& out, const Slots& slots, const Tensor& in, Saved& saved) const;
   void backward(const Tensor& in_gradient, const Slots& slots, const Saved& saved, const Tensor& in,
                 const Tensor& out_gradient) const;
 
+  int64_t outputs() const { return outputs_; }
+
  private:
-  // Lora::Part, for several experts.
-  struct Part {
-    Range outputs;
-    Range inner;
-    ExpertWeights b;
-    std::vector<uint32_t> seeds;
+  // Only runs of which this rank holds some experts are listed, with those experts.
+  struct WeightRun {
+    Range experts;
+    const params::Parameter* weight;
+  };
+  struct LoraRun {
+    Range experts;
+    Lora lora;
   };
 
-  struct Run {
-    int first = 0;
-    Linear like;
-    ExpertWeights weights;
-    ExpertWeights a;
-    std::vector<Part> parts;
-
-    Device& device() const { return like.context_.device; }
-    op::Groups groups(const Slots& slots) const { return {slots.routing.offsets, first}; }
-    bool takes(const Linear& expert) const;
-    void drop(const Slots& slots, const Part& part, const Tensor& out, const Tensor& in, bool accumulate) const;
-    Buffer adapt(const Slots& slots, const Tensor& out, const Tensor& in) const;
-    void adapt_back(const Tensor& in_gradient, const Slots& slots, const Tensor& inner, const Tensor& in,
-                    const Tensor& out_gradient) const;
-  };
-
-  int experts_ = 0;
-  std::vector<Run> runs_;
+  Device& device_;
+  int64_t outputs_;
+  std::vector<WeightRun> weights_;
+  std::vector<LoraRun> adapters_;
 };
 
 }  // namespace preftune::nn

@@ -1,48 +1,40 @@
-// y = x W^T + bias, with LoRA's update where a module is adapted, split over a tensor group. A layer split by outputs
-// feeds one split by inputs, so that the pair needs one sum over the group in each direction.
+// y = x W^T + bias, with LoRA's update where a module is adapted, split over a tensor group. A column-parallel layer
+// feeds a row-parallel one, so that the pair needs one sum over the group in each direction.
 #pragma once
 
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "nn/lora.h"
+#include "nn/linear_layout.h"
 #include "nn/sequence_parallel.h"
 
 namespace preftune::nn {
 
 class Linear {
  public:
-  struct Module {
-    std::string name;
-    int64_t outputs = 0;
-    std::vector<params::OutputShard> shares;  // This rank's outputs, in the order in which it wants them.
-  };
-
-  struct Options {
-    bool bias = false;
-
-    // A router's weight is never quantised and its output is fp32, since a rounding there changes the chosen experts.
-    bool exact = false;
-  };
-
   struct Saved {
     Tensor dropout_keys;  // int32 [1, tokens], or empty for no dropout. The caller keeps it alive.
     Buffer lora;
   };
 
-  // Takes whole inputs, and gives this rank's share of the outputs of one or more modules, side by side.
-  // Neighbours with the same name are parts of one stored module, which holds their outputs one after the other.
-  Linear(const LayerContext& context, const std::vector<Module>& modules, int64_t inputs, const Options& options);
+  using Module = LinearModule;
 
-  // Takes this rank's share of the inputs, and gives its share of a sum, which the caller completes.
+  // As column_parallel() describes it.
+  Linear(const LayerContext& context, std::vector<Module> modules, int64_t inputs, const LinearOptions& options)
+      : Linear(context, column_parallel(context, std::move(modules), inputs, options), options, true) {}
+
+  // As row_parallel() describes it. The caller completes the sum, which must hold the bias once.
   Linear(const LayerContext& context, const std::string& name, int64_t outputs, int64_t inputs, Range share,
-         const Options& options);
+         const LinearOptions& options)
+      : Linear(context, row_parallel(context, name, outputs, inputs, share, options), options,
+               context.tensor.rank() == 0) {}
 
   Buffer forward(const Tensor& in, const Tensor& dropout_keys, Saved& saved) const;
   int64_t outputs() const { return weight_->placement.rows; }
 
-  // The record of forward(), without its result.
+  // What forward() saves, without its result.
   Saved saved_for(const Tensor& in, const Tensor& dropout_keys) const;
 
   // With `split`, the result is summed over the tensor group while the weight's gradient is computed.
@@ -50,13 +42,11 @@ class Linear {
                   const SequenceParallel* split = nullptr) const;
 
  private:
-  friend class GroupedLinear;
+  Linear(const LayerContext& context, LinearLayout layout, const LinearOptions& options, bool adds_bias);
 
-  params::Role weight_role(const std::vector<Module>& modules) const;
-
-  LayerContext context_;
-  Options options_;
-  bool splits_inputs_;
+  Device& device_;
+  DType output_type_;
+  bool adds_bias_;
   const params::Parameter* weight_ = nullptr;
   const params::Parameter* bias_ = nullptr;
   std::optional<Lora> lora_;

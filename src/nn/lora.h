@@ -1,53 +1,71 @@
-// LoRA's update, scale B A dropout(x), for the adapted modules of one linear layer. Their A matrices lie in one
-// parameter, so that one product serves them all when there is no dropout.
+// LoRA's update, scale B A dropout(x), for the adapted modules of one linear layer: a dense one, or the same layer of
+// many experts. The modules' A matrices lie in one parameter, so that one matmul serves them all when there is no
+// dropout.
 #pragma once
 
-#include <string>
+#include <cstdint>
 #include <vector>
 
+#include "backend/expert_operations.h"
 #include "nn/context.h"
 
 namespace preftune::nn {
 
-class Lora {
- public:
+// What a rank holds of the adapters of one linear layer. Over experts, the placements are stacks.
+struct LoraLayout {
   struct Module {
-    std::string name;
-    params::Placement a;  // [rank, this rank's inputs]
-    params::Placement b;  // [this rank's outputs, rank]
-    Range outputs;        // Its columns in the layer's output.
+    Range outputs;  // Its columns in the layer's output.
+    Range inner;    // Its rows of A: as many as its rank.
+    float scale = 0;
+
+    bool operator==(const Module&) const = default;
   };
 
-  Lora(const LayerContext& context, const std::vector<Module>& modules);
+  std::vector<Module> modules;              // Empty if the layer is not adapted.
+  params::Placement a;                      // [the modules' ranks, this rank's inputs]
+  std::vector<params::Placement> b;         // Each module's [this rank's outputs, rank]
+  std::vector<std::vector<int32_t>> seeds;  // Each module's, for dropout: one, or one for each expert held.
+  int64_t first_input = 0;                  // Where this rank's inputs begin among all, which decides their dropout.
+};
 
-  // scale A dropout(x): [tokens, modules * rank]. `dropout_keys` has one key a token, or is empty for no dropout.
-  Buffer project(const Tensor& in, const Tensor& dropout_keys) const;
+class Lora {
+ public:
+  // What the rows of an input are.
+  struct Rows {
+    Tensor dropout_keys;  // int32 [1, tokens], or empty for no dropout.
+    // In a mixture of experts they are slots: the groups of the experts held, and each slot's token.
+    const op::Groups* groups = nullptr;
+    Tensor tokens;
+  };
 
-  // out += B inner
-  void add_update(const Tensor& out, const Tensor& inner) const;
+  Lora(const LayerContext& context, LoraLayout layout);
 
-  // Adds to `in_gradient`.
-  void backward(const Tensor& in_gradient, const Tensor& inner, const Tensor& in, const Tensor& dropout_keys,
+  // scale A dropout(in): [rows, the modules' ranks]
+  Buffer project(const Rows& rows, const Tensor& in) const;
+
+  // out += B inner, where `inner` is the result of project().
+  void add_update(const Rows& rows, const Tensor& out, const Tensor& inner) const;
+
+  // Adds to `in_gradient`, and to the gradients of A and B.
+  void backward(const Rows& rows, const Tensor& in_gradient, const Tensor& inner, const Tensor& in,
                 const Tensor& out_gradient) const;
 
  private:
-  friend class GroupedLinear;
-
-  struct Part {
-    const params::Parameter* b;
-    Range outputs;
-    Range inner;  // Its rows of A.
-    uint32_t seed;
+  struct Part : LoraLayout::Module {
+    const params::Parameter* b = nullptr;
+    uint32_t seed = 0;    // Of a dense layer.
+    Buffer expert_seeds;  // int32 [1, experts held]
   };
 
-  bool drops(const Tensor& dropout_keys) const { return dropout_ > 0 && !dropout_keys.empty(); }
-  void drop(const Part& part, const Tensor& out, const Tensor& in, const Tensor& keys, bool accumulate) const;
+  bool drops(const Rows& rows) const { return dropout_ > 0 && !rows.dropout_keys.empty(); }
+  void drop(const Rows& rows, const Part& part, const Tensor& out, const Tensor& in, bool accumulate) const;
+  void apply_scales(const Tensor& inner) const;
 
   Device& device_;
-  float scale_;
   float dropout_;
-  uint32_t first_input_;  // Where this rank's inputs begin among all, which decides their dropout.
+  uint32_t first_input_;
   const params::Parameter* a_ = nullptr;
+  int64_t inner_size_;
   std::vector<Part> parts_;
 };
 

@@ -2,144 +2,110 @@
 
 #include <algorithm>
 
+#include "base/error.h"
+
 namespace preftune::nn {
 namespace {
 
 constexpr int64_t kTileValues = int64_t{1} << 22;
 
-void dequantize_rows(Device& device, const Tensor& tile, const params::Parameter& weight, Range rows) {
-  for (size_t i = 0; i < weight.codes.size(); ++i) {
-    const Box local = weight.placement.slices[i].local;
-    const Box part{intersect(local.rows, rows), local.cols};
-    if (part.size() == 0) continue;
-    const Range in_slice = part.rows.shifted(-local.rows.begin);
-    op::Dequantize op = weight.codes[i].op;
-    op.out = view_of(tile, {part.rows.shifted(-rows.begin), part.cols});
-    op.codes = op.codes.slice_rows(in_slice);
-    op.scales = op.scales.slice_rows(in_slice);
-    op.first_index += in_slice.begin * op.global_cols;
-    device.run(op);
+bool is_in_compute_type(const Device& device, const params::Parameter& weight) {
+  return !weight.quantised && weight.value.dtype == device.compute_type();
+}
+
+// The weight's part of its parameter's value or gradient.
+op::Stack matrices_of(const Weight& weight, const Tensor& all) {
+  const op::Stack stack = op::Stack::of(all, weight.groups == nullptr ? 1 : weight.groups->count());
+  return weight.outputs ? stack.slice_rows(*weight.outputs) : stack;
+}
+
+void expand_rows(Device& device, const Tensor& tile, const params::Parameter& weight, Range rows) {
+  if (!weight.quantised) return device.run(op::Copy{tile, weight.value.slice_rows(rows)});
+  for (const params::QuantisedWeight::Part& part : weight.quantised->parts()) {
+    const Range both = intersect(part.rows, rows);
+    if (both.empty()) continue;
+    device.run(op::Dequantize{tile.slice_rows(both.shifted(-rows.begin)),
+                              part.matrix().slice_rows(both.shifted(-part.rows.begin))});
   }
 }
 
-bool is_ready(const Device& device, const params::Parameter& weight) {
-  return weight.role != params::Role::kQuantised && weight.value.dtype == device.compute_type();
-}
-
-// Calls `use` with runs of the weight's rows in the compute type.
+// Calls use(rows, tile) with runs of a plain matrix's rows in the compute type.
 template <class Use>
-void for_each_tile(Device& device, const params::Parameter& weight, const Use& use) {
-  const params::Placement& placement = weight.placement;
-  const Range all{0, placement.rows};
-  const bool quantised = weight.role == params::Role::kQuantised;
-  if (is_ready(device, weight)) {
-    use(all, weight.value);
-    return;
+void for_each_tile(Device& device, const Weight& weight, const Use& use) {
+  if (is_in_compute_type(device, weight.parameter)) {
+    const Tensor matrix = matrices_of(weight, weight.parameter.value).first;
+    return use(Range{0, matrix.rows}, matrix);
   }
+  const params::Placement& placement = weight.parameter.placement;
   // A 16-bit sum over tiles would be rounded after each, so only fp32 has more than one.
   const int64_t height = device.compute_type() == DType::kFp32
                              ? std::max<int64_t>(1, kTileValues / std::max<int64_t>(1, placement.cols))
-                             : all.end;
+                             : placement.rows;
   Range rows;
   do {
-    rows = {rows.end, std::min(all.end, rows.end + height)};
+    rows = {rows.end, std::min(placement.rows, rows.end + height)};
     const Buffer tile = device.activations(rows.size(), placement.cols);
-    if (quantised) {
-      dequantize_rows(device, tile, weight, rows);
-    } else {
-      device.run(op::Copy{tile, weight.value.slice_rows(rows)});
-    }
+    expand_rows(device, tile, weight.parameter, rows);
     use(rows, tile);
-  } while (rows.end < all.end);
+  } while (rows.end < placement.rows);
 }
 
-// The same for experts: all at once, or one by one where they must be expanded.
-template <class Use>
-void for_each_tile(Device& device, const ExpertWeights& weights, const op::Groups& groups, const Use& use) {
-  if (const Range all{0, weights.front()->placement.rows}; is_ready(device, *weights.front())) {
-    use(all, rows_of(weights, &params::Parameter::value, all), groups);
-    return;
+// The grouped operations read every format where it lies.
+void multiply_stack(Device& device, const Tensor& out, const Tensor& in, const Weight& weight, bool transpose,
+                    Write write) {
+  const params::Parameter& parameter = weight.parameter;
+  if (!parameter.quantised) {
+    return device.run(op::GroupedMatmul{out, in, matrices_of(weight, parameter.value), *weight.groups, transpose,
+                                        write == Write::kAdd});
   }
-  for (int i = 0; i < std::ssize(weights); ++i) {
-    if (device.backend().info().host_memory && groups.rows_of(i).empty()) continue;
-    for_each_tile(device, *weights[i], [&](Range rows, const Tensor& tile) {
-      use(rows, std::span(&tile, 1), op::Groups{groups.offsets, groups.first + i});
-    });
-  }
+  const auto& parts = parameter.quantised->parts();
+  if (parts.empty()) return device.run(op::Zero{out});  // This rank's share of every expert is empty.
+  device.run(op::GroupedQuantisedMatmul{out, in, parts.front().stack, *weight.groups, transpose});
 }
 
-void multiply_codes(Device& device, const Tensor& out, const Tensor& in, const params::Parameter& weight,
-                    const Tensor& only_rows) {
-  for (size_t i = 0; i < weight.codes.size(); ++i) {
-    const Range rows = weight.placement.slices[i].local.rows;
-    if (!rows.empty()) device.run(op::QuantisedMatmul{out.slice_cols(rows), in, weight.codes[i].op, only_rows});
-  }
+void require_possible(const Device& device, const Weight& weight, Write write) {
+  require(is_in_compute_type(device, weight.parameter) || (!weight.outputs && write == Write::kOverwrite),
+          "a matmul that adds, or takes some of a weight's rows, has the weight in the compute type");
 }
 
 }  // namespace
 
-void linear_forward(Device& device, const Tensor& out, const Tensor& in, const params::Parameter& weight) {
-  if (weight.role == params::Role::kQuantised && in.rows <= op::QuantisedMatmul::kMostRows && in.cols > 0) {
-    multiply_codes(device, out, in, weight, {});
+void linear_forward(Device& device, const Tensor& out, const Tensor& in, const Weight& weight, Write write) {
+  require_possible(device, weight, write);
+  if (weight.groups != nullptr) return multiply_stack(device, out, in, weight, true, write);
+  if (weight.parameter.quantised && in.rows <= op::QuantisedMatmul::kMostRows && in.cols > 0) {
+    for (const params::QuantisedWeight::Part& part : weight.parameter.quantised->parts())
+      device.run(op::QuantisedMatmul{out.slice_cols(part.rows), in, part.matrix()});
     return;
   }
   for_each_tile(device, weight, [&](Range rows, const Tensor& tile) {
-    device.run(op::Matmul{.out = out.slice_cols(rows), .a = in, .b = tile, .transpose_b = true});
+    device.run(op::Matmul{
+        .out = out.slice_cols(rows), .a = in, .b = tile, .transpose_b = true, .accumulate = write == Write::kAdd});
   });
 }
 
-void linear_dgrad(Device& device, const Tensor& in_gradient, const Tensor& out_gradient,
-                  const params::Parameter& weight) {
+void linear_dgrad(Device& device, const Tensor& in_gradient, const Tensor& out_gradient, const Weight& weight,
+                  Write write) {
+  require_possible(device, weight, write);
+  if (weight.groups != nullptr) return multiply_stack(device, in_gradient, out_gradient, weight, false, write);
   for_each_tile(device, weight, [&](Range rows, const Tensor& tile) {
-    device.run(
-        op::Matmul{.out = in_gradient, .a = out_gradient.slice_cols(rows), .b = tile, .accumulate = rows.begin > 0});
+    device.run(op::Matmul{.out = in_gradient,
+                          .a = out_gradient.slice_cols(rows),
+                          .b = tile,
+                          .accumulate = write == Write::kAdd || rows.begin > 0});
   });
 }
 
-void linear_wgrad(Device& device, const params::Parameter& weight, const params::Parameter* bias, const Tensor& in,
+void linear_wgrad(Device& device, const Weight& weight, const params::Parameter* bias, const Tensor& in,
                   const Tensor& out_gradient) {
-  if (weight.role != params::Role::kTrained) return;
-  device.run(op::Matmul{.out = weight.gradient, .a = out_gradient, .b = in, .transpose_a = true, .accumulate = true});
+  if (weight.parameter.role != params::Role::kTrained) return;
+  const op::Stack gradients = matrices_of(weight, weight.parameter.gradient);
+  if (weight.groups != nullptr) {
+    device.run(op::GroupedGradient{gradients, out_gradient, in, *weight.groups});
+  } else {
+    device.run(op::Matmul{.out = gradients.first, .a = out_gradient, .b = in, .transpose_a = true, .accumulate = true});
+  }
   if (bias != nullptr) device.run(op::SumRows{bias->gradient, out_gradient});
-}
-
-void linear_forward(Device& device, const Tensor& out, const Tensor& in, const ExpertWeights& weights,
-                    const op::Groups& groups) {
-  const bool few_rows = groups.usual_rows(in.rows, 1) <= op::QuantisedMatmul::kMostRows;
-  if (weights.front()->role == params::Role::kQuantised && few_rows && in.cols > 0) {
-    for (int i = 0; i < std::ssize(weights); ++i)
-      multiply_codes(device, out, in, *weights[i], groups.offsets.slice_cols(Range{0, 2}.shifted(groups.first + i)));
-    return;
-  }
-  for_each_tile(device, weights, groups, [&](Range rows, std::span<const Tensor> tiles, const op::Groups& some) {
-    device.run(
-        op::GroupedMatmul{.out = out.slice_cols(rows), .in = in, .weights = tiles, .groups = some, .transpose = true});
-  });
-}
-
-void linear_dgrad(Device& device, const Tensor& in_gradient, const Tensor& out_gradient, const ExpertWeights& weights,
-                  const op::Groups& groups) {
-  for_each_tile(device, weights, groups, [&](Range rows, std::span<const Tensor> tiles, const op::Groups& some) {
-    device.run(op::GroupedMatmul{.out = in_gradient,
-                                 .in = out_gradient.slice_cols(rows),
-                                 .weights = tiles,
-                                 .groups = some,
-                                 .accumulate = rows.begin > 0});
-  });
-}
-
-void linear_wgrad(Device& device, const ExpertWeights& weights, const op::Groups& groups, const Tensor& in,
-                  const Tensor& out_gradient) {
-  if (weights.front()->role != params::Role::kTrained) return;
-  device.run(op::GroupedGradient{rows_of(weights, &params::Parameter::gradient, {0, out_gradient.cols}), out_gradient,
-                                 in, groups});
-}
-
-std::vector<Tensor> rows_of(const ExpertWeights& weights, Tensor params::Parameter::* tensor, Range rows) {
-  std::vector<Tensor> parts;
-  parts.reserve(weights.size());
-  for (const params::Parameter* weight : weights) parts.push_back((weight->*tensor).slice_rows(rows));
-  return parts;
 }
 
 }  // namespace preftune::nn

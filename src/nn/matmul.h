@@ -1,8 +1,8 @@
-// The three products with a weight W [outputs, inputs], however it is stored. A quantised or narrow weight is
-// expanded for the length of one product.
+// The three matmuls of a linear layer with a weight W [outputs, inputs], however it is stored, and whether it is one
+// matrix or a stack of experts. No quantised or narrow weight stays expanded beyond one matmul.
 #pragma once
 
-#include <vector>
+#include <optional>
 
 #include "backend/device.h"
 #include "backend/expert_operations.h"
@@ -10,27 +10,32 @@
 
 namespace preftune::nn {
 
-// out = in W^T
-void linear_forward(Device& device, const Tensor& out, const Tensor& in, const params::Parameter& weight);
+// The part of a parameter that a matmul takes.
+struct Weight {
+  // Implicit, so that a plain matrix is passed as it is.
+  Weight(const params::Parameter& parameter, const op::Groups* groups = nullptr, std::optional<Range> outputs = {})
+      : parameter(parameter), groups(groups), outputs(outputs) {}
 
-// in_gradient = out_gradient W
-void linear_dgrad(Device& device, const Tensor& in_gradient, const Tensor& out_gradient,
-                  const params::Parameter& weight);
+  const params::Parameter& parameter;
+  // Of a stack: each of its experts meets only its own rows, and the rows of other experts are left alone.
+  const op::Groups* groups;
+  // Only these rows of W, or of each expert's. The weight must then be in the compute type.
+  std::optional<Range> outputs;
+};
+
+// With kAdd, the weight must be in the compute type.
+enum class Write : uint8_t { kOverwrite, kAdd };
+
+// out (+)= in W^T
+void linear_forward(Device& device, const Tensor& out, const Tensor& in, const Weight& weight,
+                    Write write = Write::kOverwrite);
+
+// in_gradient (+)= out_gradient W
+void linear_dgrad(Device& device, const Tensor& in_gradient, const Tensor& out_gradient, const Weight& weight,
+                  Write write = Write::kOverwrite);
 
 // Adds to the gradients of the weight, and of the bias if it is not null, where they are trained.
-void linear_wgrad(Device& device, const params::Parameter& weight, const params::Parameter* bias, const Tensor& in,
+void linear_wgrad(Device& device, const Weight& weight, const params::Parameter* bias, const Tensor& in,
                   const Tensor& out_gradient);
-
-// The same for neighbouring experts, each on its own rows. Their weights have one shape and role.
-using ExpertWeights = std::vector<const params::Parameter*>;
-void linear_forward(Device& device, const Tensor& out, const Tensor& in, const ExpertWeights& weights,
-                    const op::Groups& groups);
-void linear_dgrad(Device& device, const Tensor& in_gradient, const Tensor& out_gradient, const ExpertWeights& weights,
-                  const op::Groups& groups);
-void linear_wgrad(Device& device, const ExpertWeights& weights, const op::Groups& groups, const Tensor& in,
-                  const Tensor& out_gradient);
-
-// Some rows of each one's value or gradient.
-std::vector<Tensor> rows_of(const ExpertWeights& weights, Tensor params::Parameter::* tensor, Range rows);
 
 }  // namespace preftune::nn

@@ -1,10 +1,33 @@
 #include "nn/moe.h"
 
 #include <utility>
-
-#include "base/error.h"
+#include <vector>
 
 namespace preftune::nn {
+namespace {
+
+// With fewer, a rank's work would depend too much on how popular its experts are.
+constexpr int kLeastExpertsOnRank = 4;
+
+// layout(prefix, options) describes a linear layer of the expert whose modules' names follow that prefix.
+template <class Layout>
+GroupedLinear grouped_linear(const LayerContext& context, const std::string& block, const spec::MoeSpec& spec,
+                             const ExpertShard& shard, const Layout& layout) {
+  const LinearOptions options{.bias = spec.expert.bias, .unsplit = shard.whole};
+  std::vector<LinearLayout> experts;
+  experts.reserve(spec.router.experts);
+  for (int i = 0; i < spec.router.experts; ++i)
+    experts.push_back(layout(block + spec.prefix + std::to_string(i) + ".", options));
+  return {context, std::move(experts), shard.experts};
+}
+
+}  // namespace
+
+ExpertShard::ExpertShard(const LayerContext& context, const spec::MoeSpec& spec)
+    : whole(spec.router.experts >= kLeastExpertsOnRank * context.tensor.size()),
+      experts(whole ? split(spec.router.experts, context.tensor.size(), context.tensor.rank())
+                    : Range{0, spec.router.experts}),
+      inner(whole ? Range{0, spec.expert.inner} : context.my_shard_of(spec.expert.inner)) {}
 
 struct Moe::Activations final : Saved {
   Linear::Saved router;
@@ -27,14 +50,19 @@ struct Moe::Activations final : Saved {
 
 Moe::Moe(const LayerContext& context, const std::string& block, int64_t hidden, const spec::MoeSpec& spec)
     : context_(context),
-      top_k_(spec.router.top_k),
+      router_spec_(spec.router),
+      shard_(context, spec),
       router_inputs_(context.my_shard_of(hidden)),
-      router_(context, block + spec.router.name, spec.router.experts, hidden, router_inputs_, {.exact = true}) {
-  for (int i = 0; i < spec.router.experts; ++i) {
-    any_.emplace(context, fmt::format("{}{}{}.", block, spec.prefix, i), hidden, spec.expert);
-    gate_up_.add(any_->gate_up());
-    down_.add(any_->down());
-  }
+      router_(context, block + spec.router.name, spec.router.experts, hidden, router_inputs_, {.fp32_output = true}),
+      activation_(context.device, spec.expert.activation, shard_.inner),
+      gate_up_(grouped_linear(context, block, spec, shard_,
+                              [&](const std::string& prefix, const LinearOptions& options) {
+                                return column_parallel(context, gate_up_modules(prefix, spec.expert, shard_.inner),
+                                                       hidden, options);
+                              })),
+      down_(grouped_linear(context, block, spec, shard_, [&](const std::string& prefix, const LinearOptions& options) {
+        return row_parallel(context, prefix + spec.expert.down, hidden, spec.expert.inner, shard_.inner, options);
+      })) {
   const double share = static_cast<double>(spec.router.top_k) / spec.router.experts;
   for (const spec::LinearModule& module : spec::linear_modules_of(spec, hidden)) {
     const bool is_expert = module.kind == spec::LinearModule::Kind::kExpert;
@@ -54,14 +82,19 @@ Buffer Moe::forward(const Tensor& in, const TokenLayout& layout, const CacheAcce
   Device& device = context_.device;
   const Buffer logits = router_.forward(in.slice_cols(router_inputs_), dropout_keys, own.router);
   context_.tensor.device().all_reduce(logits);
-  own.routing = Routing(device, logits, top_k_);
+  own.routing = Routing(device, logits, router_spec_.top_k, router_spec_.normalises);
   const GroupedLinear::Slots slots{own.routing, dropout_keys};
-  own.inputs = own.routing.spread(device, in);
-  own.gate_up = gate_up_.forward(slots, own.inputs, own.of_gate_up);
-  own.activated = any_->activate(own.gate_up);
-  own.outputs = down_.forward(slots, own.activated, own.of_down);
+  own.inputs = own.routing.dispatch(device, in);
+  own.gate_up = device.activations(own.inputs.rows, gate_up_.outputs());
+  gate_up_.forward(own.gate_up, slots, own.inputs, own.of_gate_up);
+  own.activated = activation_.forward(own.gate_up);
+  own.outputs = device.activations(own.inputs.rows, in.cols);
+  // The backward pass sums the weights' gradients over the group, so those of other ranks' slots must come out as zero.
+  if (shard_.experts.size() < router_spec_.experts) device.run(op::Zero{own.outputs});
+  down_.forward(own.outputs, slots, own.activated, own.of_down);
   Buffer out = device.activations(in.rows, in.cols);
-  device.run(op::SumSlots{out, own.outputs, own.routing.slots, own.routing.weights});
+  device.run(
+      op::Combine{out, own.outputs, own.routing.slots, own.routing.weights, {own.routing.offsets, shard_.experts}});
   return layout.split.sum(std::move(out));
 }
 
@@ -71,22 +104,22 @@ Buffer Moe::backward(std::unique_ptr<Saved> saved, const TokenLayout& layout, co
   Device& device = context_.device;
   const Routing& routing = own.routing;
   const GroupedLinear::Slots slots{routing, own.router.dropout_keys};
-  // First the outputs' gradient, then the inputs'.
-  const Buffer of_slots = routing.spread(device, out_gradient);
+  // The gradient of the experts' outputs, which that of their inputs later overwrites.
+  const Buffer of_slots = routing.dispatch(device, out_gradient);
   const Buffer weight_gradients = device.empty(DType::kFp32, 1, of_slots.rows);
   device.run(op::RowDots{weight_gradients, of_slots, own.outputs});
   device.run(op::Scale{.out = of_slots, .in = of_slots, .row_scales = routing.weights});
   own.outputs = {};
   {
-    const Buffer activated = own.activated.empty() ? any_->activate(own.gate_up) : std::move(own.activated);
+    const Buffer activated = own.activated.empty() ? activation_.forward(own.gate_up) : std::move(own.activated);
     const Buffer gradient = device.activations(activated.rows, activated.cols);
     down_.backward(gradient, slots, own.of_down, activated, of_slots);
-    any_->activate_back(own.gate_up, gradient);
+    activation_.backward(own.gate_up, gradient);
   }
-  if (own.inputs.empty()) own.inputs = routing.spread(device, in);
+  if (own.inputs.empty()) own.inputs = routing.dispatch(device, in);
   gate_up_.backward(of_slots, slots, own.of_gate_up, own.inputs, own.gate_up);
   Buffer in_gradient = device.activations(in.rows, in.cols);
-  device.run(op::SumSlots{in_gradient, of_slots, routing.slots});
+  device.run(op::Combine{in_gradient, of_slots, routing.slots, {}, {routing.offsets, shard_.experts}});
 
   context_.tensor.device().all_reduce(weight_gradients);
   const Buffer logit_gradients = device.activations(in.rows, routing.probabilities.cols);

@@ -1,15 +1,29 @@
-// A mixture of experts. Each expert is an MLP that is split over the tensor group, and computes only its own tokens.
-// They share their buffers, so that memory does not depend on where the tokens go.
+// A mixture of experts, each of which is an MLP that computes only its own tokens. They share their buffers, so that
+// memory does not depend on where the tokens go.
+//
+// Every rank of a tensor group has all the tokens, and routes them alike. Where there are enough experts, a rank holds
+// some of them whole, and otherwise a share of the inner features of each. Either way its result is a term of the sum
+// that follows any MLP, so no tokens are exchanged.
 #pragma once
 
-#include <optional>
 #include <string>
 
+#include "nn/gated_activation.h"
 #include "nn/grouped_linear.h"
-#include "nn/mlp.h"
+#include "nn/linear.h"
 #include "nn/routing.h"
+#include "nn/sublayer.h"
 
 namespace preftune::nn {
+
+// A rank's part of a layer's experts.
+struct ExpertShard {
+  ExpertShard(const LayerContext& context, const spec::MoeSpec& spec);
+
+  bool whole;  // Whether it holds its experts whole.
+  Range experts;
+  Range inner;  // Of each one's features.
+};
 
 class Moe final : public Sublayer {
  public:
@@ -28,10 +42,11 @@ class Moe final : public Sublayer {
   struct Activations;
 
   LayerContext context_;
-  int top_k_;
+  spec::RouterSpec router_spec_;
+  ExpertShard shard_;
   Range router_inputs_;
   Linear router_;
-  std::optional<Mlp> any_;  // For the activation, which is the same in all.
+  GatedActivation activation_;
   GroupedLinear gate_up_;
   GroupedLinear down_;
   Flops token_flops_;

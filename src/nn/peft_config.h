@@ -12,6 +12,11 @@
 
 namespace preftune::nn {
 
+struct LoraShape {
+  int64_t rank = 0;
+  float scale = 0;
+};
+
 struct LoraSpec {
   int64_t rank = 0;
   float scale = 0;
@@ -30,11 +35,15 @@ inline bool is_saved(std::string_view module, const std::string& entry) { return
 struct PeftConfig {
   bool training = false;
   std::optional<LoraSpec> lora;
-  std::function<bool(const std::string& module)> quantises;  // Null if no matrix is quantised.
+  // Of the layers' matrices, but for routers and for the modules that `keeps_float`, which may be null, names.
+  WeightFormat format = WeightFormat::kFloat;
+  std::function<bool(const std::string& module)> keeps_float;
 
   float residual_dropout = 0;  // Of each branch, before it joins the residual stream.
 
   bool adapts(std::string_view module) const;
+  // Of a module that it adapts.
+  LoraShape lora_of(std::string_view /*module*/) const { return {lora->rank, lora->scale}; }
 
   // Of an embedding, a head or a norm, which LoRA trains only if it is among the modules to save.
   params::Role role_of(std::string_view module) const;

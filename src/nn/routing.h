@@ -11,10 +11,10 @@ class Routing : public op::Routing {
  public:
   Routing() = default;
   // `logits` is fp32 [tokens, experts].
-  Routing(Device& device, const Tensor& logits, int picks_of_token);
+  Routing(Device& device, const Tensor& logits, int64_t k, bool normalised);
 
-  // out[slot] = in[the slot's token]
-  Buffer spread(Device& device, const Tensor& of_tokens) const;
+  // out[slot] = of_tokens[the slot's token]
+  Buffer dispatch(Device& device, const Tensor& of_tokens) const;
 
  private:
   Buffer memory_;

@@ -20,11 +20,7 @@ Notes base_notes(const load::ModelSource& source, const params::Parameters& para
   Notes notes{{merge::kBaseFolderNote, std::filesystem::absolute(source.folder).string()}};
   const spec::DecoderNames& names = source.config.names;
   if (source.untied) notes[merge::kBaseTiedHeadNote] = fmt::format("{}.weight={}.weight", names.head, names.embedding);
-  for (const TensorInfo& tensor : parameters.global_tensors(params::Role::kQuantised)) {
-    notes[merge::kNf4Note] = source.double_quantised ? "double" : "single";
-    std::string& list = notes[merge::kNf4TensorsNote];
-    list += (list.empty() ? "" : " ") + tensor.name;
-  }
+  notes.merge(merge::quantisation_notes(source.tuning.format, parameters.quantised_tensors()));
   return notes;
 }
 

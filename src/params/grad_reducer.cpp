@@ -34,7 +34,7 @@ void GradReducer::close(ParamGroup& group, bool done) {
   }
 }
 
-// Waiting here, just before the next unit sets out, lets each sum run beside a whole unit's computation.
+// Waiting here, just before the next group's sum starts, lets each sum run beside a whole group's computation.
 void GradReducer::wait() {
   parameters_.finish_traffic();
   ParamGroup* const group = std::exchange(in_flight_, nullptr);
@@ -53,14 +53,14 @@ void GradReducer::wait() {
 }
 
 double GradReducer::finish() {
-  std::deque<ParamGroup>& units = parameters_.groups();
+  std::deque<ParamGroup>& groups = parameters_.groups();
   last_ = true;
   if (!sent_) {
-    for (size_t i = units.size(); --i > 0;) close(units[i]);
+    for (size_t i = groups.size(); --i > 0;) close(groups[i]);
   }
   sent_ = false;
   wait();
-  const ParamGroup& vectors = units.front();
+  const ParamGroup& vectors = groups.front();
   sum_partial_gradients(vectors);
   mesh_.shard.device().all_reduce(vectors.gradients.whole());
   mesh_.replica.device().all_reduce(vectors.gradients.whole());
@@ -72,44 +72,83 @@ void GradReducer::discard() {
 }
 
 // The ranks that share a slice differ from slice to slice, so the sum runs over whole global tensors, laid end to end.
-void GradReducer::sum_partial_gradients(const ParamGroup& group) {
-  if (mesh_.tensor.size() == 1) return;
-  struct Part {
-    const Slice* slice;
-    Tensor gradient;
-    Range tensor;
-  };
-  std::vector<Part> parts;
-  Range tensor;
+// Such a slice has whole rows of its tensor, and neighbours, such as a stack's, make one run.
+GradReducer::PartialGradients GradReducer::partial_gradients_of(const ParamGroup& group) {
+  PartialGradients partial;
+  const TensorInfo* tensor = nullptr;
+  int64_t tensor_start = 0;
   for (const Parameter* parameter : group.members) {
+    if (parameter->role != Role::kTrained) continue;
     for (const Slice& slice : parameter->placement.slices) {
-      if (parameter->role != Role::kTrained || !slice.partial_gradient) continue;
-      if (parts.empty() || parts.back().slice->tensor != slice.tensor)
-        tensor = Range{0, slice.tensor.rows() * slice.tensor.cols()}.shifted(tensor.end);
-      parts.push_back({&slice, view_of(parameter->gradient, slice.local), tensor});
+      if (!slice.partial_gradient) continue;
+      if (tensor == nullptr || *tensor != slice.tensor) {
+        tensor = &slice.tensor;
+        tensor_start = std::exchange(partial.length, partial.length + tensor->rows() * tensor->cols());
+      }
+      const PartialRun run{elements_of(parameter->placement, slice).shifted(parameter->offset),
+                           tensor_start + slice.global.rows.begin * tensor->cols() + slice.global.cols.begin};
+      if (run.gradients.empty()) continue;
+      PartialRun* last = partial.runs.empty() ? nullptr : &partial.runs.back();
+      if (last != nullptr && last->gradients.end == run.gradients.begin &&
+          last->place + last->gradients.size() == run.place) {
+        last->gradients.end = run.gradients.end;
+      } else {
+        partial.runs.push_back(run);
+      }
     }
   }
-  if (parts.empty()) return;
-  const Buffer all = device_.zeros(DType::kFp32, 1, tensor.end);
-  const auto place_of = [&](const Part& part) {
-    const TensorInfo& info = part.slice->tensor;
-    return view_of(all.slice_cols(part.tensor).reshaped(info.rows(), info.cols()), part.slice->global);
+  return partial;
+}
+
+void GradReducer::sum_partial_gradients(const ParamGroup& group) {
+  if (mesh_.tensor.size() == 1) return;
+  if (!partial_.contains(&group)) partial_.emplace(&group, partial_gradients_of(group));
+  const PartialGradients& partial = partial_.at(&group);
+  if (partial.length == 0) return;
+  const Buffer all = device_.zeros(DType::kFp32, 1, partial.length);
+  const auto in_all = [&](const PartialRun& run) {
+    return all.slice_cols({run.place, run.place + run.gradients.size()});
   };
-  for (const Part& part : parts) device_.run(op::Copy{place_of(part), part.gradient});
+  const Tensor& gradients = group.gradients.whole();
+  for (const PartialRun& run : partial.runs) device_.run(op::Copy{in_all(run), gradients.slice_cols(run.gradients)});
   mesh_.tensor.device().all_reduce(all);
-  for (const Part& part : parts) device_.run(op::Copy{part.gradient, place_of(part)});
+  for (const PartialRun& run : partial.runs) device_.run(op::Copy{gradients.slice_cols(run.gradients), in_all(run)});
+}
+
+// This rank's part of each group, but for the slices that another rank owns. The padding between parameters has a
+// gradient of zero, so it need not be left out.
+std::vector<Tensor> GradReducer::owned_gradients() const {
+  std::vector<Tensor> runs;
+  for (const ParamGroup& group : parameters_.groups()) {
+    if (!parameters_.owns_its_part_of(group)) continue;
+    const auto add = [&](Range run) {
+      run = intersect(run, group.my_trained);
+      if (!run.empty()) runs.push_back(group.gradients.mine().slice_cols(run.shifted(-group.my_trained.begin)));
+    };
+    Range run;
+    for (const Parameter* parameter : group.members) {
+      if (parameter->role != Role::kTrained) continue;
+      for (const Slice& slice : parameter->placement.slices) {
+        const Range elements = elements_of(parameter->placement, slice).shifted(parameter->offset);
+        if (elements.empty()) continue;
+        if (slice.owned) {
+          run = {run.empty() ? elements.begin : run.begin, elements.end};
+        } else {
+          add(std::exchange(run, {}));
+        }
+      }
+    }
+    add(run);
+  }
+  return runs;
 }
 
 double GradReducer::norm() {
+  if (!owned_) owned_ = owned_gradients();
   // Replicas now hold the same gradients, so they divide the work.
-  const std::vector<TensorShard>& pieces = parameters_.tensor_shards();
-  const Buffer squares = device_.zeros(DType::kFp32, 1, std::ssize(pieces));
-  for (int64_t i = mesh_.replica.rank(); i < squares.cols; i += mesh_.replica.size()) {
-    const TensorShard& piece = pieces[i];
-    if (!piece.owned) continue;
-    device_.run(
-        op::SumSquares{squares.slice_cols({i, i + 1}), piece.in(parameters_.optimizer_shards()[piece.shard].gradient)});
-  }
+  const Buffer squares = device_.zeros(DType::kFp32, 1, std::ssize(*owned_));
+  for (int64_t i = mesh_.replica.rank(); i < squares.cols; i += mesh_.replica.size())
+    device_.run(op::SumSquares{squares.slice_cols({i, i + 1}), (*owned_)[i]});
   std::vector<float> parts = device_.download(squares);
   mesh_.replica.host().gather_disjoint(parts);
   double total = std::accumulate(parts.begin(), parts.end(), 0.0);

@@ -3,40 +3,34 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "params/placement.h"
+#include "params/quantised_weight.h"
 #include "params/sharded_array.h"
 
 namespace preftune::params {
 
 enum class Role : uint8_t {
-  kTrained,    // Has an fp32 master copy, a gradient and optimiser state.
-  kFrozen,     // Has its value alone.
-  kQuantised,  // Has NF4 codes alone.
+  kTrained,  // Has an fp32 master copy, a gradient and optimiser state.
+  kFrozen,   // Has its value alone, in any WeightFormat.
 };
 
-// One slice in NF4.
-struct Codes {
-  op::Dequantize op;  // With `out` still to be set.
-  int64_t codes_offset = 0;
-  int64_t scales_offset = 0;
-};
-
-// Under ZeRO, a matrix's tensors point to memory only while its unit is held, or open for gradients.
+// Under ZeRO, a matrix's tensors point to memory only while its group is unsharded, or open for gradients.
 struct Parameter {
   Placement placement;
   Role role = Role::kFrozen;
-  int64_t offset = 0;  // In its unit's arrays: in values if it is trained, and else in words of `frozen`.
+  int64_t offset = 0;  // In its group's arrays: in values if it is trained, and else in words of `frozen`.
   // What the layers read: an fp32 vector, or a matrix in the compute type or, if frozen, a narrower one.
   Tensor value;
-  Tensor gradient;           // fp32; empty unless trained.
-  std::vector<Codes> codes;  // If quantised: one for each slice.
+  Tensor gradient;                           // fp32; empty unless trained.
+  std::optional<QuantisedWeight> quantised;  // In place of `value`.
 };
 
 struct ParamGroup {
-  // Gives `parameter` the next place, and its tensors their shapes.
-  void add(Parameter& parameter, DType dtype, bool double_quantised);
+  // Gives `parameter` the next place, and its tensors their shapes. `dtype` is that of WeightFormat::kFloat.
+  void add(Parameter& parameter, WeightFormat format, DType dtype);
 
   // After the last addition: pads the arrays to `parts` equal parts, of which this rank has number `part`.
   void divide(int parts, int part);
@@ -54,8 +48,8 @@ struct ParamGroup {
   ShardedArray other_values;  // The reference's, or the policy's while the reference is in use.
   ShardedArray frozen;        // int32 words
   ShardedArray gradients;
-  Buffer master;  // Of my_trained. It borrows `values` where those are fp32.
-  int holds = 0;
+  Buffer master;     // Of my_trained. It borrows `values` where those are fp32.
+  int unshards = 0;  // Those that have not ended.
 };
 
 }  // namespace preftune::params

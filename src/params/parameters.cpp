@@ -1,5 +1,8 @@
 #include "params/parameters.h"
 
+#include <algorithm>
+#include <iterator>
+#include <string>
 #include <utility>
 
 #include "base/error.h"
@@ -10,12 +13,13 @@ namespace preftune::params {
 Parameters::Parameters(Device& device, const parallel::Mesh& mesh, const Storage& storage)
     : device_(device), mesh_(mesh), storage_(storage), groups_(1) {}
 
-const Parameter& Parameters::declare(Placement placement, Role role) {
+const Parameter& Parameters::declare(Placement placement, Role role, WeightFormat format) {
   const bool vector = placement.is_vector();
-  require(vector || groups_.size() > 1, "a unit has been begun");
+  require(vector || groups_.size() > 1, "a group has been begun");
+  require(!is_quantised(format) || (role == Role::kFrozen && !vector), "only a frozen matrix is quantised");
   Parameter& parameter = parameters_.emplace_back(Parameter{.placement = std::move(placement), .role = role});
   const DType dtype = vector ? DType::kFp32 : role == Role::kTrained ? device_.compute_type() : storage_.frozen_type;
-  (vector ? groups_.front() : groups_.back()).add(parameter, dtype, storage_.double_quantised);
+  (vector ? groups_.front() : groups_.back()).add(parameter, format, dtype);
   return parameter;
 }
 
@@ -40,29 +44,51 @@ void Parameters::allocate() {
     count_as(bytes_.optimizer);
     group.bind();
   }
-  if (storage_.double_quantised) allocate_scale_tables();
+  for (Parameter& parameter : parameters_) {
+    if (!parameter.quantised) continue;
+    const WeightFormat format = parameter.quantised->format();
+    const auto [codes, is_new] = scale_codes_.try_emplace(format);
+    if (is_new && !scale_codes(format).empty()) codes->second = device_.upload(view_of(scale_codes(format)));
+    parameter.quantised->allocate_tables(device_, codes->second);
+  }
   count_as(bytes_.weights);
-  list_shards();
+  list_optimizer_shards();
 }
 
-void Parameters::list_shards() {
+void Parameters::list_optimizer_shards() {
   for (const ParamGroup& group : groups_) {
     if (group.trained_length == 0) continue;
-    const bool vectors = &group == &groups_.front();
     const Tensor values = group.values.mine();
     optimizer_shards_.push_back({Range{0, values.cols}.shifted(state_length()), group.master, group.gradients.mine(),
-                                 values.dtype == DType::kFp32 ? Tensor{} : values, vectors});
+                                 values.dtype == DType::kFp32 ? Tensor{} : values, &group == &groups_.front()});
+  }
+}
+
+const std::vector<TensorShard>& Parameters::tensor_shards() const {
+  if (!tensor_shards_.empty()) return tensor_shards_;
+  size_t shard = 0;
+  for (const ParamGroup& group : groups_) {
+    if (group.trained_length == 0) continue;
     for (const Parameter* parameter : group.members) {
       if (parameter->role != Role::kTrained) continue;
       const Range mine = group.my_trained.shifted(-parameter->offset);
       const int64_t stride = parameter->placement.cols;
       for (Slice& slice : slices_within(parameter->placement, mine)) {
-        tensor_shards_.push_back({std::move(slice.tensor), slice.global,
-                                  slice.owned && (!vectors || mesh_.shard.rank() == 0), optimizer_shards_.size() - 1,
+        tensor_shards_.push_back({std::move(slice.tensor), slice.global, slice.owned && owns_its_part_of(group), shard,
                                   slice.local.rows.begin * stride + slice.local.cols.begin - mine.begin, stride});
       }
     }
+    ++shard;
   }
+  return tensor_shards_;
+}
+
+std::vector<TensorInfo> Parameters::quantised_tensors() const {
+  std::vector<TensorInfo> tensors;
+  for (const Parameter& parameter : parameters_) {
+    if (parameter.quantised) std::ranges::move(parameter.placement.tensors(), std::back_inserter(tensors));
+  }
+  return tensors;
 }
 
 std::vector<TensorInfo> Parameters::global_tensors(std::optional<Role> role) const {
@@ -75,7 +101,7 @@ std::vector<TensorInfo> Parameters::global_tensors(std::optional<Role> role) con
 }
 
 void Parameters::load_trained(TensorSource& source) const {
-  for (const TensorShard& piece : tensor_shards_) {
+  for (const TensorShard& piece : tensor_shards()) {
     load_box(device_, piece.in(optimizer_shards_[piece.shard].master), source, piece.tensor, piece.box);
   }
   for (const OptimizerShard& shard : optimizer_shards_) {
@@ -86,7 +112,7 @@ void Parameters::load_trained(TensorSource& source) const {
 void Parameters::load_frozen(TensorSource& source) const {
   for (const ParamGroup& group : groups_) {
     for (const Parameter* parameter : group.members) {
-      if (parameter->role != Role::kFrozen) continue;
+      if (parameter->role != Role::kFrozen || parameter->quantised) continue;
       const Tensor& shape = parameter->value;
       const int64_t in_a_word = size_of(DType::kInt32) / size_of(shape.dtype);
       const Range mine = group.frozen.kept_range().shifted(-parameter->offset).scaled(in_a_word);
@@ -101,6 +127,30 @@ void Parameters::load_frozen(TensorSource& source) const {
   }
 }
 
+void Parameters::load_quantised(TensorSource& source, const parallel::World& world) {
+  for (const ParamGroup& group : groups_) {
+    std::vector<const Parameter*> weights;
+    std::map<std::string, std::unique_ptr<Quantizer>> by_name;  // In the same order on every rank.
+    for (const Parameter* parameter : group.members) {
+      if (!parameter->quantised) continue;
+      weights.push_back(parameter);
+      for (const TensorInfo& tensor : parameter->placement.tensors())
+        by_name.emplace(tensor.name, make_quantizer(parameter->quantised->format(), tensor));
+    }
+    if (weights.empty()) continue;
+    const auto quantizers = [&](const TensorInfo& tensor) -> Quantizer& { return *by_name.at(tensor.name); };
+    world.run_and_agree([&] {
+      for (const Parameter* weight : weights) weight->quantised->load_codes(device_, group.frozen, source, quantizers);
+    });
+    for (const auto& [name, quantizer] : by_name) {
+      // Scales may be quantised in blocks that span the ranks, and ZeRO may keep a scale apart from its codes.
+      mesh_.model_parallel.gather_disjoint(quantizer->block_scales());
+      quantizer->finish();
+    }
+    for (const Parameter* weight : weights) weight->quantised->load_scales(device_, group.frozen, quantizers);
+  }
+}
+
 void Parameters::all_gather_params() {
   if (!divides(1) || gathers_values()) return;
   for (const ParamGroup& group : groups_) {
@@ -111,7 +161,7 @@ void Parameters::all_gather_params() {
 }
 
 Parameters::Unsharded Parameters::unshard(ParamGroup& group) {
-  if (group.holds++ == 0 && gathers_values()) {
+  if (group.unshards++ == 0 && gathers_values()) {
     for (ShardedArray* array : {&group.values, &group.frozen}) {
       if (array->keeps_whole()) continue;
       array->open(device_);
@@ -124,18 +174,18 @@ Parameters::Unsharded Parameters::unshard(ParamGroup& group) {
 }
 
 void Parameters::release(ParamGroup& group) noexcept {
-  if (--group.holds > 0 || !gathers_values()) return;
+  if (--group.unshards > 0 || !gathers_values()) return;
   group.values.close();
   group.frozen.close();
   group.bind();
 }
 
 std::vector<Parameters::Unsharded> Parameters::unshard_all() {
-  std::vector<Unsharded> holds;
-  holds.reserve(groups_.size());
-  for (ParamGroup& group : groups_) holds.push_back(unshard(group));
+  std::vector<Unsharded> all;
+  all.reserve(groups_.size());
+  for (ParamGroup& group : groups_) all.push_back(unshard(group));
   wait_for_params();
-  return holds;
+  return all;
 }
 
 void Parameters::wait_for_params() {
@@ -153,7 +203,7 @@ void Parameters::keep_as_reference() {
 
 void Parameters::swap_with_reference() {
   for (ParamGroup& group : groups_) {
-    require(storage_.keeps_reference && group.holds == 0, "there is a reference, and no unit is held");
+    require(storage_.keeps_reference && group.unshards == 0, "there is a reference, and no group is unsharded");
     std::swap(group.values, group.other_values);
     group.bind();
   }

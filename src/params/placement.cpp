@@ -41,12 +41,14 @@ Placement split_inputs(const TensorInfo& tensor, Range columns) {
   return {rows.size(), columns.size(), {{tensor, {rows, columns}, {rows, {0, columns.size()}}}}};
 }
 
-Placement fuse(const std::vector<Placement>& parts) {
+Placement fuse(std::vector<Placement> parts) {
+  if (parts.size() == 1) return std::move(parts.front());
   const bool vectors = parts.front().is_vector();
   Placement fused{vectors ? 1 : 0, vectors ? 0 : parts.front().cols};
   int64_t& outputs = vectors ? fused.cols : fused.rows;
-  for (const Placement& part : parts) {
-    for (Slice slice : part.slices) {
+  fused.slices.reserve(parts.size() * parts.front().slices.size());
+  for (Placement& part : parts) {
+    for (Slice& slice : part.slices) {
       Range& local = vectors ? slice.local.cols : slice.local.rows;
       local = local.shifted(outputs);
       fused.slices.push_back(std::move(slice));
@@ -54,6 +56,17 @@ Placement fuse(const std::vector<Placement>& parts) {
     outputs += vectors ? part.cols : part.rows;
   }
   return fused;
+}
+
+Placement stack(std::vector<Placement> experts, Range held) {
+  for (int64_t i = 0; i < std::ssize(experts); ++i) {
+    if (held.contains(i)) continue;
+    experts[i].rows = 0;
+    for (Slice& slice : experts[i].slices) slice.global = slice.local = {};
+  }
+  Placement stacked = fuse(std::move(experts));
+  stacked.stacked = true;
+  return stacked;
 }
 
 std::vector<Slice> slices_within(const Placement& placement, Range elements) {

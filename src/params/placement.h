@@ -22,6 +22,8 @@ struct Placement {
   int64_t rows = 0;
   int64_t cols = 0;
   std::vector<Slice> slices;
+  // It is the matrices of several experts, one below the other. Their slices that are not empty have one shape.
+  bool stacked = false;
 
   bool is_vector() const { return slices.front().tensor.shape.size() == 1; }
   std::vector<TensorInfo> tensors() const;  // Each once, in the order of the slices.
@@ -47,7 +49,16 @@ Placement split_outputs(const TensorInfo& tensor, const OutputShard& share);
 Placement split_inputs(const TensorInfo& tensor, Range columns);
 
 // Joins along the outputs, so that one product serves several tensors.
-Placement fuse(const std::vector<Placement>& parts);
+Placement fuse(std::vector<Placement> parts);
+
+// Joins the matrices of experts, which have one shape, so that one grouped product serves them all. This rank holds
+// those of `held`, and lists the others with empty slices.
+Placement stack(std::vector<Placement> experts, Range held);
+
+// The elements of the rank's matrix, read row by row, that a slice of whole rows of it covers.
+inline Range elements_of(const Placement& placement, const Slice& slice) {
+  return Range{0, slice.local.size()}.shifted(slice.local.rows.begin * placement.cols + slice.local.cols.begin);
+}
 
 // The parts of the slices that lie among these elements of the rank's matrix, read row by row. None is empty.
 std::vector<Slice> slices_within(const Placement& placement, Range elements);

@@ -20,6 +20,7 @@ class ShardedArray {
 
   // Empty unless it is kept or open.
   const Tensor& whole() const { return keeps_whole() ? kept_ : open_; }
+  void* address_in_whole(int64_t offset) const { return whole().empty() ? nullptr : whole().address(0, offset); }
 
   // Makes room for the whole, whose values are then undefined.
   void open(Device& device) { open_ = device.empty(kept_.dtype, 1, length_); }

@@ -33,8 +33,7 @@ void use_lora(PlannedJob& job) {
 
 void use_4_bits(PlannedJob& job) {
   use_lora(job);
-  job.model.tuning.quantises = [](const std::string&) { return true; };
-  job.model.double_quantised = true;
+  job.model.tuning.format = WeightFormat::kNf4Double;
 }
 
 std::vector<Change> changes_to(const PlannedJob& job) {
@@ -48,8 +47,8 @@ std::vector<Change> changes_to(const PlannedJob& job) {
       {"optim adamw_bnb_8bit", job.training && !job.training->adamw.eight_bits,
        [](PlannedJob& changed) { changed.training->adamw.eight_bits = true; }},
       {"use_peft", !peft.empty(), use_lora},
-      {peft + (tuning.quantises ? "" : "load_in_4bit with ") + "bnb_4bit_use_double_quant", !job.model.double_quantised,
-       use_4_bits},
+      {peft + (tuning.format == WeightFormat::kNf4 ? "" : "load_in_4bit with ") + "bnb_4bit_use_double_quant",
+       tuning.format != WeightFormat::kNf4Double, use_4_bits},
   };
 }
 

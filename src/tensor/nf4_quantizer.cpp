@@ -85,7 +85,7 @@ float quantize_block(const float* values, int64_t count, uint8_t* indices) {
 // `indices` has room up to the end of its last 64.
 void pack_row(uint8_t* indices, int64_t count, uint8_t* bytes) {
   std::fill(indices + count, indices + round_up(count, kNf4Block), 0);
-  const int64_t row_bytes = nf4_code_columns(count) * kWordBytes;
+  const int64_t row_bytes = code_columns(WeightFormat::kNf4, count) * kWordBytes;
   std::array<uint8_t, kNf4Block / 2> packed;
   for (int64_t done = 0; done < row_bytes; done += std::ssize(packed), indices += kNf4Block) {
     for (size_t i = 0; i < packed.size(); ++i) {
@@ -117,8 +117,6 @@ void require_inside(const TensorInfo& matrix, const Box& box) {
 
 }  // namespace
 
-int64_t nf4_code_columns(int64_t cols) { return ceil_div(cols, 2 * kWordBytes); }
-
 int64_t nf4_scale_columns(const TensorInfo& matrix, const Box& box, bool double_quantised) {
   int64_t most = 0;
   // Where a row starts in a block repeats after 64 rows.
@@ -130,15 +128,17 @@ int64_t nf4_scale_columns(const TensorInfo& matrix, const Box& box, bool double_
 
 std::span<const float> nf4_scale_codes() { return kScaleCodes; }
 
-Nf4Quantizer::Nf4Quantizer(const TensorInfo& matrix)
-    : matrix_(matrix), block_scales_(ceil_div(matrix.rows() * matrix.cols(), kNf4Block)) {}
+Nf4Quantizer::Nf4Quantizer(const TensorInfo& matrix, bool double_quantised)
+    : matrix_(matrix),
+      double_quantised_(double_quantised),
+      block_scales_(ceil_div(matrix.rows() * matrix.cols(), kNf4Block)) {}
 
 void Nf4Quantizer::quantize(TensorSource& source, const Box& box, const Tensor& codes) {
   if (box.size() == 0) return source.read(matrix_, {}, {});  // So that every rank finds a missing tensor.
   require_inside(matrix_, box);
-  require(
-      codes.dtype == DType::kInt32 && codes.rows == box.rows.size() && codes.cols == nf4_code_columns(box.cols.size()),
-      "the codes fit the box");
+  require(codes.dtype == DType::kInt32 && codes.rows == box.rows.size() &&
+              codes.cols == code_columns(WeightFormat::kNf4, box.cols.size()),
+          "the codes fit the box");
   const int64_t total = matrix_.rows() * matrix_.cols();
   const int64_t step = ceil_div(kBandValues, widened(matrix_, box).cols.size());
   std::vector<float> values;
@@ -164,19 +164,20 @@ void Nf4Quantizer::quantize(TensorSource& source, const Box& box, const Tensor& 
   }
 }
 
-void Nf4Quantizer::finish(bool double_quantised) {
-  if (!double_quantised || block_scales_.empty()) return;
+void Nf4Quantizer::finish() {
+  if (!double_quantised_ || block_scales_.empty()) return;
   const int64_t count = std::ssize(block_scales_);
-  scale_offset_ = static_cast<float>(std::accumulate(block_scales_.begin(), block_scales_.end(), 0.0) / count);
-  scale_scales_.assign(ceil_div(count, kNf4ScaleBlock), 0);
+  const auto mean = static_cast<float>(std::accumulate(block_scales_.begin(), block_scales_.end(), 0.0) / count);
+  scale_table_.assign(1 + ceil_div(count, kNf4ScaleBlock), 0);
+  scale_table_.front() = mean;
   scale_bytes_.resize(count);
   for (int64_t first = 0; first < count; first += kNf4ScaleBlock) {
     const int64_t end = std::min(count, first + kNf4ScaleBlock);
-    float& largest = scale_scales_[first / kNf4ScaleBlock];
-    for (int64_t i = first; i < end; ++i) largest = std::max(largest, std::abs(block_scales_[i] - scale_offset_));
+    float& largest = scale_table_[1 + first / kNf4ScaleBlock];
+    for (int64_t i = first; i < end; ++i) largest = std::max(largest, std::abs(block_scales_[i] - mean));
     const float inverse = inverse_of(largest);
     for (int64_t i = first; i < end; ++i) {
-      const float value = (block_scales_[i] - scale_offset_) * inverse;
+      const float value = (block_scales_[i] - mean) * inverse;
       int index = 0;  // A binary search without branches, which would be mispredicted half of the time.
       for (int half = 128; half > 0; half /= 2) {
         index += half * static_cast<int>(value > kScaleMidpoints[index + half - 1]);
@@ -189,8 +190,8 @@ void Nf4Quantizer::finish(bool double_quantised) {
 float Nf4Quantizer::scale_of(int64_t block) const {
   if (scale_bytes_.empty()) return block_scales_[block];
   // Stored, so that no compiler fuses the product with the sum.
-  const volatile float product = kScaleCodes[scale_bytes_[block]] * scale_scales_[block / kNf4ScaleBlock];
-  return product + scale_offset_;
+  const volatile float product = kScaleCodes[scale_bytes_[block]] * scale_table_[1 + block / kNf4ScaleBlock];
+  return product + scale_table_.front();
 }
 
 void Nf4Quantizer::scales_of(const Box& box, const Tensor& scales) const {
@@ -198,7 +199,7 @@ void Nf4Quantizer::scales_of(const Box& box, const Tensor& scales) const {
   require_inside(matrix_, box);
   const bool as_bytes = !scale_bytes_.empty();
   require(scales.dtype == (as_bytes ? DType::kInt32 : DType::kFp32) && scales.rows == box.rows.size() &&
-              scales.cols == nf4_scale_columns(matrix_, box, as_bytes),
+              scales.cols >= nf4_scale_columns(matrix_, box, as_bytes),
           "the scales fit the box");
   for (int64_t row = 0; row < scales.rows; ++row) {
     const Range blocks = blocks_of(matrix_, box.rows.begin + row, box.cols);
@@ -207,6 +208,20 @@ void Nf4Quantizer::scales_of(const Box& box, const Tensor& scales) const {
       std::copy_n(&scale_bytes_[blocks.begin], blocks.size(), scales.row<uint8_t>(row));
     } else {
       std::copy_n(&block_scales_[blocks.begin], blocks.size(), scales.row<float>(row));
+    }
+  }
+}
+
+void Nf4Quantizer::dequantize(const Tensor& out, Range rows, const Tensor& codes) const {
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    const auto* bytes = codes.row<const uint8_t>(row - rows.begin);
+    auto* values = out.row<float>(row - rows.begin);
+    for (int64_t col = 0; col < out.cols;) {
+      const int64_t block = (row * out.cols + col) / kNf4Block;
+      const float scale = scale_of(block);
+      for (const int64_t end = std::min(out.cols, (block + 1) * kNf4Block - row * out.cols); col < end; ++col) {
+        values[col] = kNf4Codes[(bytes[col / 2] >> (col % 2 == 0 ? 4 : 0)) & 15] * scale;
+      }
     }
   }
 }

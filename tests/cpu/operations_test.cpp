@@ -44,7 +44,7 @@ TEST(Operations, RepeatBitForBitAndMostlyIgnoreTheThreadCount) {
     const Result result = run_case(c, *three);
     // oneDNN splits a product's sums among the threads, and a grouped product is one such for each group.
     const bool is_product =
-        c.name.starts_with("matmul") || c.name.starts_with("grouped_matmul") || c.name.starts_with("grouped_gradient");
+        c.name.starts_with("matmul") || (c.name.starts_with("grouped_") && !c.name.starts_with("grouped_dropout"));
     if (is_product || c.name.starts_with("attention_backward")) {
       EXPECT_EQ(compare(result, run_case(c, *one)), "") << c.name;
       EXPECT_TRUE(result == run_case(c, *three)) << c.name;
@@ -202,12 +202,12 @@ TEST(Operations, BackwardPassesMatchFiniteDifferences) {
         const auto [row, col] = std::div(i, forward.logits.cols);
         set(forward.logits, row, col, std::log(get(routing.probabilities, row, col)));
       }
-      // A step may change a token's picks, unless it picks all. The probabilities do not depend on them.
+      // A step may change a token's top k, unless those are all. The probabilities do not depend on them.
       const std::vector<Variable> logits{{forward.logits, op->logit_gradients}};
       if (!op->probability_gradients.empty()) {
         backend->run(op::Zero{op->weight_gradients});
         expect_slopes(*backend, forward, routing.probabilities, operation, op->probability_gradients, logits);
-      } else if (routing.picks.cols == forward.logits.cols) {
+      } else if (routing.top_k.cols == forward.logits.cols) {
         expect_slopes(*backend, forward, routing.weights, operation, op->weight_gradients, logits);
       }
     }

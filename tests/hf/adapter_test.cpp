@@ -213,11 +213,11 @@ TEST_F(AdapterTest, AQloraMergeStartsFromTheDequantisedWeightsUnlessToldOtherwis
     merge::merge_lora_checkpoint(qlora, out_, in_fp32_);
     for (const TensorInfo& matrix : {kKey, kQuery}) {
       ModelWeights base(base_);
-      Nf4Quantizer quantizer(matrix);
+      Nf4Quantizer quantizer(matrix, twice);
       std::vector<int32_t> words(matrix.rows() * 9);
       const Tensor codes = Tensor::dense(words.data(), DType::kInt32, matrix.rows(), 9);
       quantizer.quantize(base, whole(matrix), codes);
-      quantizer.finish(twice);
+      quantizer.finish();
       Values expected(whole(matrix).size());
       for (int64_t i = 0; i < std::ssize(expected); ++i) {
         const int byte = codes.row<uint8_t>(i / 70)[i % 70 / 2];

@@ -50,7 +50,7 @@ TEST_F(GpuCounts, AProductsAlgorithmsAreChosenOnceForAllTokenCounts) {
   }
 }
 
-// The emulator's algorithm for this rung takes multiples of 4. Its check finds the odd size, and lets the other pass.
+// The emulator's algorithm for this bucket takes multiples of 4. Its check finds the odd size, and lets the other pass.
 TEST_F(GpuCounts, ASizeThatItsRungsAlgorithmRefusesGetsItsOwn) {
   queries(weight_gradient(4100));
   for (const int64_t tokens : {4099, 4098}) {
@@ -68,7 +68,8 @@ TEST_F(GpuCounts, AProductsBitsDoNotDependOnTheSizesThatCameBefore) {
   EXPECT_TRUE(run_case(c, *gpu) == run_case(c, *cuda::make_backend(0)));
 }
 
-// The emulator refuses to load a kernel behind a collective. 4099 is offered its rung's algorithm, but does not run it.
+// The emulator refuses to load a kernel behind a collective. 4099 is offered its bucket's algorithm, but does not run
+// it.
 TEST_F(GpuCounts, OnlyAnAlgorithmsFirstRunWaitsForCollectives) {
   const auto group = lone_group();
   queries(weight_gradient(4099));
@@ -146,11 +147,10 @@ TEST_F(GpuCounts, AttentionSkipsWhatTheMaskHidesAndLoadsWhileItMultiplies) {
 
 TEST_F(GpuCounts, AllExpertsShareALaunchAndIdleOnesCostNothing) {
   const Prepare three_experts = [](Operands& operands) {
-    const std::vector<Tensor> weights(3, operands.input("weight", {DType::kFp16, 128, 64}));
     return op::GroupedMatmul{operands.output("out", {DType::kFp16, 192, 128}),
                              operands.input("in", {DType::kFp16, 192, 64}),
-                             operands.keep(weights),
-                             {operands.integers("offsets", std::vector{0, 128, 128, 192})},
+                             {operands.input("weight", {DType::kFp16, 128, 64})},
+                             {operands.integers("offsets", std::vector{0, 128, 128, 192}), {0, 3}},
                              true};
   };
   const Counts counts = count(three_experts);

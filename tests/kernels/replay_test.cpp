@@ -215,10 +215,11 @@ TEST(Signature, SeesEachFieldOfANestedOperationButNoPadding) {
     return signature.bytes();
   };
   op::QuantisedMatmul changed;
-  changed.weight.scale_offset = 1;
+  changed.weight.scale_table.stride = 1;
   EXPECT_NE(bytes_of(changed), bytes_of({}));
-  // Eight tensors, two indices and the offset.
-  EXPECT_EQ(bytes_of({}).size(), 8 * (4 * sizeof(int64_t) + sizeof(DType)) + 2 * sizeof(int64_t) + sizeof(float));
+  // Six tensors, two indices and the format.
+  EXPECT_EQ(bytes_of({}).size(),
+            6 * (4 * sizeof(int64_t) + sizeof(DType)) + 2 * sizeof(int64_t) + sizeof(WeightFormat));
 }
 
 }  // namespace

@@ -3,6 +3,8 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 #include <tuple>
 
 #include "cases/builders.h"
@@ -58,124 +60,91 @@ Timing product_timing(DType dtype, const std::string& label, Product p) {
                    (p.m + p.n) * p.k * t + p.m * p.n * (p.fp32_out ? 4 : t) * (p.accumulate ? 2 : 1));
 }
 
-// A token picks two experts of the eight.
-constexpr int64_t kExperts = 8;
-constexpr int64_t kPicks = 2;
+// A layer of experts, each with `inner` features.
+struct Experts {
+  const char* suffix;  // Of the timings' labels.
+  int64_t count;
+  int64_t top_k;
+  int64_t inner;
+};
 
-op::Groups equal_groups(Operands& operands, int64_t rows_each) {
-  std::vector<int32_t> offsets(kExperts + 1);
-  for (int64_t expert = 0; expert <= kExperts; ++expert) offsets[expert] = static_cast<int32_t>(expert * rows_each);
-  return {operands.integers("offsets", offsets)};
-}
-
-// The three products of one projection in a mixture of experts, each of which has an equal share of the rows.
-std::vector<Timing> expert_timings(DType dtype, int64_t rows_each, int64_t n, int64_t k) {
-  const int64_t rows = kExperts * rows_each;
-  const auto weights = [=](Operands& operands, DType type) {
-    const Tensor all = operands.updated("weights", {type, kExperts * n, k});
-    std::vector<Tensor> parts(kExperts);
-    for (int64_t expert = 0; expert < kExperts; ++expert)
-      parts[expert] = all.slice_rows(split(all.rows, kExperts, expert));
-    return operands.keep(parts);
+// The products of one projection in a mixture of experts, each of which has an equal share of the rows.
+std::vector<Timing> expert_timings(DType dtype, const Experts& experts, int64_t tokens, int64_t k) {
+  const int64_t n = experts.inner;
+  const std::vector<int32_t> equal(experts.count,
+                                   static_cast<int32_t>(ceil_div(tokens * experts.top_k, experts.count)));
+  std::vector<int32_t> one_token(experts.count);
+  for (int64_t i = 0; i < experts.top_k; ++i) one_token[i * experts.count / experts.top_k] = 1;
+  const auto timing = [&](const char* operation, const char* product, const char* variant,
+                          const std::vector<int32_t>& rows, Prepare prepare, double weight_bytes) {
+    const int64_t all = std::accumulate(rows.begin(), rows.end(), 0);
+    const int64_t busy = experts.count - std::ranges::count(rows, 0);
+    const std::string sizes = fmt::format(R"({{"experts":{},"rows":{},"n":{},"k":{},"product":"{}"}})", experts.count,
+                                          rows.front(), n, k, product);
+    return timing_of(operation, dtype, fmt::format("{}{}{}", product, variant, experts.suffix),
+                     {std::move(prepare), sizes}, 2.0 * all * n * k,
+                     all * (n + k) * size_of(dtype) + std::llround(weight_bytes * busy * n * k));
   };
-  const auto product = [=](bool forward) -> Prepare {
-    return [=](Operands& operands) {
-      return op::GroupedMatmul{operands.output("out", {dtype, rows, forward ? n : k}),
-                               operands.input("in", {dtype, rows, forward ? k : n}), weights(operands, dtype),
-                               equal_groups(operands, rows_each), forward};
+  const auto t = static_cast<double>(size_of(dtype));
+  std::vector<Timing> timings{
+      timing("grouped_matmul", "forward", "", equal, grouped_matmul(dtype, {"", equal, n, k}, dtype, true, false), t),
+      timing("grouped_matmul", "input_gradient", "", equal,
+             grouped_matmul(dtype, {"", equal, k, n}, dtype, false, false), t),
+      timing("grouped_gradient", "weight_gradient", "", equal, grouped_gradient(dtype, {"", equal, n, k}), 8)};
+  for (const WeightFormat format : {WeightFormat::kNf4Double, WeightFormat::kInt8}) {
+    const auto add = [&](const char* product, const std::vector<int32_t>& rows, bool forward) {
+      const GroupedShape shape{"", rows, forward ? n : k, forward ? k : n};
+      timings.push_back(timing("grouped_quantised_matmul", product, format_label(format), rows,
+                               grouped_quantised_matmul(dtype, shape, format, forward, k), code_bits(format) / 8.0));
     };
-  };
-  const Prepare gradient = [=](Operands& operands) {
-    return op::GroupedGradient{weights(operands, kFp32), operands.input("out_gradient", {dtype, rows, n}),
-                               operands.input("in", {dtype, rows, k}), equal_groups(operands, rows_each)};
-  };
-  const auto timing = [&](const char* operation, const char* label, Prepare prepare, int64_t weight_bytes) {
-    const std::string sizes =
-        fmt::format(R"({{"experts":{},"rows":{},"n":{},"k":{},"product":"{}"}})", kExperts, rows_each, n, k, label);
-    return timing_of(operation, dtype, label, {std::move(prepare), sizes}, 2.0 * rows * n * k,
-                     rows * (n + k) * size_of(dtype) + kExperts * n * k * weight_bytes);
-  };
-  return {timing("grouped_matmul", "forward", product(true), size_of(dtype)),
-          timing("grouped_matmul", "input_gradient", product(false), size_of(dtype)),
-          timing("grouped_gradient", "weight_gradient", gradient, 8)};
+    add("forward", equal, true);
+    add("input_gradient", equal, false);
+    add("decode", one_token, true);
+  }
+  return timings;
 }
 
 // All else that a mixture of experts does.
-std::vector<Timing> routing_timings(DType dtype, int64_t tokens, int64_t hidden) {
-  const int64_t slots = tokens * kPicks;
-  const auto route = [=](Operands& operands) {
-    const auto indices = [&](const char* name, int64_t rows, int64_t cols) {
-      return operands.output(name, {DType::kInt32, rows, cols});
-    };
-    return op::Route{{operands.output("probabilities", {kFp32, tokens, kExperts}), indices("picks", tokens, kPicks),
-                      indices("slots", tokens, kPicks), indices("offsets", 1, kExperts + 1),
-                      indices("tokens", 1, slots), operands.output("weights", {kFp32, 1, slots})},
-                     operands.input("logits", {kFp32, tokens, kExperts})};
-  };
-  const auto routed = [=](Operands& operands) {
-    const op::Route operation = route(operands);
-    operands.backend().run(operation);
-    return operation.routing;
-  };
-  const Prepare backward = [=](Operands& operands) {
-    return op::RouteBackward{operands.output("logit_gradients", {dtype, tokens, kExperts}),
-                             operands.input("weight_gradients", {kFp32, 1, slots}), Tensor{}, routed(operands)};
-  };
-  const Prepare usage = [=](Operands& operands) {
-    return op::RouterUsage{operands.updated("picked", {kFp32, 1, kExperts}),
-                           operands.updated("probability", {kFp32, 1, kExperts}),
-                           operands.integers("run_offsets", std::vector{0, static_cast<int32_t>(tokens)}),
-                           operands.input("shares", {kFp32, 1, tokens}), routed(operands)};
-  };
-  const Prepare sum = [=](Operands& operands) {
-    const op::Routing routing = routed(operands);
-    return op::SumSlots{operands.output("out", {dtype, tokens, hidden}), operands.input("in", {dtype, slots, hidden}),
-                        routing.slots, routing.weights};
-  };
-  const Prepare drop = [=](Operands& operands) {
-    const op::Routing routing = routed(operands);
-    return op::GroupedDropout{
-        {operands.output("out", {dtype, slots, hidden}), operands.input("in", {dtype, slots, hidden}),
-         operands.random_bits("row_keys", 1, tokens), 0, 0, 0.05F, false},
-        routing.tokens,
-        operands.keep(std::vector<uint32_t>(kExperts)),
-        {routing.offsets}};
-  };
+std::vector<Timing> routing_timings(DType dtype, const Experts& experts, int64_t tokens, int64_t hidden) {
+  const int64_t slots = tokens * experts.top_k;
+  const int64_t logits = tokens * experts.count;
+  const Mixture mixture{tokens, experts.count, experts.top_k};
+  const GroupedShape rows{"", std::vector(experts.count, static_cast<int32_t>(ceil_div(slots, experts.count))), hidden};
   const std::string sizes =
-      sizes_of({dtype, tokens, hidden}, fmt::format(R"("experts":{},"picks":{})", kExperts, kPicks));
+      sizes_of({dtype, tokens, hidden}, fmt::format(R"("experts":{},"top_k":{})", experts.count, experts.top_k));
   const auto timing = [&](const char* operation, Prepare prepare, int64_t bytes) {
-    return timing_of(operation, dtype, "experts", {std::move(prepare), sizes}, 0, bytes);
+    return timing_of(operation, dtype, fmt::format("experts{}", experts.suffix), {std::move(prepare), sizes}, 0, bytes);
   };
   const int64_t t = size_of(dtype);
-  return {timing("route", route, 8 * tokens * kExperts + 16 * slots),
-          timing("route_backward", backward, t * tokens * kExperts + 16 * slots),
-          timing("router_usage", usage, 4 * (tokens * (kExperts + 1) + slots)),
-          timing("sum_slots", sum, t * (tokens + slots) * hidden),
-          timing("grouped_dropout", drop, 2 * t * slots * hidden)};
+  return {timing("route", route(mixture), 8 * logits + 16 * slots),
+          timing("route_backward", route_backward(dtype, mixture, false), t * logits + 16 * slots),
+          timing("router_usage", router_usage(mixture), 4 * (logits + tokens + slots)),
+          timing("combine", combine(dtype, mixture, hidden, true), t * (tokens + slots) * hidden),
+          timing("grouped_dropout", grouped_dropout(dtype, rows, 0.05F, false), 2 * t * slots * hidden)};
 }
 
 // A draw from the whole vocabulary, and one round of the search for top-k's or top-p's threshold.
 std::vector<Timing> sampling_timings(DType dtype, Shape logits) {
   const Prepare draw = [=](Operands& operands) {
-    return op::LogitDraw{operands.output("out", {kFp32, logits.rows, op::LogitDraw::kColumns}),
-                         {operands.input("logits", logits)},
-                         operands.random_bits("keys", logits.rows, 2)};
+    return op::SampleLogits{operands.output("out", {kFp32, logits.rows, op::SampleLogits::kColumns}),
+                            {operands.input("logits", logits)},
+                            operands.random_bits("keys", logits.rows, 2)};
   };
   const Prepare tally = [=](Operands& operands) {
-    const Shape out{kFp32, logits.rows, op::LogitTally::kThresholds};
+    const Shape out{kFp32, logits.rows, op::LogitHistogram::kThresholds};
     const auto ascending = [next = 0](float) mutable {
-      return static_cast<float>(next++ % op::LogitTally::kThresholds) / 4;
+      return static_cast<float>(next++ % op::LogitHistogram::kThresholds) / 4;
     };
-    return op::LogitTally{operands.output("counts", out),
-                          operands.output("masses", out),
-                          {operands.input("logits", logits)},
-                          operands.input("thresholds", out, ascending),
-                          operands.input("largest", {kFp32, 1, logits.rows}, [](float) { return 10.0F; })};
+    return op::LogitHistogram{operands.output("counts", out),
+                              operands.output("masses", out),
+                              {operands.input("logits", logits)},
+                              operands.input("thresholds", out, ascending),
+                              operands.input("largest", {kFp32, 1, logits.rows}, [](float) { return 10.0F; })};
   };
   const std::string label = fmt::format("decode_{}_rows", logits.rows);
   const int64_t bytes = 4 * logits.rows * logits.cols;
-  return {timing_of("logit_draw", dtype, label, {draw, sizes_of(logits)}, 0, bytes),
-          timing_of("logit_tally", dtype, label, {tally, sizes_of(logits)}, 0, bytes)};
+  return {timing_of("sample_logits", dtype, label, {draw, sizes_of(logits)}, 0, bytes),
+          timing_of("logit_histogram", dtype, label, {tally, sizes_of(logits)}, 0, bytes)};
 }
 
 std::string attention_sizes(const AttentionShape& shape, const std::string& more) {
@@ -245,8 +214,11 @@ std::vector<Timing> timing_cases(ModelSize size, DType dtype) {
     add_step("a_weight_gradient", {rank, model.hidden, tokens, true, false, true, true});
   }
   const auto add_all = [&](std::vector<Timing> some) { std::ranges::move(some, std::back_inserter(timings)); };
-  add_all(expert_timings(dtype, tokens * kPicks / kExperts, model.intermediate, model.hidden));
-  add_all(routing_timings(dtype, tokens, model.hidden));
+  // A few large experts, as in Mixtral, and many small ones, as in Qwen3-MoE.
+  for (const Experts& experts : {Experts{"", 8, 2, model.intermediate}, {"_of_128", 128, 8, model.intermediate / 16}}) {
+    add_all(expert_timings(dtype, experts, tokens, model.hidden));
+    add_all(routing_timings(dtype, experts, tokens, model.hidden));
+  }
   const std::string pairs = attention_sizes(attention, fmt::format(R"("pairs":{})", model.pairs));
   add("attention_forward", "pairs", {attention_forward(dtype, attention), pairs}, 4 * scores * q,
       2 * tokens * (q + kv) * t);
@@ -260,8 +232,12 @@ std::vector<Timing> timing_cases(ModelSize size, DType dtype) {
   }
   for (const int32_t rows : {1, 8}) {
     const Product p{rows, 2 * model.intermediate, model.hidden};
-    add("quantised_matmul", fmt::format("decode_{}_rows", rows), {quantised_matmul(dtype, p, {0, p.k}, true), "{}"},
-        2.0 * p.m * p.n * p.k, p.n * p.k * 33 / 64 + p.m * (p.n + p.k) * t);
+    add("quantised_matmul", fmt::format("decode_{}_rows", rows),
+        {quantised_matmul(dtype, p, {0, p.k}, WeightFormat::kNf4Double), "{}"}, 2.0 * p.m * p.n * p.k,
+        p.n * p.k * 33 / 64 + p.m * (p.n + p.k) * t);
+    add("quantised_matmul", fmt::format("decode_{}_rows_int8", rows),
+        {quantised_matmul(dtype, p, {0, p.k}, WeightFormat::kInt8), "{}"}, 2.0 * p.m * p.n * p.k,
+        p.n * (p.k + 4) + p.m * (p.n + p.k) * t);
   }
   constexpr int32_t kSamples = 8;
   const int32_t keys = model.decode_keys;
@@ -294,10 +270,13 @@ std::vector<Timing> timing_cases(ModelSize size, DType dtype) {
   add_pass("zero", "stream", stream, zero(stream), t);
   add_pass("copy", "from_fp32", stream, copy(stream, kFp32), 4 + t, R"("source":"fp32")");
   add_pass("copy", "gate_up_from_bf16", gate_up, copy(gate_up, DType::kBf16), 2 + t, R"("source":"bf16")");
-  add_pass("dequantize", "gate_up", gate_up, dequantize(gate_up, {0, model.hidden}, false), t + 0.5 + 4.0 / 64);
-  add_pass("dequantize", "gate_up_double", gate_up, dequantize(gate_up, {0, model.hidden}, true), t + 0.5 + 1.0 / 64);
-  add_pass("dequantize", "gate_up_odd_phases", gate_up, dequantize(gate_up, {1, model.hidden + 1}, true),
+  add_pass("dequantize", "gate_up", gate_up, dequantize(gate_up, {0, model.hidden}, WeightFormat::kNf4),
+           t + 0.5 + 4.0 / 64);
+  add_pass("dequantize", "gate_up_double", gate_up, dequantize(gate_up, {0, model.hidden}, WeightFormat::kNf4Double),
            t + 0.5 + 1.0 / 64);
+  add_pass("dequantize", "gate_up_odd_phases", gate_up,
+           dequantize(gate_up, {1, model.hidden + 1}, WeightFormat::kNf4Double), t + 0.5 + 1.0 / 64);
+  add_pass("dequantize", "gate_up_int8", gate_up, dequantize(gate_up, {0, model.hidden}, WeightFormat::kInt8), t + 1);
   add_pass("scale", "stream", stream, scale(stream, true, true, false), 3 * t);
   add_pass("row_dots", "stream", stream, row_dots(stream), 2 * t);
   add_pass("dropout", "stream", stream, dropout(stream, 0.05F, 0, false, false), 2 * t);

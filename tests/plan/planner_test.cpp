@@ -94,8 +94,7 @@ TEST(Planner, RaggedMicroBatchesStayInsideTheReservation) {
               if (module.kind != spec::LinearModule::Kind::kRouter)
                 job.model.tuning.lora->targets.push_back(module.name);
             }
-            job.model.tuning.quantises = [](const std::string&) { return true; };
-            job.model.double_quantised = true;
+            job.model.tuning.format = WeightFormat::kNf4Double;
           }
           Replay replay(job, roomy_machine(4));
           for (uint64_t step = 0; step < 100; ++step) {

@@ -44,27 +44,29 @@ std::vector<float> round_trip(Matrix& matrix, bool twice, int down = 1, int acro
   std::vector<float> all_scales(ceil_div(std::ssize(matrix.values), kNf4Block));
   for (int i = 0; i < down * across; ++i) {
     const Box box{split(info.rows(), down, i / across), split(info.cols(), across, i % across)};
-    const int64_t words = nf4_code_columns(box.cols.size());
-    Rank& rank = ranks.emplace_back(Rank{box, Nf4Quantizer(info), std::vector<int32_t>(box.rows.size() * words)});
+    const int64_t words = code_columns(WeightFormat::kNf4, box.cols.size());
+    Rank& rank =
+        ranks.emplace_back(Rank{box, Nf4Quantizer(info, twice), std::vector<int32_t>(box.rows.size() * words)});
     rank.quantizer.quantize(matrix, box, Tensor::dense(rank.codes.data(), DType::kInt32, box.rows.size(), words));
     std::ranges::transform(all_scales, rank.quantizer.block_scales(), all_scales.begin(), std::ranges::max);
   }
   std::vector<float> result(matrix.values.size(), NAN);
   for (auto& [box, quantizer, codes] : ranks) {
     if (twice) std::ranges::copy(all_scales, quantizer.block_scales().begin());
-    quantizer.finish(twice);
+    quantizer.finish();
     const int64_t words = nf4_scale_columns(info, box, twice);
     std::vector<float> memory(box.rows.size() * words);
     const Tensor scales = Tensor::dense(memory.data(), twice ? DType::kInt32 : DType::kFp32, box.rows.size(), words);
     quantizer.scales_of(box, scales);
-    const Tensor bytes = Tensor::dense(codes.data(), DType::kInt32, box.rows.size(), nf4_code_columns(box.cols.size()));
+    const Tensor bytes =
+        Tensor::dense(codes.data(), DType::kInt32, box.rows.size(), code_columns(WeightFormat::kNf4, box.cols.size()));
     for (int64_t row = 0; row < box.rows.size(); ++row) {
       const int64_t first = (box.rows.begin + row) * info.cols() + box.cols.begin;
       for (int64_t col = 0; col < box.cols.size(); ++col) {
         const int64_t block = (first + col) / kNf4Block;
         const int64_t slot = block - first / kNf4Block;
         float scale = twice ? nf4_scale_codes()[scales.row<uint8_t>(row)[slot]] : scales.row<float>(row)[slot];
-        if (twice) scale = scale * quantizer.scale_scales()[block / kNf4ScaleBlock] + quantizer.scale_offset();
+        if (twice) scale = scale * quantizer.scale_table()[1 + block / kNf4ScaleBlock] + quantizer.scale_table()[0];
         const int byte = bytes.row<uint8_t>(row)[col / 2];
         result[first + col] = kNf4Codes[col % 2 == 0 ? byte >> 4 : byte & 15] * scale;
       }

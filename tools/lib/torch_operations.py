@@ -69,41 +69,41 @@ class Operations:
         each = [self.matmul(n, k, rows, True, False, True, True) for _ in range(experts)]
         return [in_turn(list(steps)) for steps in zip(*each, strict=True)]
 
-    def routed(self, logits: Any, picks: int) -> tuple[Any, Any, Any]:
+    def routed(self, logits: Any, top_k: int) -> tuple[Any, Any, Any]:
         """The probabilities, and each token's weights and experts."""
         probabilities = logits.softmax(1)
-        weights, experts = probabilities.topk(picks)
+        weights, experts = probabilities.topk(top_k)
         return probabilities, weights / weights.sum(1, keepdim=True), experts
 
-    def route(self, rows: int, experts: int, picks: int, **_cols: int) -> Ways:
+    def route(self, rows: int, experts: int, top_k: int, **_cols: int) -> Ways:
         logits, bounds = normal(rows, experts), torch.arange(experts + 1)
 
         def into_slots() -> Any:
-            _, weights, picked = self.routed(logits, picks)
+            _, weights, picked = self.routed(logits, top_k)
             by_expert, order = picked.flatten().sort(stable=True)
-            return torch.searchsorted(by_expert, bounds), order // picks, weights.flatten()[order]
+            return torch.searchsorted(by_expert, bounds), order // top_k, weights.flatten()[order]
 
         return [into_slots]
 
-    def route_backward(self, rows: int, experts: int, picks: int, **_cols: int) -> Ways:
+    def route_backward(self, rows: int, experts: int, top_k: int, **_cols: int) -> Ways:
         logits = normal(rows, experts).requires_grad_()
-        return [backward(self.routed(logits, picks)[1], logits)]
+        return [backward(self.routed(logits, top_k)[1], logits)]
 
-    def router_usage(self, rows: int, experts: int, picks: int, **_cols: int) -> Ways:
-        (probabilities, _, picked), shares = self.routed(normal(rows, experts), picks), normal(rows)
-        total, flat, each = normal(experts), picked.flatten(), shares.repeat_interleave(picks)
+    def router_usage(self, rows: int, experts: int, top_k: int, **_cols: int) -> Ways:
+        (probabilities, _, picked), shares = self.routed(normal(rows, experts), top_k), normal(rows)
+        total, flat, each = normal(experts), picked.flatten(), shares.repeat_interleave(top_k)
         return [lambda: (shares @ probabilities, total.index_add_(0, flat, each))]
 
-    def sum_slots(self, rows: int, cols: int, picks: int, **_experts: int) -> Ways:
-        outputs, weights = self.values(rows * picks, cols), self.values(rows, picks)
-        slots = torch.randperm(rows * picks).view(rows, picks)
+    def combine(self, rows: int, cols: int, top_k: int, **_experts: int) -> Ways:
+        outputs, weights = self.values(rows * top_k, cols), self.values(rows, top_k)
+        slots = torch.randperm(rows * top_k).view(rows, top_k)
         return [
             lambda: torch.bmm(weights[:, None], outputs[slots]),
             partial(functional.embedding_bag, slots, outputs, mode="sum", per_sample_weights=weights),
         ]
 
-    def grouped_dropout(self, rows: int, cols: int, picks: int, **_experts: int) -> Ways:
-        return self.dropout(rows * picks, cols)
+    def grouped_dropout(self, rows: int, cols: int, top_k: int, **_experts: int) -> Ways:
+        return self.dropout(rows * top_k, cols)
 
     def attention(
         self, pairs: list[list[int]], heads: int, kv_heads: int, head_size: int
@@ -213,7 +213,7 @@ class Operations:
             lambda: raw.softmax(1).mul_(weights).scatter_add_(1, labels[:, None], weights).to(self.dtype),
         ]
 
-    def logit_draw(self, rows: int, cols: int) -> Ways:
+    def sample_logits(self, rows: int, cols: int) -> Ways:
         logits, noise = normal(rows, cols), normal(rows, cols)
         return [
             lambda: torch.multinomial(logits.softmax(1), 1),

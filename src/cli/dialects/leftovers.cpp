@@ -142,8 +142,10 @@ void settle_evaluated_result(Draft& draft) {
   };
   set_aside_if_on("random_init", "random_init");
   set_aside_if_on("lora_model_dir", "lora_model_dir");
-  if (!is_here(model / hf::kAdapterConfigFile))
+  if (!is_here(model / hf::kAdapterConfigFile)) {
     set_aside_if_on("load_in_4bit", "load_in_4bit bnb_4bit_use_double_quant");
+    set_aside_if_on("load_in_8bit", "load_in_8bit");
+  }
 }
 
 void drop_keys_of_other_objectives(Draft& draft, bool even_if_written) {

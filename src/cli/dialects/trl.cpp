@@ -189,7 +189,6 @@ constexpr auto kRewrites = std::to_array<Rewrite>({
 });
 
 constexpr auto kLacking = std::to_array<Lacking>({
-    {"load_in_8bit", "8-bit weights (load_in_4bit is the nearest)"},
     {"use_dora", "DoRA"},
     {"lora_target_parameters", "LoRA on bare parameters (lora_target_modules reaches the experts)"},
     {"model_adapter_name ref_adapter_name", "several adapters in one model"},

@@ -1,0 +1,101 @@
+#include "nn/linear_layout.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/random.h"
+
+namespace preftune::nn {
+namespace {
+
+params::Placement outputs_of(const TensorInfo& tensor, const std::vector<params::OutputShard>& shares) {
+  if (shares.size() == 1) return params::split_outputs(tensor, shares.front());
+  std::vector<params::Placement> parts;
+  parts.reserve(shares.size());
+  for (const params::OutputShard& share : shares) parts.push_back(params::split_outputs(tensor, share));
+  return params::fuse(std::move(parts));
+}
+
+std::vector<LinearModule> with_namesakes_joined(std::vector<LinearModule> modules) {
+  std::vector<LinearModule> joined;
+  joined.reserve(modules.size());
+  for (LinearModule& module : modules) {
+    if (joined.empty() || joined.back().name != module.name) {
+      joined.push_back(std::move(module));
+      continue;
+    }
+    LinearModule& whole = joined.back();
+    for (params::OutputShard share : module.shares) {
+      share.held = share.held.shifted(whole.outputs);
+      whole.shares.push_back(share);
+    }
+    whole.outputs += module.outputs;
+  }
+  return joined;
+}
+
+bool stays_float(const PeftConfig& tuning, const std::string& module, const LinearOptions& options) {
+  return options.fp32_output || (tuning.keeps_float && tuning.keeps_float(module));
+}
+
+// The one of LoRA's two factors that is not split as the weight is. Each rank has all of it, and computes a share of
+// its gradient.
+params::Placement whole_factor(const LayerContext& context, const TensorInfo& tensor, const LinearOptions& options) {
+  return options.unsplit ? params::replicate(tensor, 0, params::Gradient::kWhole)
+                         : context.replicated(tensor, params::Gradient::kPartial);
+}
+
+void add_adapter(LoraLayout& lora, const std::string& module, Range outputs, float scale, params::Placement b) {
+  const int64_t first = lora.modules.empty() ? 0 : lora.modules.back().inner.end;
+  lora.modules.push_back({outputs, {first, first + b.cols}, scale});
+  lora.b.push_back(std::move(b));
+  lora.seeds.push_back({static_cast<int32_t>(RandomStream(0).fork(module).bits(0))});
+}
+
+}  // namespace
+
+LinearLayout column_parallel(const LayerContext& context, std::vector<LinearModule> modules, int64_t inputs,
+                             const LinearOptions& options) {
+  const PeftConfig& tuning = context.tuning;
+  LinearLayout layout{.format = tuning.format};
+  std::vector<params::Placement> weights;
+  std::vector<params::Placement> biases;
+  std::vector<params::Placement> all_a;
+  Range outputs;
+  for (const auto& [name, count, shares] : with_namesakes_joined(std::move(modules))) {
+    weights.push_back(outputs_of({name + ".weight", {count, inputs}}, shares));
+    if (options.bias) biases.push_back(outputs_of({name + ".bias", {count}}, shares));
+    if (stays_float(tuning, name, options)) layout.format = WeightFormat::kFloat;
+    outputs = {outputs.end, outputs.end + weights.back().rows};
+    if (!tuning.adapts(name)) continue;
+    const auto [rank, scale] = tuning.lora_of(name);
+    all_a.push_back(whole_factor(context, {name + ".lora_A.weight", {rank, inputs}}, options));
+    add_adapter(layout.lora, name, outputs, scale, outputs_of({name + ".lora_B.weight", {count, rank}}, shares));
+  }
+  layout.weight = params::fuse(std::move(weights));
+  if (options.bias) layout.bias = params::fuse(std::move(biases));
+  if (!all_a.empty()) layout.lora.a = params::fuse(std::move(all_a));
+  return layout;
+}
+
+LinearLayout row_parallel(const LayerContext& context, const std::string& name, int64_t outputs, int64_t inputs,
+                          Range share, const LinearOptions& options) {
+  const PeftConfig& tuning = context.tuning;
+  LinearLayout layout{.weight = params::split_inputs({name + ".weight", {outputs, inputs}}, share),
+                      .format = stays_float(tuning, name, options) ? WeightFormat::kFloat : tuning.format};
+  if (options.bias) layout.bias = context.replicated({name + ".bias", {outputs}}, params::Gradient::kWhole);
+  if (!tuning.adapts(name)) return layout;
+  const auto [rank, scale] = tuning.lora_of(name);
+  layout.lora.a = params::split_inputs({name + ".lora_A.weight", {rank, inputs}}, share);
+  layout.lora.first_input = share.begin;
+  add_adapter(layout.lora, name, {0, outputs}, scale,
+              whole_factor(context, {name + ".lora_B.weight", {outputs, rank}}, options));
+  return layout;
+}
+
+const params::Parameter& declare_weight(const LayerContext& context, params::Placement weight, WeightFormat format) {
+  const params::Role role = is_quantised(format) ? params::Role::kFrozen : context.tuning.linear_role();
+  return context.parameters.declare(std::move(weight), role, format);
+}
+
+}  // namespace preftune::nn

@@ -1,0 +1,36 @@
+#include "tensor/weight_format.h"
+
+#include <array>
+
+#include "base/error.h"
+#include "tensor/int8_quantizer.h"
+#include "tensor/nf4.h"
+#include "tensor/nf4_quantizer.h"
+
+namespace preftune::inline tensor {
+
+std::string_view name_of(WeightFormat format) {
+  constexpr std::array<std::string_view, 4> kFormats{"floating point", "NF4", "NF4, doubly quantised", "8 bits"};
+  return kFormats.at(static_cast<size_t>(format));
+}
+
+int64_t scale_columns(WeightFormat format, const TensorInfo& matrix, const Box& box) {
+  return format == WeightFormat::kInt8 ? 1 : nf4_scale_columns(matrix, box, format == WeightFormat::kNf4Double);
+}
+
+std::span<const float> scale_codes(WeightFormat format) {
+  return format == WeightFormat::kNf4Double ? nf4_scale_codes() : std::span<const float>();
+}
+
+int64_t scale_table_columns(WeightFormat format, const TensorInfo& matrix) {
+  if (format != WeightFormat::kNf4Double) return 0;
+  return 1 + ceil_div(matrix.rows() * matrix.cols(), kNf4Block * kNf4ScaleBlock);
+}
+
+std::unique_ptr<Quantizer> make_quantizer(WeightFormat format, const TensorInfo& matrix) {
+  require(is_quantised(format), "only a quantised format has a quantizer");
+  if (format == WeightFormat::kInt8) return std::make_unique<Int8Quantizer>(matrix);
+  return std::make_unique<Nf4Quantizer>(matrix, format == WeightFormat::kNf4Double);
+}
+
+}  // namespace preftune::inline tensor
