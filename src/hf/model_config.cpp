@@ -29,8 +29,9 @@ std::string type_in(const nlohmann::ordered_json& config) {
 bool read_quantisation(const ConfigFields& fields) {
   if (!fields.has("quantization_config")) return false;
   const ConfigFields scheme = fields.nested("quantization_config");
-  if (scheme.get<std::string>("quant_method", "bitsandbytes") != "bitsandbytes" ||
-      !scheme.get<bool>(scheme.either("load_in_4bit", "_load_in_4bit"), false) ||
+  if (scheme.get<std::string>("quant_method", "bitsandbytes") != "bitsandbytes")
+    scheme.refuse("quant_method", "bitsandbytes or fp8. Use the model's version that is not quantised");
+  if (!scheme.get<bool>(scheme.either("load_in_4bit", "_load_in_4bit"), false) ||
       scheme.get<std::string>("bnb_4bit_quant_type", "fp4") != "nf4") {
     fields.refuse(
         "quantization_config",

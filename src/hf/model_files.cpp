@@ -1,6 +1,7 @@
 #include "hf/model_files.h"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/files.h"
@@ -30,6 +31,16 @@ void check_is_model(const fs::path& folder) {
   throw InputError("{}: has no config.json. Give a Hugging Face model folder.", folder.string());
 }
 
+// FP8 weights are widened as they are read, so all that follows sees a model that is not quantised.
+std::string without_fp8(const std::string& text) {
+  nlohmann::ordered_json config = nlohmann::ordered_json::parse(text, nullptr, /*allow_exceptions=*/false);
+  if (!config.contains("quantization_config")) return text;
+  const nlohmann::ordered_json& scheme = config["quantization_config"];
+  if (!scheme.contains("quant_method") || scheme["quant_method"] != "fp8") return text;
+  config.erase("quantization_config");
+  return config.dump(2) + "\n";
+}
+
 std::string read_model_file(const fs::path& path) {
   std::string bytes =
       text::read_file_of_at_most(path, text::kMaxTokenizerFileBytes);  // The tokenizer's files are the largest.
@@ -38,7 +49,7 @@ std::string read_model_file(const fs::path& path) {
   } catch (const InputError& failure) {
     throw InputError("{}: is {}. Download or copy it again.", path.string(), failure.what());
   }
-  return bytes;
+  return path.filename() == kConfigFile ? without_fp8(bytes) : bytes;
 }
 
 bool describes_the_network(const std::string& name) {

@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "base/paths.h"
 #include "hf/adapter.h"
+#include "hf/fp8.h"
 #include "hf/model_files.h"
 #include "hf/torch_file.h"
 #include "text/json_input.h"
@@ -145,6 +146,7 @@ ModelWeights::ModelWeights(const fs::path& folder, WeightMap map) : folder_(fold
     }
   }
   stamp_ = stamp_of_files(plain_);
+  widened_ = attach_fp8_scales(plain_) > 0;
   quantised_ = take_nf4_matrices(plain_);
   dtype_ = commonest_dtype();
 }

@@ -51,6 +51,7 @@ class ModelWeights : public TensorSource {
 
   bool has(const std::string& name) const { return plain_.contains(name) || is_quantised(name); }
   bool is_quantised(const std::string& name) const { return quantised_.contains(name); }
+  bool is_widened_from_fp8() const { return widened_; }
   std::vector<TensorInfo> tensors() const;  // In the order of their names.
   // Those that the WeightMap passes through. Buffers of whole numbers are left out: transformers makes them anew.
   std::vector<TensorInfo> pass_through() const;
@@ -72,6 +73,7 @@ class ModelWeights : public TensorSource {
   std::map<std::string, StoredTensor> plain_;
   std::map<std::string, Nf4Matrix> quantised_;
   DType dtype_ = DType::kFp32;
+  bool widened_ = false;
   std::string stamp_;
 };
 

@@ -72,6 +72,8 @@ std::string count_of(const std::vector<TensorInfo>& tensors) {
 void announce(const ModelSource& source, const params::Parameters& parameters) {
   log_info("model      {}: {}, {} parameters{}", source.name, source.config.family,
            count_of(parameters.global_tensors()), source.stored_weights() == nullptr ? ", from random weights" : "");
+  if (source.stored_weights() != nullptr && source.stored_weights()->is_widened_from_fp8())
+    log_info("           its FP8 weights are widened to bf16");
   if (is_quantised(source.tuning.format))
     log_info("           {} in {}", count_of(parameters.quantised_tensors()), name_of(source.tuning.format));
   if (!source.adapter) return;

@@ -20,7 +20,7 @@ endforeach()
 
 # Only what reads weights and manifests: the rest needs HDF5 and libcurl, and takes long to build.
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
-set(readers io/digest io/file checkpoint/manifest hf/bitsandbytes hf/model_weights hf/pickle hf/safetensors
+set(readers io/digest io/file checkpoint/manifest hf/bitsandbytes hf/fp8 hf/model_weights hf/pickle hf/safetensors
   hf/stored_tensor hf/torch_file hf/weight_map hf/zip_archive)
 list(TRANSFORM readers REPLACE .+ ${root}/src/\\0.cpp)
 add_library(readers STATIC ${readers} ${root}/src/text/json_input.cpp ../manifest_target.cpp ../weights_targets.cpp)

@@ -1,0 +1,78 @@
+#include "hf/fp8.h"
+
+#include <array>
+#include <cmath>
+#include <limits>
+
+#include "tensor/boxes.h"
+
+namespace preftune::hf {
+namespace {
+
+// A sign, four bits of exponent with a bias of 7, and three of mantissa. It has no infinity.
+const std::array<float, 256>& e4m3_values() {
+  static const auto values = [] {
+    std::array<float, 256> table{};
+    for (int bits = 0; bits < 128; ++bits) {
+      const int exponent = bits >> 3;
+      const auto mantissa = static_cast<float>(bits & 7);
+      table[bits] = exponent == 0 ? std::ldexp(mantissa, -9) : std::ldexp(8 + mantissa, exponent - 10);
+      if (bits == 127) table[bits] = std::numeric_limits<float>::quiet_NaN();
+      table[128 + bits] = -table[bits];
+    }
+    return table;
+  }();
+  return values;
+}
+
+bool scales_fit(const StoredTensor& matrix, const StoredTensor& scales) {
+  if (matrix.shape.size() != 2 || matrix.elements == 0 || matrix.bytes.size() != matrix.elements ||
+      !matrix.strides.empty())
+    return false;
+  const TensorInfo grid{"", scales.shape};
+  return scales.dtype &&
+         (scales.elements == 1 || (scales.shape.size() == 2 && scales.elements > 0 &&
+                                   matrix.shape[0] % grid.rows() == 0 && matrix.shape[1] % grid.cols() == 0));
+}
+
+}  // namespace
+
+int64_t attach_fp8_scales(std::map<std::string, StoredTensor>& tensors) {
+  int64_t count = 0;
+  for (auto& [name, matrix] : tensors) {
+    if (matrix.type != "F8_E4M3") continue;
+    const auto scales = tensors.find(name + "_scale_inv");
+    if (scales == tensors.end() || !scales_fit(matrix, scales->second)) {
+      throw InputError("{}: {} is in FP8, but has no {}_scale_inv that divides it into equal blocks. {}",
+                       matrix.file->path().string(), name, name, kSupportedWeights);
+    }
+    matrix.fp8_scales = std::make_shared<StoredTensor>(scales->second);
+    matrix.dtype = DType::kBf16;
+    ++count;
+  }
+  if (count > 0) {
+    std::erase_if(tensors, [](const auto& tensor) {
+      return tensor.first.ends_with("_scale_inv") || tensor.first.ends_with(".activation_scale");
+    });
+  }
+  return count;
+}
+
+void read_fp8(const StoredTensor& matrix, const Box& box, const Tensor& to) {
+  const TensorInfo grid{"the scales", matrix.fp8_scales->shape};
+  const int64_t block_rows = matrix.shape[0] / grid.rows();
+  const int64_t block_cols = matrix.shape[1] / grid.cols();
+  const Range blocks{box.rows.begin / block_rows, ceil_div(box.rows.end, block_rows)};
+  std::vector<float> scales(blocks.size() * grid.cols());
+  matrix.fp8_scales->read(grid, {blocks, {0, grid.cols()}}, view_of(scales).reshaped(blocks.size(), grid.cols()));
+  const std::array<float, 256>& values = e4m3_values();
+  for (int64_t row = box.rows.begin; row < box.rows.end; ++row) {
+    const std::vector<uint8_t> codes = matrix.read_bytes(box.cols.shifted(row * matrix.shape[1]));
+    const float* row_scales = &scales[(row / block_rows - blocks.begin) * grid.cols()];
+    auto* out = to.row<uint16_t>(row - box.rows.begin);
+    for (int64_t i = 0; i < box.cols.size(); ++i)
+      out[i] = float_to_bf16(values[codes[i]] * row_scales[(box.cols.begin + i) / block_cols]);
+  }
+}
+
+}  // namespace preftune::hf
