@@ -61,6 +61,15 @@ CONFIGS = {
         "tie_word_embeddings": False,
         "image_token_index": 300,
     },
+    "granite": SMALL
+    | {
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.15,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 2.5,
+        "attention_bias": True,
+        "mlp_bias": True,
+    },
 }
 
 
