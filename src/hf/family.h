@@ -13,7 +13,8 @@
 namespace preftune::hf {
 
 struct Family {
-  // In transformers. The model as a language model, and as a reward model.
+  // For config.json's "architectures": transformers' classes of the model as a language model, and as a reward model.
+  // The second ends in ForSequenceClassification, by which a reward model is known, even if transformers lacks it.
   std::string language_model_class;
   std::string classifier_class;
   // A JSON object: the defaults of the family's configuration class, for the keys that `describe` reads.

@@ -17,9 +17,12 @@ struct LlamaKeys {
 };
 
 // A decoder of equal layers like Llama's: RMSNorm before attention and before a gated MLP, RoPE, and no bias or window.
-// It reads vocab_size, hidden_size, intermediate_size, num_hidden_layers, num_attention_heads, num_key_value_heads,
-// head_dim, RoPE's keys in either spelling, tie_word_embeddings, pad_token_id, max_position_embeddings,
-// initializer_range and `keys`. Only the first five are required: the others have Llama's defaults.
+// It requires vocab_size, hidden_size, intermediate_size, num_hidden_layers and num_attention_heads. Unless the file or
+// the family's defaults say otherwise, it takes these for the rest:
+//   num_key_value_heads  num_attention_heads          head_dim             hidden_size / num_attention_heads
+//   rms_norm_eps         1e-6                         hidden_act           silu
+//   rope_theta           10000, and no scaling        tie_word_embeddings  false
+//   initializer_range    0.02                         pad_token_id, max_position_embeddings   none
 spec::ModelSpec read_llama(const ConfigFields& config, const LlamaKeys& keys = {});
 
 // attention_bias, for all four projections, and mlp_bias.

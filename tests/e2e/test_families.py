@@ -26,7 +26,7 @@ def assert_same_training(model, base, output, **options):
     texts = [row["prompt"] + row["chosen"] for row in ROWS]
     data = write_lines(output.parent / "texts.jsonl", [{"text": text} for text in texts])
     options |= {"objective": "sft", "global_batch_size": len(texts), "max_steps": 2, "lr_scheduler_type": "constant"}
-    train(output, layout="1x2", model_name_or_path=base, dataset_name=data, **options)
+    train(output, layout="1x2", model_name_or_path=base, dataset_name=data, router_aux_loss_coef=0, **options)
 
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     optimiser = torch.optim.Adam(trained, lr=RECIPE["learning_rate"], eps=RECIPE["adam_epsilon"])
@@ -93,13 +93,13 @@ def test_qlora_merges_to_the_model_that_was_trained(base, tmp_path):
 
 
 def test_a_reward_model_gives_the_same_score_in_transformers(base, tmp_path):
-    from transformers import AutoModelForSequenceClassification
+    from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoConfig, AutoModelForSequenceClassification
 
     tuned, data = tmp_path / "run", write_lines(tmp_path / "text.jsonl", [{"text": ROWS[0]["prompt"]}])
     train(tuned, objective="reward", model_name_or_path=base, max_steps=1)
     ours = json.loads(run("score", model_name_or_path=tuned, dataset_name=data, **ON_CPU).stdout)["reward"]
     ids = tokens_of(tuned, ROWS[0]["prompt"] + "</s>")[None]
-    if base.name == "mistral3":  # transformers has no classifier for it.
+    if type(AutoConfig.from_pretrained(tuned)) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         from safetensors.torch import load_file
         from transformers import AutoModel
 

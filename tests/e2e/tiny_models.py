@@ -33,7 +33,7 @@ TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "nu
 TOWER |= {"image_size": 4, "patch_size": 2}
 LONGROPE = {"type": "longrope", "short_factor": [1, 1.2, 1.5, 2, 3, 4], "long_factor": [2, 4, 8, 16, 24, 32]}
 
-# By model_type. Every test of test_families.py runs on each.
+# By model_type. The tests of test_families.py that take `base` run on each.
 CONFIGS = {
     "phi3": SMALL
     | {
@@ -80,7 +80,7 @@ def model_class(config):
 
 
 def make_model(folder, family, **saving):
-    """With the tiny Llama's tokenizer. Its norms are random too, so that one which is left out or misplaced shows."""
+    """With the tiny Llama's tokenizer. Its norms and biases are random too, so that one which is left out or misplaced shows."""
     import torch
     from transformers import AutoConfig
 
@@ -90,7 +90,7 @@ def make_model(folder, family, **saving):
     torch.manual_seed(0)
     model = model_class(config).from_config(config).requires_grad_(False)
     for name, weight in model.named_parameters():
-        if "norm" in name:
+        if "norm" in name or name.endswith("bias"):
             weight += 0.2 * torch.randn_like(weight)
     model.save_pretrained(folder, **saving)
     (folder / "config.json").write_text(text)
