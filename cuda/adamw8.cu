@@ -127,10 +127,12 @@ __global__ void __launch_bounds__(kWarps* kLanes) moment_scales_kernel(State sta
 }
 
 template <int N>
-__global__ void __launch_bounds__(kWarps* kLanes) adamw8_kernel(State state, Weights weights, uint32_t seed) {
+__global__ void __launch_bounds__(kWarps* kLanes)
+    adamw8_kernel(State state, Weights weights, uint32_t seed, Matrix<int32_t> row_seeds) {
   const uint32_t number = warp_number();
   if (number >= state.blocks.rows * state.slots_in_row) return;
   const Slot<N> slot(state, number);
+  if (row_seeds.data != nullptr) seed += static_cast<uint32_t>(row_seeds.data[slot.row]);
   if (slot.cols.empty()) return;
   MomentBits scales = slot.own_scales();
   if (const int split = state.find_split(number); split >= 0) scales = read_scales(state.split_scales.at(split));
@@ -177,7 +179,7 @@ void run(const op::AdamW8& op, const Context& context) {
                        rows_aligned(kWidth, {op.step.master, op.step.gradient, op.step.rounded}) &&
                        rows_aligned(kWidth / 2, {op.moments.codes});
   launch(aligned ? adamw8_kernel<kWidth> : adamw8_kernel<1>, grid_for(blocks.rows * blocks.slots_in_row()),
-         dim3(kLanes, kWarps), 0, context.stream, State(op.step, op.moments), Weights(op.step), op.seed);
+         dim3(kLanes, kWarps), 0, context.stream, State(op.step, op.moments), Weights(op.step), op.seed, op.row_seeds);
 }
 
 }  // namespace preftune::cuda

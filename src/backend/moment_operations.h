@@ -33,6 +33,7 @@ struct AdamW8 {
   AdamW step;  // Its tensors are [rows, n], and its moments are left out.
   QuantisedMoments moments;
   uint32_t seed = 0;
+  Tensor row_seeds;  // int32 [1, rows], optional: added to `seed`. With them, each row can be a tensor of its own.
 };
 
 // For the element with this index in the global tensor.

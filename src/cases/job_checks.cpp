@@ -194,7 +194,8 @@ class JobChecks::Collector {
   void operator()(const op::AdamW& op) const { from_table("adamw", rounded_type(op), {"70001"}); }
   void operator()(const op::MomentScales&) const { from_table("moment_scales", kFp32, {"odd_columns"}); }
   void operator()(const op::AdamW8& op) const {
-    from_table("adamw8", rounded_type(op.step), {"whole_blocks", "aligned_columns", "odd_columns"});
+    from_table("adamw8", rounded_type(op.step),
+               {"whole_blocks", "a_tensor_in_each_row", "aligned_columns", "odd_columns"});
   }
   void operator()(const op::SampleLogits& op) const {
     const bool thresholds = !op.thresholds.empty();
@@ -224,27 +225,22 @@ class JobChecks::Collector {
   // The groups of a large product share one weight, so a case of the table shows that each takes its own.
   void operator()(const op::GroupedMatmul& op) const {
     const DType stored = op.weights.first.dtype;
-    std::string label = op.transpose ? "nt_some_groups" : "nn_some_groups";
-    if (stored == op.in.dtype) {
-      product({op.out, op.in, op.weights.first, false, op.transpose, op.accumulate}, true);
-    } else {
-      label += fmt::format("_from_{}", name_of(stored));
+    if (stored != op.in.dtype) {
+      return expanding_product(op.transpose ? "grouped_forward" : "grouped_input_gradient", op.out, op.in, op.transpose,
+                               type_label("from", op.weights.first, op.in), [&](const GroupedShape& shape) {
+                                 return grouped_matmul(op.in.dtype, shape, stored, op.transpose, op.accumulate);
+                               });
     }
-    from_table("grouped_matmul", op.in.dtype, {label.c_str()});
+    product({op.out, op.in, op.weights.first, false, op.transpose, op.accumulate}, true);
+    from_table("grouped_matmul", op.in.dtype, {op.transpose ? "nt_some_groups" : "nn_some_groups"});
   }
-  // Weights as wide as the job's, but only 80 rows of them. Groups of both sizes, since few rows take another kernel.
   void operator()(const op::GroupedQuantisedMatmul& op) const {
-    if (op.out.empty() || op.in.empty()) return;
     const op::QuantisedMatrix& weight = op.weights.bands;
-    const int64_t height = std::min<int64_t>(op.weight_rows(), 80);
-    for (const std::vector<int32_t>& rows : {std::vector{1, 0, 2}, {33, 3}}) {
-      const GroupedShape shape{"", rows, op.transpose ? height : op.out.cols, op.transpose ? op.in.cols : height};
-      add("grouped_quantised_matmul", op.in.dtype,
-          fmt::format("{}_{}x{}x{}_of{}{}", op.transpose ? "nt" : "nn", rows.front(), shape.n, shape.k,
-                      weight.global_cols, format_label(weight.format)),
-          layout_like({op.out, op.in}),
-          grouped_quantised_matmul(op.in.dtype, shape, weight.format, op.transpose, weight.global_cols));
-    }
+    expanding_product(
+        op.transpose ? "grouped_quantised_forward" : "grouped_quantised_input_gradient", op.out, op.in, op.transpose,
+        fmt::format("_of{}{}", weight.global_cols, format_label(weight.format)), [&](const GroupedShape& shape) {
+          return grouped_quantised_matmul(op.in.dtype, shape, weight.format, op.transpose, weight.global_cols);
+        });
   }
   void operator()(const op::GroupedGradient& op) const {
     product({op.gradients.first, op.out_gradient, op.in, true, false, true}, true);
@@ -293,6 +289,20 @@ class JobChecks::Collector {
     const Tensor values = Tensor::dense(nullptr, op.out.dtype, 1, kFlatValues);
     checks_.add(op::Scale{.out = values, .in = values, .accumulate = true});
     checks_.add(op::RowDots{.a = values, .b = values});
+  }
+
+  // For experts whose weights a kernel expands. The weights are as wide as the job's, but have at most 80 rows. Groups
+  // of few rows and of many take different kernels.
+  void expanding_product(const char* operation, const Tensor& out, const Tensor& in, bool transpose,
+                         const std::string& variant, const std::function<Prepare(const GroupedShape&)>& build) const {
+    if (out.empty() || in.empty()) return;
+    constexpr int64_t kMostWeightRows = 80;
+    const int64_t n = transpose ? std::min(out.cols, kMostWeightRows) : out.cols;
+    const int64_t k = transpose ? in.cols : std::min(in.cols, kMostWeightRows);
+    for (const std::vector<int32_t>& rows : {std::vector{1, 0, 2}, {33, 3}}) {
+      add(operation, in.dtype, fmt::format("{}x{}x{}{}", rows.front(), n, k, variant), layout_like({out, in}),
+          build({"", rows, n, k}));
+    }
   }
 
   // All the heads on short rows, and one group of them on rows that span several tiles.

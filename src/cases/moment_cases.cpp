@@ -73,6 +73,8 @@ void add_moment_cases(const Table& table) {
                        Start start = Start::kRandom) {
     table.add("adamw8", label, layout, [=, dtype = table.dtype](Operands& operands) {
       op::AdamW8 op = make_update(operands, dtype, blocks, split_every, start);
+      if (blocks.rows > 1 && blocks.cols == blocks.global_cols)
+        op.row_seeds = operands.random_bits("row_seeds", 1, blocks.rows);
       op.moments.split_scales =
           operands.input("split_scales", {kFp32, op.moments.split_slots.size(), 2}, scales_from(4));
       return op;
@@ -89,6 +91,7 @@ void add_moment_cases(const Table& table) {
   add("no_columns", Layout::kPadded, {3, 0, 5, 8}, 1);
   add("one", Layout::kDense, {1, 1, 255, 1}, 1);
   add("whole_blocks", Layout::kDense, {1, 2560, 512, 2560}, 0);
+  add("a_tensor_in_each_row", Layout::kDense, {3, 512, 0, 512}, 0);
   add("run_with_split_ends", Layout::kDense, {1, 1000, 100, 1000}, 4);
   add("aligned_columns", Layout::kPadded, {7, 328, 328, 656}, 2);
   add("odd_columns", Layout::kPadded, {9, 301, 77, 611}, 3);

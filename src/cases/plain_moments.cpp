@@ -108,7 +108,8 @@ void PlainBackend::run(const op::AdamW8& op) {
       const std::vector<double> values = code_values(moment, scale);
       for (int64_t col = slot.cols.begin; col < slot.cols.end; ++col) {
         const float value = slot.moments[moment][col - slot.cols.begin];
-        const uint32_t noise = op::moment_noise(op.seed, state.blocks.index(slot.row, col)) >> (16 * moment) & 0xFFFF;
+        const uint32_t seed = op.seed + (op.row_seeds.empty() ? 0 : op.row_seeds.row<uint32_t>()[slot.row]);
+        const uint32_t noise = op::moment_noise(seed, state.blocks.index(slot.row, col)) >> (16 * moment) & 0xFFFF;
         const int code = code_of(moment, values, std::abs(value), noise / 65536.0);
         state.codes.row<uint8_t>(slot.row)[2 * col + moment] = value < 0 && code > 0 ? code + 128 : code;
       }

@@ -118,7 +118,8 @@ void adamw8(const op::AdamW8& op, Range numbers) {
     Slot slot(moments, number / slots, number % slots);
     slot.advance(op.step, slot.part_of(op.step.master), slot.part_of(op.step.gradient), slot.part_of(op.step.rounded));
     const bool is_split = split < std::ssize(splits) && splits[split] == number;
-    slot.encode(is_split ? read_scales(moments.split_scales.row<float>(split++)) : slot.own_scales(), op.seed);
+    const uint32_t seed = op.seed + (op.row_seeds.empty() ? 0 : op.row_seeds.row<uint32_t>()[number / slots]);
+    slot.encode(is_split ? read_scales(moments.split_scales.row<float>(split++)) : slot.own_scales(), seed);
   }
 }
 

@@ -25,9 +25,9 @@ void choose_experts(const op::Route& op, int64_t token, std::span<int32_t> order
   std::ranges::partial_sort_copy(order, top_k, {}, key, key);
 
   const auto probabilities = values_of_token<float>(op.routing.probabilities, token);
-  float total = 0;
+  double total = 0;  // A sum of hundreds of like terms would drift in fp32.
   for (size_t e = 0; e < logits.size(); ++e) total += probabilities[e] = std::exp(logits[e] - logits[top_k.front()]);
-  for (float& probability : probabilities) probability /= total;
+  for (float& probability : probabilities) probability /= static_cast<float>(total);
   std::ranges::sort(top_k);
 }
 
@@ -87,7 +87,8 @@ void run(Workers& workers, const op::RouteBackward& op) {
     const float* probabilities = routing.probabilities.row<float>(token);
     const float* slopes = op.probability_gradients.empty() ? nullptr : op.probability_gradients.row<float>(token);
     float mean_of_all = routing.normalises ? 0 : mean;
-    if (slopes != nullptr) mean_of_all += std::inner_product(slopes, slopes + experts, probabilities, 0.0F);
+    if (slopes != nullptr)
+      mean_of_all += static_cast<float>(std::inner_product(slopes, slopes + experts, probabilities, 0.0));
     for (int64_t e = 0; e < experts; ++e)
       gradients[e] = probabilities[e] * ((slopes == nullptr ? 0 : slopes[e]) - mean_of_all);
     for (const int32_t* expert = routing.top_k.row<int32_t>(token); const int32_t slot : slots)

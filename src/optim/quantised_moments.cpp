@@ -167,6 +167,10 @@ class QuantisedMoments final : public Moments {
       words += round_up(part.codes.size(), kLineWords);
       floats += part.scales.size();
     }
+    for (int64_t i = 0; i < std::ssize(parts_); ++i) {
+      if (i == 0 || !can_share_launch(i - 1, i)) batches_.push_back({i, i});
+      ++batches_.back().end;
+    }
   }
 
   void update(const op::AdamW& step, int64_t number) override {
@@ -174,9 +178,32 @@ class QuantisedMoments final : public Moments {
       if (!splits_.slots(i).empty()) device_.run(op::MomentScales{step_of(parts_[i], step), moments_of(i)});
     }
     splits_.agree();
-    for (size_t i = 0; i < parts_.size(); ++i) {
-      const auto seed = static_cast<uint32_t>(RandomStream(parts_[i].rectangle.tensor_key).bits(number));
-      device_.run(op::AdamW8{step_of(parts_[i], step), moments_of(i), seed});
+    // A row of a batch adds its element's index in the batch to its seed, where the noise needs the index in its
+    // tensor.
+    std::vector<int32_t> seeds;
+    seeds.reserve(parts_.size());
+    for (const Range batch : batches_) {
+      const MomentBlocks all = blocks_in(batch);
+      for (int64_t i = batch.begin; i < batch.end; ++i) {
+        const BlockedRectangle& own = parts_[i].rectangle;
+        seeds.push_back(static_cast<int32_t>(RandomStream(own.tensor_key).bits(number) + own.blocks.first_index -
+                                             all.index(i - batch.begin)));
+      }
+    }
+    const Buffer row_seeds = device_.upload(view_of(seeds));
+    for (const Range batch : batches_) {
+      op::AdamW8 update{step_of(parts_[batch.begin], step), moments_of(batch.begin)};
+      if (batch.size() == 1) {
+        update.seed = static_cast<uint32_t>(seeds[batch.begin]);
+      } else {
+        update.moments.blocks = blocks_in(batch);
+        update.row_seeds = row_seeds.slice_cols(batch);
+        for (Tensor* row : {&update.step.master, &update.step.gradient, &update.step.rounded, &update.moments.codes,
+                            &update.moments.scales}) {
+          if (!row->empty()) *row = Tensor::dense(row->data, row->dtype, batch.size(), row->cols);
+        }
+      }
+      device_.run(update);
     }
   }
 
@@ -240,6 +267,23 @@ class QuantisedMoments final : public Moments {
     return *part;
   }
 
+  // Whether two neighbouring parts can be two rows of one operation, as all the experts of a stack usually can. Each is
+  // then one row of whole blocks, and their state lies end to end.
+  bool can_share_launch(size_t first, size_t second) const {
+    const auto is_plain = [&](size_t i) {
+      return parts_[i].rectangle.blocks.rows == 1 && parts_[i].rectangle.aligned() && splits_.slots(i).empty();
+    };
+    const params::TensorShard& a = *parts_[first].piece;
+    const params::TensorShard& b = *parts_[second].piece;
+    return is_plain(first) && is_plain(second) && a.shard == b.shard && a.box.size() == b.box.size() &&
+           a.offset + a.box.size() == b.offset;
+  }
+
+  MomentBlocks blocks_in(Range batch) const {
+    const MomentBlocks& first = parts_[batch.begin].rectangle.blocks;
+    return batch.size() == 1 ? first : MomentBlocks{batch.size(), first.cols, 0, first.cols};
+  }
+
   op::AdamW step_of(const Part& part, op::AdamW step) const {
     const params::OptimizerShard& stretch = parameters_.optimizer_shards()[part.piece->shard];
     step.master = part.in(stretch.master);
@@ -257,6 +301,7 @@ class QuantisedMoments final : public Moments {
   Device& device_;
   SplitBlocks splits_;
   std::vector<Part> parts_;
+  std::vector<Range> batches_;  // Runs of the parts that one launch updates.
   Buffer codes_;
   Buffer scales_;
 };

@@ -54,6 +54,22 @@ TEST(Operations, RepeatBitForBitAndMostlyIgnoreTheThreadCount) {
   }
 }
 
+// The CPU expands these weights in several tiles, which cut through the bands or along the rows of codes and scales.
+TEST(Operations, LargeExpertsThatMustBeExpandedMatchPlainLoops) {
+  const auto backend = make_cpu_backend(1);
+  const GroupedShape shape{"", {9}, 300, 16400};
+  for (const bool transpose : {true, false}) {
+    std::vector<Prepare> builders{grouped_matmul(kFp32, shape, DType::kBf16, transpose, true)};
+    for (const WeightFormat format : kQuantisedFormats)
+      builders.push_back(
+          grouped_quantised_matmul(kFp32, shape, format, transpose, (transpose ? shape.k : shape.n) + 7));
+    for (size_t i = 0; i < builders.size(); ++i) {
+      const Case c{"", kFp32, Layout::kDense, builders[i]};
+      EXPECT_EQ(compare(run_case(c, *backend), run_plain(c)), "") << transpose << " " << i;
+    }
+  }
+}
+
 // Too large for the table, which the emulator runs too. They cross the edges of tiles, of row blocks and of inner
 // parts.
 TEST(Operations, LargeProductsMatchPlainLoops) {

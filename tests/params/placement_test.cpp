@@ -31,6 +31,21 @@ TEST(Placement, MatricesFuseByRowsAndBiasesByElements) {
   EXPECT_EQ(biases.slices[1].local, (Box{{0, 1}, {2, 5}}));
 }
 
+TEST(Placement, AStackListsEveryExpertAndHoldsOnlyItsOwn) {
+  const auto expert = [](const std::string& name) {
+    return fuse({split_outputs({name + "gate", {4, 3}}, {{0, 4}}), split_outputs({name + "up", {4, 3}}, {{0, 4}})});
+  };
+  const Placement placement = stack({expert("0."), expert("1."), expert("2."), expert("3.")}, {1, 3});
+  EXPECT_EQ(placement.rows, 16);
+  EXPECT_EQ(placement.tensors().size(), 8U);
+  const std::vector<Slice> held = slices_within(placement, {0, 48});
+  ASSERT_EQ(held.size(), 4U);
+  EXPECT_EQ(held.front().tensor.name, "1.gate");
+  EXPECT_EQ(held.back().tensor.name, "2.up");
+  EXPECT_EQ(held.back().global, (Box{{0, 4}, {0, 3}}));
+  EXPECT_EQ(elements_of(placement, held.back()), (Range{36, 48}));
+}
+
 TEST(Staging, RunsCoverTheRowsInBoundedPieces) {
   EXPECT_THAT(staging_runs({1, 6}, 1 << 21), testing::ElementsAre(Range{1, 3}, Range{3, 5}, Range{5, 6}));
   EXPECT_THAT(staging_runs({0, 2}, 1 << 30), testing::ElementsAre(Range{0, 1}, Range{1, 2}));

@@ -23,6 +23,7 @@ PARTS = {
     "jobs": Part(correctness.jobs, 200),
     "speed": Part(speed.training, 510),
     "sampling": Part(speed.sampling, 260),
+    "experts": Part(speed.experts, 150),
     "trl": Part(speed.against_trl, 250),
     "operations": Part(speed.operations, 150),
     "sanitizer": Part(correctness.sanitizer, 150),

@@ -161,6 +161,10 @@ def training(checker: Checker) -> None:
     time_all(checker, workloads.training_workloads(checker.host))
 
 
+def experts(checker: Checker) -> None:
+    time_all(checker, workloads.expert_workloads(checker.host))
+
+
 def sampling(checker: Checker) -> None:
     time_all(checker, workloads.sampling_workloads(checker.host))
 

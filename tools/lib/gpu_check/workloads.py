@@ -20,6 +20,7 @@ TINY = {
     "num_key_value_heads": 1,
     "vocab_size": 523,
 }
+TINY_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "head_dim": 32}
 LORA = {"use_peft": True, "lora_r": 16, "lora_alpha": 32, "lora_dropout": 0.0, "lora_target_modules": "all-linear"}
 NF4 = {"load_in_4bit": True}
 # A random model's answers are all alike to a real reward, and equal rewards leave nothing to learn.
@@ -53,7 +54,9 @@ def model_folder(host: Host, shape: str) -> Path:
         shutil.copyfile(file, folder / file.name)
     shutil.copyfile(ROOT / "inputs/plain-chat.jinja", folder / "chat_template.jinja")
     config = json.loads((ROOT / "inputs" / shape / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | (TINY if host.emulated else {})))
+    if host.emulated:
+        config |= TINY | (TINY_EXPERTS if "num_experts" in config else {})
+    (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 
@@ -120,6 +123,19 @@ def training_workloads(host: Host) -> list[Workload]:
         Workload(
             "long", "SFT on rows of 8,192 tokens, on all weights of Qwen2.5-1.5B's shape", long_rows, micro_batches(1)
         ),
+    ]
+
+
+def expert_workloads(host: Host) -> list[Workload]:
+    """A few layers of 128 experts each. They have no peer."""
+    recipe = orpo(host, "qwen3-moe-4-layers") | LORA
+    return [
+        Workload(key, f"ORPO with LoRA on four layers of Qwen3-30B-A3B's shape, in {name}", recipe | weights)
+        for key, name, weights in (
+            ("experts", "16 bits", {}),
+            ("experts-nf4", "NF4", NF4),
+            ("experts-int8", "8 bits", {"load_in_8bit": True}),
+        )
     ]
 
 
