@@ -36,7 +36,7 @@ void EventTimeline::end() {
 }
 
 // Events give only intervals, so each is placed after the one before. No work starts before it is queued, or ends after
-// it is read, and these bounds keep the two clocks together: the first is met whenever the GPU has run dry.
+// it is read, and these bounds keep the two clocks together: work starts as it is queued whenever the GPU is idle.
 std::optional<Timers::Stretch> EventTimeline::take() {
   Pair& pair = queued_.front();
   if (!finished(pair.last)) return std::nullopt;

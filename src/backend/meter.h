@@ -14,10 +14,10 @@ class Timeline {
  public:
   virtual ~Timeline() = default;
 
-  // A stretch holds the work that is queued between these two.
+  // A stretch holds the work that is queued between begin() and end().
   virtual void begin() = 0;
   virtual void end() = 0;
-  // The oldest that has not been taken, of which there must be one. Nothing if it is not over yet.
+  // The oldest stretch that has not been taken, of which there must be one. Nothing if it is not over yet.
   virtual std::optional<Timers::Stretch> take() = 0;
 };
 

@@ -47,7 +47,7 @@ class ShapeBackend::ShapeGroup final : public Group {
   double over_ = 0;
 };
 
-std::unique_ptr<Group> ShapeBackend::imagine_group(int size, const Link& link, double& sent) {
+std::unique_ptr<Group> ShapeBackend::simulated_group(int size, const Link& link, double& sent) {
   return std::make_unique<ShapeGroup>(*this, size, link, sent);
 }
 

@@ -35,7 +35,7 @@ class ShapeBackend final : public Backend {
   int64_t largest_collective_bytes() const { return largest_collective_; }
 
   // A group that adds to `sent` the bytes that each member sends.
-  std::unique_ptr<Group> imagine_group(int size, const Link& link, double& sent);
+  std::unique_ptr<Group> simulated_group(int size, const Link& link, double& sent);
 
   const DeviceInfo& info() const override { return info_; }
   double peak_flops(DType dtype) override { return dtype == DType::kFp32 ? rates_.flops_fp32 : rates_.flops_16_bits; }

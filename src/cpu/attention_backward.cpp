@@ -37,7 +37,7 @@ QueryStatistics statistics_of(const op::AttentionBackward& op, const Places& que
   return statistics;
 }
 
-// In fp32 the last two are the first two.
+// In fp32, `weights_by_query` is the memory of `dots`, and `gradients_by_query` that of `gradients`.
 struct ScoreTiles {
   Tile dots;                // q . k
   Tile gradients;           // dO . v, and then dS for a product over keys

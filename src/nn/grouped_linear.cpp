@@ -52,8 +52,8 @@ GroupedLinear::GroupedLinear(const LayerContext& context, std::vector<LinearLayo
     const Range mine = intersect(run, held);
     params::Placement stack =
         stack_of(members(run), mine.shifted(-run.begin), [](LinearLayout& expert) -> auto& { return expert.weight; });
-    const params::Parameter& weight = declare_weight(context, std::move(stack), experts[run.begin].format);
-    if (!mine.empty()) weights_.push_back({mine, &weight});
+    const params::Parameter* weight = &declare_weight(context, std::move(stack), experts[run.begin].format);
+    if (!mine.empty()) weights_.push_back({mine, weight});
   }
   for (const Range run : runs_alike(experts, [](const LinearLayout& expert) -> auto& { return expert.lora.modules; })) {
     if (experts[run.begin].lora.modules.empty()) continue;

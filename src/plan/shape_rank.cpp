@@ -16,8 +16,8 @@ ShapeRank::ShapeRank(const runtime::Machine& machine, const runtime::Layout& lay
       device_(std::make_unique<ShapeBackend>(machine.rates, std::move(observer)), precision),
       mesh_(machine.ranks, layout.mesh(), tensor_rank, [&](int size, int stride) {
         const bool in_node = size * stride <= machine.ranks_per_node;
-        return backend().imagine_group(size, in_node ? machine.in_node : machine.between_nodes,
-                                       stride < layout.tensor ? tensor_bytes_ : data_bytes_);
+        return backend().simulated_group(size, in_node ? machine.in_node : machine.between_nodes,
+                                         stride < layout.tensor ? tensor_bytes_ : data_bytes_);
       }) {
   device_.pool().reserve(kEndlessBytes);
   device_.pool(Memory::kPinned).reserve(kEndlessBytes);

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from harness import ON_EMULATOR, assert_same_run, copy_model, read_weights, run, steps_of, train
+from harness import ON_EMULATOR, ROOT, assert_same_run, copy_model, read_weights, run, steps_of, train
 from test_gpu_counts import count, of
 from unlike_ranks import needs_emulator
 
@@ -94,3 +94,16 @@ def test_128_experts_launch_as_many_kernels_as_4(tmp_path, kind):
     assert min(passes[0]) > 10
     # The rest of a step may differ by a few kernels that depend on sizes, such as the second stage of a long sum.
     assert steps[1] <= steps[0] + 4
+
+
+@pytest.mark.parametrize(
+    "job",
+    [LORA | {"load_in_4bit": True, "ranks": 1, "device_memory": "48GiB"}, {"ranks": 8, "gpu": "h100"}],
+    ids=["qlora on one GPU", "all weights on eight"],
+)
+def test_qwen3_30b_a3b_fits(tmp_path, job):
+    config = json.loads((ROOT / "inputs/qwen3-moe-4-layers/config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 48}))
+    plan = json.loads(run("plan --json", objective="dpo", model_name_or_path=tmp_path, precision="bf16", **job).stdout)
+    assert plan["fits"]
+    assert plan["parameters"] == 30_532_122_624
