@@ -1,4 +1,4 @@
-// Reads the options of PPO's and GRPO's rounds and rewards.
+// Reads the options of PPO's and GRPO's steps and rewards.
 #pragma once
 
 #include "cli/options.h"

@@ -28,7 +28,7 @@ struct Abandoned : std::exception {};
 
 fs::path entry_file(const fs::path& staging, int rank) { return staging / fmt::format("rank-{:05}.entry", rank); }
 
-// Once it has its name the folder may be committed, so nothing must touch that afterwards.
+// Once the entry has its name, the first rank may commit the folder, so nothing must write there afterwards.
 void leave_entry(const fs::path& staging, int rank, const std::string& entry) {
   const fs::path partial = entry_file(staging, rank) += ".partial";
   {
@@ -41,7 +41,7 @@ void leave_entry(const fs::path& staging, int rank, const std::string& entry) {
 
 // By a listing: NFS checks a folder afresh when it is opened, but remembers for a minute that a name was not found.
 bool holds_all_entries(const fs::path& staging, int ranks) {
-  int count = 1;  // The first rank keeps its own.
+  int count = 1;  // The first rank needs no file for its own entry.
   for (const fs::directory_entry& file : fs::directory_iterator(staging)) count += file.path().extension() == ".entry";
   return count == ranks;
 }
@@ -107,7 +107,7 @@ struct BackgroundWriter::Shared {
     order.commit(entries);
   }
 
-  // This is no lack of progress: a rank that is stuck finds that out itself, and one that has died is missed in a step.
+  // Waiting counts as progress: a stuck rank's own writer times out, and a dead rank is noticed in the next step.
   std::vector<std::string> gather(const fs::path& staging, int ranks, const std::string& own) {
     for (Seconds pause = kFirstPause; !holds_all_entries(staging, ranks); pause = std::min(2 * pause, kLongestPause)) {
       note_progress();
@@ -128,7 +128,7 @@ struct BackgroundWriter::Shared {
 
   double slice() const { return std::min(patience, 60.0) / 4; }
 
-  // A gap between two looks counts for little, since the whole job may have been suspended.
+  // The time between two polls is capped, since the whole job may have been suspended in it.
   bool is_stuck() {
     if (!running) return false;
     const double now = now_seconds();
@@ -155,7 +155,7 @@ struct BackgroundWriter::Shared {
 
   std::mutex mutex;
   std::condition_variable changed;
-  std::deque<Task> tasks;  // The first stays until it is done.
+  std::deque<Task> tasks;  // The running task stays at the front until it is done.
   bool running = false;
   bool abandoned = false;
   bool closing = false;

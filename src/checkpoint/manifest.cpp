@@ -18,7 +18,7 @@ namespace {
 using nlohmann::json;
 
 constexpr const char* kFormat = "preftune-checkpoint";
-constexpr size_t kMaxManifestBytes = size_t{1} << 30;  // A piece takes about 30.
+constexpr size_t kMaxManifestBytes = size_t{1} << 30;  // A piece takes about 30 bytes.
 constexpr int64_t kMaxCount = int64_t{1} << 50;  // Of steps, bytes or elements. Sums of many such cannot overflow.
 
 json to_json(const SavedFile& file) { return {{"bytes", file.bytes}, {"sha256", file.sha256}}; }

@@ -10,8 +10,8 @@ enum class Remark : uint8_t {
   kPromptCut,
   kAnswerCut,
   kNoPrompt,
-  kIdentical,         // Two answers have the same tokens,
-  kIdenticalOnceCut,  // or come to have them.
+  kIdentical,         // Two completions have the same tokens.
+  kIdenticalOnceCut,  // They have once they are truncated.
   kTiedPair,
   kTiedReplies,      // All but the first of the tied replies are dropped.
   kSpareReplies,     // Those beyond max_replies are dropped.

@@ -27,7 +27,7 @@ class RowEncoder {
   const text::ChatTemplate* chat_template() const;
 
   // The shared prompt is the longest run of tokens that the prompt alone and all whole texts begin with, so no text
-  // is lost where a token spans the seam. An undivided text's first token is its prompt. A token
+  // is lost where a token spans the prompt's end. An undivided text's first token is its prompt. A token
   // carries loss if it holds any of the bytes `text.trained`.
   Example encode_row(const RowText& text) const;
 

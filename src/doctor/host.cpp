@@ -137,7 +137,7 @@ Findings inspect_pci(const fs::path& devices, int usable_gpus) {
     translated = translated || word_in(device / "iommu_group/type").starts_with("DMA");
     for (fs::path bridge = fs::canonical(device).parent_path(); fs::exists(bridge / "config");
          bridge = bridge.parent_path()) {
-      // Others than root can read only the first 64 bytes.
+      // Users other than root can read only the first 64 bytes.
       hidden = hidden || !std::ifstream(bridge / "config").ignore(65).good();
       if (redirects_peer_traffic(bridge)) redirecting.insert(bridge.filename());
     }

@@ -54,7 +54,7 @@ struct JobSettings {
   objectives::ObjectiveSettings objective;
   std::optional<double> router_aux_loss_coef;
   data::DatasetSettings data;
-  int64_t rows_per_micro_batch = 0;  // Where answers are sampled, these two and the batch size count samples.
+  int64_t rows_per_micro_batch = 0;  // Where answers are sampled, the batch sizes count samples.
   int64_t eval_rows_per_micro_batch = 0;
   std::optional<OnlineSettings> online;
   bool packing = false;  // The batch size and rows_per_micro_batch then count max_length tokens each.

@@ -31,7 +31,7 @@ class Moments {
   virtual void load(TensorSource& first, TensorSource& second) = 0;
 };
 
-// Both start at zero. The second is collective.
+// All moments start at zero. Making quantised ones is collective.
 std::unique_ptr<Moments> make_fp32_moments(const params::Parameters& parameters, Device& device, Memory memory);
 std::unique_ptr<Moments> make_quantised_moments(const params::Parameters& parameters, const parallel::Mesh& mesh,
                                                 Device& device, Memory memory);

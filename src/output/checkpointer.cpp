@@ -52,7 +52,7 @@ void Checkpointer::save(const TrainState& progress, std::optional<int64_t> best)
   const parallel::World::Phase phase(world_, "saving " + folder.filename().string());
   const Stopwatch stalled;
   finish_save();
-  if (!snapshot_) finish();  // An old checkpoint makes room first.
+  if (!snapshot_) finish();  // Old checkpoints are removed first, to free the disk.
   since_start_ = since_due_ = {};
   const Saved saved{.step = state.step, .best = best};
   if (snapshot_) {

@@ -9,7 +9,7 @@
 namespace preftune::output {
 namespace {
 
-// A run with room for so many is only warned: one of an open length is stopped by hand long before its last step.
+// A lack of room for saves beyond this many is only a warning, since such a run is often stopped by hand before then.
 constexpr int64_t kMostCertainSaves = 100;
 
 struct DiskUse : SavedBytes {

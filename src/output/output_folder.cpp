@@ -191,7 +191,7 @@ void OutputFolder::check_may_replace() const {
       could_resume ? "resume_from_checkpoint to auto to go on with that run, or " : "");
 }
 
-// Checkpoints that `auto` does not go on from are those that it has passed over, and they may yet be repaired.
+// If `auto` resumes none of the folder's checkpoints, they are damaged. They are kept, since they may yet be repaired.
 bool OutputFolder::replaces_run() const {
   if (!settings_.run.overwrite_output_dir || continues_own_run_ || !holds_saved_run(folder_)) return false;
   return !is_auto() || checkpoint::list_our_checkpoints(folder_).empty();

@@ -17,8 +17,8 @@ struct StepTotals {
   int64_t tokens = 0;
   double flops = 0;
   double seconds = 0;
-  double wait_seconds = 0;  // In collectives. This and the next are a rank's mean.
-  double bytes_sent = 0;
+  double wait_seconds = 0;  // In collectives, as a mean over the ranks.
+  double bytes_sent = 0;    // As a mean over the ranks.
 
   void add(const StepTotals& step);
 

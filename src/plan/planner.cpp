@@ -164,7 +164,7 @@ std::vector<runtime::Layout> layouts_of(const PlannedJob& job, const runtime::Ma
 
 }  // namespace
 
-// Only those that divide the most can be the leanest.
+// For each tensor size, only the highest ZeRO stage can be the leanest.
 bool can_fit(const PlannedJob& job, const runtime::Machine& machine) {
   const std::vector<runtime::Layout> layouts = layouts_of(job, machine);
   for (size_t i = layouts.size(); i-- > 0;) {

@@ -26,7 +26,7 @@ Profiler::Profiler(const runtime::Runtime& runtime, const job::RunSettings& sett
       meter_(*runtime.device().meter()),
       peak_flops_(peak_flops) {}
 
-// Only a profile is worth a wait for the device.
+// Waiting for the device slows the run, so only --profile does.
 void Profiler::catch_up() {
   if (settings_.profiled_steps > 0) runtime_.device().backend().synchronize();
   meter_.collect();

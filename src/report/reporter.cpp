@@ -56,7 +56,7 @@ Reporter::Reporter(const runtime::Runtime& runtime, const job::RunSettings& sett
   });
 }
 
-// They only repeat metrics.jsonl, so they are not worth a run.
+// The events only repeat metrics.jsonl, so a failure to write them must not end the run.
 void Reporter::try_events(const std::function<void()>& work) {
   try {
     work();

@@ -32,7 +32,7 @@ struct Layout {
   int64_t micro_batch_tokens = 0;  // A longer row is a micro-batch of its own.
   int64_t logit_chunk = kLargestLogitChunk;
   int64_t concurrent_samples = 0;  // On a data rank, where answers are sampled.
-  bool gathers_to_sample = false;  // Under ZeRO stage 3: all weights once a round, and not each for every token.
+  bool gathers_to_sample = false;  // Under ZeRO stage 3: all weights once a step, and not each for every token.
 
   bool operator==(const Layout&) const = default;
   parallel::MeshShape mesh() const { return {tensor, zero_group}; }

@@ -22,7 +22,7 @@ std::string lines_of(const data::Batch& batch) {
 
 }  // namespace
 
-// A short run must not end as a success with nothing learnt.
+// The limits are at most the run's length, so that a short run whose every step is skipped fails too.
 LossGuard::LossGuard(const job::RunSettings& settings, int64_t total_steps,
                      const output::TrainState::SkippedSteps& resumed)
     : threshold_(settings.loss_watchdog_threshold),

@@ -102,7 +102,7 @@ parallel::Pulse::Reading pulse_during(const std::function<void()>& work, const s
   return reading;
 }
 
-TEST(parallel::Pulse, AThreadThatWaitsForAStuckOneIsStuck) {
+TEST(Pulse, AThreadThatWaitsForAStuckOneIsStuck) {
   const ScratchFolder folder;
   const fs::path fifo = folder.path() / "fifo";
   ASSERT_EQ(mkfifo(fifo.c_str(), 0600), 0);
@@ -112,7 +112,7 @@ TEST(parallel::Pulse, AThreadThatWaitsForAStuckOneIsStuck) {
   EXPECT_EQ(reading.blocked_in, "opening " + fifo.string());
 }
 
-TEST(parallel::Pulse, AThreadThatWaitsForASleepingOneIsAlive) {
+TEST(Pulse, AThreadThatWaitsForASleepingOneIsAlive) {
   std::atomic<bool> released = false;
   const auto retry = [&] {
     while (!released) std::this_thread::sleep_for(std::chrono::milliseconds(400));

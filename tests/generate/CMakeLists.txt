@@ -1,4 +1,4 @@
-preftune_test(generate preftune::generate preftune::cpu)
+preftune_test(generate preftune::generate preftune::cpu preftune::hf)
 
 find_package(MPI REQUIRED COMPONENTS C)
 add_test(NAME generate_three_ranks

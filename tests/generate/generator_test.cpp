@@ -10,6 +10,7 @@
 #include "generate/partition.h"
 #include "generate/slot_pool.h"
 #include "generate/test_world.h"
+#include "hf/model_config.h"
 #include "params/random_weights.h"
 
 namespace preftune::generate {
@@ -216,8 +217,8 @@ const parallel::World& test_world() { return *the_world; }
 int main(int argc, char** argv) {
   testing::InitGoogleMock(&argc, argv);
   int failures = 0;
-  const int status = parallel::World::run([&](const parallel::World& world) {
-    preftune::the_world = &world;
+  const int status = preftune::parallel::World::run([&](const preftune::parallel::World& world) {
+    preftune::generate::the_world = &world;
     failures = RUN_ALL_TESTS();
   });
   return std::max(status, failures);

@@ -130,7 +130,7 @@ TEST_F(BackgroundWriterTest, TheDestructorDoesNotWaitForARankThatHasDied) {
   EXPECT_FALSE(fs::exists(folder_));
 }
 
-TEST(checkpoint::BackgroundWriter, AWaitForAThreadThatIsStuckEnds) {
+TEST(BackgroundWriter, AWaitForAThreadThatIsStuckEnds) {
   std::promise<void> go;
   checkpoint::BackgroundWriter writer(0.05);
   writer.run("somewhere", [&](const checkpoint::OnProgress&) { go.get_future().wait(); });
