@@ -203,8 +203,8 @@ std::span<const Option> objective_options() {
     {"sapo_temperature_neg", kPositive, "1.05", kRecipe, "The sharpness of sapo's gate otherwise.", "", "", "grpo"},
 
     {"router_aux_loss_coef", kNonNegative, "", kRecipe,
-     "The weight of the loss that balances a mixture's experts. By default 0.001 for dpo, kto, sft and grpo; for orpo "
-     "and cpo, config.json's if that sets output_router_logits; else 0."},
+     "The weight of the loss that balances a mixture's experts. By default config.json's for dpo, kto, sft and grpo, "
+     "and for orpo and cpo if that file sets output_router_logits; else 0."},
     {"disable_dropout", kBoolean, "true", kRecipe, "false lets lora_dropout act.", "", "",
      "orpo dpo cpo kto sft=false reward grpo=false"},
     {"residual_dropout", kBelowOne, "0", kRecipe,

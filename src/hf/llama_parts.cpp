@@ -100,8 +100,9 @@ spec::RouterSpec read_router(const ConfigFields& config, spec::ModelSpec& model)
   if (router.experts > kMostExperts) config.refuse(count, fmt::format("at most {}", kMostExperts));
   if (router.top_k > router.experts) config.refuse("num_experts_per_tok", fmt::format("at most {}", count));
   if (config.get_or_zero<double>("router_jitter_noise") != 0) config.refuse("router_jitter_noise", "0");
-  if (config.get<bool>("output_router_logits", false))
-    model.router_loss = config.has("router_aux_loss_coef") ? config.get_or_zero<double>("router_aux_loss_coef") : 0.001;
+  model.output_router_logits = config.get<bool>("output_router_logits", false);
+  model.router_aux_loss_coef =
+      config.has("router_aux_loss_coef") ? config.get_or_zero<double>("router_aux_loss_coef") : 0.001;
   return router;
 }
 

@@ -25,8 +25,10 @@ MicroBatchSettings JobSettings::micro_batches(const spec::ModelSpec& config) con
 
 double JobSettings::router_loss_coefficient(const spec::ModelSpec& config) const {
   if (!config.has_experts()) return 0;
-  return router_aux_loss_coef.value_or(
-      objectives::objective_kind(objective.name).router_loss.value_or(config.router_loss.value_or(0)));
+  using enum objectives::RouterLoss;
+  const objectives::RouterLoss when = objectives::objective_kind(objective.name).router_loss;
+  const bool is_added = when == kAlways || (when == kIfModelOutputsLogits && config.output_router_logits);
+  return router_aux_loss_coef.value_or(is_added ? config.router_aux_loss_coef : 0);
 }
 
 int64_t TrainSettings::step_limit(int64_t batch_size) const {

@@ -59,7 +59,6 @@ void set_up_heads(const ModelSettings& settings, ModelSource& source) {
   if (settings.heads == Heads::kReward) {
     if (config.scalar_head.empty()) config.scalar_head = spec::kScoreHead;
     config.has_token_head = config.tied_head = false;
-    config.router_loss.reset();
     hf::describe_as_reward_model(source.files);
     return;
   }

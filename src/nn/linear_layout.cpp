@@ -45,9 +45,9 @@ params::Placement whole_factor(const LayerContext& context, const TensorInfo& te
                          : context.replicated(tensor, params::Gradient::kPartial);
 }
 
-void add_adapter(LoraLayout& lora, const std::string& module, Range outputs, float scale, params::Placement b) {
+void add_adapter(LoraLayout& lora, const std::string& module, Range outputs, params::Placement b) {
   const int64_t first = lora.modules.empty() ? 0 : lora.modules.back().inner.end;
-  lora.modules.push_back({outputs, {first, first + b.cols}, scale});
+  lora.modules.push_back({outputs, {first, first + b.cols}});
   lora.b.push_back(std::move(b));
   lora.seeds.push_back({static_cast<int32_t>(RandomStream(0).fork(module).bits(0))});
 }
@@ -68,9 +68,9 @@ LinearLayout column_parallel(const LayerContext& context, std::vector<LinearModu
     if (stays_float(tuning, name, options)) layout.format = WeightFormat::kFloat;
     outputs = {outputs.end, outputs.end + weights.back().rows};
     if (!tuning.adapts(name)) continue;
-    const auto [rank, scale] = tuning.lora_of(name);
+    const int64_t rank = tuning.lora->rank;
     all_a.push_back(whole_factor(context, {name + ".lora_A.weight", {rank, inputs}}, options));
-    add_adapter(layout.lora, name, outputs, scale, outputs_of({name + ".lora_B.weight", {count, rank}}, shares));
+    add_adapter(layout.lora, name, outputs, outputs_of({name + ".lora_B.weight", {count, rank}}, shares));
   }
   layout.weight = params::fuse(std::move(weights));
   if (options.bias) layout.bias = params::fuse(std::move(biases));
@@ -85,10 +85,10 @@ LinearLayout row_parallel(const LayerContext& context, const std::string& name, 
                       .format = stays_float(tuning, name, options) ? WeightFormat::kFloat : tuning.format};
   if (options.bias) layout.bias = context.replicated({name + ".bias", {outputs}}, params::Gradient::kWhole);
   if (!tuning.adapts(name)) return layout;
-  const auto [rank, scale] = tuning.lora_of(name);
+  const int64_t rank = tuning.lora->rank;
   layout.lora.a = params::split_inputs({name + ".lora_A.weight", {rank, inputs}}, share);
   layout.lora.first_input = share.begin;
-  add_adapter(layout.lora, name, {0, outputs}, scale,
+  add_adapter(layout.lora, name, {0, outputs},
               whole_factor(context, {name + ".lora_B.weight", {outputs, rank}}, options));
   return layout;
 }

@@ -1,6 +1,5 @@
 #include "nn/lora.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "nn/matmul.h"
@@ -9,6 +8,7 @@ namespace preftune::nn {
 
 Lora::Lora(const LayerContext& context, LoraLayout layout)
     : device_(context.device),
+      scale_(context.tuning.lora->scale),
       dropout_(context.tuning.lora->dropout),
       first_input_(static_cast<uint32_t>(layout.first_input)),
       inner_size_(layout.modules.back().inner.end) {
@@ -31,14 +31,6 @@ void Lora::drop(const Rows& rows, const Part& part, const Tensor& out, const Ten
   device_.run(op::GroupedDropout{dropout, rows.tokens, part.expert_seeds, *rows.groups});
 }
 
-void Lora::apply_scales(const Tensor& inner) const {
-  const float scale = parts_.front().scale;
-  if (std::ranges::all_of(parts_, [&](const Part& part) { return part.scale == scale; }))
-    return device_.run(op::Scale{inner, inner, scale});
-  for (const Part& part : parts_)
-    device_.run(op::Scale{inner.slice_cols(part.inner), inner.slice_cols(part.inner), part.scale});
-}
-
 Buffer Lora::project(const Rows& rows, const Tensor& in) const {
   Buffer inner = device_.activations(in.rows, inner_size_);
   if (drops(rows)) {
@@ -50,7 +42,7 @@ Buffer Lora::project(const Rows& rows, const Tensor& in) const {
   } else {
     linear_forward(device_, inner, in, {*a_, rows.groups});
   }
-  apply_scales(inner);
+  device_.run(op::Scale{inner, inner, scale_});
   return inner;
 }
 
@@ -68,7 +60,7 @@ void Lora::backward(const Rows& rows, const Tensor& in_gradient, const Tensor& i
     linear_wgrad(device_, b, nullptr, inner.slice_cols(part.inner), out_gradient.slice_cols(part.outputs));
     linear_dgrad(device_, inner_gradient.slice_cols(part.inner), out_gradient.slice_cols(part.outputs), b);
   }
-  apply_scales(inner_gradient);
+  device_.run(op::Scale{inner_gradient, inner_gradient, scale_});
   if (!drops(rows)) {
     linear_wgrad(device_, {*a_, rows.groups}, nullptr, in, inner_gradient);
     linear_dgrad(device_, in_gradient, inner_gradient, {*a_, rows.groups}, Write::kAdd);

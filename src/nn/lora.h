@@ -16,7 +16,6 @@ struct LoraLayout {
   struct Module {
     Range outputs;  // Its columns in the layer's output.
     Range inner;    // Its rows of A: as many as its rank.
-    float scale = 0;
 
     bool operator==(const Module&) const = default;
   };
@@ -59,9 +58,9 @@ class Lora {
 
   bool drops(const Rows& rows) const { return dropout_ > 0 && !rows.dropout_keys.empty(); }
   void drop(const Rows& rows, const Part& part, const Tensor& out, const Tensor& in, bool accumulate) const;
-  void apply_scales(const Tensor& inner) const;
 
   Device& device_;
+  float scale_;
   float dropout_;
   uint32_t first_input_;
   const params::Parameter* a_ = nullptr;

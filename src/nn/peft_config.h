@@ -12,11 +12,6 @@
 
 namespace preftune::nn {
 
-struct LoraShape {
-  int64_t rank = 0;
-  float scale = 0;
-};
-
 struct LoraSpec {
   int64_t rank = 0;
   float scale = 0;
@@ -42,8 +37,6 @@ struct PeftConfig {
   float residual_dropout = 0;  // Of each branch, before it joins the residual stream.
 
   bool adapts(std::string_view module) const;
-  // Of a module that it adapts.
-  LoraShape lora_of(std::string_view /*module*/) const { return {lora->rank, lora->scale}; }
 
   // Of an embedding, a head or a norm, which LoRA trains only if it is among the modules to save.
   params::Role role_of(std::string_view module) const;

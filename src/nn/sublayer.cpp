@@ -12,7 +12,7 @@ Flops flops_of(int64_t weights, params::Role role) {
 
 Flops flops_of(const PeftConfig& tuning, const std::string& prefix, const spec::LinearModule& module) {
   const std::string name = prefix + module.name;
-  const int64_t factors = tuning.adapts(name) ? tuning.lora_of(name).rank * (module.outputs + module.inputs) : 0;
+  const int64_t factors = tuning.adapts(name) ? tuning.lora->rank * (module.outputs + module.inputs) : 0;
   return flops_of(module.outputs * module.inputs, tuning.linear_role()) + flops_of(factors, tuning.adapter_role());
 }
 

@@ -8,14 +8,14 @@ namespace preftune::objectives {
 
 std::span<const ObjectiveKind> objective_kinds() {
   static const std::vector<ObjectiveKind> kinds{
-      {"orpo", data::RowShape::kPair, std::nullopt, make_orpo},
-      {"dpo", data::RowShape::kPair, 0.001, make_dpo, dpo_loss_types()},
-      {"cpo", data::RowShape::kPair, std::nullopt, make_cpo, cpo_loss_types()},
-      {"kto", data::RowShape::kUnpaired, 0.001, make_kto, kto_loss_types()},
-      {"sft", data::RowShape::kCompletion, 0.001, make_sft},
-      {"reward", data::RowShape::kRanking, 0, make_reward},
-      {"ppo", data::RowShape::kPrompt, 0, make_ppo},
-      {"grpo", data::RowShape::kPrompt, 0.001, make_grpo, grpo_loss_types()},
+      {"orpo", data::RowShape::kPair, RouterLoss::kIfModelOutputsLogits, make_orpo},
+      {"dpo", data::RowShape::kPair, RouterLoss::kAlways, make_dpo, dpo_loss_types()},
+      {"cpo", data::RowShape::kPair, RouterLoss::kIfModelOutputsLogits, make_cpo, cpo_loss_types()},
+      {"kto", data::RowShape::kUnpaired, RouterLoss::kAlways, make_kto, kto_loss_types()},
+      {"sft", data::RowShape::kCompletion, RouterLoss::kAlways, make_sft},
+      {"reward", data::RowShape::kRanking, RouterLoss::kNever, make_reward},
+      {"ppo", data::RowShape::kPrompt, RouterLoss::kNever, make_ppo},
+      {"grpo", data::RowShape::kPrompt, RouterLoss::kAlways, make_grpo, grpo_loss_types()},
   };
   return kinds;
 }

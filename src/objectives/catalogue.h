@@ -1,8 +1,8 @@
 // The objectives by name: what each asks of a job, and how to make one.
 #pragma once
 
+#include <cstdint>
 #include <memory>
-#include <optional>
 #include <span>
 #include <string>
 
@@ -12,11 +12,13 @@
 
 namespace preftune::objectives {
 
+// When the experts' balancing loss is added, with config.json's weight, if the recipe gives none.
+enum class RouterLoss : uint8_t { kNever, kIfModelOutputsLogits, kAlways };
+
 struct ObjectiveKind {
   std::string name;
   data::RowShape shape = data::RowShape::kPair;
-  // The weight of the experts' balancing loss where the recipe gives none. Unset: the model's own, if it has one.
-  std::optional<double> router_loss;
+  RouterLoss router_loss = RouterLoss::kNever;
   std::unique_ptr<Objective> (*make)(const ObjectiveSettings&) = nullptr;
   std::vector<LossType> loss_types;  // None if it has no such choice.
 };

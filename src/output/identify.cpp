@@ -100,6 +100,8 @@ hf::RunIdentity identify(const parallel::World& world, const OpenedJob& job) {
       settings.job.packing ? fmt::format("to max_length {}", settings.job.data.limits.row) : "false";
   if (identity.has(kKlCorrectionEntry))
     entries[kKlCorrectionEntry] = fmt::to_string(job.objective.grpo.use_bias_correction_kl);
+  if (const spec::ModelSpec& model = job.models.policy.config; model.has_experts())
+    entries[kRouterLossEntry] = fmt::to_string(model.router_aux_loss_coef);
   if (!settings.global_batch_size) {
     entries[kBatchFactorsEntry] =
         std::to_string(settings.job.rows_per_micro_batch * settings.gradient_accumulation_steps);

@@ -18,6 +18,7 @@ inline constexpr const char* kBatchSizeEntry = "global_batch_size";
 inline constexpr const char* kBatchFactorsEntry = "per_device_train_batch_size x gradient_accumulation_steps";
 inline constexpr const char* kPackingEntry = "packing";
 inline constexpr const char* kKlCorrectionEntry = "use_bias_correction_kl";
+inline constexpr const char* kRouterLossEntry = "the default of router_aux_loss_coef";
 inline constexpr const char* kHeldOutEntry = "eval_dataset";
 
 struct OpenedJob {

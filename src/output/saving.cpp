@@ -85,8 +85,12 @@ int64_t checkpoint_bytes(const params::Parameters& parameters, const hf::ModelFi
   return stored_bytes(parameters, files, 3 * size_of(DType::kFp32));
 }
 
-int64_t model_bytes(const params::Parameters& parameters, const hf::ModelFiles& files, DType dtype) {
-  return stored_bytes(parameters, files, size_of(dtype));
+int64_t model_bytes(const params::Parameters& parameters, const load::ModelSource& source, DType dtype) {
+  int64_t bytes = stored_bytes(parameters, source.files, size_of(dtype));
+  if (source.adapter || source.stored_weights() == nullptr) return bytes;
+  for (const TensorInfo& tensor : source.stored_weights()->pass_through())
+    bytes += tensor.rows() * tensor.cols() * size_of(dtype);
+  return bytes;
 }
 
 std::string agree_on_checkpoint_id(const parallel::World& world) {

@@ -21,7 +21,7 @@ Tensor master_of(const params::Parameters& parameters, const params::TensorShard
 
 // What each takes on the disk, but for headers.
 int64_t checkpoint_bytes(const params::Parameters& parameters, const hf::ModelFiles& files);
-int64_t model_bytes(const params::Parameters& parameters, const hf::ModelFiles& files, DType dtype);
+int64_t model_bytes(const params::Parameters& parameters, const load::ModelSource& source, DType dtype);
 
 // Collective.
 std::string agree_on_checkpoint_id(const parallel::World& world);

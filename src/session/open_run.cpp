@@ -3,6 +3,7 @@
 #include <ctime>
 #include <utility>
 
+#include "base/number_text.h"
 #include "output/saving.h"
 #include "text/template_clock.h"
 #include "train/steps.h"
@@ -43,6 +44,13 @@ objectives::ObjectiveSettings choose_objective(const job::TrainSettings& setting
   return objective;
 }
 
+// A resumed run keeps its loss. Release 0.1.0 recorded no default, and had 0.001 whatever config.json said.
+void keep_router_loss(const job::JobSettings& settings, const checkpoint::Checkpoint& resumed, spec::ModelSpec& model) {
+  if (objectives::objective_kind(settings.objective.name).router_loss != objectives::RouterLoss::kAlways) return;
+  const hf::RunIdentity then = hf::RunIdentity::of_notes(resumed.state().notes);
+  model.router_aux_loss_coef = exact_number<double>(then.text(output::kRouterLossEntry)).value_or(0.001);
+}
+
 std::pair<datasets::JobRows, data::RowOrder> read_rows(Session& session, const job::TrainSettings& settings,
                                                        const objectives::ObjectiveSettings& objective,
                                                        int64_t batch_size) {
@@ -75,6 +83,7 @@ train::Run open_run(Session& session, const job::TrainSettings& settings) {
   const checkpoint::Checkpoint* resumed = folder->resumed();
   const output::TrainState state = starting_state(world, resumed);
   const objectives::ObjectiveSettings objective = choose_objective(settings, resumed);
+  if (resumed != nullptr) keep_router_loss(settings.job, *resumed, models.policy.config);
   const int64_t batch_size = choose_batch_size(world, settings, resumed);
   auto [rows, order] = read_rows(session, settings, objective, batch_size);
   session.open_reference_and_reward_model(settings.job);

@@ -40,7 +40,7 @@ class TrainingJob {
     const params::Parameters& parameters = learner_.model.parameters;
     const job::RunSettings& run = settings_.run;
     const int64_t model =
-        run.saves_final_model ? output::model_bytes(parameters, policy_.files, output::widest_save_dtype(run)) : 0;
+        run.saves_final_model ? output::model_bytes(parameters, policy_, output::widest_save_dtype(run)) : 0;
     output::check_disk_room(world_, settings_, run_.intervals, *run_.folder,
                             {.checkpoint = output::checkpoint_bytes(parameters, policy_.files), .model = model});
     learner_.model.decoder.reserve_positions(session_.chosen().positions);

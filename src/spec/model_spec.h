@@ -49,8 +49,9 @@ struct ModelSpec {
 
   float initial_deviation = 0.02F;
   DType declared_type = DType::kFp32;
-  bool quantised = false;               // The stored weights are bitsandbytes' NF4.
-  std::optional<double> router_loss;    // Its coefficient, where the model asks for that loss.
+  bool quantised = false;           // The stored weights are bitsandbytes' NF4.
+  double router_aux_loss_coef = 0;  // The weight of the experts' balancing loss.
+  bool output_router_logits = false;
   std::string dropout_key;              // A key of config.json that asks for dropout, if there is one.
   std::optional<int64_t> positions;     // max_position_embeddings
   std::optional<int64_t> longest_text;  // The least RopeSpec::longest_text.

@@ -221,6 +221,8 @@ TEST_F(DialectsTest, WhatWouldChangeTheResultIsRefusedByName) {
            {"{datasets: [{path: a, type: chatml.intel}], test_datasets: [{path: b, type: zephyr.nectar}]}",
             "one template"},
            {"ld_alpha: 0", "LD-DPO"},
+           {"eval_delay: 100", "a delay before"},
+           {"eval_sequence_len: 77", "another length"},
            {"rl: ebft", "Choose from dpo"},
            {"optimizer: lion_8bit", "(optimizer): optim is \"lion_8bit\""},
            {"plugins: [my.Plugin]", "my.Plugin"},

@@ -230,3 +230,13 @@ def test_the_reward_commands_secrets_are_no_part_of_it(tmp_path):
     assert "already" in train(tmp_path, **options).stderr
     options["reward_command"] = options["reward_command"].replace("echo 1", "echo 2")
     assert "reward_command" in the_error(train(tmp_path, status=2, **options))
+
+
+def test_the_balancing_loss_has_the_weight_that_the_model_declares_and_keeps_it_on_a_resume(tmp_path):
+    options = {"objective": "dpo", "max_length": 32, "max_steps": 2, "save_steps": 1}
+    options |= {"model_name_or_path": copy_model(tmp_path / "model", "mixtral", router_aux_loss_coef=0.02)}
+    train(tmp_path / "asked", router_aux_loss_coef=0.02, **options)
+    train(tmp_path / "default", **options)
+    train(tmp_path / "resumed", resume_from_checkpoint=tmp_path / "default/checkpoint-1", **options)
+    assert steps_of(tmp_path / "default") == steps_of(tmp_path / "asked")
+    assert steps_of(tmp_path / "resumed")[-1] == steps_of(tmp_path / "asked")[-1]

@@ -166,7 +166,7 @@ def test_the_readme_links_to_every_page():
 
 
 def test_the_code_that_is_quoted_is_the_sources():
-    sources = "".join(path.read_text() for path in ROOT.glob("src/*/*.cpp"))
+    sources = "".join(path.read_text() for path in ROOT.glob("src/**/*.cpp"))
     quotations = [block.code for block in blocks_of("docs/extending.md", "cpp")]
     assert quotations and [code for code in quotations if code not in sources] == []
 

@@ -63,6 +63,11 @@ void check_mistral_tokenizer(Draft& draft, const Entry& entry) {
   draft.note(fmt::format("set aside {}: the model of the flag has no tekken.json", entry.key));
 }
 
+void check_eval_length(Draft& draft, const Entry& entry) {
+  if (!entry.is_off() && entry.positive_number() != draft.number("max_length"))
+    entry.refuse_feature("another length for held-out rows");
+}
+
 void check_plugins(Draft& draft, const Entry& entry) {
   constexpr std::string_view kIdle =
       "axolotl.integrations.liger* axolotl.integrations.cut_cross_entropy* axolotl.integrations.kernels* "
@@ -131,6 +136,7 @@ constexpr auto kRewrites = std::to_array<Rewrite>({
     {"sample_packing", set_packing, "`packing`. Refused with `rl`, as in axolotl"},
     {"tensor_parallel_size context_parallel_size sequence_parallel_degree", set_shared_batch,
      "Their product is `ranks_per_replica`, so the batch is axolotl's. Only the first decides the layout"},
+    {"eval_sequence_len", check_eval_length, "Refused unless it equals `sequence_len`"},
     {"plugins", check_plugins, "Unused if they are only faster kernels or a tracker, else refused"},
     {"tokenizer_use_mistral_common", check_mistral_tokenizer,
      "Refused, unless a flag replaces the model by a folder that has no `tekken.json`"},
@@ -175,7 +181,7 @@ constexpr std::string_view kUnused =
     "comet_* cut_cross_entropy dataset_keep_in_memory dataset_prepared_path dataset_processes "
     "dataset_shard_idx ddp deepcompile do_bench_eval do_causal_lm_eval dp_replicate_size dp_shard_size dpo_padding_free "
     "dpo_use_liger_kernel dpo_use_logits_to_keep dynamic_checkpoint eager_attention embeddings_skip_upcast eot_tokens "
-    "eval_causal_lm_metrics eval_sample_packing eval_sequence_len experimental_skip_move_to_device "
+    "eval_causal_lm_metrics eval_sample_packing experimental_skip_move_to_device "
     "experts_implementation flash_attention flash_attn_* flash_optimum flex_attention flex_attn_compile_kwargs "
     "fused_attn_kernel gc_collect_steps gc_steps gpu_memory_limit gradio_* heads_k_stride hf_mlflow_log_artifacts "
     "hf_use_auth_token include_tkps is_falcon_derived_model is_llama_derived_model is_mistral_derived_model "

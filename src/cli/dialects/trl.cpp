@@ -189,6 +189,7 @@ constexpr auto kRewrites = std::to_array<Rewrite>({
 });
 
 constexpr auto kLacking = std::to_array<Lacking>({
+    {"eval_delay", "a delay before the first evaluation"},
     {"use_dora", "DoRA"},
     {"lora_target_parameters", "LoRA on bare parameters (lora_target_modules reaches the experts)"},
     {"model_adapter_name ref_adapter_name", "several adapters in one model"},
@@ -223,7 +224,7 @@ constexpr std::string_view kUnused =
     "batch_eval_metrics bf16_full_eval cache_dir cache_implementation cast_lm_head_to_fp32 data_seed dataloader_* "
     "dataset_batch_size dataset_num_proc dataset_streaming ddp_* debug device_map disable_tqdm dispatch_batches do_eval "
     "do_predict do_train enable_jit_checkpoint entropy_coef_delta entropy_coef_max entropy_coef_min entropy_target env "
-    "eval_accumulation_steps eval_delay eval_do_concat_batches eval_packing eval_use_gather_object exp_name "
+    "eval_accumulation_steps eval_do_concat_batches eval_packing eval_use_gather_object exp_name "
     "f_alpha_divergence_coef force_use_ref_model fp16_backend fp16_full_eval fp16_opt_level full_determinism "
     "generate_during_eval gradient_checkpointing_kwargs gradient_checkpointing_use_reentrant group_by_length "
     "half_precision_backend hub_* ignore_bias_buffers include_for_metrics include_inputs_for_metrics "
