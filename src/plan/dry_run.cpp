@@ -12,6 +12,15 @@ namespace {
 // small job has fewer tensors, so each gap weighs more.
 int64_t room_for_gaps(int64_t working) { return std::max(working / 16, std::min(working / 4, int64_t{64} << 20)); }
 
+// Under ZeRO stage 3, a group's whole weights and gradients come and go among the activations. A layer of experts is
+// so large that one gap which is too small for it outweighs all the others.
+int64_t largest_unsharded_array(params::Parameters& parameters) {
+  int64_t words = 0;
+  for (const params::ParamGroup& group : parameters.groups())
+    words = std::max({words, group.trained_length, group.frozen_length});
+  return words * size_of(DType::kFp32);
+}
+
 int64_t tokens_of(const std::vector<data::Example>& copies) { return std::ssize(copies) * copies.front().tokens(); }
 
 }  // namespace
@@ -61,7 +70,9 @@ DryRun::Measured DryRun::measure(const std::function<Expense()>& work) {
 Usage DryRun::usage_of(const Measured& measured) {
   Usage usage = at_rest_;
   usage.peak = measured.peak;
-  usage.reserve = measured.reach + room_for_gaps(measured.reach - resting_bytes());
+  const bool gathers_experts = job_.model.config.has_experts() && model().parameters.gathers_values();
+  usage.reserve = measured.reach + std::max(room_for_gaps(measured.reach - resting_bytes()),
+                                            gathers_experts ? largest_unsharded_array(model().parameters) : 0);
   usage.pinned = rank_.device().pool(Memory::kPinned).reach_bytes();
   usage.largest_collective = rank_.largest_collective_bytes();
   usage.step_seconds = measured.step.seconds;

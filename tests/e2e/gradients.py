@@ -23,6 +23,7 @@ ONE_LINEAR_STEP = {
 # A gradient that is zero but for rounding, such as that of a bias under a pairwise loss, has no relative error. So a
 # tensor's root mean square counts as at least this share of the largest tensor's.
 SMALLEST_SIZE = 0.01
+TOWER = ("vision_tower.", "multi_modal_projector.")  # It has no gradient.
 
 
 def stored_tensors(file):
@@ -67,21 +68,25 @@ def write_dense_mixtral(folder):
 
 # Each is a conformance case with another model.
 VARIANTS = {"orpo-phi3": ("orpo-llama", write_phi3), "orpo-all-experts": ("orpo-mixtral", write_dense_mixtral)}
-CASES = [*sorted(case.stem for case in CONFORMANCE.glob("cases/*.yaml")), *VARIANTS]
+CURRENT = sorted(case.stem for case in CONFORMANCE.glob("current/cases/*.yaml"))
+CASES = [*sorted(case.stem for case in CONFORMANCE.glob("cases/*.yaml")), *VARIANTS, *CURRENT]
 
 
 class Case:
-    """`recipe` and `changes` are its settings, with paths from the conformance folder."""
+    """`recipe` and `changes` are its settings, with paths from `root`."""
 
     def __init__(self, name, scratch):
         self.scratch, self.changes = scratch, dict(ONE_LINEAR_STEP)
         original, write_model = VARIANTS.get(name, (name, None))
-        self.recipe = CONFORMANCE / f"cases/{original}.yaml"
-        start = CONFORMANCE / json.loads(self.recipe.with_suffix(".json").read_text())["start"]
+        self.root = CONFORMANCE / "current" if name in CURRENT else CONFORMANCE
+        self.recipe = self.root / f"cases/{original}.yaml"
+        start = self.root / json.loads(self.recipe.with_suffix(".json").read_text())["start"]
         if write_model:
             self.changes["model_name_or_path"] = str(write_model(scratch / "model"))
             start = scratch / "model/model.safetensors"
-        self.start = {name: values_of(*tensor) for name, tensor in stored_tensors(start).items()}
+        self.start = {
+            name: values_of(*tensor) for name, tensor in stored_tensors(start).items() if not name.startswith(TOWER)
+        }
 
     def gradient_in(self, output):
         """Up to a factor that all share."""
@@ -91,7 +96,7 @@ class Case:
     def gradient(self, name, **options):
         """preftune's, from a run of this name."""
         options |= self.changes | {"global_batch_size": 8, "per_device_train_batch_size": 3, "save_strategy": "no"}
-        execute([*command("train", output_dir=self.scratch / name, **options), self.recipe], cwd=CONFORMANCE)
+        execute([*command("train", output_dir=self.scratch / name, **options), self.recipe], cwd=self.root)
         return self.gradient_in(self.scratch / name)
 
 

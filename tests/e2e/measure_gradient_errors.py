@@ -53,7 +53,7 @@ def gradient(case, dtype=None, loss_scale=1):
         config,
     )
     with tempfile.TemporaryDirectory() as output:
-        make_cases.train(CONFORMANCE, recipe, output)
+        make_cases.train(case.root, recipe, output)
         return case.gradient_in(Path(output))
 
 
@@ -69,15 +69,16 @@ def errors_in(case, dtype, exact):
 def main():
     transformers.logging.set_verbosity_error()
     os.chdir(CONFORMANCE)  # An adapter names its base from there.
-    errors = json.loads(PYTORCH_ERRORS.read_text())["errors"] if sys.argv[1:] else {}
+    known = json.loads(PYTORCH_ERRORS.read_text()) if sys.argv[1:] else {"made_with": {}, "errors": {}}
+    versions, errors = known["made_with"], known["errors"]
     for name in sys.argv[1:] or CASES:
         with tempfile.TemporaryDirectory() as scratch:
             case = Case(name, Path(scratch))
             exact = gradient(case)
             errors[name] = {key: errors_in(case, dtype, exact) for key, dtype in TYPES.items()}
+        versions[name] = ", ".join(f"{one.__name__} {one.__version__}" for one in (torch, transformers, trl, peft))
         print(name, {key: max(each.values()) for key, each in errors[name].items()}, flush=True)
-    made_with = {module.__name__: module.__version__ for module in (torch, transformers, trl, peft)}
-    PYTORCH_ERRORS.write_text(json.dumps({"made_with": made_with, "errors": errors}, indent=1) + "\n")
+    PYTORCH_ERRORS.write_text(json.dumps({"made_with": versions, "errors": errors}, indent=1) + "\n")
 
 
 if __name__ == "__main__":

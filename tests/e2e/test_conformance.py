@@ -9,11 +9,11 @@ from itertools import product
 
 import pytest
 
+from gradients import CURRENT
 from harness import BIN, CONFORMANCE, CUDA_BIN, REAL_GPUS, execute
 
 LLAMA = ["orpo-llama", "dpo-llama"]
 OTHERS = sorted({case.stem for case in CONFORMANCE.glob("cases/*.yaml")} - set(LLAMA))
-CURRENT = sorted(case.stem for case in CONFORMANCE.glob("current/cases/*.yaml"))
 OTHERS += CURRENT
 STAGES, RECOMPUTE = range(4), ["none", "selective", "full"]
 

@@ -55,7 +55,7 @@ struct Replay {
     learner.model.decoder.reserve_positions(job.positions());
   }
 
-  bool stayed_inside(int64_t spare = 0) { return rank.device().pool().reach_bytes() <= plan.usage.reserve + spare; }
+  bool stayed_inside() { return rank.device().pool().reach_bytes() <= plan.usage.reserve; }
 
   Candidate plan;
   ShapeRank rank;
@@ -102,11 +102,7 @@ TEST(Planner, RaggedMicroBatchesStayInsideTheReservation) {
                 ragged_rows(RandomStream(step), replay.plan.layout.micro_batch_tokens, job.workload.longest_row);
             replay.learner.update(*replay.objective, data::batch_of(rows), RandomStream(0), 0);
           }
-          // A gathered layer of experts is so large that one gap too small for it outweighs the room for gaps. The job
-          // then needs the spare memory that a run takes where there is any.
-          const bool gathers_experts = job.model.config.has_experts() && replay.plan.layout.divides_weights();
-          EXPECT_TRUE(replay.stayed_inside(gathers_experts ? replay.plan.spare : 0))
-              << family << " " << qlora << " " << recompute << " " << stage;
+          EXPECT_TRUE(replay.stayed_inside()) << family << " " << qlora << " " << recompute << " " << stage;
         }
       }
     }
