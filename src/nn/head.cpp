@@ -76,7 +76,7 @@ Head::Saved Head::forward(const Tensor& hidden, const data::Targets& targets, in
       weighted += (of(rank, kWeightedLogits) + below * of(rank, kSumOfExponentials)) * std::exp(below);
     }
     saved.entropies.push_back(static_cast<float>(std::log(sum) - weighted / sum));
-    saved.hits.push_back(label_logit >= largest ? 1 : 0);
+    saved.correct.push_back(label_logit >= largest ? 1 : 0);
     saved.log_sum_exp.push_back(static_cast<float>(largest + std::log(sum)));
     saved.logprobs.push_back(static_cast<float>(label_logit - largest - std::log(sum)));
   }

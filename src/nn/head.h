@@ -15,8 +15,8 @@ namespace preftune::nn {
 class Head {
  public:
   struct Saved {
-    // One of each for a target. A hit is 1 where the label is the likeliest token.
-    std::vector<float> logprobs, entropies, hits, log_sum_exp;
+    // One of each for a target. `correct` is 1 where the label is the likeliest token.
+    std::vector<float> logprobs, entropies, correct, log_sum_exp;
     float scale = 1;
     Buffer sources;      // [targets, hidden]
     Buffer labels;       // As rows of this rank's share.

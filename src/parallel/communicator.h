@@ -19,7 +19,7 @@ class Communicator {
  public:
   // Takes over `handle`. `name` is for messages: "the tensor group".
   Communicator(MPI_Comm handle, std::string name, Watchdog& watchdog, Timers& timers);
-  // A member of a group that is only imagined, for the planner. Its collectives return at once, as if every member had
+  // A member of a group that is only described, for the planner. Its collectives return at once, as if every member had
   // given the same bytes to a gather, and zeros to a sum.
   Communicator(int rank, int size) : rank_(rank), size_(size) {}
   Communicator(const Communicator&) = delete;

@@ -19,7 +19,7 @@ enum class Collectives : uint8_t { kMpi, kNccl };
 class Axis {
  public:
   Axis(const World& world, int colour, const std::string& name, Device& device, Collectives collectives);
-  // One that is only imagined.
+  // One that is only described.
   Axis(int rank, int size, std::unique_ptr<Group> group) : host_(rank, size), device_(std::move(group)) {}
 
   int rank() const { return host_.rank(); }

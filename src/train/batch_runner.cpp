@@ -66,7 +66,7 @@ void BatchRunner::add_loss(Pass& pass, const objectives::Objective& objective, c
   for (size_t i = 0; i < rows.size(); ++i) {
     objective.loss(*rows[i],
                    {pass.of_row(i, pass.tokens.logprobs), pass.of_row(i, pass.tokens.entropies),
-                    pass.of_row(i, pass.tokens.hits), pass.of_row(i, pass.scalars.scalars)},
+                    pass.of_row(i, pass.tokens.correct), pass.of_row(i, pass.scalars.scalars)},
                    {pass.of_row(i, pass.logprob_gradients), pass.of_row(i, pass.scalar_gradients)}, metrics);
   }
   for (float& gradient : pass.logprob_gradients) gradient *= static_cast<float>(loss_scale);
