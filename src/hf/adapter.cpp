@@ -12,6 +12,7 @@
 #include "hf/fused_lora.h"
 #include "hf/safetensors.h"
 #include "spec/model_spec.h"
+#include "spec/module_targets.h"
 #include "tensor/boxes.h"
 
 namespace preftune::hf {
@@ -76,6 +77,7 @@ class Settings {
   AdapterConfig fused_gate_up_config() const {
     AdapterConfig fused = config();
     const int64_t usual = fused.rank;
+    if (fused.alpha == 0) refuse("lora_alpha", "Such an adapter changes nothing. Use its base model.");
     if (is_set(at("rank_pattern"))) fused.rank = at("rank_pattern").front().get<int64_t>();
     if (is_set(at("alpha_pattern"))) fused.alpha = at("alpha_pattern").front().get<double>();
     if (fused.rank != usual && fused.rank != 2 * usual)
@@ -136,11 +138,7 @@ std::string without(std::string name, std::string_view suffix) {
 
 std::string module_of(const std::string& factor) { return without(without(factor, kLoraASuffix), kLoraBSuffix); }
 
-bool names_end_of(const std::vector<std::string>& ends, const std::string& module) {
-  return std::ranges::any_of(ends, [&](const std::string& end) { return ("." + module).ends_with("." + end); });
-}
-
-// A module that is saved whole takes those inside it along.
+// modules_to_save also covers a module's submodules.
 bool names_part_of(const std::vector<std::string>& parts, const std::string& tensor) {
   return std::ranges::any_of(parts, [&](const std::string& part) { return tensor.find(part + ".") != tensor.npos; });
 }
@@ -195,7 +193,7 @@ AdapterConfig parse_adapter_config(const std::string& text, const std::string& o
 struct AdapterFolder::Contents {
   Contents(Settings given, const fs::path& weights) : settings(std::move(given)), file(weights) { index(nullptr); }
 
-  // Without a map, the factors of fused experts are left out for now.
+  // Without a map, the factors of fused experts are left out, until fit_to() supplies one.
   void index(const WeightMap* map) {
     config = settings.config();
     views.clear();
@@ -248,7 +246,7 @@ struct AdapterFolder::Contents {
                        module, config.rank));
   }
 
-  // PEFT adapts a tower's modules along with their namesakes. Training on text leaves their B at zero.
+  // In PEFT a short target such as q_proj also matches the vision tower. Training on text leaves their B at zero.
   void drop_untrained_tower(const WeightMap& map) {
     std::set<std::string> untrained;
     for (const auto& [name, view] : views) {
@@ -293,11 +291,11 @@ struct AdapterFolder::Contents {
   }
 
   void list_modules(bool adapts) {
-    const std::vector<std::string> listed = config.target_modules;
+    const spec::ModuleTargets listed(config.target_modules);
     for (const auto& [name, view] : views) {
       if (name.ends_with(kLoraASuffix)) {
         adapts = true;
-        if (names_end_of(listed, module_of(name))) continue;
+        if (listed.match(module_of(name))) continue;
         if (!listed.empty()) refuse(fmt::format("adapts {}, which target_modules does not name", module_of(name)));
         config.target_modules.push_back(module_of(name));
       } else if (!is_lora_factor(name) && !names_part_of(config.modules_to_save, name)) {

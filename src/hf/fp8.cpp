@@ -1,5 +1,6 @@
 #include "hf/fp8.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <limits>
@@ -66,12 +67,19 @@ void read_fp8(const StoredTensor& matrix, const Box& box, const Tensor& to) {
   std::vector<float> scales(blocks.size() * grid.cols());
   matrix.fp8_scales->read(grid, {blocks, {0, grid.cols()}}, view_of(scales).reshaped(blocks.size(), grid.cols()));
   const std::array<float, 256>& values = e4m3_values();
-  for (int64_t row = box.rows.begin; row < box.rows.end; ++row) {
-    const std::vector<uint8_t> codes = matrix.read_bytes(box.cols.shifted(row * matrix.shape[1]));
-    const float* row_scales = &scales[(row / block_rows - blocks.begin) * grid.cols()];
-    auto* out = to.row<uint16_t>(row - box.rows.begin);
-    for (int64_t i = 0; i < box.cols.size(); ++i)
-      out[i] = float_to_bf16(values[codes[i]] * row_scales[(box.cols.begin + i) / block_cols]);
+  const int64_t width = box.cols.size();
+  const int64_t rows_per_read = width == matrix.shape[1] ? box.rows.size() : 1;
+  std::vector<uint8_t> codes;
+  for (int64_t row = 0; row < box.rows.size(); ++row) {
+    const int64_t first = (box.rows.begin + row) * matrix.shape[1] + box.cols.begin;
+    if (row % rows_per_read == 0) codes = matrix.read_bytes({first, first + rows_per_read * width});
+    const uint8_t* in = &codes[row % rows_per_read * width];
+    const float* row_scales = &scales[((box.rows.begin + row) / block_rows - blocks.begin) * grid.cols()];
+    auto* out = to.row<uint16_t>(row);
+    for (int64_t i = 0, block = box.cols.begin / block_cols; i < width; ++block) {
+      for (const int64_t end = std::min(width, (block + 1) * block_cols - box.cols.begin); i < end; ++i)
+        out[i] = float_to_bf16(values[in[i]] * row_scales[block]);
+    }
   }
 }
 

@@ -58,7 +58,7 @@ spec::ModelSpec read_llama(const ConfigFields& config, const LlamaKeys& keys) {
   model.tied_head = config.get<bool>("tie_word_embeddings", false);
   model.padding_token = read_padding_token(config, model.vocabulary);
   model.initial_deviation = config.get<float>("initializer_range", model.initial_deviation);
-  if (config.raw("max_position_embeddings").is_number_integer())
+  if (config.raw("max_position_embeddings").is_number_integer() && config.raw("max_position_embeddings") > 0)
     model.positions = config.raw("max_position_embeddings").get<int64_t>();
   for (const char* key : {"attention_dropout", "hidden_dropout", "resid_pdrop", "embd_pdrop"}) {
     if (config.has(key) && config.raw(key) != 0) model.dropout_key = key;

@@ -21,11 +21,7 @@ const Family& find_family(const ConfigFields& fields) {
                    fields.origin(), type, fmt::join(model_families() | std::views::keys, ", "));
 }
 
-std::string type_in(const nlohmann::ordered_json& config) {
-  const auto type = config.find("model_type");
-  return type != config.end() && type->is_string() ? type->get<std::string>() : "";
-}
-
+// read_model_files() has already taken out a quantization_config of FP8.
 bool read_quantisation(const ConfigFields& fields) {
   if (!fields.has("quantization_config")) return false;
   const ConfigFields scheme = fields.nested("quantization_config");
@@ -99,13 +95,13 @@ spec::ModelSpec parse_model_config(const std::string& text, const std::string& o
   return model;
 }
 
-Family family_in(const ModelFiles& files) { return family_or_llama(type_in(json_of(files, kConfigFile))); }
+Family family_in(const ModelFiles& files) { return family_or_llama(model_type_in(json_of(files, kConfigFile))); }
 
 bool ties_head(const ModelFiles& files) {
   nlohmann::ordered_json config = json_of(files, kConfigFile);
   const nlohmann::ordered_json& text = text_config_in(config);
   const auto defaults_of = [](const nlohmann::ordered_json& part) {
-    return nlohmann::ordered_json::parse(family_or_llama(type_in(part)).defaults);
+    return nlohmann::ordered_json::parse(family_or_llama(model_type_in(part)).defaults);
   };
   for (const nlohmann::ordered_json& place : {config, defaults_of(config), text, defaults_of(text)}) {
     if (place.contains(kTiedKey) && !place[kTiedKey].is_null()) return place[kTiedKey] == true;
@@ -116,7 +112,7 @@ bool ties_head(const ModelFiles& files) {
 void describe_as_reward_model(ModelFiles& files) {
   using Json = nlohmann::ordered_json;
   Json config = json_of(files, kConfigFile);
-  if (type_in(config) == kOpenAssistantType) return;
+  if (model_type_in(config) == kOpenAssistantType) return;
   config["architectures"] = Json::array({family_in(files).classifier_class});
   config.erase("num_labels");
   if (config.value("id2label", Json()).size() != 1 || config.value("label2id", Json()).size() != 1) {

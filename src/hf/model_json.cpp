@@ -17,6 +17,11 @@ Json json_of(const ModelFiles& files, const char* name) {
 
 void store_json(ModelFiles& files, const char* name, const Json& document) { files[name] = document.dump(2) + "\n"; }
 
+std::string model_type_in(const Json& config) {
+  const auto type = config.find("model_type");
+  return type != config.end() && type->is_string() ? type->get<std::string>() : "";
+}
+
 Json& text_config_in(Json& config) {
   const auto text = config.find("text_config");
   return text != config.end() && text->is_object() ? *text : config;

@@ -12,6 +12,9 @@ nlohmann::ordered_json json_of(const ModelFiles& files, const char* name);
 
 void store_json(ModelFiles& files, const char* name, const nlohmann::ordered_json& document);
 
+// Empty if it is absent, or no text.
+std::string model_type_in(const nlohmann::ordered_json& config);
+
 // The part of config.json that describes the language model: text_config, or all of it if there is none.
 nlohmann::ordered_json& text_config_in(nlohmann::ordered_json& config);
 

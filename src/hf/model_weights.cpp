@@ -181,6 +181,23 @@ std::vector<TensorInfo> ModelWeights::pass_through() const {
   return all;
 }
 
+void ModelWeights::check_head_is_tied(const std::string& head, const std::string& embedding) {
+  if (!plain_.contains(head) || !plain_.contains(embedding) || plain_.at(embedding).elements == 0) return;
+  constexpr int64_t kComparedRows = 64;
+  const TensorInfo table{embedding, plain_.at(embedding).shape};
+  std::vector<float> of_head(table.cols());
+  std::vector<float> of_embedding(table.cols());
+  for (int64_t i = 0; i < kComparedRows; ++i) {
+    const Box row{Range{0, 1}.shifted((table.rows() - 1) * i / (kComparedRows - 1)), {0, table.cols()}};
+    read({head, table.shape}, row, view_of(of_head));
+    read(table, row, view_of(of_embedding));
+    if (of_head == of_embedding) continue;
+    throw InputError(
+        "{}: tie_word_embeddings is true, but the weights hold a {} that differs from {}. Set it to false.",
+        (folder_ / kConfigFile).string(), head, embedding);
+  }
+}
+
 void ModelWeights::read(const TensorInfo& tensor, const Box& box, const Tensor& to) {
   if (!has(tensor.name)) {
     throw InputError("{}: the weights lack {}. Use the config.json that came with them.", folder_.string(),

@@ -62,6 +62,10 @@ class ModelWeights : public TensorSource {
   // a second write in the same tick of the file system's clock would not show.
   const std::string& stamp() const { return stamp_; }
 
+  // For a model whose config.json ties the two. transformers unties a stored head that differs from the embedding, so
+  // that throws InputError.
+  void check_head_is_tied(const std::string& head, const std::string& embedding);
+
   // Several threads may read at once.
   void read(const TensorInfo& tensor, const Box& box, const Tensor& to) override;
 

@@ -56,7 +56,9 @@ std::vector<Range> divide_into_shards(const std::vector<TensorInfo>& tensors, DT
 }
 
 std::vector<TensorInfo> not_among(std::vector<TensorInfo> tensors, const std::vector<TensorInfo>& others) {
-  std::erase_if(tensors, [&](const TensorInfo& tensor) { return std::ranges::count(others, tensor) > 0; });
+  std::set<std::string_view> names;
+  for (const TensorInfo& other : others) names.insert(other.name);
+  std::erase_if(tensors, [&](const TensorInfo& tensor) { return names.contains(tensor.name); });
   return tensors;
 }
 
@@ -120,6 +122,12 @@ ModelWriter::ModelWriter(const fs::path& folder, const ModelFiles& files, std::v
   write_model_files(staging_.path(), small_files);
 }
 
+int64_t ModelWriter::bytes_of_weights() const {
+  int64_t values = 0;
+  for (const TensorInfo& tensor : tensors_) values += whole(tensor).size();
+  return values * size_of(dtype_);
+}
+
 std::string ModelWriter::shard_name(size_t shard) const {
   if (is_adapter_) return kAdapterWeightsFile;
   return shards_.size() == 1 ? kWeightsFile
@@ -127,17 +135,15 @@ std::string ModelWriter::shard_name(size_t shard) const {
 }
 
 std::string ModelWriter::index_text() const {
-  ordered_json weight_map;
-  int64_t elements = 0;
+  nlohmann::json weight_map;  // With sorted keys: keeping their order takes quadratic time.
   for (size_t shard = 0; shard < shards_.size(); ++shard) {
     for (int64_t i = shards_[shard].begin; i < shards_[shard].end; ++i) {
       weight_map[tensors_[i].name] = shard_name(shard);
-      elements += whole(tensors_[i]).size();
     }
   }
   ordered_json index;
-  index["metadata"]["total_size"] = elements * size_of(dtype_);
-  index["weight_map"] = std::move(weight_map);
+  index["metadata"]["total_size"] = bytes_of_weights();
+  index["weight_map"] = weight_map;
   return index.dump(2) + "\n";
 }
 

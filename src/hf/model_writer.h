@@ -26,6 +26,8 @@ class ModelWriter {
   ModelWriter(const std::filesystem::path& folder, const ModelFiles& files, std::vector<TensorInfo> tensors,
               DType dtype, ModelWeights* base = nullptr, int64_t shard_bytes = kShardBytes);
 
+  int64_t bytes_of_weights() const;
+
   // The next whole rows of the current tensor, in any floating-point type. Throws Error if a value is not finite in
   // the model's type.
   void append(const Tensor& rows);

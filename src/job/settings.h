@@ -60,7 +60,7 @@ struct JobSettings {
   bool packing = false;  // The batch size and rows_per_micro_batch then count max_length tokens each.
 
   int64_t samples_per_row() const { return online ? online->group : 1; }
-  // Where completions are sampled, a row of these has all of a prompt's, or as many as a micro-batch may hold.
+  // Where completions are sampled, a row has all of a prompt's samples, or as many as a micro-batch may hold.
   MicroBatchSettings micro_batches(const spec::ModelSpec& config) const;
   // Whether training keeps a copy of the starting weights. Offline, the reference's scores are computed once instead.
   bool keeps_reference_weights() const { return online && objectives::make_objective(objective)->needs_reference(); }

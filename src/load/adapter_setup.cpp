@@ -36,13 +36,14 @@ Names savable_modules(const spec::ModelSpec& model) {
   return modules;
 }
 
-using Rule = bool (*)(std::string_view, const std::string&);
+enum class Rule : uint8_t { kTarget, kSaved };
 
 std::set<std::string> matches(const Names& entries, const Names& modules, Rule rule) {
+  const spec::ModuleTargets targets(entries);
   std::set<std::string> matched;
   for (const std::string& module : modules) {
-    if (std::ranges::any_of(entries, [&](const std::string& entry) { return rule(module, entry); }))
-      matched.insert(module);
+    const auto saves = [&](const std::string& entry) { return nn::is_saved(module, entry); };
+    if (rule == Rule::kTarget ? targets.match(module) : std::ranges::any_of(entries, saves)) matched.insert(module);
   }
   return matched;
 }
@@ -53,7 +54,7 @@ void check_each_matches(const char* key, const Names& entries, const Names& modu
     if (!matches({entry}, modules, rule).empty()) continue;
     throw InputError("{}: \"{}\" matches no module that it can take in this {} model. Choose among {}{}.", key, entry,
                      model.family, fmt::join(short_names(modules), ", "),
-                     rule == nn::is_target ? ", or all-linear" : "");
+                     rule == Rule::kTarget ? ", or all-linear" : "");
   }
 }
 
@@ -61,7 +62,7 @@ void check_each_matches(const char* key, const Names& entries, const Names& modu
 Names shortened(const Names& whole_names, const Names& modules) {
   const Names ends = short_names(whole_names);
   const std::set<std::string> wanted(whole_names.begin(), whole_names.end());
-  return matches(ends, modules, nn::is_target) == wanted ? ends : whole_names;
+  return matches(ends, modules, Rule::kTarget) == wanted ? ends : whole_names;
 }
 
 // As Python's re.fullmatch.
@@ -112,10 +113,12 @@ hf::AdapterConfig as_asked(const LoraSettings& settings, const spec::ModelSpec& 
   Names& targets = config.target_modules;
   if (targets.empty()) targets = model.default_lora_targets;
   if (targets == Names{"all-linear"}) targets = short_names(model.projections());
-  if (targets.size() == 1 && matches(targets, targetable_modules(model), nn::is_target).empty())
+  if (targets.size() == 1 && matches(targets, targetable_modules(model), Rule::kTarget).empty()) {
     targets = targets_of_pattern(targets.front(), model);
-  check_each_matches("lora_target_modules", targets, targetable_modules(model), nn::is_target, model);
-  check_each_matches("lora_modules_to_save", config.modules_to_save, savable_modules(model), nn::is_saved, model);
+  } else {
+    check_each_matches("lora_target_modules", targets, targetable_modules(model), Rule::kTarget, model);
+  }
+  check_each_matches("lora_modules_to_save", config.modules_to_save, savable_modules(model), Rule::kSaved, model);
   return for_task(config, model);
 }
 
@@ -142,16 +145,16 @@ hf::AdapterConfig choose_adapter(const LoraSettings& settings, const spec::Model
   check("lora_alpha", asked.alpha == config.alpha || asked.alpha == config.alpha_before_padding());
   check("use_rslora", asked.rslora == config.rslora);
   check("lora_target_modules",
-        same_modules(&hf::AdapterConfig::target_modules, targetable_modules(model), nn::is_target));
+        same_modules(&hf::AdapterConfig::target_modules, targetable_modules(model), Rule::kTarget));
   check("lora_modules_to_save",
-        same_modules(&hf::AdapterConfig::modules_to_save, savable_modules(model), nn::is_saved));
+        same_modules(&hf::AdapterConfig::modules_to_save, savable_modules(model), Rule::kSaved));
   // Dropout belongs to a run, and not to the weights.
   if (settings.given.contains("lora_dropout")) config.dropout = asked.dropout;
   return config;
 }
 
 Names adapted_modules(const hf::AdapterConfig& adapter, const spec::ModelSpec& model) {
-  const std::set<std::string> modules = matches(adapter.target_modules, targetable_modules(model), nn::is_target);
+  const std::set<std::string> modules = matches(adapter.target_modules, targetable_modules(model), Rule::kTarget);
   return {modules.begin(), modules.end()};
 }
 
@@ -160,7 +163,7 @@ bool adapts_experts(const hf::AdapterConfig& adapter, const spec::ModelSpec& mod
   for (spec::LinearModule& module : model.linear_modules()) {
     if (module.kind != spec::LinearModule::Kind::kDense) modules.push_back(std::move(module.name));
   }
-  return !matches(adapter.target_modules, modules, nn::is_target).empty();
+  return !matches(adapter.target_modules, modules, Rule::kTarget).empty();
 }
 
 }  // namespace preftune::load

@@ -22,11 +22,6 @@ struct Blueprint {
 struct LoadedModel {
   // Takes the memory, and reads nothing. The planner goes no further.
   LoadedModel(const runtime::ParallelContext& place, Blueprint plan);
-  // Collective. Also loads it.
-  LoadedModel(const runtime::Runtime& runtime, const ModelSource& source)
-      : LoadedModel(runtime.place(), Blueprint(source)) {
-    load(runtime, source);
-  }
 
   // Both are collective. `trained` is a checkpoint's weights, or null for the source's own.
   void load(const runtime::Runtime& runtime, const ModelSource& source, TensorSource* trained = nullptr);

@@ -118,8 +118,8 @@ void set_up_lora(const ModelSettings& settings, const hf::AdapterConfig* existin
     written.target_modules = adapted_modules(adapter, config);
   source.files[hf::kAdapterConfigFile] = hf::adapter_config_text(written);
   source.tuning.lora = {adapter.rank, static_cast<float>(adapter.scale()),
-                        settings.dropout ? static_cast<float>(adapter.dropout) : 0, adapter.target_modules,
-                        adapter.modules_to_save};
+                        settings.dropout ? static_cast<float>(adapter.dropout) : 0,
+                        spec::ModuleTargets(adapter.target_modules), adapter.modules_to_save};
 
   // PEFT trains a copy of a module that it saves, so a tied pair comes apart.
   source.untied = config.tied_head && std::ranges::any_of(adapter.modules_to_save, [&](const std::string& entry) {
@@ -158,25 +158,6 @@ void check_tuning(const ModelSettings& settings, const ModelSource& source) {
   }
 }
 
-// transformers unties a stored head that differs from the embedding, whatever config.json says.
-void check_head_is_tied(hf::ModelWeights& weights, const spec::ModelSpec& stored, const fs::path& folder) {
-  const TensorInfo head{stored.names.head + ".weight", {stored.vocabulary, stored.hidden}};
-  const TensorInfo embedding{stored.names.embedding + ".weight", head.shape};
-  if (!stored.tied_head || !weights.has(head.name) || !weights.has(embedding.name)) return;
-  constexpr int64_t kComparedRows = 64;
-  std::vector<float> of_head(head.cols());
-  std::vector<float> of_embedding(head.cols());
-  for (int64_t i = 0; i < kComparedRows; ++i) {
-    const Box row{Range{0, 1}.shifted((head.rows() - 1) * i / (kComparedRows - 1)), {0, head.cols()}};
-    weights.read(head, row, view_of(of_head));
-    weights.read(embedding, row, view_of(of_embedding));
-    if (of_head == of_embedding) continue;
-    throw InputError(
-        "{}: tie_word_embeddings is true, but the weights hold a {} that differs from {}. Set it to false.",
-        (folder / hf::kConfigFile).string(), head.name, embedding.name);
-  }
-}
-
 // `stored` comes to say whether the weights hold a score head, which config.json may be wrong about.
 std::unique_ptr<TensorSource> open_base(const ModelSettings& settings, spec::ModelSpec& stored, ModelSource& source) {
   const spec::ModelSpec& config = source.config;
@@ -187,7 +168,7 @@ std::unique_ptr<TensorSource> open_base(const ModelSettings& settings, spec::Mod
   }
   auto weights = std::make_unique<hf::ModelWeights>(source.folder, hf::family_in(source.files).weights);
   source.stored_type = weights->dtype();
-  check_head_is_tied(*weights, stored, source.folder);
+  if (stored.tied_head) weights->check_head_is_tied(stored.names.head + ".weight", stored.names.embedding + ".weight");
   if (!config.has_token_head)
     stored.scalar_head = weights->has(config.scalar_head + ".weight") ? config.scalar_head : "";
   if (weights->has(config.names.head + ".weight")) stored.has_token_head = true;

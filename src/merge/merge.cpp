@@ -128,10 +128,7 @@ void write_merged(TensorSource& weights, const std::vector<TensorInfo>& tensors,
   for (const TensorInfo& tensor : tensors) total += whole(tensor).size() * size_of(dtype);
 
   hf::ModelWriter writer(out, files, tensors, dtype, base);
-  int64_t passed = 0;
-  for (const TensorInfo& tensor : base != nullptr ? base->pass_through() : std::vector<TensorInfo>{})
-    passed += whole(tensor).size() * size_of(dtype);
-  check_room_for_merge(out, total + passed, dtype);
+  check_room_for_merge(out, writer.bytes_of_weights(), dtype);
   Progress progress("merging", total);
   int64_t done = 0;
   for (const TensorInfo& tensor : tensors) {

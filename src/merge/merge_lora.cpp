@@ -34,11 +34,6 @@ ordered_json config_of(const hf::ModelFiles& files, const fs::path& folder) {
   throw InputError("{}: its config.json is not a JSON object. Download or copy it again.", folder.string());
 }
 
-std::string type_of(const ordered_json& config) {
-  const ordered_json type = config.value("model_type", ordered_json());
-  return type.is_string() ? type.get<std::string>() : "";
-}
-
 fs::path find_base(const hf::AdapterConfig& adapter, const std::string& trained_on, const LoraMergeSettings& settings) {
   if (!settings.base_model.empty()) {
     const std::string revision = settings.base_model == adapter.base_model ? adapter.revision : "";
@@ -60,7 +55,9 @@ struct Base {
         files(hf::read_model_files(path)),
         config(config_of(files, path)),
         family(hf::family_in(files)),
-        weights(path, family.weights) {}
+        weights(path, family.weights) {
+    if (is_tied()) weights.check_head_is_tied(family.names.head + ".weight", family.names.embedding + ".weight");
+  }
 
   bool is_tied() const { return hf::ties_head(files); }
   spec::ModelSpec model() const {
@@ -68,7 +65,7 @@ struct Base {
   }
 
   MergePlan plan(const hf::AdapterConfig& adapter, std::vector<TensorInfo> trained) const {
-    const bool open_assistant = type_of(config) == hf::kOpenAssistantType;
+    const bool open_assistant = hf::model_type_in(config) == hf::kOpenAssistantType;
     const std::string score = std::string(open_assistant ? hf::kOpenAssistantHead : spec::kScoreHead) + ".weight";
     return {.base_name = folder.string(),
             .trained = std::move(trained),
@@ -90,8 +87,9 @@ void check_same_network(const Base& base, ordered_json tuned_config) {
   ordered_json base_config = base.config;
   const ordered_json& given = hf::text_config_in(base_config);
   const ordered_json& tuned = hf::text_config_in(tuned_config);
-  for (const char* key : {"model_type", "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads",
-                          "num_key_value_heads", "head_dim", "num_local_experts"}) {
+  for (const char* key :
+       {"model_type", "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads",
+        "num_key_value_heads", "head_dim", "num_local_experts", "num_experts", "moe_intermediate_size"}) {
     if (!given.contains(key) || !tuned.contains(key) || given.at(key) == tuned.at(key)) continue;
     throw InputError("{}: has {} {}, but the adapter was trained with {}. Give that model with --model_name_or_path.",
                      base.folder.string(), key, given.at(key).dump(), tuned.at(key).dump());

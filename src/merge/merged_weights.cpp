@@ -34,6 +34,7 @@ std::array<float, kTile> tile_product(const float* b, const float* a, int64_t ra
 
 MergedWeights::MergedWeights(hf::ModelWeights& base, TensorSource& adapter, MergePlan plan)
     : base_(base), adapter_(adapter), plan_(std::move(plan)) {
+  std::ranges::sort(plan_.trained, {}, &TensorInfo::name);
   take_base(base);
   if (!plan_.score.empty()) take_score();
   for (const TensorInfo& tensor : plan_.trained) {
@@ -97,8 +98,9 @@ void MergedWeights::take_whole(const TensorInfo& tensor) {
 
 void MergedWeights::take_factors(const TensorInfo& a) {
   const std::string module = a.name.substr(0, a.name.size() - hf::kLoraASuffix.size());
-  const auto b = std::ranges::find(plan_.trained, module + std::string(hf::kLoraBSuffix), &TensorInfo::name);
-  require(b != plan_.trained.end() && b->cols() == a.rows(), "an adapter's factors come in pairs");
+  const std::string b_name = module + std::string(hf::kLoraBSuffix);
+  const auto b = std::ranges::lower_bound(plan_.trained, b_name, {}, &TensorInfo::name);
+  require(b != plan_.trained.end() && b->name == b_name && b->cols() == a.rows(), "an adapter's factors come in pairs");
   const auto found = weights_.find(module + ".weight");
   if (found == weights_.end()) refuse(fmt::format("lacks {}.weight", module));
   const std::vector<int64_t> product{b->rows(), a.cols()};
@@ -131,7 +133,8 @@ bool MergedWeights::keeps_update_in(DType dtype) {
     std::vector<float> merged(box.size());
     read(tensor, box, view_of(merged).reshaped(box.rows.size(), tensor.cols()));
     std::vector<float> start = merged;
-    if (std::ranges::count(in_base, tensor) > 0)
+    const auto stored = std::ranges::lower_bound(in_base, tensor.name, {}, &TensorInfo::name);
+    if (stored != in_base.end() && *stored == tensor)
       base_.read(tensor, box, view_of(start).reshaped(box.rows.size(), tensor.cols()));
     loss.add(start, merged);
   }

@@ -8,6 +8,8 @@ namespace {
 
 // With fewer, a rank's work would depend too much on how popular its experts are.
 constexpr int kLeastExpertsOnRank = 4;
+// Slices of an expert that are at least so wide multiply at full speed, and divide its activations as well.
+constexpr int64_t kWideSlice = 1024;
 
 // layout(prefix, options) describes a linear layer of the expert whose modules' names follow that prefix.
 template <class Layout>
@@ -24,7 +26,8 @@ GroupedLinear grouped_linear(const LayerContext& context, const std::string& blo
 }  // namespace
 
 ExpertShard::ExpertShard(const LayerContext& context, const spec::MoeSpec& spec)
-    : whole(spec.router.experts >= kLeastExpertsOnRank * context.tensor.size()),
+    : whole(spec.router.experts >= kLeastExpertsOnRank * context.tensor.size() &&
+            spec.expert.inner < kWideSlice * context.tensor.size()),
       experts(whole ? split(spec.router.experts, context.tensor.size(), context.tensor.rank())
                     : Range{0, spec.router.experts}),
       inner(whole ? Range{0, spec.expert.inner} : context.my_shard_of(spec.expert.inner)) {}

@@ -4,11 +4,6 @@
 
 namespace preftune::nn {
 
-bool PeftConfig::adapts(std::string_view module) const {
-  return lora &&
-         std::ranges::any_of(lora->targets, [&](const std::string& target) { return is_target(module, target); });
-}
-
 params::Role PeftConfig::role_of(std::string_view module) const {
   const auto saves = [&](const std::string& entry) { return is_saved(module, entry); };
   return training && (!lora || std::ranges::any_of(lora->modules_to_save, saves)) ? params::Role::kTrained

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "params/parameters.h"
+#include "spec/module_targets.h"
 
 namespace preftune::nn {
 
@@ -16,15 +17,11 @@ struct LoraSpec {
   int64_t rank = 0;
   float scale = 0;
   float dropout = 0;
-  std::vector<std::string> targets;
+  spec::ModuleTargets targets;
   std::vector<std::string> modules_to_save;
 };
 
-// PEFT's two rules. A target is a module's whole dotted name or its last parts; a module to save is any ending.
-inline bool is_target(std::string_view module, const std::string& target) {
-  return module.ends_with(target) &&
-         (module.size() == target.size() || module[module.size() - target.size() - 1] == '.');
-}
+// PEFT's rule for modules_to_save: an entry is any ending of a module's name.
 inline bool is_saved(std::string_view module, const std::string& entry) { return module.ends_with(entry); }
 
 struct PeftConfig {
@@ -36,7 +33,7 @@ struct PeftConfig {
 
   float residual_dropout = 0;  // Of each branch, before it joins the residual stream.
 
-  bool adapts(std::string_view module) const;
+  bool adapts(std::string_view module) const { return lora && lora->targets.match(module); }
 
   // Of an embedding, a head or a norm, which LoRA trains only if it is among the modules to save.
   params::Role role_of(std::string_view module) const;

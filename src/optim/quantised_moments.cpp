@@ -178,8 +178,8 @@ class QuantisedMoments final : public Moments {
       if (!splits_.slots(i).empty()) device_.run(op::MomentScales{step_of(parts_[i], step), moments_of(i)});
     }
     splits_.agree();
-    // A row of a batch adds its element's index in the batch to its seed, where the noise needs the index in its
-    // tensor.
+    // The kernel hashes a seed plus the index in the batch. Each row's seed is offset so that the sum has the index in
+    // that row's own tensor.
     std::vector<int32_t> seeds;
     seeds.reserve(parts_.size());
     for (const Range batch : batches_) {

@@ -1,4 +1,4 @@
-// The notes of a checkpoint's manifest that stay the same for a whole run. TrainState has those that change.
+// The notes of a checkpoint's manifest that a merge needs, and how notes are read. TrainState has the run's progress.
 #pragma once
 
 #include <cstdint>

@@ -142,9 +142,14 @@ void Parameters::load_quantised(TensorSource& source, const parallel::World& wor
     world.run_and_agree([&] {
       for (const Parameter* weight : weights) weight->quantised->load_codes(device_, group.frozen, source, quantizers);
     });
-    for (const auto& [name, quantizer] : by_name) {
-      // Scales may be quantised in blocks that span the ranks, and ZeRO may keep a scale apart from its codes.
-      mesh_.model_parallel.gather_disjoint(quantizer->block_scales());
+    // Scales may be quantised in blocks that span the ranks, and ZeRO may keep a scale apart from its codes.
+    std::vector<float> scales;
+    for (const auto& [name, quantizer] : by_name)
+      std::ranges::copy(quantizer->block_scales(), std::back_inserter(scales));
+    mesh_.model_parallel.gather_disjoint(scales);
+    for (auto next = scales.begin(); const auto& [name, quantizer] : by_name) {
+      const std::span<float> own = quantizer->block_scales();
+      next = std::ranges::copy_n(next, std::ssize(own), own.begin()).in;
       quantizer->finish();
     }
     for (const Parameter* weight : weights) weight->quantised->load_scales(device_, group.frozen, quantizers);

@@ -27,7 +27,9 @@ void use_lora(PlannedJob& job) {
   nn::PeftConfig& tuning = job.model.tuning;
   if (tuning.lora || !tuning.training) return;
   const spec::ModelSpec& config = job.model.config;
-  tuning.lora = {.rank = job.settings.model.lora.asked.rank, .scale = 1, .targets = config.default_lora_targets};
+  tuning.lora = {.rank = job.settings.model.lora.asked.rank,
+                 .scale = 1,
+                 .targets = spec::ModuleTargets(config.default_lora_targets)};
   if (!config.scalar_head.empty()) tuning.lora->modules_to_save = {config.scalar_head};
 }
 

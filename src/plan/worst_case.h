@@ -8,8 +8,8 @@
 
 namespace preftune::plan {
 
-// The most tokens that up to `most_rows` rows can have in a micro-batch, all but one a row in completions. They have
-// reference scores, and are their own mismatched rows.
+// Up to `most_rows` rows with as many tokens as a micro-batch can hold. Each prompt is one token, so that all the
+// others carry loss. The rows have reference scores, and are their own mismatched rows.
 std::vector<data::Example> fullest_micro_batch(const Workload& workload, const runtime::Layout& layout,
                                                int64_t most_rows);
 
@@ -24,8 +24,8 @@ struct RolloutShape {
   int64_t new_tokens = 0;
 };
 
-// Where a micro-batch has up to `most_samples`, and a rank up to `most_rows` of the workload's for it. The first has
-// the longest completions. A second has the longest prompts, which need less memory but leave other gaps.
+// A micro-batch holds up to `most_samples`, and a rank has up to `most_rows` samples. One shape has the longest
+// completions. Where it differs, another has the longest prompts, which need less memory but leave other gaps.
 std::vector<RolloutShape> fullest_rollouts(const PlannedJob& job, const runtime::Layout& layout, int64_t most_samples,
                                            int64_t most_rows);
 

@@ -35,8 +35,8 @@ std::vector<std::string> sample_lines(const std::vector<data::Example>& rows, co
 }  // namespace
 
 Reporter::Reporter(const runtime::Runtime& runtime, const job::RunSettings& settings,
-                   const output::OutputFolder& output, const output::TrainState& position, double peak_flops,
-                   const SampleLogging& samples)
+                   const output::OutputFolder& output, const output::TrainState& state, double peak_flops,
+                   int64_t planned_bytes, const SampleLogging& samples)
     : runtime_(runtime),
       world_(runtime.world()),
       output_(output),
@@ -44,13 +44,13 @@ Reporter::Reporter(const runtime::Runtime& runtime, const job::RunSettings& sett
       samples_log_(settings.output_dir / checkpoint::kSamplesFile),
       samples_(samples),
       peak_flops_(peak_flops * world_.size()),
-      most_reserved_(world_.all().max(runtime.device().pool().reserved_bytes())) {
+      most_reserved_(world_.all().max(planned_bytes)) {
   world_.on_first_rank([&] {
-    metrics_log_.start_after(position.step, position.unevaluated);
-    if (output.owns_log(checkpoint::kSamplesFile)) samples_log_.start_after(position.step, position.unevaluated);
+    metrics_log_.start_after(state.step, state.unevaluated);
+    if (output.owns_log(checkpoint::kSamplesFile)) samples_log_.start_after(state.step, state.unevaluated);
     if (!settings.tensorboard_dir) return;
     try_events([&] {
-      events_.emplace(*settings.tensorboard_dir, settings.output_dir, position.step, position.unevaluated);
+      events_.emplace(*settings.tensorboard_dir, settings.output_dir, state.step, state.unevaluated);
       log_info("events     for TensorBoard, in {}", settings.tensorboard_dir->string());
     });
   });

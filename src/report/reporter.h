@@ -24,9 +24,9 @@ struct SampleLogging {
 // All methods that are not inline are collective.
 class Reporter {
  public:
-  // Cuts the logs back to `position`. `peak_flops` is one rank's. The memory that is reserved now counts as planned.
+  // Cuts the logs back to `state`. `peak_flops` is one rank's. `planned_bytes` is what this rank reserved.
   Reporter(const runtime::Runtime& runtime, const job::RunSettings& settings, const output::OutputFolder& output,
-           const output::TrainState& position, double peak_flops, const SampleLogging& samples);
+           const output::TrainState& state, double peak_flops, int64_t planned_bytes, const SampleLogging& samples);
 
   // For the next line of training.
   void add_reference_seconds(double seconds) { pending_["reference_seconds"] = seconds; }

@@ -132,12 +132,13 @@ train::StepResult OnlineSteps::take(const data::Batch& rows, int64_t step, doubl
   RolloutBatch batch = rollouts_.of_step(rows, step);
   const data::Batch groups = data::batch_of(batch.rows);
   const Stopwatch stopwatch;
-  score(batch.rows, learner_.runner, settings_.train_samples, train::dropout_of_step(rollouts_.settings().seed, step));
+  score(batch.rows, learner_.runner, settings_.train_micro_batch,
+        train::dropout_of_step(rollouts_.settings().seed, step));
   rollouts_.rewards().refuse_surplus();  // The last moment at which these rewards have not changed the weights.
   train::StepResult result{.totals = {.sums = objective_.compute_advantages(groups),
                                       .steps = 1,
                                       .rows = std::ssize(rows) * rollouts_.settings().group}};
-  result.update = update(divided(batch.rows, settings_.train_samples), step, rate, result.warnings);
+  result.update = update(divided(batch.rows, settings_.train_micro_batch), step, rate, result.warnings);
   place_.device.backend().synchronize();
 
   output::StepTotals& totals = result.totals;
@@ -155,13 +156,13 @@ train::StepResult OnlineSteps::take(const data::Batch& rows, int64_t step, doubl
 train::Evaluation OnlineSteps::evaluate(const data::Batch& rows) {
   RolloutBatch batch = rollouts_.of_held_out(rows);
   const train::BatchRunner runner = learner_.runner.for_evaluation();
-  score(batch.rows, runner, settings_.eval_samples, std::nullopt);
+  score(batch.rows, runner, settings_.eval_micro_batch, std::nullopt);
 
   // An adaptive KL coefficient must not follow the held-out samples.
   const std::map<std::string, double> state = objective_.state();
   objectives::Metrics metrics = objective_.compute_advantages(data::batch_of(batch.rows));
   objective_.restore(state);
-  std::vector<data::Example> parts = divided(batch.rows, settings_.eval_samples);
+  std::vector<data::Example> parts = divided(batch.rows, settings_.eval_micro_batch);
   metrics.merge(runner.evaluate(objective_, data::batch_of(parts)));
   return train::Evaluation(metrics, std::move(batch.rows));
 }

@@ -17,8 +17,8 @@ struct OnlineStepSettings {
   }
 
   job::UpdateSettings updates;
-  int64_t train_samples = 0;  // The most in a micro-batch.
-  int64_t eval_samples = 0;
+  int64_t train_micro_batch = 0;  // The most samples in one.
+  int64_t eval_micro_batch = 0;
   bool masks_truncated = false;
 };
 

@@ -18,7 +18,7 @@ constexpr double kClearlyNegativeKl = -1;
 // Some KL is the price of learning. PPO's usual target comes to about 0.1 a token.
 constexpr double kLargeKlOfToken = 0.25;
 
-// As far as an advantage can tell.
+// Equal within the tolerance below which the advantages are zero.
 bool have_equal_rewards(const data::Batch& rows) {
   const std::vector<double> rewards = objectives::rewards_of(rows);
   return rewards.size() > 1 && objectives::Spread(rewards).deviation() < 1e-8;

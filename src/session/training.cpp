@@ -32,6 +32,7 @@ class TrainingJob {
         policy_(session.models().policy),
         settings_(settings),
         run_(run),
+        planned_bytes_(session.runtime().device().pool().reserved_bytes()),
         objective_(objectives::make_objective(run.objective)),
         learner_(session.runtime().place(), load::Blueprint(policy_), settings.adamw,
                  settings.job.micro_batches(policy_.config), settings.job.keeps_reference_weights()) {}
@@ -76,7 +77,7 @@ class TrainingJob {
     const runtime::Runtime& runtime = session_.runtime();
     const output::OutputFolder& folder = *run_.folder;
     run_.state.set_placement(runtime.machine(), runtime.layout());
-    report::Reporter reporter(runtime, settings_.run, folder, run_.state, peak_flops,
+    report::Reporter reporter(runtime, settings_.run, folder, run_.state, peak_flops, planned_bytes_,
                               {policy_.encoder->tokenizer(), settings_.eval_samples});
     report::Profiler profiler(runtime, settings_.run, folder, peak_flops);
     train::StopRequests stop_requests(world_, settings_.run);
@@ -86,7 +87,7 @@ class TrainingJob {
       train::Trainer(world_, settings_, run_, learner_, *steps_, services).train();
     } catch (const parallel::SharedFailure& end) {
       profiler.conclude(end.is_error() ? report::Profiler::End::kFailed : report::Profiler::End::kStopped);
-      // A job that is stopped in order to be started again goes on with the replacement then.
+      // A job that will be requeued leaves the run that it replaces set aside.
       if (end.status != train::kRunAgainStatus) world_.on_first_rank([&] { folder.abandon(); });
       throw;
     }
@@ -209,6 +210,7 @@ class TrainingJob {
   const load::ModelSource& policy_;
   const job::TrainSettings& settings_;
   train::Run& run_;
+  int64_t planned_bytes_;  // Read before the learner can make the pool grow.
   std::unique_ptr<objectives::Objective> objective_;
   train::Learner learner_;
   std::optional<output::FinalModel> final_model_;
@@ -217,7 +219,7 @@ class TrainingJob {
   std::optional<output::Checkpointer> checkpointer_;  // Last, because its thread reads the other members.
 };
 
-// A CPU's rate is measured, so this comes before the training.
+// On a CPU this runs a benchmark, so it must not overlap a step.
 double mean_peak_flops(const runtime::Runtime& runtime) {
   double flops = 0;
   runtime.world().run_and_agree([&] { flops = runtime.peak_flops() / runtime.world().size(); });

@@ -21,6 +21,10 @@ struct FrozenModel {
     model.load(runtime, source);
   }
 
+  // `runner` refers to `model`, so it stays where it is.
+  FrozenModel(const FrozenModel&) = delete;
+  FrozenModel& operator=(const FrozenModel&) = delete;
+
   load::LoadedModel model;
   BatchRunner runner;
 };

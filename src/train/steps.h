@@ -13,8 +13,8 @@
 namespace preftune::train {
 
 struct StepResult {
-  UpdateResult update;                 // Of several, the means over those that were not skipped, if any was not.
-  output::StepTotals totals;           // Its sums hold the update's metrics and the step's own.
+  UpdateResult update;        // With several updates, the mean over those applied; if all were skipped, the last.
+  output::StepTotals totals;  // Its sums hold the update's metrics and the step's own.
   std::vector<data::Example> samples;  // What the model has sampled, for samples.jsonl.
   std::vector<std::string> warnings;
 };

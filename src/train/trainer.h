@@ -1,5 +1,5 @@
-// The training loop: takes the steps, and logs, evaluates, saves and stops when that is due. session::train() makes all
-// that it works with.
+// The training loop: takes the steps, and logs, evaluates, saves and stops when that is due. session::run_training()
+// makes all that it works with.
 #pragma once
 
 #include <string>

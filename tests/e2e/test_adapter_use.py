@@ -181,3 +181,9 @@ def test_an_adapter_that_has_changed_since_training_does_not_pass_for_the_runs_r
     flip_a_byte(adapter / "adapter_model.safetensors")
     assert "has changed since step 1" in the_error(merge(adapter, tmp_path / "other", "--merge_lora", status=2))
     assert "has changed since step 1" in the_error(train(tmp_path / "more", model_name_or_path=adapter, status=2))
+
+
+def test_a_merge_does_not_drop_a_stored_head_that_config_json_calls_tied(tmp_path):
+    base = copy_model(tmp_path / "base", tie_word_embeddings=True)
+    words = [MODELS / "llama-adapter", tmp_path / "merged", "--merge_lora", "--model_name_or_path", base]
+    assert "tie_word_embeddings" in the_error(merge(*words, status=2))

@@ -89,11 +89,7 @@ TEST(Planner, RaggedMicroBatchesStayInsideTheReservation) {
                                    "--tensor_parallel_size", tensor, "--micro_batch_tokens=4094"},
                                   32);
           if (qlora) {
-            job.model.tuning.lora = {16, 1, 0.1F};
-            for (const spec::LinearModule& module : job.model.config.linear_modules()) {
-              if (module.kind != spec::LinearModule::Kind::kRouter)
-                job.model.tuning.lora->targets.push_back(module.name);
-            }
+            job.model.tuning.lora = {16, 1, 0.1F, spec::ModuleTargets(job.model.config.projections())};
             job.model.tuning.format = WeightFormat::kNf4Double;
           }
           Replay replay(job, roomy_machine(4));

@@ -31,7 +31,7 @@ Family gemma2() {
           .classifier_class = "Gemma2ForSequenceClassification",
           .defaults = R"({"num_key_value_heads": 4, "head_dim": 256, "hidden_activation": "gelu_pytorch_tanh",
                         "tie_word_embeddings": true, "query_pre_attn_scalar": 256, "sliding_window": 4096,
-                        "attn_logit_softcapping": 50, "final_logit_softcapping": 30})",
+                        "attn_logit_softcapping": 50, "final_logit_softcapping": 30, "pad_token_id": 0})",
           .describe = describe_gemma2};
 }
 
