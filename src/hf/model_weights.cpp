@@ -13,6 +13,7 @@
 #include "hf/fp8.h"
 #include "hf/model_files.h"
 #include "hf/torch_file.h"
+#include "tensor/boxes.h"
 #include "text/json_input.h"
 
 namespace preftune::hf {
@@ -181,6 +182,15 @@ std::vector<TensorInfo> ModelWeights::pass_through() const {
   return all;
 }
 
+void ModelWeights::keep_pass_through() {
+  for (const TensorInfo& tensor : pass_through()) {
+    const DType dtype = dtype_of(tensor.name).value_or(DType::kFp32);
+    std::vector<std::byte> bytes(whole(tensor).size() * size_of(dtype));
+    read(tensor, whole(tensor), Tensor::dense(bytes.data(), dtype, tensor.rows(), tensor.cols()));
+    kept_[tensor.name] = std::move(bytes);
+  }
+}
+
 void ModelWeights::check_head_is_tied(const std::string& head, const std::string& embedding) {
   if (!plain_.contains(head) || !plain_.contains(embedding) || plain_.at(embedding).elements == 0) return;
   constexpr int64_t kComparedRows = 64;
@@ -202,6 +212,11 @@ void ModelWeights::read(const TensorInfo& tensor, const Box& box, const Tensor& 
   if (!has(tensor.name)) {
     throw InputError("{}: the weights lack {}. Use the config.json that came with them.", folder_.string(),
                      tensor.name);
+  }
+  if (const auto kept = kept_.find(tensor.name); kept != kept_.end()) {
+    const DType dtype = dtype_of(tensor.name).value_or(DType::kFp32);
+    require(std::ssize(kept->second) == whole(tensor).size() * size_of(dtype), "a kept tensor is read in its shape");
+    return convert_on_host(to, view_of(Tensor::dense(kept->second.data(), dtype, tensor.rows(), tensor.cols()), box));
   }
   if (is_quantised(tensor.name)) return quantised_.at(tensor.name).read(tensor, box, to);
   plain_.at(tensor.name).read(tensor, box, to);

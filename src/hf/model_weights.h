@@ -55,6 +55,8 @@ class ModelWeights : public TensorSource {
   std::vector<TensorInfo> tensors() const;  // In the order of their names.
   // Those that the WeightMap passes through. Buffers of whole numbers are left out: transformers makes them anew.
   std::vector<TensorInfo> pass_through() const;
+  // Reads those now, so that they can be written whatever becomes of the files. Not while other threads read.
+  void keep_pass_through();
   DType dtype() const { return dtype_; }  // The type that holds most of the elements that are not quantised.
   std::optional<DType> dtype_of(const std::string& name) const;  // Nothing for a quantised matrix.
 
@@ -76,6 +78,7 @@ class ModelWeights : public TensorSource {
   WeightMap map_;
   std::map<std::string, StoredTensor> plain_;
   std::map<std::string, Nf4Matrix> quantised_;
+  std::map<std::string, std::vector<std::byte>> kept_;  // In their stored type, or in fp32 if they are quantised.
   DType dtype_ = DType::kFp32;
   bool widened_ = false;
   std::string stamp_;

@@ -29,14 +29,22 @@ IdentityChanges changes_asked_for(const hf::RunIdentity& then, const hf::RunIden
   return changes;
 }
 
+// How a finished run could go on with these changes.
+std::string_view way_on(const EarlierRun& earlier, const IdentityChanges& changes, const job::RunSettings& settings) {
+  if (earlier.resumed == nullptr) return "It has no checkpoint to go on from.";
+  if (earlier.is_out_of_patience) return "It stopped early. To train it further, raise early_stopping_patience.";
+  const auto adjusts = [&](const hf::IdentityChange& change) { return is_adjustable(change, settings); };
+  return settings.allows_changed_resume || std::ranges::all_of(changes, adjusts)
+             ? "To train it further, raise max_steps or num_train_epochs."
+             : "To train it further, raise max_steps or num_train_epochs, and set changed_resume to allow.";
+}
+
 [[noreturn]] void refuse_as_finished(const std::filesystem::path& where, const IdentityChanges& changes,
-                                     bool has_checkpoint) {
+                                     std::string_view way_on) {
   throw InputError(
-      "{} holds a finished run, which was trained with {}. {}For a new run, choose another output_dir, or set "
+      "{} holds a finished run, which was trained with {}. {} For a new run, choose another output_dir, or set "
       "overwrite_output_dir and leave out resume_from_checkpoint.",
-      where.string(), describe(changes),
-      has_checkpoint ? "To train it further, raise max_steps or num_train_epochs. "
-                     : "It has no checkpoint to go on from. ");
+      where.string(), describe(changes), way_on);
 }
 
 // Whether the folder holds all that this job would write.
@@ -44,14 +52,14 @@ bool holds_result(const EarlierRun& earlier, const job::TrainSettings& settings,
   const hf::ModelRecord& record = *earlier.finished;
   const job::RunSettings& run = settings.run;
   IdentityChanges changes = changes_asked_for(record.identity, now, settings);
-  if (!changes.empty()) refuse_as_finished(run.output_dir, changes, earlier.resumed != nullptr);
+  if (!changes.empty()) refuse_as_finished(run.output_dir, changes, way_on(earlier, changes, run));
   if (!run.saves_final_model) return true;
   if (record.dtype.empty()) return false;
   if (!run.save_dtype || name_of(*run.save_dtype) == record.dtype) return true;
   // The model can be written again in another type, but only from its last step.
   if (earlier.resumed != nullptr && earlier.resumed->state().step == record.step) return false;
   changes.push_back({"save_dtype", fmt::format("save_dtype {}, not {}", record.dtype, name_of(*run.save_dtype))});
-  refuse_as_finished(run.output_dir, changes, /*has_checkpoint=*/false);
+  refuse_as_finished(run.output_dir, changes, "It has no checkpoint of its last step.");
 }
 
 // With no step left, recipe.yaml would come to show settings that nothing was trained with.
@@ -61,7 +69,7 @@ void check_nothing_changes(const EarlierRun& earlier, const IdentityPair& pair, 
   // A run that was stopped may be ended where it stands.
   if (!earlier.is_out_of_patience && exact_number<int64_t>(pair.then.text(kStepsEntry)) > checkpoint.state().step)
     forget(changes, kStepsEntry);
-  if (!changes.empty()) refuse_as_finished(checkpoint.folder(), changes, /*has_checkpoint=*/true);
+  if (!changes.empty()) refuse_as_finished(checkpoint.folder(), changes, way_on(earlier, changes, settings.run));
 }
 
 }  // namespace
@@ -83,13 +91,13 @@ Continuation continue_run(const EarlierRun& earlier, const OpenedJob& job, const
 
   const checkpoint::Checkpoint& checkpoint = *earlier.resumed;
   const std::string folder = checkpoint.folder().string();
-  const TrainState& position = earlier.state;
-  if (position.step > job.total_steps) {
+  const TrainState& state = earlier.state;
+  if (state.step > job.total_steps) {
     throw InputError("{} is at step {}, past this run's end at step {}. Raise max_steps or num_train_epochs.", folder,
-                     position.step, job.total_steps);
+                     state.step, job.total_steps);
   }
   const IdentityPair pair = pair_with(checkpoint, earlier.recipe, job, now);
-  if ((position.step == job.total_steps || earlier.is_out_of_patience) && !position.unevaluated)
+  if ((state.step == job.total_steps || earlier.is_out_of_patience) && !state.unevaluated)
     check_nothing_changes(earlier, pair, settings);
 
   IdentityChanges changes = pair.then.changes_to(pair.now);
@@ -111,11 +119,11 @@ Continuation continue_run(const EarlierRun& earlier, const OpenedJob& job, const
   Continuation continuation{
       .keeps_reference = std::ranges::none_of(changes, decides_reference, &hf::IdentityChange::name),
       .keeps_objective = std::ranges::count(changes, "objective", &hf::IdentityChange::name) == 0,
-      .history = position.history};
+      .history = state.history};
   if (changes.empty()) return continuation;
   log_warning("{} was trained with {}. The run goes on with the change.", folder, describe(changes));
-  if (position.step > 0)
-    continuation.history += fmt::format("Up to step {}, it was trained with {}.\n", position.step, describe(changes));
+  if (state.step > 0)
+    continuation.history += fmt::format("Up to step {}, it was trained with {}.\n", state.step, describe(changes));
   return continuation;
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/files.h"
+#include "base/paths.h"
 #include "hub/commits.h"
 #include "io/set_aside.h"
 #include "merge/merge.h"
@@ -10,6 +11,20 @@
 #include "output/saving.h"
 
 namespace preftune::output {
+
+FinalModel::FinalModel(const runtime::Runtime& runtime, const job::RunSettings& settings,
+                       const load::ModelSource& source, const params::Parameters& parameters,
+                       const hf::RunIdentity& identity)
+    : runtime_(runtime),
+      settings_(settings),
+      source_(source),
+      parameters_(parameters),
+      identity_(identity),
+      dtype_(runtime, settings, source, parameters) {
+  // A vision tower is read now, because the base's files may have been rewritten by the end of the run.
+  if (settings.saves_final_model && !source.adapter && source.stored_weights() != nullptr)
+    runtime.world().on_first_rank([&] { source.stored_weights()->keep_pass_through(); });
+}
 
 checkpoint::CheckpointState FinalModel::checkpoint_state(int64_t step) const {
   checkpoint::CheckpointState state{.step = step, .save_dtype = dtype_.now(), .notes = identity_.notes()};
@@ -20,9 +35,9 @@ checkpoint::CheckpointState FinalModel::checkpoint_state(int64_t step) const {
   return state;
 }
 
-void FinalModel::write(const OutputFolder& output, int64_t step) const {
+void FinalModel::write(const OutputFolder& output, int64_t step, std::optional<int64_t> best_step) const {
   const parallel::World& world = runtime_.world();
-  const hf::ModelRecord record{.identity = identity_, .step = step, .ends_run = true};
+  const hf::ModelRecord record{.identity = identity_, .step = step, .ends_run = true, .best_step = best_step};
   const std::filesystem::path& folder = settings_.output_dir;
   world.on_first_rank([&] { output.prepare_to_publish(); });
   if (!settings_.saves_final_model) {
@@ -35,6 +50,13 @@ void FinalModel::write(const OutputFolder& output, int64_t step) const {
     });
     return;
   }
+  world.on_first_rank([&] {
+    // A run that was lengthened replaces its model, unless that is the last copy of a best one.
+    const std::optional<hf::ModelRecord> earlier = hf::ModelRecord::in(folder);
+    if (earlier && earlier->best_step && earlier->best_step != best_step &&
+        !is_here(output.checkpoint(*earlier->best_step)))
+      hf::set_model_aside(folder, hf::find_model_files(folder).ours);
+  });
   const DType dtype = dtype_.now();
   export_model(runtime_, parameters_, folder, source_, dtype, record);
   dtype_.announce(dtype);

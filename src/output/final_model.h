@@ -11,21 +11,16 @@ namespace preftune::output {
 class FinalModel {
  public:
   FinalModel(const runtime::Runtime& runtime, const job::RunSettings& settings, const load::ModelSource& source,
-             const params::Parameters& parameters, const hf::RunIdentity& identity)
-      : runtime_(runtime),
-        settings_(settings),
-        source_(source),
-        parameters_(parameters),
-        identity_(identity),
-        dtype_(runtime, settings, source, parameters) {}
+             const params::Parameters& parameters, const hf::RunIdentity& identity);
 
   const hf::ModelFiles& files() const { return source_.files; }
 
   // For a checkpoint of the weights as they are now, without the model's files and the TrainState.
   checkpoint::CheckpointState checkpoint_state(int64_t step) const;
 
-  // Without save_final_model, it writes only the record that the run has ended.
-  void write(const OutputFolder& output, int64_t step) const;
+  // Without save_final_model, it writes only the record that the run has ended. `best_step` is set if the weights have
+  // gone back to that step's.
+  void write(const OutputFolder& output, int64_t step, std::optional<int64_t> best_step) const;
 
  private:
   const runtime::Runtime& runtime_;

@@ -45,6 +45,13 @@ void refuse_scores_not_finite(const parallel::World& world, const BatchRunner& r
   }
 }
 
+std::string describe_reference(const load::ModelSource& reference) {
+  std::string text = reference.name;
+  if (is_quantised(reference.tuning.format)) text += fmt::format(" in {}", name_of(reference.tuning.format));
+  if (reference.loaded_adapter) text += " with the adapter " + reference.adapter_folder.string();
+  return text;
+}
+
 }  // namespace
 
 std::vector<StoredBatch> in_batches(data::StoredRows& rows, int64_t batch_size) {
@@ -78,7 +85,7 @@ void score_reference(const runtime::Runtime& runtime, const job::MicroBatchSetti
   if (separate) other.emplace(runtime, *separate, settings);
   const int64_t total = std::ssize(batches);
   log_info("reference  {}, as loaded; scoring {}",
-           separate                           ? separate->name
+           separate                           ? describe_reference(*separate)
            : !model.blueprint.tuning.training ? "the adapter's base"
            : model.blueprint.tuning.lora      ? "the model with its adapter"
                                               : "the model",

@@ -184,6 +184,6 @@ def test_an_adapter_that_has_changed_since_training_does_not_pass_for_the_runs_r
 
 
 def test_a_merge_does_not_drop_a_stored_head_that_config_json_calls_tied(tmp_path):
-    base = copy_model(tmp_path / "base", tie_word_embeddings=True)
+    base = copy_model(tmp_path / "base", "mistral", tie_word_embeddings=True)
     words = [MODELS / "llama-adapter", tmp_path / "merged", "--merge_lora", "--model_name_or_path", base]
     assert "tie_word_embeddings" in the_error(merge(*words, status=2))

@@ -1,6 +1,7 @@
 """Held-out metrics, sample answers, the best model, early stopping, and which checkpoints stay."""
 
 import json
+import shutil
 
 import pytest
 
@@ -180,3 +181,13 @@ def test_only_the_newest_checkpoints_stay_and_epochs_may_be_fractions(tmp_path):
     assert [step["learning_rate"] / 3e-3 for step in steps_of(tmp_path)] == pytest.approx(
         [0, 0.5, 1, 0.9, 0.8, 0.7, 0.6]
     )
+
+
+def test_a_best_model_whose_checkpoint_is_gone_survives_a_longer_run(tmp_path):
+    options = {"eval_dataset_name": PAIRS, "eval_steps": 1, "eval_samples": 0, "max_length": 32}
+    train(tmp_path, max_steps=2, load_best_model_at_end=True, greater_is_better=True, **options)
+    best = (tmp_path / "model.safetensors").read_bytes()
+    shutil.rmtree(tmp_path / "checkpoint-1")
+    train(tmp_path, max_steps=3, resume_from_checkpoint="auto", **options)
+    assert (tmp_path / "earlier-model/model.safetensors").read_bytes() == best
+    assert (tmp_path / "model.safetensors").read_bytes() != best

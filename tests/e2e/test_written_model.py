@@ -1,11 +1,28 @@
 """The model that a run or a merge writes is the one that was trained."""
 
 import json
+import shutil
+import signal
 import struct
 
 import pytest
 
-from harness import MODEL, MODELS, PAIRS, RECIPE, copy_model, evaluate, merge, read_lines, run, the_error, train
+from harness import (
+    CONFORMANCE,
+    MODEL,
+    MODELS,
+    PAIRS,
+    RECIPE,
+    copy_model,
+    evaluate,
+    merge,
+    read_lines,
+    read_weights,
+    run,
+    the_error,
+    train,
+    training,
+)
 
 # The default rate, at which bf16 loses nearly all of the update.
 GENTLE = {"objective": "dpo", "learning_rate": None, "adam_epsilon": None, "save_dtype": None, "max_steps": 8}
@@ -102,3 +119,18 @@ def test_a_nan_in_the_base_fails_a_merge(tmp_path, dtype):
     words = ("--merge_lora", "--model_name_or_path", weights.parent, "--save_dtype", dtype)
     assert "not finite" in the_error(merge(MODELS / "llama-adapter", tmp_path / "merged", *words, status=1))
     assert not (tmp_path / "merged").exists()
+
+
+def test_a_tower_is_written_as_it_was_loaded_even_if_its_file_is_overwritten_during_the_run(tmp_path):
+    base = shutil.copytree(CONFORMANCE / "current/models/gemma3", tmp_path / "base")
+    weights, options = base / "model.safetensors", {"model_name_or_path": base, "max_length": 16}
+    train(tmp_path / "calm", **options)
+    with training(tmp_path / "run", max_steps=100, **options) as job:
+        job.send_signal(signal.SIGSTOP)
+        assert not (tmp_path / "run/model.safetensors").exists()
+        weights.write_bytes(bytes(weights.stat().st_size))
+        job.send_signal(signal.SIGCONT)
+        assert job.wait() == 0
+    ours, calm = read_weights(tmp_path / "run"), read_weights(tmp_path / "calm")
+    tower = [name for name in calm if not name.startswith("language_model")]
+    assert tower and all(ours[name] == calm[name] for name in tower)

@@ -192,7 +192,7 @@ TEST_F(AdapterTest, AnAdapterAndAModelReplaceEachOther) {
 }
 
 TEST_F(AdapterTest, AMergeRoundsOnceAndDropsWhatIsNoParameter) {
-  write_base({kEmbedding, kHead, kQuery, kKey, {"model.rotary_emb.inv_freq", {4}}, {"layers.0.attention.bias", {4}}});
+  write_base({kEmbedding, kQuery, kKey, {"model.rotary_emb.inv_freq", {4}}, {"layers.0.attention.bias", {4}}});
   merge::merge_lora_checkpoint(checkpoint({kA, kB}, {}, R"({"tie_word_embeddings": true, "quantization_config": {}})"),
                                out_, {.dtype = DType::kBf16});
   EXPECT_THAT(names_in(out_), ElementsAre(kConfigFile, kWeightsFile, kModelRecordFile, "tokenizer.json"));
@@ -235,8 +235,12 @@ TEST_F(AdapterTest, MergedRowsDoNotDependOnTheirBand) {
   write_adapter({kA, kB});
   AdapterFolder adapter(adapter_);
   ModelWeights base(base_);
-  merge::MergedWeights weights(
-      base, adapter, {.trained = {kA, kB}, .embedding = kEmbedding.name, .tied = true, .quantised = {kQuery.name}});
+  merge::MergedWeights weights(base, adapter,
+                               {.trained = {kA, kB},
+                                .embedding = kEmbedding.name,
+                                .tied = true,
+                                .quantised = {kQuery.name},
+                                .format = WeightFormat::kNf4});
   Values in_bands(whole(kQuery).size());
   const Tensor all = Tensor::dense(in_bands.data(), DType::kFp32, kQuery.rows(), kQuery.cols());
   for (const Range rows : {Range{0, 5}, Range{5, 37}}) weights.read(kQuery, {rows, {0, 70}}, all.slice_rows(rows));

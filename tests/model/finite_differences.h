@@ -62,8 +62,12 @@ class GradientCheck {
   }
 
   // The error of the slope of `loss` along `gradient` and along a random direction, relative to the gradient's norm.
+  // A step that changes a token's experts crosses a jump in the loss, so a shorter one gets a second try.
   double error_of(const Tensor& values, const Tensor& gradient, const Loss& loss) {
-    constexpr double kStep = 4e-3;
+    return std::min(error_of(values, gradient, loss, 4e-3), error_of(values, gradient, loss, 1e-3));
+  }
+
+  double error_of(const Tensor& values, const Tensor& gradient, const Loss& loss, double distance) {
     constexpr double kSmallestNorm = 0.3;  // Below it, the rounding of the loss outweighs the slope.
     const double norm = std::sqrt(dot(gradient, gradient));
     const Buffer other = random("direction", values.rows, values.cols);
@@ -71,13 +75,13 @@ class GradientCheck {
     for (const Tensor& direction : {gradient, Tensor(other)}) {
       const double length = std::sqrt(dot(direction, direction));
       if (length == 0) continue;
-      const auto size = static_cast<float>(kStep / length);
+      const auto size = static_cast<float>(distance / length);
       step(values, direction, size);
       const double above = loss();
       step(values, direction, -2 * size);
       const double below = loss();
       step(values, direction, size);
-      error = std::max(error, std::abs((above - below) / (2 * kStep) - dot(gradient, direction) / length));
+      error = std::max(error, std::abs((above - below) / (2 * distance) - dot(gradient, direction) / length));
     }
     return error / std::max(norm, kSmallestNorm);
   }
