@@ -42,10 +42,9 @@ bool is_as_written(const ModelRecord& record, const fs::path& folder, const std:
 }  // namespace
 
 std::string ModelRecord::text() const {
-  nlohmann::ordered_json json{
+  const nlohmann::ordered_json json{
       {"format", kModelRecordFormat}, {"step", step}, {"ends_run", ends_run}, {"dtype", dtype}, {"files", files},
       {"identity", identity.entries}};
-  if (best_step) json["best_step"] = *best_step;
   return json.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
 }
 
@@ -59,7 +58,6 @@ std::optional<ModelRecord> ModelRecord::parse(const std::string& text) {
     json.at("ends_run").get_to(record.ends_run);
     json.at("dtype").get_to(record.dtype);
     json.at("files").get_to(record.files);
-    if (json.contains("best_step")) record.best_step = json.at("best_step").get<int64_t>();
     return record;
   } catch (const nlohmann::json::exception&) {
     return std::nullopt;

@@ -23,7 +23,6 @@ struct ModelRecord {
   bool ends_run = false;                     // A run wrote it as its last act. False for a merge.
   std::string dtype;                         // Empty if the run was asked to write no model.
   std::map<std::string, std::string> files;  // By name, the file_checksum() as it was written.
-  std::optional<int64_t> best_step;  // Set if the weights are those of an earlier step, which was the run's best.
 
   std::string text() const;
   // Nothing if `text` is not such a record.

@@ -32,8 +32,9 @@ class ModelWriter {
   // the model's type.
   void append(const Tensor& rows);
 
-  // Publishes the model with `record`, to which it adds the type and the files. An earlier model of ours is removed.
-  // Any other file that a loader would take for part of the new one is set aside.
+  // Publishes the model with `record`, to which it adds the type and the files. An earlier model of ours is removed,
+  // unless a run ends at another step than that one. Any other file that a loader would take for part of the new one is
+  // set aside.
   void finish(ModelRecord record = {});
 
  private:

@@ -48,7 +48,7 @@ void check_room_for_merge(const fs::path& out, int64_t bytes, DType dtype) {
 std::unique_ptr<hf::ModelWeights> open_tower(const checkpoint::Checkpoint& checkpoint, const std::string& base_model,
                                              const fs::path& out) {
   const checkpoint::CheckpointState& state = checkpoint.state();
-  if (holds_adapter(checkpoint) || !state.notes.contains(kBaseFolderNote)) {
+  if (!state.notes.contains(kPassThroughNote)) {
     if (base_model.empty()) return nullptr;
     throw InputError(
         "model_name_or_path is set, but a base model is read only with --merge_lora, or for a vision tower. Add that, "
@@ -58,18 +58,16 @@ std::unique_ptr<hf::ModelWeights> open_tower(const checkpoint::Checkpoint& check
                                              : hf::resolve_model(base_model, "", hf::ModelParts::kAll);
   const auto refuse = [&](std::string_view fault) {
     throw InputError(
-        "{}: {}. The vision tower is read from the model that the run started from, so give that with "
+        "{}: {}. The vision tower is read from the model that the run started from, so give that, or another with the "
+        "same tower, as "
         "--model_name_or_path.",
         folder.string(), fault);
   };
   if (!hf::holds_whole_model(folder)) refuse("holds no model");
   check_spares({{folder, "the base model"}}, out);
-  const hf::ModelFiles files = hf::read_model_files(folder);
-  const hf::Family family = hf::family_in(files);
-  auto weights = std::make_unique<hf::ModelWeights>(folder, family.weights);
-  const hf::WeightsFingerprint fingerprint(*weights, hf::ties_head(files) ? family.names.head + ".weight" : "");
-  if (fingerprint.compute() != hf::RunIdentity::of_notes(state.notes).text(hf::kBaseModel))
-    refuse("holds other weights");
+  auto weights = std::make_unique<hf::ModelWeights>(folder, hf::family_in(state.model_files).weights);
+  if (hf::fingerprint_of_tensors(*weights, weights->pass_through()) != state.notes.at(kPassThroughNote))
+    refuse("holds another vision tower");
   return weights;
 }
 

@@ -16,6 +16,8 @@ namespace preftune::merge {
 // The note that says how a checkpoint's save_dtype was chosen: "asked", or the input model's type.
 inline constexpr const char* kDtypeOriginNote = "save_dtype_from";
 inline constexpr const char* kDtypeWasAsked = "asked";
+// The fingerprint of the tensors that a model passes through, which its checkpoints do not hold.
+inline constexpr const char* kPassThroughNote = "pass_through";
 
 bool holds_adapter(const checkpoint::Checkpoint& checkpoint);
 

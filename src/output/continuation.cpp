@@ -18,7 +18,8 @@ void forget(IdentityChanges& changes, std::string_view name) {
 // What may change between two steps of a run, as the optimiser's settings may, without changing what is optimised.
 bool is_adjustable(const hf::IdentityChange& change, const job::RunSettings& settings) {
   const std::string& name = change.name;
-  return settings.adjustable.contains(name) || name == kStepsEntry || name == kPrecisionEntry || name == kHeldOutEntry;
+  return settings.adjustable.contains(name) || name == kStepsEntry || name == kPrecisionEntry ||
+         name == kHeldOutEntry || name == kRewardScriptEntry;
 }
 
 // For a job that would take no step. What the user has left to the hardware is no change of theirs.

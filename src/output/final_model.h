@@ -18,9 +18,8 @@ class FinalModel {
   // For a checkpoint of the weights as they are now, without the model's files and the TrainState.
   checkpoint::CheckpointState checkpoint_state(int64_t step) const;
 
-  // Without save_final_model, it writes only the record that the run has ended. `best_step` is set if the weights have
-  // gone back to that step's.
-  void write(const OutputFolder& output, int64_t step, std::optional<int64_t> best_step) const;
+  // Without save_final_model, it writes only the record that the run has ended.
+  void write(const OutputFolder& output, int64_t step) const;
 
  private:
   const runtime::Runtime& runtime_;
@@ -29,6 +28,7 @@ class FinalModel {
   const params::Parameters& parameters_;
   const hf::RunIdentity& identity_;
   DtypeChoice dtype_;
+  std::string tower_fingerprint_;  // Empty unless the model passes tensors through.
 };
 
 }  // namespace preftune::output

@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <sstream>
 
+#include "base/paths.h"
 #include "hf/fingerprint.h"
+#include "hf/model_record.h"
 #include "hf/special_tokens.h"
 #include "io/digest.h"
 #include "output/run_record.h"
@@ -43,6 +45,17 @@ void add_model(const parallel::World& world, hf::RunIdentity& identity, const st
                            hf::fingerprint_of_tensors(*loaded, loaded->tensors()));
   });
   identity.entries[role + hf::kAdapterOf] = world.all().broadcast_text(adapter);
+}
+
+// Of the Python and shell scripts that a command names. Its other files may be its own logs.
+std::string scripts_fingerprint(std::string command) {
+  std::erase_if(command, [](char letter) { return letter == '"' || letter == '\''; });
+  std::istringstream words(command);
+  std::string checksums;
+  for (std::string word; words >> word;) {
+    if ((word.ends_with(".py") || word.ends_with(".sh")) && is_plain_file(word)) checksums += hf::file_checksum(word);
+  }
+  return checksums.empty() ? "" : io::sha256(checksums).substr(0, 16);
 }
 
 template <class T>
@@ -113,6 +126,11 @@ hf::RunIdentity identify(const parallel::World& world, const OpenedJob& job) {
   entries["adapter"] = job.models.policy.adapter ? shape_of(*job.models.policy.adapter) : "";
   if (job.models.policy.tuning.lora)
     entries["lora_dropout"] = fmt::format("{}", job.models.policy.tuning.lora->dropout);
+  if (settings.job.online) {
+    std::string scripts;
+    world.on_first_rank([&] { scripts = scripts_fingerprint(settings.job.online->rewards.program.command); });
+    entries[kRewardScriptEntry] = world.all().broadcast_text(scripts);
+  }
   add_model(world, identity, hf::kBaseModel, &job.models.policy);
   add_model(world, identity, hf::kReferenceModel, pointer_to(job.models.reference));
   add_model(world, identity, hf::kRewardModel, pointer_to(job.models.reward_model));

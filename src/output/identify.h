@@ -19,6 +19,7 @@ inline constexpr const char* kBatchFactorsEntry = "per_device_train_batch_size x
 inline constexpr const char* kPackingEntry = "packing";
 inline constexpr const char* kKlCorrectionEntry = "use_bias_correction_kl";
 inline constexpr const char* kRouterLossEntry = "the default of router_aux_loss_coef";
+inline constexpr const char* kRewardScriptEntry = "the script of reward_command";
 inline constexpr const char* kHeldOutEntry = "eval_dataset";
 
 struct OpenedJob {

@@ -1,5 +1,7 @@
 #include "session/training.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <sstream>
 
@@ -235,7 +237,12 @@ void run_training(Session& session, const job::TrainSettings& settings,
   const std::string folder = settings.run.output_dir.string();
   train::Run run = open_run(session, settings);
   if (run.continuation.is_done) {
-    world.on_first_rank([&] { run.folder->tidy(); });
+    world.on_first_rank([&] {
+      run.folder->tidy();
+      if (const std::vector<std::string> added = hf::find_model_files(folder).foreign; !added.empty())
+        log_warning("{} also holds files that the run did not write, and that a loader takes as part of its model: {}.",
+                    folder, fmt::join(added, ", "));
+    });
     log_info("done: {} holds this run's result already", folder);
     return;
   }

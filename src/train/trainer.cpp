@@ -196,7 +196,7 @@ void Trainer::finish() {
     });
     learner_.model.load_trained(world_, *weights);
   }
-  services_.final_model.write(*run_.folder, state.step, goes_back ? run_.kept_step() : std::nullopt);
+  services_.final_model.write(*run_.folder, state.step);
   world_.on_first_rank([&] { run_.folder->tidy(); });
 }
 

@@ -183,7 +183,7 @@ def test_only_the_newest_checkpoints_stay_and_epochs_may_be_fractions(tmp_path):
     )
 
 
-def test_a_best_model_whose_checkpoint_is_gone_survives_a_longer_run(tmp_path):
+def test_a_model_whose_checkpoint_is_gone_survives_a_longer_run(tmp_path):
     options = {"eval_dataset_name": PAIRS, "eval_steps": 1, "eval_samples": 0, "max_length": 32}
     train(tmp_path, max_steps=2, load_best_model_at_end=True, greater_is_better=True, **options)
     best = (tmp_path / "model.safetensors").read_bytes()

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harness import RECIPE, UNPAIRED, evaluate, merge, read_weights, run, steps_of, the_error, train, write_lines
+from harness import MODEL, RECIPE, UNPAIRED, evaluate, merge, read_weights, run, steps_of, the_error, train, write_lines
 from in_transformers import ROWS, assert_same_logprobs, load, tokens_of
 from online import program, recipe
 from tiny_models import CONFIGS, make_model
@@ -134,10 +134,11 @@ def test_a_tower_is_written_untouched_by_a_run_and_by_a_merge_wherever_the_base_
     assert all(before[name] == after[name] for name in before if not name.startswith("language_model"))
     assert (tuned / "preprocessor_config.json").exists()
 
-    moved, words = base.rename(tmp_path / "moved"), [tuned / "checkpoint-3", tmp_path / "merged"]
+    base.rename(tmp_path / "moved")
+    words = [tuned / "checkpoint-3", tmp_path / "merged"]
     assert "--model_name_or_path" in the_error(merge(*words, status=2))
-    assert "other weights" in the_error(merge(*words, "--model_name_or_path", tuned, status=2))
-    merge(*words, "--model_name_or_path", moved)
+    assert "another vision tower" in the_error(merge(*words, "--model_name_or_path", MODEL, status=2))
+    merge(*words, "--model_name_or_path", tuned)  # Its text part has been trained, which does not matter.
     assert (tmp_path / "merged/model.safetensors").read_bytes() == (tuned / "model.safetensors").read_bytes()
 
 

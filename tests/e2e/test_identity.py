@@ -240,3 +240,20 @@ def test_the_balancing_loss_has_the_weight_that_the_model_declares_and_keeps_it_
     train(tmp_path / "resumed", resume_from_checkpoint=tmp_path / "default/checkpoint-1", **options)
     assert steps_of(tmp_path / "default") == steps_of(tmp_path / "asked")
     assert steps_of(tmp_path / "resumed")[-1] == steps_of(tmp_path / "asked")[-1]
+
+
+def test_a_finished_run_does_not_pass_for_one_with_an_edited_reward_script(tmp_path):
+    script, output = tmp_path / "reward.sh", tmp_path / "run"
+    options = RUN | GRPO | {"reward_command": f"sh '{script}'"}
+    script.write_text("while read -r x; do echo 1; done")
+    train(output, **options)
+    assert "already" in train(output, **options).stderr
+    script.write_text("while read -r x; do echo 2; done")
+    assert "the script of reward_command" in the_error(train(output, status=2, **options))
+
+
+def test_a_run_that_is_done_names_the_files_that_have_joined_its_model(tmp_path):
+    train(tmp_path, **RUN)
+    assert "did not write" not in train(tmp_path, **RUN).stderr
+    (tmp_path / "chat_template.jinja").write_text("{{ messages }}")
+    assert "part of its model: chat_template.jinja" in train(tmp_path, **RUN).stderr

@@ -80,7 +80,7 @@ def model_class(config):
 
 
 def make_model(folder, family, **saving):
-    """With the tiny Llama's tokenizer. Its norms and biases are random too, so that one which is left out or misplaced shows."""
+    """With the tiny Llama's tokenizer. Its norms and biases are random too, so that a misplaced one shows."""
     import torch
     from transformers import AutoConfig
 
