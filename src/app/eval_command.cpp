@@ -4,6 +4,7 @@
 #include "base/output.h"
 #include "datasets/job_rows.h"
 #include "datasets/load_dataset.h"
+#include "hf/model_record.h"
 #include "objectives/rollout.h"
 #include "report/metrics_log.h"
 #include "rl/rollouts.h"
@@ -49,6 +50,23 @@ void check_has_reference(const load::ModelSource& source, const std::string& obj
       objective);
 }
 
+// Collective. Another reference may be meant, but its figures are then not those of the run.
+void warn_of_another_reference(const parallel::World& world, const load::ModelSource& policy,
+                               load::ModelSource& reference) {
+  std::string trained_with;
+  world.on_first_rank([&] {
+    const hf::RunIdentity run = policy.loaded_adapter
+                                    ? policy.adapter_origin
+                                    : hf::ModelRecord::in(policy.folder).value_or(hf::ModelRecord{}).identity;
+    if (run.text("objective") != "dpo" && run.text("objective") != "kto") return;
+    trained_with = run.text(run.text(hf::kReferenceModel).empty() ? hf::kBaseModel : hf::kReferenceModel);
+  });
+  trained_with = world.all().broadcast_text(trained_with);
+  if (trained_with.empty() || reference.fingerprint(world) == trained_with) return;
+  log_warning("{} is not the reference that the model was trained with, so the figures differ from its run's.",
+              reference.name);
+}
+
 class WithoutAdapter final : public TensorSource {
  public:
   explicit WithoutAdapter(load::StartingWeights& weights) : weights_(weights) {}
@@ -68,7 +86,8 @@ void reload(const parallel::World& world, load::LoadedModel& model, TensorSource
 objectives::Metrics evaluate_rows(session::Session& session, objectives::Objective& objective,
                                   train::FrozenModel& policy, data::StoredRows& rows) {
   if (objective.needs_reference()) {
-    const job::Models& models = session.models();
+    job::Models& models = session.models();
+    if (models.reference) warn_of_another_reference(session.world(), models.policy, *models.reference);
     WithoutAdapter base(*models.policy.weights);
     if (!models.reference) reload(session.world(), policy.model, base);
     train::score_reference(session.runtime(), policy.runner.settings(), models.reference, policy.model,

@@ -102,18 +102,30 @@ bool is_checkpoint_file(std::string_view name) {
   return hf::is_model_file(name.substr(kInModel.size())) || name.substr(kInModel.size()) == hf::kAdapterConfigFile;
 }
 
+std::optional<Manifest> intact_manifest(const fs::path& checkpoint) {
+  try {
+    return parse_manifest(read_file(checkpoint / kManifestFile), checkpoint / kManifestFile);
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
+}
+
+// Resuming and pruning go by a checkpoint's number, so one that has been given another step's number is the user's.
+bool is_renumbered(const fs::path& checkpoint) {
+  const std::string name = checkpoint.filename();
+  if (!is_numbered(name, kCheckpointPrefix)) return false;
+  const std::optional<Manifest> manifest = intact_manifest(checkpoint);
+  return manifest && name != fmt::format("{}{}", kCheckpointPrefix, manifest->step);
+}
+
 // The small files that are not as the manifest has them, by their paths inside the checkpoint.
 std::set<fs::path> edited_files(const fs::path& checkpoint) {
   std::set<fs::path> edited;
-  Manifest manifest;
-  try {
-    manifest = parse_manifest(read_file(checkpoint / kManifestFile), checkpoint / kManifestFile);
-  } catch (const InputError&) {
-    return edited;  // A save or a removal was cut short.
-  }
+  std::optional<Manifest> manifest = intact_manifest(checkpoint);
+  if (!manifest) return edited;  // A save or a removal was cut short.
   for (const std::string& name : hf::list_model_files(checkpoint / kModelFilesFolder))
-    manifest.model_files.try_emplace(name);
-  for (const auto& [name, saved] : manifest.model_files) {
+    manifest->model_files.try_emplace(name);
+  for (const auto& [name, saved] : manifest->model_files) {
     const fs::path inside = fs::path(kModelFilesFolder) / name;
     if (is_plain_file(checkpoint / inside) && io::sha256(read_file(checkpoint / inside)) != saved.sha256)
       edited.insert(inside);
@@ -159,7 +171,8 @@ bool reads_as_ours(const fs::path& file) {
 }
 
 bool is_our_checkpoint(const fs::path& folder) {
-  if (beginning_of(folder / kManifestFile).find("\"preftune-checkpoint\"") != std::string::npos) return true;
+  if (beginning_of(folder / kManifestFile).find("\"preftune-checkpoint\"") != std::string::npos)
+    return !is_renumbered(folder);
   // A manifest that cannot be read must end a resume, and not hide its checkpoint.
   if (!is_missing(folder / kManifestFile) && !std::ifstream(folder / kManifestFile)) return true;
   return is_in_its_folder(folder / shard_file_name(0));

@@ -32,7 +32,8 @@ bool is_our_folder(const std::filesystem::path& folder);
 // that has been edited, or a log with a line of another form, is the user's.
 bool reads_as_ours(const std::filesystem::path& file);
 
-// Whether the folder is a checkpoint of ours, even a damaged one, as against another trainer's.
+// Whether the folder is a checkpoint of ours, even a damaged one, as against another trainer's, or a copy of ours
+// under another step's number.
 bool is_our_checkpoint(const std::filesystem::path& folder);
 // Those of list_checkpoints() that are.
 std::vector<std::filesystem::path> list_our_checkpoints(const std::filesystem::path& output_dir);

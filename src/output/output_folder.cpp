@@ -149,7 +149,8 @@ void OutputFolder::find_newest_whole_checkpoint() {
       if (checkpoint::is_our_checkpoint(folder)) {
         candidates.push_back(folder);
       } else {
-        log_info("{} is not a checkpoint of preftune's, so it is not resumed", folder.string());
+        log_info("{} is not a checkpoint of preftune's, or holds another step than its name says, so it is not resumed",
+                 folder.string());
       }
     }
   });

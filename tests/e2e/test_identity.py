@@ -257,3 +257,11 @@ def test_a_run_that_is_done_names_the_files_that_have_joined_its_model(tmp_path)
     assert "did not write" not in train(tmp_path, **RUN).stderr
     (tmp_path / "chat_template.jinja").write_text("{{ messages }}")
     assert "part of its model: chat_template.jinja" in train(tmp_path, **RUN).stderr
+
+
+def test_eval_says_when_its_reference_is_not_the_one_of_training(tmp_path):
+    options = {"objective": "dpo", "dataset_name": PAIRS, "max_length": 16, "device": "cpu"}
+    train(tmp_path, max_steps=1, **options)
+    for reference, warns in ((MODEL, False), (tmp_path, True)):
+        done = run("eval", model_name_or_path=tmp_path, ref_model_name_or_path=reference, **options)
+        assert ("not the reference" in done.stderr) == warns

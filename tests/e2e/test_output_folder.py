@@ -264,3 +264,13 @@ def test_what_the_user_has_edited_in_a_run_survives_its_replacement(tmp_path):
     train(tmp_path, **REPLACE, learning_rate=1e-3)
     assert texts <= set(snapshot(tmp_path).values())
     assert len(steps_of(tmp_path)) == 2
+
+
+def test_a_checkpoint_under_another_steps_number_is_neither_resumed_nor_pruned(tmp_path):
+    options = SHORT | {"save_steps": 1}
+    train(tmp_path, **options)
+    copy = snapshot(shutil.copytree(tmp_path / "checkpoint-1", tmp_path / "checkpoint-100"))
+    done = train(tmp_path, resume_from_checkpoint="auto", save_total_limit=1, **options | {"max_steps": 4})
+    assert f"resuming   {tmp_path / 'checkpoint-2'}" in done.stderr
+    assert checkpoints(tmp_path) == [4, 100]
+    assert snapshot(tmp_path / "checkpoint-100") == copy
