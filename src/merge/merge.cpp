@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/paths.h"
 #include "checkpoint/manifest.h"
 #include "checkpoint/run_files.h"
 #include "hf/adapter.h"
@@ -111,13 +112,15 @@ void check_spares(const std::vector<MergeInput>& inputs, const fs::path& out) {
     if (!endangered || (*endangered == input.folder && !fs::equivalent(out, input.folder, absent))) continue;
     throw InputError("{}: belongs to {}. Give another folder for the merged model.", out.string(), input.owner);
   }
-  // Beside its own files a checkpoint may hold anything, and that is kept when it is removed.
-  for (fs::path part = fs::weakly_canonical(fs::absolute(out) / checkpoint::kManifestFile).parent_path();
-       part.has_relative_path(); part = part.parent_path()) {
-    if (part.filename() != checkpoint::kModelFilesFolder || !checkpoint::is_our_checkpoint(part.parent_path()))
-      continue;
-    throw InputError("{}: is part of a checkpoint. Give another folder for the merged model.", out.string());
-  }
+  // A model beside a checkpoint's manifest would be loaded in place of it. A folder of its own in there does no harm.
+  const auto is_checkpoint = [](const fs::path& folder) { return is_here(folder / checkpoint::shard_file_name(0)); };
+  const fs::path resolved = fs::weakly_canonical(fs::absolute(out) / checkpoint::kManifestFile).parent_path();
+  bool is_inside = is_checkpoint(resolved);
+  for (fs::path part = resolved; part.has_relative_path(); part = part.parent_path())
+    is_inside |= part.filename() == checkpoint::kModelFilesFolder && is_checkpoint(part.parent_path());
+  if (is_inside)
+    throw InputError("{}: is a checkpoint, or part of a checkpoint. Give another folder for the merged model.",
+                     out.string());
 }
 
 void write_merged(TensorSource& weights, const std::vector<TensorInfo>& tensors, const hf::ModelFiles& files,
