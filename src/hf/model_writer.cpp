@@ -197,9 +197,11 @@ void ModelWriter::clear_the_way(const ModelRecord& record) const {
     return !has_foreign_weights && record.files.contains(name) && is_plain_file(folder_ / name) &&
            file_checksum(folder_ / name) == record.files.at(name);
   });
-  // The model of a run that has been lengthened may be an adapter's base, or a best one whose checkpoint is gone.
+  // The model of a run that has been lengthened, or is written in another type, may be an adapter's base, or a best one
+  // whose checkpoint is gone.
   const std::optional<ModelRecord> earlier = ModelRecord::in(folder_);
-  const bool is_earlier_result = record.ends_run && earlier && !earlier->files.empty() && earlier->step != record.step;
+  const bool is_earlier_result = record.ends_run && earlier && !earlier->files.empty() &&
+                                 (earlier->step != record.step || earlier->dtype != record.dtype);
   if (has_foreign_weights || is_earlier_result) std::ranges::move(std::exchange(ours, {}), std::back_inserter(foreign));
   for (const std::string& name : ours) io::remove_path(folder_ / name);
   set_model_aside(folder_, foreign);

@@ -33,8 +33,8 @@ class ModelWriter {
   void append(const Tensor& rows);
 
   // Publishes the model with `record`, to which it adds the type and the files. An earlier model of ours is removed,
-  // unless a run ends at another step than that one. Any other file that a loader would take for part of the new one is
-  // set aside.
+  // unless a run ends at another step or in another type. Any other file that a loader would take for part of the new
+  // one is set aside.
   void finish(ModelRecord record = {});
 
  private:

@@ -134,3 +134,11 @@ def test_a_tower_is_written_as_it_was_loaded_even_if_its_file_is_overwritten_dur
     ours, calm = read_weights(tmp_path / "run"), read_weights(tmp_path / "calm")
     tower = [name for name in calm if not name.startswith("language_model")]
     assert tower and all(ours[name] == calm[name] for name in tower)
+
+
+def test_a_model_that_is_written_again_in_another_type_is_kept(tmp_path):
+    options = {"max_steps": 1, "max_length": 16, "resume_from_checkpoint": "auto"}
+    train(tmp_path, **options)
+    wide = (tmp_path / "model.safetensors").read_bytes()
+    train(tmp_path, save_dtype="bf16", **options)
+    assert (tmp_path / "earlier-model/model.safetensors").read_bytes() == wide
