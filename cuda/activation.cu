@@ -93,9 +93,67 @@ struct BackwardBody {
   }
 };
 
-// The body's members are the tensors, in order.
-template <template <class, Activation> class Body, class... Tensors>
-void launch_activation(Activation activation, DType dtype, cudaStream_t stream, const Tensors&... tensors) {
+// These two clamps keep a NaN.
+__device__ __forceinline__ float clamped_gate(float x, float limit) { return x > limit ? limit : x; }
+__device__ __forceinline__ float clamped_up(float x, float limit) {
+  return x < -limit ? -limit : clamped_gate(x, limit);
+}
+
+template <class T>
+struct ClampedForwardBody {
+  static constexpr int kWidth = kVectorWidth<T>;
+  op::SwigluClamp clamp;
+  Matrix<T> out;
+  Matrix<T> gate;
+  Matrix<T> up;
+
+  template <int N>
+  __device__ void apply(int64_t row, int64_t col) const {
+    const Pack<N> x = load<N>(gate.at(row, col));
+    Pack<N> result = load<N>(up.at(row, col));
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const float g = clamped_gate(x[i], clamp.limit);
+      result[i] = g * logistic(clamp.alpha * g).p * (clamped_up(result[i], clamp.limit) + 1);
+    }
+    store(out.at(row, col), result);
+  }
+};
+
+template <class T>
+struct ClampedBackwardBody {
+  static constexpr int kWidth = kVectorWidth<T>;
+  op::SwigluClamp clamp;
+  Matrix<T> gate_gradient;
+  Matrix<T> up_gradient;
+  Matrix<T> out_gradient;
+  Matrix<T> gate;
+  Matrix<T> up;
+
+  template <int N>
+  __device__ void apply(int64_t row, int64_t col) const {
+    const Pack<N> incoming = load<N>(out_gradient.at(row, col));
+    const Pack<N> x = load<N>(gate.at(row, col));
+    const Pack<N> y = load<N>(up.at(row, col));
+    Pack<N> to_gate;
+    Pack<N> to_up;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const float g = clamped_gate(x[i], clamp.limit);
+      const float z = clamp.alpha * g;
+      const Share s = logistic(z);
+      to_gate[i] = x[i] > clamp.limit ? 0 : incoming[i] * (clamped_up(y[i], clamp.limit) + 1) * (s.p + z * s.slope);
+      to_up[i] = fabsf(y[i]) > clamp.limit ? 0 : incoming[i] * (g * s.p);
+    }
+    store(gate_gradient.at(row, col), to_gate);
+    store(up_gradient.at(row, col), to_up);
+  }
+};
+
+// A body's members are the tensors, in order. A clamped one has the clamp before them.
+template <template <class, Activation> class Body, template <class> class ClampedBody, class... Tensors>
+void launch_activation(Activation activation, op::SwigluClamp clamp, DType dtype, cudaStream_t stream,
+                       const Tensors&... tensors) {
   const auto start = [&](const auto& body) { launch_elementwise(body, {tensors...}, {}, stream); };
   with_type(dtype, [&]<class T>() {
     switch (activation) {
@@ -105,6 +163,8 @@ void launch_activation(Activation activation, DType dtype, cudaStream_t stream, 
         return start(Body<T, Activation::kGelu>{tensors...});
       case Activation::kGeluTanh:
         return start(Body<T, Activation::kGeluTanh>{tensors...});
+      case Activation::kClampedSwiglu:
+        return start(ClampedBody<T>{clamp, tensors...});
     }
   });
 }
@@ -112,12 +172,14 @@ void launch_activation(Activation activation, DType dtype, cudaStream_t stream, 
 }  // namespace
 
 void run(const op::ActivationForward& op, const Context& context) {
-  launch_activation<ForwardBody>(op.activation, op.gate.dtype, context.stream, op.out, op.gate, op.up);
+  launch_activation<ForwardBody, ClampedForwardBody>(op.activation, op.clamp, op.gate.dtype, context.stream, op.out,
+                                                     op.gate, op.up);
 }
 
 void run(const op::ActivationBackward& op, const Context& context) {
-  launch_activation<BackwardBody>(op.activation, op.gate.dtype, context.stream, op.gate_gradient, op.up_gradient,
-                                  op.out_gradient, op.gate, op.up);
+  launch_activation<BackwardBody, ClampedBackwardBody>(op.activation, op.clamp, op.gate.dtype, context.stream,
+                                                       op.gate_gradient, op.up_gradient, op.out_gradient, op.gate,
+                                                       op.up);
 }
 
 }  // namespace preftune::cuda

@@ -1,5 +1,6 @@
 // Adding a bias to each row, and its gradient: the sum of the rows.
 #include "cuda/elementwise.cuh"
+#include "cuda/groups.cuh"
 #include "cuda/kernels.h"
 
 namespace preftune::cuda {
@@ -10,11 +11,18 @@ struct AddBiasBody {
   static constexpr int kWidth = kVectorWidth<T>;
   Matrix<T> out;
   Matrix<float> bias;
+  Matrix<int32_t> bounds;
+  int groups;
 
   template <int N>
   __device__ void apply(int64_t row, int64_t col) const {
+    int group = 0;
+    if (bounds.data != nullptr) {
+      if (row < bounds.data[0] || row >= bounds.data[groups]) return;
+      group = find_group(groups, static_cast<int>(row), [&](int other) { return bounds.data[other]; });
+    }
     Pack<N> values = load<N>(out.at(row, col));
-    const Pack<N> offsets = load<N>(bias.at(0, col));
+    const Pack<N> offsets = load<N>(bias.at(group, col));
 #pragma unroll
     for (int i = 0; i < N; ++i) values[i] += offsets[i];
     store(out.at(row, col), values);
@@ -27,15 +35,18 @@ constexpr int kRowThreads = 32;
 constexpr int64_t kLeastChunkRows = 256;
 constexpr int64_t kMostChunks = 256;
 
-// out[chunk] (+)= the sum of that chunk of rows. The grid is [strips, chunks].
+// out[chunk] (+)= the sum of that chunk of rows. With `bounds`, the chunks are the groups. The grid is [strips,
+// chunks].
 template <int N, class T>
 __global__ void __launch_bounds__(kStripThreads* kRowThreads)
-    sum_rows_kernel(Matrix<float> out, Matrix<T> in, int64_t rows, int64_t cols, int64_t chunk_rows, bool accumulate) {
+    sum_rows_kernel(Matrix<float> out, Matrix<T> in, Matrix<int32_t> bounds, int64_t rows, int64_t cols,
+                    int64_t chunk_rows, bool accumulate) {
   constexpr int kStripCols = kStripThreads * N;
   const int64_t strip = int64_t{blockIdx.x} * kStripCols;
   const int64_t col = strip + threadIdx.x * N;
-  const int64_t begin = blockIdx.y * chunk_rows;
-  const int64_t end = begin + chunk_rows < rows ? begin + chunk_rows : rows;
+  const bool grouped = bounds.data != nullptr;
+  const int64_t begin = grouped ? bounds.data[blockIdx.y] : blockIdx.y * chunk_rows;
+  const int64_t end = grouped ? bounds.data[blockIdx.y + 1] : min(begin + chunk_rows, rows);
 
   Pack<N> sums{};
   if (col < cols) {
@@ -59,15 +70,17 @@ __global__ void __launch_bounds__(kStripThreads* kRowThreads)
 }
 
 // One chunk of `in` for each row of `out`.
-void sum_chunks(const Tensor& out, const Tensor& in, bool accumulate, cudaStream_t stream) {
+void sum_chunks(const op::SumRows& op, bool accumulate, cudaStream_t stream) {
+  const Tensor& out = op.out;
+  const Tensor& in = op.in;
   with_type(in.dtype, [&]<class T>() {
     constexpr int kWidth = kVectorWidth<T>;
     const bool vectors = in.cols % kWidth == 0 && rows_aligned(kWidth, {in});
     const int strip_cols = kStripThreads * (vectors ? kWidth : 1);
     const dim3 grid(static_cast<unsigned>(ceil_div(in.cols, strip_cols)), static_cast<unsigned>(out.rows));
     launch(vectors ? sum_rows_kernel<kWidth, T> : sum_rows_kernel<1, T>, grid, dim3(kStripThreads, kRowThreads),
-           sizeof(float) * kRowThreads * strip_cols, stream, out, in, in.rows, in.cols, ceil_div(in.rows, out.rows),
-           accumulate);
+           sizeof(float) * kRowThreads * strip_cols, stream, out, in, op.bounds, in.rows, in.cols,
+           ceil_div(in.rows, out.rows), accumulate);
   });
 }
 
@@ -75,21 +88,22 @@ void sum_chunks(const Tensor& out, const Tensor& in, bool accumulate, cudaStream
 
 void run(const op::AddBias& op, const Context& context) {
   with_type(op.out.dtype, [&]<class T>() {
-    launch_elementwise(AddBiasBody<T>{op.out, op.bias}, {op.out}, {op.bias}, context.stream);
+    launch_elementwise(AddBiasBody<T>{op.out, op.bias, op.bounds, static_cast<int>(op.bias.rows)}, {op.out}, {op.bias},
+                       context.stream);
   });
 }
 
-void sum_few_rows(const op::SumRows& op, const Context& context) { sum_chunks(op.out, op.in, true, context.stream); }
+void sum_few_rows(const op::SumRows& op, const Context& context) { sum_chunks(op, true, context.stream); }
 
 void run(const op::SumRows& op, const Context& context) {
-  if (op.in.empty()) return;
+  if (op.in.empty() || op.out.empty()) return;
   const int64_t chunks = std::min({ceil_div(op.in.rows, kLeastChunkRows), kMostChunks, kScratchBytes / op.out.bytes()});
-  if (chunks <= 1) {
+  if (chunks <= 1 || !op.bounds.empty()) {
     sum_few_rows(op, context);
     return;
   }
   const Tensor partial = Tensor::dense(context.scratch, DType::kFp32, chunks, op.in.cols);
-  sum_chunks(partial, op.in, false, context.stream);
+  sum_chunks({partial, op.in}, false, context.stream);
   sum_few_rows({op.out, partial}, context);
 }
 

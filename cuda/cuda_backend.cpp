@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backend/expert_operations.h"
+#include "backend/sink_operations.h"
 #include "cuda/attention.h"
 #include "cuda/blocking.h"
 #include "cuda/gpu.h"
@@ -94,6 +95,8 @@ class CudaBackend final : public Backend {
   void run(const op::HeadNormForward& op) override { run_or_hold(op); }
   void run(const op::HeadNormBackward& op) override { cuda::run(op, next()); }
   void run(const op::Rotary& op) override { run_or_hold(op); }
+  void run(const op::MergeSinks& op) override { run_or_hold(op); }
+  void run(const op::SinkGradient& op) override { run_or_hold(op); }
   void run(const op::ActivationForward& op) override { run_or_hold(op); }
   void run(const op::ActivationBackward& op) override { cuda::run(op, next()); }
   void run(const op::AttentionForward& op) override;

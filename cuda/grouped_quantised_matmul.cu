@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(4 * kLanes, 2)
 
   const int group = rows.locate(tile);
   if (group < 0) return;
-  const float* table = kBits == 4 ? shared_code_table() : nullptr;
+  const float* table = kBits == 4 ? weights.all.shared_code_table() : nullptr;
   const int own_row = static_cast<int>(threadIdx.x) / kAcross;
   const int own_col = static_cast<int>(threadIdx.x) % kAcross * kRun;
   WeightRun<kBits, false> runs[kRuns];

@@ -34,6 +34,8 @@ void run(const op::NormBackward& op, const Context& context);
 void run(const op::HeadNormForward& op, const Context& context);
 void run(const op::HeadNormBackward& op, const Context& context);
 void run(const op::Rotary& op, const Context& context);
+void run(const op::MergeSinks& op, const Context& context);
+void run(const op::SinkGradient& op, const Context& context);
 void run(const op::ActivationForward& op, const Context& context);
 void run(const op::ActivationBackward& op, const Context& context);
 void run(const op::LogitStatistics& op, const Context& context);

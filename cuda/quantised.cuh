@@ -1,26 +1,21 @@
 // How a kernel reads quantised weights, as op::QuantisedMatrix describes them. A template parameter kBits is the size
-// of a code: 4 in NF4, and 8 in int8.
+// of a code: 4 in NF4 and MXFP4, and 8 in int8.
 #pragma once
 
+#include <bit>
 #include <cmath>
 
 #include "backend/expert_operations.h"
 #include "cuda/matrix.cuh"
+#include "tensor/mxfp4.h"
 #include "tensor/nf4.h"
 
 namespace preftune::cuda {
 
 // In global memory, where a warp's look-ups meet in one cache line. Constant memory would serve them one by one, and
 // an array in a function would be copied to each thread's local memory.
-alignas(sizeof(kNf4Codes)) __device__ const auto kCodeTable = kNf4Codes;
-
-// A copy in shared memory, which is nearer. All of a block's threads call this.
-__device__ __forceinline__ const float* shared_code_table() {
-  __shared__ float table[kNf4Codes.size()];
-  if (threadIdx.x < kCodeTable.size()) table[threadIdx.x] = kCodeTable[threadIdx.x];
-  __syncthreads();
-  return table;
-}
+alignas(sizeof(kNf4Codes)) __device__ const auto kNf4Table = kNf4Codes;
+alignas(sizeof(kMxfp4Codes)) __device__ const auto kMxfp4Table = kMxfp4Codes;
 
 // Calls `function.operator()<kBits>()` with the size of the format's codes.
 template <class Function>
@@ -32,7 +27,7 @@ void with_code_bits(WeightFormat format, const Function& function) {
   }
 }
 
-// What the code at this place of a word stands for. In NF4, a byte's high half comes first.
+// What the code at this place of a word stands for. In 4 bits, a byte's high half comes first.
 template <int kBits>
 __device__ __forceinline__ float code_in(uint32_t word, unsigned place, const float* table) {
   if constexpr (kBits == 8) {
@@ -42,7 +37,7 @@ __device__ __forceinline__ float code_in(uint32_t word, unsigned place, const fl
   }
 }
 
-// The scales of at most 64 neighbours in a row, which lie in one block or two.
+// The scales of at most 32 neighbours in a row, which lie in one block or two.
 struct RunScales {
   __device__ float operator[](int i) const { return i < in_first ? first : second; }
 
@@ -64,7 +59,17 @@ class QuantisedView {
         first_indices_(stack.first_indices),
         first_index_(stack.bands.first_index),
         global_cols_(stack.bands.global_cols),
-        band_rows_(static_cast<unsigned>(stack.band_rows)) {}
+        band_rows_(static_cast<unsigned>(stack.band_rows)),
+        block_bits_(std::countr_zero(static_cast<uint64_t>(block_size(stack.bands.format)))),
+        is_mxfp4_(stack.bands.format == WeightFormat::kMxfp4) {}
+
+  // What the codes of 4 bits stand for, copied to shared memory, which is nearer. All of a block's threads call this.
+  __device__ __forceinline__ const float* shared_code_table() const {
+    __shared__ float table[kNf4Codes.size()];
+    if (threadIdx.x < kNf4Table.size()) table[threadIdx.x] = code_table()[threadIdx.x];
+    __syncthreads();
+    return table;
+  }
 
   // Of `count` columns from `col`, all inside the row.
   template <int kBits>
@@ -75,9 +80,10 @@ class QuantisedView {
       const unsigned band = band_rows_ == 0 ? 0 : static_cast<unsigned>(row) / band_rows_;
       const int64_t first_index = band_rows_ == 0 ? first_index_ : first_indices_.data[band];
       const uint64_t row_start = first_index + (row - band * band_rows_) * global_cols_;
-      const uint64_t block = (row_start + col) / kNf4Block;
-      const int64_t place = block - row_start / kNf4Block;
-      const auto in_first = static_cast<int>(kNf4Block - (row_start + col) % kNf4Block);
+      const uint64_t block = (row_start + col) >> block_bits_;
+      const int64_t place = block - (row_start >> block_bits_);
+      const int size = 1 << block_bits_;
+      const int in_first = size - static_cast<int>((row_start + col) & (size - 1));
       return {scale_of(row, band, block, place), in_first < count ? scale_of(row, band, block + 1, place + 1) : 0,
               in_first};
     }
@@ -95,7 +101,7 @@ class QuantisedView {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       if (i % kInWord == 0 && i < count) word = static_cast<uint32_t>(*codes.at(row, (col + i) / kInWord));
-      pack[i] = code_in<kBits>(word, first + i % kInWord, kCodeTable.data()) * (kBits == 8 ? run.first : run[i]);
+      pack[i] = code_in<kBits>(word, first + i % kInWord, code_table()) * (kBits == 8 ? run.first : run[i]);
     }
     return pack;
   }
@@ -103,23 +109,30 @@ class QuantisedView {
   Matrix<int32_t> codes;
 
  private:
+  __device__ __forceinline__ const float* code_table() const {
+    return is_mxfp4_ ? kMxfp4Table.data() : kNf4Table.data();
+  }
+
   // `block` counts in the global matrix, and `place` in this row of the scales.
   __device__ __forceinline__ float scale_of(int64_t row, unsigned band, uint64_t block, int64_t place) const {
     if (scales_.data != nullptr) return *scales_.at(row, place);
     const uint8_t byte = reinterpret_cast<const uint8_t*>(scale_bytes_.at(row))[place];
+    if (is_mxfp4_) return scale_codes_.data[byte];
     const float* table = scale_tables_.at(band);
     // A plain product would be fused with the sum, and so not be rounded.
     return fmaf(scale_codes_.data[byte], table[1 + block / kNf4ScaleBlock], 0.0F) + table[0];
   }
 
-  Matrix<float> scales_;         // Null with double quantisation.
-  Matrix<int32_t> scale_bytes_;  // Null without it.
+  Matrix<float> scales_;         // Null where a scale is a byte.
+  Matrix<int32_t> scale_bytes_;  // Null where it is not.
   Matrix<float> scale_codes_;
   Matrix<float> scale_tables_;
   Matrix<int32_t> first_indices_;
   int64_t first_index_;
   int64_t global_cols_;
   unsigned band_rows_;  // Zero in a single matrix.
+  int block_bits_;      // A block has 2^this values.
+  bool is_mxfp4_;
 };
 
 inline constexpr int kRun = 32;

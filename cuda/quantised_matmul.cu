@@ -75,7 +75,7 @@ template <class T, int kBits, bool kRegular>
 __global__ void __launch_bounds__(kMostWarps* kLanes, 2)
     quantised_matmul(Matrix<T> out, Matrix<T> in, QuantisedView weight, Extents extents) {
   __shared__ float of_warp[kMostWarps][kInputRows][kWeightRows];
-  const float* table = kBits == 4 ? shared_code_table() : nullptr;
+  const float* table = kBits == 4 ? weight.shared_code_table() : nullptr;
 
   const int warp = threadIdx.x / kLanes;
   const int warps = blockDim.x / kLanes;

@@ -82,6 +82,8 @@ class Backend {
   virtual void run(const op::HeadNormForward& op) = 0;
   virtual void run(const op::HeadNormBackward& op) = 0;
   virtual void run(const op::Rotary& op) = 0;
+  virtual void run(const op::MergeSinks& op) = 0;
+  virtual void run(const op::SinkGradient& op) = 0;
   virtual void run(const op::ActivationForward& op) = 0;
   virtual void run(const op::ActivationBackward& op) = 0;
   virtual void run(const op::AttentionForward& op) = 0;

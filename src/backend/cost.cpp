@@ -6,6 +6,7 @@
 #include "backend/expert_operations.h"
 #include "backend/moment_operations.h"
 #include "backend/sampling_operations.h"
+#include "backend/sink_operations.h"
 #include "base/error.h"
 
 namespace preftune::inline backend {
@@ -90,6 +91,10 @@ Cost cost_of(const op::HeadNormBackward& op) {
   return {"head_norm_backward", {op.in_gradient, op.out_gradient, op.in}};
 }
 Cost cost_of(const op::Rotary& op) { return {"rotary", {op.heads, op.heads}}; }
+Cost cost_of(const op::MergeSinks& op) { return {"merge_sinks", {op.out, op.out, op.log_sum_exp, op.log_sum_exp}}; }
+Cost cost_of(const op::SinkGradient& op) {
+  return {"sink_gradient", {op.out_gradient, op.merged.out, op.merged.log_sum_exp}};
+}
 Cost cost_of(const op::ActivationForward& op) { return {"activation_forward", {op.out, op.gate, op.up}}; }
 Cost cost_of(const op::ActivationBackward& op) {
   return {"activation_backward", {op.out_gradient, op.gate, op.gate, op.up, op.up}};

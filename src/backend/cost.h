@@ -45,6 +45,8 @@ Cost cost_of(const op::NormBackward& op);
 Cost cost_of(const op::HeadNormForward& op);
 Cost cost_of(const op::HeadNormBackward& op);
 Cost cost_of(const op::Rotary& op);
+Cost cost_of(const op::MergeSinks& op);
+Cost cost_of(const op::SinkGradient& op);
 Cost cost_of(const op::ActivationForward& op);
 Cost cost_of(const op::ActivationBackward& op);
 Cost cost_of(const op::AttentionForward& op);

@@ -2,7 +2,6 @@
 
 #include "backend/expert_operations.h"
 #include "base/error.h"
-#include "tensor/nf4.h"
 
 namespace preftune::op {
 
@@ -19,8 +18,8 @@ QuantisedMatrix QuantisedMatrix::slice_cols(Range cols) const {
   QuantisedMatrix part = *this;
   part.codes = codes.slice_cols({code_columns(format, cols.begin), code_columns(format, cols.end)});
   if (format != WeightFormat::kInt8) {
-    const int64_t blocks_in_word = format == WeightFormat::kNf4Double ? 4 : 1;
-    part.scales = scales.slice_cols({cols.begin / kNf4Block / blocks_in_word, scales.cols});
+    const int64_t blocks_in_word = has_byte_scales(format) ? 4 : 1;
+    part.scales = scales.slice_cols({cols.begin / block_size(format) / blocks_in_word, scales.cols});
   }
   part.first_index += cols.begin;
   return part;

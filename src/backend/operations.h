@@ -74,6 +74,8 @@ constexpr bool dropout_keeps(uint32_t seed, uint32_t row_key, uint32_t column, f
 // starts with the block of (r, 0). With double quantisation a block has a byte, and
 //   scale = scale_codes[byte] * scale_table[1 + i / 64 / 256] + scale_table[0],
 // where the product is rounded to fp32 before the sum.
+//
+// MXFP4 (tensor/mxfp4.h) is laid out as NF4 is, but a block has 32 values and a byte, and scale = scale_codes[byte].
 struct QuantisedMatrix {
   // A box that starts at a multiple of this column starts at a word of the codes, and at a word of the scales.
   static constexpr int64_t kColumnStep = 256;
@@ -83,7 +85,7 @@ struct QuantisedMatrix {
   Tensor scales;  // [rows, scale_columns(...)], of scale_type(format)
   int64_t first_index = 0;
   int64_t global_cols = 0;
-  Tensor scale_codes;  // fp32 [1, 256], with double quantisation
+  Tensor scale_codes;  // fp32 [1, 256], where a scale is a byte
   Tensor scale_table;  // fp32 [1, scale_table_columns(...)], with double quantisation
 
   QuantisedMatrix slice_rows(Range rows) const;
@@ -117,16 +119,18 @@ struct QuantisedMatmul {
   QuantisedMatrix weight;  // Of [n, k]
 };
 
-// out[row] += bias
+// out[row] += bias. With `bounds`, each group of rows has its own bias, and rows outside the groups are left alone.
 struct AddBias {
-  Tensor out;   // T or fp32 [rows, n]
-  Tensor bias;  // fp32 [1, n]
+  Tensor out;     // T or fp32 [rows, n]
+  Tensor bias;    // fp32 [1, n], or [groups, n]
+  Tensor bounds;  // int32 [1, groups + 1], optional: each group's first row, and then the end of the last
 };
 
-// out += the sum of the rows of `in`
+// out += the sum of the rows of `in`. With `bounds`, each group of rows has its own sum.
 struct SumRows {
-  Tensor out;  // fp32 [1, n]
-  Tensor in;   // T [rows, n]
+  Tensor out;     // fp32 [1, n], or [groups, n]
+  Tensor in;      // T [rows, n]
+  Tensor bounds;  // As in AddBias
 };
 
 // out[i] = scale * in[index[i]], or zeros where the index is negative.
@@ -213,8 +217,16 @@ struct Rotary {
 
 enum class Activation : uint8_t {
   kSilu,
-  kGelu,      // x (1 + erf(x / sqrt 2)) / 2
-  kGeluTanh,  // x (1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3))) / 2
+  kGelu,           // x (1 + erf(x / sqrt 2)) / 2
+  kGeluTanh,       // x (1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3))) / 2
+  kClampedSwiglu,  // Always gated. See SwigluClamp.
+};
+
+// The clamped SwiGLU is g sigmoid(alpha g) (u + 1), where g = min(gate, limit) and u = clamp(up, -limit, limit). An
+// input beyond the limit has no gradient, and one that equals it has.
+struct SwigluClamp {
+  float alpha = 0;
+  float limit = 0;
 };
 
 // out = activation(gate) * up, or activation(gate) alone if `up` is left out.
@@ -223,6 +235,7 @@ struct ActivationForward {
   Tensor gate;  // T [tokens, n]
   Tensor up;    // T [tokens, n]
   Activation activation = Activation::kSilu;
+  SwigluClamp clamp;
 };
 
 // Each gradient may overwrite the input that it belongs to. `up` and its gradient are left out together.
@@ -233,6 +246,7 @@ struct ActivationBackward {
   Tensor gate;           // T [tokens, n]
   Tensor up;             // T [tokens, n]
   Activation activation = Activation::kSilu;
+  SwigluClamp clamp;
 };
 
 // A run of queries that sees two ranges of keys: all of a prefix (its prompt), and its own keys up to itself. The
@@ -343,6 +357,10 @@ struct AdamW {
 // In sampling_operations.h.
 struct SampleLogits;
 struct LogitHistogram;
+
+// In sink_operations.h.
+struct MergeSinks;
+struct SinkGradient;
 
 // In moment_operations.h.
 struct MomentScales;

@@ -64,6 +64,8 @@ class ShapeBackend final : public Backend {
   void run(const op::HeadNormForward& op) override { take(op); }
   void run(const op::HeadNormBackward& op) override { take(op); }
   void run(const op::Rotary& op) override { take(op); }
+  void run(const op::MergeSinks& op) override { take(op); }
+  void run(const op::SinkGradient& op) override { take(op); }
   void run(const op::ActivationForward& op) override { take(op); }
   void run(const op::ActivationBackward& op) override { take(op); }
   void run(const op::AttentionForward& op) override { take(op, attention_rate(op.attention)); }

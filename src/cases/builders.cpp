@@ -32,6 +32,8 @@ std::vector<int32_t> random_integers(int64_t count, Range range) {
 Shape as_fp32(Shape shape) { return {kFp32, shape.rows, shape.cols}; }
 
 constexpr float kNormEpsilon = 0.01F;
+// Many inputs lie beyond this limit, and in 16 bits some lie on it.
+constexpr op::SwigluClamp kClamp{.alpha = 1.702F, .limit = 1.5F};
 
 Tensor norm_weight(Operands& operands, int64_t n) { return operands.input("weight", {kFp32, 1, n}, normal(1, 0.5F)); }
 
@@ -106,10 +108,11 @@ op::AttentionForward make_attention(Operands& operands, DType dtype, const Atten
 
 op::QuantisedMatrix quantised_matrix(Operands& operands, WeightFormat format, int64_t rows, int64_t cols,
                                      QuantisedPlace place, int64_t bands) {
+  const int64_t size = block_size(format);
   int64_t blocks = 0;
   for (int64_t row = 0; row < rows && cols > 0; ++row) {
-    const int64_t phase = bands > 1 ? kNf4Block - 1 : (place.first_index + row * place.global_cols) % kNf4Block;
-    blocks = std::max(blocks, ceil_div(phase + cols, kNf4Block));
+    const int64_t phase = bands > 1 ? size - 1 : (place.first_index + row * place.global_cols) % size;
+    blocks = std::max(blocks, ceil_div(phase + cols, size));
   }
   op::QuantisedMatrix matrix{.format = format,
                              .codes = operands.random_bits("codes", rows, code_columns(format, cols)),
@@ -120,15 +123,19 @@ op::QuantisedMatrix quantised_matrix(Operands& operands, WeightFormat format, in
   } else if (format == WeightFormat::kNf4) {
     matrix.scales = operands.input("scales", {kFp32, rows, blocks});
   } else {
-    const int64_t end = place.first_index + rows / bands * place.global_cols;
     matrix.scales = operands.random_bits("scales", rows, ceil_div(blocks, 4));
-    matrix.scale_codes = operands.input("scale_codes", {kFp32, 1, 256});
+    matrix.scale_codes =
+        operands.input("scale_codes", {kFp32, 1, 256}, normal(0, 1 / std::ranges::max(code_values(format))));
+  }
+  if (format == WeightFormat::kNf4Double) {
+    const int64_t end = place.first_index + rows / bands * place.global_cols;
     matrix.scale_table = operands.input("scale_table", {kFp32, bands, 1 + ceil_div(end, kNf4Block * kNf4ScaleBlock)});
   }
   return matrix;
 }
 
 const char* format_label(WeightFormat format) {
+  if (format == WeightFormat::kMxfp4) return "_mxfp4";
   return format == WeightFormat::kInt8 ? "_int8" : format == WeightFormat::kNf4Double ? "_double" : "";
 }
 
@@ -328,7 +335,7 @@ Prepare rotary(Shape heads, int head_size, int rotated, bool inverse) {
 Prepare activation_forward(Shape shape, op::Activation activation, float deviation, bool fused) {
   return [=](Operands& operands) {
     const auto [gate, up] = gate_and_up(operands, shape, deviation, fused, Accuracy::kExact);
-    return op::ActivationForward{operands.output("out", shape), gate, up, activation};
+    return op::ActivationForward{operands.output("out", shape), gate, up, activation, kClamp};
   };
 }
 
@@ -340,7 +347,8 @@ Prepare activation_backward(Shape shape, op::Activation activation, float deviat
                                   operands.input("out_gradient", shape),
                                   gate,
                                   up,
-                                  activation};
+                                  activation,
+                                  kClamp};
   };
 }
 

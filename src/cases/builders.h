@@ -36,9 +36,10 @@ struct QuantisedPlace {
 // starts after place.first_index.
 op::QuantisedMatrix quantised_matrix(Operands& operands, WeightFormat format, int64_t rows, int64_t cols,
                                      QuantisedPlace place, int64_t bands = 1);
-// How a case's name ends: "", "_double" or "_int8".
+// How a case's name ends: "", "_double", "_int8" or "_mxfp4".
 const char* format_label(WeightFormat format);
-inline constexpr std::array kQuantisedFormats{WeightFormat::kNf4, WeightFormat::kNf4Double, WeightFormat::kInt8};
+inline constexpr std::array kQuantisedFormats{WeightFormat::kNf4, WeightFormat::kNf4Double, WeightFormat::kInt8,
+                                              WeightFormat::kMxfp4};
 
 struct AttentionShape {
   std::vector<op::Segment> segments;
@@ -75,6 +76,8 @@ Prepare norm_backward(Shape shape, bool with_branch, bool in_place, NormVariant 
 Prepare head_norm_forward(Shape shape, int64_t n, NormVariant variant);
 Prepare head_norm_backward(Shape shape, int64_t n, bool in_place, NormVariant variant);
 Prepare rotary(Shape heads, int head_size, int rotated, bool inverse);
+Prepare merge_sinks(Shape out, int64_t heads, float deviation = 2);  // That of the log-sum-exp.
+Prepare sink_gradient(Shape out, int64_t heads);
 // When fused, gate and up are the halves of one tensor, which the backward pass overwrites.
 Prepare activation_forward(Shape shape, op::Activation activation, float deviation, bool fused);
 Prepare activation_backward(Shape shape, op::Activation activation, float deviation, bool fused);
@@ -140,6 +143,9 @@ Prepare grouped_matmul(DType dtype, const GroupedShape& shape, DType weights, bo
 Prepare grouped_quantised_matmul(DType dtype, const GroupedShape& shape, WeightFormat format, bool transpose,
                                  int64_t global_cols);
 Prepare grouped_gradient(DType dtype, const GroupedShape& shape);
+// AddBias and SumRows with groups, on rows of n values.
+Prepare grouped_bias(DType dtype, const GroupedShape& shape);
+Prepare grouped_sum_rows(DType dtype, const GroupedShape& shape);
 Prepare grouped_dropout(DType dtype, const GroupedShape& shape, float rate, bool accumulate);
 
 }  // namespace preftune::cases

@@ -66,6 +66,7 @@ void add_row_cases(const Table& table, Size size) {
   add("dequantize", "_part", dequantize(shape, {101, size.cols + 45}, WeightFormat::kNf4));
   add("dequantize", "_part_double", dequantize(shape, {16347, 2 * size.cols + 45}, WeightFormat::kNf4Double));
   add("dequantize", "_int8", dequantize(shape, {0, size.cols}, WeightFormat::kInt8));
+  add("dequantize", "_mxfp4", dequantize(shape, {24, size.cols + 40}, WeightFormat::kMxfp4));
   add("add_bias", "", add_bias(shape));
   add("sum_rows", "", sum_rows(shape));
   add("gather_rows", "", gather_rows(shape, dtype, 11, 1));
@@ -98,6 +99,8 @@ void add_row_cases(const Table& table, Size size) {
   add("activation_backward", "_ungated_in_place", ungated_backward(shape, op::Activation::kSilu, true));
   add("activation_forward", "_fused", activation_forward(shape, op::Activation::kSilu, 2, true));
   add("activation_backward", "_in_place", activation_backward(shape, op::Activation::kSilu, 2, true));
+  add("activation_forward", "_clamped", activation_forward(shape, op::Activation::kClampedSwiglu, 2, true));
+  add("activation_backward", "_clamped", activation_backward(shape, op::Activation::kClampedSwiglu, 2, true));
   add("logit_gradient", "", logit_gradient(shape, false));
   add("logit_gradient", "_scaled", logit_gradient(shape, false, {.scale = 0.7F}));
   if (dtype == kFp32) {
@@ -127,6 +130,10 @@ void add_special_cases(const Table& table) {
     table.add("activation_forward", label, kPadded, ungated_forward({dtype, 13, 75}, activation));
     table.add("activation_backward", label, kPadded, ungated_backward({dtype, 13, 75}, activation, false));
   }
+  table.add("activation_forward", "clamped_deviation100", kPadded,
+            activation_forward({dtype, 13, 75}, op::Activation::kClampedSwiglu, 100, false));
+  table.add("activation_backward", "clamped_deviation100", kPadded,
+            activation_backward({dtype, 13, 75}, op::Activation::kClampedSwiglu, 100, false));
 
   table.add("rotary", "no_tokens", kDense, rotary({dtype, 0, 64}, 64, 64, false));
   table.add("rotary", "no_heads", kPadded, rotary({dtype, 3, 0}, 64, 64, false));
@@ -291,6 +298,7 @@ std::vector<Case> make_cases() {
     add_expert_cases(table);
     add_moment_cases(table);
     add_sampling_cases(table);
+    add_sink_cases(table);
   }
   const Table integers{cases, DType::kInt32};
   integers.add("zero", "5x37_misaligned", kMisaligned, zero({DType::kInt32, 5, 37}));

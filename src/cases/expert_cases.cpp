@@ -85,6 +85,8 @@ void add_grouped_cases(const Table& table, const GroupedShape& shape) {
     }
   }
   table.add("grouped_gradient", shape.label, shape.layout, grouped_gradient(dtype, shape));
+  table.add("add_bias", fmt::format("grouped_{}", shape.label), shape.layout, grouped_bias(dtype, shape));
+  table.add("sum_rows", fmt::format("grouped_{}", shape.label), shape.layout, grouped_sum_rows(dtype, shape));
   table.add("grouped_dropout", shape.label, shape.layout, grouped_dropout(dtype, shape, 0.25F, padded));
 }
 
@@ -131,6 +133,21 @@ Prepare grouped_gradient(DType dtype, const GroupedShape& shape) {
     return op::GroupedGradient{stack_of(operands, shape, {kFp32, shape.n, shape.k}, Accuracy::kFp32),
                                operands.input("out_gradient", {dtype, all_rows(shape), shape.n}),
                                operands.input("in", {dtype, all_rows(shape), shape.k}), groups_of(operands, shape)};
+  };
+}
+
+Prepare grouped_bias(DType dtype, const GroupedShape& shape) {
+  return [=](Operands& operands) {
+    return op::AddBias{result_of(operands, shape, dtype, true),
+                       operands.input("bias", {kFp32, taken_groups(shape).size(), shape.n}),
+                       groups_of(operands, shape).bounds()};
+  };
+}
+
+Prepare grouped_sum_rows(DType dtype, const GroupedShape& shape) {
+  return [=](Operands& operands) {
+    return op::SumRows{operands.updated("out", {kFp32, taken_groups(shape).size(), shape.n}),
+                       operands.input("in", {dtype, all_rows(shape), shape.n}), groups_of(operands, shape).bounds()};
   };
 }
 

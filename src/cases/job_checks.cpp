@@ -52,7 +52,14 @@ std::string logits_label(float soft_cap, float scale) {
 }
 
 const char* activation_label(op::Activation activation) {
+  if (activation == op::Activation::kClampedSwiglu) return "_clamped_swiglu";
   return activation == op::Activation::kSilu ? "_silu" : activation == op::Activation::kGelu ? "_gelu" : "_gelu_tanh";
+}
+
+// The shape's rows in two groups with an empty one between them, and a group at each end that is left out.
+GroupedShape some_groups(Shape shape) {
+  const auto rows = static_cast<int32_t>(shape.rows);
+  return {.label = "", .rows = {1, rows / 2, 0, rows - rows / 2, 1}, .n = shape.cols, .left_out = 1};
 }
 
 QuantisedPlace place_of(const op::QuantisedMatrix& weight) {
@@ -111,8 +118,16 @@ class JobChecks::Collector {
           layout_like({op.out, op.in}), quantised_matmul(op.in.dtype, p, place_of(op.weight), op.weight.format));
     }
   }
-  void operator()(const op::AddBias& op) const { by_rows("add_bias", "", op.out, layout_like({op.out}), add_bias); }
-  void operator()(const op::SumRows& op) const { by_rows("sum_rows", "", op.in, layout_like({op.in}), sum_rows); }
+  void operator()(const op::AddBias& op) const {
+    if (op.bounds.empty()) return by_rows("add_bias", "", op.out, layout_like({op.out}), add_bias);
+    by_rows("add_bias", "_grouped", op.out, layout_like({op.out}),
+            [](Shape shape) { return grouped_bias(shape.dtype, some_groups(shape)); });
+  }
+  void operator()(const op::SumRows& op) const {
+    if (op.bounds.empty()) return by_rows("sum_rows", "", op.in, layout_like({op.in}), sum_rows);
+    by_rows("sum_rows", "_grouped", op.in, layout_like({op.in}),
+            [](Shape shape) { return grouped_sum_rows(shape.dtype, some_groups(shape)); });
+  }
   void operator()(const op::GatherRows& op) const {
     by_rows("gather_rows", type_label("from", op.in, op.out), op.out, layout_like({op.out, op.in}),
             [&](Shape shape) { return gather_rows(shape, op.in.dtype, shape.rows, op.scale); });
@@ -154,6 +169,15 @@ class JobChecks::Collector {
     by_rows("rotary", fmt::format("_d{}_first{}{}", op.head_size, op.table.cols, when(op.inverse, "_inverse")),
             op.heads, layout_like({op.heads}),
             [&](Shape shape) { return rotary(shape, op.head_size, static_cast<int>(op.table.cols), op.inverse); });
+  }
+  void operator()(const op::MergeSinks& op) const {
+    by_rows("merge_sinks", fmt::format("_{}_heads", op.sinks.cols), op.out, layout_like({op.out}),
+            [&](Shape shape) { return merge_sinks(shape, op.sinks.cols); });
+  }
+  void operator()(const op::SinkGradient& op) const {
+    by_rows("sink_gradient", fmt::format("_{}_heads", op.gradient.cols), op.out_gradient,
+            layout_like({op.out_gradient, op.merged.out}),
+            [&](Shape shape) { return sink_gradient(shape, op.gradient.cols); });
   }
   void operator()(const op::ActivationForward& op) const {
     by_rows("activation_forward", std::string(activation_label(op.activation)) + when(op.up.empty(), "_ungated"),

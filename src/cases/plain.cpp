@@ -5,6 +5,7 @@
 #include <limits>
 #include <new>
 #include <numbers>
+#include <utility>
 #include <vector>
 
 #include "base/error.h"
@@ -29,6 +30,11 @@ double get_or_one(const Tensor& optional, int64_t row, int64_t col) {
   return optional.empty() ? 1 : get(optional, row, col);
 }
 
+// Without bounds, all the rows are one group.
+Tensor rows_of_group(const Tensor& all, const Tensor& bounds, int64_t group) {
+  return bounds.empty() ? all : all.slice_rows({integer(bounds, group), integer(bounds, group + 1)});
+}
+
 struct Activated {
   double value;
   double slope;
@@ -46,6 +52,18 @@ Activated activate(op::Activation activation, double x) {
   }
   const double t = std::tanh(root * (x + 0.044715 * x * x * x));
   return {x * (1 + t) / 2, (1 + t) / 2 + x * (1 - t * t) / 2 * root * (1 + 3 * 0.044715 * x * x)};
+}
+
+// The two factors of an activation's result.
+template <class Op>
+std::pair<Activated, Activated> factors_of(const Op& op, int64_t row, int64_t col) {
+  const double gate = get(op.gate, row, col);
+  const double up = get_or_one(op.up, row, col);
+  if (op.activation != op::Activation::kClampedSwiglu) return {activate(op.activation, gate), {up, 1}};
+  const double limit = op.clamp.limit;
+  const Activated silu = activate(op::Activation::kSilu, op.clamp.alpha * std::min(gate, limit));
+  return {{silu.value / op.clamp.alpha, gate > limit ? 0 : silu.slope},
+          {std::clamp(up, -limit, limit) + 1, std::abs(up) > limit ? 0.0 : 1.0}};
 }
 
 Activated cap(float soft_cap, double logit) {
@@ -96,16 +114,15 @@ void PlainBackend::run(const op::Dequantize& op) {
     if (weight.format == WeightFormat::kInt8)
       return set(op.out, i, j, static_cast<float>(weight.codes.row<int8_t>(i)[j]) * *weight.scales.row<float>(i));
     const int64_t row_start = weight.first_index + i * weight.global_cols;
-    const int64_t block = (row_start + j) / kNf4Block;
-    const int64_t in_row = block - row_start / kNf4Block;
+    const int64_t block = (row_start + j) / block_size(weight.format);
+    const int64_t in_row = block - row_start / block_size(weight.format);
     const float* table = weight.scale_table.row<float>();
-    const float scale = weight.format == WeightFormat::kNf4
-                            ? weight.scales.row<float>(i)[in_row]
-                            : weight.scale_codes.row<float>()[weight.scales.row<uint8_t>(i)[in_row]] *
-                                      table[1 + block / kNf4ScaleBlock] +
-                                  table[0];
+    float scale = has_byte_scales(weight.format)
+                      ? weight.scale_codes.row<float>()[weight.scales.row<uint8_t>(i)[in_row]]
+                      : weight.scales.row<float>(i)[in_row];
+    if (weight.format == WeightFormat::kNf4Double) scale = scale * table[1 + block / kNf4ScaleBlock] + table[0];
     const uint8_t byte = weight.codes.row<uint8_t>(i)[j / 2];
-    set(op.out, i, j, kNf4Codes.at(j % 2 == 0 ? byte / 16 : byte % 16) * scale);
+    set(op.out, i, j, code_values(weight.format).at(j % 2 == 0 ? byte / 16 : byte % 16) * scale);
   });
 }
 
@@ -129,15 +146,19 @@ void PlainBackend::run(const op::QuantisedMatmul& op) {
 }
 
 void PlainBackend::run(const op::AddBias& op) {
-  for_each_element(op.out, [&](int64_t i, int64_t j) { add(op.out, i, j, get(op.bias, 0, j)); });
+  for (int64_t group = 0; group < op.bias.rows; ++group) {
+    const Tensor out = rows_of_group(op.out, op.bounds, group);
+    for_each_element(out, [&](int64_t i, int64_t j) { add(out, i, j, get(op.bias, group, j)); });
+  }
 }
 
 void PlainBackend::run(const op::SumRows& op) {
-  for (int64_t j = 0; j < op.in.cols; ++j) {
+  for_each_element(op.out, [&](int64_t group, int64_t j) {
+    const Tensor in = rows_of_group(op.in, op.bounds, group);
     double sum = 0;
-    for (int64_t i = 0; i < op.in.rows; ++i) sum += get(op.in, i, j);
-    add(op.out, 0, j, sum);
-  }
+    for (int64_t i = 0; i < in.rows; ++i) sum += get(in, i, j);
+    add(op.out, group, j, sum);
+  });
 }
 
 void PlainBackend::run(const op::GatherRows& op) {
@@ -175,16 +196,17 @@ void PlainBackend::run(const op::Rotary& op) {
 
 void PlainBackend::run(const op::ActivationForward& op) {
   for_each_element(op.out, [&](int64_t i, int64_t j) {
-    set(op.out, i, j, activate(op.activation, get(op.gate, i, j)).value * get_or_one(op.up, i, j));
+    const auto [gate, up] = factors_of(op, i, j);
+    set(op.out, i, j, gate.value * up.value);
   });
 }
 
 void PlainBackend::run(const op::ActivationBackward& op) {
   for_each_element(op.gate, [&](int64_t i, int64_t j) {
-    const Activated gate = activate(op.activation, get(op.gate, i, j));
+    const auto [gate, up] = factors_of(op, i, j);
     const double gradient = get(op.out_gradient, i, j);
-    set(op.gate_gradient, i, j, gradient * get_or_one(op.up, i, j) * gate.slope);
-    if (!op.up.empty()) set(op.up_gradient, i, j, gradient * gate.value);
+    set(op.gate_gradient, i, j, gradient * up.value * gate.slope);
+    if (!op.up.empty()) set(op.up_gradient, i, j, gradient * gate.value * up.slope);
   });
 }
 

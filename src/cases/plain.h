@@ -34,6 +34,8 @@ class PlainBackend : public Backend {
   void run(const op::HeadNormForward& op) override;
   void run(const op::HeadNormBackward& op) override;
   void run(const op::Rotary& op) override;
+  void run(const op::MergeSinks& op) override;
+  void run(const op::SinkGradient& op) override;
   void run(const op::ActivationForward& op) override;
   void run(const op::ActivationBackward& op) override;
   void run(const op::AttentionForward& op) override;

@@ -27,5 +27,6 @@ void add_decode_cases(const Table& table);
 void add_expert_cases(const Table& table);
 void add_moment_cases(const Table& table);
 void add_sampling_cases(const Table& table);
+void add_sink_cases(const Table& table);
 
 }  // namespace preftune::cases

@@ -45,7 +45,56 @@ HWY_INLINE Distribution distribution(op::Activation activation, Vector x) {
   return {inner.below, inner.density * hn::MulAdd(x * x, splat(3 * kCubic), splat(kLinear))};
 }
 
+// Both inputs of the clamped SwiGLU after the clamp, which keeps a NaN.
+struct Clamped {
+  Vector gate;
+  Vector up;
+};
+
+HWY_INLINE Clamped clamped(Vector gate, Vector up, Vector limit) {
+  return {hn::IfThenElse(gate > limit, limit, gate),
+          hn::IfThenElse(hn::Abs(up) > limit, hn::CopySignToAbs(limit, up), up)};
+}
+
+void clamped_swiglu_forward(const op::ActivationForward& op, Range rows) {
+  const Vector alpha = splat(op.clamp.alpha);
+  const Vector limit = splat(op.clamp.limit);
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    const Row out = row_of(op.out, row);
+    const Row gate = row_of(op.gate, row);
+    const Row up = row_of(op.up, row);
+    for (int64_t i = 0; i < out.size; i += kLanes) {
+      const Clamped in = clamped(load(gate, i), load(up, i), limit);
+      store(out, i, in.gate * logistic(alpha * in.gate).below * (in.up + splat(1)));
+    }
+  }
+}
+
+void clamped_swiglu_backward(const op::ActivationBackward& op, Range rows) {
+  const Vector alpha = splat(op.clamp.alpha);
+  const Vector limit = splat(op.clamp.limit);
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    const Row gate_gradient = row_of(op.gate_gradient, row);
+    const Row up_gradient = row_of(op.up_gradient, row);
+    const Row out_gradient = row_of(op.out_gradient, row);
+    const Row gate = row_of(op.gate, row);
+    const Row up = row_of(op.up, row);
+    for (int64_t i = 0; i < gate.size; i += kLanes) {
+      const Vector x = load(gate, i);
+      const Vector y = load(up, i);
+      const Vector gradient = load(out_gradient, i);
+      const Clamped in = clamped(x, y, limit);
+      const Vector z = alpha * in.gate;
+      const Distribution at_z = logistic(z);
+      const Vector slope = hn::MulAdd(z, at_z.density, at_z.below);
+      store(gate_gradient, i, hn::IfThenZeroElse(x > limit, gradient * (in.up + splat(1)) * slope));
+      store(up_gradient, i, hn::IfThenZeroElse(hn::Abs(y) > limit, gradient * in.gate * at_z.below));
+    }
+  }
+}
+
 void activation_forward(const op::ActivationForward& op, Range rows) {
+  if (op.activation == op::Activation::kClampedSwiglu) return clamped_swiglu_forward(op, rows);
   const op::Activation activation = op.activation;
   const bool gated = !op.up.empty();
   for (int64_t row = rows.begin; row < rows.end; ++row) {
@@ -61,6 +110,7 @@ void activation_forward(const op::ActivationForward& op, Range rows) {
 }
 
 void activation_backward(const op::ActivationBackward& op, Range rows) {
+  if (op.activation == op::Activation::kClampedSwiglu) return clamped_swiglu_backward(op, rows);
   const op::Activation activation = op.activation;
   const bool gated = !op.up.empty();
   for (int64_t row = rows.begin; row < rows.end; ++row) {

@@ -68,6 +68,8 @@ class CpuBackend final : public Backend {
   void run(const op::HeadNormForward& op) override { cpu::run(workers_, op); }
   void run(const op::HeadNormBackward& op) override { cpu::run(workers_, op); }
   void run(const op::Rotary& op) override { cpu::run(workers_, op); }
+  void run(const op::MergeSinks& op) override { cpu::run(workers_, op); }
+  void run(const op::SinkGradient& op) override { cpu::run(workers_, op); }
   void run(const op::ActivationForward& op) override { cpu::run(workers_, op); }
   void run(const op::ActivationBackward& op) override { cpu::run(workers_, op); }
   void run(const op::AttentionForward& op) override { cpu::run(workers_, op); }

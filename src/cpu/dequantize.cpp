@@ -16,22 +16,23 @@ HWY_BEFORE_NAMESPACE();
 namespace preftune::cpu::HWY_NAMESPACE {
 namespace {
 
+constexpr uint32_t kCodes = 16;
 constexpr int64_t kCodesInWord = 8;
 static_assert(std::endian::native == std::endian::little);
 
-HWY_INLINE Vector look_up(Words indices) {
-  if constexpr (kLanes == 1) return splat(kNf4Codes[hn::GetLane(indices)]);
+HWY_INLINE Vector look_up(const float* values, Words indices) {
+  if constexpr (kLanes == 1) return splat(values[hn::GetLane(indices)]);
   const auto lanes = hn::IndicesFromVec(kFloats, indices & hn::Set(kWords, kLanes - 1));
-  Vector codes = hn::TableLookupLanes(load(kNf4Codes.data()), lanes);
-  for (uint32_t first = kLanes; first < kNf4Codes.size(); first += kLanes) {
+  Vector codes = hn::TableLookupLanes(load(values), lanes);
+  for (uint32_t first = kLanes; first < kCodes; first += kLanes) {
     codes = hn::IfThenElse(hn::RebindMask(kFloats, indices < hn::Set(kWords, first)), codes,
-                           hn::TableLookupLanes(load(kNf4Codes.data() + first), lanes));
+                           hn::TableLookupLanes(load(values + first), lanes));
   }
   return codes;
 }
 
 // The codes of a row from column `at`, a multiple of kLanes. Column c is the half byte c ^ 1 of its word.
-HWY_INLINE Vector load_codes(const uint32_t* words, uint64_t last_word, uint64_t at) {
+HWY_INLINE Vector load_codes(const float* values, const uint32_t* words, uint64_t last_word, uint64_t at) {
   const uint64_t word = at / kCodesInWord;
   Words packed = hn::Set(kWords, words[word]);
   if constexpr (kLanes > kCodesInWord) {
@@ -40,39 +41,43 @@ HWY_INLINE Vector load_codes(const uint32_t* words, uint64_t last_word, uint64_t
   }
   Words places = hn::Iota(kWords, 0) & hn::Set(kWords, kCodesInWord - 1);
   if constexpr (kLanes < kCodesInWord) places = places + hn::Set(kWords, at % kCodesInWord);
-  return look_up((packed >> hn::ShiftLeft<2>(places ^ hn::Set(kWords, 1))) & hn::Set(kWords, 15));
+  return look_up(values, (packed >> hn::ShiftLeft<2>(places ^ hn::Set(kWords, 1))) & hn::Set(kWords, 15));
 }
 
 struct RowScales {
   const void* stored;
-  const float* codes;  // Null without double quantisation.
-  const float* table;
+  const float* codes;    // Null where the scales are fp32.
+  const float* table;    // Null without double quantisation.
   uint64_t first_block;  // In the global matrix.
 
   HWY_INLINE float operator[](uint64_t block) const {
     if (codes == nullptr) return static_cast<const float*>(stored)[block];
+    if (table == nullptr) return codes[static_cast<const uint8_t*>(stored)[block]];
     return codes[static_cast<const uint8_t*>(stored)[block]] * table[1 + (first_block + block) / kNf4ScaleBlock] +
            table[0];
   }
 };
 
 // Vectors start at multiples of kLanes in the row, wherever blocks start. So a vector may need two blocks' scales.
-void dequantize_nf4(const Tensor& to, const op::QuantisedMatrix& op, Range rows) {
+void dequantize_4_bits(const Tensor& to, const op::QuantisedMatrix& op, Range rows) {
+  const float* values = code_values(op.format).data();
+  const int64_t size = block_size(op.format);
   const int64_t last_word = (to.cols - 1) / kCodesInWord;
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     const Row out = row_of(to, row - rows.begin);
     const auto* words = op.codes.row<const uint32_t>(row);
     const uint64_t first = op.first_index + row * op.global_cols;
     const RowScales scales{op.scales.address(row), op.scale_codes.empty() ? nullptr : op.scale_codes.row<float>(),
-                           op.scale_table.row<float>(), first / kNf4Block};
-    int64_t boundary = kNf4Block - first % kNf4Block;
-    for (int64_t at = 0, block = 0; at < out.size; ++block, boundary += kNf4Block) {
+                           op.scale_table.empty() ? nullptr : op.scale_table.row<float>(), first / size};
+    int64_t boundary = size - first % size;
+    for (int64_t at = 0, block = 0; at < out.size; ++block, boundary += size) {
       const int64_t end = std::min(boundary, out.size);
       const Vector scale = splat(scales[block]);
-      for (; at + kLanes <= end; at += kLanes) store_whole(out, at, load_codes(words, last_word, at) * scale);
+      for (; at + kLanes <= end; at += kLanes) store_whole(out, at, load_codes(values, words, last_word, at) * scale);
       if (at >= end) continue;
       const Vector next = end < out.size ? splat(scales[block + 1]) : scale;
-      store(out, at, load_codes(words, last_word, at) * hn::IfThenElse(hn::FirstN(kFloats, end - at), scale, next));
+      store(out, at,
+            load_codes(values, words, last_word, at) * hn::IfThenElse(hn::FirstN(kFloats, end - at), scale, next));
       at += kLanes;
     }
   }
@@ -104,13 +109,13 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace preftune::cpu {
 
-HWY_EXPORT(dequantize_nf4);
+HWY_EXPORT(dequantize_4_bits);
 HWY_EXPORT(dequantize_int8);
 
 void dequantize_rows(const Tensor& out, const op::QuantisedMatrix& weight, Range rows) {
   if (out.empty()) return;
   if (weight.format == WeightFormat::kInt8) return HWY_DYNAMIC_DISPATCH(dequantize_int8)(out, weight, rows);
-  HWY_DYNAMIC_DISPATCH(dequantize_nf4)(out, weight, rows);
+  HWY_DYNAMIC_DISPATCH(dequantize_4_bits)(out, weight, rows);
 }
 
 void run(Workers& workers, const op::Dequantize& op) {

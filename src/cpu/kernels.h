@@ -23,6 +23,8 @@ void run(Workers& workers, const op::NormBackward& op);
 void run(Workers& workers, const op::HeadNormForward& op);
 void run(Workers& workers, const op::HeadNormBackward& op);
 void run(Workers& workers, const op::Rotary& op);
+void run(Workers& workers, const op::MergeSinks& op);
+void run(Workers& workers, const op::SinkGradient& op);
 void run(Workers& workers, const op::ActivationForward& op);
 void run(Workers& workers, const op::ActivationBackward& op);
 void run(Workers& workers, const op::AttentionForward& op);

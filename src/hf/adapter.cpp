@@ -32,7 +32,6 @@ constexpr auto kKnownKeys = std::to_array<std::string_view>(
      "qalora_group_size", "eva_config", "loftq_config", "corda_config", "ensure_weight_tying"});
 
 constexpr std::string_view kFusedGateUp = "gate_up_proj";
-constexpr std::string_view kWrapper = ".base_layer";
 
 bool is_set(const ordered_json& value) { return !value.empty() && value != false; }
 
@@ -71,7 +70,12 @@ class Settings {
     return config;
   }
 
-  bool targets_fused_gate_up() const { return at("target_parameters").dump().find(kFusedGateUp) != std::string::npos; }
+  // For experts of which one parameter is adapted. Layers may differ only where whole names are listed.
+  bool targets_fused_gate_up(const std::string& experts) const {
+    const std::string listed = at("target_parameters").dump();
+    return listed.find(kFusedGateUp) != std::string::npos &&
+           listed.find('"' + experts + ".down_proj") == std::string::npos;
+  }
 
   // With the rank and the alpha of fused gate_up_proj.
   AdapterConfig fused_gate_up_config() const {
@@ -201,7 +205,7 @@ struct AdapterFolder::Contents {
     for (const auto& [stored_name, entry] : file.entries()) {
       const std::string name = checked_name(stored_name, map);
       const TensorInfo stored{stored_name, entry.shape};
-      if (is_lora_factor(name) && without(module_of(name), kWrapper).ends_with(".experts")) {
+      if (is_lora_factor(name) && without(module_of(name), kPeftWrapper).ends_with(".experts")) {
         fused[name] = stored;
       } else {
         add(name, stored);
@@ -234,7 +238,7 @@ struct AdapterFolder::Contents {
 
   void add(std::string name, const TensorInfo& stored) {
     // PEFT stores the head itself, under its wrapper's name, when the head is adapted.
-    if (const size_t at = name.find(kWrapper); at != name.npos) name.erase(at, kWrapper.size());
+    if (const size_t at = name.find(kPeftWrapper); at != name.npos) name.erase(at, kPeftWrapper.size());
     if (!views.emplace(name, FactorView::whole(stored)).second) refuse(fmt::format("has {} twice", name));
   }
 
@@ -262,19 +266,19 @@ struct AdapterFolder::Contents {
     const AdapterConfig gate_up = settings.fused_gate_up_config();
     for (const auto& [name, a] : fused) {
       const std::string module = module_of(name);
-      const std::string experts = without(module, kWrapper);
+      const std::string experts = without(module, kPeftWrapper);
       const auto b = fused.find(module + std::string(kLoraBSuffix));
       if (b == fused.end() || !fused.contains(module + std::string(kLoraASuffix)))
         refuse(fmt::format("lacks a factor of {}", module));
       if (name == b->first) continue;
       const bool is_gate_up =
-          module != experts || (settings.targets_fused_gate_up() &&
-                                !fused.contains(experts + std::string(kWrapper) + std::string(kLoraASuffix)));
-      const auto entry = std::ranges::find(map.fused_experts, is_gate_up ? kFusedGateUp : "down_proj",
-                                           &WeightMap::FusedExperts::stored);
+          module != experts || (settings.targets_fused_gate_up(experts) &&
+                                !fused.contains(experts + std::string(kPeftWrapper) + std::string(kLoraASuffix)));
+      const auto entry =
+          std::ranges::find(map.fused_experts, is_gate_up ? kFusedGateUp : "down_proj", &FusedExperts::stored);
       if (entry == map.fused_experts.end()) refuse(fmt::format("adapts {}, but the model has no such experts", module));
       const AdapterConfig& own = is_gate_up ? gate_up : config;
-      auto factors = unpack_fused_lora(experts + ".", entry->parts, a, b->second, own.rank,
+      auto factors = unpack_fused_lora(experts + ".", *entry, a, b->second, own.rank,
                                        static_cast<float>(own.scale() / config.scale()));
       if (factors.empty()) {
         refuse(fmt::format("has factors of the shapes {} and {} for {}, where the rank is {}", format_shape(a.shape),

@@ -16,6 +16,8 @@ namespace preftune::hf {
 inline constexpr const char* kAdapterConfigFile = "adapter_config.json";
 inline constexpr const char* kAdapterWeightsFile = "adapter_model.safetensors";
 inline constexpr std::string_view kAdapterPrefix = "base_model.model.";
+// PEFT moves a module that it wraps under this name.
+inline constexpr std::string_view kPeftWrapper = ".base_layer";
 inline constexpr std::string_view kLoraASuffix = ".lora_A.weight";
 inline constexpr std::string_view kLoraBSuffix = ".lora_B.weight";
 

@@ -19,6 +19,7 @@ constexpr auto kOtherFormats = std::to_array<std::pair<std::string_view, std::st
     {".quant_state.bitsandbytes__fp4", "bitsandbytes' FP4"},
     {".SCB", "bitsandbytes' 8-bit format"},
     {".qweight", "GPTQ or AWQ"},
+    {".weight_packed", "compressed-tensors"},
 });
 
 InputError unsupported(const StoredTensor& tensor, const std::string& name, std::string_view format) {

@@ -27,13 +27,14 @@ const std::array<float, 256>& e4m3_values() {
 }
 
 bool scales_fit(const StoredTensor& matrix, const StoredTensor& scales) {
-  if (matrix.shape.size() != 2 || matrix.elements == 0 || matrix.bytes.size() != matrix.elements ||
-      !matrix.strides.empty())
+  if (matrix.shape.size() < 2 || matrix.elements == 0 || matrix.bytes.size() != matrix.elements ||
+      !matrix.strides.empty() || !scales.dtype || scales.elements == 0)
     return false;
-  const TensorInfo grid{"", scales.shape};
-  return scales.dtype &&
-         (scales.elements == 1 || (scales.shape.size() == 2 && scales.elements > 0 &&
-                                   matrix.shape[0] % grid.rows() == 0 && matrix.shape[1] % grid.cols() == 0));
+  if (scales.elements == 1) return true;
+  if (matrix.shape.size() > 2 && scales.shape.front() != matrix.shape.front()) return false;
+  return matrix.shape.size() <= 3 && std::ranges::equal(matrix.shape, scales.shape, [](int64_t extent, int64_t blocks) {
+           return extent % blocks == 0;
+         });
 }
 
 }  // namespace
@@ -53,7 +54,7 @@ int64_t attach_fp8_scales(std::map<std::string, StoredTensor>& tensors) {
   }
   if (count > 0) {
     std::erase_if(tensors, [](const auto& tensor) {
-      return tensor.first.ends_with("_scale_inv") || tensor.first.ends_with(".activation_scale");
+      return tensor.first.ends_with("_scale_inv") || tensor.first.ends_with("activation_scale");
     });
   }
   return count;
@@ -61,17 +62,18 @@ int64_t attach_fp8_scales(std::map<std::string, StoredTensor>& tensors) {
 
 void read_fp8(const StoredTensor& matrix, const Box& box, const Tensor& to) {
   const TensorInfo grid{"the scales", matrix.fp8_scales->shape};
-  const int64_t block_rows = matrix.shape[0] / grid.rows();
-  const int64_t block_cols = matrix.shape[1] / grid.cols();
+  const int64_t cols = matrix.shape.back();
+  const int64_t block_rows = matrix.elements / cols / grid.rows();
+  const int64_t block_cols = cols / grid.cols();
   const Range blocks{box.rows.begin / block_rows, ceil_div(box.rows.end, block_rows)};
   std::vector<float> scales(blocks.size() * grid.cols());
   matrix.fp8_scales->read(grid, {blocks, {0, grid.cols()}}, view_of(scales).reshaped(blocks.size(), grid.cols()));
   const std::array<float, 256>& values = e4m3_values();
   const int64_t width = box.cols.size();
-  const int64_t rows_per_read = width == matrix.shape[1] ? box.rows.size() : 1;
+  const int64_t rows_per_read = width == cols ? box.rows.size() : 1;
   std::vector<uint8_t> codes;
   for (int64_t row = 0; row < box.rows.size(); ++row) {
-    const int64_t first = (box.rows.begin + row) * matrix.shape[1] + box.cols.begin;
+    const int64_t first = (box.rows.begin + row) * cols + box.cols.begin;
     if (row % rows_per_read == 0) codes = matrix.read_bytes({first, first + rows_per_read * width});
     const uint8_t* in = &codes[row % rows_per_read * width];
     const float* row_scales = &scales[((box.rows.begin + row) / block_rows - blocks.begin) * grid.cols()];

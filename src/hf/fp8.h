@@ -1,5 +1,6 @@
 // Matrices that are published in FP8 (E4M3), as quant_method fp8 stores them. NAME_scale_inv holds a scale for each of
 // a grid of equal blocks, or one for the whole matrix. Each is read as the bf16 matrix that transformers widens it to.
+// Fused experts have such a grid for each expert.
 #pragma once
 
 #include <map>

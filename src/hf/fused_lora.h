@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "hf/fused_experts.h"
 #include "tensor/tensor_source.h"
 
 namespace preftune::hf {
@@ -21,19 +22,20 @@ struct FactorView {
   int64_t col_step = 1;
   int64_t cols = 0;
   float scale = 1;
+  int64_t interleaved = 0;  // If not zero, `rows` count logical outputs, and `stored` has so many interleaved ones.
 
   static FactorView whole(const TensorInfo& stored) {
     return {stored, stored.shape, {0, stored.rows()}, 0, 1, stored.cols()};
   }
 
-  bool is_whole() const { return shape == stored.shape && col_step == 1 && scale == 1; }
+  bool is_whole() const { return shape == stored.shape && col_step == 1 && scale == 1 && interleaved == 0; }
   // As TensorSource::read, from all of `stored`'s values.
   void read(const std::vector<float>& values, const Box& box, const Tensor& to) const;
 };
 
-// The factors of each expert's modules `parts`, by their names, which start with `prefix`. B is multiplied by `scale`.
+// The factors of each expert's modules, by their names, which start with `prefix`. B is multiplied by `scale`.
 // Empty if the shapes do not fit `rank`.
-std::map<std::string, FactorView> unpack_fused_lora(const std::string& prefix, const std::vector<std::string>& parts,
+std::map<std::string, FactorView> unpack_fused_lora(const std::string& prefix, const FusedExperts& layout,
                                                     const TensorInfo& a, const TensorInfo& b, int64_t rank,
                                                     float scale);
 

@@ -21,12 +21,32 @@ const Family& find_family(const ConfigFields& fields) {
                    fields.origin(), type, fmt::join(model_families() | std::views::keys, ", "));
 }
 
-// read_model_files() has already taken out a quantization_config of FP8.
+bool says_mxfp4(const ConfigFields& fields) {
+  return fields.nested("quantization_config").get<std::string>("quant_method", "") == "mxfp4";
+}
+
+void hold_experts_in_mxfp4(const ConfigFields& fields, spec::ModelSpec& model) {
+  const auto refuse = [&] {
+    fields.nested("quantization_config")
+        .refuse("quant_method",
+                "bitsandbytes or fp8, since mxfp4 is for experts whose sizes are multiples of 32. Use the model's "
+                "version that is not quantised");
+  };
+  if (!model.has_experts()) refuse();
+  for (spec::LayerSpec& layer : model.layers) {
+    auto* moe = std::get_if<spec::MoeSpec>(&layer.ffn);
+    if (moe == nullptr) continue;
+    if (model.hidden % kMxfp4Block != 0 || moe->expert.inner % kMxfp4Block != 0) refuse();
+    moe->stored_format = WeightFormat::kMxfp4;
+  }
+}
+
+// Whether it is bitsandbytes' NF4. read_model_files() has already taken out a quantization_config of FP8.
 bool read_quantisation(const ConfigFields& fields) {
-  if (!fields.has("quantization_config")) return false;
+  if (!fields.has("quantization_config") || says_mxfp4(fields)) return false;
   const ConfigFields scheme = fields.nested("quantization_config");
   if (scheme.get<std::string>("quant_method", "bitsandbytes") != "bitsandbytes")
-    scheme.refuse("quant_method", "bitsandbytes or fp8. Use the model's version that is not quantised");
+    scheme.refuse("quant_method", "bitsandbytes, fp8 or mxfp4. Use the model's version that is not quantised");
   if (!scheme.get<bool>(scheme.either("load_in_4bit", "_load_in_4bit"), false) ||
       scheme.get<std::string>("bnb_4bit_quant_type", "fp4") != "nf4") {
     fields.refuse(
@@ -86,6 +106,7 @@ spec::ModelSpec parse_model_config(const std::string& text, const std::string& o
   if (model.family == kOpenAssistantType) model.family = "gpt_neox";
   model.names = family.names;
   model.quantised = quantised;
+  if (says_mxfp4(fields)) hold_experts_in_mxfp4(fields, model);
   model.declared_type = declared_type(fields);
   read_score_head(fields, model);
   for (const spec::AttentionSpec& attention : model.attentions()) {
@@ -97,6 +118,10 @@ spec::ModelSpec parse_model_config(const std::string& text, const std::string& o
 
 Family family_in(const ModelFiles& files) { return family_or_llama(model_type_in(json_of(files, kConfigFile))); }
 
+WeightMap weight_map_in(const ModelFiles& files) {
+  return files.contains(kConfigFile) ? family_in(files).weights : WeightMap{};
+}
+
 bool ties_head(const ModelFiles& files) {
   nlohmann::ordered_json config = json_of(files, kConfigFile);
   const nlohmann::ordered_json& text = text_config_in(config);
@@ -107,6 +132,19 @@ bool ties_head(const ModelFiles& files) {
     if (place.contains(kTiedKey) && !place[kTiedKey].is_null()) return place[kTiedKey] == true;
   }
   return false;
+}
+
+bool is_stored_in_nf4(const std::string& config) {
+  const nlohmann::json document = nlohmann::json::parse(config, nullptr, /*allow_exceptions=*/false);
+  if (!document.contains("quantization_config")) return false;
+  const nlohmann::json& scheme = document["quantization_config"];
+  return !scheme.contains("quant_method") || scheme["quant_method"] == "bitsandbytes";
+}
+
+void describe_as_not_quantised(ModelFiles& files) {
+  nlohmann::ordered_json config = json_of(files, kConfigFile);
+  config.erase("quantization_config");
+  store_json(files, kConfigFile, config);
 }
 
 void describe_as_reward_model(ModelFiles& files) {

@@ -12,6 +12,7 @@
 #include "hf/adapter.h"
 #include "hf/fp8.h"
 #include "hf/model_files.h"
+#include "hf/mxfp4.h"
 #include "hf/torch_file.h"
 #include "tensor/boxes.h"
 #include "text/json_input.h"
@@ -135,8 +136,12 @@ std::map<std::string, std::string> read_weights_index(const fs::path& index) {
 }
 
 ModelWeights::ModelWeights(const fs::path& folder, WeightMap map) : folder_(folder), map_(std::move(map)) {
+  StoredTensors in_files = list_folder(folder);
+  stamp_ = stamp_of_files(in_files);
+  widened_ = attach_fp8_scales(in_files) > 0;
+  join_mxfp4_pairs(in_files);
   std::map<std::string, std::string> stored_names;
-  for (const auto& [stored_name, stored] : list_folder(folder)) {
+  for (const auto& [stored_name, stored] : in_files) {
     for (auto& [name, tensor] : map_.unpack(without_wrappers(stored_name), stored)) {
       const auto [first, is_new] = stored_names.emplace(name, stored_name);
       if (!is_new) {
@@ -146,8 +151,6 @@ ModelWeights::ModelWeights(const fs::path& folder, WeightMap map) : folder_(fold
       plain_.emplace(name, std::move(tensor));
     }
   }
-  stamp_ = stamp_of_files(plain_);
-  widened_ = attach_fp8_scales(plain_) > 0;
   quantised_ = take_nf4_matrices(plain_);
   dtype_ = commonest_dtype();
 }
@@ -155,7 +158,7 @@ ModelWeights::ModelWeights(const fs::path& folder, WeightMap map) : folder_(fold
 DType ModelWeights::commonest_dtype() const {
   std::map<DType, int64_t> elements;
   for (const auto& [name, tensor] : plain_) {
-    if (tensor.dtype) elements[*tensor.dtype] += tensor.elements;
+    if (tensor.dtype && !tensor.mxfp4_scales) elements[*tensor.dtype] += tensor.elements;
   }
   if (elements.empty()) throw InputError("{}: has no F32, BF16 or F16 tensor. {}", folder_.string(), kSupportedWeights);
   return std::ranges::max_element(elements, {}, [](const auto& count) { return count.second; })->first;

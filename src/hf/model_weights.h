@@ -16,7 +16,8 @@ namespace preftune::hf {
 
 // Old checkpoints also store buffers, of which GPT-NeoX's causal mask is named like a parameter.
 inline bool is_parameter(const std::string& name) {
-  return (name.ends_with(".weight") || name.ends_with(".bias")) && !name.ends_with(".attention.bias");
+  return (name.ends_with(".weight") || name.ends_with(".bias") || name.ends_with(".sinks")) &&
+         !name.ends_with(".attention.bias");
 }
 
 inline constexpr const char* kWeightsFile = "model.safetensors";
@@ -51,6 +52,7 @@ class ModelWeights : public TensorSource {
 
   bool has(const std::string& name) const { return plain_.contains(name) || is_quantised(name); }
   bool is_quantised(const std::string& name) const { return quantised_.contains(name); }
+  bool is_in_mxfp4(const std::string& name) const { return plain_.contains(name) && plain_.at(name).mxfp4_scales; }
   bool is_widened_from_fp8() const { return widened_; }
   std::vector<TensorInfo> tensors() const;  // In the order of their names.
   // Those that the WeightMap passes through. Buffers of whole numbers are left out: transformers makes them anew.

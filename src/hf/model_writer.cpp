@@ -91,13 +91,14 @@ ModelWriter::Staging::~Staging() {
   if (made_parent_) fs::remove(path_.parent_path(), ignored);  // Succeeds only if nothing was published.
 }
 
-ModelWriter::ModelWriter(const fs::path& folder, const ModelFiles& files, std::vector<TensorInfo> tensors, DType dtype,
-                         ModelWeights* base, int64_t shard_bytes)
+ModelWriter::ModelWriter(const fs::path& folder, const ModelFiles& files, const std::vector<TensorInfo>& tensors,
+                         DType dtype, ModelWeights* base, int64_t shard_bytes)
     : folder_(folder),
       is_adapter_(files.contains(kAdapterConfigFile)),
       base_(base),
       passed_(base == nullptr || is_adapter_ ? std::vector<TensorInfo>{} : not_among(base->pass_through(), tensors)),
-      tensors_(joined(std::move(tensors), passed_)),
+      fuser_(tensors, weight_map_in(files)),
+      tensors_(joined(fuser_.written(), passed_)),
       dtype_(dtype),
       shards_(divide_into_shards(tensors_, dtype, is_adapter_ ? std::numeric_limits<int64_t>::max() : shard_bytes)),
       staging_(folder) {
@@ -106,10 +107,11 @@ ModelWriter::ModelWriter(const fs::path& folder, const ModelFiles& files, std::v
   ModelFiles small_files = files;
   if (is_adapter_) {
     small_files.erase(kConfigFile);
+    small_files[kAdapterConfigFile] = fuser_.adapter_config(files.at(kAdapterConfigFile));
     for (TensorInfo& tensor : tensors_) tensor.name.insert(0, kAdapterPrefix);
   } else {
     small_files[kConfigFile] = config_with_dtype(files.at(kConfigFile), dtype);
-    const WeightMap map = family_in(files).weights;
+    const WeightMap map = weight_map_in(files);
     for (TensorInfo& tensor : tensors_) tensor.name = map.published_name(tensor.name);
   }
   for (const auto& [name, bytes] : small_files) staged_.push_back(name);
@@ -156,7 +158,10 @@ void ModelWriter::open_next_shard() {
 }
 
 void ModelWriter::append(const Tensor& rows) {
-  if (rows.empty()) return;
+  if (!rows.empty()) fuser_.append(rows, [&](const Tensor& written) { write(written); });
+}
+
+void ModelWriter::write(const Tensor& rows) {
   require(tensor_ < std::ssize(tensors_) && rows.cols == tensors_[tensor_].cols() &&
               row_ + rows.rows <= tensors_[tensor_].rows(),
           "the rows continue the current tensor");
@@ -211,7 +216,7 @@ void ModelWriter::finish(ModelRecord record) {
   for (const TensorInfo& tensor : passed_) {
     for_each_band(whole(tensor), dtype_, [&](const Box& band, const Tensor& values) {
       base_->read(tensor, band, values);
-      append(values);
+      write(values);
     });
   }
   require(tensor_ == std::ssize(tensors_), "every tensor has been appended");

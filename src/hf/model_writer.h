@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "hf/expert_fuser.h"
 #include "hf/model_files.h"
 #include "hf/model_record.h"
 #include "hf/model_weights.h"
@@ -22,8 +23,9 @@ class ModelWriter {
   // config.json is written with `dtype` as its type. A tensor larger than `shard_bytes` gets a shard of its own.
   // If `files` holds kAdapterConfigFile, the tensors are an adapter's: they go into one file, under PEFT's names, and
   // config.json is left out, since transformers would look for a model's weights beside it. A model's tensors go
-  // under their published names, and finish() adds those that `base` passes through.
-  ModelWriter(const std::filesystem::path& folder, const ModelFiles& files, std::vector<TensorInfo> tensors,
+  // under their published names, and finish() adds those that `base` passes through. `tensors` are in the order that
+  // in_writing_order() gives.
+  ModelWriter(const std::filesystem::path& folder, const ModelFiles& files, const std::vector<TensorInfo>& tensors,
               DType dtype, ModelWeights* base = nullptr, int64_t shard_bytes = kShardBytes);
 
   int64_t bytes_of_weights() const;
@@ -56,13 +58,15 @@ class ModelWriter {
   std::string shard_name(size_t shard) const;
   std::string index_text() const;
   void open_next_shard();
+  void write(const Tensor& rows);  // As append(), for the tensors as they are written.
   void check_is_finite(const Tensor& values) const;
   void clear_the_way(const ModelRecord& record) const;
 
   std::filesystem::path folder_;
   bool is_adapter_;
   ModelWeights* base_;
-  std::vector<TensorInfo> passed_;   // As `base_` names them.
+  std::vector<TensorInfo> passed_;  // As `base_` names them.
+  ExpertFuser fuser_;
   std::vector<TensorInfo> tensors_;  // As they are written, ending with `passed_`.
   DType dtype_;
   std::vector<Range> shards_;  // Of `tensors_`.

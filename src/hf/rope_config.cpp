@@ -14,7 +14,7 @@ using Scaling = spec::RopeSpec::Scaling;
 constexpr const char* kOriginalLength = "original_max_position_embeddings";
 
 void read_yarn(const ConfigFields& config, const ConfigFields& rope, spec::RopeSpec& spec) {
-  if (!rope.get<bool>("truncate", true)) rope.refuse("truncate", "true");
+  spec.truncate = rope.get<bool>("truncate", true);
   spec.original_length =
       rope.has(kOriginalLength) ? rope.get<double>(kOriginalLength) : config.get<double>("max_position_embeddings");
   spec.beta_fast = rope.get<double>("beta_fast", 32);

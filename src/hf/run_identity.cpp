@@ -80,7 +80,7 @@ void make_whole_numbers_integers(nlohmann::json& value) {
 }
 
 // In the order of WeightFormat.
-constexpr std::array kQuantizations{"none", "nf4", "double nf4", "int8"};
+constexpr std::array kQuantizations{"none", "nf4", "double nf4", "int8", "mxfp4"};
 
 }  // namespace
 

@@ -5,6 +5,8 @@
 #include <cstring>
 
 #include "hf/fp8.h"
+#include "hf/fused_experts.h"
+#include "hf/mxfp4.h"
 #include "tensor/boxes.h"
 
 namespace preftune::hf {
@@ -53,6 +55,8 @@ void StoredTensor::read(const TensorInfo& tensor, const Box& box, const Tensor& 
                      tensor.name);
   const Strides steps = strides.empty() ? Strides{tensor.cols(), 1} : Strides{strides.front(), strides.back()};
   read_converted(box, *dtype, to, [&](const Box& part, const Tensor& values) {
+    if (fused_part) return fused_part->read(part, values);
+    if (mxfp4_scales) return read_mxfp4(*this, part, values);
     if (fp8_scales) return read_fp8(*this, part, values);
     const int64_t start = bytes.begin + (part.rows.begin * steps.row + part.cols.begin * steps.col) * size_of(*dtype);
     if (steps.col == 1) return read_rows(*file, start, steps.row, values);

@@ -13,9 +13,10 @@
 namespace preftune::hf {
 
 inline constexpr const char* kSupportedWeights =
-    "Use a model that is not quantised, with F32, BF16 or F16 weights, one with quant_method fp8, or one that "
-    "bitsandbytes has quantised to NF4 "
-    "in blocks of 64, with or without double quantisation.";
+    "Use a model that is not quantised, with F32, BF16 or F16 weights, one with quant_method fp8 or mxfp4, or one that "
+    "bitsandbytes has quantised to NF4 in blocks of 64, with or without double quantisation.";
+
+struct FusedPart;
 
 struct StoredTensor {
   std::shared_ptr<const io::File> file;
@@ -24,8 +25,10 @@ struct StoredTensor {
   std::vector<int64_t> shape;
   std::vector<int64_t> strides;  // In elements. Empty if the tensor is dense and row-major.
   int64_t elements = 0;
-  Range bytes;                                     // Of the file, from the first element to the end of the last.
-  std::shared_ptr<const StoredTensor> fp8_scales;  // If set, the bytes are FP8, and are read as `dtype`.
+  Range bytes;                                       // Of the file, from the first element to the end of the last.
+  std::shared_ptr<const StoredTensor> fp8_scales;    // If set, the bytes are FP8, and are read as `dtype`.
+  std::shared_ptr<const StoredTensor> mxfp4_scales;  // Likewise for MXFP4.
+  std::shared_ptr<const FusedPart> fused_part;       // If set, the values lie in a tensor of fused experts.
 
   // As TensorSource::read.
   void read(const TensorInfo& tensor, const Box& box, const Tensor& to) const;

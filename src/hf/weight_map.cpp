@@ -31,30 +31,18 @@ bool WeightMap::passes_through(std::string_view logical) const {
 std::map<std::string, StoredTensor> WeightMap::unpack(const std::string& stored_name,
                                                       const StoredTensor& tensor) const {
   const std::string name = logical_name(stored_name);
+  const bool is_bias = name.ends_with(kFusedBiasSuffix);
+  const std::string_view stem = std::string_view(name).substr(0, name.size() - (is_bias ? kFusedBiasSuffix.size() : 0));
   const auto fused = std::ranges::find_if(
-      fused_experts, [&](const FusedExperts& entry) { return name.ends_with(".experts." + entry.stored); });
+      fused_experts, [&](const FusedExperts& entry) { return stem.ends_with(".experts." + entry.stored); });
   if (fused == fused_experts.end()) return {{name, tensor}};
 
-  const int64_t parts = std::ssize(fused->parts);
-  if (tensor.shape.size() != 3 || tensor.elements == 0 || tensor.shape[1] % parts != 0 || !tensor.strides.empty() ||
-      !tensor.dtype) {
-    throw InputError("{}: {} is {} {}, where fused experts are a dense [experts, outputs, inputs]. {}",
-                     tensor.file->path().string(), stored_name, tensor.type, format_shape(tensor.shape),
-                     kSupportedWeights);
-  }
-  StoredTensor matrix = tensor;
-  matrix.shape = {tensor.shape[1] / parts, tensor.shape[2]};
-  matrix.elements = matrix.shape[0] * matrix.shape[1];
-  matrix.bytes = Range{0, matrix.elements * size_of(*tensor.dtype)}.shifted(tensor.bytes.begin);
-  const std::string prefix = name.substr(0, name.size() - fused->stored.size());
-  std::map<std::string, StoredTensor> matrices;
-  for (int64_t expert = 0; expert < tensor.shape[0]; ++expert) {
-    for (const std::string& part : fused->parts) {
-      matrices.emplace(fmt::format("{}{}.{}.weight", prefix, expert, part), matrix);
-      matrix.bytes = matrix.bytes.shifted(matrix.bytes.size());
-    }
-  }
-  return matrices;
+  auto tensors = unpack_fused_experts(*fused, name.substr(0, stem.size() - fused->stored.size()), tensor, is_bias);
+  if (!tensors.empty()) return tensors;
+  const char* matrices = fused->transposed ? "inputs, outputs" : "outputs, inputs";
+  throw InputError("{}: {} is {} {}, where fused experts are a dense [experts, {}]. {}", tensor.file->path().string(),
+                   stored_name, tensor.type, format_shape(tensor.shape), is_bias ? "outputs" : matrices,
+                   kSupportedWeights);
 }
 
 }  // namespace preftune::hf

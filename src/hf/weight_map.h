@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "hf/stored_tensor.h"
+#include "hf/fused_experts.h"
 
 namespace preftune::hf {
 
@@ -17,13 +17,6 @@ struct WeightMap {
     std::string logical;
   };
 
-  // One tensor [experts, outputs, inputs], whose name ends in "experts." and `stored`. Each expert's rows are those of
-  // the modules `parts`, in equal shares.
-  struct FusedExperts {
-    std::string stored;
-    std::vector<std::string> parts;
-  };
-
   // Starts of names, as the family's models are published and as they are written. A logical name is read too.
   std::vector<Rename> prefixes;
   // Parts of names in another spelling, which is only read.
@@ -31,6 +24,11 @@ struct WeightMap {
   std::vector<FusedExperts> fused_experts;
   // Starts of the logical names of tensors that are never used, such as a vision tower's, and are written as they were.
   std::vector<std::string> pass_through;
+  // Whether experts are fused when they are written too, in a model and in an adapter. That is for a family whose
+  // models are published so. Each entry of `fused_experts` then has one part, with the name `stored`.
+  bool writes_fused = false;
+  // With that: the end of the name of the routers, whose weight PEFT also adapts as a bare parameter.
+  std::string router;
 
   std::string logical_name(std::string stored) const;
   std::string published_name(std::string logical) const;

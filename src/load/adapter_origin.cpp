@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/paths.h"
+#include "hf/model_config.h"
 #include "hf/model_record.h"
 
 namespace preftune::load {
@@ -11,7 +12,7 @@ void quantise_as_trained(const hf::RunIdentity& origin, const std::filesystem::p
   const WeightFormat format = hf::format_named(quantization);
   if (!is_quantised(format)) return;
   // A base that is stored in NF4 needs no setting.
-  if (origin.text(std::string(hf::kBaseModel) + hf::kConfigOf).find("quantization_config") != std::string::npos) return;
+  if (hf::is_stored_in_nf4(origin.text(std::string(hf::kBaseModel) + hf::kConfigOf))) return;
   for (const char* key : kFormatKeys) {
     const bool setting = format_sets(settings.format, key);
     if (setting == format_sets(format, key) || !settings.given_format_keys.contains(key)) continue;

@@ -112,7 +112,7 @@ hf::AdapterConfig as_asked(const LoraSettings& settings, const spec::ModelSpec& 
   }
   Names& targets = config.target_modules;
   if (targets.empty()) targets = model.default_lora_targets;
-  if (targets == Names{"all-linear"}) targets = short_names(model.projections());
+  if (targets == Names{"all-linear"}) targets = short_names(model.all_linear());
   if (targets.size() == 1 && matches(targets, targetable_modules(model), Rule::kTarget).empty()) {
     targets = targets_of_pattern(targets.front(), model);
   } else {

@@ -74,8 +74,15 @@ void announce(const ModelSource& source, const params::Parameters& parameters) {
            count_of(parameters.global_tensors()), source.stored_weights() == nullptr ? ", from random weights" : "");
   if (source.stored_weights() != nullptr && source.stored_weights()->is_widened_from_fp8())
     log_info("           its FP8 weights are widened to bf16");
-  if (is_quantised(source.tuning.format))
-    log_info("           {} in {}", count_of(parameters.quantised_tensors()), name_of(source.tuning.format));
+  if (const std::optional<WeightFormat> stored = source.config.stored_expert_format()) {
+    if (const std::vector<TensorInfo> kept = parameters.quantised_tensors(*stored); kept.empty()) {
+      log_info("           its {} experts are widened, to be trained", name_of(*stored));
+    } else {
+      log_info("           {} in {}, as they are stored", count_of(kept), name_of(*stored));
+    }
+  }
+  if (const WeightFormat format = source.tuning.format; is_quantised(format))
+    log_info("           {} in {}", count_of(parameters.quantised_tensors(format)), name_of(format));
   if (!source.adapter) return;
   log_info("           {} LoRA adapter of rank {} on {}{}", source.loaded_adapter ? "an existing" : "a new",
            source.adapter->rank,

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/log.h"
+#include "hf/expert_fuser.h"
 #include "hf/fingerprint.h"
 #include "hf/model_config.h"
 #include "hf/model_record.h"
@@ -113,9 +114,10 @@ void set_up_lora(const ModelSettings& settings, const hf::AdapterConfig* existin
   // PEFT refuses to load dropout on experts or routers, and dropout is no part of the weights.
   hf::AdapterConfig written = adapter;
   if (adapts_experts(adapter, config)) written.dropout = 0;
+  const hf::WeightMap map = hf::family_in(source.files).weights;
+  if (map.writes_fused) hf::check_adapts_whole_layers(adapted_modules(adapter, config), config, map);
   // In PEFT a short name would match a vision tower's modules too.
-  if (!hf::family_in(source.files).weights.pass_through.empty())
-    written.target_modules = adapted_modules(adapter, config);
+  if (!map.pass_through.empty()) written.target_modules = adapted_modules(adapter, config);
   source.files[hf::kAdapterConfigFile] = hf::adapter_config_text(written);
   source.tuning.lora = {adapter.rank, static_cast<float>(adapter.scale()),
                         settings.dropout ? static_cast<float>(adapter.dropout) : 0,
@@ -158,6 +160,16 @@ void check_tuning(const ModelSettings& settings, const ModelSource& source) {
   }
 }
 
+// Holding a matrix in MXFP4 changes nothing only if it is stored so.
+void check_experts_are_in_mxfp4(const hf::ModelWeights& weights, const ModelSource& source) {
+  for (const spec::LinearModule& module : source.config.linear_modules()) {
+    const std::string name = module.name + ".weight";
+    if (module.kind != spec::LinearModule::Kind::kExpert || !weights.has(name) || weights.is_in_mxfp4(name)) continue;
+    throw InputError("{}: quant_method is mxfp4, but {} is not stored in MXFP4. Remove quantization_config.",
+                     (source.folder / hf::kConfigFile).string(), name);
+  }
+}
+
 // `stored` comes to say whether the weights hold a score head, which config.json may be wrong about.
 std::unique_ptr<TensorSource> open_base(const ModelSettings& settings, spec::ModelSpec& stored, ModelSource& source) {
   const spec::ModelSpec& config = source.config;
@@ -172,6 +184,7 @@ std::unique_ptr<TensorSource> open_base(const ModelSettings& settings, spec::Mod
   if (!config.has_token_head)
     stored.scalar_head = weights->has(config.scalar_head + ".weight") ? config.scalar_head : "";
   if (weights->has(config.names.head + ".weight")) stored.has_token_head = true;
+  if (config.stored_expert_format()) check_experts_are_in_mxfp4(*weights, source);
   if (config.quantised) {
     // Quantising their values again gives the same codes and scales.
     source.tuning.keeps_float = [base = weights.get()](const std::string& module) {
@@ -201,6 +214,8 @@ void configure(const ModelSettings& settings, ExistingAdapter& adapter, ModelSou
                      source.name);
   source.tuning.format = config.quantised ? WeightFormat::kNf4 : settings.format;
   source.tuning.training = settings.training;
+  // Whatever is written from such a model has its experts in floating point.
+  if (config.stored_expert_format()) hf::describe_as_not_quantised(source.files);
   source.tuning.residual_dropout = static_cast<float>(settings.residual_dropout);
   set_up_heads(settings, source);
   if (settings.lora.enabled || existing != nullptr) set_up_lora(settings, existing, source);

@@ -128,11 +128,12 @@ void write_merged(TensorSource& weights, const std::vector<TensorInfo>& tensors,
   int64_t total = 0;
   for (const TensorInfo& tensor : tensors) total += whole(tensor).size() * size_of(dtype);
 
-  hf::ModelWriter writer(out, files, tensors, dtype, base);
+  const std::vector<TensorInfo> ordered = hf::in_writing_order(tensors, hf::weight_map_in(files));
+  hf::ModelWriter writer(out, files, ordered, dtype, base);
   check_room_for_merge(out, writer.bytes_of_weights(), dtype);
   Progress progress("merging", total);
   int64_t done = 0;
-  for (const TensorInfo& tensor : tensors) {
+  for (const TensorInfo& tensor : ordered) {
     for_each_band(whole(tensor), dtype, [&](const Box& band, const Tensor& values) {
       weights.read(tensor, band, values);
       writer.append(values);

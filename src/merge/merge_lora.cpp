@@ -173,7 +173,9 @@ hf::ModelRecord record_of_merge(const fs::path& folder, const hf::RunIdentity& i
 }
 
 void log_base(const Base& base, const MergePlan& plan) {
-  const auto is_stored_quantised = [&](const TensorInfo& tensor) { return base.weights.is_quantised(tensor.name); };
+  const auto is_stored_quantised = [&](const TensorInfo& tensor) {
+    return base.weights.is_quantised(tensor.name) || base.weights.is_in_mxfp4(tensor.name);
+  };
   const char* which = "the original weights";
   if (std::ranges::any_of(base.weights.tensors(), is_stored_quantised)) which = "the dequantised weights";
   if (!plan.quantised.empty())
@@ -258,7 +260,7 @@ void merge_lora_folder(const fs::path& folder, const fs::path& out, const LoraMe
       });
   plan.tied = base.is_tied() && !parts_them;
   plan.head_from_embedding = base.is_tied() && parts_them;
-  if (is_qlora && settings.base != MergeBase::kOriginal && !base.config.contains("quantization_config")) {
+  if (is_qlora && settings.base != MergeBase::kOriginal && !hf::is_stored_in_nf4(base.files.at(hf::kConfigFile))) {
     for (const std::string& module : base.model().projections()) plan.quantised.insert(module + ".weight");
     plan.format = format;
   }
@@ -276,7 +278,7 @@ void merge_lora_folder(const fs::path& folder, const fs::path& out, const LoraMe
   check_spares({{folder, "the adapter"}, {base.folder, "the base model"}}, out);
   const std::optional<hf::ModelRecord> record = hf::ModelRecord::in(folder);
   const std::string config_then = identity.text(std::string(hf::kBaseModel) + hf::kConfigOf);
-  check_same_base(base, identity, config_then.find("quantization_config") != std::string::npos, settings,
+  check_same_base(base, identity, hf::is_stored_in_nf4(config_then), settings,
                   fmt::format("remove {} from its folder", record ? hf::kModelRecordFile : hf::kSampleFingerprintFile));
   log_base(base, plan);
   write_merged(merged, tensors, files, record_of_merge(folder, identity, record), out,

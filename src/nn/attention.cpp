@@ -64,6 +64,7 @@ Attention::Attention(const LayerContext& context, const std::string& block, int6
     q_norm_.emplace(context, block + spec.q_norm, spec, norm, spec.heads, params::OutputShard{heads_.query});
     k_norm_.emplace(context, block + spec.k_norm, spec, norm, spec.kv_heads, heads_.key_value);
   }
+  if (!spec.sinks.empty()) sinks_.emplace(context, block + spec.sinks, spec.heads, heads_.query);
   if (spec.rope.width == 0) return;
   spec::RopeSpec of_keys = spec.rope;
   of_keys.query_log_scale = 0;
@@ -114,6 +115,7 @@ Buffer Attention::forward(const Tensor& in, const TokenLayout& layout, const Cac
   own.attn_out = device_.activations(in.rows, query_width_);
   own.log_sum_exp = device_.empty(DType::kFp32, heads_.query.size(), in.rows);
   device_.run(op::AttentionForward{own.attn_out, own.log_sum_exp, describe(own.qkv, visible, layout)});
+  if (sinks_) sinks_->forward(own.attn_out, own.log_sum_exp);
   return layout.split.sum(out_.forward(own.attn_out, layout.dropout_keys, own.out));
 }
 
@@ -122,6 +124,7 @@ Buffer Attention::backward(std::unique_ptr<Saved> saved, const TokenLayout& layo
   auto& own = static_cast<Activations&>(*saved);
   Buffer attn_out_gradient = out_.backward(own.out, own.attn_out, out_gradient);
   own.out = {};
+  if (sinks_) sinks_->backward(own.attn_out, own.log_sum_exp, attn_out_gradient);
   const Buffer qkv_gradient = device_.activations(own.qkv.rows, own.qkv.cols);
   const Buffer scratch = device_.empty(DType::kFp32, heads_.query.size(), own.qkv.rows);
   const op::Attention gradients = describe(qkv_gradient, keys_and_values(qkv_gradient), layout);

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "nn/attention_sinks.h"
 #include "nn/linear.h"
 #include "nn/qk_norm.h"
 #include "nn/rope.h"
@@ -51,6 +52,7 @@ class Attention final : public Sublayer {
   Linear out_;
   std::optional<QkNorm> q_norm_;
   std::optional<QkNorm> k_norm_;
+  std::optional<AttentionSinks> sinks_;
   const Tensor* query_rope_ = nullptr;  // Both are null in a layer without RoPE.
   const Tensor* key_rope_ = nullptr;
   Flops token_flops_;

@@ -12,13 +12,13 @@ namespace preftune::nn {
 class GatedActivation {
  public:
   // `share` is this rank's part of the inner features.
-  GatedActivation(Device& device, op::Activation activation, Range share)
-      : device_(device), activation_(activation), width_(share.size()) {}
+  GatedActivation(Device& device, const spec::MlpSpec& spec, Range share)
+      : device_(device), activation_(spec.activation), clamp_(spec.clamp), width_(share.size()) {}
 
   // `gate_up` is [rows, share], or gate and up side by side. The result is [rows, share].
   Buffer forward(const Tensor& gate_up) const {
     Buffer out = device_.activations(gate_up.rows, width_);
-    device_.run(op::ActivationForward{out, activated_part(gate_up), multiplier(gate_up), activation_});
+    device_.run(op::ActivationForward{out, activated_part(gate_up), multiplier(gate_up), activation_, clamp_});
     return out;
   }
 
@@ -29,7 +29,8 @@ class GatedActivation {
                                        .out_gradient = out_gradient,
                                        .gate = activated_part(gate_up),
                                        .up = multiplier(gate_up),
-                                       .activation = activation_});
+                                       .activation = activation_,
+                                       .clamp = clamp_});
   }
 
  private:
@@ -38,6 +39,7 @@ class GatedActivation {
 
   Device& device_;
   op::Activation activation_;
+  op::SwigluClamp clamp_;
   int64_t width_;
 };
 

@@ -3,7 +3,6 @@
 #include <span>
 #include <utility>
 
-#include "base/error.h"
 #include "nn/matmul.h"
 
 namespace preftune::nn {
@@ -44,9 +43,13 @@ LoraLayout stacked_adapters(std::span<LinearLayout> experts, Range held) {
 }  // namespace
 
 // A run of which this rank holds nothing is declared all the same, since every rank lists the same tensors.
-GroupedLinear::GroupedLinear(const LayerContext& context, std::vector<LinearLayout> experts, Range held)
-    : device_(context.device), outputs_(experts.front().weight.rows) {
-  require(!experts.front().bias, "an expert has no bias");
+GroupedLinear::GroupedLinear(const LayerContext& context, std::vector<LinearLayout> experts, Range held, bool adds_bias)
+    : device_(context.device), outputs_(experts.front().weight.rows), held_(held), adds_bias_(adds_bias) {
+  if (experts.front().bias) {
+    biases_ = &context.parameters.declare(
+        stack_of(experts, held, [](LinearLayout& expert) -> auto& { return expert.bias.value(); }),
+        context.tuning.linear_role());
+  }
   const auto members = [&](Range run) { return std::span(experts).subspan(run.begin, run.size()); };
   for (const Range run : runs_alike(experts, [](const LinearLayout& expert) { return expert.format; })) {
     const Range mine = intersect(run, held);
@@ -74,6 +77,8 @@ void GroupedLinear::forward(const Tensor& out, const Slots& slots, const Tensor&
     const Lora::Rows rows{slots.dropout_keys, &groups, slots.routing.tokens};
     lora.add_update(rows, out, saved.emplace_back(lora.project(rows, in)));
   }
+  if (biases_ != nullptr && adds_bias_)
+    device_.run(op::AddBias{out, by_expert(biases_->value), op::Groups{slots.routing.offsets, held_}.bounds()});
 }
 
 void GroupedLinear::backward(const Tensor& in_gradient, const Slots& slots, const Saved& saved, const Tensor& in,
@@ -82,6 +87,10 @@ void GroupedLinear::backward(const Tensor& in_gradient, const Slots& slots, cons
     const op::Groups groups{slots.routing.offsets, experts};
     linear_dgrad(device_, in_gradient, out_gradient, {*weight, &groups});
     linear_wgrad(device_, {*weight, &groups}, nullptr, in, out_gradient);
+  }
+  if (biases_ != nullptr && biases_->role == params::Role::kTrained) {
+    device_.run(
+        op::SumRows{by_expert(biases_->gradient), out_gradient, op::Groups{slots.routing.offsets, held_}.bounds()});
   }
   for (size_t i = 0; i < adapters_.size(); ++i) {
     const op::Groups groups{slots.routing.offsets, adapters_[i].experts};

@@ -21,8 +21,9 @@ class GroupedLinear {
   // Lora::project() of each run of adapted experts.
   using Saved = std::vector<Buffer>;
 
-  // `experts` has the layout of every expert, without a bias. This rank holds those of `held`.
-  GroupedLinear(const LayerContext& context, std::vector<LinearLayout> experts, Range held);
+  // `experts` has the layout of every expert. This rank holds those of `held`. Where the ranks' outputs are terms of a
+  // sum, only one of them adds the biases.
+  GroupedLinear(const LayerContext& context, std::vector<LinearLayout> experts, Range held, bool adds_bias);
 
   // Inputs, outputs and their gradients are [slots, ...]. The rows of experts that this rank does not hold are neither
   // read nor written.
@@ -43,8 +44,14 @@ class GroupedLinear {
     Lora lora;
   };
 
+  // [experts held, outputs], of the biases' value or gradient.
+  Tensor by_expert(const Tensor& biases) const { return biases.reshaped(held_.size(), outputs_); }
+
   Device& device_;
   int64_t outputs_;
+  Range held_;
+  bool adds_bias_;
+  const params::Parameter* biases_ = nullptr;
   std::vector<WeightRun> weights_;
   std::vector<LoraRun> adapters_;
 };

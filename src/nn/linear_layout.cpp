@@ -34,15 +34,22 @@ std::vector<LinearModule> with_namesakes_joined(std::vector<LinearModule> module
   return joined;
 }
 
-bool stays_float(const PeftConfig& tuning, const std::string& module, const LinearOptions& options) {
-  return options.fp32_output || (tuning.keeps_float && tuning.keeps_float(module));
+WeightFormat format_of(const PeftConfig& tuning, const std::string& module, const LinearOptions& options) {
+  if (options.stored_format && tuning.linear_role() == params::Role::kFrozen) return *options.stored_format;
+  const bool stays_float = options.fp32_output || (tuning.keeps_float && tuning.keeps_float(module));
+  return stays_float ? WeightFormat::kFloat : tuning.format;
 }
 
-// The one of LoRA's two factors that is not split as the weight is. Each rank has all of it, and computes a share of
-// its gradient.
-params::Placement whole_factor(const LayerContext& context, const TensorInfo& tensor, const LinearOptions& options) {
+// A tensor of which each rank that has the layer has all.
+params::Placement held_whole(const LayerContext& context, const TensorInfo& tensor, const LinearOptions& options,
+                             params::Gradient gradient) {
   return options.unsplit ? params::replicate(tensor, 0, params::Gradient::kWhole)
-                         : context.replicated(tensor, params::Gradient::kPartial);
+                         : context.replicated(tensor, gradient);
+}
+
+// The one of LoRA's two factors that is not split as the weight is. Each rank computes a share of its gradient.
+params::Placement whole_factor(const LayerContext& context, const TensorInfo& tensor, const LinearOptions& options) {
+  return held_whole(context, tensor, options, params::Gradient::kPartial);
 }
 
 void add_adapter(LoraLayout& lora, const std::string& module, Range outputs, params::Placement b) {
@@ -57,7 +64,7 @@ void add_adapter(LoraLayout& lora, const std::string& module, Range outputs, par
 LinearLayout column_parallel(const LayerContext& context, std::vector<LinearModule> modules, int64_t inputs,
                              const LinearOptions& options) {
   const PeftConfig& tuning = context.tuning;
-  LinearLayout layout{.format = tuning.format};
+  LinearLayout layout{.format = format_of(tuning, modules.front().name, options)};
   std::vector<params::Placement> weights;
   std::vector<params::Placement> biases;
   std::vector<params::Placement> all_a;
@@ -65,7 +72,7 @@ LinearLayout column_parallel(const LayerContext& context, std::vector<LinearModu
   for (const auto& [name, count, shares] : with_namesakes_joined(std::move(modules))) {
     weights.push_back(outputs_of({name + ".weight", {count, inputs}}, shares));
     if (options.bias) biases.push_back(outputs_of({name + ".bias", {count}}, shares));
-    if (stays_float(tuning, name, options)) layout.format = WeightFormat::kFloat;
+    if (!is_quantised(format_of(tuning, name, options))) layout.format = WeightFormat::kFloat;
     outputs = {outputs.end, outputs.end + weights.back().rows};
     if (!tuning.adapts(name)) continue;
     const int64_t rank = tuning.lora->rank;
@@ -82,8 +89,8 @@ LinearLayout row_parallel(const LayerContext& context, const std::string& name, 
                           Range share, const LinearOptions& options) {
   const PeftConfig& tuning = context.tuning;
   LinearLayout layout{.weight = params::split_inputs({name + ".weight", {outputs, inputs}}, share),
-                      .format = stays_float(tuning, name, options) ? WeightFormat::kFloat : tuning.format};
-  if (options.bias) layout.bias = context.replicated({name + ".bias", {outputs}}, params::Gradient::kWhole);
+                      .format = format_of(tuning, name, options)};
+  if (options.bias) layout.bias = held_whole(context, {name + ".bias", {outputs}}, options, params::Gradient::kWhole);
   if (!tuning.adapts(name)) return layout;
   const int64_t rank = tuning.lora->rank;
   layout.lora.a = params::split_inputs({name + ".lora_A.weight", {rank, inputs}}, share);

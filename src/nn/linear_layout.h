@@ -22,6 +22,9 @@ struct LinearOptions {
   bool fp32_output = false;
   // The rank holds all of the layer and computes all of its gradients, as it does for its own experts.
   bool unsplit = false;
+  // A format in which the weight is published. It is held in that while it is frozen, whatever other layers are held
+  // in.
+  std::optional<WeightFormat> stored_format;
 };
 
 struct LinearLayout {

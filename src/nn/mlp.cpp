@@ -16,7 +16,7 @@ struct Mlp::Activations final : Saved {
 
 Mlp::Mlp(const LayerContext& context, const std::string& prefix, int64_t hidden, const spec::MlpSpec& spec)
     : share_(context.my_shard_of(spec.inner)),
-      activation_(context.device, spec.activation, share_),
+      activation_(context.device, spec, share_),
       gate_up_(context, gate_up_modules(prefix, spec, share_), hidden, {spec.bias}),
       down_(context, prefix + spec.down, hidden, spec.inner, share_, {spec.bias}),
       token_flops_(flops_of(context.tuning, prefix, spec::linear_modules_of(spec, hidden))) {}

@@ -14,13 +14,13 @@ constexpr int64_t kWideSlice = 1024;
 // layout(prefix, options) describes a linear layer of the expert whose modules' names follow that prefix.
 template <class Layout>
 GroupedLinear grouped_linear(const LayerContext& context, const std::string& block, const spec::MoeSpec& spec,
-                             const ExpertShard& shard, const Layout& layout) {
-  const LinearOptions options{.bias = spec.expert.bias, .unsplit = shard.whole};
+                             const ExpertShard& shard, bool adds_bias, const Layout& layout) {
+  const LinearOptions options{.bias = spec.expert.bias, .unsplit = shard.whole, .stored_format = spec.stored_format};
   std::vector<LinearLayout> experts;
   experts.reserve(spec.router.experts);
   for (int i = 0; i < spec.router.experts; ++i)
     experts.push_back(layout(block + spec.prefix + std::to_string(i) + ".", options));
-  return {context, std::move(experts), shard.experts};
+  return {context, std::move(experts), shard.experts, adds_bias};
 }
 
 }  // namespace
@@ -56,16 +56,19 @@ Moe::Moe(const LayerContext& context, const std::string& block, int64_t hidden, 
       router_spec_(spec.router),
       shard_(context, spec),
       router_inputs_(context.my_shard_of(hidden)),
-      router_(context, block + spec.router.name, spec.router.experts, hidden, router_inputs_, {.fp32_output = true}),
-      activation_(context.device, spec.expert.activation, shard_.inner),
-      gate_up_(grouped_linear(context, block, spec, shard_,
+      router_(context, block + spec.router.name, spec.router.experts, hidden, router_inputs_,
+              {.bias = spec.router.bias, .fp32_output = true}),
+      activation_(context.device, spec.expert, shard_.inner),
+      gate_up_(grouped_linear(context, block, spec, shard_, true,
                               [&](const std::string& prefix, const LinearOptions& options) {
                                 return column_parallel(context, gate_up_modules(prefix, spec.expert, shard_.inner),
                                                        hidden, options);
                               })),
-      down_(grouped_linear(context, block, spec, shard_, [&](const std::string& prefix, const LinearOptions& options) {
-        return row_parallel(context, prefix + spec.expert.down, hidden, spec.expert.inner, shard_.inner, options);
-      })) {
+      down_(grouped_linear(context, block, spec, shard_, shard_.whole || context.tensor.rank() == 0,
+                           [&](const std::string& prefix, const LinearOptions& options) {
+                             return row_parallel(context, prefix + spec.expert.down, hidden, spec.expert.inner,
+                                                 shard_.inner, options);
+                           })) {
   const double share = static_cast<double>(spec.router.top_k) / spec.router.experts;
   for (const spec::LinearModule& module : spec::linear_modules_of(spec, hidden)) {
     const bool is_expert = module.kind == spec::LinearModule::Kind::kExpert;

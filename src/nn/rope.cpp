@@ -28,12 +28,22 @@ double slowed_share(const spec::RopeSpec& spec, int i, double frequency) {
       const auto pair_with = [&](double turns) {
         return spec.width * std::log(spec.original_length / (kTurn * turns)) / (2 * std::log(spec.theta));
       };
-      const double low = std::max(0.0, std::floor(pair_with(spec.beta_fast)));
-      const double high = std::min(spec.width - 1.0, std::ceil(pair_with(spec.beta_slow)));
+      const double fast = pair_with(spec.beta_fast);
+      const double slow = pair_with(spec.beta_slow);
+      const double low = std::max(0.0, spec.truncate ? std::floor(fast) : fast);
+      const double high = std::min(spec.width - 1.0, spec.truncate ? std::ceil(slow) : slow);
       return std::clamp((i - low) / (high == low ? 0.001 : high - low), 0.0, 1.0);
     }
   }
   return 0;
+}
+
+// In fp32 and in transformers' order of operations, since a frequency's last bit turns the angle at a far position.
+float yarn_frequency(const spec::RopeSpec& spec, int i, double slowed) {
+  const float period =
+      std::pow(static_cast<float>(spec.theta), static_cast<float>(2 * i) / static_cast<float>(spec.width));
+  const float kept = 1 - static_cast<float>(slowed);
+  return 1 / (static_cast<float>(spec.factor) * period) * (1 - kept) + 1 / period * kept;
 }
 
 }  // namespace
@@ -45,7 +55,9 @@ std::vector<float> rope_table(const spec::RopeSpec& spec, int64_t positions) {
     const double frequency = std::pow(spec.theta, -2.0 * i / spec.width);
     const double slowed = slowed_share(spec, i, frequency);
     const double factor = spec.pair_factors.empty() ? spec.factor : spec.pair_factors[i];
-    frequencies[i] = static_cast<float>(frequency * (1 - slowed + slowed / factor));
+    frequencies[i] = spec.scaling == spec::RopeSpec::Scaling::kYarn
+                         ? yarn_frequency(spec, i, slowed)
+                         : static_cast<float>(frequency * (1 - slowed + slowed / factor));
   }
   std::vector<float> table(positions * spec.width);
   for (int64_t position = 0; position < positions; ++position) {

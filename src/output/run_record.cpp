@@ -20,7 +20,7 @@ Notes base_notes(const load::ModelSource& source, const params::Parameters& para
   Notes notes{{merge::kBaseFolderNote, std::filesystem::absolute(source.folder).string()}};
   const spec::DecoderNames& names = source.config.names;
   if (source.untied) notes[merge::kBaseTiedHeadNote] = fmt::format("{}.weight={}.weight", names.head, names.embedding);
-  notes.merge(merge::quantisation_notes(source.tuning.format, parameters.quantised_tensors()));
+  notes.merge(merge::quantisation_notes(source.tuning.format, parameters.quantised_tensors(source.tuning.format)));
   return notes;
 }
 

@@ -7,6 +7,7 @@
 #include <random>
 
 #include "base/error.h"
+#include "hf/model_config.h"
 #include "hf/model_writer.h"
 #include "params/staging.h"
 
@@ -129,6 +130,7 @@ void export_model(const runtime::Runtime& runtime, const params::Parameters& par
   std::vector<TensorInfo> tensors = parameters.global_tensors(params::Role::kTrained);
   std::erase_if(tensors, is_of_value_head);
   std::ranges::sort(tensors, {}, &TensorInfo::name);  // As a merge does, so that both write the same bytes.
+  tensors = hf::in_writing_order(std::move(tensors), hf::weight_map_in(source.files));
   std::map<std::string, std::vector<const params::TensorShard*>> owned;
   for (const params::TensorShard& piece : parameters.tensor_shards()) {
     if (piece.owned) owned[piece.tensor.name].push_back(&piece);

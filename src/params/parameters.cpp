@@ -14,7 +14,7 @@ Parameters::Parameters(Device& device, const parallel::Mesh& mesh, const Storage
     : device_(device), mesh_(mesh), storage_(storage), groups_(1) {}
 
 const Parameter& Parameters::declare(Placement placement, Role role, WeightFormat format) {
-  const bool vector = placement.is_vector();
+  const bool vector = placement.is_vector() && !placement.decays;
   require(vector || groups_.size() > 1, "a group has been begun");
   require(!is_quantised(format) || (role == Role::kFrozen && !vector), "only a frozen matrix is quantised");
   Parameter& parameter = parameters_.emplace_back(Parameter{.placement = std::move(placement), .role = role});
@@ -83,10 +83,11 @@ const std::vector<TensorShard>& Parameters::tensor_shards() const {
   return tensor_shards_;
 }
 
-std::vector<TensorInfo> Parameters::quantised_tensors() const {
+std::vector<TensorInfo> Parameters::quantised_tensors(WeightFormat format) const {
   std::vector<TensorInfo> tensors;
   for (const Parameter& parameter : parameters_) {
-    if (parameter.quantised) std::ranges::move(parameter.placement.tensors(), std::back_inserter(tensors));
+    if (parameter.quantised && parameter.quantised->format() == format)
+      std::ranges::move(parameter.placement.tensors(), std::back_inserter(tensors));
   }
   return tensors;
 }

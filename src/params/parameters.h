@@ -76,7 +76,7 @@ class Parameters {
   void allocate();
 
   std::vector<TensorInfo> global_tensors(std::optional<Role> role = std::nullopt) const;
-  std::vector<TensorInfo> quantised_tensors() const;
+  std::vector<TensorInfo> quantised_tensors(WeightFormat format) const;
   std::deque<ParamGroup>& groups() { return groups_; }  // That of the vectors comes first.
   const std::vector<OptimizerShard>& optimizer_shards() const { return optimizer_shards_; }
   // Listed at the first call, since a model may have tens of thousands and the planner seldom needs them.

@@ -61,7 +61,7 @@ Placement fuse(std::vector<Placement> parts) {
 Placement stack(std::vector<Placement> experts, Range held) {
   for (int64_t i = 0; i < std::ssize(experts); ++i) {
     if (held.contains(i)) continue;
-    experts[i].rows = 0;
+    (experts[i].is_vector() ? experts[i].cols : experts[i].rows) = 0;
     for (Slice& slice : experts[i].slices) slice.global = slice.local = {};
   }
   Placement stacked = fuse(std::move(experts));

@@ -24,6 +24,8 @@ struct Placement {
   std::vector<Slice> slices;
   // It is the matrices of several experts, one below the other. Their slices that are not empty have one shape.
   bool stacked = false;
+  // It is a vector to which weight decay applies. Such a one is kept with the matrices, and in their type.
+  bool decays = false;
 
   bool is_vector() const { return slices.front().tensor.shape.size() == 1; }
   std::vector<TensorInfo> tensors() const;  // Each once, in the order of the slices.
@@ -51,8 +53,8 @@ Placement split_inputs(const TensorInfo& tensor, Range columns);
 // Joins along the outputs, so that one product serves several tensors.
 Placement fuse(std::vector<Placement> parts);
 
-// Joins the matrices of experts, which have one shape, so that one grouped product serves them all. This rank holds
-// those of `held`, and lists the others with empty slices.
+// Joins the matrices or the biases of experts, which have one shape, so that one grouped product serves them all. This
+// rank holds those of `held`, and lists the others with empty slices.
 Placement stack(std::vector<Placement> experts, Range held);
 
 // The elements of the rank's matrix, read row by row, that a slice of whole rows of it covers.

@@ -31,6 +31,7 @@ struct RopeSpec {
   double high_frequency_factor = 0;  // llama3
   double beta_fast = 0;              // yarn
   double beta_slow = 0;              // yarn
+  bool truncate = true;              // yarn: whether its ramp starts and ends at whole pairs
   double amplitude = 1;              // yarn and longrope: multiplies cosines and sines
   std::vector<double> pair_factors;  // longrope: one for each pair, in place of `factor`
   // Queries are multiplied by 1 + query_log_scale * ln(1 + floor(position / original_length)). It needs whole heads to
@@ -64,12 +65,14 @@ struct AttentionSpec {
   std::string fused_qkv;  // If set, one module in place of q, k and v, with its rows ordered [head][q, k, v][value].
   std::string q_norm = "self_attn.q_norm";
   std::string k_norm = "self_attn.k_norm";
+  std::string sinks;  // If set, the name of a tensor with an attention sink for each head.
 };
 
 // down(activation(gate x) * up x), or down(activation(up x)) if `gate` is empty.
 struct MlpSpec {
   int64_t inner = 0;
   op::Activation activation = op::Activation::kSilu;
+  op::SwigluClamp clamp;  // Of Activation::kClampedSwiglu.
   bool bias = false;
 
   std::string gate = "mlp.gate_proj";
@@ -83,6 +86,7 @@ struct RouterSpec {
   int top_k = 0;
   bool normalises = true;  // Whether a token's top_k probabilities are scaled to sum to 1.
   std::string name = "mlp.gate";
+  bool bias = false;
 };
 
 // A mixture of experts. The names in `expert` follow `prefix`, the expert's number and a dot.
@@ -90,6 +94,8 @@ struct MoeSpec {
   RouterSpec router;
   MlpSpec expert;
   std::string prefix = "mlp.experts.";
+  // A format in which the experts' matrices are published, and in which they are held for as long as they are frozen.
+  std::optional<WeightFormat> stored_format;
 };
 
 // The norms on a sublayer's input and on its output. An empty name is no norm.

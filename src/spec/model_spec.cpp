@@ -3,6 +3,18 @@
 #include <algorithm>
 
 namespace preftune::spec {
+namespace {
+
+std::vector<std::string> names_but_routers(std::vector<LinearModule> modules, bool with_experts) {
+  std::vector<std::string> names;
+  for (LinearModule& module : modules) {
+    if (module.kind == LinearModule::Kind::kRouter) continue;
+    if (with_experts || module.kind != LinearModule::Kind::kExpert) names.push_back(std::move(module.name));
+  }
+  return names;
+}
+
+}  // namespace
 
 std::vector<AttentionSpec> ModelSpec::attentions() const {
   std::vector<AttentionSpec> all;
@@ -20,6 +32,13 @@ int ModelSpec::most_heads() const {
 
 bool ModelSpec::has_experts() const {
   return std::ranges::any_of(layers, [](const LayerSpec& layer) { return std::holds_alternative<MoeSpec>(layer.ffn); });
+}
+
+std::optional<WeightFormat> ModelSpec::stored_expert_format() const {
+  for (const LayerSpec& layer : layers) {
+    if (const auto* moe = std::get_if<MoeSpec>(&layer.ffn)) return moe->stored_format;
+  }
+  return std::nullopt;
 }
 
 std::vector<LinearModule> ModelSpec::linear_modules() const {
@@ -43,11 +62,11 @@ std::vector<std::string> ModelSpec::norm_modules() const {
 }
 
 std::vector<std::string> ModelSpec::projections() const {
-  std::vector<std::string> all;
-  for (LinearModule& module : linear_modules()) {
-    if (module.kind != LinearModule::Kind::kRouter) all.push_back(std::move(module.name));
-  }
-  return all;
+  return names_but_routers(linear_modules(), !stored_expert_format());
+}
+
+std::vector<std::string> ModelSpec::all_linear() const {
+  return names_but_routers(linear_modules(), all_linear_has_experts);
 }
 
 }  // namespace preftune::spec

@@ -46,6 +46,7 @@ struct ModelSpec {
   bool scalar_head_bias = false;
   DecoderNames names;
   std::vector<std::string> default_lora_targets{"q_proj", "v_proj"};
+  bool all_linear_has_experts = true;  // Whether PEFT's all-linear adapts them.
 
   float initial_deviation = 0.02F;
   DType declared_type = DType::kFp32;
@@ -60,12 +61,15 @@ struct ModelSpec {
   std::vector<AttentionSpec> attentions() const;
   int most_heads() const;
   bool has_experts() const;
+  std::optional<WeightFormat> stored_expert_format() const;  // All layers' experts have the same.
 
   // By their whole names.
   std::vector<LinearModule> linear_modules() const;
   std::vector<std::string> norm_modules() const;
-  // Those that are quantised on request, and that all-linear means: all but the routers.
+  // Those that are quantised on request: all but the routers, and but experts that have a stored_format.
   std::vector<std::string> projections() const;
+  // Those that all-linear means.
+  std::vector<std::string> all_linear() const;
 };
 
 }  // namespace preftune::spec

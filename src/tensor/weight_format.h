@@ -10,6 +10,8 @@
 #include <span>
 #include <string_view>
 
+#include "tensor/mxfp4.h"
+#include "tensor/nf4.h"
 #include "tensor/tensor_source.h"
 
 namespace preftune::inline tensor {
@@ -19,25 +21,33 @@ enum class WeightFormat : uint8_t {
   kNf4,        // bitsandbytes' NF4 (tensor/nf4.h), with fp32 scales.
   kNf4Double,  // NF4 with double quantisation: a scale is a byte.
   kInt8,       // bitsandbytes' 8-bit weights: a signed byte, times the row's largest magnitude over 127.
+  kMxfp4,      // OCP's MXFP4 (tensor/mxfp4.h). Only weights that are published in it are held so.
 };
 
 constexpr bool is_quantised(WeightFormat format) { return format != WeightFormat::kFloat; }
 constexpr int code_bits(WeightFormat format) { return format == WeightFormat::kInt8 ? 8 : 4; }
+constexpr bool has_byte_scales(WeightFormat format) {
+  return format == WeightFormat::kNf4Double || format == WeightFormat::kMxfp4;
+}
 
-// For messages: "NF4", "NF4, doubly quantised" or "8 bits".
+// For a format of 4 bits: how many neighbours share a scale, and what its 16 codes stand for.
+constexpr int64_t block_size(WeightFormat format) { return format == WeightFormat::kMxfp4 ? kMxfp4Block : kNf4Block; }
+constexpr const std::array<float, 16>& code_values(WeightFormat format) {
+  return format == WeightFormat::kMxfp4 ? kMxfp4Codes : kNf4Codes;
+}
+
+// For messages: "NF4", "NF4, doubly quantised", "8 bits" or "MXFP4".
 std::string_view name_of(WeightFormat format);
 
 // The int32 words that hold the codes of `cols` values.
 constexpr int64_t code_columns(WeightFormat format, int64_t cols) { return ceil_div(cols, 32 / code_bits(format)); }
 
 // The type and the length of a row of scales, for a box of a global matrix.
-constexpr DType scale_type(WeightFormat format) {
-  return format == WeightFormat::kNf4Double ? DType::kInt32 : DType::kFp32;
-}
+constexpr DType scale_type(WeightFormat format) { return has_byte_scales(format) ? DType::kInt32 : DType::kFp32; }
 int64_t scale_columns(WeightFormat format, const TensorInfo& matrix, const Box& box);
 
 // What decodes quantised scales: a table that all matrices share, and the length of each matrix's own. Both are empty
-// in a format whose scales are fp32.
+// in a format whose scales are fp32, and MXFP4 has only the first.
 std::span<const float> scale_codes(WeightFormat format);
 int64_t scale_table_columns(WeightFormat format, const TensorInfo& matrix);
 

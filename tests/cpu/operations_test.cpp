@@ -187,6 +187,7 @@ TEST(Operations, BackwardPassesMatchFiniteDifferences) {
   for (const Case& c : all_cases()) {
     if (c.name.find("_backward/fp32/") == std::string::npos) continue;
     if (c.name.ends_with("deviation100")) continue;  // A step is lost in the rounding of such values.
+    if (c.name.ends_with("_clamped")) continue;      // A step takes some of so many values across the limit.
     SCOPED_TRACE(c.name);
     Operands operands(*backend, c.layout);
     const Operation operation = c.prepare(operands);

@@ -17,7 +17,7 @@ ADAPTERS = {
 }
 
 
-@pytest.fixture(scope="module", params=["mixtral", "qwen3_moe"])
+@pytest.fixture(scope="module", params=["mixtral", "qwen3_moe", "gpt_oss"])
 def base(request, tmp_path_factory):
     if request.param == "mixtral":
         return MODELS / "mixtral"
@@ -64,6 +64,36 @@ def test_an_adapter_trained_here_is_the_same_model_in_peft(base, start, tmp_path
     assert steps_of(tmp_path / "run")[-1]["grad_norm"] > 0
     merge(tmp_path / "run", tmp_path / "merged", "--merge_lora", "--save_dtype", "fp32")
     assert_same_logprobs(PeftModel.from_pretrained(load(base)[0], tmp_path / "run"), tmp_path / "merged", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("targets", "layout"),
+    [
+        ("q_proj,gate_up_proj,down_proj,router", "1x2"),
+        ("gate_up_proj", "1x3"),
+        (r".*\.0\.mlp.*down_proj|.*\.1\.mlp.*gate_up_proj", "1x1"),
+    ],
+)
+def test_gpt_oss_adapters_on_experts_are_written_as_peft_holds_them(targets, layout, tmp_path):
+    from peft import PeftModel
+
+    base, tuned, merged = make_model(tmp_path / "model", "gpt_oss"), tmp_path / "run", tmp_path / "merged"
+    options = {"use_peft": True, "lora_r": 3, "lora_target_modules": targets, "learning_rate": 0.03}
+    train(tuned, layout=layout, model_name_or_path=base, **options)
+    merge(tuned / "checkpoint-3", merged, "--merge_lora", "--save_dtype", "fp32")
+    assert_same_logprobs(PeftModel.from_pretrained(load(base)[0], tuned), merged, tmp_path)
+    expected = evaluate(model_name_or_path=merged)
+    assert expected != pytest.approx(evaluate(model_name_or_path=base), rel=1e-3)
+    assert evaluate(model_name_or_path=tuned) == pytest.approx(expected, rel=1e-5, abs=1e-5)
+    merge(tuned / "checkpoint-3", tmp_path / "adapter")
+    for file in ("adapter_model.safetensors", "adapter_config.json"):
+        assert (tmp_path / "adapter" / file).read_bytes() == (tuned / file).read_bytes()
+
+
+def test_an_adapter_on_some_of_a_gpt_oss_layers_experts_is_refused(tmp_path):
+    options = {"model_name_or_path": make_model(tmp_path / "model", "gpt_oss"), "use_peft": True, "status": 2}
+    error = the_error(train(tmp_path / "run", lora_target_modules="experts.0.down_proj", **options))
+    assert "experts.1.down_proj" in error
 
 
 def test_an_adapter_on_fused_experts_is_refused_by_a_dense_model(tmp_path):

@@ -11,7 +11,7 @@ from harness import CUDA_BIN, ON_GPUS, PAIRS, read_lines, steps_of, train, write
 THEIR_ERRORS = json.loads(PYTORCH_ERRORS.read_text())["errors"]
 FP32_ERROR = 1e-4  # Two layouts in fp32 may differ by so much.
 # Rounding sends a few tokens to other experts, in PyTorch too. Which tensors that hits is chance.
-CHOOSE_EXPERTS = ["lora-dpo-mixtral", "orpo-mixtral", "dpo-qwen3_moe"]
+CHOOSE_EXPERTS = ["lora-dpo-mixtral", "orpo-mixtral", "dpo-qwen3_moe", "dpo-gpt_oss"]
 DENSE = [name for name in CASES if name not in CHOOSE_EXPERTS]
 LAYOUTS = [
     {"layout": "1x1"},

@@ -54,6 +54,11 @@ CONFIGS = {
     },
     "qwen3_moe": SMALL
     | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "decoder_sparse_step": 2},
+    # Two tensor ranks hold whole experts, and three hold a part of each.
+    "gpt_oss": SMALL
+    | {"head_dim": 16, "sliding_window": 9, "rope_theta": 500, "rope_scaling": YARN | {"truncate": False}}
+    | {"intermediate_size": 64, "num_local_experts": 8, "num_experts_per_tok": 3}
+    | {"swiglu_alpha": 1.3, "swiglu_limit": 1.25},
     "ministral3": MINISTRAL3,
     "mistral3": {
         "text_config": MINISTRAL3,

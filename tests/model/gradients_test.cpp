@@ -80,11 +80,22 @@ std::vector<SublayerCase> sublayer_cases() {
        with(kAttention, [](Attention& a) { a.qk_norm = spec::QkNorm::kEachHead; }), kLayerNorm},
       {"attention with an RMSNorm of all heads",
        with(kAttention, [](Attention& a) { a.qk_norm = spec::QkNorm::kAllHeads; })},
+      {"attention with sinks and a window", with(kAttention,
+                                                 [](Attention& a) {
+                                                   a.sinks = "sinks";
+                                                   a.window = 3;
+                                                 })},
       {"SwiGLU", kMlp},
       {"GeGLU", with(kMlp, [](spec::MlpSpec& m) { m.activation = op::Activation::kGeluTanh; })},
       {"MLP without a gate", spec::MlpSpec{.inner = 24, .activation = op::Activation::kGelu, .bias = true, .gate = ""}},
       {"experts", kMoe},
       {"experts with raw probabilities", with(kMoe, [](spec::MoeSpec& m) { m.router.normalises = false; })},
+      {"experts with biases and a clamped SwiGLU", with(kMoe,
+                                                        [](spec::MoeSpec& m) {
+                                                          m.router.bias = m.expert.bias = true;
+                                                          m.expert.activation = op::Activation::kClampedSwiglu;
+                                                          m.expert.clamp = {.alpha = 1.702F, .limit = 1.5F};
+                                                        })},
   };
 }
 

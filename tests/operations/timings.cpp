@@ -91,7 +91,7 @@ std::vector<Timing> expert_timings(DType dtype, const Experts& experts, int64_t 
       timing("grouped_matmul", "input_gradient", "", equal,
              grouped_matmul(dtype, {"", equal, k, n}, dtype, false, false), t),
       timing("grouped_gradient", "weight_gradient", "", equal, grouped_gradient(dtype, {"", equal, n, k}), 8)};
-  for (const WeightFormat format : {WeightFormat::kNf4Double, WeightFormat::kInt8}) {
+  for (const WeightFormat format : {WeightFormat::kNf4Double, WeightFormat::kInt8, WeightFormat::kMxfp4}) {
     const auto add = [&](const char* product, const std::vector<int32_t>& rows, bool forward) {
       const GroupedShape shape{"", rows, forward ? n : k, forward ? k : n};
       timings.push_back(timing("grouped_quantised_matmul", product, format_label(format), rows,
@@ -120,6 +120,8 @@ std::vector<Timing> routing_timings(DType dtype, const Experts& experts, int64_t
           timing("route_backward", route_backward(dtype, mixture, false), t * logits + 16 * slots),
           timing("router_usage", router_usage(mixture), 4 * (logits + tokens + slots)),
           timing("combine", combine(dtype, mixture, hidden, true), t * (tokens + slots) * hidden),
+          timing("add_bias", grouped_bias(dtype, rows), 2 * t * slots * hidden),
+          timing("sum_rows", grouped_sum_rows(dtype, rows), t * slots * hidden),
           timing("grouped_dropout", grouped_dropout(dtype, rows, 0.05F, false), 2 * t * slots * hidden)};
 }
 
@@ -292,6 +294,12 @@ std::vector<Timing> timing_cases(ModelSize size, DType dtype) {
   add_pass("rotary", "qk", rotated, rotary(rotated, head, head, false), 2 * t, head_size);
   add_pass("activation_forward", "silu", inner, activation_forward(inner, silu, 1, true), 3 * t);
   add_pass("activation_backward", "silu", inner, activation_backward(inner, silu, 1, false), 5 * t);
+  const auto clamped = op::Activation::kClampedSwiglu;
+  const std::string limit = R"("limit":1.5)";
+  add_pass("activation_forward", "clamped_swiglu", inner, activation_forward(inner, clamped, 1, true), 3 * t, limit);
+  add_pass("activation_backward", "clamped_swiglu", inner, activation_backward(inner, clamped, 1, false), 5 * t, limit);
+  add_pass("merge_sinks", "out", queries, merge_sinks(queries, attention.heads), 2 * t, head_size);
+  add_pass("sink_gradient", "out", queries, sink_gradient(queries, attention.heads), 2 * t, head_size);
   add_pass("logit_statistics", "chunk", logits, logit_statistics(logits.rows, logits.cols), 4);
   add_pass("logit_gradient", "chunk", logits, logit_gradient(logits, false), 4 + t);
   add_pass("sum_squares", "embedding", weights, sum_squares(1, weights.cols), 4);

@@ -31,6 +31,11 @@ def backward(out: Any, *inputs: Any) -> Callable[[], Any]:
     return partial(torch.autograd.grad, out, inputs, normal(*out.shape, dtype=out.dtype), retain_graph=True)
 
 
+def clamped_swiglu(gate: Any, up: Any, limit: float) -> Any:
+    gate = gate.clamp(max=limit)
+    return gate * (1.702 * gate).sigmoid() * (up.clamp(-limit, limit) + 1)
+
+
 def in_turn(steps: Ways) -> Callable[[], Any]:
     return lambda: [step() for step in steps]
 
@@ -154,11 +159,18 @@ class Operations:
     def dropout(self, rows: int, cols: int) -> Ways:
         return [partial(functional.dropout, self.values(rows, cols), 0.05)]
 
-    def add_bias(self, rows: int, cols: int) -> Ways:
+    def add_bias(self, rows: int, cols: int, experts: int = 0, top_k: int = 1) -> Ways:
+        if experts:
+            out, biases = self.values(rows * top_k, cols), self.values(experts, cols)
+            index = torch.arange(len(out)) * experts // len(out)
+            return [lambda: out.add_(biases[index])]
         return [partial(self.values(rows, cols).add_, self.values(cols))]
 
-    def sum_rows(self, rows: int, cols: int) -> Ways:
-        out, summed = normal(cols), self.values(rows, cols)
+    def sum_rows(self, rows: int, cols: int, experts: int = 0, top_k: int = 1) -> Ways:
+        out, summed = normal(cols), self.values(rows * top_k, cols)
+        if experts:
+            sums, index = normal(experts, cols), torch.arange(len(summed)) * experts // len(summed)
+            return [lambda: sums.index_add_(0, index, summed.float())]
         return [lambda: out.add_(summed.sum(0))]
 
     def gather_rows(self, rows: int, cols: int) -> Ways:
@@ -192,13 +204,24 @@ class Operations:
         cosines, signed_sines = self.values(rows, 1, head_size), self.values(rows, 1, head_size)
         return [lambda: (heads * cosines).addcmul_(heads.roll(head_size // 2, -1), signed_sines)]
 
-    def activation_forward(self, rows: int, cols: int) -> Ways:
-        gate, up = self.values(rows, 2 * cols).chunk(2, 1)
-        return [lambda: functional.silu(gate).mul_(up)]
+    def merge_sinks(self, rows: int, cols: int, head_size: int) -> Ways:
+        heads = cols // head_size
+        out, sums, sinks = self.values(rows, heads, head_size), normal(rows, heads, 1), normal(heads, 1)
+        return [lambda: ((sums - sinks).sigmoid().to(self.dtype) * out, torch.logaddexp(sums, sinks))]
 
-    def activation_backward(self, rows: int, cols: int) -> Ways:
+    def sink_gradient(self, rows: int, cols: int, head_size: int) -> Ways:
+        heads = cols // head_size
+        out, gradient = self.values(rows, heads, head_size), self.values(rows, heads, head_size)
+        sums, sinks = normal(rows, heads), normal(heads)
+        return [lambda: ((sinks - sums).exp() * torch.linalg.vecdot(out, gradient)).sum(0)]
+
+    def activation_forward(self, rows: int, cols: int, limit: float = 0) -> Ways:
+        gate, up = self.values(rows, 2 * cols).chunk(2, 1)
+        return [partial(clamped_swiglu, gate, up, limit) if limit else lambda: functional.silu(gate).mul_(up)]
+
+    def activation_backward(self, rows: int, cols: int, limit: float = 0) -> Ways:
         gate, up = self.values(rows, cols).requires_grad_(), self.values(rows, cols).requires_grad_()
-        return [backward(functional.silu(gate) * up, gate, up)]
+        return [backward(clamped_swiglu(gate, up, limit) if limit else functional.silu(gate) * up, gate, up)]
 
     def logit_statistics(self, rows: int, cols: int) -> Ways:
         logits, labels = normal(rows, cols), torch.randint(cols, [rows])

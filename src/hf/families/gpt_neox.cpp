@@ -16,7 +16,12 @@ spec::ModelSpec describe_gpt_neox(const ConfigFields& config) {
     layer.attention().fused_qkv = "attention.query_key_value";
     layer.attention().out = "attention.dense";
     spec::MlpSpec& mlp = layer.mlp();
-    mlp = {mlp.inner, mlp.activation, /*bias=*/true, /*gate=*/"", "mlp.dense_h_to_4h", "mlp.dense_4h_to_h"};
+    mlp = {.inner = mlp.inner,
+           .activation = mlp.activation,
+           .bias = true,
+           .gate = "",
+           .up = "mlp.dense_h_to_4h",
+           .down = "mlp.dense_4h_to_h"};
   }
   return model;
 }

@@ -19,7 +19,8 @@ spec::ModelSpec describe_phi(const ConfigFields& config) {
     attention.q_norm = "self_attn.q_layernorm";
     attention.k_norm = "self_attn.k_layernorm";
     spec::MlpSpec& mlp = layer.mlp();
-    mlp = {mlp.inner, mlp.activation, /*bias=*/true, /*gate=*/"", "mlp.fc1", "mlp.fc2"};
+    mlp = {
+        .inner = mlp.inner, .activation = mlp.activation, .bias = true, .gate = "", .up = "mlp.fc1", .down = "mlp.fc2"};
   }
   return model;
 }

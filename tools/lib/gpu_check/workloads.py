@@ -127,15 +127,22 @@ def training_workloads(host: Host) -> list[Workload]:
 
 
 def expert_workloads(host: Host) -> list[Workload]:
-    """A few layers of 128 experts each. They have no peer."""
+    """A few layers of many experts each. They have no peer."""
     recipe = orpo(host, "qwen3-moe-4-layers") | LORA
-    return [
+    gpt_oss = orpo(host, "gpt-oss-2-layers")
+    on_experts = LORA | {"lora_target_modules": "q_proj,v_proj,gate_up_proj,down_proj"}
+    in_formats = [
         Workload(key, f"ORPO with LoRA on four layers of Qwen3-30B-A3B's shape, in {name}", recipe | weights)
         for key, name, weights in (
             ("experts", "16 bits", {}),
             ("experts-nf4", "NF4", NF4),
             ("experts-int8", "8 bits", {"load_in_8bit": True}),
         )
+    ]
+    return [
+        *in_formats,
+        Workload("gpt-oss", "ORPO on all weights of two layers of gpt-oss's shape", gpt_oss),
+        Workload("gpt-oss-mxfp4", "ORPO with LoRA on two layers of gpt-oss's shape, in MXFP4", gpt_oss | on_experts),
     ]
 
 
