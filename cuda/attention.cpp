@@ -58,6 +58,7 @@ bool flash_can_address(std::initializer_list<Tensor> tensors) {
 bool suits_tensor_cores(const op::Attention& attention, const AttentionLimits& limits,
                         std::initializer_list<Tensor> others) {
   const DType dtype = attention.k.dtype;
+  if (attention.head_size > 256 && limits.shared_bytes < kSharedBytesAfterTuring) return false;
   return (dtype == DType::kFp16 || (dtype == DType::kBf16 && limits.compute_capability >= 80)) && attention.scale > 0 &&
          attention.head_size % kChunk == 0 && flash_can_address({attention.q, attention.k, attention.v}) &&
          flash_can_address(others);

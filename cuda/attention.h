@@ -1,6 +1,6 @@
 // Attention on the GPU. bf16 and fp16 run on tensor cores where the head size is a multiple of 8 and all rows are
-// aligned to 16 bytes. All else runs in plain tiled kernels: fp32, and bf16 on Turing too. A decode step has a
-// kernel of its own.
+// aligned to 16 bytes. All else runs in plain tiled kernels: fp32, and on Turing also bf16 and heads above
+// 256. A decode step has a kernel of its own.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -11,7 +11,7 @@
 namespace preftune::cuda {
 
 // A larger head is refused with an InputError.
-inline constexpr int kMaxAttentionHeadSize = 256;
+inline constexpr int kMaxAttentionHeadSize = 512;
 
 struct AttentionLimits {
   int compute_capability = 0;  // 10 * major + minor

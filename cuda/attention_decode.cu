@@ -16,13 +16,16 @@ namespace preftune::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kColumns = 8;  // Of a head, in one lane.
+// Of a head, in one lane. A team is at most a warp, so a head above 256 takes more, and leaves registers for fewer
+// heads.
+constexpr int kUsualColumns = 8;
+constexpr int kWideColumns = 16;
 constexpr int kMostHeads = 8;
 // A few blocks for each multiprocessor of a large GPU. It is a constant so that every GPU sums in the same order.
 constexpr int kWantedBlocks = 512;
 constexpr int kMostShares = 64;
 constexpr int kFewestKeysInShare = 128;
-static_assert(kMaxAttentionHeadSize <= kLanes * kColumns);
+static_assert(kMaxAttentionHeadSize <= kLanes * kWideColumns);
 static_assert(int64_t{kWantedBlocks} * kMostHeads * (kMaxAttentionHeadSize + 2) * sizeof(float) <= kScratchBytes);
 
 struct DecodePlan {
@@ -88,6 +91,7 @@ struct Results {
 };
 
 // A team's softmax for one head. A lane has its own columns of the query and of the sums.
+template <int kColumns>
 struct Head {
   template <class T, int kKeys>
   __device__ void add(float (&scores)[kKeys], const Vector<T, kColumns> (&values)[kKeys]) {
@@ -114,9 +118,9 @@ struct Head {
 };
 
 // The scores of all heads and keys at once, so that their shuffles overlap.
-template <class T, int kHeads, int kKeys>
+template <class T, int kColumns, int kHeads, int kKeys>
 __device__ __forceinline__ void score(float (&scores)[kHeads][kKeys], const DecodePlan& plan,
-                                      const Head (&heads)[kHeads], const Vector<T, kColumns> (&keys)[kKeys]) {
+                                      const Head<kColumns> (&heads)[kHeads], const Vector<T, kColumns> (&keys)[kKeys]) {
   const auto for_each = [&](const auto& body) {
 #pragma unroll
     for (int i = 0; i < kHeads * kKeys; ++i) body(scores[i % kHeads][i / kHeads], i % kHeads, i / kHeads);
@@ -134,15 +138,16 @@ __device__ __forceinline__ void score(float (&scores)[kHeads][kKeys], const Deco
 }
 
 // Shared memory is [team, head, padded head size] of sums, and then [team, head, 2] of largest scores and totals.
-constexpr size_t shared_bytes(int heads, int team_lanes) {
-  return (kThreads * kColumns + 2 * kThreads / team_lanes) * heads * sizeof(float);
+constexpr size_t shared_bytes(int heads, int columns, int team_lanes) {
+  return (kThreads * columns + 2 * kThreads / team_lanes) * heads * sizeof(float);
 }
 
 // Neighbouring blocks read the same keys, or other heads of the same rows.
-template <class T, int kHeads>
+template <class T, int kHeads, int kColumns>
 __global__ void __launch_bounds__(kThreads)
     decode_share(DecodePlan plan, Results<T> results, Matrix<T> q, Matrix<T> k, Matrix<T> v) {
-  constexpr int kKeys = kHeads == kMostHeads || sizeof(T) == 4 ? 2 : 4;  // In flight, as registers allow.
+  // In flight, as registers allow.
+  constexpr int kKeys = (kHeads == kMostHeads || sizeof(T) == 4 ? 2 : 4) * kUsualColumns / kColumns;
   const AttentionPlan& attention = plan.attention;
   const int share = blockIdx.y;
   const int kv_head = blockIdx.x / plan.bundles % plan.kv_heads;
@@ -161,7 +166,7 @@ __global__ void __launch_bounds__(kThreads)
     return load_first<kColumns>(from.at(row, attention.column(head) + col), wanted ? attention.head_size - col : 0,
                                 plan.aligned);
   };
-  Head heads[kHeads];
+  Head<kColumns> heads[kHeads];
 #pragma unroll
   for (int head = 0; head < kHeads; ++head) {
     const auto query = load_head(q, segment.query_begin, first_head + head, head < head_count);
@@ -242,25 +247,29 @@ void decode_attention(const op::AttentionForward& forward, const Context& contex
   const op::Attention& attention = forward.attention;
   if (attention.q.empty()) return;
   const auto segments = static_cast<int64_t>(attention.segments.size());
-  const int heads_at_once = attention.group_size <= kMostHeads / 2 ? kMostHeads / 2 : kMostHeads;
+  const bool wide = attention.head_size > kLanes * kUsualColumns;
+  const int columns = wide ? kWideColumns : kUsualColumns;
+  const int heads_at_once = wide || attention.group_size <= kMostHeads / 2 ? kMostHeads / 2 : kMostHeads;
   const auto kv_heads = static_cast<int>(attention.k.cols / attention.head_size);
   const auto bundles = static_cast<int>(ceil_div(attention.group_size, heads_at_once));
   const int64_t blocks = segments * kv_heads * bundles;
   const int64_t most_shares = std::min<int64_t>(kMostShares, ceil_div(attention.k.rows, kFewestKeysInShare));
-  const DecodePlan plan{
-      .attention = AttentionPlan(attention),
-      .kv_heads = kv_heads,
-      .bundles = bundles,
-      .shares = static_cast<int>(std::clamp<int64_t>(kWantedBlocks / blocks, 1, most_shares)),
-      .team_lanes = static_cast<int>(std::bit_ceil<uint64_t>(ceil_div(attention.head_size, kColumns))),
-      .aligned = attention.head_size % kColumns == 0 && rows_aligned(kColumns, {attention.q, attention.k, attention.v}),
-      .partial = static_cast<float*>(context.scratch)};
+  const DecodePlan plan{.attention = AttentionPlan(attention),
+                        .kv_heads = kv_heads,
+                        .bundles = bundles,
+                        .shares = static_cast<int>(std::clamp<int64_t>(kWantedBlocks / blocks, 1, most_shares)),
+                        .team_lanes = static_cast<int>(std::bit_ceil<uint64_t>(ceil_div(attention.head_size, columns))),
+                        .aligned = attention.head_size % columns == 0 &&
+                                   rows_aligned(kUsualColumns, {attention.q, attention.k, attention.v}),
+                        .partial = static_cast<float*>(context.scratch)};
 
   with_type(attention.q.dtype, [&]<class T>() {
     const Results<T> results{forward.out, forward.log_sum_exp};
-    launch(heads_at_once == kMostHeads ? decode_share<T, kMostHeads> : decode_share<T, kMostHeads / 2>,
-           dim3(blocks, plan.shares), kThreads, shared_bytes(heads_at_once, plan.team_lanes), context.stream, plan,
-           results, attention.q, attention.k, attention.v);
+    auto* kernel = decode_share<T, kMostHeads / 2, kUsualColumns>;
+    if (heads_at_once == kMostHeads) kernel = decode_share<T, kMostHeads, kUsualColumns>;
+    if (wide) kernel = decode_share<T, kMostHeads / 2, kWideColumns>;
+    launch(kernel, dim3(blocks, plan.shares), kThreads, shared_bytes(heads_at_once, columns, plan.team_lanes),
+           context.stream, plan, results, attention.q, attention.k, attention.v);
     if (plan.shares == 1) return;
     launch(decode_merge<T>, segments * plan.attention.heads, attention.head_size, 0, context.stream, plan, results);
   });

@@ -15,7 +15,8 @@ namespace preftune::cuda {
 // ldmatrix reads at once lie in different banks, and every address is a lane's base plus a constant.
 //
 // Each kernel's Shape adds to this: a block of kThreads keeps kRows rows in kSharedBytes, a warp has kSlabs slabs of 16
-// of them, and the other side goes by in steps of kStep rows.
+// of them, and the other side goes by in steps of kStep rows. Where the sums of a whole head are more than a warp's
+// registers, kParts warps share each slab: all compute its scores, and each keeps kCols of its columns.
 template <int kHeadSize>
 struct HeadShape {
   static constexpr int kHead = kHeadSize;
@@ -234,12 +235,13 @@ __device__ __forceinline__ void walk_keys(const AttentionPlan& plan, const Query
 }
 
 // Calls `function.operator()<T, Shape<head, compact>>()` for the smallest head that holds the attention's. A compact
-// shape is for Turing's 64 KiB, so it is only built for fp16, and only where the usual one is too large.
+// shape is for Turing's 64 KiB, so it is only built for fp16, and only where the usual one is too large. For a head
+// of 512, the usual shape is for the 163 KiB of sm_80 and later data-centre GPUs, and the compact one for the others.
 template <template <int, bool> class Shape, class Function>
 void with_shape(const op::Attention& attention, const AttentionLimits& limits, const Function& function) {
   const auto with_head = [&]<int kHead>() {
     using Usual = Shape<kHead, false>;
-    static_assert(Usual::kSharedBytes <= 99 << 10, "the least that a GPU after Turing has");
+    static_assert(Usual::kSharedBytes <= kSharedBytesAfterTuring);
     if (attention.k.dtype == DType::kBf16) return function.template operator()<__nv_bfloat16, Usual>();
     if constexpr (Usual::kSharedBytes > 64 << 10) {
       using Compact = Shape<kHead, true>;
@@ -252,7 +254,20 @@ void with_shape(const op::Attention& attention, const AttentionLimits& limits, c
   if (attention.head_size <= 80) return with_head.template operator()<80>();
   if (attention.head_size <= 96) return with_head.template operator()<96>();
   if (attention.head_size <= 128) return with_head.template operator()<128>();
-  with_head.template operator()<kMaxAttentionHeadSize>();
+  if (attention.head_size <= 256) return with_head.template operator()<256>();
+
+  const auto with_either_type = [&]<class Chosen>() {
+    if (attention.k.dtype == DType::kBf16) return function.template operator()<__nv_bfloat16, Chosen>();
+    function.template operator()<__half, Chosen>();
+  };
+  using Usual = Shape<kMaxAttentionHeadSize, false>;
+  static_assert(Usual::kSharedBytes <= 163 << 10);
+  if constexpr (Usual::kSharedBytes > kSharedBytesAfterTuring) {
+    using Compact = Shape<kMaxAttentionHeadSize, true>;
+    static_assert(Compact::kSharedBytes <= kSharedBytesAfterTuring);
+    if (Usual::kSharedBytes > limits.shared_bytes) return with_either_type.template operator()<Compact>();
+  }
+  with_either_type.template operator()<Usual>();
 }
 
 template <class Shape, class Kernel, class... Tensors>

@@ -9,10 +9,12 @@ namespace {
 // leave registers for only one, and at 128 the scores of 64 keys would spill.
 template <int kHeadSize, bool kCompact>
 struct ForwardShape : HeadShape<kHeadSize> {
-  static constexpr int kWarps = 4;
+  static constexpr int kParts = kHeadSize == 512 ? 2 : 1;
+  static constexpr int kCols = kHeadSize / kParts;
+  static constexpr int kWarps = 4 * kParts;
   static constexpr int kSlabs = kHeadSize <= 128 ? 2 : 1;
-  static constexpr int kRows = kWarps * kSlabs * 16;
-  static constexpr int kStep = kHeadSize <= 96 ? 64 : kHeadSize == 128 ? 48 : kCompact ? 16 : 32;
+  static constexpr int kRows = kWarps / kParts * kSlabs * 16;
+  static constexpr int kStep = kHeadSize <= 96 ? 64 : kHeadSize == 128 ? 48 : kCompact || kHeadSize == 512 ? 16 : 32;
   static constexpr int kThreads = kWarps * kLanes;
   static constexpr int kSharedBytes = (kRows + 2 * kStep) * HeadShape<kHeadSize>::kRowBytes;
 };
@@ -26,7 +28,9 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   T* const q_tile = dyn_smem<T, Shape::kSharedBytes>();
   T* const k_tile = q_tile + Shape::kRows * Shape::kStride;
   T* const v_tile = k_tile + Shape::kStep * Shape::kStride;
-  const int warp_row = warp_index() * 16 * Shape::kSlabs;
+  const int warp = warp_index();
+  const int warp_row = warp / Shape::kParts * 16 * Shape::kSlabs;
+  const int warp_col = warp % Shape::kParts * Shape::kCols;
   T* const own_q = q_tile + warp_row * Shape::kStride;
 
   const QueryTile queries(plan, table);
@@ -34,7 +38,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
 
   // Exponents are to the base 2. A total is this thread's share of its row's.
   const float to_exponent = plan.outer_scale * kLog2E;
-  Fragments<Shape::kSlabs, Shape::kHead> sums;
+  Fragments<Shape::kSlabs, Shape::kCols> sums;
   float largest[kOwnRows];
   float total[kOwnRows] = {};
 #pragma unroll
@@ -60,7 +64,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
       score = fast_exp2(to_exponent * score - largest[r]);
       total[r] += score;
     });
-    add_weighted<Shape>(sums, scores, v_tile);
+    add_weighted<Shape>(sums, scores, v_tile + warp_col);
   };
   walk_keys<Shape>(plan, queries, warp_row, k_tile, k, multiply, v_tile, v, weigh);
 
@@ -70,12 +74,12 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     const float row_total = quad_sum(total[r]);
     inverse[r] = __fdividef(1, row_total);
     const int row = warp_row + Scores::row(r);
-    if (row < queries.count && threadIdx.x % kQuad == 0) {
+    if (row < queries.count && warp_col == 0 && threadIdx.x % kQuad == 0) {
       *log_sum_exp.at(queries.head, queries.row + row) = largest[r] * (1 / kLog2E) + __logf(row_total);
     }
   }
   sums.each([&](float& sum, int r, int) { sum *= inverse[r]; });
-  stage<Shape>(own_q, sums, 1);  // The walk's last barrier came after the last read of q.
+  stage<Shape>(own_q + warp_col, sums, 1);  // The walk's last barrier came after the last read of q.
   __syncthreads();
   store_tile<Shape>(out, queries.row, plan.column(queries.head), q_tile, queries.count, plan.head_size);
 }

@@ -12,6 +12,9 @@ namespace preftune::cuda {
 // Positions stay below this, so it serves as the window where there is none, and their sum is still an int.
 inline constexpr int kMaxAttentionPositions = 1 << 30;
 
+// The flash kernels' tiles for a head above 256 need so much shared memory, which every GPU after Turing has.
+inline constexpr int kSharedBytesAfterTuring = 99 << 10;
+
 void plain_attention_forward(const op::AttentionForward& forward, cudaStream_t stream);
 void plain_attention_backward(const op::AttentionBackward& backward, cudaStream_t stream);
 

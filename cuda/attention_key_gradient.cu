@@ -7,15 +7,14 @@
 namespace preftune::cuda {
 namespace {
 
-// Two sums of 256 columns are more than a warp's registers. So there two warps share each slab of keys: both compute
-// its scores, and each keeps half of the columns.
+// Two sums of 256 columns are more than a warp's registers. So from there on, each warp keeps 128 columns of both.
 template <int kHeadSize, bool kCompact>
 struct KeyGradientShape : HeadShape<kHeadSize> {
-  static constexpr int kParts = kHeadSize == 256 ? 2 : 1;
+  static constexpr int kParts = kHeadSize >= 256 ? kHeadSize / 128 : 1;
   static constexpr int kCols = kHeadSize / kParts;
   static constexpr int kSlabs = 1;
-  static constexpr int kRows = kHeadSize == 256 && kCompact ? 16 : 64;
-  static constexpr int kStep = kHeadSize == 256 || kCompact ? 16 : kHeadSize == 64 ? 64 : 32;
+  static constexpr int kRows = kHeadSize >= 256 && kCompact ? 16 : kHeadSize == 512 ? 32 : 64;
+  static constexpr int kStep = kHeadSize >= 256 || kCompact ? 16 : kHeadSize == 64 ? 64 : 32;
   static constexpr int kThreads = kRows / 16 * kParts * kLanes;
   static constexpr int kSharedBytes = (2 * kRows + 4 * kStep) * HeadShape<kHeadSize>::kRowBytes;
 };

@@ -1,5 +1,6 @@
 // Attention without tensor cores, for any type, head size and alignment. All tiles are fp32 in shared memory, the
 // sums too. A quad of threads owns a row: first each takes a quarter of the step's scores, then a quarter of the head.
+#include <algorithm>
 #include <cmath>
 
 #include "cuda/attention_kernels.h"
@@ -20,7 +21,8 @@ struct Layout {
   }
 
   size_t bytes() const { return rows * (tiles * (chunks | 1) * sizeof(float4) + 2 * (rows + 1) * sizeof(float)); }
-  int threads() const { return rows * kQuad; }
+  // The largest heads leave room for fewer rows than a warp has quads. The others then only take part in shuffles.
+  int threads() const { return std::max(rows * kQuad, kLanes); }
 
   __device__ float4* tile(int index) const { return dyn_smem<float4>() + index * rows * (chunks | 1); }
   __device__ float4* row_of(float4* tile, int row) const { return tile + row * (chunks | 1); }
@@ -105,7 +107,7 @@ template <class T>
 __device__ Span load_keys(const AttentionPlan& plan, const Layout& layout, const QueryTile& queries, int first,
                           float4* keys, Matrix<T> k, float4* values, Matrix<T> v) {
   __syncthreads();
-  if (first + own_row() < queries.key_end) {
+  if (own_row() < layout.rows && first + own_row() < queries.key_end) {
     const int row = queries.key_row(first + own_row());
     load_row(layout, layout.row_of(keys, own_row()), k.at(row, plan.key_column(queries.head)));
     load_row(layout, layout.row_of(values, own_row()), v.at(row, plan.key_column(queries.head)));
@@ -129,8 +131,10 @@ __global__ void __launch_bounds__(kMaxRows* kQuad, 1)
   float4* keys = layout.tile(2);
   float4* values = layout.tile(3);
   float* weights = layout.weights(0, own_row());
-  if (present) load_row(layout, query, q.at(row, column));
-  clear_row(layout, sum);
+  if (present) {
+    load_row(layout, query, q.at(row, column));
+    clear_row(layout, sum);
+  }
 
   float largest = kLowestScore;
   float total = 0;
@@ -149,7 +153,7 @@ __global__ void __launch_bounds__(kMaxRows* kQuad, 1)
       total += weights[i];
     }
     __syncwarp();
-    add_rows(layout, sum, kept, weights, values, span);
+    if (present) add_rows(layout, sum, kept, weights, values, span);
   }
 
   total = quad_sum(total);
@@ -182,7 +186,7 @@ __global__ void __launch_bounds__(kMaxRows* kQuad, 1)
   const float delta = present ? dot(layout, gradient, sum) : 0;
   const float normaliser = present ? *log_sum_exp.at(queries.head, row) : 0;
   __syncwarp();
-  clear_row(layout, sum);
+  if (present) clear_row(layout, sum);
 
   for (int first = queries.key_begin; first < queries.key_end; first += layout.rows) {
     const Span span = load_keys(plan, layout, queries, first, keys, k, values, v);
@@ -192,7 +196,7 @@ __global__ void __launch_bounds__(kMaxRows* kQuad, 1)
           expf(score.value - normaliser) * (dot(layout, gradient, layout.row_of(values, i)) - delta) * score.slope;
     }
     __syncwarp();
-    add_rows(layout, sum, 1, weights, keys, span);
+    if (present) add_rows(layout, sum, 1, weights, keys, span);
   }
 
   if (!present) return;
@@ -220,13 +224,13 @@ __global__ void __launch_bounds__(kMaxRows* kQuad, 1)
   if (present) {
     load_row(layout, key, k.at(row, column));
     load_row(layout, value, v.at(row, column));
+    clear_row(layout, key_sum);
+    clear_row(layout, value_sum);
   }
-  clear_row(layout, key_sum);
-  clear_row(layout, value_sum);
 
   for (QueryWalk walk(plan, keys); !walk.done(); walk.advance(plan, keys, layout.rows)) {
     __syncthreads();
-    if (own_row() < walk.remaining) {
+    if (own_row() < min(layout.rows, walk.remaining)) {
       load_row(layout, layout.row_of(queries, own_row()), q.at(walk.row + own_row(), plan.column(walk.head)));
       load_row(layout, layout.row_of(gradients, own_row()),
                out_gradient.at(walk.row + own_row(), plan.column(walk.head)));
@@ -241,6 +245,7 @@ __global__ void __launch_bounds__(kMaxRows* kQuad, 1)
       weights[i] = probabilities[i] * (dot(layout, layout.row_of(gradients, i), value) - delta) * score.slope;
     }
     __syncwarp();
+    if (!present) continue;
     add_rows(layout, key_sum, 1, weights, queries, span);
     add_rows(layout, value_sum, 1, probabilities, gradients, span);
   }

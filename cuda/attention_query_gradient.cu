@@ -9,10 +9,12 @@ namespace {
 // Two matrices of products live in registers beside the sums, so only the small heads have room for two slabs.
 template <int kHeadSize, bool kCompact>
 struct QueryGradientShape : HeadShape<kHeadSize> {
-  static constexpr int kWarps = kHeadSize == 256 && kCompact ? 2 : 4;
+  static constexpr int kParts = kHeadSize == 512 ? 2 : 1;
+  static constexpr int kCols = kHeadSize / kParts;
+  static constexpr int kWarps = (kHeadSize >= 256 && kCompact ? 2 : 4) * kParts;
   static constexpr int kSlabs = kHeadSize <= 80 ? 2 : 1;
-  static constexpr int kRows = kWarps * kSlabs * 16;
-  static constexpr int kStep = (kSlabs == 2 || kHeadSize == 256 ? 32 : 64) / (kCompact ? 2 : 1);
+  static constexpr int kRows = kWarps / kParts * kSlabs * 16;
+  static constexpr int kStep = kHeadSize == 512 ? 16 : (kSlabs == 2 || kHeadSize == 256 ? 32 : 64) / (kCompact ? 2 : 1);
   static constexpr int kThreads = kWarps * kLanes;
   static constexpr int kSharedBytes = 2 * (kRows + kStep) * HeadShape<kHeadSize>::kRowBytes;
 };
@@ -44,7 +46,9 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   T* const gradient_tile = q_tile + Shape::kRows * Shape::kStride;
   T* const k_tile = gradient_tile + Shape::kRows * Shape::kStride;
   T* const v_tile = k_tile + Shape::kStep * Shape::kStride;
-  const int warp_row = warp_index() * 16 * Shape::kSlabs;
+  const int warp = warp_index();
+  const int warp_row = warp / Shape::kParts * 16 * Shape::kSlabs;
+  const int warp_col = warp % Shape::kParts * Shape::kCols;
   T* const own_q = q_tile + warp_row * Shape::kStride;
 
   const QueryTile queries(plan, table);
@@ -60,11 +64,12 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     const int row = queries.row + min(warp_row + Scores::row(r), queries.count - 1);
     delta[r] = quad_dot<Shape>(out.at(row, column), out_gradient.at(row, column), plan.head_size);
     normaliser[r] = *log_sum_exp.at(queries.head, row) * kLog2E;
-    if (warp_row + Scores::row(r) < queries.count && threadIdx.x % kQuad == 0) *deltas.at(queries.head, row) = delta[r];
+    if (warp_row + Scores::row(r) < queries.count && warp_col == 0 && threadIdx.x % kQuad == 0)
+      *deltas.at(queries.head, row) = delta[r];
   }
 
   const float to_exponent = plan.outer_scale * kLog2E;
-  Fragments<Shape::kSlabs, Shape::kHead> sums;
+  Fragments<Shape::kSlabs, Shape::kCols> sums;
   const auto multiply = [&](Scores& gradients) {
     gradients.each([&](float& gradient, int r, int) { gradient = -delta[r]; });
     add_products<Shape>(gradients, gradient_tile + warp_row * Shape::kStride, v_tile);
@@ -76,12 +81,16 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     mask.apply(scores);
     gradients.each(
         [&](float& gradient, int r, int c) { gradient *= fast_exp2(to_exponent * scores(r, c) - normaliser[r]); });
-    add_weighted<Shape>(sums, gradients, k_tile);
+    add_weighted<Shape>(sums, gradients, k_tile + warp_col);
   };
   walk_keys<Shape>(plan, queries, warp_row, v_tile, v, multiply, k_tile, k, weigh);
 
-  __syncwarp();
-  stage<Shape>(own_q, sums, plan.scale);
+  if constexpr (Shape::kParts > 1) {
+    __syncthreads();  // Another warp may still be reading these rows of q.
+  } else {
+    __syncwarp();
+  }
+  stage<Shape>(own_q + warp_col, sums, plan.scale);
   __syncthreads();
   store_tile<Shape>(q_gradient, queries.row, column, q_tile, queries.count, plan.head_size);
 }

@@ -273,6 +273,7 @@ void add_attention_cases(const Table& table) {
   both("d256", kPadded, {.segments = long_pair, .head_size = 256, .heads = 1});
   both("d256_window_soft_cap", kDense,
        {.segments = pair, .head_size = 256, .group_size = 2, .window = 20, .soft_cap = 50});
+  both("d512", kPadded, {.segments = pair, .head_size = 512, .group_size = 2});
 
   // With a cache, keys lie anywhere: two answers decode after one prompt, and a third row has no prefix.
   const std::vector<op::Segment> decode{{0, 1, 90, 1, 3, 70}, {1, 1, 100, 66, 3, 70}, {2, 1, 170, 131}};

@@ -59,6 +59,8 @@ void add_decode_attention_cases(const Table& table) {
   add("d128_group8", kDense, {.segments = mixed, .head_size = 128, .heads = 16, .group_size = 8});
   add("d256_window_soft_cap", kDense,
       {.segments = mixed, .head_size = 256, .group_size = 2, .window = 20, .soft_cap = 50});
+  add("d512_group5", kDense, {.segments = mixed, .head_size = 512, .heads = 5, .group_size = 5});
+  add("d264", kPadded, {.segments = mixed, .head_size = 264, .heads = 1});
   add("d16_many_segments", kDense, {.segments = decode_segments(9, 8, 5, 3), .head_size = 16, .heads = 8});
 }
 

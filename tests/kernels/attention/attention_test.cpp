@@ -34,7 +34,7 @@ class AttentionKernels : public testing::TestWithParam<DType> {
 };
 
 TEST_P(AttentionKernels, EveryTileShapeIsRightOverSeveralTiles) {
-  for (const int head_size : {64, 72, 96, 128, 136}) {
+  for (const int head_size : {64, 72, 96, 128, 136, 264}) {
     const AttentionShape shape{
         .segments = packed_segments({{135, 70}}), .head_size = head_size, .heads = 1, .window = 170};
     EXPECT_EQ(difference(shape), "") << head_size;
@@ -42,7 +42,7 @@ TEST_P(AttentionKernels, EveryTileShapeIsRightOverSeveralTiles) {
 }
 
 TEST_P(AttentionKernels, EveryTileShapeIsRightWhenFull) {
-  for (const int head_size : {80, 256}) {
+  for (const int head_size : {80, 256, 512}) {
     const AttentionShape shape{
         .segments = packed_segments({{40, 30}}), .head_size = head_size, .group_size = 2, .soft_cap = 3};
     EXPECT_EQ(difference(shape), "") << head_size;
@@ -124,8 +124,8 @@ TEST_P(AttentionKernels, OnlyAlignedSixteenBitRowsGoToTensorCores) {
             GetParam() == DType::kFp32);
 }
 
-TEST_P(AttentionKernels, ALargerHeadThan256IsRefused) {
-  EXPECT_THAT([&] { difference({.segments = packed_segments({{3}}), .head_size = 264}); }, RefusesWith("264", "256"));
+TEST_P(AttentionKernels, ALargerHeadThan512IsRefused) {
+  EXPECT_THAT([&] { difference({.segments = packed_segments({{3}}), .head_size = 520}); }, RefusesWith("520", "512"));
 }
 
 TEST_P(AttentionKernels, ASegmentOutsideItsTensorsIsRefused) {
