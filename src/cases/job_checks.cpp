@@ -346,7 +346,8 @@ class JobChecks::Collector {
           .head_offset = is_long ? 0 : op.head_offset,
           .window = window,
           .soft_cap = op.soft_cap,
-          .sharpness = op.scale * std::sqrt(static_cast<float>(op.head_size)),
+          // Some models leave the scale to the norms of q and k. The case's own q and k have had no such norms.
+          .sharpness = std::min(op.scale * std::sqrt(static_cast<float>(op.head_size)), 3.0F),
           .fused = !decodes && op.q.stride == op.k.stride};
       std::string label = fmt::format("{}_{}x{}_groups_of{}", is_long ? "long" : "short", shape.heads, shape.head_size,
                                       shape.group_size);

@@ -25,8 +25,8 @@ Tokens RowEncoder::checked(Tokens tokens) const {
   for (const int32_t& token : tokens) {
     if (token < vocabulary_) continue;
     throw InputError(
-        "the token \"{}\" has id {}, but the model has only {} embeddings. To add some, train all weights, or put the "
-        "embedding and the head in lora_modules_to_save",
+        "the token \"{}\" has id {}, but the model has only {} embeddings. To add some, train all weights, or put all "
+        "embeddings and the head in lora_modules_to_save",
         tokenizer_.decode({&token, 1}, false), token, vocabulary_);
   }
   return tokens;

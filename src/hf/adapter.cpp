@@ -217,8 +217,8 @@ struct AdapterFolder::Contents {
     if (map != nullptr) {
       drop_untrained_tower(*map);
       if (!fused.empty()) unpack(fused, *map);
-      // target_modules may spell the names as the files did.
-      if (!map->prefixes.empty()) config.target_modules.clear();
+      // target_modules may spell the names as the files did, or hold one that experts have too, but only here.
+      if (!map->prefixes.empty() || map->writes_fused) config.target_modules.clear();
     }
     list_modules(/*adapts=*/!fused.empty());
   }

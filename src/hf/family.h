@@ -5,6 +5,7 @@
 #include <map>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "hf/config_fields.h"
 #include "hf/weight_map.h"
@@ -23,6 +24,8 @@ struct Family {
   spec::ModelSpec (*describe)(const ConfigFields& config) = nullptr;
   spec::DecoderNames names;
   WeightMap weights;
+  // May be null. Starts of the names of more tensors that pass through, where config.json decides which.
+  std::vector<std::string> (*ignored_tensors)(const spec::ModelSpec& model) = nullptr;
 };
 
 // Open-Assistant's reward models are GPT-NeoX under a model_type of their own, and have a head with a bias.

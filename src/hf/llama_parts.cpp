@@ -63,7 +63,11 @@ spec::ModelSpec read_llama(const ConfigFields& config, const LlamaKeys& keys) {
   for (const char* key : {"attention_dropout", "hidden_dropout", "resid_pdrop", "embd_pdrop"}) {
     if (config.has(key) && config.raw(key) != 0) model.dropout_key = key;
   }
-  if (config.get<bool>("use_bidirectional_attention", false)) config.refuse("use_bidirectional_attention", "false");
+  // With "vision", only an image's tokens see later ones.
+  if (const nlohmann::json& both_ways = config.raw("use_bidirectional_attention");
+      !both_ways.is_null() && both_ways != false && both_ways != "vision") {
+    config.refuse("use_bidirectional_attention", both_ways.is_string() ? "null or vision" : "false");
+  }
   return model;
 }
 
@@ -94,11 +98,11 @@ void read_upper_windows(const ConfigFields& config, spec::ModelSpec& model) {
   }
 }
 
-spec::RouterSpec read_router(const ConfigFields& config, spec::ModelSpec& model) {
+spec::RouterSpec read_router(const ConfigFields& config, spec::ModelSpec& model, const char* top_k) {
   const char* count = config.either("num_experts", "num_local_experts");
-  const spec::RouterSpec router{.experts = config.get<int>(count), .top_k = config.get<int>("num_experts_per_tok")};
+  const spec::RouterSpec router{.experts = config.get<int>(count), .top_k = config.get<int>(top_k)};
   if (router.experts > kMostExperts) config.refuse(count, fmt::format("at most {}", kMostExperts));
-  if (router.top_k > router.experts) config.refuse("num_experts_per_tok", fmt::format("at most {}", count));
+  if (router.top_k > router.experts) config.refuse(top_k, fmt::format("at most {}", count));
   if (config.get_or_zero<double>("router_jitter_noise") != 0) config.refuse("router_jitter_noise", "0");
   model.output_router_logits = config.get<bool>("output_router_logits", false);
   model.router_aux_loss_coef =
@@ -110,7 +114,8 @@ spec::ModelSpec read_text_part(const ConfigFields& config, const char* text_type
   if (!config.has("text_config")) config.refuse("text_config", "an object");
   const ConfigFields text = config.nested("text_config");
   const Family* family = family_of(text.get<std::string>("model_type", text_type));
-  if (family == nullptr || !family->weights.prefixes.empty() || !family->weights.fused_experts.empty())
+  if (family != family_of(text_type) &&
+      (family == nullptr || !family->weights.prefixes.empty() || !family->weights.fused_experts.empty()))
     text.refuse("model_type", fmt::format("that of a supported dense text model, such as {}", text_type));
   const nlohmann::json defaults = nlohmann::json::parse(family->defaults);
   spec::ModelSpec model = family->describe(text.with_defaults(defaults));

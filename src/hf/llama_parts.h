@@ -34,8 +34,9 @@ bool is_sliding(const ConfigFields& config, size_t layer, bool otherwise);
 // Qwen's windows: with use_sliding_window, in the layers from max_window_layers on.
 void read_upper_windows(const ConfigFields& config, spec::ModelSpec& model);
 
-// Reads num_local_experts (or num_experts) and num_experts_per_tok, and the keys of the balancing loss.
-spec::RouterSpec read_router(const ConfigFields& config, spec::ModelSpec& model);
+// Reads num_local_experts (or num_experts) and the key `top_k`, and the keys of the balancing loss.
+spec::RouterSpec read_router(const ConfigFields& config, spec::ModelSpec& model,
+                             const char* top_k = "num_experts_per_tok");
 
 // A model that is published with a vision tower, and whose text part is the family that text_config names. That family
 // is `text_type` by default.

@@ -116,7 +116,13 @@ spec::ModelSpec parse_model_config(const std::string& text, const std::string& o
   return model;
 }
 
-Family family_in(const ModelFiles& files) { return family_or_llama(model_type_in(json_of(files, kConfigFile))); }
+Family family_in(const ModelFiles& files) {
+  Family family = family_or_llama(model_type_in(json_of(files, kConfigFile)));
+  if (family.ignored_tensors == nullptr) return family;
+  for (std::string& start : family.ignored_tensors(parse_model_config(files.at(kConfigFile), kConfigFile)))
+    family.weights.pass_through.push_back(std::move(start));
+  return family;
+}
 
 WeightMap weight_map_in(const ModelFiles& files) {
   return files.contains(kConfigFile) ? family_in(files).weights : WeightMap{};
@@ -168,7 +174,12 @@ void describe_as_language_model(ModelFiles& files) {
 
 void set_vocabulary_size(ModelFiles& files, int64_t size) {
   nlohmann::ordered_json config = json_of(files, kConfigFile);
-  text_config_in(config)["vocab_size"] = size;
+  nlohmann::ordered_json& text = text_config_in(config);
+  text["vocab_size"] = size;
+  // The table of per-layer embeddings grows with the vocabulary.
+  constexpr const char* kPerLayer = "vocab_size_per_layer_input";
+  const auto defaults = nlohmann::ordered_json::parse(family_or_llama(model_type_in(text)).defaults);
+  if (defaults.contains(kPerLayer) && text.value(kPerLayer, defaults[kPerLayer]) < size) text[kPerLayer] = size;
   store_json(files, kConfigFile, config);
 }
 

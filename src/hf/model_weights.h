@@ -14,10 +14,13 @@
 
 namespace preftune::hf {
 
-// Old checkpoints also store buffers, of which GPT-NeoX's causal mask is named like a parameter.
+// Whether a model is made of this tensor. Old checkpoints also store buffers that transformers makes anew, of which
+// GPT-NeoX's causal mask is named like a parameter.
 inline bool is_parameter(const std::string& name) {
-  return (name.ends_with(".weight") || name.ends_with(".bias") || name.ends_with(".sinks")) &&
-         !name.ends_with(".attention.bias");
+  for (const char* ending : {".weight", ".bias", ".sinks", ".router.scale", ".per_expert_scale", ".layer_scalar"}) {
+    if (name.ends_with(ending)) return !name.ends_with(".attention.bias");
+  }
+  return false;
 }
 
 inline constexpr const char* kWeightsFile = "model.safetensors";

@@ -158,17 +158,17 @@ void ModelWriter::open_next_shard() {
 }
 
 void ModelWriter::append(const Tensor& rows) {
-  if (!rows.empty()) fuser_.append(rows, [&](const Tensor& written) { write(written); });
+  if (!rows.empty()) fuser_.append(rows, [&](const Tensor& written) { write(written, /*must_be_finite=*/true); });
 }
 
-void ModelWriter::write(const Tensor& rows) {
+void ModelWriter::write(const Tensor& rows, bool must_be_finite) {
   require(tensor_ < std::ssize(tensors_) && rows.cols == tensors_[tensor_].cols() &&
               row_ + rows.rows <= tensors_[tensor_].rows(),
           "the rows continue the current tensor");
   if (!file_) open_next_shard();
   for_each_band({{0, rows.rows}, {0, rows.cols}}, dtype_, [&](const Box& band, const Tensor& values) {
     convert_on_host(values, rows.slice_rows(band.rows));
-    check_is_finite(values);
+    if (must_be_finite) check_is_finite(values);
     file_->write(offset_, values.data, values.bytes());
     offset_ += values.bytes();
   });
@@ -214,9 +214,10 @@ void ModelWriter::clear_the_way(const ModelRecord& record) const {
 
 void ModelWriter::finish(ModelRecord record) {
   for (const TensorInfo& tensor : passed_) {
-    for_each_band(whole(tensor), dtype_, [&](const Box& band, const Tensor& values) {
+    for_each_band(whole(tensor), DType::kFp32, [&](const Box& band, const Tensor& values) {
       base_->read(tensor, band, values);
-      write(values);
+      // A tower may store infinities, as the bounds of a clipping that is switched off.
+      write(values, /*must_be_finite=*/!has_full_exponent<uint32_t>(values, 0x7F800000));
     });
   }
   require(tensor_ == std::ssize(tensors_), "every tensor has been appended");

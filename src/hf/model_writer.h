@@ -58,7 +58,7 @@ class ModelWriter {
   std::string shard_name(size_t shard) const;
   std::string index_text() const;
   void open_next_shard();
-  void write(const Tensor& rows);  // As append(), for the tensors as they are written.
+  void write(const Tensor& rows, bool must_be_finite);  // As append(), for the tensors as they are written.
   void check_is_finite(const Tensor& values) const;
   void clear_the_way(const ModelRecord& record) const;
 

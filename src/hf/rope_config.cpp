@@ -99,4 +99,19 @@ spec::RopeSpec read_rope_of_layer(const ConfigFields& config, int head_size, boo
   return read_scaling(config, config.has("rope_scaling") ? config.nested("rope_scaling") : full, head_size, theta);
 }
 
+spec::RopeSpec read_rope_of_layer_type(const ConfigFields& config, int head_size, const char* layer_type) {
+  const ConfigFields by_type = config.nested("rope_parameters");
+  if (!by_type.has(layer_type)) config.refuse("rope_parameters", fmt::format("an object with the key {}", layer_type));
+  const ConfigFields rope = by_type.nested(layer_type);
+  const auto theta = rope.get<double>("rope_theta");
+  if (rope.raw("rope_type") != "proportional") return read_scaling(config, rope, head_size, theta);
+  const auto share = rope.get<double>("partial_rotary_factor", 1);
+  if (share > 1) rope.refuse("partial_rotary_factor", "at most 1");
+  return {.width = head_size,
+          .theta = theta,
+          .unrotated_pairs = head_size / 2 - static_cast<int>(share * head_size / 2),
+          .scaling = Scaling::kLinear,
+          .factor = rope.get<double>("factor", 1)};
+}
+
 }  // namespace preftune::hf

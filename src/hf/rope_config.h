@@ -13,4 +13,7 @@ spec::RopeSpec read_rope(const ConfigFields& config, int head_size, bool partial
 // rope_scaling are those of the layers with full attention, and the sliding ones have `sliding_theta`.
 spec::RopeSpec read_rope_of_layer(const ConfigFields& config, int head_size, bool sliding, double sliding_theta);
 
+// Where rope_parameters must have an entry for each kind of layer. Such an entry may also be of the type proportional.
+spec::RopeSpec read_rope_of_layer_type(const ConfigFields& config, int head_size, const char* layer_type);
+
 }  // namespace preftune::hf

@@ -32,7 +32,9 @@ Names targetable_modules(const spec::ModelSpec& model) {
 
 Names savable_modules(const spec::ModelSpec& model) {
   Names modules = model.norm_modules();
-  modules.insert(modules.begin(), {model.names.embedding, model.has_token_head ? model.names.head : model.scalar_head});
+  const Names embeddings = model.embedding_modules();
+  modules.insert(modules.begin(), model.has_token_head ? model.names.head : model.scalar_head);
+  modules.insert(modules.begin(), embeddings.begin(), embeddings.end());
   return modules;
 }
 
@@ -97,6 +99,30 @@ Names targets_of_pattern(const std::string& expression, const spec::ModelSpec& m
   return shortened(matched, modules);
 }
 
+// Where PEFT's target_modules do not reach the experts, a name that they share with a dense module, such as down_proj,
+// means the dense one alone. It means both if the list also has a name that only experts have.
+Names sparing_experts(const Names& targets, const spec::ModelSpec& model) {
+  if (model.all_linear_has_experts) return targets;
+  Names dense;
+  Names experts;
+  for (spec::LinearModule& module : model.linear_modules())
+    (module.kind == spec::LinearModule::Kind::kExpert ? experts : dense).push_back(std::move(module.name));
+  Names narrowed;
+  for (const std::string& target : targets) {
+    const std::set<std::string> meant = matches({target}, dense, Rule::kTarget);
+    if (meant.empty()) return targets;
+    if (matches({target}, experts, Rule::kTarget).empty()) {
+      narrowed.push_back(target);
+      continue;
+    }
+    for (const std::string& module : meant) {
+      const std::string with_parent = module.substr(module.rfind('.', module.size() - target.size() - 2) + 1);
+      if (std::ranges::count(narrowed, with_parent) == 0) narrowed.push_back(with_parent);
+    }
+  }
+  return narrowed;
+}
+
 hf::AdapterConfig for_task(hf::AdapterConfig config, const spec::ModelSpec& model) {
   config.for_rewards = !model.has_token_head;
   if (config.for_rewards && std::ranges::count(config.modules_to_save, model.scalar_head) == 0) {
@@ -117,6 +143,7 @@ hf::AdapterConfig as_asked(const LoraSettings& settings, const spec::ModelSpec& 
     targets = targets_of_pattern(targets.front(), model);
   } else {
     check_each_matches("lora_target_modules", targets, targetable_modules(model), Rule::kTarget, model);
+    targets = sparing_experts(targets, model);
   }
   check_each_matches("lora_modules_to_save", config.modules_to_save, savable_modules(model), Rule::kSaved, model);
   return for_task(config, model);

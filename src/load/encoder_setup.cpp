@@ -18,11 +18,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view kHowToGrow = "train all weights, or put the embedding and the head in lora_modules_to_save";
+constexpr std::string_view kHowToGrow = "train all weights, or put all embeddings and the head in lora_modules_to_save";
 
 bool can_grow(const ModelSource& source) {
   const spec::ModelSpec& config = source.config;
-  return source.tuning.role_of(config.names.embedding) == params::Role::kTrained &&
+  return source.trains_embeddings() &&
          (!config.has_token_head || source.tuning.role_of(config.names.head) == params::Role::kTrained);
 }
 

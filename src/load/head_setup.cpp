@@ -80,7 +80,7 @@ void check_heads(const ModelSettings& settings, const ModelSource& source, const
 void set_up_padding(ModelSource& source) {
   spec::ModelSpec& config = source.config;
   const text::Tokenizer& tokenizer = source.encoder->tokenizer();
-  const bool can_grow = source.tuning.role_of(config.names.embedding) == params::Role::kTrained;
+  const bool can_grow = source.trains_embeddings();
   const int64_t limit = can_grow ? std::max<int64_t>(config.vocabulary, tokenizer.size() + 1) : config.vocabulary;
   const std::optional<int32_t> padding =
       hf::settle_padding(source.files, tokenizer, source.encoder->chat_template(), limit);

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "hf/model_config.h"
 #include "hf/model_weights.h"
 
 namespace preftune::load {
@@ -28,9 +29,10 @@ void check_head_size(const ModelSource& source, const DeviceInfo& device) {
 void check_nothing_is_left_over(const ModelSource& source, const Shapes& used) {
   const hf::ModelWeights* stored = source.stored_weights();
   if (stored == nullptr) return;
+  const hf::WeightMap map = hf::family_in(source.files).weights;
   for (const TensorInfo& tensor : stored->tensors()) {
     if (!hf::is_parameter(tensor.name) || !tensor.name.starts_with(source.config.names.blocks)) continue;
-    if (used.contains(tensor.name)) continue;
+    if (used.contains(tensor.name) || map.passes_through(tensor.name)) continue;
     throw InputError(
         "{}: the weights hold {}, for which config.json has no place. Restore the model's own config.json.",
         source.folder.string(), tensor.name);
@@ -65,7 +67,7 @@ params::Storage storage_of(const runtime::ParallelContext& place, const Blueprin
 
 std::string count_of(const std::vector<TensorInfo>& tensors) {
   int64_t count = 0;
-  for (const TensorInfo& tensor : tensors) count += tensor.rows() * tensor.cols();
+  for (const TensorInfo& tensor : tensors) count += spec::parameters_in(tensor);
   return format_count(count);
 }
 

@@ -262,8 +262,15 @@ ModelSettings ModelSource::reference_settings(ModelSettings reference) const {
   return reference;
 }
 
+bool ModelSource::trains_embeddings() const {
+  return std::ranges::all_of(config.embedding_modules(), [&](const std::string& module) {
+    return tuning.role_of(module) == params::Role::kTrained;
+  });
+}
+
 void ModelSource::resize_vocabulary(int64_t size) {
   config.vocabulary = size;
+  if (auto& per_layer = config.per_layer_embedding) per_layer->vocabulary = std::max(per_layer->vocabulary, size);
   hf::set_vocabulary_size(files, size);
 }
 

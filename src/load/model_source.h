@@ -53,6 +53,8 @@ struct ModelSource {
   // Throws InputError if the model cannot take texts so long. `key` is the option that allows them.
   void check_length(int64_t tokens, std::string_view key) const;
 
+  // Whether every table with a row for each token is trained, as it must be for the vocabulary to grow.
+  bool trains_embeddings() const;
   void resize_vocabulary(int64_t size);
   // If the rows' largest token is one that the tokenizer has and the embedding lacks, makes room for all such.
   void make_room_for(int32_t largest);

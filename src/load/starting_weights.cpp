@@ -38,7 +38,9 @@ void StartingWeights::read_without_adapter(const TensorInfo& tensor, const Box& 
   } else if ((module == spec::kScoreHead || module == hf::kOpenAssistantHead) && config_.scalar_head.empty()) {
     new_score_.read(tensor, box, to);
   } else if (module == config_.names.embedding || module == config_.names.head) {
-    read_vocabulary(tensor, box, to);
+    read_vocabulary(tensor, config_.vocabulary, box, to);
+  } else if (config_.per_layer_embedding && module == config_.names.per_layer_embedding) {
+    read_vocabulary(tensor, config_.per_layer_embedding->vocabulary, box, to);
   } else {
     base_->read(tensor, box, to);
   }
@@ -57,10 +59,11 @@ void StartingWeights::initialise_adapter(const TensorInfo& tensor, const Box& bo
   }
 }
 
-void StartingWeights::read_vocabulary(TensorInfo tensor, const Box& box, const Tensor& to) {
+void StartingWeights::read_vocabulary(TensorInfo tensor, int64_t known, const Box& box, const Tensor& to) {
   const bool is_bias = tensor.shape.size() == 1;
-  if (config_.tied_head && !is_bias) tensor.name = config_.names.embedding + ".weight";
-  const int64_t known = tensor.shape[0] = config_.vocabulary;
+  if (config_.tied_head && tensor.name == config_.names.head + ".weight")
+    tensor.name = config_.names.embedding + ".weight";
+  tensor.shape[0] = known;
   const Range tokens = is_bias ? box.cols : box.rows;
   if (tokens.end <= known) {
     base_->read(tensor, box, to);

@@ -33,7 +33,7 @@ class StartingWeights final : public TensorSource {
 
  private:
   void initialise_adapter(const TensorInfo& tensor, const Box& box, const Tensor& to) const;
-  void read_vocabulary(TensorInfo tensor, const Box& box, const Tensor& to);
+  void read_vocabulary(TensorInfo tensor, int64_t known, const Box& box, const Tensor& to);
 
   std::unique_ptr<TensorSource> base_;
   spec::ModelSpec config_;

@@ -72,6 +72,7 @@ struct Base {
             .scale = adapter.scale(),
             .embedding = family.names.embedding + ".weight",
             .head = family.names.head + ".weight",
+            .per_layer_embedding = family.names.per_layer_embedding + ".weight",
             .score = adapter.for_rewards ? score : ""};
   }
 

@@ -85,7 +85,8 @@ void MergedWeights::take_whole(const TensorInfo& tensor) {
   const std::vector<int64_t>& base_shape = found->second.stored.shape;
   std::vector<int64_t> fitting = base_shape;
   // The vocabulary may have another size, in the head's bias too.
-  if (!tensor.shape.empty() && (tensor.name == plan_.embedding || is_of_head(tensor.name))) {
+  if (!tensor.shape.empty() &&
+      (tensor.name == plan_.embedding || tensor.name == plan_.per_layer_embedding || is_of_head(tensor.name))) {
     fitting[0] = std::max<int64_t>(tensor.shape[0], 1);
   }
   if (tensor.shape != fitting) {

@@ -19,6 +19,7 @@ struct MergePlan {
   double scale = 1;
   std::string embedding;  // The names of the two matrices that have a row for each token.
   std::string head;
+  std::string per_layer_embedding;   // A third such matrix, which few models have.
   std::string score;                 // A reward model's weight that takes the place of `head`, or empty.
   bool tied = false;                 // The merged model has no head of its own.
   bool head_from_embedding = false;  // It has one, which starts as the base's embedding.

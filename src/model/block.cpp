@@ -5,7 +5,9 @@
 #include "base/random.h"
 #include "nn/attention.h"
 #include "nn/mlp.h"
+#include "nn/mlp_and_moe.h"
 #include "nn/moe.h"
+#include "nn/per_layer_gate.h"
 
 namespace preftune::model {
 namespace {
@@ -28,6 +30,9 @@ struct MakeSublayer {
   Result operator()(const spec::MoeSpec& moe) const {
     return std::make_unique<nn::Moe>(context, prefix, model.hidden, moe);
   }
+  Result operator()(const spec::MlpAndMoeSpec& both) const {
+    return std::make_unique<nn::MlpAndMoe>(context, prefix, model.hidden, both, model.norm);
+  }
 };
 
 }  // namespace
@@ -35,25 +40,40 @@ struct MakeSublayer {
 Block::Block(const nn::LayerContext& context, const spec::ModelSpec& model, size_t layer, nn::RopeTables& rope)
     : device_(context.device),
       group_(context.parameters.begin_group()),
-      parallel_(model.layers[layer].parallel),
       residual_scale_(model.layers[layer].residual_scale),
       dropout_(context.tuning.residual_dropout) {
   const spec::LayerSpec& own = model.layers[layer];
   const std::string prefix = model.block_prefix(layer);
   const RandomStream seeds = RandomStream(0).fork("residual").fork(layer);
-  const auto build = [&](Branch& branch, const auto& sublayer, const spec::NormPlacement& norms, int number) {
+  // Parameters are laid out in the order of their declarations, so a sublayer is made only after its first norm.
+  const auto append = [&](const spec::NormPlacement& norms, bool parallel, const auto& make_sublayer) {
+    Branch branch{.dropout_seed = static_cast<uint32_t>(seeds.bits(branches_.size())), .parallel = parallel};
     if (!norms.pre.empty()) {
       branch.pre_norm.emplace(context, prefix + norms.pre, model.hidden, model.norm);
-    } else if (&branch == &mixer_ || !parallel_) {
+    } else if (!parallel) {
       branch.pre_norm.emplace(device_);
     }
-    branch.sublayer = std::visit(MakeSublayer{context, prefix, model, rope}, sublayer);
+    branch.sublayer = make_sublayer();
     if (!norms.post.empty())
       branch.post_norm.emplace(context, prefix + norms.post, model.hidden, model.norm, context.between_layers());
-    branch.dropout_seed = static_cast<uint32_t>(seeds.bits(number));
+    branches_.push_back(std::move(branch));
   };
-  build(mixer_, own.mixer, own.mixer_norms, 0);
-  build(ffn_, own.ffn, own.ffn_norms, 1);
+  const MakeSublayer make{context, prefix, model, rope};
+  append(own.mixer_norms, false, [&] { return std::visit(make, own.mixer); });
+  append(own.ffn_norms, own.parallel, [&] { return std::visit(make, own.ffn); });
+  if (own.per_layer_gate) {
+    const spec::PerLayerGateSpec& gate = *own.per_layer_gate;
+    append(gate.norms, false, [&] {
+      return std::make_unique<nn::PerLayerGate>(context, prefix, model.hidden, gate, static_cast<int64_t>(layer));
+    });
+  }
+  if (own.has_scalar) scalar_.emplace(context, prefix);
+}
+
+nn::Flops Block::flops(const nn::TextLengths& text) const {
+  nn::Flops sum;
+  for (const Branch& branch : branches_) sum = sum + branch.sublayer->flops(text);
+  return sum;
 }
 
 void Block::drop(const Branch& branch, const nn::TokenLayout& layout, const Tensor& out, const Tensor& in) const {
@@ -62,10 +82,16 @@ void Block::drop(const Branch& branch, const nn::TokenLayout& layout, const Tens
 }
 
 // [tokens, hidden], for all tokens.
-Buffer Block::input_of(const Branch& branch, const nn::TokenLayout& layout, const Saved& saved) const {
-  const bool own_norm = &branch == &ffn_ && ffn_.pre_norm;
-  return layout.split.gather(own_norm ? ffn_.pre_norm->output_of(saved.ffn.pre_norm)
-                                      : mixer_.pre_norm->output_of(saved.mixer.pre_norm));
+Buffer Block::input_of(size_t branch, const nn::TokenLayout& layout, const Saved& saved) const {
+  return layout.split.gather(branches_[reads(branch)].pre_norm->output_of(saved[reads(branch)].pre_norm));
+}
+
+// Runs the norm before any branch but the first. Unless the branch is parallel, `before` joins the residual stream.
+void Block::enter(size_t branch, Buffer& before, Saved& saved) const {
+  const Branch& own = branches_[branch];
+  if (!own.pre_norm) return;
+  const Buffer joins = own.parallel ? Buffer() : std::exchange(before, {});
+  saved[branch].pre_norm = own.pre_norm->forward(saved[reads(branch - 1)].pre_norm.sum, joins);
 }
 
 // Returns the branch as it joins the residual stream.
@@ -82,9 +108,9 @@ Buffer Block::forward_branch(const Branch& branch, const Tensor& in, const nn::T
 }
 
 // From the gradient of forward_branch()'s result, which is left as it is, to that of this rank's rows of its input.
-Buffer Block::backward_branch(const Branch& branch, const nn::TokenLayout& layout, Saved& saved,
-                              const Tensor& gradient) const {
-  SavedBranch& own = &branch == &mixer_ ? saved.mixer : saved.ffn;
+Buffer Block::backward_branch(size_t index, const nn::TokenLayout& layout, Saved& saved, const Tensor& gradient) const {
+  const Branch& branch = branches_[index];
+  SavedBranch& own = saved[index];
   const bool changes = drops(layout) || residual_scale_ != 1 || branch.post_norm;
   Buffer inner = changes ? device_.activations(gradient.rows, gradient.cols) : Buffer::borrow(gradient);
   Tensor latest = gradient;
@@ -92,60 +118,83 @@ Buffer Block::backward_branch(const Branch& branch, const nn::TokenLayout& layou
   if (residual_scale_ != 1) device_.run(op::Scale{inner, std::exchange(latest, inner), residual_scale_});
   if (branch.post_norm) branch.post_norm->backward(inner, own.before_post_norm, latest);
   const Buffer out_gradient = layout.split.gather(std::move(inner));
-  const Buffer in = input_of(branch, layout, saved);
+  const Buffer in = input_of(index, layout, saved);
   return branch.sublayer->backward(std::move(own.sublayer), layout, in, out_gradient);
 }
 
-// From the mixer's norm up to the ffn's. Returns the mixer's branch, if that has not yet joined the residual stream.
-Buffer Block::forward_to_ffn(const nn::TokenLayout& layout, const nn::CacheAccess* cache, Saved& saved) const {
-  Buffer attn_out = forward_branch(mixer_, input_of(mixer_, layout, saved), layout, cache, saved.mixer);
-  if (ffn_.pre_norm)
-    saved.ffn.pre_norm = ffn_.pre_norm->forward(saved.mixer.pre_norm.sum, parallel_ ? Tensor{} : Tensor(attn_out));
-  return parallel_ ? std::move(attn_out) : Buffer();
+// The residual stream before the last branch joins it. It is only borrowed if the backward pass needs it.
+Buffer Block::take_residual(nn::Keep keep, Saved& saved) const {
+  const size_t last = reads(branches_.size() - 1);
+  Buffer& residual = saved[last].pre_norm.sum;
+  const bool stays = keep >= nn::Keep::kForSelectiveRecompute || (keep == nn::Keep::kForFullRecompute && last == 0);
+  return stays ? Buffer::borrow(residual) : std::move(residual);
 }
 
 HiddenState Block::forward(HiddenState in, const nn::TokenLayout& layout, const nn::CacheAccess* cache, nn::Keep keep,
                            Saved& saved) const {
   using enum nn::Keep;
-  saved.mixer.pre_norm = mixer_.pre_norm->forward(in.residual, in.branch);
+  saved.resize(branches_.size());
+  saved.front().pre_norm = branches_.front().pre_norm->forward(in.residual, in.branch);
   in = {};
-  const Buffer attn_out = forward_to_ffn(layout, cache, saved);
-  saved.mixer.sublayer->trim(keep);
-  HiddenState out{.branch = forward_branch(ffn_, input_of(ffn_, layout, saved), layout, nullptr, saved.ffn)};
-  saved.ffn.sublayer->trim(keep);
-  if (parallel_) add(out.branch, attn_out);
-
-  Buffer& residual = ffn_.pre_norm ? saved.ffn.pre_norm.sum : saved.mixer.pre_norm.sum;
-  const bool stays = keep >= kForSelectiveRecompute || (keep == kForFullRecompute && !ffn_.pre_norm);
-  out.residual = stays ? Buffer::borrow(residual) : std::move(residual);
-  for (SavedBranch* branch : {&saved.mixer, &saved.ffn}) {
-    if (keep < kEverything) branch->pre_norm.out = {};
-    if (keep < kForSelectiveRecompute) branch->before_post_norm = {};
+  HiddenState out;
+  for (size_t i = 0; i < branches_.size(); ++i) {
+    if (i > 0) enter(i, out.branch, saved);
+    Buffer result =
+        forward_branch(branches_[i], input_of(i, layout, saved), layout, i == 0 ? cache : nullptr, saved[i]);
+    saved[i].sublayer->trim(keep);
+    if (branches_[i].parallel) add(result, out.branch);
+    out.branch = std::move(result);
   }
-  if (keep < kForSelectiveRecompute) saved.ffn.pre_norm = {};
-  if (keep == kOutputOnly) saved.mixer.pre_norm = {};
+  out.residual = take_residual(keep, saved);
+  for (SavedBranch& branch : saved) {
+    if (keep < kEverything) branch.pre_norm.out = {};
+    if (keep >= kForSelectiveRecompute) continue;
+    branch.before_post_norm = {};
+    if (keep == kOutputOnly || &branch != &saved.front()) branch.pre_norm = {};
+  }
+  if (scalar_) {
+    const Buffer unscaled = std::exchange(out.residual, device_.empty(DType::kFp32, out.branch.rows, out.branch.cols));
+    scalar_->scale(out.residual, unscaled);
+    scalar_->scale(out.branch, out.branch);
+  }
   return out;
 }
 
 void Block::recompute(const nn::TokenLayout& layout, Saved& saved) const {
-  saved.mixer.pre_norm.out = mixer_.pre_norm->output_of(saved.mixer.pre_norm);
-  forward_to_ffn(layout, nullptr, saved);
-  if (ffn_.post_norm) {
-    forward_branch(ffn_, input_of(ffn_, layout, saved), layout, nullptr, saved.ffn);
-  } else {
-    ffn_.sublayer->recompute(input_of(ffn_, layout, saved), layout, saved.ffn.sublayer);
+  saved.front().pre_norm.out = branches_.front().pre_norm->output_of(saved.front().pre_norm);
+  Buffer before;
+  for (size_t i = 0; i < branches_.size(); ++i) {
+    const Branch& branch = branches_[i];
+    if (i > 0) enter(i, before, saved);
+    const bool is_last = i + 1 == branches_.size();
+    if (is_last) before = {};
+    const Buffer in = input_of(i, layout, saved);
+    if (is_last && !branch.post_norm) return branch.sublayer->recompute(in, layout, saved[i].sublayer);
+    Buffer result = forward_branch(branch, in, layout, nullptr, saved[i]);
+    if (branch.parallel && !is_last) add(result, before);
+    before = std::move(result);
   }
 }
 
-Buffer Block::backward(Saved saved, const nn::TokenLayout& layout, Buffer branch_gradient,
+Buffer Block::backward(Saved saved, const nn::TokenLayout& layout, Buffer gradient,
                        const Tensor& residual_gradient) const {
-  const Buffer through_ffn = backward_branch(ffn_, layout, saved, branch_gradient);
-  if (ffn_.pre_norm) ffn_.pre_norm->backward(saved.ffn.pre_norm, through_ffn, residual_gradient);
-  saved.ffn = {};
-
-  Buffer gradient = backward_branch(mixer_, layout, saved, parallel_ ? branch_gradient : through_ffn);
-  if (!ffn_.pre_norm) add(gradient, through_ffn);
-  mixer_.pre_norm->backward(saved.mixer.pre_norm, gradient, residual_gradient);
+  if (scalar_) {
+    scalar_->scale(residual_gradient, residual_gradient);
+    device_.run(op::Copy{gradient, residual_gradient});  // As the norm after this block has made it.
+  }
+  Buffer of_shared_input;  // From a branch without a norm of its own.
+  for (size_t i = branches_.size(); i-- > 0;) {
+    const Branch& branch = branches_[i];
+    Buffer through = backward_branch(i, layout, saved, gradient);
+    if (!of_shared_input.empty()) add(through, std::exchange(of_shared_input, {}));
+    if (branch.pre_norm) branch.pre_norm->backward(saved[i].pre_norm, through, residual_gradient);
+    saved[i] = {};
+    if (!branch.pre_norm) {
+      of_shared_input = std::move(through);
+    } else if (!branch.parallel) {
+      gradient = std::move(through);
+    }
+  }
   return gradient;
 }
 

@@ -17,11 +17,9 @@ std::vector<Block> make_blocks(const nn::LayerContext& context, const spec::Mode
   return blocks;
 }
 
-// Rounded to the compute type, as transformers rounds it to the weights'.
-float embedding_scale(const spec::ModelSpec& config, DType dtype) {
-  const float scale = config.embedding_scale;
-  if (dtype == DType::kFp32) return scale;
-  return dtype == DType::kBf16 ? bf16_to_float(float_to_bf16(scale)) : fp16_to_float(float_to_fp16(scale));
+std::optional<PerLayerEmbedding> make_per_layer(const nn::LayerContext& context, const spec::ModelSpec& config) {
+  if (!config.per_layer_embedding) return std::nullopt;
+  return PerLayerEmbedding(context, config, *config.per_layer_embedding);
 }
 
 std::vector<int32_t> cache_slots(const data::PackedTokens& tokens) {
@@ -41,7 +39,8 @@ Decoder::Decoder(const nn::LayerContext& context, const spec::ModelSpec& config)
       rope_(std::make_unique<nn::RopeTables>(context.device)),
       embedding_group_(context.parameters.begin_group()),
       embedding_(context, {context, config.names.embedding, config.vocabulary, config.hidden}, config.padding_token,
-                 embedding_scale(config, context.device.compute_type())),
+                 config.embedding_scale),
+      per_layer_(make_per_layer(context, config)),
       blocks_(make_blocks(context, config, *rope_)),
       head_groups_{&context.parameters.begin_group()},
       final_norm_(context, config.names.final_norm, config.hidden, config.norm) {
@@ -93,6 +92,9 @@ Decoder::Saved Decoder::forward(const data::PackedTokens& tokens, nn::Keep keep,
   parameters.wait_for_params();
   params::Parameters::Unsharded next = parameters.unshard(blocks_.front().group());
   HiddenState state{layout.split.sum(embedding_.forward(saved.tokens.ids))};
+  if (per_layer_)
+    saved.layout.per_layer_inputs = per_layer_->forward(saved.tokens.ids, state.residual, layout, saved.per_layer);
+  if (keep == nn::Keep::kOutputOnly) saved.per_layer = {};
   saved.blocks.resize(blocks_.size());
   for (size_t i = 0; i < blocks_.size(); ++i) {
     current = std::exchange(next, nullptr);
@@ -109,7 +111,11 @@ Decoder::Saved Decoder::forward(const data::PackedTokens& tokens, nn::Keep keep,
   parameters.wait_for_params();
   saved.final_norm = final_norm_.forward(state.residual, state.branch);
   saved.output = layout.split.gather(std::move(saved.final_norm.out));
-  if (keep == nn::Keep::kOutputOnly) saved.final_norm = {};
+  if (keep == nn::Keep::kOutputOnly) {
+    saved.final_norm = {};
+    saved.layout.per_layer_inputs = {};
+    saved.layout.shared_key_values = {};
+  }
   return saved;
 }
 
@@ -132,6 +138,8 @@ void Decoder::backward(Saved saved, const std::function<void(const Tensor&)>& th
   Buffer residual_gradient = device.zeros(DType::kFp32, gradient.rows, gradient.cols);
   final_norm_.backward(saved.final_norm, gradient, residual_gradient);
   saved.final_norm = {};
+  if (const Tensor& inputs = layout.per_layer_inputs; per_layer_)
+    saved.layout.per_layer_gradients = device.zeros(inputs.dtype, inputs.rows, inputs.cols);
   for (size_t i = blocks_.size(); i-- > 0;) {
     const Block& block = blocks_[i];
     const params::Parameters::Unsharded current = std::exchange(next, nullptr);
@@ -142,13 +150,17 @@ void Decoder::backward(Saved saved, const std::function<void(const Tensor&)>& th
     gradient = block.backward(std::move(saved.blocks[i]), layout, std::move(gradient), residual_gradient);
     sum.close(block.group());
   }
+  if (per_layer_) {
+    per_layer_->backward(saved.per_layer, saved.tokens.ids, layout, std::move(saved.layout.per_layer_gradients),
+                         residual_gradient, sum);
+  }
   sum.open(embedding_group_);
   if (embedding_.is_trained()) embedding_.backward(saved.tokens.ids, layout.split.gather(std::move(residual_gradient)));
   sum.close(embedding_group_);
 }
 
 nn::Flops Decoder::flops(const nn::TextLengths& text) const {
-  nn::Flops sum;
+  nn::Flops sum = per_layer_ ? per_layer_->token_flops() * static_cast<double>(text.tokens()) : nn::Flops{};
   for (const Block& block : blocks_) sum = sum + block.flops(text);
   return sum;
 }

@@ -9,6 +9,7 @@
 
 #include "data/packing.h"
 #include "model/block.h"
+#include "model/per_layer_embedding.h"
 #include "nn/embedding.h"
 #include "nn/head.h"
 #include "nn/scalar_head.h"
@@ -26,6 +27,7 @@ class Decoder {
     data::PackedTokens tokens;  // With any padding that the split needs, as last segments of a token each.
     nn::TokenLayout layout;
     nn::Keep keep;
+    PerLayerEmbedding::Saved per_layer;
     std::vector<Block::Saved> blocks;
     nn::AddNorm::Saved final_norm;
     Buffer output;
@@ -67,6 +69,7 @@ class Decoder {
   std::unique_ptr<nn::RopeTables> rope_;  // The blocks point into it.
   params::ParamGroup& embedding_group_;
   nn::Embedding embedding_;
+  std::optional<PerLayerEmbedding> per_layer_;
   std::vector<Block> blocks_;
   std::vector<params::ParamGroup*> head_groups_;  // Their own, and then the embedding's if that is tied.
   nn::AddNorm final_norm_;

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "nn/moe.h"
+#include "nn/mlp_and_moe.h"
 
 namespace preftune::model {
 
@@ -10,7 +10,10 @@ Buffer add_router_loss(Device& device, Decoder::Saved& saved, double weight) {
   const int64_t tokens = saved.hidden().rows;
   std::vector<const nn::Routing*> routings;
   for (const Block::Saved& block : saved.blocks) {
-    if (const nn::Routing* routing = nn::Moe::routing_in(*block.ffn.sublayer)) routings.push_back(routing);
+    for (const Block::SavedBranch& branch : block) {
+      const nn::Routing* routing = nn::Moe::routing_in(nn::MlpAndMoe::experts_in(*branch.sublayer));
+      if (routing != nullptr) routings.push_back(routing);
+    }
   }
   const int64_t experts = routings.at(0)->probabilities.cols;
   // Each token's row, and its share of all that row's tokens in all layers. Padding has neither.

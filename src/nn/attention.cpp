@@ -1,5 +1,7 @@
 #include "nn/attention.h"
 
+#include <utility>
+
 #include "backend/cost.h"
 
 namespace preftune::nn {
@@ -20,9 +22,11 @@ std::vector<Linear::Module> qkv_modules(const std::string& block, const spec::At
   }
   const params::OutputShard key_value{heads.key_value.held.scaled(size), heads.key_value.borrowed * size,
                                       heads.key_value.overlapping};
-  return {{block + spec.q, spec.heads * size, {{heads.query.scaled(size)}}},
-          {block + spec.k, spec.kv_heads * size, {key_value}},
-          {block + spec.v, spec.kv_heads * size, {key_value}}};
+  std::vector<Linear::Module> modules{{block + spec.q, spec.heads * size, {{heads.query.scaled(size)}}}};
+  if (spec.reuses_kv()) return modules;
+  modules.push_back({block + spec.k, spec.kv_heads * size, {key_value}});
+  if (!spec.v.empty()) modules.push_back({block + spec.v, spec.kv_heads * size, {key_value}});
+  return modules;
 }
 
 }  // namespace
@@ -41,6 +45,7 @@ struct Attention::Activations final : Saved {
   Buffer log_sum_exp;
   Buffer q_before_norm;
   Buffer k_before_norm;
+  Buffer v_before_norm;
   Linear::Saved project;
   Linear::Saved out;
 
@@ -55,16 +60,17 @@ Attention::Attention(const LayerContext& context, const std::string& block, int6
       spec_(spec),
       heads_(spec, context.tensor.size(), context.tensor.rank()),
       query_width_(heads_.query.size() * spec.head_size),
-      key_width_(heads_.key_value.held.size() * spec.head_size),
+      key_width_(spec.reuses_kv() ? 0 : heads_.key_value.held.size() * spec.head_size),
       qkv_(context, qkv_modules(block, spec, heads_), hidden, {spec.qkv_bias}),
       out_(context, block + spec.out, hidden, int64_t{spec.heads} * spec.head_size, heads_.query.scaled(spec.head_size),
            {spec.out_bias}),
       token_flops_(flops_of(context.tuning, block, spec::linear_modules_of(spec, hidden))) {
   if (spec.qk_norm != spec::QkNorm::kNone) {
     q_norm_.emplace(context, block + spec.q_norm, spec, norm, spec.heads, params::OutputShard{heads_.query});
-    k_norm_.emplace(context, block + spec.k_norm, spec, norm, spec.kv_heads, heads_.key_value);
+    if (!spec.reuses_kv()) k_norm_.emplace(context, block + spec.k_norm, spec, norm, spec.kv_heads, heads_.key_value);
   }
   if (!spec.sinks.empty()) sinks_.emplace(context, block + spec.sinks, spec.heads, heads_.query);
+  if (spec.v_norm && !spec.reuses_kv()) v_norm_.emplace(device_, spec.head_size, norm.epsilon);
   if (spec.rope.width == 0) return;
   spec::RopeSpec of_keys = spec.rope;
   of_keys.query_log_scale = 0;
@@ -73,9 +79,10 @@ Attention::Attention(const LayerContext& context, const std::string& block, int6
 }
 
 op::Attention Attention::describe(const Tensor& qkv, const Tensor& keys_and_values, const TokenLayout& layout) const {
+  const int64_t width = keys_and_values.cols / 2;
   return {.q = queries(qkv),
-          .k = keys_and_values.slice_cols({0, key_width_}),
-          .v = keys_and_values.slice_cols({key_width_, 2 * key_width_}),
+          .k = keys_and_values.slice_cols({0, width}),
+          .v = keys_and_values.slice_cols({width, 2 * width}),
           .segments = layout.segments,
           .device_segments = layout.device_segments,
           .head_size = spec_.head_size,
@@ -98,20 +105,52 @@ void Attention::rotate(const Tensor& qkv, const TokenLayout& layout, bool invers
   }
 }
 
+// q, k and v as attention takes them: after their norms and the rotation.
+Buffer Attention::project(const Tensor& in, const TokenLayout& layout, Activations& own) const {
+  Buffer qkv = qkv_.forward(in, layout.dropout_keys, own.project);
+  if (spec_.v.empty() && key_width_ > 0) {
+    const Buffer qk = std::exchange(qkv, device_.activations(qkv.rows, qkv.cols + key_width_));
+    device_.run(op::Copy{qkv.slice_cols({0, qk.cols}), qk});
+    device_.run(op::Copy{values(qkv), keys(qk)});
+  }
+  if (q_norm_) own.q_before_norm = q_norm_->forward(queries(qkv));
+  if (k_norm_) own.k_before_norm = k_norm_->forward(keys(qkv));
+  if (v_norm_) own.v_before_norm = v_norm_->forward(values(qkv));
+  rotate(qkv, layout, /*inverse=*/false);
+  return qkv;
+}
+
+// Overwrites `gradient`, which is that of project()'s result.
+Buffer Attention::project_backward(Activations& own, const TokenLayout& layout, const Tensor& in,
+                                   const Tensor& gradient) const {
+  rotate(gradient, layout, /*inverse=*/true);
+  if (q_norm_) q_norm_->backward(own.q_before_norm, queries(gradient));
+  if (k_norm_) k_norm_->backward(own.k_before_norm, keys(gradient));
+  if (v_norm_) v_norm_->backward(own.v_before_norm, values(gradient));
+  if (spec_.v.empty()) device_.run(op::Scale{.out = keys(gradient), .in = values(gradient), .accumulate = true});
+  return qkv_.backward(own.project, in, gradient.slice_cols({0, qkv_.outputs()}), &layout.split);
+}
+
+// Also adds this pass's own to the cache, and leaves them for the layers that reuse them.
+Tensor Attention::visible_keys_and_values(const Tensor& qkv, const TokenLayout& layout,
+                                          const CacheAccess* cache) const {
+  const auto [role, layer] = spec_.kv_sharing;
+  if (spec_.reuses_kv()) return layout.shared_key_values.of(layer);
+  const bool stores = role == spec::KvSharing::Role::kStores;
+  if (cache == nullptr) {
+    if (stores) layout.shared_key_values.store(device_, layer, keys_and_values(qkv));
+    return keys_and_values(qkv);
+  }
+  cache->to_slots->add(cache->entries, keys_and_values(qkv));
+  if (stores) layout.shared_key_values.lend(layer, cache->entries);
+  return cache->entries;
+}
+
 Buffer Attention::forward(const Tensor& in, const TokenLayout& layout, const CacheAccess* cache,
                           std::unique_ptr<Saved>& saved) const {
   auto& own = start_saving<Activations>(saved);
-  own.qkv = qkv_.forward(in, layout.dropout_keys, own.project);
-  if (q_norm_) {
-    own.q_before_norm = q_norm_->forward(queries(own.qkv));
-    own.k_before_norm = k_norm_->forward(keys(own.qkv));
-  }
-  rotate(own.qkv, layout, /*inverse=*/false);
-  Tensor visible = keys_and_values(own.qkv);
-  if (cache != nullptr) {
-    cache->to_slots->add(cache->entries, visible);
-    visible = cache->entries;
-  }
+  own.qkv = project(in, layout, own);
+  const Tensor visible = visible_keys_and_values(own.qkv, layout, cache);
   own.attn_out = device_.activations(in.rows, query_width_);
   own.log_sum_exp = device_.empty(DType::kFp32, heads_.query.size(), in.rows);
   device_.run(op::AttentionForward{own.attn_out, own.log_sum_exp, describe(own.qkv, visible, layout)});
@@ -127,7 +166,12 @@ Buffer Attention::backward(std::unique_ptr<Saved> saved, const TokenLayout& layo
   if (sinks_) sinks_->backward(own.attn_out, own.log_sum_exp, attn_out_gradient);
   const Buffer qkv_gradient = device_.activations(own.qkv.rows, own.qkv.cols);
   const Buffer scratch = device_.empty(DType::kFp32, heads_.query.size(), own.qkv.rows);
-  const op::Attention gradients = describe(qkv_gradient, keys_and_values(qkv_gradient), layout);
+  SharedKeyValues& shared = layout.shared_key_values;
+  const auto [role, layer] = spec_.kv_sharing;
+  const Tensor visible = spec_.reuses_kv() ? shared.of(layer) : keys_and_values(own.qkv);
+  const Buffer visible_gradient = spec_.reuses_kv() ? device_.activations(visible.rows, visible.cols)
+                                                    : Buffer::borrow(keys_and_values(qkv_gradient));
+  const op::Attention gradients = describe(qkv_gradient, visible_gradient, layout);
   device_.run(op::AttentionBackward{.q_gradient = gradients.q,
                                     .k_gradient = gradients.k,
                                     .v_gradient = gradients.v,
@@ -135,16 +179,13 @@ Buffer Attention::backward(std::unique_ptr<Saved> saved, const TokenLayout& layo
                                     .out_gradient = attn_out_gradient,
                                     .out = own.attn_out,
                                     .log_sum_exp = own.log_sum_exp,
-                                    .attention = describe(own.qkv, keys_and_values(own.qkv), layout)});
+                                    .attention = describe(own.qkv, visible, layout)});
   attn_out_gradient = {};
   own.attn_out = {};
   own.qkv = {};
-  rotate(qkv_gradient, layout, /*inverse=*/true);
-  if (q_norm_) {
-    q_norm_->backward(own.q_before_norm, gradients.q);
-    k_norm_->backward(own.k_before_norm, gradients.k);
-  }
-  return qkv_.backward(own.project, in, qkv_gradient, &layout.split);
+  if (spec_.reuses_kv()) shared.add_gradient(device_, layer, visible_gradient);
+  if (role == spec::KvSharing::Role::kStores) shared.take_gradient(device_, layer, visible_gradient);
+  return project_backward(own, layout, in, qkv_gradient);
 }
 
 // Only the keys that a query sees count. Both factors of attention's two matmuls have a gradient.

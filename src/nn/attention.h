@@ -10,6 +10,7 @@
 #include "nn/qk_norm.h"
 #include "nn/rope.h"
 #include "nn/sublayer.h"
+#include "nn/value_norm.h"
 
 namespace preftune::nn {
 
@@ -39,20 +40,25 @@ class Attention final : public Sublayer {
 
   Tensor queries(const Tensor& qkv) const { return qkv.slice_cols({0, query_width_}); }
   Tensor keys(const Tensor& qkv) const { return qkv.slice_cols({query_width_, query_width_ + key_width_}); }
+  Tensor values(const Tensor& qkv) const { return keys_and_values(qkv).slice_cols({key_width_, 2 * key_width_}); }
   Tensor keys_and_values(const Tensor& qkv) const { return qkv.slice_cols({query_width_, qkv.cols}); }
   op::Attention describe(const Tensor& qkv, const Tensor& keys_and_values, const TokenLayout& layout) const;
+  Buffer project(const Tensor& in, const TokenLayout& layout, Activations& own) const;
+  Buffer project_backward(Activations& own, const TokenLayout& layout, const Tensor& in, const Tensor& gradient) const;
+  Tensor visible_keys_and_values(const Tensor& qkv, const TokenLayout& layout, const CacheAccess* cache) const;
   void rotate(const Tensor& qkv, const TokenLayout& layout, bool inverse) const;
 
   Device& device_;
   spec::AttentionSpec spec_;
   HeadShare heads_;
   int64_t query_width_;
-  int64_t key_width_;
+  int64_t key_width_;  // Zero in a layer that reuses another's keys and values.
   Linear qkv_;
   Linear out_;
   std::optional<QkNorm> q_norm_;
   std::optional<QkNorm> k_norm_;
   std::optional<AttentionSinks> sinks_;
+  std::optional<ValueNorm> v_norm_;
   const Tensor* query_rope_ = nullptr;  // Both are null in a layer without RoPE.
   const Tensor* key_rope_ = nullptr;
   Flops token_flops_;

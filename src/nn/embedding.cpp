@@ -3,6 +3,21 @@
 #include "nn/row_scatter.h"
 
 namespace preftune::nn {
+namespace {
+
+float rounded_to(DType dtype, float value) {
+  if (dtype == DType::kFp32) return value;
+  return dtype == DType::kBf16 ? bf16_to_float(float_to_bf16(value)) : fp16_to_float(float_to_fp16(value));
+}
+
+}  // namespace
+
+Embedding::Embedding(const LayerContext& context, const VocabularyTable& table, std::optional<int32_t> padding_token,
+                     float scale)
+    : context_(context),
+      table_(table),
+      padding_token_(padding_token),
+      scale_(rounded_to(context.device.compute_type(), scale)) {}
 
 Buffer Embedding::forward(std::span<const int32_t> tokens) const {
   Device& device = context_.device;

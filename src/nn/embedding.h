@@ -10,10 +10,10 @@ namespace preftune::nn {
 
 class Embedding {
  public:
-  // As in PyTorch, the lookup sends no gradient to the row of `padding_token`.
+  // As in PyTorch, the lookup sends no gradient to the row of `padding_token`. `scale` is rounded to the compute
+  // type, as transformers rounds it to the weights'.
   Embedding(const LayerContext& context, const VocabularyTable& table, std::optional<int32_t> padding_token,
-            float scale)
-      : context_(context), table_(table), padding_token_(padding_token), scale_(scale) {}
+            float scale);
 
   const VocabularyTable& table() const { return table_; }
 

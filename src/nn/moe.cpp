@@ -35,6 +35,7 @@ ExpertShard::ExpertShard(const LayerContext& context, const spec::MoeSpec& spec)
 struct Moe::Activations final : Saved {
   Linear::Saved router;
   Routing routing;  // Always kept, for the balancing loss.
+  Buffer weights;   // fp32 [1, slots]: the routing's, times the experts' scales if there are any.
   // [slots, ...]. `inputs` and `activated` may be dropped: backward() makes them again.
   Buffer inputs, gate_up, activated;
   Buffer outputs;  // Before the weights and the sum over the group.
@@ -69,6 +70,8 @@ Moe::Moe(const LayerContext& context, const std::string& block, int64_t hidden, 
                              return row_parallel(context, prefix + spec.expert.down, hidden, spec.expert.inner,
                                                  shard_.inner, options);
                            })) {
+  if (!spec.router.expert_scales.empty())
+    expert_scales_.emplace(context, block + spec.router.expert_scales, spec.router.experts);
   const double share = static_cast<double>(spec.router.top_k) / spec.router.experts;
   for (const spec::LinearModule& module : spec::linear_modules_of(spec, hidden)) {
     const bool is_expert = module.kind == spec::LinearModule::Kind::kExpert;
@@ -81,14 +84,16 @@ const Routing* Moe::routing_in(const Saved& saved) {
   return own == nullptr ? nullptr : &own->routing;
 }
 
-Buffer Moe::forward(const Tensor& in, const TokenLayout& layout, const CacheAccess* /*cache*/,
-                    std::unique_ptr<Saved>& saved) const {
+Buffer Moe::forward_routed(const Tensor& in, const Tensor& router_in, const TokenLayout& layout,
+                           std::unique_ptr<Saved>& saved) const {
   auto& own = start_saving<Activations>(saved);
   const Tensor& dropout_keys = layout.dropout_keys;
   Device& device = context_.device;
-  const Buffer logits = router_.forward(in.slice_cols(router_inputs_), dropout_keys, own.router);
+  const Buffer logits = router_.forward(router_in.slice_cols(router_inputs_), dropout_keys, own.router);
   context_.tensor.device().all_reduce(logits);
   own.routing = Routing(device, logits, router_spec_.top_k, router_spec_.normalises);
+  own.weights =
+      expert_scales_ ? expert_scales_->times(own.routing, own.routing.weights) : Buffer::borrow(own.routing.weights);
   const GroupedLinear::Slots slots{own.routing, dropout_keys};
   own.inputs = own.routing.dispatch(device, in);
   own.gate_up = device.activations(own.inputs.rows, gate_up_.outputs());
@@ -99,22 +104,21 @@ Buffer Moe::forward(const Tensor& in, const TokenLayout& layout, const CacheAcce
   if (shard_.experts.size() < router_spec_.experts) device.run(op::Zero{own.outputs});
   down_.forward(own.outputs, slots, own.activated, own.of_down);
   Buffer out = device.activations(in.rows, in.cols);
-  device.run(
-      op::Combine{out, own.outputs, own.routing.slots, own.routing.weights, {own.routing.offsets, shard_.experts}});
+  device.run(op::Combine{out, own.outputs, own.routing.slots, own.weights, {own.routing.offsets, shard_.experts}});
   return layout.split.sum(std::move(out));
 }
 
-Buffer Moe::backward(std::unique_ptr<Saved> saved, const TokenLayout& layout, const Tensor& in,
-                     const Tensor& out_gradient) const {
+Buffer Moe::backward_routed(std::unique_ptr<Saved> saved, const TokenLayout& layout, const Tensor& in,
+                            const Tensor& router_in, const Tensor& out_gradient, Buffer* router_gradient) const {
   auto& own = static_cast<Activations&>(*saved);
   Device& device = context_.device;
   const Routing& routing = own.routing;
   const GroupedLinear::Slots slots{routing, own.router.dropout_keys};
   // The gradient of the experts' outputs, which that of their inputs later overwrites.
   const Buffer of_slots = routing.dispatch(device, out_gradient);
-  const Buffer weight_gradients = device.empty(DType::kFp32, 1, of_slots.rows);
+  Buffer weight_gradients = device.empty(DType::kFp32, 1, of_slots.rows);
   device.run(op::RowDots{weight_gradients, of_slots, own.outputs});
-  device.run(op::Scale{.out = of_slots, .in = of_slots, .row_scales = routing.weights});
+  device.run(op::Scale{.out = of_slots, .in = of_slots, .row_scales = own.weights});
   own.outputs = {};
   {
     const Buffer activated = own.activated.empty() ? activation_.forward(own.gate_up) : std::move(own.activated);
@@ -128,11 +132,15 @@ Buffer Moe::backward(std::unique_ptr<Saved> saved, const TokenLayout& layout, co
   device.run(op::Combine{in_gradient, of_slots, routing.slots, {}, {routing.offsets, shard_.experts}});
 
   context_.tensor.device().all_reduce(weight_gradients);
+  if (expert_scales_) weight_gradients = expert_scales_->backward(routing, weight_gradients);
   const Buffer logit_gradients = device.activations(in.rows, routing.probabilities.cols);
   device.run(op::RouteBackward{logit_gradients, weight_gradients, layout.router_gradients, routing});
-  device.run(op::Scale{.out = in_gradient.slice_cols(router_inputs_),
-                       .in = router_.backward(own.router, in.slice_cols(router_inputs_), logit_gradients),
-                       .accumulate = true});
+  if (const Buffer share = router_.backward(own.router, router_in.slice_cols(router_inputs_), logit_gradients);
+      router_gradient != nullptr) {
+    *router_gradient = layout.split.join_columns(share, router_inputs_, in.cols);
+  } else {
+    device.run(op::Scale{.out = in_gradient.slice_cols(router_inputs_), .in = share, .accumulate = true});
+  }
   return layout.split.sum(std::move(in_gradient));
 }
 

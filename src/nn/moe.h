@@ -6,8 +6,10 @@
 // that follows any MLP, so no tokens are exchanged.
 #pragma once
 
+#include <optional>
 #include <string>
 
+#include "nn/expert_scales.h"
 #include "nn/gated_activation.h"
 #include "nn/grouped_linear.h"
 #include "nn/linear.h"
@@ -29,11 +31,21 @@ class Moe final : public Sublayer {
  public:
   Moe(const LayerContext& context, const std::string& block, int64_t hidden, const spec::MoeSpec& spec);
 
-  Buffer forward(const Tensor& in, const TokenLayout& layout, const CacheAccess* cache,
-                 std::unique_ptr<Saved>& saved) const override;
+  Buffer forward(const Tensor& in, const TokenLayout& layout, const CacheAccess* /*cache*/,
+                 std::unique_ptr<Saved>& saved) const override {
+    return forward_routed(in, in, layout, saved);
+  }
   Buffer backward(std::unique_ptr<Saved> saved, const TokenLayout& layout, const Tensor& in,
-                  const Tensor& out_gradient) const override;
+                  const Tensor& out_gradient) const override {
+    return backward_routed(std::move(saved), layout, in, in, out_gradient, nullptr);
+  }
   Flops flops(const TextLengths& text) const override { return token_flops_ * static_cast<double>(text.tokens()); }
+
+  // Where the router has an input of its own, like `in`. Without `router_gradient`, its gradient joins the result.
+  Buffer forward_routed(const Tensor& in, const Tensor& router_in, const TokenLayout& layout,
+                        std::unique_ptr<Saved>& saved) const;
+  Buffer backward_routed(std::unique_ptr<Saved> saved, const TokenLayout& layout, const Tensor& in,
+                         const Tensor& router_in, const Tensor& out_gradient, Buffer* router_gradient) const;
 
   // For the balancing loss. Null if `saved` is another kind of sublayer's.
   static const Routing* routing_in(const Saved& saved);
@@ -49,6 +61,7 @@ class Moe final : public Sublayer {
   GatedActivation activation_;
   GroupedLinear gate_up_;
   GroupedLinear down_;
+  std::optional<ExpertScales> expert_scales_;
   Flops token_flops_;
 };
 

@@ -51,7 +51,7 @@ float yarn_frequency(const spec::RopeSpec& spec, int i, double slowed) {
 std::vector<float> rope_table(const spec::RopeSpec& spec, int64_t positions) {
   const int pairs = spec.width / 2;
   std::vector<float> frequencies(pairs);
-  for (int i = 0; i < pairs; ++i) {
+  for (int i = 0; i < pairs - spec.unrotated_pairs; ++i) {
     const double frequency = std::pow(spec.theta, -2.0 * i / spec.width);
     const double slowed = slowed_share(spec, i, frequency);
     const double factor = spec.pair_factors.empty() ? spec.factor : spec.pair_factors[i];

@@ -42,6 +42,13 @@ class SequenceParallel {
     return mine;
   }
 
+  // This rank's rows of [tokens, width], of which each rank has other `columns` for all the tokens.
+  Buffer join_columns(const Tensor& share, Range columns, int64_t width) const {
+    Buffer all = device_->zeros(share.dtype, share.rows, width);
+    device_->run(op::Copy{all.slice_cols(columns), share});
+    return sum(std::move(all));
+  }
+
  private:
   Device* device_;
   const parallel::Axis* group_;

@@ -11,6 +11,7 @@
 #include "nn/peft_config.h"
 #include "nn/row_scatter.h"
 #include "nn/sequence_parallel.h"
+#include "nn/shared_key_values.h"
 #include "spec/layer_spec.h"
 
 namespace preftune::nn {
@@ -33,6 +34,12 @@ struct TokenLayout {
   // For the backward pass, if the experts have a balancing loss: that of every router's probabilities,
   // fp32 [tokens, experts].
   Buffer router_gradients;
+  // If the model has per-layer embeddings: [tokens, layers * width], whole on every rank. In the backward pass each
+  // rank writes the gradients of the columns that it has read.
+  Buffer per_layer_inputs;
+  Buffer per_layer_gradients;
+  // Layers leave these for one another, while all else stays as it is.
+  mutable SharedKeyValues shared_key_values;
 };
 
 // One sublayer's keys and values from earlier passes. The layout's key ranges then count rows of `entries`.

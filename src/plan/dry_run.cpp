@@ -54,10 +54,10 @@ DryRun::DryRun(const PlannedJob& job, const runtime::Machine& machine, const run
   }
   for (const TensorInfo& tensor : parameters.global_tensors()) {
     const bool added = hf::is_lora_factor(tensor.name) || tensor.name.starts_with(spec::kValueHead);
-    if (!added) at_rest_.parameters += tensor.rows() * tensor.cols();
+    if (!added) at_rest_.parameters += spec::parameters_in(tensor);
   }
   for (const TensorInfo& tensor : parameters.global_tensors(params::Role::kTrained))
-    at_rest_.trained_parameters += tensor.rows() * tensor.cols();
+    at_rest_.trained_parameters += spec::parameters_in(tensor);
 }
 
 DryRun::Measured DryRun::measure(const std::function<Expense()>& work) {

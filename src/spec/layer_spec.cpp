@@ -26,6 +26,7 @@ Modules as_stored(const Modules& projections) {
 Modules linear_modules_of(const AttentionSpec& attention, int64_t hidden) {
   const int64_t queries = int64_t{attention.heads} * attention.head_size;
   const int64_t keys = int64_t{attention.kv_heads} * attention.head_size;
+  if (attention.reuses_kv()) return {{attention.q, queries, hidden}, {attention.out, hidden, queries}};
   const auto name = [&](const std::string& own) { return attention.fused_qkv.empty() ? own : attention.fused_qkv; };
   return as_stored({{name(attention.q), queries, hidden},
                     {name(attention.k), keys, hidden},
@@ -50,6 +51,16 @@ Modules linear_modules_of(const MoeSpec& moe, int64_t hidden) {
   return modules;
 }
 
+Modules linear_modules_of(const MlpAndMoeSpec& both, int64_t hidden) {
+  Modules modules = linear_modules_of(both.mlp, hidden);
+  for (LinearModule& module : linear_modules_of(both.moe, hidden)) modules.push_back(std::move(module));
+  return modules;
+}
+
+Modules linear_modules_of(const PerLayerGateSpec& gate, int64_t hidden) {
+  return {{gate.gate, gate.width, hidden}, {gate.down, hidden, gate.width}};
+}
+
 Modules linear_modules_of(const LayerSpec& layer, int64_t hidden) {
   Modules modules;
   const auto add = [&](const auto& sublayer) {
@@ -57,6 +68,7 @@ Modules linear_modules_of(const LayerSpec& layer, int64_t hidden) {
   };
   std::visit(add, layer.mixer);
   std::visit(add, layer.ffn);
+  if (layer.per_layer_gate) add(*layer.per_layer_gate);
   return modules;
 }
 
@@ -65,8 +77,11 @@ std::vector<std::string> norm_modules_of(const LayerSpec& layer) {
                                  layer.ffn_norms.post};
   if (const auto* attention = std::get_if<AttentionSpec>(&layer.mixer);
       attention != nullptr && attention->qk_norm != QkNorm::kNone) {
-    norms.insert(norms.end(), {attention->q_norm, attention->k_norm});
+    norms.insert(norms.end(), {attention->q_norm, attention->reuses_kv() ? "" : attention->k_norm});
   }
+  if (const auto* both = std::get_if<MlpAndMoeSpec>(&layer.ffn))
+    norms.insert(norms.end(), {both->mlp_norms.pre, both->mlp_norms.post, both->moe_norms.pre, both->moe_norms.post});
+  if (const auto& gate = layer.per_layer_gate) norms.insert(norms.end(), {gate->norms.pre, gate->norms.post});
   std::erase(norms, "");
   return norms;
 }

@@ -24,6 +24,7 @@ struct RopeSpec {
 
   int width = 0;  // How many values of a head are rotated. Zero: the layer has no positions (NoPE).
   double theta = 0;
+  int unrotated_pairs = 0;  // Proportional RoPE: so many of the slowest pairs have a frequency of zero.
   Scaling scaling = Scaling::kNone;
   double factor = 1;
   double original_length = 0;
@@ -46,6 +47,14 @@ struct RopeSpec {
 // What the norms of q and k, which come before the rotation, run over.
 enum class QkNorm : uint8_t { kNone, kEachHead, kAllHeads };
 
+// Keys and values that one layer computes, after their norms and rotation, and that later layers use as their own.
+struct KvSharing {
+  enum class Role : uint8_t { kNone, kStores, kReuses };
+
+  Role role = Role::kNone;
+  int layer = 0;  // The one that stores them.
+};
+
 struct AttentionSpec {
   int heads = 0;
   int kv_heads = 0;
@@ -55,17 +64,21 @@ struct AttentionSpec {
   int window = 0;      // If positive, a token sees only so many, itself included.
   RopeSpec rope;
   QkNorm qk_norm = QkNorm::kNone;
+  bool v_norm = false;  // An RMSNorm of each head of v, without a weight.
+  KvSharing kv_sharing;
   bool qkv_bias = false;
   bool out_bias = false;
 
   std::string q = "self_attn.q_proj";
   std::string k = "self_attn.k_proj";
-  std::string v = "self_attn.v_proj";
+  std::string v = "self_attn.v_proj";  // If empty, the values are the keys as they leave their projection.
   std::string out = "self_attn.o_proj";
   std::string fused_qkv;  // If set, one module in place of q, k and v, with its rows ordered [head][q, k, v][value].
   std::string q_norm = "self_attn.q_norm";
   std::string k_norm = "self_attn.k_norm";
   std::string sinks;  // If set, the name of a tensor with an attention sink for each head.
+
+  bool reuses_kv() const { return kv_sharing.role == KvSharing::Role::kReuses; }  // Then it has no k, v or k_norm.
 };
 
 // down(activation(gate x) * up x), or down(activation(up x)) if `gate` is empty.
@@ -87,6 +100,7 @@ struct RouterSpec {
   bool normalises = true;  // Whether a token's top_k probabilities are scaled to sum to 1.
   std::string name = "mlp.gate";
   bool bias = false;
+  std::string expert_scales;  // If set, a tensor with a factor for each expert, which then multiplies its weights.
 };
 
 // A mixture of experts. The names in `expert` follow `prefix`, the expert's number and a dot.
@@ -104,16 +118,40 @@ struct NormPlacement {
   std::string post;
 };
 
+// post(mlp(pre x)) + post(moe(pre x)), with all four norms. The router reads router_norm(x) / sqrt(hidden).
+struct MlpAndMoeSpec {
+  MlpSpec mlp;
+  MoeSpec moe;
+  NormPlacement mlp_norms;
+  NormPlacement moe_norms;
+  std::string router_norm = "router.scale";  // The whole name of that RMSNorm's weight.
+};
+
+// down(activation(gate x) * e), where e is the layer's part of the per-layer embeddings.
+struct PerLayerGateSpec {
+  int64_t width = 0;  // Of e.
+  op::Activation activation = op::Activation::kSilu;
+
+  std::string gate = "per_layer_input_gate";
+  std::string down = "per_layer_projection";
+  NormPlacement norms{.post = "post_per_layer_input_norm"};
+};
+
+// A buffer of one value, inside a layer: it is stored with the weights, but never trained.
+inline constexpr const char* kLayerScalar = "layer_scalar";
+
 //   serial     x += s * post(mixer(pre x));   x += s * post(ffn(pre x))
 //   parallel   x += s * post(mixer(pre x)) + s * post(ffn(pre x))
-// In a parallel layer, an ffn without a `pre` norm shares the mixer's.
+// In a parallel layer, an ffn without a `pre` norm shares the mixer's. A per-layer gate is a third serial branch.
 struct LayerSpec {
   std::variant<AttentionSpec> mixer;
-  std::variant<MlpSpec, MoeSpec> ffn;
+  std::variant<MlpSpec, MoeSpec, MlpAndMoeSpec> ffn;
   NormPlacement mixer_norms{.pre = "input_layernorm"};
   NormPlacement ffn_norms{.pre = "post_attention_layernorm"};
   bool parallel = false;
   float residual_scale = 1;  // s
+  std::optional<PerLayerGateSpec> per_layer_gate;
+  bool has_scalar = false;  // Whether x is multiplied by kLayerScalar at the end.
 
   // Each is for a layer that has such a sublayer.
   AttentionSpec& attention() { return std::get<AttentionSpec>(mixer); }
@@ -133,6 +171,8 @@ struct LinearModule {
 std::vector<LinearModule> linear_modules_of(const AttentionSpec& attention, int64_t hidden);
 std::vector<LinearModule> linear_modules_of(const MlpSpec& mlp, int64_t hidden);
 std::vector<LinearModule> linear_modules_of(const MoeSpec& moe, int64_t hidden);
+std::vector<LinearModule> linear_modules_of(const MlpAndMoeSpec& both, int64_t hidden);
+std::vector<LinearModule> linear_modules_of(const PerLayerGateSpec& gate, int64_t hidden);
 std::vector<LinearModule> linear_modules_of(const LayerSpec& layer, int64_t hidden);
 
 std::vector<std::string> norm_modules_of(const LayerSpec& layer);

@@ -31,7 +31,8 @@ int ModelSpec::most_heads() const {
 }
 
 bool ModelSpec::has_experts() const {
-  return std::ranges::any_of(layers, [](const LayerSpec& layer) { return std::holds_alternative<MoeSpec>(layer.ffn); });
+  return std::ranges::any_of(layers,
+                             [](const LayerSpec& layer) { return !std::holds_alternative<MlpSpec>(layer.ffn); });
 }
 
 std::optional<WeightFormat> ModelSpec::stored_expert_format() const {
@@ -50,6 +51,8 @@ std::vector<LinearModule> ModelSpec::linear_modules() const {
       modules.push_back(std::move(module));
     }
   }
+  if (per_layer_embedding)
+    modules.push_back({names.per_layer_projection, std::ssize(layers) * per_layer_embedding->width, hidden});
   return modules;
 }
 
@@ -58,7 +61,13 @@ std::vector<std::string> ModelSpec::norm_modules() const {
   for (size_t layer = 0; layer < layers.size(); ++layer) {
     for (const std::string& norm : norm_modules_of(layers[layer])) norms.push_back(block_prefix(layer) + norm);
   }
+  if (per_layer_embedding) norms.push_back(names.per_layer_norm);
   return norms;
+}
+
+std::vector<std::string> ModelSpec::embedding_modules() const {
+  if (per_layer_embedding) return {names.embedding, names.per_layer_embedding};
+  return {names.embedding};
 }
 
 std::vector<std::string> ModelSpec::projections() const {

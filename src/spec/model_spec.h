@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "spec/layer_spec.h"
+#include "tensor/tensor_source.h"
 
 namespace preftune::spec {
 
@@ -16,6 +17,16 @@ struct DecoderNames {
   std::string blocks = "model.layers.";
   std::string final_norm = "model.norm";
   std::string head = "lm_head";
+  std::string per_layer_embedding = "model.embed_tokens_per_layer";
+  std::string per_layer_projection = "model.per_layer_model_projection";
+  std::string per_layer_norm = "model.per_layer_projection_norm";
+};
+
+// Per-layer embeddings (PLE): a further input of `width` values for each token and layer, which the layer's
+// PerLayerGateSpec reads. It is (sqrt(width) table[token] + norm(projection(embedding) / sqrt(hidden))) / sqrt(2).
+struct PerLayerEmbeddingSpec {
+  int64_t vocabulary = 0;  // At least the model's.
+  int64_t width = 0;
 };
 
 // logits = soft_cap * tanh(z / soft_cap), or z if the cap is zero, where z = scale * W x + bias.
@@ -30,6 +41,11 @@ inline constexpr const char* kScoreHead = "score";
 // PPO's scalar head. It is kept in checkpoints, and is no part of the tuned model.
 inline constexpr const char* kValueHead = "v_head.summary";
 
+// What a tensor adds to a count of parameters, which leaves out buffers.
+inline int64_t parameters_in(const TensorInfo& tensor) {
+  return tensor.name.ends_with(kLayerScalar) ? 0 : tensor.rows() * tensor.cols();
+}
+
 struct ModelSpec {
   std::string family;  // config.json's model_type
   int64_t vocabulary = 0;
@@ -38,6 +54,7 @@ struct ModelSpec {
   NormSpec norm;  // Of every norm in the model.
   float embedding_scale = 1;
   std::optional<int32_t> padding_token;  // Its embedding gets no gradient from the lookup.
+  std::optional<PerLayerEmbeddingSpec> per_layer_embedding;
   bool tied_head = false;
   bool has_token_head = true;  // A reward model has none.
   HeadSpec head;
@@ -66,6 +83,7 @@ struct ModelSpec {
   // By their whole names.
   std::vector<LinearModule> linear_modules() const;
   std::vector<std::string> norm_modules() const;
+  std::vector<std::string> embedding_modules() const;
   // Those that are quantised on request: all but the routers, and but experts that have a stored_format.
   std::vector<std::string> projections() const;
   // Those that all-linear means.

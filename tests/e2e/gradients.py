@@ -23,7 +23,8 @@ ONE_LINEAR_STEP = {
 # A gradient that is zero but for rounding, such as that of a bias under a pairwise loss, has no relative error. So a
 # tensor's root mean square counts as at least this share of the largest tensor's.
 SMALLEST_SIZE = 0.01
-TOWER = ("vision_tower.", "multi_modal_projector.")  # It has no gradient.
+# Towers and buffers have no gradient.
+UNTRAINED = ("vision_tower.", "multi_modal_projector.", "embed_vision.", "layer_scalar")
 
 
 def stored_tensors(file):
@@ -85,7 +86,9 @@ class Case:
             self.changes["model_name_or_path"] = str(write_model(scratch / "model"))
             start = scratch / "model/model.safetensors"
         self.start = {
-            name: values_of(*tensor) for name, tensor in stored_tensors(start).items() if not name.startswith(TOWER)
+            name: values_of(*tensor)
+            for name, tensor in stored_tensors(start).items()
+            if not any(part in name for part in UNTRAINED)
         }
 
     def gradient_in(self, output):

@@ -11,6 +11,7 @@ from tiny_models import CONFIGS, make_model
 
 pytestmark = pytest.mark.peers
 WITH_TOWERS = [family for family, config in CONFIGS.items() if "vision_config" in config]
+TOWERS = ("vision_tower", "multi_modal_projector", "embed_vision", "audio_tower", "embed_audio")
 ON_CPU = {"device": "cpu", "precision": "fp32"}
 
 
@@ -74,7 +75,7 @@ def test_an_adapter_of_peft_trains_and_merges_as_it_does_there(base, tmp_path):
     targets = ["q_proj", "v_proj"] if base.name == "qwen3_moe" else "all-linear"
     model = get_peft_model(load(base)[0], LoraConfig(task_type="CAUSAL_LM", r=4, target_modules=targets))
     for name, weight in model.named_parameters():
-        if "lora_B" in name and "vision_tower" not in name and "projector" not in name:
+        if "lora_B" in name and not any(part in name for part in TOWERS):
             torch.nn.init.normal_(weight, std=0.1)
     model.save_pretrained(tmp_path / "first")
     assert_same_training(model, base, tmp_path / "run", use_peft=True, lora_model_dir=tmp_path / "first")
@@ -127,11 +128,8 @@ def test_a_tower_is_written_untouched_by_a_run_and_by_a_merge_wherever_the_base_
     (base / "preprocessor_config.json").write_text("{}")
     train(tuned, model_name_or_path=base, weight_decay=0.1)
     before, after = read_weights(base), read_weights(tuned)
-    assert {name.split(".")[0] for name in before if before[name] == after[name]} == {
-        "vision_tower",
-        "multi_modal_projector",
-    }
-    assert all(before[name] == after[name] for name in before if not name.startswith("language_model"))
+    untrained = {name for name in before if any(part in name for part in (*TOWERS, "layer_scalar"))}
+    assert {name for name in before if before[name] == after[name]} == untrained != set()
     assert (tuned / "preprocessor_config.json").exists()
 
     base.rename(tmp_path / "moved")

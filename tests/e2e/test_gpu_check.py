@@ -98,6 +98,7 @@ def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path):
     [
         {"model_name_or_path": MODELS / "mixtral", "router_aux_loss_coef": 0.1, "optim": "adamw_bnb_8bit"},
         {"model_name_or_path": MODELS.parent / "current/models/gpt_oss"},
+        {"model_name_or_path": MODELS.parent / "current/models/gemma4-moe"},
         {"model_name_or_path": MODELS / "phi", "objective": "dpo", "residual_dropout": 0.1, "precision": "fp16"},
         QLORA | {"model_name_or_path": MODELS / "mixtral", "lora_dropout": 0.1, "disable_dropout": False},
         QLORA | {"model_name_or_path": MODELS / "mixtral", "load_in_4bit": False, "load_in_8bit": True},

@@ -11,8 +11,10 @@ from harness import CUDA_BIN, ON_GPUS, PAIRS, read_lines, steps_of, train, write
 THEIR_ERRORS = json.loads(PYTORCH_ERRORS.read_text())["errors"]
 FP32_ERROR = 1e-4  # Two layouts in fp32 may differ by so much.
 # Rounding sends a few tokens to other experts, in PyTorch too. Which tensors that hits is chance.
-CHOOSE_EXPERTS = ["lora-dpo-mixtral", "orpo-mixtral", "dpo-qwen3_moe", "dpo-gpt_oss"]
+CHOOSE_EXPERTS = ["lora-dpo-mixtral", "orpo-mixtral", "dpo-gemma4-moe", "dpo-qwen3_moe", "dpo-gpt_oss"]
 DENSE = [name for name in CASES if name not in CHOOSE_EXPERTS]
+# Its scores are not scaled, and PyTorch's own error in bf16 reaches 4%. So only fp16 can show one of 5%.
+COARSE_IN_BF16 = ["dpo-gemma4"]
 LAYOUTS = [
     {"layout": "1x1"},
     {"layout": "2x1", "zero_stage": 3, "recompute": "full"},
@@ -62,12 +64,13 @@ def test_through_the_cuda_sources(tmp_path, name):
 def test_an_error_of_5_percent_fails_in_every_tensor(tmp_path, name):
     """Each tensor is judged by itself, so this holds too where only one is wrong."""
     case = Case(name, tmp_path)
-    exact, rounded = (case.gradient(precision, device="cpu", precision=precision) for precision in ("fp32", "bf16"))
+    narrow = "fp16" if name in COARSE_IN_BF16 else "bf16"
+    exact, rounded = (case.gradient(precision, device="cpu", precision=precision) for precision in ("fp32", narrow))
     with_gradient = {tensor for tensor, size in sizes_of(exact).items() if size < 1.001 * math.hypot(*exact[tensor])}
     assert len(with_gradient) >= len(exact) - 3
     for factor in (0.95, 1.05):
         planted = {tensor: [factor * value for value in values] for tensor, values in rounded.items()}
-        assert wrong_tensors(name, "bf16", planted, exact).keys() >= with_gradient
+        assert wrong_tensors(name, narrow, planted, exact).keys() >= with_gradient
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

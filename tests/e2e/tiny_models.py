@@ -31,6 +31,22 @@ MINISTRAL3 = SMALL | {
 }
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 TOWER |= {"image_size": 4, "patch_size": 2}
+GEMMA4 = SMALL | {
+    "model_type": "gemma4_text",
+    "head_dim": 8,  # Scores are not scaled, so larger heads magnify fp32's rounding, in PyTorch too.
+    "sliding_window": 9,
+    "final_logit_softcapping": 4.0,
+    "tie_word_embeddings": False,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+        "full_attention": {
+            "rope_type": "proportional",
+            "rope_theta": 50.0,
+            "partial_rotary_factor": 0.4,
+            "factor": 2.0,
+        },
+    },
+}
 LONGROPE = {"type": "longrope", "short_factor": [1, 1.2, 1.5, 2, 3, 4], "long_factor": [2, 4, 8, 16, 24, 32]}
 
 # By model_type. The tests of test_families.py that take `base` run on each.
@@ -51,6 +67,22 @@ CONFIGS = {
         "text_config": GEMMA3,
         "vision_config": TOWER | {"model_type": "siglip_vision_model", "vision_use_head": False},
         "mm_tokens_per_image": 1,
+    },
+    # Like the largest mixture: its values are its keys in the full layer.
+    "gemma4_text": GEMMA4
+    | {"attention_k_eq_v": True, "global_head_dim": 32, "num_global_key_value_heads": 1, "attention_bias": True}
+    | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 16}
+    | {"hidden_size_per_layer_input": 0, "layer_types": ["sliding_attention", "full_attention"]},
+    # Like the small models: two layers reuse the first one's keys and values, and one the second's.
+    "gemma4": {
+        "text_config": GEMMA4
+        | {"num_hidden_layers": 5, "num_kv_shared_layers": 3, "use_double_wide_mlp": True, "global_head_dim": 16}
+        | {"layer_types": [f"{kind}_attention" for kind in ("sliding", "full", "sliding", "sliding", "full")]}
+        | {"hidden_size_per_layer_input": 24, "vocab_size_per_layer_input": SMALL["vocab_size"]}
+        | {"use_bidirectional_attention": "vision"},
+        "vision_config": TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4},
+        "audio_config": TOWER | {"subsampling_conv_channels": [4, 4], "output_proj_dims": 8},
+        "tie_word_embeddings": False,
     },
     "qwen3_moe": SMALL
     | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "decoder_sparse_step": 2},
@@ -95,8 +127,11 @@ def make_model(folder, family, **saving):
     torch.manual_seed(0)
     model = model_class(config).from_config(config).requires_grad_(False)
     for name, weight in model.named_parameters():
-        if "norm" in name or name.endswith("bias"):
+        if "norm" in name or name.endswith(("bias", "scale")):
             weight += 0.2 * torch.randn_like(weight)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
     model.save_pretrained(folder, **saving)
     (folder / "config.json").write_text(text)
     return folder

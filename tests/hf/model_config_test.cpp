@@ -78,6 +78,46 @@ TEST(ModelConfig, GemmaThreeTakesMostOfItsShapeFromDefaults) {
   }
 }
 
+spec::ModelSpec parse_gemma4(const std::string& more) {
+  return parse_model_config(R"({"model_type": "gemma4_text", "num_hidden_layers": 14)" + more + "}", "config.json");
+}
+
+TEST(ModelConfig, GemmaFourReadsBothSpellingsOfItsFullLayers) {
+  const std::string sizes = R"({"head_dim": 64, "num_key_value_heads": 2})";
+  for (const std::string& spelling :
+       {std::string(R"("global_head_dim": 64, "num_global_key_value_heads": 2)"),
+        fmt::format(R"("per_layer_config": {{"05": {0}, "11": {0}, "13": {0}}})", sizes)}) {
+    const std::vector<spec::AttentionSpec> layers =
+        parse_gemma4(R"(, "attention_k_eq_v": true, )" + spelling).attentions();
+    for (size_t i = 0; i < layers.size(); ++i) {
+      const bool full = i % 6 == 5 || i == 13;  // The last layer always is.
+      EXPECT_EQ(layers[i].window, full ? 0 : 512);
+      EXPECT_EQ(layers[i].head_size, full ? 64 : 256);
+      EXPECT_EQ(layers[i].kv_heads, full ? 2 : 4);
+      EXPECT_EQ(layers[i].rope.unrotated_pairs, full ? 24 : 0);
+      EXPECT_EQ(layers[i].v.empty(), full);
+    }
+  }
+  EXPECT_EQ(parse_gemma4(R"(, "num_global_key_value_heads": 2)").attentions()[5].kv_heads, 4);
+  EXPECT_EQ(parse_gemma4(R"(, "per_layer_config": {})").attentions()[5].head_size, 256);
+}
+
+TEST(ModelConfig, GemmaFourRefusesWhatItCannotHonourByKey) {
+  const auto parsing = [](const char* more) { return [more] { parse_gemma4(std::string(", ") + more); }; };
+  EXPECT_NO_THROW(parsing(R"("use_bidirectional_attention": "vision")")());
+  EXPECT_THAT(parsing(R"("use_bidirectional_attention": "all")"), RefusesWith("use_bidirectional_attention", "vision"));
+  EXPECT_THAT(parsing(R"("per_layer_config": {"1": {"intermediate_size": 8}})"),
+              RefusesWith("intermediate_size", "per_layer_config"));
+  EXPECT_THAT(parsing(R"("per_layer_config": {"14": {}})"), RefusesWith("per_layer_config", "numbers of layers"));
+  EXPECT_THAT(parsing(R"("per_layer_config": {"13": {"head_dim": 8}}, "num_kv_shared_layers": 1)"),
+              RefusesWith("per_layer_config", "11 and 13"));
+  EXPECT_THAT(parsing(R"("num_kv_shared_layers": 14)"), RefusesWith("num_kv_shared_layers", "below"));
+  EXPECT_THAT(parsing(R"("num_kv_shared_layers": 10)"), RefusesWith("num_kv_shared_layers", "each kind"));
+  EXPECT_THAT(parsing(R"("vocab_size_per_layer_input": 9)"), RefusesWith("vocab_size_per_layer_input", "at least"));
+  EXPECT_THAT(parsing(R"("rope_parameters": {"rope_theta": 9})"), RefusesWith("rope_parameters", "sliding_attention"));
+  EXPECT_THAT(parsing(R"("enable_moe_block": true, "num_experts": 4)"), RefusesWith("top_k_experts", "missing"));
+}
+
 TEST(ModelConfig, WhatCannotBeHonouredIsRefusedByName) {
   const auto parsing = [](const char* more) { return [more] { parse(more); }; };
   EXPECT_THAT(parsing(R"(, "model_type": "bert")"), RefusesWith("config.json", "bert", "llama"));

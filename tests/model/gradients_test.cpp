@@ -3,6 +3,7 @@
 #include "model/finite_differences.h"
 #include "nn/attention.h"
 #include "nn/mlp.h"
+#include "nn/mlp_and_moe.h"
 #include "nn/moe.h"
 
 namespace preftune::model {
@@ -23,6 +24,11 @@ const spec::AttentionSpec kAttention{
 const spec::MlpSpec kMlp{.inner = 24};
 const spec::MoeSpec kMoe{.router = {.experts = 4, .top_k = 2},
                          .expert = {.inner = 8, .gate = "gate_proj", .up = "up_proj", .down = "down_proj"}};
+const spec::MlpAndMoeSpec kMlpAndMoe{
+    .mlp = kMlp,
+    .moe = with(kMoe, [](spec::MoeSpec& m) { m.router.expert_scales = "per_expert_scale"; }),
+    .mlp_norms = {"before_mlp", "after_mlp"},
+    .moe_norms = {"before_moe", "after_moe"}};
 
 // A prompt with two completions, and then a text by itself.
 data::PackedTokens some_tokens() {
@@ -48,7 +54,7 @@ nn::PeftConfig tuning_for(bool lora) {
 
 struct SublayerCase {
   const char* name;
-  std::variant<spec::AttentionSpec, spec::MlpSpec, spec::MoeSpec> spec;
+  std::variant<spec::AttentionSpec, spec::MlpSpec, spec::MoeSpec, spec::MlpAndMoeSpec> spec;
   spec::NormSpec norm = kRmsNorm;
 };
 
@@ -85,10 +91,20 @@ std::vector<SublayerCase> sublayer_cases() {
                                                    a.sinks = "sinks";
                                                    a.window = 3;
                                                  })},
+      {"attention with a norm of its values", with(kAttention, [](Attention& a) { a.v_norm = true; })},
+      {"attention whose values are its keys, and proportional RoPE", with(kAttention,
+                                                                          [](Attention& a) {
+                                                                            a.v = "";
+                                                                            a.v_norm = true;
+                                                                            a.qk_norm = spec::QkNorm::kEachHead;
+                                                                            a.rope.unrotated_pairs = 3;
+                                                                          })},
       {"SwiGLU", kMlp},
       {"GeGLU", with(kMlp, [](spec::MlpSpec& m) { m.activation = op::Activation::kGeluTanh; })},
       {"MLP without a gate", spec::MlpSpec{.inner = 24, .activation = op::Activation::kGelu, .bias = true, .gate = ""}},
       {"experts", kMoe},
+      {"experts with a scale each", kMlpAndMoe.moe},
+      {"an MLP beside experts", kMlpAndMoe},
       {"experts with raw probabilities", with(kMoe, [](spec::MoeSpec& m) { m.router.normalises = false; })},
       {"experts with biases and a clamped SwiGLU", with(kMoe,
                                                         [](spec::MoeSpec& m) {
@@ -105,6 +121,8 @@ std::unique_ptr<nn::Sublayer> make_sublayer(const nn::LayerContext& context, con
     return std::make_unique<nn::Attention>(context, "", kHidden, *attention, one.norm, rope);
   if (const auto* mlp = std::get_if<spec::MlpSpec>(&one.spec))
     return std::make_unique<nn::Mlp>(context, "", kHidden, *mlp);
+  if (const auto* both = std::get_if<spec::MlpAndMoeSpec>(&one.spec))
+    return std::make_unique<nn::MlpAndMoe>(context, "", kHidden, *both, one.norm);
   return std::make_unique<nn::Moe>(context, "", kHidden, std::get<spec::MoeSpec>(one.spec));
 }
 
@@ -151,6 +169,7 @@ struct BlockCase {
   const char* name;
   spec::LayerSpec layer;
   spec::NormSpec norm = kRmsNorm;
+  int reusing_layers = 0;  // After the usual two. They reuse the keys and values of the first.
 };
 
 std::vector<BlockCase> block_cases() {
@@ -162,18 +181,33 @@ std::vector<BlockCase> block_cases() {
       {"parallel", {.mixer = kAttention, .ffn = kMlp, .parallel = true}, kLayerNorm},
       {"parallel behind one norm", {.mixer = kAttention, .ffn = kMlp, .ffn_norms = {}, .parallel = true}, kLayerNorm},
       {"scaled branches", {.mixer = kAttention, .ffn = kMlp, .residual_scale = 0.4F}},
+      {"an MLP beside experts", {.mixer = kAttention, .ffn = kMlpAndMoe, .ffn_norms = {.post = "a"}}},
+      {"a layer scalar", {.mixer = kAttention, .ffn = kMlp, .has_scalar = true}},
+      {"per-layer embeddings",
+       {.mixer = kAttention, .ffn = kMlp, .per_layer_gate = spec::PerLayerGateSpec{.width = 8}}},
+      {"shared keys and values", {kAttention, kMlp}, kRmsNorm, 2},
   };
 }
 
-// Through the embedding, two such blocks and the head.
+spec::ModelSpec model_of(const BlockCase& one) {
+  spec::ModelSpec model{.vocabulary = 11,
+                        .hidden = kHidden,
+                        .layers = {one.layer, one.layer},
+                        .norm = one.norm,
+                        .embedding_scale = 3,
+                        .head = {.bias = true, .soft_cap = 4, .scale = 0.5F}};
+  if (one.layer.per_layer_gate) model.per_layer_embedding = {model.vocabulary, one.layer.per_layer_gate->width};
+  for (int i = 0; i < one.reusing_layers; ++i) {
+    model.layers.front().attention().kv_sharing.role = spec::KvSharing::Role::kStores;
+    model.layers.emplace_back(one.layer).attention().kv_sharing.role = spec::KvSharing::Role::kReuses;
+  }
+  return model;
+}
+
+// Through the embedding, such blocks and the head.
 std::map<std::string, double> errors_of(const BlockCase& one, nn::Keep keep) {
   GradientCheck check(tuning_for(false));
-  Decoder decoder(check.context, {.vocabulary = 11,
-                                  .hidden = kHidden,
-                                  .layers = {one.layer, one.layer},
-                                  .norm = one.norm,
-                                  .embedding_scale = 3,
-                                  .head = {.bias = true, .soft_cap = 4, .scale = 0.5F}});
+  Decoder decoder(check.context, model_of(one));
   check.load();
   const data::PackedTokens tokens = some_tokens();
   const data::Targets targets{{3, 4, 5, 3, 7, 9}, {5, 6, 7, 8, 2, 3}};
@@ -186,11 +220,13 @@ std::map<std::string, double> errors_of(const BlockCase& one, nn::Keep keep) {
   decoder.backward(
       std::move(saved),
       [&](const Tensor& gradient) { decoder.head().backward(std::move(head), targets, weights, gradient); }, reducer);
-  return check.parameter_errors([&] {
+  std::map<std::string, double> errors = check.parameter_errors([&] {
     const Decoder::Saved pass = decoder.forward(tokens, nn::Keep::kOutputOnly);
     const std::vector<float> logprobs = decoder.head().forward(pass.hidden(), targets, 4, readback).logprobs;
     return GradientCheck::dot(view_of(logprobs), view_of(weights));
   });
+  std::erase_if(errors, [](const auto& error) { return error.first.ends_with(spec::kLayerScalar); });  // A buffer.
+  return errors;
 }
 
 TEST(Gradients, EachKindOfBlockAgreesWithFiniteDifferencesWhateverIsRecomputed) {
