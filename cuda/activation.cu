@@ -1,4 +1,4 @@
-// Activations, gated or not. Each is x p(x), where p rises from 0 to 1, so its derivative is p + x p'.
+// Activations, gated or not. All but the sigmoid are x p(x), where p rises from 0 to 1, so its derivative is p + x p'.
 #include <numbers>
 
 #include "cuda/elementwise.cuh"
@@ -39,6 +39,22 @@ __device__ __forceinline__ Share share(float x) {
   }
 }
 
+struct Activated {
+  float value;
+  float slope;
+};
+
+template <Activation kActivation>
+__device__ __forceinline__ Activated activate(float x) {
+  if constexpr (kActivation == Activation::kSigmoid) {
+    const Share s = logistic(x);
+    return {s.p, s.slope};
+  } else {
+    const Share s = share<kActivation>(x);
+    return {x * s.p, s.p + x * s.slope};
+  }
+}
+
 // Ones, if `up` is left out.
 template <int N, class T>
 __device__ __forceinline__ Pack<N> load_factors(const Matrix<T>& up, int64_t row, int64_t col) {
@@ -61,7 +77,7 @@ struct ForwardBody {
     const Pack<N> x = load<N>(gate.at(row, col));
     Pack<N> result = load_factors<N>(up, row, col);
 #pragma unroll
-    for (int i = 0; i < N; ++i) result[i] *= x[i] * share<kActivation>(x[i]).p;
+    for (int i = 0; i < N; ++i) result[i] *= activate<kActivation>(x[i]).value;
     store(out.at(row, col), result);
   }
 };
@@ -84,9 +100,9 @@ struct BackwardBody {
     Pack<N> to_up;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const Share s = share<kActivation>(x[i]);
-      to_gate[i] = incoming[i] * factor[i] * (s.p + x[i] * s.slope);
-      to_up[i] = incoming[i] * (x[i] * s.p);
+      const Activated at_x = activate<kActivation>(x[i]);
+      to_gate[i] = incoming[i] * factor[i] * at_x.slope;
+      to_up[i] = incoming[i] * at_x.value;
     }
     store(gate_gradient.at(row, col), to_gate);
     if (up_gradient.data != nullptr) store(up_gradient.at(row, col), to_up);
@@ -161,6 +177,8 @@ void launch_activation(Activation activation, op::SwigluClamp clamp, DType dtype
         return start(Body<T, Activation::kSilu>{tensors...});
       case Activation::kGelu:
         return start(Body<T, Activation::kGelu>{tensors...});
+      case Activation::kSigmoid:
+        return start(Body<T, Activation::kSigmoid>{tensors...});
       case Activation::kGeluTanh:
         return start(Body<T, Activation::kGeluTanh>{tensors...});
       case Activation::kClampedSwiglu:

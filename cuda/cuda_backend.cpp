@@ -118,6 +118,18 @@ class CudaBackend final : public Backend {
   void run(const op::GroupedQuantisedMatmul& op) override { run_or_hold(op); }
   void run(const op::GroupedGradient& op) override { cuda::run(op, next()); }
   void run(const op::GroupedDropout& op) override { cuda::run(op, next()); }
+  void run(const op::ConvolutionForward&) override {
+    throw InputError("a gated delta net has no GPU kernels. Set device: cpu.");
+  }
+  void run(const op::ConvolutionBackward&) override {
+    throw InputError("a gated delta net has no GPU kernels. Set device: cpu.");
+  }
+  void run(const op::DeltaRuleForward&) override {
+    throw InputError("a gated delta net has no GPU kernels. Set device: cpu.");
+  }
+  void run(const op::DeltaRuleBackward&) override {
+    throw InputError("a gated delta net has no GPU kernels. Set device: cpu.");
+  }
 
  private:
   // Where the next operation runs.

@@ -4,6 +4,7 @@
 #include <functional>
 #include <variant>
 
+#include "backend/delta_operations.h"
 #include "backend/expert_operations.h"
 #include "backend/moment_operations.h"
 #include "backend/operations.h"
@@ -18,7 +19,8 @@ using Operation = std::variant<
     op::Rotary, op::MergeSinks, op::SinkGradient, op::ActivationForward, op::ActivationBackward, op::AttentionForward,
     op::AttentionBackward, op::LogitStatistics, op::LogitGradient, op::SumSquares, op::AdamW, op::MomentScales,
     op::AdamW8, op::SampleLogits, op::LogitHistogram, op::QuantisedMatmul, op::Route, op::RouteBackward, op::Combine,
-    op::RouterUsage, op::GroupedMatmul, op::GroupedQuantisedMatmul, op::GroupedGradient, op::GroupedDropout>;
+    op::RouterUsage, op::GroupedMatmul, op::GroupedQuantisedMatmul, op::GroupedGradient, op::GroupedDropout,
+    op::ConvolutionForward, op::ConvolutionBackward, op::DeltaRuleForward, op::DeltaRuleBackward>;
 
 // The operation's tensors and spans last only as long as the call.
 using OperationObserver = std::function<void(const Operation&)>;

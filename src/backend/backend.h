@@ -88,6 +88,10 @@ class Backend {
   virtual void run(const op::ActivationBackward& op) = 0;
   virtual void run(const op::AttentionForward& op) = 0;
   virtual void run(const op::AttentionBackward& op) = 0;
+  virtual void run(const op::ConvolutionForward& op) = 0;
+  virtual void run(const op::ConvolutionBackward& op) = 0;
+  virtual void run(const op::DeltaRuleForward& op) = 0;
+  virtual void run(const op::DeltaRuleBackward& op) = 0;
   virtual void run(const op::LogitStatistics& op) = 0;
   virtual void run(const op::LogitGradient& op) = 0;
   virtual void run(const op::SumSquares& op) = 0;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backend/delta_operations.h"
 #include "backend/expert_operations.h"
 #include "backend/moment_operations.h"
 #include "backend/sampling_operations.h"
@@ -38,6 +39,14 @@ Tensor keys_read(const op::Attention& attention) {
 Tensor with_rows(const Tensor& like, double rows) {
   return Tensor::dense(like.data, like.dtype, std::llround(rows), like.cols);
 }
+
+// Stands for the rows of a cache that the segments read, or write.
+Tensor states_of(const Tensor& cache, const op::Sequences& sequences) {
+  return with_rows(cache, static_cast<double>(sequences.segments.size()));
+}
+
+// Each token reads the state with its key and with its query, and writes to it.
+double delta_rule_flops(const op::DeltaRule& rule) { return 6 * static_cast<double>(rule.q.rows * rule.state_size()); }
 
 double taken_rows(const op::Groups& groups, int64_t rows) {
   return groups.mean_rows(rows) * static_cast<double>(groups.count());
@@ -147,6 +156,32 @@ Cost cost_of(const op::GroupedGradient& op) {
 Cost cost_of(const op::GroupedDropout& op) {
   const double rows = taken_rows(op.groups, op.dropout.in.rows);
   return {"grouped_dropout", {with_rows(op.dropout.out, rows), with_rows(op.dropout.in, rows)}};
+}
+
+Cost cost_of(const op::ConvolutionForward& op) {
+  const Tensor states = states_of(op.cache, op.convolution.sequences);
+  return {"convolution_forward", {op.convolution.in, op.out, states, states}};
+}
+
+Cost cost_of(const op::ConvolutionBackward& op) {
+  return {"convolution_backward",
+          {op.convolution.in, op.out_gradient, op.out_gradient, op.out_gradient, op.in_gradient}};
+}
+
+Cost cost_of(const op::DeltaRuleForward& op) {
+  const op::DeltaRule& rule = op.rule;
+  const Tensor states = states_of(op.cache, rule.sequences);
+  return {rule.decodes() && !op.cache.empty() ? "delta_rule_decode" : "delta_rule_forward",
+          {rule.q, rule.k, rule.v, op.out, states, states, op.scratch, op.scratch},
+          delta_rule_flops(rule)};
+}
+
+Cost cost_of(const op::DeltaRuleBackward& op) {
+  const op::DeltaRule& rule = op.rule;
+  return {
+      "delta_rule_backward",
+      {rule.q, rule.k, rule.v, op.out_gradient, op.q_gradient, op.k_gradient, op.v_gradient, op.scratch, op.scratch},
+      2 * delta_rule_flops(rule)};
 }
 
 Cost cost_of(const op::AttentionForward& op) {

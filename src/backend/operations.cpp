@@ -32,4 +32,8 @@ QuantisedMatrix QuantisedStack::band(int64_t index) const {
   return one;
 }
 
+Tensor fields_of(std::span<const Segment> segments) {
+  return view_of(std::span(reinterpret_cast<const int32_t*>(segments.data()), segments.size_bytes() / sizeof(int32_t)));
+}
+
 }  // namespace preftune::op

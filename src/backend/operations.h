@@ -219,6 +219,7 @@ enum class Activation : uint8_t {
   kSilu,
   kGelu,           // x (1 + erf(x / sqrt 2)) / 2
   kGeluTanh,       // x (1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3))) / 2
+  kSigmoid,        // 1 / (1 + exp(-x))
   kClampedSwiglu,  // Always gated. See SwigluClamp.
 };
 
@@ -238,7 +239,8 @@ struct ActivationForward {
   SwigluClamp clamp;
 };
 
-// Each gradient may overwrite the input that it belongs to. `up` and its gradient are left out together.
+// Each gradient may overwrite the input that it belongs to, and that of `up` may overwrite `out_gradient`. `up` and its
+// gradient are left out together.
 struct ActivationBackward {
   Tensor gate_gradient;  // T [tokens, n]
   Tensor up_gradient;    // T [tokens, n]
@@ -263,6 +265,9 @@ struct Segment {
   // prefix itself.
   int32_t followers = 0;
 };
+
+// As a host tensor: int32 [1, 7 * segments].
+Tensor fields_of(std::span<const Segment> segments);
 
 // What the forward and the backward pass of attention share. The segments' queries cover each row of q once.
 struct Attention {
@@ -365,6 +370,12 @@ struct SinkGradient;
 // In moment_operations.h.
 struct MomentScales;
 struct AdamW8;
+
+// In delta_operations.h.
+struct ConvolutionForward;
+struct ConvolutionBackward;
+struct DeltaRuleForward;
+struct DeltaRuleBackward;
 
 // In expert_operations.h.
 struct Route;

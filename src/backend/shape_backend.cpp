@@ -79,4 +79,9 @@ double ShapeBackend::attention_rate(const op::Attention& attention) {
   return kAttentionEfficiency * peak_flops(attention.q.dtype);
 }
 
+// The chunked form computes about twice the FLOPs that count, in tiles as small as attention's.
+double ShapeBackend::delta_rule_rate(const op::DeltaRule& rule) {
+  return kAttentionEfficiency / 2 * peak_flops(rule.q.dtype);
+}
+
 }  // namespace preftune::inline backend

@@ -69,6 +69,10 @@ class ShapeBackend final : public Backend {
   void run(const op::ActivationForward& op) override { take(op); }
   void run(const op::ActivationBackward& op) override { take(op); }
   void run(const op::AttentionForward& op) override { take(op, attention_rate(op.attention)); }
+  void run(const op::ConvolutionForward& op) override { take(op); }
+  void run(const op::ConvolutionBackward& op) override { take(op); }
+  void run(const op::DeltaRuleForward& op) override { take(op, delta_rule_rate(op.rule)); }
+  void run(const op::DeltaRuleBackward& op) override { take(op, delta_rule_rate(op.rule)); }
   // The kernels make seven products for the four that count.
   void run(const op::AttentionBackward& op) override { take(op, attention_rate(op.attention) * 4 / 7); }
   void run(const op::LogitStatistics& op) override { take(op); }
@@ -99,6 +103,7 @@ class ShapeBackend final : public Backend {
   // One launch, which lasts as long as the slower of its traffic and its arithmetic, if that has a rate.
   void spend(const Cost& cost, double flops_per_second = 0);
   double attention_rate(const op::Attention& attention);
+  double delta_rule_rate(const op::DeltaRule& rule);
 
   DeviceRates rates_;
   OperationObserver observer_;

@@ -118,6 +118,7 @@ void add_special_cases(const Table& table) {
   const DType dtype = table.dtype;
   for (const auto& [name, activation] : {std::pair{"silu", op::Activation::kSilu},
                                          {"gelu", op::Activation::kGelu},
+                                         {"sigmoid", op::Activation::kSigmoid},
                                          {"gelu_tanh", op::Activation::kGeluTanh}}) {
     for (const float deviation : {2.0F, 100.0F}) {
       const std::string label = fmt::format("{}_deviation{}", name, deviation);
@@ -296,6 +297,7 @@ std::vector<Case> make_cases() {
     add_matmul_cases(table);
     add_attention_cases(table);
     add_decode_cases(table);
+    add_delta_cases(table);
     add_expert_cases(table);
     add_moment_cases(table);
     add_sampling_cases(table);

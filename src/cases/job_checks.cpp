@@ -53,6 +53,7 @@ std::string logits_label(float soft_cap, float scale) {
 
 const char* activation_label(op::Activation activation) {
   if (activation == op::Activation::kClampedSwiglu) return "_clamped_swiglu";
+  if (activation == op::Activation::kSigmoid) return "_sigmoid";
   return activation == op::Activation::kSilu ? "_silu" : activation == op::Activation::kGelu ? "_gelu" : "_gelu_tanh";
 }
 
@@ -198,6 +199,18 @@ class JobChecks::Collector {
   }
   void operator()(const op::AttentionBackward& op) const {
     attention("attention_backward", op.attention, false, attention_backward);
+  }
+  void operator()(const op::ConvolutionForward& op) const {
+    from_table("convolution_forward", op.out.dtype, {op.cache.empty() ? "pairs" : "decode"});
+  }
+  void operator()(const op::ConvolutionBackward& op) const {
+    from_table("convolution_backward", op.in_gradient.dtype, {"pairs"});
+  }
+  void operator()(const op::DeltaRuleForward& op) const {
+    from_table("delta_rule_forward", op.out.dtype, {op.cache.empty() ? "d128" : "d128_decode"});
+  }
+  void operator()(const op::DeltaRuleBackward& op) const {
+    from_table("delta_rule_backward", op.q_gradient.dtype, {"d128"});
   }
   void operator()(const op::LogitStatistics& op) const {
     by_rows("logit_statistics", logits_label(op.soft_cap, op.scale), op.logits, layout_like({op.logits}),

@@ -45,6 +45,10 @@ Activated activate(op::Activation activation, double x) {
     const double sigmoid = 1 / (1 + std::exp(-x));
     return {x * sigmoid, sigmoid + x * sigmoid * (1 - sigmoid)};
   }
+  if (activation == op::Activation::kSigmoid) {
+    const double sigmoid = 1 / (1 + std::exp(-x));
+    return {sigmoid, sigmoid / (1 + std::exp(x))};
+  }
   const double root = std::sqrt(2 / std::numbers::pi);
   if (activation == op::Activation::kGelu) {
     const double below = (1 + std::erf(x / std::numbers::sqrt2)) / 2;

@@ -40,6 +40,10 @@ class PlainBackend : public Backend {
   void run(const op::ActivationBackward& op) override;
   void run(const op::AttentionForward& op) override;
   void run(const op::AttentionBackward& op) override;
+  void run(const op::ConvolutionForward& op) override;
+  void run(const op::ConvolutionBackward& op) override;
+  void run(const op::DeltaRuleForward& op) override;
+  void run(const op::DeltaRuleBackward& op) override;
   void run(const op::LogitStatistics& op) override;
   void run(const op::LogitGradient& op) override;
   void run(const op::SumSquares& op) override;

@@ -4,24 +4,11 @@
 #define HWY_TARGET_INCLUDE "cpu/activation.cpp"
 #include <hwy/foreach_target.h>
 
-#include "cpu/vector-inl.h"
+#include "cpu/logistic-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace preftune::cpu::HWY_NAMESPACE {
 namespace {
-
-// Each activation is x F(x), for a distribution function F with density f. Its slope is F(x) + x f(x).
-struct Distribution {
-  Vector below;
-  Vector density;
-};
-
-HWY_INLINE Distribution logistic(Vector x) {
-  const Vector small = exp(hn::Neg(hn::Abs(x)));
-  const Vector upper = splat(1) / (splat(1) + small);
-  const Vector lower = small * upper;
-  return {hn::IfThenElse(x < splat(0), lower, upper), lower * upper};
-}
 
 // Abramowitz and Stegun's formula 7.1.26 for erfc, which is good to 1.5e-7.
 HWY_INLINE Distribution normal(Vector x) {
@@ -93,6 +80,20 @@ void clamped_swiglu_backward(const op::ActivationBackward& op, Range rows) {
   }
 }
 
+struct Activated {
+  Vector value;
+  Vector slope;
+};
+
+HWY_INLINE Activated activate(op::Activation activation, Vector x) {
+  if (activation == op::Activation::kSigmoid) {
+    const Distribution sigmoid = logistic(x);
+    return {sigmoid.below, sigmoid.density};
+  }
+  const Distribution at_x = distribution(activation, x);
+  return {x * at_x.below, hn::MulAdd(x, at_x.density, at_x.below)};
+}
+
 void activation_forward(const op::ActivationForward& op, Range rows) {
   if (op.activation == op::Activation::kClampedSwiglu) return clamped_swiglu_forward(op, rows);
   const op::Activation activation = op.activation;
@@ -102,9 +103,8 @@ void activation_forward(const op::ActivationForward& op, Range rows) {
     const Row gate = row_of(op.gate, row);
     const Row up = gated ? row_of(op.up, row) : Row{};
     for (int64_t i = 0; i < out.size; i += kLanes) {
-      const Vector x = load(gate, i);
-      const Vector factor = gated ? x * load(up, i) : x;
-      store(out, i, factor * distribution(activation, x).below);
+      const Vector value = activate(activation, load(gate, i)).value;
+      store(out, i, gated ? value * load(up, i) : value);
     }
   }
 }
@@ -123,9 +123,9 @@ void activation_backward(const op::ActivationBackward& op, Range rows) {
       const Vector x = load(gate, i);
       const Vector gradient = load(out_gradient, i);
       const Vector factor = gated ? gradient * load(up, i) : gradient;
-      const Distribution at_x = distribution(activation, x);
-      store(gate_gradient, i, factor * hn::MulAdd(x, at_x.density, at_x.below));
-      if (gated) store(up_gradient, i, gradient * x * at_x.below);
+      const Activated at_x = activate(activation, x);
+      store(gate_gradient, i, factor * at_x.slope);
+      if (gated) store(up_gradient, i, gradient * at_x.value);
     }
   }
 }

@@ -74,6 +74,10 @@ class CpuBackend final : public Backend {
   void run(const op::ActivationBackward& op) override { cpu::run(workers_, op); }
   void run(const op::AttentionForward& op) override { cpu::run(workers_, op); }
   void run(const op::AttentionBackward& op) override { cpu::run(workers_, op); }
+  void run(const op::ConvolutionForward& op) override { cpu::run(workers_, op); }
+  void run(const op::ConvolutionBackward& op) override { cpu::run(workers_, op); }
+  void run(const op::DeltaRuleForward& op) override { cpu::run(workers_, op); }
+  void run(const op::DeltaRuleBackward& op) override { cpu::run(workers_, op); }
   void run(const op::LogitStatistics& op) override { cpu::run(workers_, op); }
   void run(const op::LogitGradient& op) override { cpu::run(workers_, op); }
   void run(const op::SumSquares& op) override { cpu::run(workers_, op); }

@@ -58,6 +58,41 @@ struct Tile {
   float* operator[](int64_t row) const { return data + row * stride; }
 };
 
+// Cuts tiles from one thread's working memory.
+struct TileMemory {
+  float* next;
+
+  Tile take(int64_t rows, int64_t cols) {
+    const Tile tile{next, cols};
+    next += rows * cols;
+    return tile;
+  }
+};
+
+// It may go on to the next multiple of four in both extents.
+HWY_NOINLINE inline void transpose(Tile to, Tile from, int64_t rows, int64_t cols) {
+#if HWY_TARGET == HWY_SCALAR
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t col = 0; col < cols; ++col) to[col][row] = from[row][col];
+  }
+#else
+  const hn::Full128<float> four;
+  for (int64_t row = 0; row < rows; row += 4) {
+    for (int64_t col = 0; col < cols; col += 4) {
+      const auto line = [&](int64_t i) HWY_ATTR { return hn::LoadU(four, from[row + i] + col); };
+      const auto even_low = hn::InterleaveLower(four, line(0), line(2));
+      const auto even_high = hn::InterleaveUpper(four, line(0), line(2));
+      const auto odd_low = hn::InterleaveLower(four, line(1), line(3));
+      const auto odd_high = hn::InterleaveUpper(four, line(1), line(3));
+      hn::StoreU(hn::InterleaveLower(four, even_low, odd_low), four, to[col] + row);
+      hn::StoreU(hn::InterleaveUpper(four, even_low, odd_low), four, to[col + 1] + row);
+      hn::StoreU(hn::InterleaveLower(four, even_high, odd_high), four, to[col + 2] + row);
+      hn::StoreU(hn::InterleaveUpper(four, even_high, odd_high), four, to[col + 3] + row);
+    }
+  }
+#endif
+}
+
 // The left factor, whose words are read one at a time and so may lie in any order.
 struct Factor {
   const float* data;

@@ -17,6 +17,7 @@ struct PackedTokens {
   std::vector<int32_t> positions;  // Logical: an answer's go on from its prompt's.
   std::vector<op::Segment> segments;
   std::vector<int32_t> dropout_keys;  // One a token, or none for no dropout.
+  std::vector<int32_t> state_rows;    // With a cache, one a segment: the row that holds its sequence's state.
 
   // Adds tokens that follow `prefix`, or start a text, and returns their segment.
   op::Segment append(std::span<const int32_t> tokens, const op::Segment& prefix = {});

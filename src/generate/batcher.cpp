@@ -1,19 +1,21 @@
 #include "generate/batcher.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "base/error.h"
 
 namespace preftune::generate {
 
-void Pass::append(std::span<const int32_t> added, Range earlier, Range prefix) {
+void Pass::append(std::span<const int32_t> added, int32_t state_row, Range earlier, Range prefix) {
   const auto before = static_cast<int32_t>(earlier.size());
   tokens.append(added,
                 {.key_begin = static_cast<int32_t>(prefix.begin), .key_count = static_cast<int32_t>(prefix.size())});
   for (int32_t& position : std::span(tokens.positions).last(added.size())) position += before;
   tokens.segments.back().key_begin = static_cast<int32_t>(earlier.begin);
   tokens.segments.back().key_count += before;
+  tokens.state_rows.push_back(state_row);
 }
 
 void Pass::draw_next(Draw draw) {
@@ -25,7 +27,8 @@ void Pass::draw_next(Draw draw) {
 
 Batcher::Batcher(std::span<const Request> requests, const GenerationSettings& settings, const CacheLimits& limits,
                  const RandomStream& random)
-    : settings_(settings), limits_(limits), pool_(limits.slots) {
+    : settings_(settings), limits_(limits), pool_(limits.slots), free_state_rows_(limits.states()) {
+  std::iota(free_state_rows_.rbegin(), free_state_rows_.rend(), 0);
   require(settings.max_new_tokens > 0 && limits.sequences > 0 && limits.prefill_tokens > 0, "the limits are positive");
   for (const Request& request : requests) {
     require(!request.prompt.empty() && request.samples > 0, "a request has a prompt and a sample");
@@ -38,7 +41,8 @@ Batcher::Batcher(std::span<const Request> requests, const GenerationSettings& se
     const Range samples = Range{0, request.samples}.shifted(std::ssize(samples_));
     for (int i = 0; i < request.samples; ++i)
       samples_.push_back({prompts_.size(), random.fork(request.first_number + i)});
-    prompts_.push_back({request.prompt, samples, samples.size()});
+    prompts_.push_back(
+        {.tokens = request.prompt, .samples = samples, .unfinished = samples.size(), .unstarted = samples.size()});
   }
   completions_.resize(samples_.size());
   admit();
@@ -61,6 +65,7 @@ void Batcher::admit() {
       const std::optional<Range> shared = pool_.take_lowest(std::ssize(prompt.tokens));
       if (!shared) return pool_.give_back(*own);
       prompt.slots = *shared;
+      prompt.state_row = take_state_row();
       uncached_.push_back(sample.prompt);
     }
     sample.slots = *own;
@@ -72,6 +77,26 @@ void Batcher::release(Range slots, int64_t used) {
   pool_.give_back(slots);
   const bool needed_again = first_waiting_ < std::ssize(samples_);
   if (needed_again && used > 0) stale_slots_.push_back({slots.begin, slots.begin + used});
+}
+
+int32_t Batcher::take_state_row() {
+  require(!free_state_rows_.empty(), "the cache has a state for each sequence, and one more");
+  const int32_t row = free_state_rows_.back();
+  free_state_rows_.pop_back();
+  return row;
+}
+
+void Batcher::start_state(Pass& pass, Sample& sample) {
+  Prompt& prompt = prompts_[sample.prompt];
+  const bool takes_over = --prompt.unstarted == 0;
+  sample.state_row = takes_over ? prompt.state_row : take_state_row();
+  if (!takes_over) pass.state_copies.push_back({*sample.state_row, prompt.state_row});
+}
+
+void Batcher::release_state(const Sample& sample) {
+  Prompt& prompt = prompts_[sample.prompt];
+  if (sample.state_row || --prompt.unstarted == 0)
+    free_state_rows_.push_back(sample.state_row.value_or(prompt.state_row));
 }
 
 Pass Batcher::next_pass() {
@@ -96,7 +121,8 @@ void Batcher::fill_with_prompts(Pass& pass) {
   for (int64_t room = limits_.prefill_tokens; room > 0 && !uncached_.empty();) {
     Prompt& prompt = prompts_[uncached_.front()];
     const int64_t count = std::min(room, prompt.slots.size() - prompt.cached);
-    pass.append(prompt.tokens.subspan(prompt.cached, count), Range{0, prompt.cached}.shifted(prompt.slots.begin));
+    pass.append(prompt.tokens.subspan(prompt.cached, count), prompt.state_row,
+                Range{0, prompt.cached}.shifted(prompt.slots.begin));
     prompt.cached += count;
     room -= count;
     if (prompt.cached < prompt.slots.size()) return;
@@ -107,9 +133,10 @@ void Batcher::fill_with_prompts(Pass& pass) {
 
 void Batcher::fill_with_sequences(Pass& pass) {
   for (const int64_t index : running_) {
-    const Sample& sample = samples_[index];
+    Sample& sample = samples_[index];
+    if (!sample.state_row) start_state(pass, sample);
     const std::span<const int32_t> answer = completions_[index].tokens;
-    pass.append(answer.last(1), Range{0, std::ssize(answer) - 1}.shifted(sample.slots.begin),
+    pass.append(answer.last(1), *sample.state_row, Range{0, std::ssize(answer) - 1}.shifted(sample.slots.begin),
                 prompts_[sample.prompt].slots);
     add_draw(pass, index);
   }
@@ -125,6 +152,7 @@ void Batcher::accept(std::span<const SampledToken> drawn) {
     completion.ended = std::ranges::count(settings_.end_tokens, drawn[i].token) > 0;
     if (!finished(drawing_[i])) continue;
     const Sample& sample = samples_[drawing_[i]];
+    release_state(sample);
     if (!sample.slots.empty()) release(sample.slots, std::ssize(completion.tokens) - 1);
     if (Prompt& prompt = prompts_[sample.prompt]; --prompt.unfinished == 0) release(prompt.slots, prompt.cached);
   }

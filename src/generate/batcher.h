@@ -3,6 +3,7 @@
 #pragma once
 
 #include <deque>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -16,15 +17,21 @@ namespace preftune::generate {
 
 // A prefill pass over prompts, or a decode step with one token of each running sequence.
 struct Pass {
+  struct StateCopy {
+    int32_t to = 0;
+    int32_t from = 0;
+  };
+
   bool decodes = false;
-  std::vector<Range> stale_slots;  // To be zeroed first, since a pass adds into the cache.
+  std::vector<Range> stale_slots;       // To be zeroed first, since a pass adds into the cache.
+  std::vector<StateCopy> state_copies;  // To be made first too: a sample starts from its prompt's state.
   data::PackedTokens tokens;
   std::vector<int32_t> sources;  // The packed tokens whose logits are needed.
   std::vector<Draw> draws;
   std::vector<int32_t> rows;  // For each draw, its source's place in `sources`.
 
   // Adds tokens that follow those in the slots `prefix` and then `earlier`, and go into the slots after those.
-  void append(std::span<const int32_t> added, Range earlier, Range prefix = {});
+  void append(std::span<const int32_t> added, int32_t state_row, Range earlier, Range prefix = {});
   // Adds a draw from the logits of the last token.
   void draw_next(Draw draw);
 };
@@ -50,17 +57,23 @@ class Batcher {
     int64_t unfinished = 0;
     Range slots;
     int64_t cached = 0;
+    int64_t unstarted = 0;  // Of the unfinished samples, those that have no state of their own yet.
+    int32_t state_row = 0;
   };
 
   struct Sample {
     size_t prompt = 0;
     RandomStream random;
     Range slots;
+    std::optional<int32_t> state_row;
   };
 
   bool finished(int64_t sample) const;
   void admit();
   void release(Range slots, int64_t used);
+  int32_t take_state_row();
+  void start_state(Pass& pass, Sample& sample);
+  void release_state(const Sample& sample);
   void add_draw(Pass& pass, int64_t sample);
   void fill_with_prompts(Pass& pass);
   void fill_with_sequences(Pass& pass);
@@ -76,6 +89,7 @@ class Batcher {
   std::deque<size_t> uncached_;   // The prompts that have slots, and tokens still to compute.
   std::vector<int64_t> drawing_;  // The sample of each draw of the last pass.
   std::vector<Range> stale_slots_;
+  std::vector<int32_t> free_state_rows_;
 };
 
 }  // namespace preftune::generate

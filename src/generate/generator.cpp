@@ -24,12 +24,16 @@ class PassRunner {
       throw InputError("a cache of {} tokens is too large. Lower max_completion_length or max_concurrent_samples.",
                        limits.slots);
     }
-    cache_ = decoder.new_cache(limits.slots);
+    cache_ = decoder.new_cache(limits.slots, limits.states());
   }
 
   std::vector<SampledToken> run(const Pass& pass) {
     for (const Range slots : pass.stale_slots) {
-      for (const Buffer& layer : cache_) device_.run(op::Zero{layer.slice_rows(slots)});
+      for (const Buffer& layer : cache_.keys_and_values) device_.run(op::Zero{layer.slice_rows(slots)});
+    }
+    for (const auto [to, from] : pass.state_copies) {
+      if (!cache_.states.empty())
+        device_.run(op::Copy{cache_.states.slice_rows({to, to + 1}), cache_.states.slice_rows({from, from + 1})});
     }
     const Buffer padded = logits_of(pass, &cache_);
     const Tensor logits = padded.slice_cols({0, decoder_.head().share().size()});
@@ -50,13 +54,13 @@ class PassRunner {
   // Joins the collectives of the other data ranks' pass.
   void run_idle() {
     Pass pass;
-    pass.append(data::Tokens{0}, {});
+    pass.append(data::Tokens{0}, 0, {});
     logits_of(pass, nullptr);
   }
 
  private:
   // Every pass calls the decoder and the head once, even with no source, since each may gather weights.
-  Buffer logits_of(const Pass& pass, const model::KeyValueCache* cache) {
+  Buffer logits_of(const Pass& pass, const model::Cache* cache) {
     if (pass.decodes) device_.backend().set_graph_capture(true);
     const model::Decoder::Saved record = decoder_.forward(pass.tokens, nn::Keep::kOutputOnly, cache);
     if (pass.decodes) device_.backend().set_graph_capture(false);
@@ -67,7 +71,7 @@ class PassRunner {
   Device& device_;
   int64_t most_draws_;
   Sampler sampler_;
-  model::KeyValueCache cache_;
+  model::Cache cache_;
 };
 
 // A series of sums in which the data ranks count those that are still sampling. A rank that has finished waits for one

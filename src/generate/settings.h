@@ -35,6 +35,10 @@ struct CacheLimits {
   int64_t slots = 0;
   int64_t sequences = 0;          // That are decoded at once.
   int64_t prefill_tokens = 2048;  // In one pass. A longer prompt takes several.
+
+  // For models with recurrent states. A prompt holds one until its last sample takes it over, so only a prompt whose
+  // samples must still wait needs one more than the sequences do.
+  int64_t states() const { return sequences + 1; }
 };
 
 // Room for so many sequences at once, of which `samples_per_prompt` share each prompt.

@@ -26,6 +26,8 @@ struct Family {
   WeightMap weights;
   // May be null. Starts of the names of more tensors that pass through, where config.json decides which.
   std::vector<std::string> (*ignored_tensors)(const spec::ModelSpec& model) = nullptr;
+  // Set where transformers cuts text into words by this regular expression, whatever the tokenizer's files say.
+  const char* imposed_word_pattern = nullptr;
 };
 
 // Open-Assistant's reward models are GPT-NeoX under a model_type of their own, and have a head with a bias.

@@ -35,7 +35,7 @@ std::map<std::string, StoredTensor> WeightMap::unpack(const std::string& stored_
   const std::string_view stem = std::string_view(name).substr(0, name.size() - (is_bias ? kFusedBiasSuffix.size() : 0));
   const auto fused = std::ranges::find_if(
       fused_experts, [&](const FusedExperts& entry) { return stem.ends_with(".experts." + entry.stored); });
-  if (fused == fused_experts.end()) return {{name, tensor}};
+  if (fused == fused_experts.end() || passes_through(name)) return {{name, tensor}};
 
   auto tensors = unpack_fused_experts(*fused, name.substr(0, stem.size() - fused->stored.size()), tensor, is_bias);
   if (!tensors.empty()) return tensors;

@@ -9,6 +9,7 @@
 #include "base/log.h"
 #include "base/temporary_folder.h"
 #include "data/named_templates.h"
+#include "hf/imposed_pipeline.h"
 #include "hf/model_json.h"
 #include "load/folder_files.h"
 #include "text/tokenizer_config.h"
@@ -79,7 +80,10 @@ class EncoderSetup {
     if (folder_ != source_.folder) hf::adopt_tokenizer(source_.files, folder_);
     if (!settings.random_init || !settings.tokenizer_name_or_path.empty() ||
         source_.files.contains(hf::kTokenizerFile)) {
-      return text::Tokenizer(folder_);
+      text::Tokenizer as_stored(folder_);
+      if (!hf::adopt_imposed_pipeline(source_.files)) return as_stored;
+      log_info("The tokenizer cuts words by the rule that transformers imposes on a {} model.", source_.config.family);
+      return tokenizer_in(source_.files);
     }
     log_warning("{} has no tokenizer, so each byte is a token. tokenizer_name_or_path names another.", source_.name);
     adopt_byte_tokenizer(source_.files);

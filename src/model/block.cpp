@@ -4,6 +4,7 @@
 
 #include "base/random.h"
 #include "nn/attention.h"
+#include "nn/delta_net.h"
 #include "nn/mlp.h"
 #include "nn/mlp_and_moe.h"
 #include "nn/moe.h"
@@ -23,6 +24,9 @@ struct MakeSublayer {
 
   Result operator()(const spec::AttentionSpec& attention) const {
     return std::make_unique<nn::Attention>(context, prefix, model.hidden, attention, model.norm, rope);
+  }
+  Result operator()(const spec::DeltaNetSpec& net) const {
+    return std::make_unique<nn::DeltaNet>(context, prefix, model.hidden, net, model.norm.epsilon);
   }
   Result operator()(const spec::MlpSpec& mlp) const {
     return std::make_unique<nn::Mlp>(context, prefix, model.hidden, mlp);

@@ -33,6 +33,7 @@ class Block {
 
   params::ParamGroup& group() const { return group_; }
   int64_t cache_width() const { return mixer().cache_width(); }
+  int64_t state_width() const { return mixer().state_width(); }
   nn::Flops flops(const nn::TextLengths& text) const;
 
   // The result may borrow from `saved`.

@@ -73,20 +73,21 @@ Decoder::Saved Decoder::begin_pass(data::PackedTokens tokens, nn::Keep keep, boo
       std::cmp_greater_equal(last, rope_->positions())) {
     reserve_positions(static_cast<int64_t>(std::bit_ceil(last + 1)));
   }
-  const std::span<const int32_t> segment_fields(&tokens.segments.front().query_begin,
-                                                tokens.segments.size() * sizeof(op::Segment) / sizeof(int32_t));
-  nn::TokenLayout layout{split, tokens.segments, device.upload(view_of(segment_fields)),
+  nn::TokenLayout layout{split, tokens.segments, device.upload(op::fields_of(tokens.segments)),
                          device.upload(view_of(tokens.positions)), device.upload(view_of(tokens.dropout_keys))};
   return {.tokens = std::move(tokens), .layout = std::move(layout), .keep = keep};
 }
 
 // Under ZeRO stage 3, each group's values arrive while the one before it computes.
-Decoder::Saved Decoder::forward(const data::PackedTokens& tokens, nn::Keep keep, const KeyValueCache* cache) {
+Decoder::Saved Decoder::forward(const data::PackedTokens& tokens, nn::Keep keep, const Cache* cache) {
   params::Parameters& parameters = context_.parameters;
   Saved saved = begin_pass(tokens, keep, cache != nullptr);
   const nn::TokenLayout& layout = saved.layout;
   std::optional<nn::RowScatter> to_slots;
   if (cache != nullptr) to_slots.emplace(context_.device, cache_slots(tokens));
+  const bool has_states = cache != nullptr && !cache->states.empty();
+  const Buffer state_rows = has_states ? context_.device.upload(view_of(tokens.state_rows)) : Buffer();
+  Range state_columns;
 
   params::Parameters::Unsharded current = parameters.unshard(embedding_group_);
   parameters.wait_for_params();
@@ -104,7 +105,10 @@ Decoder::Saved Decoder::forward(const data::PackedTokens& tokens, nn::Keep keep,
     } else {
       for (params::ParamGroup* group : head_groups_) saved.head_groups.push_back(parameters.unshard(*group));
     }
-    const nn::CacheAccess access = cache == nullptr ? nn::CacheAccess{} : nn::CacheAccess{(*cache)[i], &*to_slots};
+    state_columns = {state_columns.end, state_columns.end + blocks_[i].state_width()};
+    nn::CacheAccess access;
+    if (cache != nullptr)
+      access = {cache->keys_and_values[i], &*to_slots, cache->states.slice_cols(state_columns), state_rows};
     state = blocks_[i].forward(std::move(state), layout, cache == nullptr ? nullptr : &access, keep, saved.blocks[i]);
   }
   current.reset();
@@ -174,10 +178,15 @@ nn::Flops Decoder::scalar_head_flops() const {
   return nn::flops_of(scalar_head_ ? config_.hidden : 0, scalar_head_role());
 }
 
-KeyValueCache Decoder::new_cache(int64_t slots) const {
+Cache Decoder::new_cache(int64_t slots, int64_t sequences) const {
   Device& device = context_.device;
-  KeyValueCache cache;
-  for (const Block& block : blocks_) cache.push_back(device.zeros(device.compute_type(), slots, block.cache_width()));
+  Cache cache;
+  int64_t state_width = 0;
+  for (const Block& block : blocks_) {
+    cache.keys_and_values.push_back(device.zeros(device.compute_type(), slots, block.cache_width()));
+    state_width += block.state_width();
+  }
+  cache.states = device.empty(DType::kFp32, sequences, state_width);
   return cache;
 }
 

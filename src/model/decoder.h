@@ -17,8 +17,11 @@
 
 namespace preftune::model {
 
-// For each layer, the keys and values of earlier passes: [slots, width].
-using KeyValueCache = std::vector<Buffer>;
+// What the layers keep of earlier passes.
+struct Cache {
+  std::vector<Buffer> keys_and_values;  // For each layer: [slots, width]
+  Buffer states;                        // fp32 [sequences, width]: the recurrent states of all layers, side by side
+};
 
 class Decoder {
  public:
@@ -47,7 +50,7 @@ class Decoder {
   void reserve_positions(int64_t positions) { rope_->reserve(positions); }
 
   // With a cache, a segment's keys count slots of the cache, and its queries are written to the last of them.
-  Saved forward(const data::PackedTokens& tokens, nn::Keep keep, const KeyValueCache* cache = nullptr);
+  Saved forward(const data::PackedTokens& tokens, nn::Keep keep, const Cache* cache = nullptr);
 
   // `through_heads` runs the heads' backward passes, which add to the tensor that it is given.
   void backward(Saved saved, const std::function<void(const Tensor& hidden_gradient)>& through_heads,
@@ -58,7 +61,7 @@ class Decoder {
   nn::Flops token_head_flops() const;
   nn::Flops scalar_head_flops() const;
 
-  KeyValueCache new_cache(int64_t slots) const;
+  Cache new_cache(int64_t slots, int64_t sequences) const;
 
  private:
   params::Role scalar_head_role() const;

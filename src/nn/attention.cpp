@@ -7,6 +7,19 @@
 namespace preftune::nn {
 namespace {
 
+// This rank's gates, if there are any, and then its queries.
+Linear::Module query_module(const std::string& block, const spec::AttentionSpec& spec, Range heads) {
+  const int64_t size = spec.head_size;
+  if (!spec.output_gate) return {block + spec.q, spec.heads * size, {{heads.scaled(size)}}};
+  Linear::Module module{block + spec.q, 2 * size * spec.heads};
+  for (const int part : {1, 0}) {
+    for (int64_t head = heads.begin; head < heads.end; ++head)
+      module.shares.push_back({Range{0, size}.shifted((2 * head + part) * size)});
+  }
+  if (module.shares.empty()) module.shares.emplace_back();
+  return module;
+}
+
 std::vector<Linear::Module> qkv_modules(const std::string& block, const spec::AttentionSpec& spec,
                                         const HeadShare& heads) {
   const int64_t size = spec.head_size;
@@ -22,7 +35,7 @@ std::vector<Linear::Module> qkv_modules(const std::string& block, const spec::At
   }
   const params::OutputShard key_value{heads.key_value.held.scaled(size), heads.key_value.borrowed * size,
                                       heads.key_value.overlapping};
-  std::vector<Linear::Module> modules{{block + spec.q, spec.heads * size, {{heads.query.scaled(size)}}}};
+  std::vector<Linear::Module> modules{query_module(block, spec, heads.query)};
   if (spec.reuses_kv()) return modules;
   modules.push_back({block + spec.k, spec.kv_heads * size, {key_value}});
   if (!spec.v.empty()) modules.push_back({block + spec.v, spec.kv_heads * size, {key_value}});
@@ -40,8 +53,8 @@ HeadShare::HeadShare(const spec::AttentionSpec& spec, int ranks, int rank) : que
 }
 
 struct Attention::Activations final : Saved {
-  Buffer qkv;       // [tokens, (heads + 2 kv_heads) * head_size], after the rotation
-  Buffer attn_out;  // [tokens, heads * head_size]
+  Buffer qkv;       // Any gates, and q, k and v side by side, after the rotation
+  Buffer attn_out;  // [tokens, heads * head_size], before the gate
   Buffer log_sum_exp;
   Buffer q_before_norm;
   Buffer k_before_norm;
@@ -60,6 +73,7 @@ Attention::Attention(const LayerContext& context, const std::string& block, int6
       spec_(spec),
       heads_(spec, context.tensor.size(), context.tensor.rank()),
       query_width_(heads_.query.size() * spec.head_size),
+      gate_width_(spec.output_gate ? query_width_ : 0),
       key_width_(spec.reuses_kv() ? 0 : heads_.key_value.held.size() * spec.head_size),
       qkv_(context, qkv_modules(block, spec, heads_), hidden, {spec.qkv_bias}),
       out_(context, block + spec.out, hidden, int64_t{spec.heads} * spec.head_size, heads_.query.scaled(spec.head_size),
@@ -101,7 +115,7 @@ void Attention::rotate(const Tensor& qkv, const TokenLayout& layout, bool invers
     run(queries(qkv), *query_rope_);
     run(keys(qkv), *key_rope_);
   } else if (key_rope_ != nullptr) {
-    run(qkv.slice_cols({0, query_width_ + key_width_}), *key_rope_);
+    run(after_gate(qkv).slice_cols({0, query_width_ + key_width_}), *key_rope_);
   }
 }
 
@@ -146,6 +160,13 @@ Tensor Attention::visible_keys_and_values(const Tensor& qkv, const TokenLayout& 
   return cache->entries;
 }
 
+Buffer Attention::gated(const Activations& own) const {
+  if (!spec_.output_gate) return Buffer::borrow(own.attn_out);
+  Buffer out = device_.activations(own.attn_out.rows, query_width_);
+  device_.run(op::ActivationForward{out, gate(own.qkv), own.attn_out, op::Activation::kSigmoid});
+  return out;
+}
+
 Buffer Attention::forward(const Tensor& in, const TokenLayout& layout, const CacheAccess* cache,
                           std::unique_ptr<Saved>& saved) const {
   auto& own = start_saving<Activations>(saved);
@@ -155,16 +176,20 @@ Buffer Attention::forward(const Tensor& in, const TokenLayout& layout, const Cac
   own.log_sum_exp = device_.empty(DType::kFp32, heads_.query.size(), in.rows);
   device_.run(op::AttentionForward{own.attn_out, own.log_sum_exp, describe(own.qkv, visible, layout)});
   if (sinks_) sinks_->forward(own.attn_out, own.log_sum_exp);
-  return layout.split.sum(out_.forward(own.attn_out, layout.dropout_keys, own.out));
+  return layout.split.sum(out_.forward(gated(own), layout.dropout_keys, own.out));
 }
 
 Buffer Attention::backward(std::unique_ptr<Saved> saved, const TokenLayout& layout, const Tensor& in,
                            const Tensor& out_gradient) const {
   auto& own = static_cast<Activations&>(*saved);
-  Buffer attn_out_gradient = out_.backward(own.out, own.attn_out, out_gradient);
+  Buffer attn_out_gradient = out_.backward(own.out, gated(own), out_gradient);
   own.out = {};
-  if (sinks_) sinks_->backward(own.attn_out, own.log_sum_exp, attn_out_gradient);
   const Buffer qkv_gradient = device_.activations(own.qkv.rows, own.qkv.cols);
+  if (spec_.output_gate) {
+    device_.run(op::ActivationBackward{gate(qkv_gradient), attn_out_gradient, attn_out_gradient, gate(own.qkv),
+                                       own.attn_out, op::Activation::kSigmoid});
+  }
+  if (sinks_) sinks_->backward(own.attn_out, own.log_sum_exp, attn_out_gradient);
   const Buffer scratch = device_.empty(DType::kFp32, heads_.query.size(), own.qkv.rows);
   SharedKeyValues& shared = layout.shared_key_values;
   const auto [role, layer] = spec_.kv_sharing;

@@ -38,10 +38,13 @@ class Attention final : public Sublayer {
  private:
   struct Activations;
 
-  Tensor queries(const Tensor& qkv) const { return qkv.slice_cols({0, query_width_}); }
-  Tensor keys(const Tensor& qkv) const { return qkv.slice_cols({query_width_, query_width_ + key_width_}); }
+  Tensor gate(const Tensor& qkv) const { return qkv.slice_cols({0, gate_width_}); }
+  Tensor after_gate(const Tensor& qkv) const { return qkv.slice_cols({gate_width_, qkv.cols}); }
+  Tensor queries(const Tensor& qkv) const { return after_gate(qkv).slice_cols({0, query_width_}); }
+  Tensor keys(const Tensor& qkv) const { return keys_and_values(qkv).slice_cols({0, key_width_}); }
   Tensor values(const Tensor& qkv) const { return keys_and_values(qkv).slice_cols({key_width_, 2 * key_width_}); }
-  Tensor keys_and_values(const Tensor& qkv) const { return qkv.slice_cols({query_width_, qkv.cols}); }
+  Tensor keys_and_values(const Tensor& qkv) const { return qkv.slice_cols({gate_width_ + query_width_, qkv.cols}); }
+  Buffer gated(const Activations& own) const;
   op::Attention describe(const Tensor& qkv, const Tensor& keys_and_values, const TokenLayout& layout) const;
   Buffer project(const Tensor& in, const TokenLayout& layout, Activations& own) const;
   Buffer project_backward(Activations& own, const TokenLayout& layout, const Tensor& in, const Tensor& gradient) const;
@@ -52,7 +55,8 @@ class Attention final : public Sublayer {
   spec::AttentionSpec spec_;
   HeadShare heads_;
   int64_t query_width_;
-  int64_t key_width_;  // Zero in a layer that reuses another's keys and values.
+  int64_t gate_width_;  // Zero without an output gate.
+  int64_t key_width_;   // Zero in a layer that reuses another's keys and values.
   Linear qkv_;
   Linear out_;
   std::optional<QkNorm> q_norm_;

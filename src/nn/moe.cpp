@@ -40,6 +40,7 @@ struct Moe::Activations final : Saved {
   Buffer inputs, gate_up, activated;
   Buffer outputs;  // Before the weights and the sum over the group.
   GroupedLinear::Saved of_gate_up, of_down;
+  SharedExpert::Saved shared;
 
   void trim(Keep keep) override {
     if (keep == Keep::kEverything) return;
@@ -72,6 +73,7 @@ Moe::Moe(const LayerContext& context, const std::string& block, int64_t hidden, 
                            })) {
   if (!spec.router.expert_scales.empty())
     expert_scales_.emplace(context, block + spec.router.expert_scales, spec.router.experts);
+  if (spec.shared) shared_.emplace(context, block, hidden, *spec.shared);
   const double share = static_cast<double>(spec.router.top_k) / spec.router.experts;
   for (const spec::LinearModule& module : spec::linear_modules_of(spec, hidden)) {
     const bool is_expert = module.kind == spec::LinearModule::Kind::kExpert;
@@ -105,6 +107,7 @@ Buffer Moe::forward_routed(const Tensor& in, const Tensor& router_in, const Toke
   down_.forward(own.outputs, slots, own.activated, own.of_down);
   Buffer out = device.activations(in.rows, in.cols);
   device.run(op::Combine{out, own.outputs, own.routing.slots, own.weights, {own.routing.offsets, shard_.experts}});
+  if (shared_) shared_->forward(out, in, dropout_keys, own.shared);
   return layout.split.sum(std::move(out));
 }
 
@@ -141,6 +144,7 @@ Buffer Moe::backward_routed(std::unique_ptr<Saved> saved, const TokenLayout& lay
   } else {
     device.run(op::Scale{.out = in_gradient.slice_cols(router_inputs_), .in = share, .accumulate = true});
   }
+  if (shared_) shared_->backward(in_gradient, std::move(own.shared), in, out_gradient);
   return layout.split.sum(std::move(in_gradient));
 }
 

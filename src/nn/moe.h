@@ -14,6 +14,7 @@
 #include "nn/grouped_linear.h"
 #include "nn/linear.h"
 #include "nn/routing.h"
+#include "nn/shared_expert.h"
 #include "nn/sublayer.h"
 
 namespace preftune::nn {
@@ -62,6 +63,7 @@ class Moe final : public Sublayer {
   GroupedLinear gate_up_;
   GroupedLinear down_;
   std::optional<ExpertScales> expert_scales_;
+  std::optional<SharedExpert> shared_;
   Flops token_flops_;
 };
 

@@ -1,5 +1,5 @@
-// What a block needs of its mixer (attention) and of its feed-forward network (an MLP, or experts). A sublayer alone
-// knows its forward and backward pass, what it saves between them, its cache and its FLOPs.
+// What a block needs of its mixer (attention, or a delta net) and of its feed-forward network (an MLP, or experts). A
+// sublayer alone knows its forward and backward pass, what it saves between them, its cache and its FLOPs.
 #pragma once
 
 #include <cstdint>
@@ -42,10 +42,12 @@ struct TokenLayout {
   mutable SharedKeyValues shared_key_values;
 };
 
-// One sublayer's keys and values from earlier passes. The layout's key ranges then count rows of `entries`.
+// What one sublayer has kept of earlier passes. The layout's key ranges then count rows of `entries`.
 struct CacheAccess {
   Tensor entries;              // [slots, Sublayer::cache_width()]; unused slots hold zeros
   const RowScatter* to_slots;  // Takes this pass's tokens to their slots.
+  Tensor states;               // fp32 [sequences, Sublayer::state_width()]
+  Tensor state_rows;           // int32 [1, segments]: each one's row of `states`
 };
 
 // The tokens of a prompt, and of each completion that follows it.
@@ -100,6 +102,8 @@ class Sublayer {
 
   // The values that it caches for each token on this rank, in the compute type.
   virtual int64_t cache_width() const { return 0; }
+  // And those for each sequence, in fp32.
+  virtual int64_t state_width() const { return 0; }
 
   virtual Flops flops(const TextLengths& text) const = 0;
 

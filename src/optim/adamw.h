@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include "optim/moments.h"
 
@@ -12,7 +13,7 @@ struct AdamWSettings {
   double beta1 = 0;
   double beta2 = 0;
   double epsilon = 0;
-  double weight_decay = 0;   // Vectors (biases and norm weights) get none.
+  double weight_decay = 0;   // Biases and norm weights get none.
   double max_grad_norm = 0;  // Zero means no clipping.
   bool eight_bits = false;
   Memory memory = Memory::kDevice;
@@ -33,7 +34,9 @@ class AdamW {
 
  private:
   params::Parameters& parameters_;
+  Device& device_;
   AdamWSettings settings_;
+  std::vector<const params::Parameter*> decayed_vectors_;
   std::unique_ptr<Moments> moments_;
   int64_t bytes_ = 0;
   int64_t updates_ = 0;

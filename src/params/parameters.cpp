@@ -14,7 +14,7 @@ Parameters::Parameters(Device& device, const parallel::Mesh& mesh, const Storage
     : device_(device), mesh_(mesh), storage_(storage), groups_(1) {}
 
 const Parameter& Parameters::declare(Placement placement, Role role, WeightFormat format) {
-  const bool vector = placement.is_vector() && !placement.decays;
+  const bool vector = placement.is_vector();
   require(vector || groups_.size() > 1, "a group has been begun");
   require(!is_quantised(format) || (role == Role::kFrozen && !vector), "only a frozen matrix is quantised");
   Parameter& parameter = parameters_.emplace_back(Parameter{.placement = std::move(placement), .role = role});

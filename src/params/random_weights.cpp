@@ -37,7 +37,7 @@ void RandomWeights::read(const TensorInfo& tensor, const Box& box, const Tensor&
   const std::array<float, kLevels>& levels = normal_levels();
   std::vector<float> values(box.cols.size(), tensor.name.ends_with(".bias") ? 0 : norm_weight_);
   for (int64_t row = 0; row < to.rows; ++row) {
-    if (tensor.shape.size() == 2) {
+    if (tensor.shape.size() > 1) {
       const int64_t first = (box.rows.begin + row) * tensor.cols() + box.cols.begin;
       for (int64_t col = 0; col < to.cols; ++col) {
         values[col] = deviation_ * levels[random.bits(first + col) >> (64 - kLevelBits)];

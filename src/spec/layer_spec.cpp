@@ -28,10 +28,18 @@ Modules linear_modules_of(const AttentionSpec& attention, int64_t hidden) {
   const int64_t keys = int64_t{attention.kv_heads} * attention.head_size;
   if (attention.reuses_kv()) return {{attention.q, queries, hidden}, {attention.out, hidden, queries}};
   const auto name = [&](const std::string& own) { return attention.fused_qkv.empty() ? own : attention.fused_qkv; };
-  return as_stored({{name(attention.q), queries, hidden},
+  return as_stored({{name(attention.q), (attention.output_gate ? 2 : 1) * queries, hidden},
                     {name(attention.k), keys, hidden},
                     {name(attention.v), keys, hidden},
                     {attention.out, hidden, queries}});
+}
+
+Modules linear_modules_of(const DeltaNetSpec& net, int64_t hidden) {
+  return as_stored({{net.qkv, 2 * net.key_width() + net.value_width(), hidden},
+                    {net.z, net.value_width(), hidden},
+                    {net.b, net.value_heads, hidden},
+                    {net.a, net.value_heads, hidden},
+                    {net.out, hidden, net.value_width()}});
 }
 
 Modules linear_modules_of(const MlpSpec& mlp, int64_t hidden) {
@@ -48,6 +56,10 @@ Modules linear_modules_of(const MoeSpec& moe, int64_t hidden) {
     }
   }
   modules.push_back({moe.router.name, moe.router.experts, hidden, LinearModule::Kind::kRouter});
+  if (moe.shared) {
+    for (LinearModule& module : linear_modules_of(moe.shared->mlp, hidden)) modules.push_back(std::move(module));
+    modules.push_back({moe.shared->gate, 1, hidden});
+  }
   return modules;
 }
 
@@ -82,6 +94,7 @@ std::vector<std::string> norm_modules_of(const LayerSpec& layer) {
   if (const auto* both = std::get_if<MlpAndMoeSpec>(&layer.ffn))
     norms.insert(norms.end(), {both->mlp_norms.pre, both->mlp_norms.post, both->moe_norms.pre, both->moe_norms.post});
   if (const auto& gate = layer.per_layer_gate) norms.insert(norms.end(), {gate->norms.pre, gate->norms.post});
+  if (const auto* net = std::get_if<DeltaNetSpec>(&layer.mixer)) norms.push_back(net->norm);
   std::erase(norms, "");
   return norms;
 }

@@ -66,6 +66,9 @@ struct AttentionSpec {
   QkNorm qk_norm = QkNorm::kNone;
   bool v_norm = false;  // An RMSNorm of each head of v, without a weight.
   KvSharing kv_sharing;
+  // Whether `q` also makes a gate, with its rows ordered [head][q, gate][value]. The gate's sigmoid multiplies the
+  // heads' outputs.
+  bool output_gate = false;
   bool qkv_bias = false;
   bool out_bias = false;
 
@@ -79,6 +82,33 @@ struct AttentionSpec {
   std::string sinks;  // If set, the name of a tensor with an attention sink for each head.
 
   bool reuses_kv() const { return kv_sharing.role == KvSharing::Role::kReuses; }  // Then it has no k, v or k_norm.
+};
+
+// A gated delta net: out(norm(rule(convolution(qkv x), a x, b x)) * silu(z x)), with the operations of
+// backend/delta_operations.h. The norm is an RMSNorm of each value head, with no offset to its weight.
+struct DeltaNetSpec {
+  int key_heads = 0;
+  int value_heads = 0;  // A multiple of key_heads.
+  int key_size = 0;
+  int value_size = 0;
+  int convolution_width = 0;
+  // Whether qkv and z are one module, with its rows ordered [key head][q, k, v, z], and b and a another, ordered
+  // [key head][b, a].
+  bool grouped_by_key_head = false;
+
+  std::string qkv = "linear_attn.in_proj_qkv";
+  std::string z = "linear_attn.in_proj_z";
+  std::string b = "linear_attn.in_proj_b";
+  std::string a = "linear_attn.in_proj_a";
+  std::string out = "linear_attn.out_proj";
+  std::string convolution = "linear_attn.conv1d";
+  std::string norm = "linear_attn.norm";
+  // These two name tensors, and not modules.
+  std::string log_rate = "linear_attn.A_log";
+  std::string a_bias = "linear_attn.dt_bias";
+
+  int64_t key_width() const { return int64_t{key_heads} * key_size; }
+  int64_t value_width() const { return int64_t{value_heads} * value_size; }
 };
 
 // down(activation(gate x) * up x), or down(activation(up x)) if `gate` is empty.
@@ -103,6 +133,12 @@ struct RouterSpec {
   std::string expert_scales;  // If set, a tensor with a factor for each expert, which then multiplies its weights.
 };
 
+// An MLP without biases that every token takes, weighted by sigmoid(gate x).
+struct SharedExpertSpec {
+  MlpSpec mlp;
+  std::string gate = "mlp.shared_expert_gate";
+};
+
 // A mixture of experts. The names in `expert` follow `prefix`, the expert's number and a dot.
 struct MoeSpec {
   RouterSpec router;
@@ -110,6 +146,7 @@ struct MoeSpec {
   std::string prefix = "mlp.experts.";
   // A format in which the experts' matrices are published, and in which they are held for as long as they are frozen.
   std::optional<WeightFormat> stored_format;
+  std::optional<SharedExpertSpec> shared;
 };
 
 // The norms on a sublayer's input and on its output. An empty name is no norm.
@@ -144,7 +181,7 @@ inline constexpr const char* kLayerScalar = "layer_scalar";
 //   parallel   x += s * post(mixer(pre x)) + s * post(ffn(pre x))
 // In a parallel layer, an ffn without a `pre` norm shares the mixer's. A per-layer gate is a third serial branch.
 struct LayerSpec {
-  std::variant<AttentionSpec> mixer;
+  std::variant<AttentionSpec, DeltaNetSpec> mixer;
   std::variant<MlpSpec, MoeSpec, MlpAndMoeSpec> ffn;
   NormPlacement mixer_norms{.pre = "input_layernorm"};
   NormPlacement ffn_norms{.pre = "post_attention_layernorm"};
@@ -169,6 +206,7 @@ struct LinearModule {
 };
 
 std::vector<LinearModule> linear_modules_of(const AttentionSpec& attention, int64_t hidden);
+std::vector<LinearModule> linear_modules_of(const DeltaNetSpec& net, int64_t hidden);
 std::vector<LinearModule> linear_modules_of(const MlpSpec& mlp, int64_t hidden);
 std::vector<LinearModule> linear_modules_of(const MoeSpec& moe, int64_t hidden);
 std::vector<LinearModule> linear_modules_of(const MlpAndMoeSpec& both, int64_t hidden);

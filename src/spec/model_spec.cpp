@@ -27,6 +27,9 @@ std::vector<AttentionSpec> ModelSpec::attentions() const {
 int ModelSpec::most_heads() const {
   int most = 1;
   for (const AttentionSpec& attention : attentions()) most = std::max(most, attention.heads);
+  for (const LayerSpec& layer : layers) {
+    if (const auto* net = std::get_if<DeltaNetSpec>(&layer.mixer)) most = std::max(most, net->key_heads);
+  }
   return most;
 }
 

@@ -47,6 +47,21 @@ GEMMA4 = SMALL | {
         },
     },
 }
+# On two tensor ranks, one has two key heads of each delta net and the other has one.
+HYBRID = SMALL | {
+    "head_dim": 16,
+    "num_hidden_layers": 3,
+    "full_attention_interval": 2,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 0]},
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+HYBRID_MOE = HYBRID | EXPERTS | {"shared_expert_intermediate_size": 24}
+QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 2}
+QWEN_TOWER |= {"num_position_embeddings": 4, "out_hidden_size": SMALL["hidden_size"]}
 LONGROPE = {"type": "longrope", "short_factor": [1, 1.2, 1.5, 2, 3, 4], "long_factor": [2, 4, 8, 16, 24, 32]}
 
 # By model_type. The tests of test_families.py that take `base` run on each.
@@ -84,8 +99,13 @@ CONFIGS = {
         "audio_config": TOWER | {"subsampling_conv_channels": [4, 4], "output_proj_dims": 8},
         "tie_word_embeddings": False,
     },
-    "qwen3_moe": SMALL
-    | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "decoder_sparse_step": 2},
+    "qwen3_moe": SMALL | EXPERTS | {"decoder_sparse_step": 2},
+    "qwen3_5": {"text_config": HYBRID, "vision_config": QWEN_TOWER},
+    "qwen3_5_text": HYBRID | {"attention_bias": True, "linear_conv_kernel_dim": 3},
+    "qwen3_5_moe": {"text_config": HYBRID_MOE, "vision_config": QWEN_TOWER},
+    "qwen3_5_moe_text": HYBRID_MOE,
+    "qwen3_next": HYBRID_MOE
+    | {"mlp_only_layers": [1], "norm_topk_prob": False, "rope_parameters": None, "rope_theta": 500.0},
     # Two tensor ranks hold whole experts, and three hold a part of each.
     "gpt_oss": SMALL
     | {"head_dim": 16, "sliding_window": 9, "rope_theta": 500, "rope_scaling": YARN | {"truncate": False}}
@@ -129,6 +149,8 @@ def make_model(folder, family, **saving):
     for name, weight in model.named_parameters():
         if "norm" in name or name.endswith(("bias", "scale")):
             weight += 0.2 * torch.randn_like(weight)
+        if name.endswith("A_log"):  # As they are drawn, most heads would forget everything within a token.
+            weight.copy_(torch.linspace(-5, 0, len(weight)))
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.5)

@@ -2,6 +2,7 @@
 #include "model/decoder.h"
 #include "model/finite_differences.h"
 #include "nn/attention.h"
+#include "nn/delta_net.h"
 #include "nn/mlp.h"
 #include "nn/mlp_and_moe.h"
 #include "nn/moe.h"
@@ -21,6 +22,8 @@ Spec with(Spec spec, const Change& change) {
 
 const spec::AttentionSpec kAttention{
     .heads = 4, .kv_heads = 2, .head_size = 8, .scale = 0.3F, .rope = {.width = 8, .theta = 100}};
+const spec::DeltaNetSpec kDeltaNet{
+    .key_heads = 2, .value_heads = 4, .key_size = 16, .value_size = 16, .convolution_width = 4};
 const spec::MlpSpec kMlp{.inner = 24};
 const spec::MoeSpec kMoe{.router = {.experts = 4, .top_k = 2},
                          .expert = {.inner = 8, .gate = "gate_proj", .up = "up_proj", .down = "down_proj"}};
@@ -45,16 +48,16 @@ data::PackedTokens some_tokens() {
 nn::PeftConfig tuning_for(bool lora) {
   if (!lora) return {.training = true, .residual_dropout = 0.2F};
   return {.training = true,
-          .lora = nn::LoraSpec{
-              .rank = 2,
-              .scale = 1.5F,
-              .dropout = 0.2F,
-              .targets = {"q_proj", "v_proj", "o_proj", "qkv", "gate", "gate_proj", "up_proj", "down_proj"}}};
+          .lora = nn::LoraSpec{.rank = 2,
+                               .scale = 1.5F,
+                               .dropout = 0.2F,
+                               .targets = {"q_proj", "v_proj", "o_proj", "qkv", "gate", "gate_proj", "up_proj",
+                                           "down_proj", "in_proj_qkv", "in_proj_a", "out_proj", "shared_expert_gate"}}};
 }
 
 struct SublayerCase {
   const char* name;
-  std::variant<spec::AttentionSpec, spec::MlpSpec, spec::MoeSpec, spec::MlpAndMoeSpec> spec;
+  std::variant<spec::AttentionSpec, spec::DeltaNetSpec, spec::MlpSpec, spec::MoeSpec, spec::MlpAndMoeSpec> spec;
   spec::NormSpec norm = kRmsNorm;
 };
 
@@ -99,12 +102,21 @@ std::vector<SublayerCase> sublayer_cases() {
                                                                             a.qk_norm = spec::QkNorm::kEachHead;
                                                                             a.rope.unrotated_pairs = 3;
                                                                           })},
+      {"attention with an output gate", with(kAttention, [](Attention& a) { a.output_gate = a.qkv_bias = true; })},
+      {"gated delta net", kDeltaNet},
+      {"gated delta net grouped by key head", with(kDeltaNet,
+                                                   [](spec::DeltaNetSpec& net) {
+                                                     net.grouped_by_key_head = true;
+                                                     net.z = net.qkv;
+                                                     net.b = net.a;
+                                                   })},
       {"SwiGLU", kMlp},
       {"GeGLU", with(kMlp, [](spec::MlpSpec& m) { m.activation = op::Activation::kGeluTanh; })},
       {"MLP without a gate", spec::MlpSpec{.inner = 24, .activation = op::Activation::kGelu, .bias = true, .gate = ""}},
       {"experts", kMoe},
       {"experts with a scale each", kMlpAndMoe.moe},
       {"an MLP beside experts", kMlpAndMoe},
+      {"experts and a shared one", with(kMoe, [](spec::MoeSpec& m) { m.shared = spec::SharedExpertSpec{kMlp}; })},
       {"experts with raw probabilities", with(kMoe, [](spec::MoeSpec& m) { m.router.normalises = false; })},
       {"experts with biases and a clamped SwiGLU", with(kMoe,
                                                         [](spec::MoeSpec& m) {
@@ -119,6 +131,8 @@ std::unique_ptr<nn::Sublayer> make_sublayer(const nn::LayerContext& context, con
                                             nn::RopeTables& rope) {
   if (const auto* attention = std::get_if<spec::AttentionSpec>(&one.spec))
     return std::make_unique<nn::Attention>(context, "", kHidden, *attention, one.norm, rope);
+  if (const auto* net = std::get_if<spec::DeltaNetSpec>(&one.spec))
+    return std::make_unique<nn::DeltaNet>(context, "", kHidden, *net, one.norm.epsilon);
   if (const auto* mlp = std::get_if<spec::MlpSpec>(&one.spec))
     return std::make_unique<nn::Mlp>(context, "", kHidden, *mlp);
   if (const auto* both = std::get_if<spec::MlpAndMoeSpec>(&one.spec))
@@ -176,6 +190,7 @@ std::vector<BlockCase> block_cases() {
   return {
       {"pre-norm", {kAttention, kMlp}},
       {"pre-norm with experts", {kAttention, kMoe}},
+      {"pre-norm with a delta net", {kDeltaNet, kMlp}},
       {"post-norm", {kAttention, kMlp, {.post = "a"}, {.post = "b"}}},
       {"sandwich", {kAttention, kMlp, {"a", "b"}, {"c", "d"}}, {.kind = {.weight_offset = 1}, .epsilon = 1e-5F}},
       {"parallel", {.mixer = kAttention, .ffn = kMlp, .parallel = true}, kLayerNorm},
