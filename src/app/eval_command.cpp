@@ -6,6 +6,7 @@
 #include "datasets/load_dataset.h"
 #include "hf/model_record.h"
 #include "objectives/rollout.h"
+#include "output/identify.h"
 #include "report/metrics_log.h"
 #include "rl/rollouts.h"
 #include "session/session.h"
@@ -22,9 +23,7 @@ objectives::Metrics evaluate_samples(session::Session& session, const job::JobSe
   data::Dataset prompts = rows.take_all();
   rl::TextRewards rewards(session.runtime(), settings, session.models(), prompts.rows.front(),
                           rows.summary().longest_row);
-  const job::OnlineSettings& online = settings.online.value();
-  const rl::RolloutSettings sampling{job::generation_for(world, session.models().policy, online.generation),
-                                     online.group, settings.model.seed};
+  const rl::RolloutSettings sampling = rl::RolloutSettings::of(world, session.models().policy, settings);
   rl::Rollouts rollouts(session.runtime().place(), policy.model, sampling, rewards);
   std::vector<data::Example> sampled;
   try {
@@ -50,21 +49,33 @@ void check_has_reference(const load::ModelSource& source, const std::string& obj
       objective);
 }
 
-// Collective. Another reference may be meant, but its figures are then not those of the run.
-void warn_of_another_reference(const parallel::World& world, const load::ModelSource& policy,
-                               load::ModelSource& reference) {
-  std::string trained_with;
+// The entries of a run's reference. If it had none of its own, they are those of the model that it started from.
+hf::RunIdentity reference_of(const hf::RunIdentity& run) {
+  const std::string role = run.text(hf::kReferenceModel).empty() ? hf::kBaseModel : hf::kReferenceModel;
+  hf::RunIdentity reference;
+  for (const auto& [name, value] : run.entries) {
+    if (name.starts_with(role)) reference.entries[hf::kReferenceModel + name.substr(role.size())] = value;
+  }
+  return reference;
+}
+
+// Collective. Another reference may be meant, but its figures are then not those of the run. With another objective
+// they never are.
+void warn_of_another_reference(const parallel::World& world, job::Models& models, const std::string& objective) {
+  hf::RunIdentity run;
   world.on_first_rank([&] {
-    const hf::RunIdentity run = policy.loaded_adapter
-                                    ? policy.adapter_origin
-                                    : hf::ModelRecord::in(policy.folder).value_or(hf::ModelRecord{}).identity;
-    if (run.text("objective") != "dpo" && run.text("objective") != "kto") return;
-    trained_with = run.text(run.text(hf::kReferenceModel).empty() ? hf::kBaseModel : hf::kReferenceModel);
+    run = models.policy.loaded_adapter ? models.policy.adapter_origin
+                                       : hf::ModelRecord::in(models.policy.folder).value_or(hf::ModelRecord{}).identity;
   });
-  trained_with = world.all().broadcast_text(trained_with);
-  if (trained_with.empty() || reference.fingerprint(world) == trained_with) return;
-  log_warning("{} is not the reference that the model was trained with, so the figures differ from its run's.",
-              reference.name);
+  if (world.all().broadcast_text(run.text("objective")) != objective) return;
+  load::ModelSource& reference = models.reference.value();
+  hf::RunIdentity now;
+  output::add_model(world, now, hf::kReferenceModel, &reference);
+  const std::vector<hf::IdentityChange> changes = reference_of(run).changes_to(now);
+  if (changes.empty()) return;
+  log_warning(
+      "{} is not the reference of the model's run, so the figures differ from that run's. It was trained with {}.",
+      reference.name, hf::describe(changes));
 }
 
 class WithoutAdapter final : public TensorSource {
@@ -87,7 +98,6 @@ objectives::Metrics evaluate_rows(session::Session& session, objectives::Objecti
                                   train::FrozenModel& policy, data::StoredRows& rows) {
   if (objective.needs_reference()) {
     job::Models& models = session.models();
-    if (models.reference) warn_of_another_reference(session.world(), models.policy, *models.reference);
     WithoutAdapter base(*models.policy.weights);
     if (!models.reference) reload(session.world(), policy.model, base);
     train::score_reference(session.runtime(), policy.runner.settings(), models.reference, policy.model,
@@ -120,6 +130,8 @@ void run_eval(const parallel::World& world, const cli::Options& options) {
   if (datasets::needs_mismatched_rows(*objective, settings.data))
     datasets::add_mismatched_rows(world, rows, settings.data, rows.size());
 
+  if (!settings.online && objective->needs_reference() && session.models().reference)
+    warn_of_another_reference(world, session.models(), settings.objective.name);
   session.start(settings, plan::Workload::of(rows, nullptr, rows.size()));
   train::FrozenModel policy = session.load_frozen_policy(settings.micro_batches(source.config));
   session.runtime().announce();

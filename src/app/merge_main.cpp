@@ -7,7 +7,6 @@
 #include "cli/help.h"
 #include "hf/adapter.h"
 #include "hf/model_weights.h"
-#include "io/folder_lock.h"
 #include "merge/merge.h"
 #include "merge/merge_lora.h"
 #include "version/version.h"
@@ -29,24 +28,10 @@ void refuse_options_without_effect(const cli::Options& options, bool has_out) {
   }
 }
 
-// Keeps other merges and runs out of the folder, from before it is looked at until the model is whole.
-class MergeTarget {
- public:
-  MergeTarget(const cli::Options& options, const fs::path& out, const std::vector<merge::MergeInput>& inputs) {
-    merge::check_spares(inputs, out);
-    lock_.emplace(out);
-    if (hf::holds_model_weights(out) && !options.boolean("overwrite_output_dir")) {
-      throw InputError("{} already holds a model. Choose another folder, or add --overwrite_output_dir.", out.string());
-    }
-  }
-
- private:
-  std::optional<io::FolderLock> lock_;
-};
-
 merge::LoraMergeSettings lora_merge_settings(const cli::Options& options) {
   merge::LoraMergeSettings settings{.base_model = options.text("model_name_or_path"),
-                                    .dtype = options.dtype_unless_auto("save_dtype")};
+                                    .dtype = options.dtype_unless_auto("save_dtype"),
+                                    .overwrites = options.boolean("overwrite_output_dir")};
   if (options.text("merge_base") == "quantized") settings.base = merge::MergeBase::kQuantised;
   if (options.text("merge_base") == "original") settings.base = merge::MergeBase::kOriginal;
   return settings;
@@ -57,7 +42,6 @@ void merge_from_adapter(const cli::Options& options, const std::vector<std::stri
   if (!options.boolean("merge_lora")) {
     throw InputError("{}: is an adapter already. Add --merge_lora to merge it into its base model.", paths[0]);
   }
-  const MergeTarget target(options, paths[1], {{paths[0], "the adapter"}});
   merge::merge_lora_folder(paths[0], paths[1], lora_merge_settings(options));
   log_info("the merged model is in {}", paths[1]);
 }
@@ -69,13 +53,12 @@ void merge_from_checkpoint(const cli::Options& options, const std::vector<std::s
     log_info("{}: every checksum holds", paths[0]);
   }
   if (paths.size() == 1) return;
-  const MergeTarget target(options, paths[1], merge::inputs_of(checkpoint));
   const bool into_base = options.boolean("merge_lora");
   if (into_base) {
     merge::merge_lora_checkpoint(checkpoint, paths[1], lora_merge_settings(options));
   } else {
     merge::merge_checkpoint(checkpoint, paths[1], options.dtype_unless_auto("save_dtype"),
-                            options.text("model_name_or_path"));
+                            options.text("model_name_or_path"), options.boolean("overwrite_output_dir"));
   }
   log_info("the {} of step {} is in {}", merge::holds_adapter(checkpoint) && !into_base ? "adapter" : "model",
            checkpoint.state().step, paths[1]);

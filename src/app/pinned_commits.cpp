@@ -1,15 +1,13 @@
 #include "app/pinned_commits.h"
 
 #include "app/run_settings.h"
-#include "base/error.h"
-#include "base/files.h"
 #include "base/paths.h"
-#include "checkpoint/checkpoint.h"
 #include "checkpoint/manifest.h"
 #include "cli/source_options.h"
 #include "data/files/sources.h"
 #include "hf/resolve_model.h"
 #include "hub/commits.h"
+#include "output/run_name.h"
 
 namespace preftune::app {
 namespace {
@@ -21,15 +19,11 @@ std::optional<std::string> commits_to_resume(const job::RunSettings& run) {
   if (run.resume_from_checkpoint.empty()) return std::nullopt;
   std::vector<fs::path> candidates{run.resume_from_checkpoint};
   if (run.resume_from_checkpoint == "auto")
-    candidates = is_folder(run.output_dir) ? checkpoint::list_checkpoints(run.output_dir) : std::vector<fs::path>{};
+    candidates = is_folder(run.output_dir) ? output::checkpoints_to_resume(run.output_dir) : std::vector<fs::path>{};
   for (const fs::path& folder : candidates) {
-    try {
-      return checkpoint::parse_manifest(read_file(folder / checkpoint::kManifestFile),
-                                        folder / checkpoint::kManifestFile)
-          .notes[hub::kHubCommitsNote];
-    } catch (const InputError&) {
-      continue;  // The trainer reports the damage.
-    }
+    // The trainer reports any damage.
+    if (std::optional<checkpoint::Manifest> manifest = checkpoint::intact_manifest(folder))
+      return manifest->notes[hub::kHubCommitsNote];
   }
   return std::nullopt;
 }

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/files.h"
 #include "base/percent_encoding.h"
 #include "checkpoint/damage.h"
 #include "io/digest.h"
@@ -182,6 +183,14 @@ Manifest parse_manifest(const std::string& text, const std::filesystem::path& pa
     throw damaged(failure.what());
   } catch (const InputError& failure) {
     throw damaged(failure.what());
+  }
+}
+
+std::optional<Manifest> intact_manifest(const std::filesystem::path& folder) {
+  try {
+    return parse_manifest(read_file(folder / kManifestFile), folder / kManifestFile);
+  } catch (const InputError&) {
+    return std::nullopt;
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -53,6 +54,8 @@ std::string manifest_text(const Manifest& manifest);
 
 // Checks the version and the checksum. Throws InputError, which names `path`.
 Manifest parse_manifest(const std::string& text, const std::filesystem::path& path);
+// The manifest of the checkpoint in `folder`. Nothing if it is missing, damaged or of a newer format.
+std::optional<Manifest> intact_manifest(const std::filesystem::path& folder);
 
 std::string shard_file_name(int rank);
 std::string dataset_name(const std::string& section, const std::string& tensor, const Box& box);

@@ -75,13 +75,6 @@ std::string_view first_name_of(std::string_view name) {
   return name;
 }
 
-// The second pass resolves a link that follows a folder which does not exist yet, as in "new/../link".
-fs::path real_path(const fs::path& path) {
-  std::error_code unknown;
-  const fs::path real = fs::weakly_canonical(fs::weakly_canonical(fs::absolute(path), unknown), unknown);
-  return real.has_filename() ? real : real.parent_path();
-}
-
 // Whether the way to `path` leads through a name that we use in `output_dir`.
 bool passes_our_name(const fs::path& path, const fs::path& output_dir) {
   for (fs::path part = path; part.has_relative_path(); part = part.parent_path()) {
@@ -102,20 +95,18 @@ bool is_checkpoint_file(std::string_view name) {
   return hf::is_model_file(name.substr(kInModel.size())) || name.substr(kInModel.size()) == hf::kAdapterConfigFile;
 }
 
-std::optional<Manifest> intact_manifest(const fs::path& checkpoint) {
-  try {
-    return parse_manifest(read_file(checkpoint / kManifestFile), checkpoint / kManifestFile);
-  } catch (const InputError&) {
-    return std::nullopt;
-  }
+bool file_ends_with(const fs::path& file, const std::string& ending) {
+  std::string text(ending.size(), '\0');
+  std::ifstream stream(file, std::ios::binary);
+  return stream.seekg(-std::ssize(text), std::ios::end).read(text.data(), std::ssize(text)) && text == ending;
 }
 
-// Resuming and pruning go by a checkpoint's number, so one that has been given another step's number is the user's.
 bool is_renumbered(const fs::path& checkpoint) {
-  const std::string name = checkpoint.filename();
-  if (!is_numbered(name, kCheckpointPrefix)) return false;
+  const std::string number = checkpoint.filename().string().substr(kCheckpointPrefix.size());
+  // A manifest ends with its step, which saves parsing a million pieces at each listing.
+  if (file_ends_with(checkpoint / kManifestFile, fmt::format("\"step\": {}\n}}\n", number))) return false;
   const std::optional<Manifest> manifest = intact_manifest(checkpoint);
-  return manifest && name != fmt::format("{}{}", kCheckpointPrefix, manifest->step);
+  return manifest && number != std::to_string(manifest->step);
 }
 
 // The small files that are not as the manifest has them, by their paths inside the checkpoint.
@@ -171,8 +162,7 @@ bool reads_as_ours(const fs::path& file) {
 }
 
 bool is_our_checkpoint(const fs::path& folder) {
-  if (beginning_of(folder / kManifestFile).find("\"preftune-checkpoint\"") != std::string::npos)
-    return !is_renumbered(folder);
+  if (beginning_of(folder / kManifestFile).find("\"preftune-checkpoint\"") != std::string::npos) return true;
   // A manifest that cannot be read must end a resume, and not hide its checkpoint.
   if (!is_missing(folder / kManifestFile) && !std::ifstream(folder / kManifestFile)) return true;
   return is_in_its_folder(folder / shard_file_name(0));
@@ -180,7 +170,7 @@ bool is_our_checkpoint(const fs::path& folder) {
 
 std::vector<fs::path> list_our_checkpoints(const fs::path& output_dir) {
   std::vector<fs::path> folders = list_checkpoints(output_dir);
-  std::erase_if(folders, [](const fs::path& folder) { return !is_our_checkpoint(folder); });
+  std::erase_if(folders, [](const fs::path& folder) { return !is_our_checkpoint(folder) || is_renumbered(folder); });
   return folders;
 }
 
@@ -207,6 +197,13 @@ bool is_run_output(const fs::path& path) {
     if (may_be_ours && is_our_folder(part.parent_path())) return true;
   }
   return false;
+}
+
+// The second pass resolves a link that follows a folder which does not exist yet, as in "new/../link".
+fs::path real_path(const fs::path& path) {
+  std::error_code unknown;
+  const fs::path real = fs::weakly_canonical(fs::weakly_canonical(fs::absolute(path), unknown), unknown);
+  return real.has_filename() ? real : real.parent_path();
 }
 
 std::optional<fs::path> endangered_by(const fs::path& input, const fs::path& output_dir) {

@@ -32,10 +32,10 @@ bool is_our_folder(const std::filesystem::path& folder);
 // that has been edited, or a log with a line of another form, is the user's.
 bool reads_as_ours(const std::filesystem::path& file);
 
-// Whether the folder is a checkpoint of ours, even a damaged one, as against another trainer's, or a copy of ours
-// under another step's number.
+// Whether the folder is a checkpoint of ours, even a damaged one, as against another trainer's.
 bool is_our_checkpoint(const std::filesystem::path& folder);
-// Those of list_checkpoints() that are.
+// Those of list_checkpoints() that are. Resuming and pruning go by the number, so one that has been given another
+// step's is left out, as the user's.
 std::vector<std::filesystem::path> list_our_checkpoints(const std::filesystem::path& output_dir);
 
 // Removes a checkpoint of ours. What was put into it, or edited there, moves to the folder `keep_in`.
@@ -45,6 +45,9 @@ void remove_checkpoint(
 
 // Whether this file or folder is, or lies in, something that a run or a merge has written.
 bool is_run_output(const std::filesystem::path& path);
+
+// Where `path` will lead once its folders have been made: absolute, and without links or "..".
+std::filesystem::path real_path(const std::filesystem::path& path);
 
 // `input` is a file, or a model's folder. Returns it, or one of its files, if writing a run or a model to `output_dir`
 // could replace or move that. Links and ".." are followed in both.

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "base/files.h"
 #include "base/log.h"
@@ -12,6 +13,7 @@
 #include "hf/model_files.h"
 #include "hf/model_weights.h"
 #include "io/digest.h"
+#include "io/file.h"
 #include "io/set_aside.h"
 
 namespace preftune::hf {
@@ -34,6 +36,12 @@ bool is_shard_name(std::string_view name) {
   return fits("model-#####-of-#####.safetensors") || fits("pytorch_model-#####-of-#####.bin");
 }
 
+bool is_weights_name(std::string_view name) { return is_entry_point(name) || is_shard_name(name); }
+
+std::tuple<bool, bool, std::string> place_in_order(const std::string& name) {
+  return {!is_entry_point(name), name == kModelRecordFile, name};
+}
+
 bool is_as_written(const ModelRecord& record, const fs::path& folder, const std::string& name) {
   const fs::path path = folder / name;
   return record.files.contains(name) && is_plain_file(path) && file_checksum(path) == record.files.at(name);
@@ -43,8 +51,8 @@ bool is_as_written(const ModelRecord& record, const fs::path& folder, const std:
 
 std::string ModelRecord::text() const {
   const nlohmann::ordered_json json{
-      {"format", kModelRecordFormat}, {"step", step}, {"ends_run", ends_run}, {"dtype", dtype}, {"files", files},
-      {"identity", identity.entries}};
+      {"format", kModelRecordFormat},       {"step", step},   {"ends_run", ends_run}, {"dtype", dtype},
+      {"dtype_was_asked", dtype_was_asked}, {"files", files}, {"sources", sources},   {"identity", identity.entries}};
   return json.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
 }
 
@@ -58,6 +66,8 @@ std::optional<ModelRecord> ModelRecord::parse(const std::string& text) {
     json.at("ends_run").get_to(record.ends_run);
     json.at("dtype").get_to(record.dtype);
     json.at("files").get_to(record.files);
+    record.dtype_was_asked = json.value("dtype_was_asked", false);
+    record.sources = json.value("sources", record.sources);
     return record;
   } catch (const nlohmann::json::exception&) {
     return std::nullopt;
@@ -70,7 +80,7 @@ std::optional<ModelRecord> ModelRecord::in(const fs::path& folder) {
 
 bool ModelRecord::has_weights_in(const fs::path& folder) const {
   return std::ranges::all_of(files, [&](const auto& file) {
-    return (!is_entry_point(file.first) && !is_shard_name(file.first)) || is_as_written(*this, folder, file.first);
+    return !is_weights_name(file.first) || is_as_written(*this, folder, file.first);
   });
 }
 
@@ -82,6 +92,23 @@ std::vector<std::string> ModelRecord::changed_in(const fs::path& folder) const {
     if (!is_as_written(*this, folder, name)) changed.push_back(name);
   }
   return changed;
+}
+
+bool ModelRecord::can_be_made_again() const {
+  return !sources.empty() &&
+         std::ranges::all_of(sources, [](const auto& source) { return folder_stamp(source.first) == source.second; });
+}
+
+std::string folder_stamp(const fs::path& folder) {
+  std::set<std::string> files;
+  std::error_code unknown;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, unknown)) {
+    const std::string name = entry.path().filename();
+    if (name.starts_with('.') || !is_plain_file(entry.path())) continue;
+    files.insert(fmt::format("{} {} {}", name, entry.file_size(unknown),
+                             entry.last_write_time(unknown).time_since_epoch().count()));
+  }
+  return io::sha256(fmt::to_string(fmt::join(files, "\n")));
 }
 
 std::string file_checksum(const fs::path& file) {
@@ -97,9 +124,18 @@ std::string file_checksum(const fs::path& file) {
 }
 
 bool is_part_of_model(std::string_view name) {
-  return is_model_file(name) || is_entry_point(name) || is_shard_name(name) || name == kAdapterConfigFile ||
-         name == kModelRecordFile || name == kSampleFingerprintFile;
+  return is_model_file(name) || is_weights_name(name) || name == kAdapterConfigFile || name == kModelRecordFile ||
+         name == kSampleFingerprintFile;
 }
+
+std::vector<std::string> ModelInFolder::all() const {
+  std::vector<std::string> names = foreign;
+  names.insert(names.end(), ours.begin(), ours.end());
+  std::ranges::sort(names, {}, place_in_order);
+  return names;
+}
+
+bool has_weights(const std::vector<std::string>& names) { return std::ranges::any_of(names, is_weights_name); }
 
 ModelInFolder find_model_files(const fs::path& folder) {
   std::vector<std::string> names = list_model_files(folder);
@@ -108,9 +144,7 @@ ModelInFolder find_model_files(const fs::path& folder) {
     const std::string name = entry.path().filename();
     if (is_part_of_model(name) && !is_model_file(name)) names.push_back(name);
   }
-  std::ranges::sort(names, {}, [](const std::string& name) {
-    return std::tuple(!is_entry_point(name), name == kModelRecordFile, name);
-  });
+  std::ranges::sort(names, {}, place_in_order);
   const std::optional<ModelRecord> record = ModelRecord::in(folder);
   ModelInFolder found;
   for (const std::string& name : names) {
@@ -125,6 +159,13 @@ void set_model_aside(const fs::path& folder, const std::vector<std::string>& nam
   const fs::path aside = io::unused_earlier_name(folder / "model");
   for (const std::string& name : names) io::move_path(folder / name, aside / name);
   log_warning("what was in the new model's way is kept in {}: {}.", aside.string(), fmt::join(names, ", "));
+}
+
+void retire_model(const fs::path& folder) {
+  if (!ModelRecord::in(folder)) return;
+  const ModelInFolder found = find_model_files(folder);
+  if (has_weights(found.all())) return set_model_aside(folder, found.all());
+  for (const std::string& name : found.ours) io::remove_path(folder / name);
 }
 
 RunIdentity identity_of_adapter(const fs::path& folder) {

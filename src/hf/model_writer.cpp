@@ -194,22 +194,19 @@ void ModelWriter::check_is_finite(const Tensor& values) const {
 
 // The entry points go first, so that a crash never leaves something that loads as a mixture of two models.
 void ModelWriter::clear_the_way(const ModelRecord& record) const {
-  auto [ours, foreign] = find_model_files(folder_);
-  // Another program's model is set aside whole. A loose file need not be, if the new model has the same.
-  const bool has_foreign_weights = std::ranges::any_of(
-      foreign, [](const std::string& name) { return name.ends_with(".safetensors") || name.ends_with(".bin"); });
-  std::erase_if(foreign, [&](const std::string& name) {
-    return !has_foreign_weights && record.files.contains(name) && is_plain_file(folder_ / name) &&
+  ModelInFolder found = find_model_files(folder_);
+  const std::optional<ModelRecord> earlier = ModelRecord::in(folder_);
+  const bool loses_nothing =
+      earlier && (std::ranges::includes(record.files, earlier->files) || earlier->can_be_made_again());
+  if (has_weights(found.foreign) || (has_weights(found.ours) && !loses_nothing))
+    return set_model_aside(folder_, found.all());
+  // A loose file of the user's need not be kept if the new model has the same.
+  std::erase_if(found.foreign, [&](const std::string& name) {
+    return record.files.contains(name) && is_plain_file(folder_ / name) &&
            file_checksum(folder_ / name) == record.files.at(name);
   });
-  // The model of a run that has been lengthened, or is written in another type, may be an adapter's base, or a best one
-  // whose checkpoint is gone.
-  const std::optional<ModelRecord> earlier = ModelRecord::in(folder_);
-  const bool is_earlier_result = record.ends_run && earlier && !earlier->files.empty() &&
-                                 (earlier->step != record.step || earlier->dtype != record.dtype);
-  if (has_foreign_weights || is_earlier_result) std::ranges::move(std::exchange(ours, {}), std::back_inserter(foreign));
-  for (const std::string& name : ours) io::remove_path(folder_ / name);
-  set_model_aside(folder_, foreign);
+  for (const std::string& name : found.ours) io::remove_path(folder_ / name);
+  set_model_aside(folder_, found.foreign);
 }
 
 void ModelWriter::finish(ModelRecord record) {

@@ -28,15 +28,15 @@ class ModelWriter {
   ModelWriter(const std::filesystem::path& folder, const ModelFiles& files, const std::vector<TensorInfo>& tensors,
               DType dtype, ModelWeights* base = nullptr, int64_t shard_bytes = kShardBytes);
 
-  int64_t bytes_of_weights() const;
+  int64_t bytes_of_weights() const;  // With those that are passed through.
 
   // The next whole rows of the current tensor, in any floating-point type. Throws Error if a value is not finite in
   // the model's type.
   void append(const Tensor& rows);
 
-  // Publishes the model with `record`, to which it adds the type and the files. An earlier model of ours is removed,
-  // unless a run ends at another step or in another type. Any other file that a loader would take for part of the new
-  // one is set aside.
+  // Publishes the model with `record`, to which it adds the type and the files. An earlier model is removed only if it
+  // is ours, and either the new one has all its files or a merge can make it again. Otherwise it is set aside whole. So
+  // is any other file that a loader would take for part of the new one.
   void finish(ModelRecord record = {});
 
  private:

@@ -23,6 +23,15 @@ void set_aside(const fs::path& path) {
   log_warning("{} is in this run's way, and is kept as {}.", path.string(), name.filename().string());
 }
 
+void copy_aside(const fs::path& file) {
+  const fs::path name = unused_earlier_name(file);
+  std::error_code failure;
+  fs::copy_file(file, name, failure);
+  if (failure) throw Error("{}: cannot be copied to {} ({}).", file.string(), name.string(), failure.message());
+  sync_to_disk(name);
+  log_info("{} is kept as it is now in {}", file.string(), name.filename().string());
+}
+
 void move_path(const fs::path& from, const fs::path& to) {
   const fs::path parent = fs::absolute(to).parent_path();
   make_folder(parent);

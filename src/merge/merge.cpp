@@ -2,9 +2,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "base/paths.h"
 #include "checkpoint/manifest.h"
-#include "checkpoint/run_files.h"
 #include "hf/adapter.h"
 #include "hf/fingerprint.h"
 #include "hf/model_config.h"
@@ -45,9 +43,9 @@ void check_room_for_merge(const fs::path& out, int64_t bytes, DType dtype) {
 }
 
 // A checkpoint holds what is trained, so the tensors that only pass through come from the model that the run started
-// from. Null if there are none.
+// from. Null if there are none. Adds that model to `inputs`.
 std::unique_ptr<hf::ModelWeights> open_tower(const checkpoint::Checkpoint& checkpoint, const std::string& base_model,
-                                             const fs::path& out) {
+                                             std::vector<MergeInput>& inputs) {
   const checkpoint::CheckpointState& state = checkpoint.state();
   if (!state.notes.contains(kPassThroughNote)) {
     if (base_model.empty()) return nullptr;
@@ -65,7 +63,7 @@ std::unique_ptr<hf::ModelWeights> open_tower(const checkpoint::Checkpoint& check
         folder.string(), fault);
   };
   if (!hf::holds_whole_model(folder)) refuse("holds no model");
-  check_spares({{folder, "the base model"}}, out);
+  inputs.push_back({folder, "the base model"});
   auto weights = std::make_unique<hf::ModelWeights>(folder, hf::family_in(state.model_files).weights);
   if (hf::fingerprint_of_tensors(*weights, weights->pass_through()) != state.notes.at(kPassThroughNote))
     refuse("holds another vision tower");
@@ -89,48 +87,25 @@ std::vector<MergeInput> inputs_of(const checkpoint::Checkpoint& checkpoint) {
 }
 
 void merge_checkpoint(const checkpoint::Checkpoint& checkpoint, const fs::path& out, std::optional<DType> dtype,
-                      const std::string& base_model) {
+                      const std::string& base_model, bool overwrites) {
   const std::vector<TensorInfo> tensors = checkpoint.tensors(checkpoint::kWeightsSection);
   if (tensors.empty() || !checkpoint.state().model_files.contains(hf::kConfigFile)) {
     throw InputError("{}: holds no model. Merge another checkpoint.", checkpoint.folder().string());
   }
   const checkpoint::CheckpointState& state = checkpoint.state();
-  check_spares(inputs_of(checkpoint), out);
-  const std::unique_ptr<hf::ModelWeights> base = open_tower(checkpoint, base_model, out);
+  std::vector<MergeInput> inputs = inputs_of(checkpoint);
+  const std::unique_ptr<hf::ModelWeights> base = open_tower(checkpoint, base_model, inputs);
+  const MergeTarget target(out, inputs, overwrites);
   write_merged(*checkpoint.section(checkpoint::kWeightsSection), tensors, state.model_files,
-               {hf::RunIdentity::of_notes(state.notes), state.step}, out, merged_dtype(state, dtype), base.get());
-}
-
-void check_spares(const std::vector<MergeInput>& inputs, const fs::path& out) {
-  if (fs::exists(out) && !fs::is_directory(out)) {
-    throw InputError("{}: is a file. Give a folder for the merged model.", out.string());
-  }
-  for (const MergeInput& input : inputs) {
-    const std::optional<fs::path> endangered = checkpoint::endangered_by(input.folder, out);
-    // A merge leaves checkpoints alone, so it may write to the folder that holds them.
-    std::error_code absent;
-    if (!endangered || (*endangered == input.folder && !fs::equivalent(out, input.folder, absent))) continue;
-    throw InputError("{}: belongs to {}. Give another folder for the merged model.", out.string(), input.owner);
-  }
-  // A model beside a checkpoint's manifest would be loaded in place of it. A folder of its own in there does no harm.
-  const auto is_checkpoint = [](const fs::path& folder) { return is_here(folder / checkpoint::shard_file_name(0)); };
-  const fs::path resolved = fs::weakly_canonical(fs::absolute(out) / checkpoint::kManifestFile).parent_path();
-  bool is_inside = is_checkpoint(resolved);
-  for (fs::path part = resolved; part.has_relative_path(); part = part.parent_path())
-    is_inside |= part.filename() == checkpoint::kModelFilesFolder && is_checkpoint(part.parent_path());
-  if (is_inside)
-    throw InputError("{}: is a checkpoint, or part of a checkpoint. Give another folder for the merged model.",
-                     out.string());
+               {hf::RunIdentity::of_notes(state.notes), state.step}, target, merged_dtype(state, dtype), base.get());
 }
 
 void write_merged(TensorSource& weights, const std::vector<TensorInfo>& tensors, const hf::ModelFiles& files,
-                  const hf::ModelRecord& record, const fs::path& out, DType dtype, hf::ModelWeights* base) {
-  int64_t total = 0;
-  for (const TensorInfo& tensor : tensors) total += whole(tensor).size() * size_of(dtype);
-
+                  hf::ModelRecord record, const MergeTarget& out, DType dtype, hf::ModelWeights* base) {
   const std::vector<TensorInfo> ordered = hf::in_writing_order(tensors, hf::weight_map_in(files));
-  hf::ModelWriter writer(out, files, ordered, dtype, base);
-  check_room_for_merge(out, writer.bytes_of_weights(), dtype);
+  hf::ModelWriter writer(out.folder(), files, ordered, dtype, base);
+  const int64_t total = writer.bytes_of_weights();
+  check_room_for_merge(out.folder(), total, dtype);
   Progress progress("merging", total);
   int64_t done = 0;
   for (const TensorInfo& tensor : ordered) {
@@ -141,7 +116,8 @@ void write_merged(TensorSource& weights, const std::vector<TensorInfo>& tensors,
       progress.update(done, fmt::format("{} of {}", format_bytes(done), format_bytes(total)));
     });
   }
-  writer.finish(record);
+  record.sources = out.sources();
+  writer.finish(std::move(record));
 }
 
 }  // namespace preftune::merge

@@ -4,12 +4,12 @@
 #include <filesystem>
 #include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
 #include "hf/model_record.h"
 #include "hf/model_weights.h"
+#include "merge/merge_target.h"
 
 namespace preftune::merge {
 
@@ -25,22 +25,13 @@ bool holds_adapter(const checkpoint::Checkpoint& checkpoint);
 // the one that the run would have written at that step. A vision tower is read from the model that the run started
 // from, or from `base_model` if that is not empty.
 void merge_checkpoint(const checkpoint::Checkpoint& checkpoint, const std::filesystem::path& out,
-                      std::optional<DType> dtype, const std::string& base_model = "");
-
-// A folder that a merge reads, and so must not write to.
-struct MergeInput {
-  std::filesystem::path folder;
-  std::string_view owner;  // "the checkpoint"
-};
+                      std::optional<DType> dtype, const std::string& base_model = "", bool overwrites = true);
 
 std::vector<MergeInput> inputs_of(const checkpoint::Checkpoint& checkpoint);
-
-// Throws InputError if writing to `out` would replace one of them.
-void check_spares(const std::vector<MergeInput>& inputs, const std::filesystem::path& out);
 
 // Reads each tensor in bands of whole rows, in order and in `dtype`, and writes it to `out`, with the tensors that
 // `base` passes through. `base` may be null.
 void write_merged(TensorSource& weights, const std::vector<TensorInfo>& tensors, const hf::ModelFiles& files,
-                  const hf::ModelRecord& record, const std::filesystem::path& out, DType dtype, hf::ModelWeights* base);
+                  hf::ModelRecord record, const MergeTarget& out, DType dtype, hf::ModelWeights* base);
 
 }  // namespace preftune::merge

@@ -233,13 +233,13 @@ void merge_lora_checkpoint(const checkpoint::Checkpoint& checkpoint, const fs::p
   }
   std::vector<MergeInput> inputs = inputs_of(checkpoint);
   inputs.push_back({base.folder, "the base model"});
-  check_spares(inputs, out);
+  const MergeTarget target(out, inputs, settings.overwrites);
   const hf::RunIdentity identity = hf::RunIdentity::of_notes(state.notes);
   check_same_base(
       base, identity, config.contains("quantization_config"), settings,
       fmt::format("write its folder first, without --merge_lora, and remove {} from it", hf::kModelRecordFile));
   log_base(base, plan);
-  write_merged(merged, tensors, as_plain_model(state.model_files, config), {identity, state.step}, out,
+  write_merged(merged, tensors, as_plain_model(state.model_files, config), {identity, state.step}, target,
                dtype_of_sum(merged, base, settings), &base.weights);
 }
 
@@ -276,13 +276,13 @@ void merge_lora_folder(const fs::path& folder, const fs::path& out, const LoraMe
   if (fs::exists(folder / hf::kGenerationFile)) files[hf::kGenerationFile] = read_file(folder / hf::kGenerationFile);
   if (!plan.score.empty())
     make_reward_model(files, fs::exists(folder / hf::kTokenizerFile) ? folder : base.folder, tokens);
-  check_spares({{folder, "the adapter"}, {base.folder, "the base model"}}, out);
+  const MergeTarget target(out, {{folder, "the adapter"}, {base.folder, "the base model"}}, settings.overwrites);
   const std::optional<hf::ModelRecord> record = hf::ModelRecord::in(folder);
   const std::string config_then = identity.text(std::string(hf::kBaseModel) + hf::kConfigOf);
   check_same_base(base, identity, hf::is_stored_in_nf4(config_then), settings,
                   fmt::format("remove {} from its folder", record ? hf::kModelRecordFile : hf::kSampleFingerprintFile));
   log_base(base, plan);
-  write_merged(merged, tensors, files, record_of_merge(folder, identity, record), out,
+  write_merged(merged, tensors, files, record_of_merge(folder, identity, record), target,
                dtype_of_sum(merged, base, settings), &base.weights);
 }
 

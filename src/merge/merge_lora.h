@@ -29,6 +29,7 @@ struct LoraMergeSettings {
   std::string base_model;  // A name or a folder. Empty: the one that the adapter was trained on.
   MergeBase base = MergeBase::kAuto;
   std::optional<DType> dtype;  // Empty: the base's, or fp32 if that would lose the update.
+  bool overwrites = true;      // Else a model that is in the way is refused.
 };
 
 // Both throw InputError if the base does not fit the adapter, or is not the one that it was trained on. A merge that

@@ -59,7 +59,7 @@ void Checkpointer::save(const TrainState& progress, std::optional<int64_t> best)
     start_in_background(std::move(state));
   } else {
     state.model_files = model_.files();
-    world_.on_first_rank([&] { output_.prepare_to_publish(); });
+    world_.on_first_rank([&] { output_.prepare_to_save(state.step); });
     save_checkpoint(world_, folder, state, [&](checkpoint::ShardWriter& shard) {
       stream_trained(shard, trained_, place_);
       write_constants_(shard);
@@ -84,7 +84,7 @@ void Checkpointer::start_in_background(checkpoint::CheckpointState state) {
   order.commit = [this, folder = order.folder, id = order.id,
                   state = std::move(state)](const std::vector<std::string>& entries) mutable {
     state.model_files = model_.files();
-    output_.prepare_to_publish();
+    output_.prepare_to_save(state.step);
     checkpoint::commit_checkpoint(folder, id, state, entries);
     written_seconds_ = since_start_.seconds();
   };

@@ -56,10 +56,12 @@ bool holds_result(const EarlierRun& earlier, const job::TrainSettings& settings,
   if (!changes.empty()) refuse_as_finished(run.output_dir, changes, way_on(earlier, changes, run));
   if (!run.saves_final_model) return true;
   if (record.dtype.empty()) return false;
-  if (!run.save_dtype || name_of(*run.save_dtype) == record.dtype) return true;
+  // What `auto` comes to is known only from the weights, so a type that was asked for does not stand in for it.
+  if (run.save_dtype ? name_of(*run.save_dtype) == record.dtype : !record.dtype_was_asked) return true;
   // The model can be written again in another type, but only from its last step.
   if (earlier.resumed != nullptr && earlier.resumed->state().step == record.step) return false;
-  changes.push_back({"save_dtype", fmt::format("save_dtype {}, not {}", record.dtype, name_of(*run.save_dtype))});
+  changes.push_back({"save_dtype", fmt::format("save_dtype {}, not {}", record.dtype,
+                                               run.save_dtype ? name_of(*run.save_dtype) : "auto")});
   refuse_as_finished(run.output_dir, changes, "It has no checkpoint of its last step.");
 }
 

@@ -32,21 +32,6 @@ std::string tokenizer_fingerprint(const load::ModelSource& source) {
                                 chat_template != nullptr ? chat_template->all_sources() : ""));
 }
 
-void add_model(const parallel::World& world, hf::RunIdentity& identity, const std::string& role,
-               load::ModelSource* source) {
-  identity.entries[role] = source != nullptr ? source->fingerprint(world) : "";
-  if (source == nullptr) return;
-  identity.entries[role + hf::kConfigOf] = hf::canonical_config(source->stored_config);
-  identity.entries[role + hf::kQuantizationOf] = source->quantization();
-  std::string adapter;
-  world.on_first_rank([&] {
-    if (hf::AdapterFolder* loaded = source->loaded_adapter.get())
-      adapter = io::sha256(fmt::format("{:g} ", loaded->config().scale()) +
-                           hf::fingerprint_of_tensors(*loaded, loaded->tensors()));
-  });
-  identity.entries[role + hf::kAdapterOf] = world.all().broadcast_text(adapter);
-}
-
 // Of the Python and shell scripts that a command names. Its other files may be its own logs.
 std::string scripts_fingerprint(std::string command) {
   std::erase_if(command, [](char letter) { return letter == '"' || letter == '\''; });
@@ -100,6 +85,21 @@ void add_recipe(hf::RunIdentity& identity, const std::string& recipe, const job:
 }
 
 }  // namespace
+
+void add_model(const parallel::World& world, hf::RunIdentity& identity, const std::string& role,
+               load::ModelSource* source) {
+  identity.entries[role] = source != nullptr ? source->fingerprint(world) : "";
+  if (source == nullptr) return;
+  identity.entries[role + hf::kConfigOf] = hf::canonical_config(source->stored_config);
+  identity.entries[role + hf::kQuantizationOf] = source->quantization();
+  std::string adapter;
+  world.on_first_rank([&] {
+    if (hf::AdapterFolder* loaded = source->loaded_adapter.get())
+      adapter = io::sha256(fmt::format("{:g} ", loaded->config().scale()) +
+                           hf::fingerprint_of_tensors(*loaded, loaded->tensors()));
+  });
+  identity.entries[role + hf::kAdapterOf] = world.all().broadcast_text(adapter);
+}
 
 hf::RunIdentity identify(const parallel::World& world, const OpenedJob& job) {
   const parallel::World::Phase phase(world, "reading the models for their fingerprints", "loading");

@@ -32,6 +32,10 @@ struct OpenedJob {
   const objectives::ObjectiveSettings& objective;
 };
 
+// Collective. Adds the entries of the model in this role. `source` is null if the job has no such model.
+void add_model(const parallel::World& world, hf::RunIdentity& identity, const std::string& role,
+               load::ModelSource* source);
+
 // Collective.
 hf::RunIdentity identify(const parallel::World& world, const OpenedJob& job);
 

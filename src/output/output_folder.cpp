@@ -11,7 +11,6 @@
 #include "checkpoint/damage.h"
 #include "hf/model_weights.h"
 #include "output/replaced_run.h"
-#include "output/train_state.h"
 
 namespace preftune::output {
 namespace {
@@ -145,13 +144,12 @@ std::string OutputFolder::try_to_resume(const std::string& folder) {
 void OutputFolder::find_newest_whole_checkpoint() {
   std::vector<fs::path> candidates;
   world_.on_first_rank([&] {
+    candidates = checkpoints_to_resume(folder_);
     for (const fs::path& folder : checkpoint::list_checkpoints(folder_)) {
-      if (checkpoint::is_our_checkpoint(folder)) {
-        candidates.push_back(folder);
-      } else {
-        log_info("{} is not a checkpoint of preftune's, or holds another step than its name says, so it is not resumed",
-                 folder.string());
-      }
+      if (std::ranges::count(candidates, folder) > 0) continue;
+      log_info(
+          "{} is another run's or another trainer's, or holds another step than its name says, so it is not resumed",
+          folder.string());
     }
   });
   for (size_t i = 0; !resumed_; ++i) {
@@ -168,9 +166,12 @@ std::string OutputFolder::find_finished_run() const {
   const std::optional<hf::ModelRecord> record = hf::ModelRecord::in(folder_);
   if (!record || !record->ends_run || !record->is_whole_in(folder_)) return "";
   if (!continues_own_run_) return is_auto() && !settings_.run.overwrite_output_dir ? record->text() : "";
-  // A later checkpoint is of a run that has been lengthened since. An earlier one that is named asks to go back.
-  const int64_t step = resumed_->state().step;
-  return step == record->step || (step < record->step && is_auto()) ? record->text() : "";
+  // A later checkpoint is of a run that has been lengthened since.
+  const checkpoint::CheckpointState& state = resumed_->state();
+  if (is_auto()) return state.step <= record->step ? record->text() : "";
+  // One that is named asks to go back, unless the model was made from it.
+  const bool is_same_training = hf::RunIdentity::of_notes(state.notes).changes_to(record->identity).empty();
+  return state.step == record->step && is_same_training ? record->text() : "";
 }
 
 void OutputFolder::check_may_replace() const {
@@ -224,26 +225,34 @@ int64_t OutputFolder::replaced_bytes() const {
 
 // A later `auto` must not take a checkpoint or a model for this run's if it is damaged, or lies beyond the step that is
 // resumed. None is deleted.
-void OutputFolder::clear_checkpoints() const {
-  for (const fs::path& folder : checkpoint::list_our_checkpoints(folder_)) {
-    if (is_own(folder)) break;
-    if (!resumed_ || !same_folder(folder, resumed_->folder())) io::set_aside(folder);
-  }
+std::vector<fs::path> OutputFolder::checkpoints_in_the_way() const {
+  std::vector<fs::path> folders = checkpoint::list_our_checkpoints(folder_);
+  std::erase_if(folders, [&](const fs::path& folder) {
+    return is_own(folder) || (resumed_ && same_folder(folder, resumed_->folder()));
+  });
+  return folders;
+}
+
+bool OutputFolder::is_model_in_the_way() const {
   const std::optional<hf::ModelRecord> record = hf::ModelRecord::in(folder_);
-  if (record && !(continues_own_run_ && record->ends_run && record->step <= resumed_->state().step)) {
-    const std::vector<std::string> names = hf::find_model_files(folder_).ours;
-    if (!record->files.empty() && record->has_weights_in(folder_)) {
-      hf::set_model_aside(folder_, names);
-    } else {
-      for (const std::string& name : names) io::remove_path(folder_ / name);
-    }
-  }
+  return record && !(continues_own_run_ && record->ends_run && record->step <= resumed_->state().step);
+}
+
+// Whether the logs and the recipe tell of work that this job neither goes on with nor was told to replace.
+bool OutputFolder::keeps_earlier_logs() const {
+  if (!continues_own_run_) return !settings_.run.overwrite_output_dir || !checkpoints_in_the_way().empty();
+  const std::optional<RunName> run = RunName::in(folder_);
+  if (run && !run->owns(resumed_->folder())) return true;
+  const std::optional<hf::ModelRecord> record = hf::ModelRecord::in(folder_);
+  if (record && record->ends_run && is_model_in_the_way()) return true;
+  return std::ranges::any_of(checkpoints_in_the_way(),
+                             [&](const fs::path& folder) { return !run || run->owns(folder); });
 }
 
 void OutputFolder::clear_reports() const {
   const bool is_ours = checkpoint::is_our_folder(folder_);
-  // The logs of a run whose checkpoints are all damaged stay with them.
-  const bool keeps_logs = !resumed_ && !checkpoint::list_our_checkpoints(folder_).empty();
+  const fs::path metrics = folder_ / checkpoint::kMetricsFile;
+  const bool keeps_logs = is_plain_file(metrics) && !fs::is_empty(metrics) && keeps_earlier_logs();
   const bool writes_samples = settings_.job.online || settings_.evaluates();
   for (const auto& [name, is_written] : {std::pair{checkpoint::kRecipeFile, true},
                                          {checkpoint::kMetricsFile, true},
@@ -252,22 +261,29 @@ void OutputFolder::clear_reports() const {
                                          {checkpoint::kTraceFile, settings_.run.profiled_steps > 0}}) {
     const fs::path path = folder_ / name;
     if (!is_in_its_folder(path)) continue;
+    const bool reads_as_ours = checkpoint::reads_as_ours(path);
+    const bool is_kept = reads_as_ours && keeps_logs && path.extension() != ".json";
     // A user's file that reads as ours must go even if it is not in the way, since a later job would take it for ours.
-    const bool is_kept = keeps_logs && path.extension() == ".jsonl";
-    if (checkpoint::reads_as_ours(path) ? !is_ours || is_kept : is_written) io::set_aside(path);
+    if (is_kept && continues_own_run_) {
+      io::copy_aside(path);
+    } else if (reads_as_ours ? !is_ours || is_kept : is_written) {
+      io::set_aside(path);
+    }
   }
   // If this job is killed, the timers of an earlier one must not pass for its own.
   io::remove_path(folder_ / checkpoint::kTimersFile);
 }
 
-void OutputFolder::open(const std::string& recipe) {
-  recipe_ = checkpoint::recipe_file_text(recipe);
+void OutputFolder::open(const RunName& run, const std::string& recipe) {
+  run_ = run;
+  recipe_ = checkpoint::recipe_file_text(run.comment() + recipe);
   world_.on_first_rank([&] {
     check_is_held();
     remove_temporary_files(folder_);
     if (replaces_run()) step_aside(folder_);
     clear_reports();
-    clear_checkpoints();
+    for (const fs::path& folder : checkpoints_in_the_way()) io::set_aside(folder);
+    if (is_model_in_the_way()) hf::retire_model(folder_);
     is_replacing_ = holds_replaced_run(folder_);
     if (earlier_recipe_.empty()) write_file(folder_ / checkpoint::kRecipeFile, recipe_);
   });
@@ -288,16 +304,17 @@ void OutputFolder::prepare_to_publish() const {
     write_file(folder_ / checkpoint::kRecipeFile, recipe_);
 }
 
+void OutputFolder::prepare_to_save(int64_t step) const {
+  prepare_to_publish();
+  const fs::path place = checkpoint(step);
+  if (is_in_its_folder(place) && std::ranges::count(run_.checkpoints_in(folder_), place) == 0) io::set_aside(place);
+}
+
 void OutputFolder::prune(std::optional<int64_t> kept_step, const checkpoint::OnProgress& on_progress) const {
   check_is_held();
-  std::vector<fs::path> older = checkpoint::list_our_checkpoints(folder_);
+  std::vector<fs::path> older = run_.checkpoints_in(folder_);
   if (older.empty()) return;
-  const std::optional<TrainState> newest = TrainState::in(older.front());
   older.erase(older.begin());
-  std::erase_if(older, [&](const fs::path& folder) {
-    const std::optional<TrainState> state = TrainState::in(folder);
-    return newest && state && !state->is_of_same_run(*newest);
-  });
   int64_t room = settings_.run.save_total_limit.value() - 1;
   if (kept_step) room -= static_cast<int64_t>(std::erase(older, checkpoint(*kept_step)));
   for (const fs::path& folder : older) {

@@ -11,6 +11,7 @@
 #include "hf/model_record.h"
 #include "io/folder_lock.h"
 #include "job/settings.h"
+#include "output/run_name.h"
 #include "parallel/world.h"
 
 namespace preftune::output {
@@ -35,7 +36,7 @@ class OutputFolder {
 
   // Collective. Called once every check has passed: clears the way, and writes the resolved recipe. A run that is
   // continued keeps its recipe until it saves again, so that a job which achieves nothing leaves no trace in it.
-  void open(const std::string& recipe);
+  void open(const RunName& run, const std::string& recipe);
 
   std::filesystem::path checkpoint(int64_t step) const;
   // Where an unfinished reference pass keeps its scores.
@@ -58,8 +59,10 @@ class OutputFolder {
   void check_is_held() const { lock_->check(); }
   // The same, and puts the logs and the recipe on the disk, so that no checkpoint or model is ahead of them.
   void prepare_to_publish() const;
+  // The same, and sets aside whatever has the name of this step's checkpoint, unless it is that checkpoint.
+  void prepare_to_save(int64_t step) const;
 
-  // Removes the oldest checkpoints beyond save_total_limit, but never the newest, nor that of `kept_step`.
+  // Removes the run's oldest checkpoints beyond save_total_limit, but never the newest, nor that of `kept_step`.
   void prune(std::optional<int64_t> kept_step, const checkpoint::OnProgress& on_progress) const;
   // Once this run has saved.
   void remove_replaced_run(const checkpoint::OnProgress& on_progress) const;
@@ -76,7 +79,9 @@ class OutputFolder {
   void check_may_replace() const;
   bool is_own(const std::filesystem::path& checkpoint) const;
   bool replaces_run() const;
-  void clear_checkpoints() const;
+  std::vector<std::filesystem::path> checkpoints_in_the_way() const;
+  bool is_model_in_the_way() const;
+  bool keeps_earlier_logs() const;
   void clear_reports() const;
 
   const parallel::World& world_;
@@ -87,6 +92,7 @@ class OutputFolder {
   std::optional<hf::ModelRecord> finished_;
   std::string earlier_recipe_;
   std::string recipe_;  // All of the file, from open() on.
+  RunName run_;         // From open() on.
   bool continues_own_run_ = false;
   bool is_replacing_ = false;
 };

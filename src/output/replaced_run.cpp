@@ -1,5 +1,6 @@
 #include "output/replaced_run.h"
 
+#include <algorithm>
 #include <array>
 #include <vector>
 
@@ -10,6 +11,7 @@
 #include "hf/model_record.h"
 #include "hf/model_weights.h"
 #include "io/file.h"
+#include "output/run_name.h"
 
 namespace preftune::output {
 namespace {
@@ -32,10 +34,21 @@ int count_replaced_runs(const fs::path& output_dir) {
   return count;
 }
 
+// A model that a merge has put there, or whose weights the user has changed, is not the run's.
+bool holds_model_of_run(const fs::path& output_dir) {
+  const std::optional<hf::ModelRecord> record = hf::ModelRecord::in(output_dir);
+  return record && record->ends_run && RunName::in(output_dir) && record->has_weights_in(output_dir);
+}
+
+std::vector<fs::path> checkpoints_of_run(const fs::path& output_dir) {
+  const std::optional<RunName> run = RunName::in(output_dir);
+  return run ? run->checkpoints_in(output_dir) : std::vector<fs::path>{};
+}
+
 std::vector<std::string> names_of_run(const fs::path& output_dir) {
-  std::vector<std::string> names = hf::find_model_files(output_dir).ours;
-  for (const fs::path& checkpoint : checkpoint::list_our_checkpoints(output_dir))
-    names.push_back(checkpoint.filename());
+  std::vector<std::string> names;
+  if (holds_model_of_run(output_dir)) names = hf::find_model_files(output_dir).ours;
+  for (const fs::path& checkpoint : checkpoints_of_run(output_dir)) names.push_back(checkpoint.filename());
   for (const char* name : kRunReports) {
     if (checkpoint::reads_as_ours(output_dir / name)) names.emplace_back(name);
   }
@@ -92,6 +105,15 @@ int64_t bytes_of_saved_run(const fs::path& output_dir) {
 }
 
 void step_aside(const fs::path& output_dir) {
+  const std::vector<fs::path> own = checkpoints_of_run(output_dir);
+  for (const fs::path& checkpoint : checkpoint::list_our_checkpoints(output_dir)) {
+    if (std::ranges::count(own, checkpoint) == 0) io::set_aside(checkpoint);
+  }
+  if (!holds_model_of_run(output_dir)) hf::retire_model(output_dir);
+  if (!holds_saved_run(output_dir)) {
+    for (const std::string& report : names_of_run(output_dir)) io::set_aside(output_dir / report);
+    return;
+  }
   const fs::path moving = output_dir / kMovingRun;
   for (const std::string& name : names_of_run(output_dir)) io::move_path(output_dir / name, moving / name);
   const fs::path place = replaced_run(output_dir, count_replaced_runs(output_dir) + 1);

@@ -16,7 +16,8 @@ int64_t bytes_of_replaced_runs(const std::filesystem::path& output_dir);
 // What removing the run that lies in `output_dir` itself would free.
 int64_t bytes_of_saved_run(const std::filesystem::path& output_dir);
 
-// Moves all that is ours of the run in `output_dir` out of the way.
+// Moves all that is ours of the run in `output_dir` out of the way. A checkpoint or a model that is not known to be
+// that run's is set aside for good.
 void step_aside(const std::filesystem::path& output_dir);
 
 // Undoes a move in either direction that a kill has cut short, and ends a removal.

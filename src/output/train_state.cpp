@@ -2,8 +2,6 @@
 
 #include <sstream>
 
-#include "base/error.h"
-#include "base/files.h"
 #include "checkpoint/manifest.h"
 
 namespace preftune::output {
@@ -71,13 +69,9 @@ TrainState TrainState::of(const checkpoint::Checkpoint& checkpoint) {
 }
 
 std::optional<TrainState> TrainState::in(const std::filesystem::path& folder) {
-  const std::filesystem::path file = folder / checkpoint::kManifestFile;
-  try {
-    const checkpoint::Manifest manifest = checkpoint::parse_manifest(read_file(file), file);
-    return parse_train_state(manifest.notes, manifest.step);
-  } catch (const Error&) {
-    return std::nullopt;
-  }
+  const std::optional<checkpoint::Manifest> manifest = checkpoint::intact_manifest(folder);
+  if (!manifest) return std::nullopt;
+  return parse_train_state(manifest->notes, manifest->step);
 }
 
 Notes TrainState::notes() const {
@@ -111,10 +105,6 @@ Notes TrainState::notes() const {
   put("libraries", libraries);
   if (layout) put("layout", layout_note(*layout));
   return notes;
-}
-
-bool TrainState::is_of_same_run(const TrainState& other) const {
-  return started == other.started && (run_id.empty() || other.run_id.empty() || run_id == other.run_id);
 }
 
 void TrainState::set_placement(const runtime::Machine& machine, const runtime::Layout& chosen) {

@@ -40,9 +40,6 @@ struct TrainState {
   static std::optional<TrainState> in(const std::filesystem::path& folder);
   Notes notes() const;
 
-  // An id that is empty, as in the first release's checkpoints, matches any.
-  bool is_of_same_run(const TrainState& other) const;
-
   void set_placement(const runtime::Machine& machine, const runtime::Layout& chosen);
   // The layout that was recorded, if the hardware is the same.
   std::optional<runtime::Layout> layout_on(const runtime::Machine& machine) const;

@@ -21,6 +21,12 @@ objectives::Metrics decode_costs(const parallel::Communicator& data, const gener
 
 }  // namespace
 
+RolloutSettings RolloutSettings::of(const parallel::World& world, const load::ModelSource& policy,
+                                    const job::JobSettings& job) {
+  const job::OnlineSettings& online = job.online.value();
+  return {job::generation_for(world, policy, online.generation), online.group, job.model.seed};
+}
+
 RolloutBatch Rollouts::of_step(const data::Batch& prompts, int64_t step) {
   return with_rewards(sample(prompts, RandomStream(settings_.seed).fork("samples").fork(step)));
 }

@@ -9,6 +9,9 @@
 namespace preftune::rl {
 
 struct RolloutSettings {
+  // Collective. The job must be an online one.
+  static RolloutSettings of(const parallel::World& world, const load::ModelSource& policy, const job::JobSettings& job);
+
   generate::GenerationSettings generation;  // Fitted to the model.
   int64_t group = 1;                        // Completions of each prompt.
   uint64_t seed = 0;

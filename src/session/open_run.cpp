@@ -12,14 +12,16 @@ namespace preftune::session {
 namespace {
 
 // Also makes the run's start the time that chat templates see.
-output::TrainState starting_state(const parallel::World& world, const checkpoint::Checkpoint* resumed) {
+output::TrainState starting_state(const parallel::World& world, const output::OutputFolder& folder) {
+  const checkpoint::Checkpoint* resumed = folder.resumed();
   output::TrainState state{.started = std::time(nullptr)};
   world.run_and_agree([&] {
     if (resumed != nullptr) state = output::TrainState::of(*resumed);
   });
   state.started = world.all().max(state.started);
   text::pin_template_time(state.started);
-  if (state.run_id.empty()) state.run_id = output::agree_on_checkpoint_id(world);
+  // A run that goes on in another folder is a new one, whose checkpoints are not the first one's to remove.
+  if (state.run_id.empty() || !folder.continues_own_run()) state.run_id = output::agree_on_checkpoint_id(world);
   return state;
 }
 
@@ -81,7 +83,7 @@ train::Run open_run(Session& session, const job::TrainSettings& settings) {
   job::Models& models = session.models();
   auto folder = std::make_unique<output::OutputFolder>(world, settings, job::inputs_of(models.policy));
   const checkpoint::Checkpoint* resumed = folder->resumed();
-  const output::TrainState state = starting_state(world, resumed);
+  const output::TrainState state = starting_state(world, *folder);
   const objectives::ObjectiveSettings objective = choose_objective(settings, resumed);
   if (resumed != nullptr) keep_router_loss(settings.job, *resumed, models.policy.config);
   const int64_t batch_size = choose_batch_size(world, settings, resumed);

@@ -126,8 +126,7 @@ class TrainingJob {
     const job::JobSettings& job = settings_.job;
     const plan::Workload prompts = plan::Workload::of(run_.rows.training, run_.rows.held_out_or_null(), 1);
     rewards_.emplace(session_.runtime(), job, session_.models(), run_.rows.training.store->row(0), prompts.longest_row);
-    const rl::RolloutSettings sampling{job::generation_for(world_, policy_, job.online->generation), job.online->group,
-                                       job.model.seed};
+    const rl::RolloutSettings sampling = rl::RolloutSettings::of(world_, policy_, job);
     steps_ = std::make_unique<rl::OnlineSteps>(session_.runtime().place(), learner_,
                                                dynamic_cast<objectives::OnlineObjective&>(*objective_),
                                                rl::OnlineStepSettings::of(job), sampling, *rewards_);
@@ -257,7 +256,7 @@ void run_training(Session& session, const job::TrainSettings& settings,
   loading.reset();
 
   job.announce();
-  run.folder->open(as_comments(run.state.history) + recipe_of(run));
+  run.folder->open({run.state.started, run.state.run_id}, as_comments(run.state.history) + recipe_of(run));
   job.train(peak_flops);
   if (settings.run.saves_final_model) {
     log_info("done: the tuned {} is in {}", session.models().policy.adapter ? "adapter" : "model", folder);

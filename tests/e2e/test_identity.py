@@ -265,3 +265,20 @@ def test_eval_says_when_its_reference_is_not_the_one_of_training(tmp_path):
     for reference, warns in ((MODEL, False), (tmp_path, True)):
         done = run("eval", model_name_or_path=tmp_path, ref_model_name_or_path=reference, **options)
         assert ("not the reference" in done.stderr) == warns
+
+
+def test_eval_knows_a_reference_by_its_adapter_and_config_too(tmp_path):
+    options = {"objective": "dpo", "dataset_name": PAIRS, "max_length": 16, "device": "cpu"}
+    first, second, tuned = tmp_path / "first", tmp_path / "second", tmp_path / "tuned"
+    train(first, max_steps=1, use_peft=True, **options)
+    train(second, max_steps=1, model_name_or_path=first, **options)
+    train(tuned, max_steps=1, ref_model_name_or_path=first, **options)
+    for model, reference, named in (
+        (second, first, None),
+        (second, MODEL, "another adapter"),
+        (tuned, first, None),
+        (tuned, second, "another adapter"),
+        (first, copy_model(tmp_path / "edited", rms_norm_eps=0.5), "rms_norm_eps"),
+    ):
+        said = run("eval", model_name_or_path=model, ref_model_name_or_path=reference, **options).stderr
+        assert (named in said) if named else ("not the reference" not in said)

@@ -279,5 +279,7 @@ def test_a_checkpoint_under_another_steps_number_is_neither_resumed_nor_pruned(t
 def test_a_merge_does_not_write_into_another_checkpoint(tmp_path):
     train(tmp_path, save_steps=1, use_peft=True, **SHORT)
     before = snapshot(tmp_path)
-    assert "is a checkpoint" in the_error(merge(tmp_path / "checkpoint-1", tmp_path / "checkpoint-2", status=2))
+    (tmp_path / "link").symlink_to("checkpoint-2")
+    for spelling in ("checkpoint-2", "new/../link"):
+        assert "is a checkpoint" in the_error(merge(tmp_path / "checkpoint-1", tmp_path / spelling, status=2))
     assert snapshot(tmp_path) == before

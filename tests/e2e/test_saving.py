@@ -192,6 +192,7 @@ def test_auto_passes_over_proven_damage_alone_and_deletes_none_of_it(tmp_path):
         "earlier-checkpoint-3",
         "earlier-metrics.jsonl",
         "earlier-model",
+        "earlier-recipe.yaml",
     }
 
 

@@ -142,3 +142,17 @@ def test_a_model_that_is_written_again_in_another_type_is_kept(tmp_path):
     wide = (tmp_path / "model.safetensors").read_bytes()
     train(tmp_path, save_dtype="bf16", **options)
     assert (tmp_path / "earlier-model/model.safetensors").read_bytes() == wide
+
+
+def test_a_type_that_was_asked_for_does_not_pass_for_the_default(tmp_path):
+    options = GENTLE | {"max_steps": 1, "eval_dataset_name": None, "eval_steps": None, "resume_from_checkpoint": "auto"}
+    train(tmp_path, **options)
+    trained = read_weights(tmp_path)
+    train(tmp_path, **options | {"save_dtype": "bf16"})
+    assert "already" in train(tmp_path, **options | {"save_dtype": "bf16"}).stderr
+    (tmp_path / "checkpoint-1").rename(tmp_path / "away")
+    assert "save_dtype bf16, not auto" in the_error(train(tmp_path, status=2, **options))
+    (tmp_path / "away").rename(tmp_path / "checkpoint-1")
+    assert "already" not in train(tmp_path, **options).stderr
+    assert read_weights(tmp_path) == trained
+    assert "already" in train(tmp_path, **options).stderr

@@ -185,10 +185,11 @@ TEST_F(AdapterTest, ALoraCheckpointGivesAnAdapterFolder) {
 
 TEST_F(AdapterTest, AnAdapterAndAModelReplaceEachOther) {
   write_folder(base_, {{kAdapterConfigFile, adapter_config()}, {"vocab.json", ""}}, {kA, kB, kHead}, "tuned");
-  EXPECT_THAT(names_in(base_), ElementsAre(kAdapterConfigFile, kAdapterWeightsFile, kModelRecordFile, "vocab.json"));
-  write_base({kKey});
   EXPECT_THAT(names_in(base_),
-              ElementsAre("chat_template.jinja", kConfigFile, kWeightsFile, kModelRecordFile, "tokenizer.json"));
+              ElementsAre(kAdapterConfigFile, kAdapterWeightsFile, "earlier-model", kModelRecordFile, "vocab.json"));
+  write_base({kKey});
+  EXPECT_THAT(names_in(base_), ElementsAre("chat_template.jinja", kConfigFile, "earlier-2-model", "earlier-model",
+                                           kWeightsFile, kModelRecordFile, "tokenizer.json"));
 }
 
 TEST_F(AdapterTest, AMergeRoundsOnceAndDropsWhatIsNoParameter) {

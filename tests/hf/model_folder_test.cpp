@@ -107,14 +107,31 @@ TEST_F(ModelFolderTest, TheConfigKeepsItsSpellingAndOrder) {
 
 TEST_F(ModelFolderTest, ANewModelDisplacesTheOldOneAndNothingElse) {
   scratch_.write("metrics.jsonl", "{}");
-  write_model(folder_, DType::kFp32, 1, {{"config.json", "{}"}, {"chat_template.jinja", "old"}});
-  write_model(folder_, DType::kFp32);
-  EXPECT_THAT(names_in(folder_),
-              ElementsAre("config.json", "metrics.jsonl", "model.safetensors", kModelRecordFile, "tokenizer.json"));
+  write_model(folder_, DType::kBf16, 72, {{"config.json", "{}"}, {"chat_template.jinja", "old"}});
+  for (int again = 0; again < 2; ++again) {
+    write_model(folder_, DType::kFp32);
+    EXPECT_THAT(names_in(folder_), ElementsAre("config.json", "earlier-model", "metrics.jsonl", "model.safetensors",
+                                               kModelRecordFile, "tokenizer.json"));
+  }
+  EXPECT_THAT(names_in(folder_ / "earlier-model"),
+              ElementsAre("chat_template.jinja", "config.json", "model-00001-of-00002.safetensors",
+                          "model-00002-of-00002.safetensors", kWeightsIndexFile, kModelRecordFile));
+}
+
+TEST_F(ModelFolderTest, AModelIsRetiredWholeThoughOneShardHasChanged) {
   write_model(folder_, DType::kBf16, 72);
-  EXPECT_THAT(names_in(folder_),
-              ElementsAre("config.json", "metrics.jsonl", "model-00001-of-00002.safetensors",
-                          "model-00002-of-00002.safetensors", kWeightsIndexFile, kModelRecordFile, "tokenizer.json"));
+  scratch_.write("model-00002-of-00002.safetensors", "edited");
+  const std::set<std::string> before = names_in(folder_);
+  retire_model(folder_);
+  EXPECT_THAT(names_in(folder_), ElementsAre("earlier-model"));
+  EXPECT_EQ(names_in(folder_ / "earlier-model"), before);
+}
+
+TEST(ModelRecordTest, ARecordWithoutTheLaterKeysOpens) {
+  const std::optional<ModelRecord> record = ModelRecord::parse(
+      R"({"format": "preftune-model", "step": 2, "ends_run": true, "dtype": "bf16", "files": {}, "identity": {}})");
+  EXPECT_FALSE(record.value().dtype_was_asked);
+  EXPECT_FALSE(record.value().can_be_made_again());
 }
 
 TEST_F(ModelFolderTest, AWriteThatFailsLeavesTheOldModel) {

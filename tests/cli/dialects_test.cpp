@@ -7,7 +7,7 @@
 #include "support/errors.h"
 #include "support/scratch_folder.h"
 
-namespace preftune::app {
+namespace preftune::cli {
 namespace {
 
 using testing::AllOf;
@@ -61,12 +61,12 @@ output_dir: runs/small-dpo-lora
 
 class DialectsTest : public testing::Test {
  protected:
-  cli::Options parse(const std::string& recipe, const std::string& flags = "", cli::Command command = cli::kTrain) {
+  Options parse(const std::string& recipe, const std::string& flags = "", Command command = kTrain) {
     std::vector<std::string> arguments = split_words(flags);
     arguments.push_back(folder_.write("recipe.yaml", recipe));
     testing::internal::CaptureStderr();
     try {
-      cli::Options options = cli::CommandLine(command, arguments).recipe_and_flags();
+      Options options = CommandLine(command, arguments).recipe_and_flags();
       said_ = testing::internal::GetCapturedStderr();
       return options;
     } catch (const InputError&) {
@@ -77,7 +77,7 @@ class DialectsTest : public testing::Test {
 
   // `expected` is like "beta=0.1 seed=3".
   void expect(const std::string& recipe, const std::string& flags, const std::string& expected) {
-    const cli::Options options = parse(recipe, flags);
+    const Options options = parse(recipe, flags);
     for (const std::string& pair : split_words(expected)) {
       const size_t sign = pair.find('=');
       EXPECT_EQ(options.text(pair.substr(0, sign)), pair.substr(sign + 1)) << pair << " of " << recipe << flags;
@@ -95,7 +95,7 @@ TEST_F(DialectsTest, AxolotlsKeysAndDefaultsKeepTheirMeaning) {
          "lr_scheduler_type=cosine warmup_ratio=0.03 lora_dropout=0 chat_template=chatml");
   EXPECT_THAT(said_, AllOf(HasSubstr("objective kto, from rl"), HasSubstr("lr_scheduler_type cosine"),
                            HasSubstr("unused here: wandb_project, flash_attention\n")));
-  const job::JobSettings job = train_settings(parse(kAxolotl)).job;
+  const job::JobSettings job = app::train_settings(parse(kAxolotl)).job;
   EXPECT_THAT(job.model.special_tokens, ElementsAre(Pair("pad_token", "<pad>")));
   ASSERT_EQ(job.data.training.size(), 2);
   const auto& [votes, chats] = std::tie(job.data.training[0], job.data.training[1]);
@@ -108,7 +108,7 @@ TEST_F(DialectsTest, AxolotlsKeysAndDefaultsKeepTheirMeaning) {
 }
 
 TEST_F(DialectsTest, TheHandbookMixesTrainingSplitsAndHoldsOutTestSplitsWhole) {
-  const data::DatasetSettings data = train_settings(parse(kHandbook, "", cli::kPlan)).job.data;
+  const data::DatasetSettings data = app::train_settings(parse(kHandbook, "", kPlan)).job.data;
   const auto parts = [](const std::vector<data::DataSource>& sources) {
     std::vector<std::string> texts;
     texts.reserve(sources.size());
@@ -118,7 +118,7 @@ TEST_F(DialectsTest, TheHandbookMixesTrainingSplitsAndHoldsOutTestSplitsWhole) {
   };
   EXPECT_THAT(parts(data.training), ElementsAre("org/one train_a 0.5", "org/two train_a 2"));
   EXPECT_THAT(parts(data.held_out), ElementsAre("org/one test_a 1", "org/two test_a 1"));
-  const data::DatasetSettings mixture = cli::dataset_settings(
+  const data::DatasetSettings mixture = dataset_settings(
       parse("dataset_mixture: {datasets: [{id: a/b, split: x, weight: 0.1, columns: [c]}], test_split_size: 7}"));
   EXPECT_THAT(parts(mixture.training), ElementsAre("a/b x 0.1"));
   EXPECT_EQ(mixture.eval_fraction, 7);
@@ -134,19 +134,18 @@ TEST_F(DialectsTest, KeysThatNeedArithmeticGetIt) {
   expect("{base_model: m, batch_size: 12, micro_batch_size: 4}", "", "objective=sft gradient_accumulation_steps=3");
   expect("{response_max_length: 99, prompt_max_length: 9, alpha: 0.2}", "", "objective=orpo beta=0.2 max_length=99");
   expect("{objective: dpo, max_completion_length: 7}", "", "max_answer_length=7");
-  EXPECT_THAT(cli::objective_settings(parse("rpo_alpha: 0.5")).losses,
+  EXPECT_THAT(objective_settings(parse("rpo_alpha: 0.5")).losses,
               ElementsAre(FieldsAre("sigmoid", 1), FieldsAre("sft", 0.5)));
-  const cli::Options assistant = parse("{is_reward_model: yes, rng_seed: 0xff, datasets: [webgpt: {val_split: 0.5}]}");
+  const Options assistant = parse("{is_reward_model: yes, rng_seed: 0xff, datasets: [webgpt: {val_split: 0.5}]}");
   EXPECT_EQ(assistant.integer("seed"), 255);
-  EXPECT_EQ(cli::dataset_settings(assistant).training.at(0).name, "openai/webgpt_comparisons");
-  EXPECT_EQ(train_settings(parse("{total_episodes: 100, model_name: m}", "", cli::kPlan)).step_limit(16), 7);
+  EXPECT_EQ(dataset_settings(assistant).training.at(0).name, "openai/webgpt_comparisons");
+  EXPECT_EQ(app::train_settings(parse("{total_episodes: 100, model_name: m}", "", kPlan)).step_limit(16), 7);
 }
 
 TEST_F(DialectsTest, RpoAlphaJoinsSeveralLossesThatHaveNoWeights) {
   for (const char* types : {"[hinge, robust]", "'hinge,robust'", R"("['hinge', 'robust']")"}) {
-    EXPECT_THAT(
-        cli::objective_settings(parse(fmt::format("objective: dpo\nrpo_alpha: 0.5\nloss_type: {}", types))).losses,
-        ElementsAre(FieldsAre("hinge", 1), FieldsAre("robust", 1), FieldsAre("sft", 0.5)))
+    EXPECT_THAT(objective_settings(parse(fmt::format("objective: dpo\nrpo_alpha: 0.5\nloss_type: {}", types))).losses,
+                ElementsAre(FieldsAre("hinge", 1), FieldsAre("robust", 1), FieldsAre("sft", 0.5)))
         << types;
   }
 }
@@ -154,7 +153,7 @@ TEST_F(DialectsTest, RpoAlphaJoinsSeveralLossesThatHaveNoWeights) {
 TEST_F(DialectsTest, AListInOneTextMeansWhatItsItemsDo) {
   EXPECT_EQ(parse("seed: 1", "--loss_type hinge,robust").text("objective"), "dpo");
   EXPECT_EQ(parse("objective: dpo", "--report_to ['tensorboard']").text("report_to"), "tensorboard");
-  const cli::Options options =
+  const Options options =
       parse("base_model: m\nadapter: lora\nlora_target_linear: true\nlora_target_modules: q_proj,lm_head");
   EXPECT_THAT(split_words(options.text("lora_target_modules")), ElementsAre("q_proj", "lm_head"));
 }
@@ -252,8 +251,9 @@ TEST_F(DialectsTest, AllFaultsAreNamedInOneGo) {
       EXPECT_THAT(message, HasSubstr(part));
     EXPECT_EQ(std::ranges::count(message, '\n'), 9) << message;
   }
-  EXPECT_THAT([&] { train_settings(parse("{objective: sft, beta: 1, min_lr: 9, profile_steps: 1, max_length: 1}")); },
-              RefusesWith("beta", "min_lr", "profile_steps", "max_length", "model_name_or_path is missing"));
+  EXPECT_THAT(
+      [&] { app::train_settings(parse("{objective: sft, beta: 1, min_lr: 9, profile_steps: 1, max_length: 1}")); },
+      RefusesWith("beta", "min_lr", "profile_steps", "max_length", "model_name_or_path is missing"));
   std::string many;
   for (int i = 0; i < 500; ++i) many += fmt::format("key{}: 1\n", i);
   EXPECT_THAT([&] { parse(many); }, RefusesWith("key49", "rest was not checked"));
@@ -269,8 +269,8 @@ TEST_F(DialectsTest, FilesOfOtherKindsAreNamedAsSuch) {
 
 TEST_F(DialectsTest, TheBatchIsThatOfTheRecipesTrainer) {
   const auto on_eight_ranks = [&](const std::string& keys) {
-    return train_settings(
-               parse("per_device_train_batch_size: 3\nobjective: sft\n" + keys, "--model_name m", cli::kPlan))
+    return app::train_settings(
+               parse("per_device_train_batch_size: 3\nobjective: sft\n" + keys, "--model_name m", kPlan))
         .batch_size_on(8);
   };
   EXPECT_EQ(on_eight_ranks("tensor_parallel_size: 2"), 24);
@@ -284,7 +284,7 @@ TEST_F(DialectsTest, TheBatchIsThatOfTheRecipesTrainer) {
 }
 
 TEST_F(DialectsTest, ADataSetsColumnsToolsAndTemplateAreHonoured) {
-  const cli::Options options = parse(R"(
+  const Options options = parse(R"(
 base_model: m
 chat_template: chatml
 datasets:
@@ -292,7 +292,7 @@ datasets:
 - {path: b, type: chat_template, field_tools: functions}
 - {path: c, type: sharegpt, conversation: chatml}
 )");
-  const std::vector<data::DataSource> sources = cli::dataset_settings(parse(cli::recipe_text(options))).training;
+  const std::vector<data::DataSource> sources = dataset_settings(parse(recipe_text(options))).training;
   EXPECT_THAT(sources.at(0).mapping.selected, ElementsAre("messages", "tools"));
   EXPECT_THAT(sources.at(1).mapping.columns, ElementsAre(Pair("tools", "functions")));
   expect("datasets: [{path: a, type: chatml.intel}, {path: b, type: llama3.ultra}]", "--chat_template zephyr",
@@ -323,42 +323,40 @@ TEST_F(DialectsTest, ANullMaxLengthIsNoLimit) {
   expect("max_length: null", "", "max_length=none");
   expect("{max_length: null, max_seq_length: 99}", "", "max_length=99");
   expect("{max_length: 99, max_prompt_length: 50}", "--max_length None", "max_length=none max_prompt_length=50");
-  EXPECT_THAT([&] { train_settings(parse("{packing: true, max_length: null}", "--model_name m", cli::kPlan)); },
+  EXPECT_THAT([&] { app::train_settings(parse("{packing: true, max_length: null}", "--model_name m", kPlan)); },
               RefusesWith("packing", "Give max_length a number"));
 }
 
 TEST_F(DialectsTest, APatternOfModulesKeepsItsCommasAndBrackets) {
   const std::string pattern = R"([a-z]+\.layers\.\d{1,2}\..*_pro[j])";
-  const cli::Options options = parse("model_name_or_path: m\nuse_peft: true\nlora_target_modules: '" + pattern + "'");
-  EXPECT_THAT(model_settings(parse(cli::recipe_text(options))).lora.asked.target_modules, ElementsAre(pattern));
+  const Options options = parse("model_name_or_path: m\nuse_peft: true\nlora_target_modules: '" + pattern + "'");
+  EXPECT_THAT(app::model_settings(parse(recipe_text(options))).lora.asked.target_modules, ElementsAre(pattern));
 }
 
 TEST_F(DialectsTest, LocalDataTakesThePlaceOfTheRecipesSources) {
   const std::string plain = folder_.write("plain.jsonl", R"({"prompt": "a", "completion": "b", "label": true})");
-  const job::TrainSettings handbook = train_settings(parse(kHandbook, "--dataset_name " + plain));
+  const job::TrainSettings handbook = app::train_settings(parse(kHandbook, "--dataset_name " + plain));
   EXPECT_THAT(said_, HasSubstr("nothing is evaluated"));
   EXPECT_FALSE(handbook.evaluates());
   ASSERT_EQ(handbook.job.data.training.size(), 1);
   EXPECT_EQ(handbook.job.data.training[0].name, plain);
 
   const auto columns = [&](const std::string& file) {
-    return cli::dataset_settings(parse(kAxolotl, "--dataset_name " + file)).training.at(0).mapping.columns;
+    return dataset_settings(parse(kAxolotl, "--dataset_name " + file)).training.at(0).mapping.columns;
   };
   EXPECT_THAT(columns(plain), IsEmpty());
   EXPECT_EQ(columns(folder_.write("copy.jsonl", R"({"ask": "a", "completion": "b", "liked": true})")).size(), 2);
 
   for (const char* split : {"train_a.jsonl", "test_a.jsonl"}) folder_.write(split, "{}");
-  const data::DatasetSettings copy =
-      cli::dataset_settings(parse(kHandbook, "--dataset_name " + folder_.path().string()));
+  const data::DatasetSettings copy = dataset_settings(parse(kHandbook, "--dataset_name " + folder_.path().string()));
   EXPECT_EQ(copy.training.at(0).split, "train_a");
   EXPECT_EQ(copy.held_out.at(0).split, "test_a");
 }
 
 TEST_F(DialectsTest, AFolderGivenAsAFlagReplacesAFile) {
   folder_.write("train.jsonl", "{}");
-  const cli::Options options =
-      parse("{objective: dpo, dataset_name: a.jsonl}", "--dataset_name " + folder_.path().string());
-  EXPECT_EQ(cli::dataset_settings(options).training.at(0).name, folder_.path());
+  const Options options = parse("{objective: dpo, dataset_name: a.jsonl}", "--dataset_name " + folder_.path().string());
+  EXPECT_EQ(dataset_settings(options).training.at(0).name, folder_.path());
 }
 
 TEST_F(DialectsTest, TheTrainingRowsAreNeverHeldOutUnderAnotherName) {
@@ -367,15 +365,15 @@ TEST_F(DialectsTest, TheTrainingRowsAreNeverHeldOutUnderAnotherName) {
        {file + " --dataset_test_split test[:9]", std::string("*.jsonl --dataset_test_split dev"),
         std::string("[ab].jsonl --dataset_test_split dev"),
         folder_.path().string() + " --dataset_data_files a.jsonl --dataset_test_split dev"}) {
-    EXPECT_THAT([&] { cli::dataset_settings(parse("objective: dpo", "--dataset_name " + flags)); },
+    EXPECT_THAT([&] { dataset_settings(parse("objective: dpo", "--dataset_name " + flags)); },
                 RefusesWith("one split"));
   }
   const std::string slices = " --dataset_train_split train[9:] --dataset_test_split train[:9]";
-  EXPECT_EQ(cli::dataset_settings(parse("objective: dpo", "--dataset_name " + file + slices)).held_out.size(), 1);
+  EXPECT_EQ(dataset_settings(parse("objective: dpo", "--dataset_name " + file + slices)).held_out.size(), 1);
 }
 
 TEST_F(DialectsTest, ListedFilesAreOneSplitAndEachPartTakesItsOwn) {
-  const data::DatasetSettings data = cli::dataset_settings(parse(R"(
+  const data::DatasetSettings data = dataset_settings(parse(R"(
 objective: dpo
 datasets: [{path: json, data_files: [a.jsonl, b.jsonl], split: "train[:100]"}]
 eval_datasets: [{path: json, data_files: {train: a.jsonl, test: c.jsonl}}]
@@ -387,31 +385,29 @@ eval_datasets: [{path: json, data_files: {train: a.jsonl, test: c.jsonl}}]
 
 TEST_F(DialectsTest, TheWrittenRecipeNeedsNoTranslation) {
   for (const char* recipe : {kAxolotl, kHandbook, "{base_model: m, lora_r: 4, datasets: [{path: a, type: alpaca}]}"}) {
-    const std::string text = cli::recipe_text(parse(recipe, "--chat_template {{a}}:#\"b"));
-    const cli::Options again = parse(text);
+    const std::string text = recipe_text(parse(recipe, "--chat_template {{a}}:#\"b"));
+    const Options again = parse(text);
     EXPECT_EQ(said_, "");
-    EXPECT_EQ(cli::recipe_text(again), text);
-    EXPECT_NO_THROW(train_settings(again));
+    EXPECT_EQ(recipe_text(again), text);
+    EXPECT_NO_THROW(app::train_settings(again));
   }
   // Only a dropout that the user chose is worth the warning that DPO disables it.
-  const cli::Options rerun = parse(cli::recipe_text(parse("{objective: dpo, model_name_or_path: m, use_peft: true}")));
-  EXPECT_FALSE(model_settings(rerun).lora.given.contains("lora_dropout"));
+  const Options rerun = parse(recipe_text(parse("{objective: dpo, model_name_or_path: m, use_peft: true}")));
+  EXPECT_FALSE(app::model_settings(rerun).lora.given.contains("lora_dropout"));
 }
 
 TEST(Dialects, SetOnlyOptionsAndValuesThatExist) {
   const auto check = [](std::string_view assignments) {
     for (const std::string& one : split_words(assignments)) {
       const size_t sign = one.find('=');
-      EXPECT_NO_THROW(cli::Options(cli::kTrain).set(one.substr(0, sign), one.substr(sign + 1), "")) << one;
+      EXPECT_NO_THROW(Options(kTrain).set(one.substr(0, sign), one.substr(sign + 1), "")) << one;
     }
   };
-  for (const cli::Dialect& dialect : cli::dialects()) {
+  for (const Dialect& dialect : dialects()) {
     check(dialect.defaults);
-    for (const cli::ValueMap& map : dialect.values) check(map.sets);
-    for (const cli::Spelling& spelling : dialect.spellings)
-      EXPECT_NE(cli::option_named(spelling.option, cli::kTrain), nullptr);
-    for (const std::string& key : split_words(dialect.unused))
-      EXPECT_EQ(cli::option_named(key, cli::kTrain), nullptr) << key;
+    for (const ValueMap& map : dialect.values) check(map.sets);
+    for (const Spelling& spelling : dialect.spellings) EXPECT_NE(option_named(spelling.option, kTrain), nullptr);
+    for (const std::string& key : split_words(dialect.unused)) EXPECT_EQ(option_named(key, kTrain), nullptr) << key;
   }
 }
 
@@ -423,7 +419,7 @@ std::string utf16(const std::string& ascii, bool big_endian) {
 
 TEST_F(DialectsTest, ARecipeMeansTheSameHoweverItIsSaved) {
   const std::string clean = "output_dir: out\nlr_scheduler_kwargs:\n  min_lr: 1e-7\nseed: 1000\n";
-  const std::string expected = cli::recipe_text(parse(clean));
+  const std::string expected = recipe_text(parse(clean));
   for (const std::string& saved : std::initializer_list<std::string>{
            "\uFEFF" + clean, "---\n" + clean + "---\n", clean + "...\n\x1A", "# caf\xE9\n" + clean,
            "output_dir: out\r\nlr_scheduler_kwargs:\r\n\tmin_lr:\t1e-7\r\nseed: 1000",
@@ -431,7 +427,7 @@ TEST_F(DialectsTest, ARecipeMeansTheSameHoweverItIsSaved) {
            "output_dir: out\nlr_scheduler_kwargs:\n\u00A0\u00A0min_lr:\u00A01e-7\nseed: 1000\n",
            "common: &base {seed: 1, output_dir: out}\n<<: *base\nseed: 1000\nmin-lr: 1e-7\n",
            R"({"output_dir":"out","lr_scheduler_kwargs":{"min_lr":1e-7},"seed":1000,"max_steps":null})"}) {
-    EXPECT_EQ(cli::recipe_text(parse(saved)), expected) << saved;
+    EXPECT_EQ(recipe_text(parse(saved)), expected) << saved;
   }
 }
 
@@ -458,4 +454,4 @@ TEST_F(DialectsTest, BadAndOversizedYamlIsRefused) {
 }
 
 }  // namespace
-}  // namespace preftune::app
+}  // namespace preftune::cli

@@ -1,0 +1,139 @@
+"""A folder may come to hold the work of several runs. A job removes only its own, or what it was told to replace."""
+
+import shutil
+import signal
+
+import pytest
+
+from harness import checkpoints, merge, read_weights, snapshot, steps_of, the_error, train, training
+
+SHORT = {"max_length": 16, "max_steps": 2, "save_steps": 1}
+AGAIN = SHORT | {"resume_from_checkpoint": "auto"}
+REPLACE = SHORT | {"overwrite_output_dir": True, "seed": 1}
+OTHER = SHORT | {"max_steps": 4, "learning_rate": 0.01}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    train(folder / "own", **SHORT)
+    train(folder / "other", **OTHER)
+    return folder
+
+
+@pytest.fixture
+def own(tmp_path, runs):
+    return shutil.copytree(runs / "own", tmp_path / "own")
+
+
+@pytest.fixture
+def other(tmp_path, runs):
+    return shutil.copytree(runs / "other", tmp_path / "other")
+
+
+def move_checkpoint(step, source, to):
+    """Returns its files."""
+    shutil.rmtree(to / f"checkpoint-{step}", ignore_errors=True)
+    return snapshot((source / f"checkpoint-{step}").rename(to / f"checkpoint-{step}"))
+
+
+@pytest.mark.parametrize("step", [1, 2, 4])
+def test_overwriting_keeps_another_runs_checkpoint_and_removes_the_folders_own(own, other, step):
+    files = move_checkpoint(step, other, own)
+    train(own, **REPLACE)
+    assert [path.name for path in own.glob("earlier-*")] == [f"earlier-checkpoint-{step}"]
+    assert snapshot(own / f"earlier-checkpoint-{step}") == files
+
+
+def test_overwriting_keeps_a_checkpoint_that_is_alone_in_the_folder(tmp_path, other):
+    files = move_checkpoint(2, other, tmp_path)
+    train(tmp_path, **REPLACE)
+    assert snapshot(tmp_path / "earlier-checkpoint-2") == files
+
+
+def test_overwriting_keeps_a_run_whole_if_its_recipe_does_not_name_it(own):
+    (own / "recipe.yaml").unlink()
+    before = snapshot(own)
+    train(own, **REPLACE)
+    assert set(before.values()) <= set(snapshot(own).values())
+
+
+def test_a_run_that_went_on_elsewhere_is_another_run(tmp_path, own):
+    train(tmp_path / "fork", resume_from_checkpoint=own / "checkpoint-1", **OTHER)
+    files = move_checkpoint(3, tmp_path / "fork", own)
+    train(own, **REPLACE)
+    assert snapshot(own / "earlier-checkpoint-3") == files
+
+
+def test_overwriting_keeps_a_model_that_was_merged_into_the_folder(own, other):
+    merge(other / "checkpoint-3", own, "--overwrite_output_dir")
+    merged = read_weights(own)
+    shutil.rmtree(other)
+    train(own, **REPLACE)
+    assert read_weights(own / "earlier-2-model") == merged
+
+
+def test_auto_goes_on_with_the_folders_run_though_another_has_come_further(own, other):
+    files = move_checkpoint(4, other, own)
+    assert "already" in train(own, **AGAIN).stderr
+    assert f"resuming   {own / 'checkpoint-2'}" in train(own, **AGAIN | {"max_steps": 4}).stderr
+    assert snapshot(own / "earlier-checkpoint-4") == files
+
+
+def test_a_checkpoint_that_arrives_during_a_run_is_neither_saved_over_nor_pruned(tmp_path, other):
+    out = tmp_path / "out"
+    train(other, **OTHER | AGAIN | {"max_steps": 60, "save_steps": 30})
+    with training(out, save_total_limit=1, **SHORT | {"max_steps": 60, "save_steps": 60}) as job:
+        job.send_signal(signal.SIGSTOP)
+        assert checkpoints(out) == []
+        files = [move_checkpoint(step, other, out) for step in (30, 60)]
+        job.send_signal(signal.SIGCONT)
+        assert job.wait() == 0
+    assert [snapshot(out / name) for name in ("checkpoint-30", "earlier-checkpoint-60")] == files
+
+
+def test_a_run_is_not_done_for_a_named_checkpoint_that_its_model_did_not_come_from(own, other):
+    (other / "checkpoint-2").rename(own / "best")
+    done = train(own, status=2, resume_from_checkpoint=own / "best", **SHORT)
+    assert "learning_rate" in the_error(done)
+
+
+def test_going_back_keeps_the_logs_and_the_recipe_of_the_steps_beyond(own):
+    before = snapshot(own)
+    train(own, resume_from_checkpoint=own / "checkpoint-1", learning_rate=0.1, **SHORT)
+    for name in ("metrics.jsonl", "recipe.yaml"):
+        assert (own / f"earlier-{name}").read_bytes() == before[name]
+    assert [row["step"] for row in steps_of(own)] == [1, 2]
+
+
+def test_a_new_run_keeps_the_logs_of_one_whose_weights_have_been_taken_away(tmp_path, own):
+    before = snapshot(own)
+    for path in [*own.glob("checkpoint-*"), own / "model.safetensors"]:
+        path.rename(tmp_path / path.name)
+    train(own, **OTHER)
+    for name in ("metrics.jsonl", "recipe.yaml"):
+        assert (own / f"earlier-{name}").read_bytes() == before[name]
+
+
+def test_a_resume_sets_nothing_aside_but_the_shorter_runs_model(own):
+    train(own, **AGAIN | {"max_steps": 3})
+    assert [path.name for path in own.glob("earlier-*")] == ["earlier-model"]
+
+
+def test_a_merge_keeps_the_model_of_a_run(own, other):
+    trained = read_weights(own)
+    merge(other / "checkpoint-2", own, "--overwrite_output_dir")
+    assert read_weights(own / "earlier-model") == trained != read_weights(own)
+
+
+@pytest.mark.parametrize("flags", [[], ["--merge_lora"]], ids=str)
+def test_a_merge_removes_an_earlier_one_only_while_that_can_be_made_again(tmp_path, flags):
+    lora, out = tmp_path / "lora", tmp_path / "out"
+    train(lora, use_peft=True, **SHORT)
+    for step in (1, 2):
+        merge(lora / f"checkpoint-{step}", out, "--overwrite_output_dir", *flags)
+    assert not (out / "earlier-model").exists()
+    second = snapshot(out)
+    train(lora, use_peft=True, **REPLACE)
+    merge(lora / "checkpoint-2", out, "--overwrite_output_dir", *flags)
+    assert snapshot(out / "earlier-model") == second
