@@ -7,6 +7,7 @@
 #include "backend/sink_operations.h"
 #include "cuda/attention.h"
 #include "cuda/blocking.h"
+#include "cuda/delta.h"
 #include "cuda/gpu.h"
 #include "cuda/handles.h"
 #include "cuda/kernels.h"
@@ -118,18 +119,10 @@ class CudaBackend final : public Backend {
   void run(const op::GroupedQuantisedMatmul& op) override { run_or_hold(op); }
   void run(const op::GroupedGradient& op) override { cuda::run(op, next()); }
   void run(const op::GroupedDropout& op) override { cuda::run(op, next()); }
-  void run(const op::ConvolutionForward&) override {
-    throw InputError("a gated delta net has no GPU kernels. Set device: cpu.");
-  }
-  void run(const op::ConvolutionBackward&) override {
-    throw InputError("a gated delta net has no GPU kernels. Set device: cpu.");
-  }
-  void run(const op::DeltaRuleForward&) override {
-    throw InputError("a gated delta net has no GPU kernels. Set device: cpu.");
-  }
-  void run(const op::DeltaRuleBackward&) override {
-    throw InputError("a gated delta net has no GPU kernels. Set device: cpu.");
-  }
+  void run(const op::ConvolutionForward& op) override;
+  void run(const op::ConvolutionBackward& op) override { check_and_run(op); }
+  void run(const op::DeltaRuleForward& op) override;
+  void run(const op::DeltaRuleBackward& op) override { check_and_run(op); }
 
  private:
   // Where the next operation runs.
@@ -143,6 +136,12 @@ class CudaBackend final : public Backend {
     cuda::run(op, context);
   }
   void launch(const op::Matmul& op, const Context& context) { multiplier_.run(op, context); }
+
+  template <class Op>
+  void check_and_run(const Op& op) {
+    check_operands(op);
+    cuda::run(op, next());
+  }
 
   // For the operations of a decode step. Any other ends the list that is being held, and runs by itself.
   template <class Op>
@@ -181,6 +180,22 @@ void CudaBackend::run(const op::AttentionForward& op) {
       },
       op.out, op.log_sum_exp, q, k, v, segments.size(), device_segments, head_size, group_size, head_offset, scale,
       soft_cap, window);
+}
+
+// The host's segments differ in every decode step, so they are kept out of the signature.
+void CudaBackend::run(const op::ConvolutionForward& op) {
+  check_operands(op);
+  op::ConvolutionForward step = op;
+  step.convolution.sequences.segments = {};
+  run_or_hold(step);
+}
+
+void CudaBackend::run(const op::DeltaRuleForward& op) {
+  if (op.cache.empty() || !op.rule.decodes()) return check_and_run(op);
+  check_operands(op);
+  DeltaRuleStep step{op.out, op.cache, op.rule};
+  step.rule.sequences.segments = {};
+  run_or_hold(step);
 }
 
 }  // namespace

@@ -68,9 +68,12 @@ class Signature {
     } else if constexpr (kFields == 8) {
       const auto& [a, b, c, d, e, f, g, h] = value;
       add(a, b, c, d, e, f, g, h);
-    } else {
+    } else if constexpr (kFields == 9) {
       const auto& [a, b, c, d, e, f, g, h, i] = value;
       add(a, b, c, d, e, f, g, h, i);
+    } else {
+      const auto& [a, b, c, d, e, f, g, h, i, j] = value;
+      add(a, b, c, d, e, f, g, h, i, j);
     }
   }
 

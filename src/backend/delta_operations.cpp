@@ -1,5 +1,7 @@
 #include "backend/delta_operations.h"
 
+#include "backend/delta_scratch.h"
+
 namespace preftune::op {
 
 int64_t DeltaRule::chunks() const {
@@ -8,9 +10,12 @@ int64_t DeltaRule::chunks() const {
   return count;
 }
 
-int64_t DeltaRule::forward_scratch() const { return 0; }
+// A decode step works in the cache.
+int64_t DeltaRule::forward_scratch() const {
+  return decodes() && !sequences.cache_rows.empty() ? 0 : DeltaScratch(*this, false).size;
+}
 
-// The state at the start of each chunk, and two sums for each chunk and head.
-int64_t DeltaRule::backward_scratch() const { return chunks() * (state_size() + 2 * value_heads()); }
+// The CPU needs less: the state at the start of each chunk in fp32, and two sums for each chunk and head.
+int64_t DeltaRule::backward_scratch() const { return DeltaScratch(*this, true).size; }
 
 }  // namespace preftune::op

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "cases/builders.h"
+#include "cases/delta_builders.h"
 
 namespace preftune::cases {
 namespace {
@@ -69,6 +70,19 @@ QuantisedPlace place_of(const op::QuantisedMatrix& weight) {
 
 std::string quantised_label(const op::QuantisedMatrix& weight) {
   return fmt::format("_from{}_of{}{}", place_of(weight).first_index, weight.global_cols, format_label(weight.format));
+}
+
+struct NamedTexts {
+  const char* label;
+  Texts texts;
+};
+
+// Texts that take the delta net's kernels down the same path as these do. The first has `longest` tokens, unless they
+// are a decode step.
+NamedTexts texts_like(const op::Sequences& sequences, int64_t rows, int32_t longest) {
+  if (sequences.cache_rows.empty()) return {"packed", {packed_segments({{longest, 2, 3}, {1}})}};
+  if (std::ssize(sequences.segments) == rows) return {"decode", decoded_texts(3)};
+  return {"prefill", {{{0, longest, 0, longest}, {longest, 2, longest, 5}}, {2, 0}}};
 }
 
 }  // namespace
@@ -201,16 +215,22 @@ class JobChecks::Collector {
     attention("attention_backward", op.attention, false, attention_backward);
   }
   void operator()(const op::ConvolutionForward& op) const {
-    from_table("convolution_forward", op.out.dtype, {op.cache.empty() ? "pairs" : "decode"});
+    const op::Convolution& c = op.convolution;
+    convolution("convolution_forward", "", c, layout_like({op.out, c.in}),
+                [&](const Texts& texts) { return convolution_forward(c.in.dtype, texts, c.in.cols, c.width); });
   }
   void operator()(const op::ConvolutionBackward& op) const {
-    from_table("convolution_backward", op.in_gradient.dtype, {"pairs"});
+    const op::Convolution& c = op.convolution;
+    const bool frozen = op.weight_gradient.empty();
+    convolution(
+        "convolution_backward", when(frozen, "_frozen"), c, layout_like({op.in_gradient, op.out_gradient, c.in}),
+        [&](const Texts& texts) { return convolution_backward(c.in.dtype, texts, c.in.cols, c.width, frozen); });
   }
   void operator()(const op::DeltaRuleForward& op) const {
-    from_table("delta_rule_forward", op.out.dtype, {op.cache.empty() ? "d128" : "d128_decode"});
+    delta_rule("delta_rule_forward", op.rule, false, delta_rule_forward);
   }
   void operator()(const op::DeltaRuleBackward& op) const {
-    from_table("delta_rule_backward", op.q_gradient.dtype, {"d128"});
+    delta_rule("delta_rule_backward", op.rule, op.log_rate_gradient.empty(), delta_rule_backward);
   }
   void operator()(const op::LogitStatistics& op) const {
     by_rows("logit_statistics", logits_label(op.soft_cap, op.scale), op.logits, layout_like({op.logits}),
@@ -368,6 +388,34 @@ class JobChecks::Collector {
       if (window > 0) label += fmt::format("_window{}", window);
       add(decodes ? "attention_decode" : operation, op.q.dtype, label + logits_label(op.soft_cap, 1),
           layout_like({op.q, op.k, op.v}), build(op.q.dtype, shape));
+    }
+  }
+
+  void convolution(const char* operation, const char* variant, const op::Convolution& op, Layout layout,
+                   const std::function<Prepare(const Texts&)>& build) const {
+    if (op.in.empty()) return;
+    const auto [label, texts] = texts_like(op.sequences, op.in.rows, 30);
+    add(operation, op.in.dtype, fmt::format("{}_{}x{}{}", label, op.in.cols, op.width, variant), layout, build(texts));
+  }
+
+  // All the heads on a few tokens, and a few groups of them on a text of two chunks.
+  void delta_rule(const char* operation, const op::DeltaRule& op, bool frozen,
+                  Prepare (*build)(DType, const DeltaShape&)) const {
+    if (op.v.empty()) return;
+    constexpr int64_t kLeastHeads = 4;  // A lone head's sum that happens to be near zero would have too tight a bound.
+    const int64_t group_size = op.value_heads() / op.key_heads();
+    for (const bool is_long : {false, true}) {
+      const auto [label, texts] = texts_like(op.sequences, op.v.rows, is_long ? op::DeltaRule::kChunk + 5 : 2);
+      const DeltaShape shape{.texts = texts,
+                             .key_size = op.key_size,
+                             .value_size = op.value_size,
+                             .key_heads = is_long ? ceil_div(kLeastHeads, group_size) : op.key_heads(),
+                             .group_size = group_size,
+                             .frozen = frozen};
+      add(operation, op.v.dtype,
+          fmt::format("{}{}_{}x{}x{}_groups_of{}{}", label, texts.tokens(), shape.key_heads, shape.key_size,
+                      shape.value_size, shape.group_size, when(frozen, "_frozen")),
+          layout_like({op.q, op.k, op.v}), build(op.v.dtype, shape));
     }
   }
 

@@ -96,6 +96,14 @@ Tensor Operands::random_bits(const char* name, int64_t rows, int64_t cols) {
   });
 }
 
+Tensor Operands::note_chain(const Tensor& result, DType factors, int roundings) {
+  if (backend_.info().host_memory || factors == kFp32) return result;
+  for (Operand& operand : operands_) {
+    if (operand.tensor.data == result.data) operand.chain_error = roundings * rounding_error(factors);
+  }
+  return result;
+}
+
 Result Operands::download() const {
   Result result;
   for (const Operand& operand : operands_) {
@@ -107,6 +115,7 @@ Result Operands::download() const {
 
     Output& output = result.emplace_back(Output{operand.name, host.dtype, operand.accuracy, host.cols});
     output.tensor_core_terms = tensor_core_terms_;
+    output.chain_error = operand.chain_error;
     output.values.reserve(host.size());
     for (int64_t row = 0; row < host.rows; ++row) {
       for (int64_t col = 0; col < host.cols; ++col) {

@@ -50,6 +50,9 @@ class Operands {
   // Says that the case is a product of this type with so many terms in a sum. On a GPU's tensor cores, that has a wider
   // bound.
   void note_product(DType factors, int64_t terms) { tensor_core_terms_ = tensor_core_terms(backend_, factors, terms); }
+  // Says that a result comes from a chain of matmuls. A GPU rounds their factors to that type, and may then be off by
+  // so many roundings. Returns the tensor.
+  Tensor note_chain(const Tensor& result, DType factors, int roundings);
   // A copy in host memory that lasts as long as the operands.
   template <class T>
   std::span<const T> keep(const std::vector<T>& values) {
@@ -67,6 +70,7 @@ class Operands {
     std::shared_ptr<void> memory;
     Tensor whole;  // The allocation, as one row.
     Tensor tensor;
+    double chain_error = 0;
   };
 
   Tensor add(const char* name, Shape shape, Accuracy accuracy, const std::function<void(const Tensor&)>& fill);

@@ -18,12 +18,6 @@ constexpr double kFp32Error = 0x1p-19;
 // most 2^-23 of the largest sum. Turing truncates after every 4 terms, but a truncation loses half a unit on average.
 double truncation_error(int64_t terms) { return static_cast<double>(ceil_div(terms, 8)) * 0x1p-23; }
 
-// The largest relative error of one rounding.
-double rounding_error(DType dtype) {
-  if (dtype == DType::kBf16) return 0x1p-8;
-  return dtype == DType::kFp16 ? 0x1p-11 : 0x1p-24;
-}
-
 // The gap between neighbouring numbers at `value`. Two nearly equal results may round to either side of it.
 double spacing(DType dtype, double value) {
   const double smallest_normal = dtype == DType::kFp16 ? 0x1p-14 : 0x1p-126;
@@ -39,7 +33,7 @@ double relative_error(const Output& output, double of_sums) {
 std::string compare_values(const Output& actual, const Output& expected, double least_error) {
   const double of_sums = std::max(kFp32Error, least_error) +
                          truncation_error(std::max(actual.tensor_core_terms, expected.tensor_core_terms));
-  const double bound = relative_error(expected, of_sums);
+  const double bound = std::max({relative_error(expected, of_sums), actual.chain_error, expected.chain_error});
   double largest = 0;
   for (const double value : expected.values) {
     if (std::isfinite(value)) largest = std::max(largest, std::abs(value));
@@ -74,6 +68,11 @@ std::string compare_values(const Output& actual, const Output& expected, double 
 }
 
 }  // namespace
+
+double rounding_error(DType dtype) {
+  if (dtype == DType::kBf16) return 0x1p-8;
+  return dtype == DType::kFp16 ? 0x1p-11 : 0x1p-24;
+}
 
 std::string compare(const Result& actual, const Result& expected, double least_error) {
   require(actual.size() == expected.size(), "both results come from one case");

@@ -25,9 +25,13 @@ struct Output {
   std::vector<double> values;
   int64_t damaged_guards = 0;     // Elements around the tensor, and between its rows, that have changed.
   int64_t tensor_core_terms = 0;  // In each sum of a product that tensor cores may have made.
+  double chain_error = 0;         // What a GPU's chain of 16-bit matmuls may lose, as a share of the tensor's size.
 
   bool operator==(const Output&) const = default;
 };
+
+// The largest relative error of one rounding.
+double rounding_error(DType dtype);
 
 // Every operand of a case, its inputs included.
 using Result = std::vector<Output>;

@@ -3,7 +3,7 @@
 import pytest
 
 import harness
-from harness import CUDA_BIN, MODEL, ON_GPUS, assert_same_run, merge, read_weights, run, steps_of, train
+from harness import CONFORMANCE, CUDA_BIN, MODEL, ON_GPUS, assert_same_run, merge, read_weights, run, steps_of, train
 from online import samples_of, tune
 
 pytestmark = pytest.mark.skipif(not CUDA_BIN.exists(), reason="the emulated CUDA module is not built")
@@ -53,4 +53,11 @@ def test_answers_from_4_bit_weights_are_the_cpus():
     """They pass through the decode kernels, the 4-bit product and graph replay."""
     options = {"model_name_or_path": MODEL, "load_in_4bit": True, "precision": "fp32", "prompt": "good", "top_k": 20}
     options |= {"max_new_tokens": 24, "num_generations": 3}
+    assert run("generate", **options | ON_GPUS).stdout == run("generate", device="cpu", **options).stdout != ""
+
+
+def test_a_delta_nets_answers_are_the_cpus():
+    """A prompt of several chunks fills the cache, and replayed decode steps go on from it."""
+    options = {"model_name_or_path": CONFORMANCE / "current/models/qwen3_5", "precision": "fp32", "top_k": 20}
+    options |= {"prompt": "06789" * 15, "max_new_tokens": 12, "num_generations": 3}
     assert run("generate", **options | ON_GPUS).stdout == run("generate", device="cpu", **options).stdout != ""

@@ -8,6 +8,7 @@
 #include <memory>
 #include <vector>
 
+#include "backend/delta_operations.h"
 #include "base/error.h"
 #include "cuda/cuda_backend.h"
 #include "emulator/counts.h"
@@ -125,6 +126,47 @@ TEST_F(GraphReplay, AttentionIsReplayedWhileItsKeysGrow) {
     EXPECT_THAT(values_of(total), ElementsAre((keys - 1) / 2 + 2));
   }
   EXPECT_THROW(attend_to(kKeys + 1), Error);
+}
+
+TEST_F(GraphReplay, ADeltaNetIsReplayedWhileItsTextsGrowAndChangeRows) {
+  constexpr int kSize = op::DeltaRule::kSizeStep;
+  const Tensor in = floats(std::vector<float>(kSize, 1));
+  const Tensor weight = floats(std::vector<float>(2 * kSize, 0.5F));
+  const Tensor mixed = floats(std::vector<float>(kSize));
+  const Tensor out = floats(std::vector<float>(kSize));
+  const Tensor zero = floats({0});
+  const Tensor device_segments = on_device(view_of(std::vector<int32_t>(7)));
+  const Tensor cache_rows = on_device(view_of(std::vector<int32_t>{0}));
+  // Two texts take turns. Returns each step's output, and the number of graphs that were launched.
+  const auto decode = [&](bool recurring) {
+    const Tensor inputs = floats(std::vector<float>(2 * kSize, 7)).reshaped(2, kSize);
+    const Tensor states = floats(std::vector<float>(2 * kSize * kSize, 7)).reshaped(2, kSize * kSize);
+    std::vector<float> outputs;
+    int64_t graphs = 0;
+    for (int32_t i = 0; i < 6; ++i) {
+      const auto work = [&] {
+        std::vector<op::Segment> segments{{0, 1, 0, 1 + i / 2}};
+        gpu->upload(device_segments, op::fields_of(segments));
+        gpu->upload(cache_rows, view_of(std::vector{i % 2}));
+        const op::Sequences sequences{segments, device_segments, cache_rows};
+        gpu->run(op::ConvolutionForward{mixed, inputs, {in, weight, 2, sequences}});
+        gpu->run(op::DeltaRuleForward{out, states, {}, {mixed, mixed, mixed, zero, zero, zero, zero, kSize, kSize, sequences}});
+        segments[0].query_count = -1;  // The host's copy is free again.
+        add(total, 1, 1);
+      };
+      if (recurring) {
+        graphs += step(work).second;
+      } else {
+        work();
+      }
+      outputs.push_back(values_of(out)[0]);
+    }
+    return std::pair{outputs, graphs};
+  };
+  const std::vector<float> expected = decode(false).first;
+  EXPECT_EQ(expected[0], expected[1]);
+  EXPECT_LT(expected[2], expected[4]);
+  EXPECT_THAT(decode(true), Pair(expected, 5));
 }
 
 TEST_F(GraphReplay, ALongStepIsSeveralGraphs) {

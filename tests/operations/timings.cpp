@@ -8,6 +8,7 @@
 #include <tuple>
 
 #include "cases/builders.h"
+#include "cases/delta_builders.h"
 
 namespace preftune::cases {
 namespace {
@@ -154,6 +155,44 @@ std::string attention_sizes(const AttentionShape& shape, const std::string& more
                      shape.head_size, more);
 }
 
+// A gated delta net with a key head for every two of attention's heads, and two value heads for each. At the large size
+// that is Qwen3.5's. The FLOPs are those of the token-by-token form.
+std::vector<Timing> delta_net_timings(DType dtype, const Model& model) {
+  constexpr int kWidth = 4;
+  constexpr int32_t kDecodedRows = 32;
+  const int size = model.attention.head_size;
+  const DeltaShape shape{.texts = {packed_segments(model.pairs)},
+                         .key_size = size,
+                         .value_size = size,
+                         .key_heads = model.attention.heads / 2};
+  DeltaShape step = shape;
+  step.texts = decoded_texts(kDecodedRows);
+  const int64_t tokens = shape.texts.tokens();
+  const int64_t values = shape.values(dtype).cols;
+  const int64_t channels = 2 * shape.keys(dtype).cols + values;
+  const int64_t t = size_of(dtype);
+  const std::string of_convolution =
+      fmt::format(R"({{"pairs":{},"channels":{},"width":{}}})", model.pairs, channels, kWidth);
+  const auto of_rule = [&](const std::string& texts) {
+    return fmt::format(R"({{{},"key_heads":{},"heads":{},"size":{}}})", texts, shape.key_heads, values / size, size);
+  };
+  const std::string pairs = of_rule(fmt::format(R"("pairs":{})", model.pairs));
+  const double flops = 6.0 * size * values;
+  return {timing_of("convolution_forward", dtype, "pairs",
+                    {convolution_forward(dtype, shape.texts, channels, kWidth), of_convolution}, 0,
+                    2 * tokens * channels * t),
+          timing_of("convolution_backward", dtype, "pairs",
+                    {convolution_backward(dtype, shape.texts, channels, kWidth, false), of_convolution}, 0,
+                    4 * tokens * channels * t),
+          timing_of("delta_rule_forward", dtype, "pairs", {delta_rule_forward(dtype, shape), pairs}, flops * tokens,
+                    tokens * (channels + values) * t),
+          timing_of("delta_rule_backward", dtype, "pairs", {delta_rule_backward(dtype, shape), pairs},
+                    2 * flops * tokens, tokens * (2 * channels + values) * t),
+          timing_of("delta_rule_forward", dtype, fmt::format("decode_{}_rows", kDecodedRows),
+                    {delta_rule_forward(dtype, step), of_rule(fmt::format(R"("rows":{})", kDecodedRows))},
+                    flops * kDecodedRows, 8 * values * size * kDecodedRows)};
+}
+
 }  // namespace
 
 std::vector<Timing> rate_probes(ModelSize size, DType dtype) {
@@ -226,6 +265,7 @@ std::vector<Timing> timing_cases(ModelSize size, DType dtype) {
       2 * tokens * (q + kv) * t);
   add("attention_backward", "pairs", {attention_backward(dtype, attention), pairs}, 8 * scores * q,
       4 * tokens * (q + kv) * t);
+  add_all(delta_net_timings(dtype, model));
 
   // Decoding. Only the head's weight is too large for a CPU's cache, as all of a model's weights are together.
   for (const int32_t rows : {1, 8, 16, 32}) {

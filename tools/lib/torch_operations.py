@@ -17,6 +17,8 @@ from torch.nn import functional
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 ROUND_SECONDS = 0.002
 EPSILON = 1e-5
+CHUNK = 64
+RATE = 0.05  # Of a delta rule's decay.
 GROUPED = hasattr(functional, "grouped_mm")  # Not in older versions.
 Ways = list[Callable[[], Any]]
 
@@ -38,6 +40,38 @@ def clamped_swiglu(gate: Any, up: Any, limit: float) -> Any:
 
 def in_turn(steps: Ways) -> Callable[[], Any]:
     return lambda: [step() for step in steps]
+
+
+def chunked_delta_rule(q: Any, k: Any, v: Any, a: Any, b: Any) -> Any:
+    """Of one text, in fp32 as transformers has it. q, k and v are [heads, tokens, size]; a and b lack the size."""
+    dtype, tokens, group = v.dtype, v.shape[1], len(v) // len(k)
+    q, k = (functional.normalize(x.float(), dim=-1).repeat_interleave(group, 0) for x in (q, k))
+    log_decay, beta = -RATE * functional.softplus(a.float())[..., None], b.float().sigmoid()[..., None]
+    q, k, v, log_decay, beta = (
+        functional.pad(x, (0, 0, 0, -tokens % CHUNK)).unflatten(1, (-1, CHUNK)).transpose(0, 1)
+        for x in (q * q.shape[-1] ** -0.5, k, v.float(), log_decay, beta)
+    )
+    total = log_decay.cumsum(2)
+    decays = (total - total.mT).tril().exp().tril()
+    solve = partial(torch.linalg.solve_triangular, beta * decays * (k @ k.mT), upper=False, unitriangular=True)
+    state, outputs = v.new_zeros(k.shape[1], k.shape[-1], v.shape[-1]), []
+    for values, keys, queries, scores, late_keys, decay in zip(
+        solve(beta * v),
+        solve(beta * total.exp() * k),
+        q * total.exp(),
+        decays * (q @ k.mT),
+        k * decays[:, :, -1, :, None],
+        total[:, :, -1:].exp(),
+        strict=True,
+    ):
+        updates = values - keys @ state
+        outputs.append(queries @ state + scores @ updates)
+        state = decay * state + late_keys.mT @ updates
+    return torch.cat(outputs, 1)[:, :tokens].to(dtype)
+
+
+def text_lengths(pairs: list[list[int]]) -> list[int]:
+    return [prompt + answer for prompt, *answers in pairs for answer in answers]
 
 
 class Operations:
@@ -125,7 +159,7 @@ class Operations:
             part = torch.repeat_interleave(torch.tensor(lengths))
             return ((part[:, None] == part) | (part == 0)).tril()
 
-        texts = [call(prompt + answer, is_causal=True) for prompt, *answers in pairs for answer in answers]
+        texts = [call(length, is_causal=True) for length in text_lengths(pairs)]
         return [texts, [call(sum(lengths), attn_mask=shared_prompt(lengths)) for lengths in pairs]]
 
     def attention_forward(self, **sizes: Any) -> Ways:
@@ -142,6 +176,52 @@ class Operations:
         q, k, v = self.values(rows, heads, 1, head_size), *(self.values(rows, kv_heads, keys, head_size) for _ in "kv")
         attend = functional.scaled_dot_product_attention
         return [partial(attend, q, k, v, enable_gqa=True), partial(attend, q.view(rows, kv_heads, -1, head_size), k, v)]
+
+    def convolutions(self, pairs: list[list[int]], channels: int, width: int) -> list[tuple[Any, ...]]:
+        """A call and its inputs for each text."""
+
+        def convolve(x: Any, weight: Any) -> Any:
+            return functional.silu(functional.conv1d(x, weight, padding=width - 1, groups=channels)[..., : 1 - width])
+
+        weight = self.values(channels, 1, width).requires_grad_()
+        texts = [self.values(1, channels, length).requires_grad_() for length in text_lengths(pairs)]
+        return [(partial(convolve, x, weight), x, weight) for x in texts]
+
+    def convolution_forward(self, **sizes: Any) -> Ways:
+        return [in_turn([call for call, *_ in self.convolutions(**sizes)])]
+
+    def convolution_backward(self, **sizes: Any) -> Ways:
+        return [in_turn([backward(call(), *inputs) for call, *inputs in self.convolutions(**sizes)])]
+
+    def delta_rules(self, pairs: list[list[int]], key_heads: int, heads: int, size: int) -> list[tuple[Any, ...]]:
+        """A call and its inputs for each text."""
+        calls = []
+        for length in text_lengths(pairs):
+            shapes = [(count, length, size) for count in (key_heads, key_heads, heads)] + [(heads, length)] * 2
+            inputs = [self.values(*shape).requires_grad_() for shape in shapes]
+            calls.append((partial(chunked_delta_rule, *inputs), *inputs))
+        return calls
+
+    def delta_rule_forward(self, **sizes: Any) -> Ways:
+        if "pairs" not in sizes:
+            return self.delta_rule_step(**sizes)
+        return [torch.no_grad()(in_turn([call for call, *_ in self.delta_rules(**sizes)]))]
+
+    def delta_rule_backward(self, **sizes: Any) -> Ways:
+        return [in_turn([backward(call(), *inputs) for call, *inputs in self.delta_rules(**sizes)])]
+
+    def delta_rule_step(self, rows: int, key_heads: int, heads: int, size: int) -> Ways:
+        count = rows * heads
+        states, v = normal(count, size, size), self.values(count, 1, size)
+        q_and_k, (a, b) = self.values(2, rows * key_heads, 1, size), self.values(2, count, 1, 1)
+
+        def step() -> Any:
+            q, k = functional.normalize(q_and_k.float(), dim=-1).repeat_interleave(heads // key_heads, 1)
+            states.mul_((-RATE * functional.softplus(a.float())).exp())
+            states.baddbmm_(k.mT, b.sigmoid() * (v - k @ states))
+            return (q @ states * size**-0.5).to(self.dtype)
+
+        return [step]
 
     def zero(self, rows: int, cols: int) -> Ways:
         return [self.values(rows, cols).zero_]

@@ -24,6 +24,7 @@ PARTS = {
     "speed": Part(speed.training, 510),
     "sampling": Part(speed.sampling, 260),
     "experts": Part(speed.experts, 150),
+    "delta": Part(speed.delta_net, 100),
     "trl": Part(speed.against_trl, 250),
     "operations": Part(speed.operations, 150),
     "sanitizer": Part(correctness.sanitizer, 150),

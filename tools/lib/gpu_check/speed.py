@@ -165,6 +165,10 @@ def experts(checker: Checker) -> None:
     time_all(checker, workloads.expert_workloads(checker.host))
 
 
+def delta_net(checker: Checker) -> None:
+    time_all(checker, workloads.delta_net_workloads(checker.host))
+
+
 def sampling(checker: Checker) -> None:
     time_all(checker, workloads.sampling_workloads(checker.host))
 

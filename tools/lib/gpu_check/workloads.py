@@ -21,6 +21,15 @@ TINY = {
     "vocab_size": 523,
 }
 TINY_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "head_dim": 32}
+TINY_DELTA_NET = {
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
 LORA = {"use_peft": True, "lora_r": 16, "lora_alpha": 32, "lora_dropout": 0.0, "lora_target_modules": "all-linear"}
 NF4 = {"load_in_4bit": True}
 # A random model's answers are all alike to a real reward, and equal rewards leave nothing to learn.
@@ -56,6 +65,7 @@ def model_folder(host: Host, shape: str) -> Path:
     config = json.loads((ROOT / "inputs" / shape / "config.json").read_text())
     if host.emulated:
         config |= TINY | (TINY_EXPERTS if "num_experts" in config else {})
+        config |= TINY_DELTA_NET if "linear_num_key_heads" in config else {}
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 
@@ -146,7 +156,7 @@ def expert_workloads(host: Host) -> list[Workload]:
     ]
 
 
-def sampling_workloads(host: Host) -> list[Workload]:
+def grpo(host: Host, shape: str) -> dict[str, Any]:
     """Eight samples of each of eight prompts, all decoded at once and to one length."""
     prompts, group, prompt_tokens, new_tokens = (2, 2, 8, 4) if host.emulated else (8, 8, 512, 128)
     rows = [{"prompt": [{"role": "user", "content": text_of(prompt_tokens, row)}]} for row in range(prompts)]
@@ -163,13 +173,24 @@ def sampling_workloads(host: Host) -> list[Workload]:
         "reward_command": shlex.join([sys.executable, str(reward)]),
         "max_steps": 2,
     }
-    small, large = (
-        recipe_for(host, shape, write_rows(host, "prompts", rows), **settings)
-        for shape in ("qwen2.5-1.5b", "llama3-8b")
-    )
+    return recipe_for(host, shape, write_rows(host, "prompts", rows), **settings)
+
+
+def sampling_workloads(host: Host) -> list[Workload]:
+    small, large = grpo(host, "qwen2.5-1.5b"), grpo(host, "llama3-8b")
+    samples = small["global_batch_size"]
     return [
         Workload(
             "grpo", "a GRPO step on Qwen2.5-1.5B's shape", small, micro_batches(samples // 4, samples // 4 // 2 or 1)
         ),
         Workload("decode", "decoding with LoRA on Llama-3-8B's shape", large | LORA, ({"only_decodes": True},)),
+    ]
+
+
+def delta_net_workloads(host: Host) -> list[Workload]:
+    """Three layers with a gated delta net and one with attention. They have no peer."""
+    shape, title = "qwen3.5-4-layers", "with LoRA on four layers of Qwen3.5-27B's shape"
+    return [
+        Workload("delta", f"ORPO {title}", orpo(host, shape) | LORA),
+        Workload("delta-grpo", f"a GRPO step {title}", grpo(host, shape) | LORA),
     ]
