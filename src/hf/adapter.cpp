@@ -218,7 +218,7 @@ struct AdapterFolder::Contents {
       drop_untrained_tower(*map);
       if (!fused.empty()) unpack(fused, *map);
       // target_modules may spell the names as the files did, or hold one that experts have too, but only here.
-      if (!map->prefixes.empty() || map->writes_fused) config.target_modules.clear();
+      if (!map->prefixes.empty() || map->fuses_adapters()) config.target_modules.clear();
     }
     list_modules(/*adapts=*/!fused.empty());
   }

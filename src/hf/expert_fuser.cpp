@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cmath>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <set>
@@ -9,6 +10,7 @@
 #include "base/error.h"
 #include "hf/adapter.h"
 #include "spec/module_targets.h"
+#include "tensor/boxes.h"
 
 namespace preftune::hf {
 namespace {
@@ -18,25 +20,33 @@ struct ExpertName {
   std::string experts;
   int64_t number = 0;
   const FusedExperts* layout = nullptr;
+  int64_t part = 0;
   std::string suffix;
 
+  int64_t parts() const { return std::ssize(layout->parts); }
+  int64_t member() const { return number * parts() + part; }
   std::string parameter() const { return experts + "." + layout->stored; }
 };
 
-// Nothing for a name that is not an expert's, or if the map does not write experts fused.
+// Nothing for a name that is not an expert's, or if the map does not write such a tensor fused. A module's name
+// counts as its adapter's.
 std::optional<ExpertName> parse_name(const std::string& name, const WeightMap& map) {
   constexpr std::string_view kExperts = ".experts.";
   const size_t at = name.find(kExperts);
-  if (!map.writes_fused || at == std::string::npos) return std::nullopt;
+  if (!map.fuses_adapters() || at == std::string::npos) return std::nullopt;
   ExpertName parsed{name.substr(0, at + kExperts.size() - 1)};
   const char* end = name.data() + name.size();
   const auto [next, error] = std::from_chars(name.data() + at + kExperts.size(), end, parsed.number);
   const std::string_view rest(next, end);
   for (const FusedExperts& layout : map.fused_experts) {
-    if (error != std::errc() || !rest.starts_with("." + layout.stored)) continue;
+    const auto part =
+        std::ranges::find_if(layout.parts, [&](const std::string& one) { return rest.starts_with("." + one); });
+    if (error != std::errc() || part == layout.parts.end()) continue;
     parsed.layout = &layout;
-    parsed.suffix = rest.substr(1 + layout.stored.size());
-    return parsed;
+    parsed.part = part - layout.parts.begin();
+    parsed.suffix = rest.substr(1 + part->size());
+    const bool of_adapter = parsed.suffix.empty() || is_lora_factor(parsed.suffix);
+    if (of_adapter || map.written_fused == WeightMap::WrittenFused::kModelsAndAdapters) return parsed;
   }
   return std::nullopt;
 }
@@ -44,12 +54,13 @@ std::optional<ExpertName> parse_name(const std::string& name, const WeightMap& m
 }  // namespace
 
 std::vector<TensorInfo> in_writing_order(std::vector<TensorInfo> tensors, const WeightMap& map) {
-  if (!map.writes_fused) return tensors;
+  if (!map.fuses_adapters()) return tensors;
   std::multimap<std::pair<std::string, int64_t>, TensorInfo> sorted;
   for (const TensorInfo& tensor : tensors) {
     const std::optional<ExpertName> name = parse_name(tensor.name, map);
     sorted.emplace(
-        name ? std::pair(name->parameter() + name->suffix, name->number) : std::pair(tensor.name, int64_t{0}), tensor);
+        name ? std::pair(name->parameter() + name->suffix, name->member()) : std::pair(tensor.name, int64_t{0}),
+        tensor);
   }
   tensors.clear();
   for (auto& [key, tensor] : sorted) tensors.push_back(std::move(tensor));
@@ -61,13 +72,13 @@ TensorInfo ExpertFuser::Target::info() const {
   const int64_t cols = first.cols();
   switch (kind) {
     case Kind::kWeight:
-      return {name, {experts, transposed ? cols : rows, transposed ? rows : cols}};
+      return {name, {experts(), transposed ? cols : rows, transposed ? rows : cols}};
     case Kind::kBias:
-      return {name, {experts, cols}};
+      return {name, {experts(), cols}};
     case Kind::kLoraA:
-      return {name, {experts * rows, cols}};
+      return {name, {members * rows, cols}};
     case Kind::kLoraB:
-      return {name, {rows, cols * experts}};
+      return {name, {parts * rows, cols * members}};
     case Kind::kPlain:
       break;
   }
@@ -83,22 +94,22 @@ ExpertFuser::ExpertFuser(const std::vector<TensorInfo>& tensors, const WeightMap
       targets_.push_back({.first = tensor});
       if (!tensor.name.ends_with(kLoraASuffix)) continue;
       const std::string module = tensor.name.substr(0, tensor.name.size() - kLoraASuffix.size());
-      if (!map.router.empty() && module.ends_with(map.router)) {
+      if (map.fuses_adapters() && !map.router.empty() && module.ends_with(map.router)) {
         parameters_.push_back(module + ".weight");
       } else {
         modules_.push_back(module);
       }
       continue;
     }
-    if (name->number > 0) {
+    if (name->member() > 0) {
       require(
-          !targets_.empty() && targets_.back().experts == name->number && targets_.back().first.shape == tensor.shape,
+          !targets_.empty() && targets_.back().members == name->member() && targets_.back().first.shape == tensor.shape,
           "the experts of a fused tensor come in order, and have one shape");
-      ++targets_.back().experts;
+      ++targets_.back().members;
       continue;
     }
-    Target& target = targets_.emplace_back(
-        Target{name->parameter(), Kind::kWeight, tensor, 1, name->layout->transposed, name->layout->interleaved});
+    Target& target = targets_.emplace_back(Target{name->parameter(), Kind::kWeight, tensor, 1, name->parts(),
+                                                  name->layout->transposed, name->layout->interleaved});
     if (name->suffix == ".bias") {
       target.kind = Kind::kBias;
       target.name += kFusedBiasSuffix;
@@ -109,6 +120,7 @@ ExpertFuser::ExpertFuser(const std::vector<TensorInfo>& tensors, const WeightMap
           name->layout->stored != "down_proj" && names.contains(name->experts + ".0.down_proj" + name->suffix);
       target.name = name->experts + std::string(is_inner ? kPeftWrapper : "") + name->suffix;
       if (target.kind == Kind::kLoraA) parameters_.push_back(name->parameter());
+      if (target.parts > 1) widened_ = *name->layout;
     }
   }
 }
@@ -123,7 +135,13 @@ std::vector<TensorInfo> ExpertFuser::written() const {
 void ExpertFuser::place(const Target& target, const Tensor& rows) {
   const int64_t height = target.first.rows();
   const int64_t width = rows.cols;
-  held_.resize(height * width * (target.kind == Kind::kLoraB ? target.experts : 1));
+  if (target.kind != Kind::kLoraB) {
+    held_.resize(height * width);
+  } else if (member_ == 0 && row_ == 0) {
+    held_.assign(whole(target.info()).size(), 0);
+  }
+  const int64_t part = member_ % target.parts;
+  const int64_t experts = target.experts();
   std::vector<float> line(width);
   for (int64_t row = 0; row < rows.rows; ++row) {
     convert_on_host(view_of(line), rows.slice_rows({row, row + 1}));
@@ -132,10 +150,12 @@ void ExpertFuser::place(const Target& target, const Tensor& rows) {
       continue;
     }
     const int64_t output = stored_output(row_ + row, height, target.interleaved);
-    const auto [first, step] = target.kind == Kind::kLoraB
-                                   ? std::pair(output * width * target.experts + expert_, target.experts)
-                               : target.transposed ? std::pair(output, height)
-                                                   : std::pair(output * width, int64_t{1});
+    const auto [first, step] =
+        target.kind == Kind::kLoraB
+            ? std::pair(((part * height + output) * target.parts + part) * width * experts + member_ / target.parts,
+                        experts)
+        : target.transposed ? std::pair(output, height)
+                            : std::pair(output * width, int64_t{1});
     for (int64_t i = 0; i < width; ++i) held_[first + i * step] = line[i];
   }
 }
@@ -154,9 +174,9 @@ void ExpertFuser::append(const Tensor& rows, const std::function<void(const Tens
   row_ += rows.rows;
   if (row_ < target.first.rows()) return;
   row_ = 0;
-  expert_ = (expert_ + 1) % target.experts;
-  if (expert_ == 0) ++target_;
-  if (as_it_comes || (target.kind == Kind::kLoraB && expert_ > 0)) return;
+  member_ = (member_ + 1) % target.members;
+  if (member_ == 0) ++target_;
+  if (as_it_comes || (target.kind == Kind::kLoraB && member_ > 0)) return;
   const int64_t cols = target.info().cols();
   write(view_of(held_).reshaped(std::ssize(held_) / cols, cols));
 }
@@ -171,6 +191,13 @@ std::string ExpertFuser::adapter_config(const std::string& text) const {
   });
   config["target_modules"] = targets;
   config["target_parameters"] = parameters_;
+  if (widened_) {
+    const std::string key = R"(.*\.)" + widened_->stored;
+    const auto parts = static_cast<double>(widened_->parts.size());
+    config["rank_pattern"][key] = config.at("r").get<int64_t>() * std::ssize(widened_->parts);
+    config["alpha_pattern"][key] =
+        config.at("lora_alpha").get<double>() * (config.at("use_rslora") == true ? std::sqrt(parts) : parts);
+  }
   return config.dump(2) + "\n";
 }
 
@@ -186,8 +213,7 @@ void check_adapts_whole_layers(const std::vector<std::string>& adapted, const sp
     if (!name || !parameters.contains(name->parameter()) || modules.contains(module.name)) continue;
     throw InputError(
         "lora_target_modules: takes some of the experts in {}, but not {}. PEFT adapts all of a layer's experts in a "
-        "{} "
-        "model, or none. Name them all, as {} does.",
+        "{} model, or none. Name them all, as {} does.",
         name->parameter(), module.name, model.family, name->layout->stored);
   }
 }

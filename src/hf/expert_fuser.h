@@ -1,8 +1,10 @@
 // Puts each expert's own tensors together again, for a family whose WeightMap writes them fused. Weights and biases are
-// laid out as fused_experts.h says, and LoRA's factors as fused_lora.h says.
+// laid out as fused_experts.h says, and LoRA's factors as fused_lora.h says. Where gate and up have factors of their
+// own, the fused pair has twice their rank: their A lie one below the other, and their B on a diagonal.
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -36,11 +38,13 @@ class ExpertFuser {
   struct Target {
     std::string name;
     Kind kind = Kind::kPlain;
-    TensorInfo first;  // The first of the logical tensors that make it, which have one shape.
-    int64_t experts = 1;
+    TensorInfo first;     // The first of the logical tensors that make it, which have one shape.
+    int64_t members = 1;  // Logical tensors: for each expert, one of each part.
+    int64_t parts = 1;
     bool transposed = false;
     bool interleaved = false;
 
+    int64_t experts() const { return members / parts; }
     TensorInfo info() const;
   };
 
@@ -49,8 +53,9 @@ class ExpertFuser {
   std::vector<Target> targets_;
   std::vector<std::string> modules_;     // Those that are adapted, and that PEFT takes for modules.
   std::vector<std::string> parameters_;  // Those that it takes for parameters.
+  std::optional<FusedExperts> widened_;  // The parameter whose rank is that of several parts.
   size_t target_ = 0;
-  int64_t expert_ = 0;
+  int64_t member_ = 0;
   int64_t row_ = 0;
   std::vector<float> held_;
 };

@@ -17,7 +17,8 @@ namespace preftune::hf {
 // Whether a model is made of this tensor. Old checkpoints also store buffers that transformers makes anew, of which
 // GPT-NeoX's causal mask is named like a parameter.
 inline bool is_parameter(const std::string& name) {
-  for (const char* ending : {".weight", ".bias", ".sinks", ".router.scale", ".per_expert_scale", ".layer_scalar"}) {
+  for (const char* ending :
+       {".weight", ".bias", ".sinks", ".router.scale", ".per_expert_scale", ".layer_scalar", ".A_log", ".dt_bias"}) {
     if (name.ends_with(ending)) return !name.ends_with(".attention.bias");
   }
   return false;

@@ -94,8 +94,10 @@ void read_shared_experts(const ConfigFields& config, spec::ModelSpec& model) {
   }
 }
 
-std::vector<FusedExperts> qwen_fused_experts() {
-  return {{"gate_up_proj", {"gate_proj", "up_proj"}}, {"down_proj", {"down_proj"}}};
+WeightMap qwen_experts_map(WeightMap::WrittenFused written) {
+  return {.fused_experts = {{"gate_up_proj", {"gate_proj", "up_proj"}}, {"down_proj", {"down_proj"}}},
+          .written_fused = written,
+          .router = "mlp.gate"};
 }
 
 Family as_qwen_text_model(Family family) {

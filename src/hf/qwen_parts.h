@@ -16,7 +16,7 @@ void read_all_sparse(const ConfigFields& config, spec::ModelSpec& model);
 void read_shared_experts(const ConfigFields& config, spec::ModelSpec& model);
 
 // For a family whose experts transformers fuses.
-std::vector<FusedExperts> qwen_fused_experts();
+WeightMap qwen_experts_map(WeightMap::WrittenFused written);
 
 // That of transformers' Qwen3_5Tokenizer.
 inline constexpr const char* kQwenWordPattern =

@@ -17,6 +17,10 @@ struct WeightMap {
     std::string logical;
   };
 
+  // Where experts are fused when they are written too. Adapters are, if PEFT would not fuse them by itself. Models are,
+  // if transformers would not: each entry of `fused_experts` then has one part, with the name `stored`.
+  enum class WrittenFused : uint8_t { kNothing, kAdapters, kModelsAndAdapters };
+
   // Starts of names, as the family's models are published and as they are written. A logical name is read too.
   std::vector<Rename> prefixes;
   // Parts of names in another spelling, which is only read.
@@ -24,12 +28,11 @@ struct WeightMap {
   std::vector<FusedExperts> fused_experts;
   // Starts of the logical names of tensors that are never used, such as a vision tower's, and are written as they were.
   std::vector<std::string> pass_through;
-  // Whether experts are fused when they are written too, in a model and in an adapter. That is for a family whose
-  // models are published so. Each entry of `fused_experts` then has one part, with the name `stored`.
-  bool writes_fused = false;
-  // With that: the end of the name of the routers, whose weight PEFT also adapts as a bare parameter.
+  WrittenFused written_fused = WrittenFused::kNothing;
+  // With fused adapters: the end of the name of the routers, whose weight PEFT also adapts as a bare parameter.
   std::string router;
 
+  bool fuses_adapters() const { return written_fused != WrittenFused::kNothing; }
   std::string logical_name(std::string stored) const;
   std::string published_name(std::string logical) const;
   bool passes_through(std::string_view logical) const;

@@ -123,6 +123,21 @@ Names sparing_experts(const Names& targets, const spec::ModelSpec& model) {
   return narrowed;
 }
 
+// PEFT's name for the experts' gate and up together. Where they are two modules here, it stands for both.
+Names take_fused_gate_up(Names& targets, const spec::ModelSpec& model) {
+  const auto is_sparse = [](const spec::LayerSpec& layer) { return std::holds_alternative<spec::MoeSpec>(layer.ffn); };
+  const auto layer = std::ranges::find_if(model.layers, is_sparse);
+  if (model.all_linear_has_experts || layer == model.layers.end()) return {};
+  const auto& moe = std::get<spec::MoeSpec>(layer->ffn);
+  if (moe.expert.gate == moe.expert.up || std::erase(targets, "gate_up_proj") == 0) return {};
+  Names modules;
+  for (int expert = 0; expert < moe.router.experts; ++expert) {
+    for (const std::string& name : {moe.expert.gate, moe.expert.up})
+      modules.push_back(fmt::format("{}{}.{}", moe.prefix, expert, name));
+  }
+  return modules;
+}
+
 hf::AdapterConfig for_task(hf::AdapterConfig config, const spec::ModelSpec& model) {
   config.for_rewards = !model.has_token_head;
   if (config.for_rewards && std::ranges::count(config.modules_to_save, model.scalar_head) == 0) {
@@ -139,11 +154,13 @@ hf::AdapterConfig as_asked(const LoraSettings& settings, const spec::ModelSpec& 
   Names& targets = config.target_modules;
   if (targets.empty()) targets = model.default_lora_targets;
   if (targets == Names{"all-linear"}) targets = short_names(model.all_linear());
-  if (targets.size() == 1 && matches(targets, targetable_modules(model), Rule::kTarget).empty()) {
+  const Names gate_up = take_fused_gate_up(targets, model);
+  if (gate_up.empty() && targets.size() == 1 && matches(targets, targetable_modules(model), Rule::kTarget).empty()) {
     targets = targets_of_pattern(targets.front(), model);
   } else {
     check_each_matches("lora_target_modules", targets, targetable_modules(model), Rule::kTarget, model);
-    targets = sparing_experts(targets, model);
+    if (gate_up.empty()) targets = sparing_experts(targets, model);
+    targets.insert(targets.end(), gate_up.begin(), gate_up.end());
   }
   check_each_matches("lora_modules_to_save", config.modules_to_save, savable_modules(model), Rule::kSaved, model);
   return for_task(config, model);

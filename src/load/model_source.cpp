@@ -115,7 +115,7 @@ void set_up_lora(const ModelSettings& settings, const hf::AdapterConfig* existin
   hf::AdapterConfig written = adapter;
   if (adapts_experts(adapter, config)) written.dropout = 0;
   const hf::WeightMap map = hf::family_in(source.files).weights;
-  if (map.writes_fused) hf::check_adapts_whole_layers(adapted_modules(adapter, config), config, map);
+  if (map.fuses_adapters()) hf::check_adapts_whole_layers(adapted_modules(adapter, config), config, map);
   // In PEFT a short name would match a vision tower's modules too.
   if (!map.pass_through.empty()) written.target_modules = adapted_modules(adapter, config);
   source.files[hf::kAdapterConfigFile] = hf::adapter_config_text(written);
@@ -170,13 +170,25 @@ void check_experts_are_in_mxfp4(const hf::ModelWeights& weights, const ModelSour
   }
 }
 
+// The weights of the norms that multiply by 1 + weight. A delta net's own norm never does.
+std::set<std::string> offset_norm_weights(const spec::ModelSpec& model) {
+  std::set<std::string> names;
+  if (model.norm.kind.weight_offset == 0) return names;
+  for (const std::string& module : model.norm_modules()) names.insert(module + ".weight");
+  for (size_t layer = 0; layer < model.layers.size(); ++layer) {
+    if (const auto* net = std::get_if<spec::DeltaNetSpec>(&model.layers[layer].mixer))
+      names.erase(model.block_prefix(layer) + net->norm + ".weight");
+  }
+  return names;
+}
+
 // `stored` comes to say whether the weights hold a score head, which config.json may be wrong about.
 std::unique_ptr<TensorSource> open_base(const ModelSettings& settings, spec::ModelSpec& stored, ModelSource& source) {
   const spec::ModelSpec& config = source.config;
   if (settings.random_init) {
     source.known_fingerprint = fmt::format("random, with seed {}", settings.seed);
     return std::make_unique<params::RandomWeights>(settings.seed, config.initial_deviation,
-                                                   1 - config.norm.kind.weight_offset);
+                                                   offset_norm_weights(config));
   }
   auto weights = std::make_unique<hf::ModelWeights>(source.folder, hf::family_in(source.files).weights);
   source.stored_type = weights->dtype();

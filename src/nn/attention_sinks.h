@@ -20,10 +20,8 @@ class AttentionSinks {
   void backward(const Tensor& out, const Tensor& log_sum_exp, const Tensor& out_gradient) const;
 
  private:
-  Buffer in_fp32() const;
-
   Device& device_;
-  const params::Parameter* sinks_ = nullptr;
+  const params::Parameter& sinks_;
 };
 
 }  // namespace preftune::nn

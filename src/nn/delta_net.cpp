@@ -55,13 +55,6 @@ const params::Parameter& declare_convolution(const LayerContext& context, const 
   return context.parameters.declare(params::fuse(std::move(parts)), context.tuning.linear_role());
 }
 
-const params::Parameter& declare_for_heads(const LayerContext& context, const std::string& name, int all, Range mine,
-                                           bool decays) {
-  params::Placement placement = params::split_outputs({name, {all}}, {mine});
-  placement.decays = decays;
-  return context.parameters.declare(std::move(placement), context.tuning.linear_role());
-}
-
 }  // namespace
 
 struct DeltaNet::Activations final : Saved {
@@ -97,8 +90,12 @@ DeltaNet::DeltaNet(const LayerContext& context, const std::string& block, int64_
       columns_(spec, key_heads_.size()),
       in_(context, in_modules(block, spec, key_heads_), hidden, {}),
       convolution_(declare_convolution(context, block, spec, key_heads_)),
-      log_rate_(declare_for_heads(context, block + spec.log_rate, spec.value_heads, value_heads_, /*decays=*/true)),
-      a_bias_(declare_for_heads(context, block + spec.a_bias, spec.value_heads, value_heads_, /*decays=*/false)),
+      log_rate_(context.parameters.declare(
+          params::with_decay(params::split_outputs({block + spec.log_rate, {spec.value_heads}}, {value_heads_})),
+          context.tuning.linear_role())),
+      a_bias_(
+          context.parameters.declare(params::split_outputs({block + spec.a_bias, {spec.value_heads}}, {value_heads_}),
+                                     context.tuning.linear_role())),
       norm_(context, block + spec.norm, spec.value_size, {.epsilon = epsilon}, params::Gradient::kPartial),
       out_(context, block + spec.out, hidden, spec.value_width(), value_heads_.scaled(spec.value_size), {}),
       // The rule counts as token by token: two reads of the state and one write, whose factors all have gradients.

@@ -11,17 +11,20 @@ op::Groups all_experts(const Routing& routing) { return {routing.offsets, {0, ro
 }  // namespace
 
 ExpertScales::ExpertScales(const LayerContext& context, const std::string& tensor, int64_t experts)
-    : device_(context.device), scales_(context, tensor, experts, params::Gradient::kWhole) {}
+    : device_(context.device),
+      scales_(context.parameters.declare(
+          params::with_decay(context.replicated({tensor, {experts}}, params::Gradient::kWhole)),
+          context.tuning.linear_role())) {}
 
 Buffer ExpertScales::times(const Routing& routing, const Tensor& values) const {
   Buffer out = device_.empty(DType::kFp32, 1, values.cols);
-  device_.run(op::GroupedMatmul{as_column(out), as_column(values), as_stack(scales_.value()), all_experts(routing)});
+  device_.run(op::GroupedMatmul{as_column(out), as_column(values), as_stack(scales_.value), all_experts(routing)});
   return out;
 }
 
 Buffer ExpertScales::backward(const Routing& routing, const Tensor& gradient) const {
-  if (!scales_.gradient().empty()) {
-    device_.run(op::GroupedGradient{as_stack(scales_.gradient()), as_column(gradient), as_column(routing.weights),
+  if (!scales_.gradient.empty()) {
+    device_.run(op::GroupedGradient{as_stack(scales_.gradient), as_column(gradient), as_column(routing.weights),
                                     all_experts(routing)});
   }
   return times(routing, gradient);

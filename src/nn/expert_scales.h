@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "nn/decayed_vector.h"
+#include "nn/context.h"
 #include "nn/routing.h"
 
 namespace preftune::nn {
@@ -20,7 +20,7 @@ class ExpertScales {
 
  private:
   Device& device_;
-  DecayedVector scales_;
+  const params::Parameter& scales_;
 };
 
 }  // namespace preftune::nn

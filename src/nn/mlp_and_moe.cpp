@@ -30,7 +30,9 @@ MlpAndMoe::MlpAndMoe(const LayerContext& context, const std::string& block, int6
       after_mlp_(context, block + spec.mlp_norms.post, hidden, norm, context.between_layers()),
       before_moe_(context, block + spec.moe_norms.pre, hidden, norm, context.between_layers()),
       after_moe_(context, block + spec.moe_norms.post, hidden, norm, context.between_layers()),
-      router_norm_(context, block + spec.router_norm, hidden, context.between_layers()),
+      router_norm_(context.parameters.declare(
+          params::with_decay(context.replicated({block + spec.router_norm, {hidden}}, context.between_layers())),
+          context.tuning.linear_role())),
       norm_(norm),
       router_scale_(static_cast<float>(1 / std::sqrt(static_cast<double>(hidden)))) {}
 
@@ -47,7 +49,7 @@ Buffer MlpAndMoe::normalised(const HeadNorm& norm, const Tensor& in) const {
 
 Buffer MlpAndMoe::router_input(const Tensor& in) const {
   Buffer out = device_.activations(in.rows, in.cols);
-  device_.run(op::HeadNormForward{out, in, router_norm_.value(), {}, norm_.epsilon, norm_.kind});
+  device_.run(op::HeadNormForward{out, in, router_norm_.value, {}, norm_.epsilon, norm_.kind});
   device_.run(op::Scale{out, out, router_scale_});
   return out;
 }
@@ -84,8 +86,8 @@ Buffer MlpAndMoe::backward(std::unique_ptr<Saved> saved, const TokenLayout& layo
   }
   before_moe_.backward(gradient, in.slice_rows(mine), gradient);
   device_.run(op::Scale{of_router, of_router, router_scale_});
-  device_.run(op::HeadNormBackward{of_router, router_norm_.gradient(), of_router, in.slice_rows(mine),
-                                   router_norm_.value(), norm_.epsilon, norm_.kind});
+  device_.run(op::HeadNormBackward{of_router, router_norm_.gradient, of_router, in.slice_rows(mine), router_norm_.value,
+                                   norm_.epsilon, norm_.kind});
   add(gradient, std::exchange(of_router, {}));
 
   Buffer of_mlp = back_through(after_mlp_, own.mlp_out);

@@ -3,7 +3,6 @@
 
 #include <string>
 
-#include "nn/decayed_vector.h"
 #include "nn/mlp.h"
 #include "nn/moe.h"
 #include "nn/norm.h"
@@ -40,7 +39,7 @@ class MlpAndMoe final : public Sublayer {
   HeadNorm after_mlp_;
   HeadNorm before_moe_;
   HeadNorm after_moe_;
-  DecayedVector router_norm_;
+  const params::Parameter& router_norm_;
   spec::NormSpec norm_;
   float router_scale_;
 };

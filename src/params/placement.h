@@ -24,7 +24,7 @@ struct Placement {
   std::vector<Slice> slices;
   // It is the matrices of several experts, one below the other. Their slices that are not empty have one shape.
   bool stacked = false;
-  // It is a vector to which weight decay applies. Such a one is kept with the matrices, and in their type.
+  // It is a vector to which weight decay applies. transformers spares only what it takes for a bias or a norm.
   bool decays = false;
 
   bool is_vector() const { return slices.front().tensor.shape.size() == 1; }
@@ -49,6 +49,11 @@ Placement split_outputs(const TensorInfo& tensor, const OutputShard& share);
 
 // Columns of a matrix [out, in].
 Placement split_inputs(const TensorInfo& tensor, Range columns);
+
+inline Placement with_decay(Placement vector) {
+  vector.decays = true;
+  return vector;
+}
 
 // Joins along the outputs, so that one product serves several tensors.
 Placement fuse(std::vector<Placement> parts);

@@ -35,7 +35,7 @@ const std::array<float, kLevels>& normal_levels() {
 void RandomWeights::read(const TensorInfo& tensor, const Box& box, const Tensor& to) {
   const RandomStream random = random_.fork(tensor.name);
   const std::array<float, kLevels>& levels = normal_levels();
-  std::vector<float> values(box.cols.size(), tensor.name.ends_with(".bias") ? 0 : norm_weight_);
+  std::vector<float> values(box.cols.size(), tensor.name.ends_with(".bias") || zeros_.contains(tensor.name) ? 0 : 1);
   for (int64_t row = 0; row < to.rows; ++row) {
     if (tensor.shape.size() > 1) {
       const int64_t first = (box.rows.begin + row) * tensor.cols() + box.cols.begin;

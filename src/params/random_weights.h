@@ -2,23 +2,27 @@
 // global tensor, so every layout starts from the same model.
 #pragma once
 
+#include <set>
+#include <string>
+#include <utility>
+
 #include "base/random.h"
 #include "tensor/tensor_source.h"
 
 namespace preftune::params {
 
-// Matrices are normal with this deviation, biases are 0, and the other vectors, which scale norms, are `norm_weight`.
+// Matrices are normal with this deviation, biases and the vectors named in `zeros` are 0, and other vectors are 1.
 class RandomWeights final : public TensorSource {
  public:
-  RandomWeights(uint64_t seed, float deviation, float norm_weight = 1)
-      : random_(RandomStream(seed).fork("weights")), deviation_(deviation), norm_weight_(norm_weight) {}
+  RandomWeights(uint64_t seed, float deviation, std::set<std::string> zeros = {})
+      : random_(RandomStream(seed).fork("weights")), deviation_(deviation), zeros_(std::move(zeros)) {}
 
   void read(const TensorInfo& tensor, const Box& box, const Tensor& to) override;
 
  private:
   RandomStream random_;
   float deviation_;
-  float norm_weight_;
+  std::set<std::string> zeros_;
 };
 
 }  // namespace preftune::params

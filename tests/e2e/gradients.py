@@ -24,7 +24,7 @@ ONE_LINEAR_STEP = {
 # tensor's root mean square counts as at least this share of the largest tensor's.
 SMALLEST_SIZE = 0.01
 # Towers and buffers have no gradient.
-UNTRAINED = ("vision_tower.", "multi_modal_projector.", "embed_vision.", "layer_scalar")
+UNTRAINED = ("vision_tower.", "multi_modal_projector.", "embed_vision.", "visual.", "layer_scalar")
 
 
 def stored_tensors(file):

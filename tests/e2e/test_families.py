@@ -11,7 +11,7 @@ from tiny_models import CONFIGS, make_model
 
 pytestmark = pytest.mark.peers
 WITH_TOWERS = [family for family, config in CONFIGS.items() if "vision_config" in config]
-TOWERS = ("vision_tower", "multi_modal_projector", "embed_vision", "audio_tower", "embed_audio")
+TOWERS = ("vision_tower", "multi_modal_projector", "embed_vision", "audio_tower", "embed_audio", "visual.")
 ON_CPU = {"device": "cpu", "precision": "fp32"}
 
 
@@ -72,7 +72,7 @@ def test_an_adapter_of_peft_trains_and_merges_as_it_does_there(base, tmp_path):
     from peft import LoraConfig, PeftModel, get_peft_model
 
     # test_fused_experts.py has adapters on experts.
-    targets = ["q_proj", "v_proj"] if base.name == "qwen3_moe" else "all-linear"
+    targets = ["q_proj", "v_proj"] if base.name in ("qwen3_moe", "qwen3_next") else "all-linear"
     model = get_peft_model(load(base)[0], LoraConfig(task_type="CAUSAL_LM", r=4, target_modules=targets))
     for name, weight in model.named_parameters():
         if "lora_B" in name and not any(part in name for part in TOWERS):

@@ -17,7 +17,7 @@ ADAPTERS = {
 }
 
 
-@pytest.fixture(scope="module", params=["mixtral", "qwen3_moe", "gpt_oss"])
+@pytest.fixture(scope="module", params=["mixtral", "qwen3_moe", "gpt_oss", "qwen3_next", "qwen3_5_moe_text"])
 def base(request, tmp_path_factory):
     if request.param == "mixtral":
         return MODELS / "mixtral"
@@ -67,19 +67,21 @@ def test_an_adapter_trained_here_is_the_same_model_in_peft(base, start, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("targets", "layout"),
+    ("family", "targets", "layout", "rslora"),
     [
-        ("q_proj,gate_up_proj,down_proj,router", "1x2"),
-        ("gate_up_proj", "1x3"),
-        (r".*\.0\.mlp.*down_proj|.*\.1\.mlp.*gate_up_proj", "1x1"),
+        ("gpt_oss", "q_proj,gate_up_proj,down_proj,router", "1x2", False),
+        ("gpt_oss", "gate_up_proj", "1x3", False),
+        ("gpt_oss", r".*\.0\.mlp.*down_proj|.*\.1\.mlp.*gate_up_proj", "1x1", False),
+        ("qwen3_5_moe", "in_proj_qkv,gate_up_proj,down_proj,gate", "1x2", False),
+        ("qwen3_5_moe", "gate_up_proj", "1x1", True),
     ],
 )
-def test_gpt_oss_adapters_on_experts_are_written_as_peft_holds_them(targets, layout, tmp_path):
+def test_adapters_on_experts_are_written_as_peft_holds_them(family, targets, layout, rslora, tmp_path):
     from peft import PeftModel
 
-    base, tuned, merged = make_model(tmp_path / "model", "gpt_oss"), tmp_path / "run", tmp_path / "merged"
+    base, tuned, merged = make_model(tmp_path / "model", family), tmp_path / "run", tmp_path / "merged"
     options = {"use_peft": True, "lora_r": 3, "lora_target_modules": targets, "learning_rate": 0.03}
-    train(tuned, layout=layout, model_name_or_path=base, **options)
+    train(tuned, layout=layout, model_name_or_path=base, use_rslora=rslora, **options)
     merge(tuned / "checkpoint-3", merged, "--merge_lora", "--save_dtype", "fp32")
     assert_same_logprobs(PeftModel.from_pretrained(load(base)[0], tuned), merged, tmp_path)
     expected = evaluate(model_name_or_path=merged)

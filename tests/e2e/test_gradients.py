@@ -12,6 +12,7 @@ THEIR_ERRORS = json.loads(PYTORCH_ERRORS.read_text())["errors"]
 FP32_ERROR = 1e-4  # Two layouts in fp32 may differ by so much.
 # Rounding sends a few tokens to other experts, in PyTorch too. Which tensors that hits is chance.
 CHOOSE_EXPERTS = ["lora-dpo-mixtral", "orpo-mixtral", "dpo-gemma4-moe", "dpo-qwen3_moe", "dpo-gpt_oss"]
+CHOOSE_EXPERTS += ["dpo-qwen3_5_moe", "dpo-qwen3_next"]
 DENSE = [name for name in CASES if name not in CHOOSE_EXPERTS]
 # Its scores are not scaled, and PyTorch's own error in bf16 reaches 4%. So only fp16 can show one of 5%.
 COARSE_IN_BF16 = ["dpo-gemma4"]

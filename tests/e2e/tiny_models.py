@@ -128,6 +128,8 @@ CONFIGS = {
         "mlp_bias": True,
     },
 }
+# transformers cuts their texts into words by a rule of its own, which their published tokenizers also have.
+OWN_WORD_RULE = ("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text")
 
 
 def model_class(config):
@@ -139,7 +141,7 @@ def model_class(config):
 def make_model(folder, family, **saving):
     """With the tiny Llama's tokenizer. Its norms and biases are random too, so that a misplaced one shows."""
     import torch
-    from transformers import AutoConfig
+    from transformers import AutoConfig, AutoTokenizer
 
     text = json.dumps(CONFIGS[family] | {"model_type": family})
     (copy_model(folder) / "config.json").write_text(text)
@@ -156,4 +158,9 @@ def make_model(folder, family, **saving):
             buffer.uniform_(0.5, 1.5)
     model.save_pretrained(folder, **saving)
     (folder / "config.json").write_text(text)
+    if family in OWN_WORD_RULE:
+        rule = json.loads(AutoTokenizer.from_pretrained(folder).backend_tokenizer.to_str())
+        stored = json.loads((folder / "tokenizer.json").read_text())
+        stored |= {part: rule[part] for part in ("normalizer", "pre_tokenizer")}
+        (folder / "tokenizer.json").write_text(json.dumps(stored))
     return folder

@@ -11,6 +11,7 @@
 #include "generate/slot_pool.h"
 #include "generate/test_world.h"
 #include "hf/model_config.h"
+#include "hf/model_weights.h"
 #include "params/random_weights.h"
 
 namespace preftune::generate {
@@ -20,16 +21,29 @@ using testing::ElementsAre;
 
 const parallel::World* the_world = nullptr;
 
+bool has_delta_net(const std::string& family) { return family.starts_with("qwen3_"); }
+
+std::string folder_of(const std::string& family) {
+  return PREFTUNE_SOURCE_DIR "/tests/conformance/" +
+         std::string(has_delta_net(family) ? "current/models/" : "models/") + family;
+}
+
 spec::ModelSpec config_of(const std::string& family) {
-  const std::string path = PREFTUNE_SOURCE_DIR "/tests/conformance/models/" + family + "/config.json";
+  const std::string path = folder_of(family) + "/config.json";
   return hf::parse_model_config(read_file(path), path);
 }
 
 struct Model {
+  // With random weights a delta net would forget its state within a few tokens, and a wrong state would not show.
   explicit Model(const std::string& family) : decoder({device, mesh.tensor, parameters, tuning}, config_of(family)) {
-    params::RandomWeights random(1, 0.2F);
     parameters.allocate();
-    parameters.load_frozen(random);
+    if (has_delta_net(family)) {
+      hf::ModelWeights stored(folder_of(family), {});
+      parameters.load_frozen(stored);
+    } else {
+      params::RandomWeights random(1, 0.2F);
+      parameters.load_frozen(random);
+    }
   }
 
   Generation run(std::span<const Request> requests, const GenerationSettings& settings, const CacheLimits& limits) {
@@ -71,33 +85,75 @@ std::vector<data::Tokens> tokens_of(const Generation& generation) {
   return tokens;
 }
 
+std::vector<float> training_logprobs(Model& model, const data::Batch& rows) {
+  const data::PackedBatch batch(rows, data::Scored::kCompletions);
+  const model::Decoder::Saved record = model.decoder.forward(batch.tokens(), nn::Keep::kOutputOnly);
+  nn::Readback readback(model.device);
+  return model.decoder.head().forward(record.hidden(), batch.targets(), 64, readback).logprobs;
+}
+
+void expect_logprobs_of_training(Model& model, const std::vector<Request>& requests, const Generation& generation) {
+  auto completion = generation.completions.begin();
+  for (const Request& request : requests) {
+    data::Example row{.prompt = request.prompt};
+    std::vector<float> recorded;
+    for (int i = 0; i < request.samples; ++i, ++completion) {
+      row.completions.push_back({completion->tokens});
+      recorded.insert(recorded.end(), completion->logprobs.begin(), completion->logprobs.end());
+    }
+    EXPECT_THAT(recorded, testing::Pointwise(testing::FloatNear(2e-5F), training_logprobs(model, {&row})));
+  }
+}
+
+data::Tokens random_tokens(int64_t count, uint64_t seed) {
+  data::Tokens tokens(count);
+  for (int64_t i = 0; i < count; ++i) tokens[i] = static_cast<int32_t>(RandomStream(seed).bits(i) % 200);
+  return tokens;
+}
+
 TEST(Generator, LogProbabilitiesAreThoseOfTheTrainingPass) {
   const std::vector<Request> requests = some_requests();
   GenerationSettings settings = ragged();
   settings.sampling.top_p = 0.9;
   settings.min_new_tokens = 2;
-  for (const char* family : {"llama", "mistral", "mixtral", "gemma2", "phi"}) {
+  for (const char* family : {"llama", "mistral", "mixtral", "gemma2", "phi", "qwen3_5", "qwen3_next"}) {
+    SCOPED_TRACE(family);
     Model model(family);
-    const Generation generation = model.run(requests, settings, {.slots = 60, .sequences = 3, .prefill_tokens = 8});
-    auto completion = generation.completions.begin();
-    for (const Request& request : requests) {
-      data::Example row{.prompt = request.prompt};
-      std::vector<float> recorded;
-      for (int i = 0; i < request.samples; ++i, ++completion) {
-        row.completions.push_back({completion->tokens});
-        recorded.insert(recorded.end(), completion->logprobs.begin(), completion->logprobs.end());
-      }
-      const data::PackedBatch batch({&row}, data::Scored::kCompletions);
-      const model::Decoder::Saved record = model.decoder.forward(batch.tokens(), nn::Keep::kOutputOnly);
-      nn::Readback readback(model.device);
-      const nn::Head::Saved scores = model.decoder.head().forward(record.hidden(), batch.targets(), 64, readback);
-      EXPECT_THAT(recorded, testing::Pointwise(testing::FloatNear(2e-5F), scores.logprobs)) << family;
-    }
+    expect_logprobs_of_training(model, requests,
+                                model.run(requests, settings, {.slots = 60, .sequences = 3, .prefill_tokens = 8}));
   }
 }
 
-TEST(Generator, TheLimitsChangeNoSampleAndEachPromptIsComputedOnce) {
-  Model model("llama");
+// The convolution is 4 tokens wide, and a chunk has 64.
+TEST(Generator, ADeltaNetSamplesAsItTrainsAfterShortPromptsAndAcrossChunks) {
+  Model model("qwen3_5");
+  std::vector<Request> requests;
+  for (const int length : {1, 2, 3, 63, 64, 65, 131})
+    requests.push_back({random_tokens(length, length), 2 * std::ssize(requests), 2});
+  const GenerationSettings settings{.max_new_tokens = 70};
+  for (const int64_t prefill_tokens : {50, 2048})
+    expect_logprobs_of_training(
+        model, requests,
+        model.run(requests, settings, {.slots = 1000, .sequences = 5, .prefill_tokens = prefill_tokens}));
+}
+
+TEST(DeltaNet, ARowsLogProbabilitiesDependOnNeitherItsNeighboursNorItsOtherAnswers) {
+  Model model("qwen3_5");
+  std::vector<data::Example> rows;
+  std::vector<float> alone;
+  for (const int length : {70, 1, 2, 64, 3}) {
+    data::Example& row = rows.emplace_back(data::Example{.prompt = random_tokens(length, length)});
+    for (const int answer : {2, 66, 1}) {
+      row.completions.push_back({random_tokens(answer, length + 100 * answer)});
+      data::Example single{.prompt = row.prompt, .completions = {row.completions.back()}};
+      std::ranges::copy(training_logprobs(model, {&single}), std::back_inserter(alone));
+    }
+  }
+  EXPECT_THAT(training_logprobs(model, data::batch_of(rows)), testing::Pointwise(testing::FloatNear(2e-5F), alone));
+}
+
+void expect_limits_to_change_nothing(const char* family) {
+  Model model(family);
   const std::vector<Request> requests = some_requests();
   const GenerationSettings settings = ragged();
   const Generation roomy = model.run(requests, settings, cache_limits(settings, kSamples, kLongestPrompt));
@@ -112,6 +168,10 @@ TEST(Generator, TheLimitsChangeNoSampleAndEachPromptIsComputedOnce) {
     EXPECT_GT(tight.counts.decode_steps, roomy.counts.decode_steps);
   }
   EXPECT_THROW(model.run(requests, settings, {kLongestPrompt + 8, 8}), InputError);
+}
+
+TEST(Generator, TheLimitsChangeNoSampleAndEachPromptIsComputedOnce) {
+  for (const char* family : {"llama", "qwen3_5"}) expect_limits_to_change_nothing(family);
 }
 
 TEST(Generator, WaitingSamplesJoinAsSoonAsOthersLeave) {

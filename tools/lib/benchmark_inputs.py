@@ -1,6 +1,7 @@
 """Writes what both sides of tools/benchmark train on, and prints its sizes as JSON.
 
-FOLDER gets model and reward-model, with random weights, and pairs, prompts, rankings and unshared-rankings as .jsonl.
+FOLDER gets model, reward-model and each further shape, with random weights, and pairs, prompts, rankings and
+unshared-rankings as .jsonl.
 """
 
 import argparse
@@ -98,13 +99,18 @@ def write_rankings(folder: Path, count: int) -> None:
     write_lines(folder / "unshared-rankings.jsonl", unshared)
 
 
+def write_model(folder: Path, config: Any, tokenizer: Any) -> Any:
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return model
+
+
 def write_models(folder: Path, name: str, tokenizer: Any) -> dict[str, int]:
     """Returns the sizes that decoding's limit follows from."""
-    torch.manual_seed(0)
     config = transformers.AutoConfig.from_pretrained(name)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.save_pretrained(folder / "model")
-    tokenizer.save_pretrained(folder / "model")
+    model = write_model(folder / "model", config, tokenizer)
 
     config.num_labels, config.pad_token_id = 1, tokenizer.pad_token_id
     classifier = transformers.AutoModelForSequenceClassification.from_config(config, dtype=torch.bfloat16)
@@ -127,6 +133,7 @@ def main() -> None:
     for count in ("--pairs", "--prompts", "--rankings", "--max_length"):
         parser.add_argument(count, type=int, required=True)
     parser.add_argument("--data", type=Path)
+    parser.add_argument("--shapes", nargs="*", type=Path, default=[], help="folders with a config.json")
     arguments = parser.parse_args()
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
@@ -152,6 +159,8 @@ def main() -> None:
         "padded_tokens": sum(2 * max(both) for both in sides),
         "prompt_lengths": list(map(prompt_length, prompts)),
     }
+    for shape in arguments.shapes:
+        write_model(arguments.folder / shape.name, transformers.AutoConfig.from_pretrained(shape), tokenizer)
     print(json.dumps(sizes | write_models(arguments.folder, arguments.model, tokenizer)))
 
 

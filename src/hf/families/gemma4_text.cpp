@@ -62,7 +62,7 @@ Family gemma4_text() {
                                            "rope_theta": 1e6}}})",
           .describe = describe_gemma4_text,
           .weights = {.fused_experts = {{"gate_up_proj", {"gate_up_proj"}}, {"down_proj", {"down_proj"}}},
-                      .writes_fused = true},
+                      .written_fused = WeightMap::WrittenFused::kModelsAndAdapters},
           .ignored_tensors = unused_kv_modules};
 }
 

@@ -46,7 +46,7 @@ Family gpt_oss() {
       .weights = {.fused_experts =
                       {{.stored = "gate_up_proj", .parts = {"gate_up_proj"}, .transposed = true, .interleaved = true},
                        {.stored = "down_proj", .parts = {"down_proj"}, .transposed = true}},
-                  .writes_fused = true,
+                  .written_fused = WeightMap::WrittenFused::kModelsAndAdapters,
                   .router = ".mlp.router"}};
 }
 

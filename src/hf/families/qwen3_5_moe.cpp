@@ -13,7 +13,7 @@ Family qwen3_5_moe() {
   return with_qwen_vision_tower({.language_model_class = "Qwen3_5MoeForConditionalGeneration",
                                  .classifier_class = "Qwen3_5MoeForSequenceClassification",
                                  .describe = describe_qwen3_5_moe,
-                                 .weights = {.fused_experts = qwen_fused_experts()}});
+                                 .weights = qwen_experts_map(WeightMap::WrittenFused::kAdapters)});
 }
 
 }  // namespace preftune::hf::families

@@ -8,6 +8,7 @@ spec::ModelSpec describe_qwen3_5_moe_text(const ConfigFields& config) {
   spec::ModelSpec model = read_qwen_hybrid(config);
   read_all_sparse(config, model);
   read_shared_experts(config, model);
+  model.all_linear_has_experts = false;
   return model;
 }
 
@@ -20,7 +21,7 @@ Family qwen3_5_moe_text() {
                         "intermediate_size": 1, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
                         "num_local_experts": 256, "num_experts_per_tok": 8})",
                              .describe = describe_qwen3_5_moe_text,
-                             .weights = {.fused_experts = qwen_fused_experts()},
+                             .weights = qwen_experts_map(WeightMap::WrittenFused::kAdapters),
                              .imposed_word_pattern = kQwenWordPattern});
 }
 

@@ -26,7 +26,7 @@ Family qwen3_moe() {
                         "decoder_sparse_step": 1, "moe_intermediate_size": 768, "num_local_experts": 128,
                         "num_experts_per_tok": 8})",
           .describe = describe_qwen3_moe,
-          .weights = {.fused_experts = qwen_fused_experts()}};
+          .weights = qwen_experts_map(WeightMap::WrittenFused::kNothing)};
 }
 
 }  // namespace preftune::hf::families

@@ -22,13 +22,15 @@ spec::ModelSpec describe_qwen3_next(const ConfigFields& config) {
 }  // namespace
 
 Family qwen3_next() {
-  return {.language_model_class = "Qwen3NextForCausalLM",
-          .classifier_class = "Qwen3NextForSequenceClassification",
-          .defaults = R"({"num_key_value_heads": 2, "head_dim": 256, "partial_rotary_factor": 0.25,
+  Family family{.language_model_class = "Qwen3NextForCausalLM",
+                .classifier_class = "Qwen3NextForSequenceClassification",
+                .defaults = R"({"num_key_value_heads": 2, "head_dim": 256, "partial_rotary_factor": 0.25,
                         "intermediate_size": 5632, "decoder_sparse_step": 1, "moe_intermediate_size": 512,
                         "shared_expert_intermediate_size": 512, "num_local_experts": 512, "num_experts_per_tok": 10})",
-          .describe = describe_qwen3_next,
-          .weights = {.fused_experts = qwen_fused_experts(), .pass_through = {"mtp."}}};
+                .describe = describe_qwen3_next,
+                .weights = qwen_experts_map(WeightMap::WrittenFused::kAdapters)};
+  family.weights.pass_through = {"mtp."};
+  return family;
 }
 
 }  // namespace preftune::hf::families
