@@ -57,7 +57,9 @@ ChatFormat::ChatFormat(text::ChatTemplate chat_template, const text::Tokenizer& 
   for (const char* field : {"reasoning_content", "thinking", "reasoning"}) {
     if (holds(sources, field)) reasoning_fields_.emplace_back(field);
   }
-  knows_think_tags_ = holds(sources, kThinkBegin) || holds(sources, kThinkEnd);
+  for (const ReasoningTags& tags : kReasoningTags) {
+    if (reasoning_tags_ == nullptr && (holds(sources, tags.begin) || holds(sources, tags.end))) reasoning_tags_ = &tags;
+  }
   const auto shows = [&](const Conversation& turns) { return holds(try_render(turns, nullptr), kProbe); };
   if (!shows({question(), answer(kProbe)})) {
     spelling_.text_in_parts = true;

@@ -21,8 +21,8 @@ class ChatFormat {
   const text::ChatTemplate& chat_template() const { return template_; }
   // False if the template refuses a system message, or leaves it out.
   bool takes_system() const { return takes_system_; }
-  // Whether its model writes reasoning between kThinkBegin and kThinkEnd.
-  bool knows_think_tags() const { return knows_think_tags_; }
+  // Null if its model writes reasoning between none of kReasoningTags.
+  const ReasoningTags* reasoning_tags() const { return reasoning_tags_; }
   // Whether a special token follows the last answer.
   bool closes_answers() const { return closes_answers_; }
   bool shows_text_beside_calls() const { return shows_text_beside_calls_; }
@@ -54,7 +54,7 @@ class ChatFormat {
   Spelling spelling_;
   std::vector<std::string> reasoning_fields_;
   bool takes_system_ = true;
-  bool knows_think_tags_ = false;
+  const ReasoningTags* reasoning_tags_ = nullptr;
   bool closes_answers_ = false;
   bool shows_text_beside_calls_ = true;
   std::vector<std::string> closings_;

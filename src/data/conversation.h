@@ -1,6 +1,7 @@
 // A conversation, however its data set spelt it. Errors do not name the place.
 #pragma once
 
+#include <array>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
@@ -9,8 +10,15 @@
 
 namespace preftune::data {
 
-inline constexpr std::string_view kThinkBegin = "<think>";
-inline constexpr std::string_view kThinkEnd = "</think>";
+// What a family of models writes round its reasoning.
+struct ReasoningTags {
+  std::string_view begin;
+  std::string_view end;
+  std::string_view gap;  // Between the end and the answer.
+};
+
+inline constexpr std::array kReasoningTags{ReasoningTags{"<think>", "</think>", "\n\n"},
+                                           ReasoningTags{"<|channel>thought", "<channel|>", ""}};  // Gemma 4's
 
 struct ToolCall {
   std::string name;
@@ -20,7 +28,7 @@ struct ToolCall {
 
 struct Turn {
   std::string role;
-  std::string text;       // It may open with reasoning of its own, up to kThinkEnd.
+  std::string text;       // It may open with reasoning of its own, up to an end tag.
   std::string reasoning;  // From a field of its own.
   std::vector<ToolCall> calls;
   std::optional<bool> trained;    // Unset unless the data says.

@@ -12,8 +12,8 @@ namespace {
 
 constexpr std::string_view kMarker = "TheContentOfThisTurn";
 
-std::string_view without_leading_tags(std::string_view text) {
-  for (const std::string_view tag : {kThinkBegin, kThinkEnd}) {
+std::string_view without_leading_tags(std::string_view text, const ReasoningTags& tags) {
+  for (const std::string_view tag : {tags.begin, tags.end}) {
     const size_t at = text.find_first_not_of('\n');
     if (at == std::string_view::npos || !text.substr(at).starts_with(tag)) continue;
     text.remove_prefix(std::min(text.find_first_not_of('\n', at + tag.size()), text.size()));
@@ -63,8 +63,10 @@ std::string OwnTurns::opening(size_t count) const {
   return before.substr(0, before.find_last_not_of(' ') + 1);
 }
 
-int64_t OwnTurns::header_bytes(std::string_view opening) {
-  for (const std::string_view tag : {kThinkEnd, kThinkBegin}) {
+int64_t OwnTurns::header_bytes(std::string_view opening) const {
+  const ReasoningTags* tags = format_.reasoning_tags();
+  if (tags == nullptr) return std::ssize(opening);
+  for (const std::string_view tag : {tags->end, tags->begin}) {
     const std::string_view bare = opening.substr(0, opening.find_last_not_of('\n') + 1);
     if (bare.ends_with(tag)) opening = bare.substr(0, bare.size() - tag.size());
   }
@@ -74,7 +76,7 @@ int64_t OwnTurns::header_bytes(std::string_view opening) {
 std::string OwnTurns::rendered(size_t count) const { return after_context(with(count), false); }
 
 // The template is given the last turn without its reasoning, which then goes behind the header.
-std::string OwnTurns::with_reasoning_put_in(size_t count) const {
+std::string OwnTurns::with_reasoning_put_in(size_t count, const ReasoningTags& tags) const {
   Conversation turns = with(count);
   const Turn given = turns.back();
   const auto [own_thought, answer] = split_reasoning(given.text);
@@ -86,15 +88,16 @@ std::string OwnTurns::with_reasoning_put_in(size_t count) const {
   if (!bare.starts_with(header)) return bare;
 
   const std::string_view opened_thought = std::string_view(opened).substr(header.size());
-  const bool is_open = trimmed(opened_thought) == kThinkBegin;
-  const std::string tag = is_open ? std::string(opened_thought) : std::string(kThinkBegin) + "\n";
+  const bool is_open = trimmed(opened_thought) == tags.begin;
+  const std::string tag = is_open ? std::string(opened_thought) : std::string(tags.begin) + "\n";
   std::string thought(own_thought);
   if (!given.reasoning.empty()) {
-    thought = fmt::format("{}{}\n{}\n\n{}", tag, trimmed(given.reasoning), kThinkEnd, own_thought);
+    thought = fmt::format("{}{}\n{}{}{}", tag, trimmed(given.reasoning), tags.end, tags.gap, own_thought);
   } else if (is_open) {
-    thought = tag + std::string(without_leading_tags(own_thought));
+    thought = tag + std::string(without_leading_tags(own_thought, tags));
   }
-  return fmt::format("{}{}{}", header, thought, without_leading_tags(std::string_view(bare).substr(header.size())));
+  return fmt::format("{}{}{}", header, thought,
+                     without_leading_tags(std::string_view(bare).substr(header.size()), tags));
 }
 
 std::string OwnTurns::produced(size_t count) const {
@@ -110,8 +113,8 @@ std::string OwnTurns::produced(size_t count) const {
     return true;
   };
   if (std::string text = rendered(count); is_whole(text)) return text;
-  if (format_.knows_think_tags()) {
-    if (std::string text = with_reasoning_put_in(count); is_whole(text)) return text;
+  if (const ReasoningTags* tags = format_.reasoning_tags()) {
+    if (std::string text = with_reasoning_put_in(count, *tags); is_whole(text)) return text;
   }
   throw InputError(
       "the chat template shows message {} without {}. Remove that, or give a chat_template that shows it{}", index + 1,

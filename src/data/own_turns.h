@@ -16,7 +16,7 @@ class OwnTurns {
   // The first `count` turns, and the opening of another.
   std::string opening(size_t count) const;
   // How much of an opening is not the beginning of the turn's reasoning.
-  static int64_t header_bytes(std::string_view opening);
+  int64_t header_bytes(std::string_view opening) const;
 
   // The first `count` turns.
   std::string rendered(size_t count) const;
@@ -26,7 +26,7 @@ class OwnTurns {
  private:
   Conversation with(size_t count) const;
   std::string after_context(const Conversation& turns, bool add_generation_prompt) const;
-  std::string with_reasoning_put_in(size_t count) const;
+  std::string with_reasoning_put_in(size_t count, const ReasoningTags& tags) const;
 
   const ChatFormat& format_;
   const Conversation& turns_;

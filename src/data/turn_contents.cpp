@@ -44,9 +44,11 @@ std::string_view stripped(std::string_view text) {
 }
 
 std::pair<std::string_view, std::string_view> split_reasoning(std::string_view text) {
-  const size_t tag = text.rfind(kThinkEnd);
-  const size_t end =
-      tag == kNowhere ? 0 : std::min(text.find_first_not_of(" \r\n", tag + kThinkEnd.size()), text.size());
+  size_t end = 0;
+  for (const ReasoningTags& tags : kReasoningTags) {
+    if (const size_t tag = text.rfind(tags.end); tag != kNowhere)
+      end = std::max(end, std::min(text.find_first_not_of(" \r\n", tag + tags.end.size()), text.size()));
+  }
   return {text.substr(0, end), text.substr(end)};
 }
 
@@ -73,8 +75,10 @@ std::string TurnSearch::lacks(const Turn& turn) {
   turn_ = rest_;
   auto [thought, answer] =
       turn.is_assistant() ? split_reasoning(turn.text) : std::pair{"", std::string_view(turn.text)};
-  thought = stripped(thought.substr(0, thought.rfind(kThinkEnd)));
-  if (thought.starts_with(kThinkBegin)) thought.remove_prefix(kThinkBegin.size());
+  for (const ReasoningTags& tags : kReasoningTags) {
+    thought = stripped(thought.substr(0, thought.rfind(tags.end)));
+    if (thought.starts_with(tags.begin)) thought.remove_prefix(tags.begin.size());
+  }
   if (!find(turn.reasoning) || !find(thought)) return "its reasoning";
   if (!find(answer)) return "its text";
   for (size_t i = 0; i < turn.calls.size(); ++i) {

@@ -152,6 +152,22 @@ TEST_F(Conversations, ReasoningThatIsAlwaysStrippedFollowsTheOpening) {
   }
 }
 
+// As the first templates of Gemma 4 do. Without thinking, their opening may hold an empty thought.
+TEST_F(Conversations, ReasoningThatIsShownOnlyBesideACallGoesIntoTheTemplatesOwnChannel) {
+  for (const char* opening : {"", "<|channel>thought\n<channel|>"}) {
+    use(
+        chat("{% if m.reasoning and m.tool_calls %}<|channel>thought\n{{ m.reasoning }}\n<channel|>{% endif %}"
+             "{{ m.content.split('<channel|>')[-1] }}",
+             opening));
+    for (const Json& answer : {assistant("A", {{"thinking", "so"}}), assistant("<|channel>thought\nso\n<channel|>A")}) {
+      EXPECT_EQ(trained({user("Q"), answer, user("R"), assistant("B")}),
+                *opening == 0
+                    ? "[user]Q</s>[assistant]|<|channel>thought\nso\n<channel|>A</s>|[user]R</s>[assistant]|B</s>|"
+                    : "[user]Q</s>[assistant]<|channel>thought\n|so\n<channel|>A</s>|[user]R</s>[assistant]|B</s>|");
+    }
+  }
+}
+
 TEST_F(Conversations, SpacesThatATemplateTrimsAreNoLoss) {
   use(chat("{{ m.content | trim }}"));
   EXPECT_EQ(trained({user("\u3000Q\u00A0"), assistant("A\u00A0"), user(" "), assistant("")}),
