@@ -32,7 +32,9 @@ objectives::Metrics evaluate_samples(session::Session& session, const job::JobSe
   } catch (const train::RewardError& failure) {
     world.run_and_agree([&] { throw InputError("{}", failure.what()); });
   }
-  return objectives::rollout_metrics(data::batch_of(sampled));
+  objectives::Metrics metrics = objectives::rollout_metrics(data::batch_of(sampled));
+  metrics.merge(rl::reward_metrics(data::batch_of(sampled)));
+  return metrics;
 }
 
 // An adapter's base is its reference, unless its run had another one, or began with an adapter that it trained further.

@@ -1,5 +1,7 @@
 #include "app/online_settings.h"
 
+#include <fmt/ranges.h>
+
 #include <utility>
 
 #include "app/sampling_settings.h"
@@ -11,19 +13,68 @@ namespace {
 
 constexpr int kMostWorkers = 1024;  // They all run on one host.
 
-std::vector<double> reward_weights(const cli::Options& options, size_t sources) {
+// The weights that have no name are in TRL's order, with the program's last.
+void read_reward_weights(const cli::Options& options, job::RewardSettings& settings) {
+  const bool has_model = !settings.model_path.empty();
+  const bool has_program = !settings.program.command.empty();
   std::vector<double> weights;
   for (const std::string& word : split_words(options.text("reward_weights"))) {
-    const std::optional<double> weight = cli::parse_number(word);
+    const size_t equals = word.rfind('=');
+    const bool is_named = equals != std::string::npos && equals > 0;
+    const std::optional<double> weight = cli::parse_number(is_named ? word.substr(equals + 1) : word);
     if (!weight) options.refuse("reward_weights", "but must hold numbers.");
-    weights.push_back(*weight);
+    if (!is_named) {
+      weights.push_back(*weight);
+    } else if (!has_program) {
+      options.refuse("reward_weights", "but only reward_command's rewards are weighed by name. Give numbers in order.");
+    } else if (!settings.named_weights.emplace(word.substr(0, equals), *weight).second) {
+      options.refuse("reward_weights", "which names a reward twice. Keep one of the two.");
+    }
   }
-  if (weights.empty()) weights.assign(sources, 1);
-  if (weights.size() != sources) {
-    options.refuse("reward_weights", sources == 1 ? "but there is one reward. Give one weight, or none."
-                                                  : "but needs two: the reward model's, and then the program's.");
+  std::vector<std::string> sources = settings.functions.paths;
+  if (has_model) sources.insert(sources.begin(), "the reward model");
+  if (has_program) sources.emplace_back("the program");
+  if (weights.empty()) weights.assign(sources.size(), 1);
+  if (weights.size() != sources.size()) {
+    options.refuse("reward_weights", sources.size() == 1 ? "but there is one reward. Give one weight, or none."
+                                                         : fmt::format("but needs {}, in this order: {}.",
+                                                                       sources.size(), fmt::join(sources, ", ")));
   }
-  return weights;
+  settings.model_weight = has_model ? weights.front() : 0;
+  settings.program_weight = has_program ? weights.back() : 0;
+  settings.functions.weights.assign(weights.begin() + (has_model ? 1 : 0), weights.end() - (has_program ? 1 : 0));
+}
+
+void refuse_redacted(const cli::Options& options, const char* name) {
+  if (options.text(name).find(kRedacted) == std::string::npos) return;
+  options.refuse(name, fmt::format("but a secret was left out when that was recorded. Give --{} again. To keep it in a "
+                                   "recipe, export the secret, and name its variable: JUDGE_KEY=$JUDGE_KEY.",
+                                   name));
+}
+
+// TRL counts micro-batches. To sample several times for one update is to sample once, as the weights are the same.
+int64_t updates_of_generation(const cli::Options& options) {
+  if (!options.given("steps_per_generation")) return 1;
+  const int64_t sampled = options.integer("steps_per_generation");
+  const int64_t accumulated = options.integer("gradient_accumulation_steps");
+  if (sampled % accumulated != 0 && accumulated % sampled != 0) {
+    options.refuse("steps_per_generation",
+                   fmt::format("but an update cannot span two rounds of sampling. Use a multiple of "
+                               "gradient_accumulation_steps, which is {}.",
+                               accumulated));
+  }
+  return ceil_div(sampled, accumulated);
+}
+
+int64_t sampling_rounds(const cli::Options& options) {
+  if (!options.boolean("filter_groups")) {
+    if (options.changed("max_num_gen_batches"))
+      options.refuse("max_num_gen_batches", "but filter_groups is off. Set it too.");
+    return 1;
+  }
+  if (options.integer("max_num_gen_batches") < 2)
+    options.refuse("max_num_gen_batches", "which leaves filter_groups no batch to take groups from. Use at least 2.");
+  return options.integer("max_num_gen_batches");
 }
 
 job::RewardSettings reward_settings(const cli::Options& options) {
@@ -35,42 +86,45 @@ job::RewardSettings reward_settings(const cli::Options& options) {
       .model_chat_template = options.text("reward_model_chat_template"),
       .model_in_4bit = options.boolean("reward_model_load_in_4bit"),
       .program = {options.text("reward_command"), static_cast<int>(options.integer("reward_workers")),
-                  options.number("reward_timeout")}};
+                  options.number("reward_timeout")},
+      .functions = {.paths = split_words(options.text("reward_funcs")), .python = options.text("python")}};
   const bool has_model = !settings.model_path.empty();
   const bool has_program = !settings.program.command.empty();
   const bool needs_rewards = options.command() == cli::kTrain || options.command() == cli::kEval;
-  if (needs_rewards && settings.program.command.find(kRedacted) != std::string::npos) {
-    options.refuse("reward_command",
-                   "but a secret was left out when that was recorded. Give --reward_command again. To keep it in a "
-                   "recipe, export the secret, and name its variable: JUDGE_KEY=$JUDGE_KEY.");
-  }
-  if (!has_model && !has_program) {
+  const bool has_functions = !settings.functions.paths.empty();
+  if (needs_rewards) refuse_redacted(options, "reward_command");
+  if (needs_rewards && has_functions) refuse_redacted(options, "python");
+  if (!has_model && !has_program && !has_functions) {
     if (!needs_rewards) return settings;
-    throw InputError("{} needs a reward. Set reward_model_path, reward_command, or both.", options.text("objective"));
+    throw InputError("{} needs a reward. Set reward_funcs, reward_command or reward_model_path.",
+                     options.text("objective"));
   }
   for (const char* name : {"reward_model_max_length", "reward_model_chat_template", "reward_model_load_in_4bit"}) {
     if (!has_model && options.changed(name)) options.refuse(name, "but there is no reward_model_path. Remove it.");
   }
   for (const char* name : {"reward_workers", "reward_timeout"}) {
-    if (!has_program && options.changed(name)) options.refuse(name, "but there is no reward_command. Remove it.");
+    if (!has_program && !has_functions && options.changed(name))
+      options.refuse(name, "but there is no reward_command, and no reward_funcs. Remove it.");
   }
+  if (has_functions && settings.functions.python.empty())
+    options.refuse("python", "but reward_funcs need an interpreter. Try python3.");
   if (settings.model_max_length == 1)
     options.refuse("reward_model_max_length", "but a prompt and an answer need a token each.");
-  const std::vector<double> weights = reward_weights(options, has_model && has_program ? 2 : 1);
-  settings.model_weight = has_model ? weights.front() : 0;
-  settings.program_weight = has_program ? weights.back() : 0;
+  read_reward_weights(options, settings);
   return settings;
 }
 
 }  // namespace
 
 job::OnlineSettings online_settings(const cli::Options& options, runtime::LayoutSettings& layout) {
-  const bool grouped = options.text("objective") == "grpo";
-  job::OnlineSettings settings{.generation = generation_settings(options),
-                               .group = options.integer("num_generations"),
-                               .updates = {.epochs = options.integer(grouped ? "num_iterations" : "num_ppo_epochs"),
-                                           .mini_batches = options.integer("num_mini_batches")},
-                               .rewards = reward_settings(options)};
+  const bool grouped = cli::is_listed("grpo rloo", options.text("objective"));
+  job::OnlineSettings settings{
+      .generation = generation_settings(options),
+      .group = options.integer("num_generations"),
+      .updates = {.epochs = options.integer(grouped ? "num_iterations" : "num_ppo_epochs"),
+                  .mini_batches = grouped ? updates_of_generation(options) : options.integer("num_mini_batches")},
+      .rewards = reward_settings(options),
+      .sampling_rounds = sampling_rounds(options)};
   if (grouped && settings.group < 2)
     options.refuse("num_generations", "but an answer is judged against the others to its prompt. Use at least 2.");
   if (options.given("mini_batch_size")) {

@@ -28,11 +28,13 @@ generate::GenerationSettings generation_settings(const cli::Options& options) {
   generate::GenerationSettings settings{.sampling = {.temperature = cold ? 1 : options.number("temperature"),
                                                      .top_k = options.integer("top_k"),
                                                      .top_p = options.number("top_p"),
-                                                     .greedy = cold || !options.boolean("do_sample")},
+                                                     .greedy = cold || !options.boolean("do_sample"),
+                                                     .min_p = options.number("min_p")},
                                         .max_new_tokens = options.integer("max_completion_length"),
                                         .min_new_tokens = options.integer("min_new_tokens"),
                                         .end_tokens = stop_token_ids(options),
                                         .most_sequences = options.integer_unless_auto("max_concurrent_samples")};
+  if (settings.sampling.min_p > 1) options.refuse("min_p", "but must be from 0 to 1.");
   const std::string stop = options.text("stop_token");
   settings.ends_with_model = stop == "eos" || (stop.empty() && settings.end_tokens.empty());
   if (settings.min_new_tokens > settings.max_new_tokens) {

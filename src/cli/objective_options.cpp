@@ -139,6 +139,18 @@ objectives::GrpoSettings grpo_settings(const Options& options) {
           .use_bias_correction_kl = options.boolean("use_bias_correction_kl")};
 }
 
+objectives::RlooSettings rloo_settings(const Options& options) {
+  objectives::RlooSettings settings{.normalize_advantages = options.boolean("normalize_advantages")};
+  const std::vector<std::string> range = split_words(options.text("reward_clip_range"));
+  if (range.empty()) return settings;
+  const std::optional<double> low = parse_number(range.front());
+  const std::optional<double> high = parse_number(range.back());
+  if (range.size() != 2 || !low || !high || *low >= *high)
+    options.refuse("reward_clip_range", "but must be two numbers, the lower one first, such as [-1, 1].");
+  settings.reward_clip_range = {*low, *high};
+  return settings;
+}
+
 }  // namespace
 
 std::span<const Option> objective_options() {
@@ -148,8 +160,8 @@ std::span<const Option> objective_options() {
   static const auto table = std::to_array<Option>({
     {"objective", kWord, "", kRecipe, "What is trained, and by which loss. Required.", objectives},
     {"beta", kNonNegative, "0.1", kRecipe,
-     "The scale of the rewards; in ORPO the weight of the odds ratio, and in GRPO that of the KL penalty.", "", "",
-     "orpo dpo cpo kto grpo=0"},
+     "The scale of the rewards; in ORPO the weight of the odds ratio, and in GRPO and RLOO that of the KL penalty.", "", "",
+     "orpo dpo cpo kto grpo=0 rloo=0.05"},
     {"loss_type", kList, "", kRecipe, loss_types, "", "", "dpo=sigmoid cpo=sigmoid kto=kto grpo=dapo"},
     {"loss_weights", kList, "", kRecipe, "A number for each loss_type. By default each is 1.", "", "", "dpo"},
     {"label_smoothing", kBelowOne, "0", kRecipe, "The share of labels that are taken to be wrong, below 0.5.", "", "",
@@ -185,9 +197,9 @@ std::span<const Option> objective_options() {
     {"cliprange_value", kPositive, "0.2", kRecipe, "How far a value may go from that at sampling.", "", "", "ppo"},
     {"vf_coef", kNonNegative, "0.1", kRecipe, "The weight of the value loss.", "", "", "ppo"},
 
-    {"epsilon", kPositive, "0.2", kRecipe, "How far a probability ratio may fall below 1.", "", "", "grpo"},
+    {"epsilon", kPositive, "0.2", kRecipe, "How far a probability ratio may fall below 1.", "", "", "grpo rloo"},
     {"epsilon_high", kPositive, "", kRecipe,
-     "How far it may rise above 1; under cispo, the largest ratio. By default epsilon.", "", "", "grpo"},
+     "How far it may rise above 1; under cispo, the largest ratio. By default epsilon.", "", "", "grpo rloo"},
     {"delta", kPositive, "", kRecipe, "The largest ratio where the advantage is negative.", "", "", "grpo"},
     {"scale_rewards", kWord, "group", kRecipe,
      "The rewards whose deviation divides an advantage. true is group, and false is none.",
@@ -195,18 +207,22 @@ std::span<const Option> objective_options() {
     {"importance_sampling_level", kWord, "token", kRecipe,
      "sequence gives all tokens of an answer their mean log ratio.", "token sequence", "", "grpo"},
     {"mask_truncated_completions", kBoolean, "false", kRecipe, "Leave answers that have no end token out of the loss.",
-     "", "", "grpo"},
+     "", "", "grpo rloo"},
     {"use_bias_correction_kl", kBoolean, "true", kRecipe,
      "Multiply each token's KL term by its probability ratio. Unset, a resumed run keeps its own.", "", "", "grpo"},
     {"sapo_temperature_pos", kPositive, "1", kRecipe, "The sharpness of sapo's gate for positive advantages.", "", "",
      "grpo"},
     {"sapo_temperature_neg", kPositive, "1.05", kRecipe, "The sharpness of sapo's gate otherwise.", "", "", "grpo"},
 
+    {"normalize_advantages", kBoolean, "false", kRecipe, "Scale a step's advantages to a mean of 0 and a variance of 1.",
+     "", "", "rloo"},
+    {"reward_clip_range", kList, "", kRecipe, "The lowest and the highest reward, before the KL penalty.", "", "", "rloo"},
+
     {"router_aux_loss_coef", kNonNegative, "", kRecipe,
-     "The weight of the loss that balances a mixture's experts. By default config.json's for dpo, kto, sft and grpo, "
+     "The weight of the loss that balances a mixture's experts. By default config.json's for dpo, kto, sft, grpo and rloo, "
      "and for orpo and cpo if that file sets output_router_logits; else 0."},
     {"disable_dropout", kBoolean, "true", kRecipe, "false lets lora_dropout act.", "", "",
-     "orpo dpo cpo kto sft=false reward grpo=false"},
+     "orpo dpo cpo kto sft=false reward grpo=false rloo=false"},
     {"residual_dropout", kBelowOne, "0", kRecipe,
      "The share of each attention and MLP output that is dropped in training, whatever disable_dropout says.", "", "",
      "orpo dpo cpo kto sft reward"},
@@ -229,7 +245,8 @@ objectives::ObjectiveSettings objective_settings(const Options& options) {
                                          .center_rewards_coefficient = options.number("center_rewards_coefficient"),
                                          .score_l2_reg = number_if_set(options, "score_l2_reg"),
                                          .ppo = ppo_settings(options),
-                                         .grpo = grpo_settings(options)};
+                                         .grpo = grpo_settings(options),
+                                         .rloo = rloo_settings(options)};
   if (settings.label_smoothing >= 0.5) options.refuse("label_smoothing", "but must be below 0.5.");
   if (settings.beta == 0 && (name == "dpo" || name == "cpo" || name == "kto")) {
     options.refuse("beta", "with which no preference is learnt. Try 0.1.");

@@ -62,7 +62,7 @@ std::optional<std::string> nearest_name(std::string_view word, const std::vector
 }
 
 std::string shown_value(std::string_view key, const std::string& value) {
-  return key.ends_with("_command") ? without_secrets(value) : value;
+  return key.ends_with("_command") || key == "python" ? without_secrets(value) : value;
 }
 
 const Option* option_named(std::string_view key, Command command) {

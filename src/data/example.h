@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -29,12 +30,16 @@ enum class RowShape : uint8_t {
 struct Rollout {
   int64_t number = 0;  // Among the samples of its step. It seeds the sampling and the dropout.
   bool ended = false;  // With an EOS token, and not at the length limit.
-  double reward = 0;
+  double reward = 0;   // NaN if no source gave one.
   std::vector<float> old_logprobs;
   std::vector<float> reference_logprobs;
   std::vector<float> old_values;
   std::vector<float> advantages;
   std::vector<float> returns;
+  std::vector<float> sampler_logprobs;           // As the sampler computed them. Only the metrics read them.
+  std::map<std::string, double> named_rewards;   // Before their weights. One that was not given is left out.
+  std::map<std::string, double> logged_metrics;  // What reward functions gave to log_metric.
+  std::string logged_columns;                    // What they gave to log_extra, as a JSON object; or empty.
 };
 
 struct Completion {

@@ -29,7 +29,7 @@ std::vector<SampledToken> Sampler::sample(const Tensor& logits, std::span<const 
       halves.insert(halves.end(), {static_cast<int32_t>(draw.key), static_cast<int32_t>(draw.key >> 32)});
     }
     keys = device_.upload(view_of(halves).reshaped(logits.rows, 2));
-    if (sampling.top_k > 0 || sampling.top_p < 1) thresholds = filter_thresholds(candidates);
+    if (sampling.top_k > 0 || sampling.top_p < 1 || sampling.min_p > 0) thresholds = filter_thresholds(candidates);
   }
   std::vector<SampledToken> drawn;
   for (const Winner& winner : pick(candidates, keys, thresholds)) drawn.push_back(winner.drawn);
@@ -98,7 +98,14 @@ Buffer Sampler::filter_thresholds(const op::Candidates& candidates) const {
     for (size_t i = 0; i < all.size(); ++i) sums[i % sums.size()] += all[i];
     return sums;
   };
-  return device_.upload(view_of(find_thresholds(largest, settings_.sampling, histogram)));
+  const SamplingSettings& sampling = settings_.sampling;
+  std::vector<float> thresholds = sampling.top_k > 0 || sampling.top_p < 1
+                                      ? find_thresholds(largest, sampling, histogram)
+                                      : std::vector(largest.size(), std::numeric_limits<float>::lowest());
+  // A ratio of probabilities is a difference of logits, so min_p needs no search.
+  for (size_t row = 0; sampling.min_p > 0 && row < thresholds.size(); ++row)
+    thresholds[row] = std::max(thresholds[row], static_cast<float>(largest[row] + std::log(sampling.min_p)));
+  return device_.upload(view_of(thresholds));
 }
 
 std::vector<float> Sampler::gather(const Tensor& mine) const {

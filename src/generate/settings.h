@@ -13,6 +13,7 @@ struct SamplingSettings {
   int64_t top_k = 0;       // If positive, only so many of the likeliest tokens may be picked, and any that tie.
   double top_p = 1;        // Of those, only the fewest that hold this share of their probability, and any that tie.
   bool greedy = false;     // The likeliest token; on a tie, the lowest.
+  double min_p = 0;        // Only tokens with at least this share of the likeliest one's probability may be picked.
 };
 
 struct GenerationSettings {

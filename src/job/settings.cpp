@@ -37,7 +37,11 @@ int64_t TrainSettings::step_limit(int64_t batch_size) const {
 
 int64_t TrainSettings::batch_size_on(int ranks) const {
   const int64_t replicas = split_batches ? 1 : ceil_div(ranks, ranks_per_replica);
-  const int64_t asked = global_batch_size.value_or(job.rows_per_micro_batch * gradient_accumulation_steps * replicas);
+  // PPO's mini-batches divide the batch, whereas steps_per_generation samples a batch for each update.
+  const bool grouped = job.samples_per_row() > 1;
+  const int64_t updates = grouped ? job.online->updates.mini_batches : 1;
+  const int64_t asked =
+      global_batch_size.value_or(job.rows_per_micro_batch * gradient_accumulation_steps * replicas * updates);
   if (!job.online) return asked;
   const OnlineSettings& online = *job.online;
   const int64_t samples = round_up(asked, online.group);
@@ -45,7 +49,10 @@ int64_t TrainSettings::batch_size_on(int ranks) const {
     log_info("batch      rounded up from {} to {} samples, a multiple of num_generations", asked, samples);
   if (const int64_t least = online.updates.mini_batch_size.value_or(online.updates.mini_batches); least > samples) {
     throw InputError("{} is {}, which is more than a step's samples. Lower it to {}, or raise global_batch_size.",
-                     online.updates.mini_batch_size ? "mini_batch_size" : "num_mini_batches", least, samples);
+                     grouped                          ? "steps_per_generation / gradient_accumulation_steps"
+                     : online.updates.mini_batch_size ? "mini_batch_size"
+                                                      : "num_mini_batches",
+                     least, samples);
   }
   return samples;
 }

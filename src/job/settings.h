@@ -37,6 +37,7 @@ struct OnlineSettings {
   int64_t group = 1;  // Samples of each prompt.
   UpdateSettings updates;
   RewardSettings rewards;
+  int64_t sampling_rounds = 1;  // The most in a step. Above 1, groups of equal rewards are replaced.
 };
 
 // How a batch is cut into micro-batches and run.

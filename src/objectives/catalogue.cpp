@@ -16,6 +16,7 @@ std::span<const ObjectiveKind> objective_kinds() {
       {"reward", data::RowShape::kRanking, RouterLoss::kNever, make_reward},
       {"ppo", data::RowShape::kPrompt, RouterLoss::kNever, make_ppo},
       {"grpo", data::RowShape::kPrompt, RouterLoss::kAlways, make_grpo, grpo_loss_types()},
+      {"rloo", data::RowShape::kPrompt, RouterLoss::kAlways, make_rloo},
   };
   return kinds;
 }

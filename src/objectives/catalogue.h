@@ -40,6 +40,7 @@ std::unique_ptr<Objective> make_kto(const ObjectiveSettings& settings);
 std::unique_ptr<Objective> make_sft(const ObjectiveSettings& settings);
 std::unique_ptr<Objective> make_reward(const ObjectiveSettings& settings);
 std::unique_ptr<Objective> make_ppo(const ObjectiveSettings& settings);
+std::unique_ptr<Objective> make_rloo(const ObjectiveSettings& settings);
 std::unique_ptr<Objective> make_grpo(const ObjectiveSettings& settings);
 
 std::vector<LossType> dpo_loss_types();

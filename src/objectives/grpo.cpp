@@ -5,6 +5,7 @@
 #include "objectives/catalogue.h"
 #include "objectives/means.h"
 #include "objectives/rollout.h"
+#include "objectives/sampling_gap.h"
 
 namespace preftune::objectives {
 namespace {
@@ -78,18 +79,24 @@ class Grpo final : public OnlineObjective {
     const std::vector<double> rewards = rewards_of(rollout);
     const Spread all(rewards);
     double without_spread = 0;
+    size_t samples = 0;
     for (data::Example* row : rollout) {
-      const Spread group(rewards_of({row}));
+      const std::vector<double> of_group = rewards_of({row});
+      const Spread group(of_group);
       const double deviation = (settings_.scale_rewards == RewardScale::kBatch ? all : group).deviation();
       const double scale = settings_.scale_rewards == RewardScale::kNone ? 1 : deviation + 1e-4;
-      if (deviation < 1e-8) without_spread += static_cast<double>(row->completions.size());
+      // As in TRL, fewer than two rewards have no deviation, which is not the same as one of zero.
+      const bool has_deviation = (settings_.scale_rewards == RewardScale::kBatch ? rewards : of_group).size() > 1;
+      if (has_deviation && deviation < 1e-8) without_spread += static_cast<double>(row->completions.size());
+      samples += row->completions.size();
       for (data::Completion& completion : row->completions) {
         data::Rollout& sample = completion.rollout.value();
-        sample.advantages.assign(completion.size(), static_cast<float>((sample.reward - group.mean) / scale));
+        const double advantage = std::isnan(sample.reward) ? 0 : (sample.reward - group.mean) / scale;
+        sample.advantages.assign(completion.size(), static_cast<float>(advantage));
       }
     }
     Metrics metrics = rollout_metrics(rollout);
-    metrics["frac_reward_zero_std"] = without_spread * mean_weight(rewards.size());
+    metrics["frac_reward_zero_std"] = without_spread * mean_weight(samples);
     return metrics;
   }
 
@@ -111,11 +118,15 @@ class Grpo final : public OnlineObjective {
     Metrics metrics{{"loss", 0}, {"entropy", 0}};
     if (needs_reference()) metrics["kl"] = 0;
     add_clip_metrics(metrics, 0, {});
+    gap_.prepare(batch, metrics);
     return metrics;
   }
 
+  Reduction reduction_of(const std::string& metric) const override { return SamplingGap::reduction_of(metric); }
+
   void loss(const data::Example& row, const RowScores& scores, const RowGradients& gradients,
             Metrics& metrics) const override {
+    gap_.loss(row, scores, metrics);
     for (size_t i = 0; i < row.completions.size(); ++i) {
       const data::Rollout& sample = row.completions[i].rollout.value();
       if (!counts(sample)) continue;
@@ -182,6 +193,7 @@ class Grpo final : public OnlineObjective {
   size_t length_limit_;
   double sample_weight_ = 0;
   double token_weight_ = 0;
+  SamplingGap gap_;
 };
 
 }  // namespace

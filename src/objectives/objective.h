@@ -77,6 +77,9 @@ class OnlineObjective : public Objective {
   // metrics, which need no reduction over the ranks.
   virtual Metrics compute_advantages(const data::Batch& rollout) = 0;
 
+  // Whether compute_advantages() reads Rollout::old_logprobs.
+  virtual bool needs_old_logprobs() const { return false; }
+
   // Nothing if it has no KL penalty. `metrics` are a step's, with those of compute_advantages().
   virtual std::optional<KlPenalty> kl_penalty(const Metrics& metrics) const = 0;
 

@@ -1,6 +1,9 @@
 #include "objectives/rollout.h"
 
+#include <limits>
+
 #include "objectives/means.h"
+#include "objectives/sampling_gap.h"
 
 namespace preftune::objectives {
 
@@ -15,24 +18,32 @@ Spread::Spread(std::span<const double> values) {
 std::vector<double> rewards_of(const data::Batch& rows) {
   std::vector<double> rewards;
   for (const data::Example* row : rows) {
-    for (const data::Completion& completion : row->completions) rewards.push_back(completion.rollout.value().reward);
+    for (const data::Completion& completion : row->completions) {
+      if (const double reward = completion.rollout.value().reward; !std::isnan(reward)) rewards.push_back(reward);
+    }
   }
   return rewards;
 }
+
+bool have_equal_rewards(const data::Batch& rows) { return Spread(rewards_of(rows)).deviation() < 1e-8; }
 
 Metrics rollout_metrics(const data::Batch& rollout) {
   const std::vector<double> rewards = rewards_of(rollout);
   double tokens = 0;
   double cut = 0;
+  size_t samples = 0;
   for (const data::Example* row : rollout) {
+    samples += row->completions.size();
     tokens += static_cast<double>(row->tokens() - std::ssize(row->prompt));
     for (const data::Completion& completion : row->completions) cut += completion.rollout->ended ? 0 : 1;
   }
   const Spread spread(rewards);
-  return {{"reward", spread.mean},
-          {"reward_std", spread.deviation()},
-          {"completions/mean_length", tokens * mean_weight(rewards.size())},
-          {"completions/clipped_ratio", cut * mean_weight(rewards.size())}};
+  Metrics metrics{{"reward", rewards.empty() ? std::numeric_limits<double>::quiet_NaN() : spread.mean},
+                  {"reward_std", spread.deviation()},
+                  {"completions/mean_length", tokens * mean_weight(samples)},
+                  {"completions/clipped_ratio", cut * mean_weight(samples)}};
+  metrics.merge(SamplingGap::of_old_logprobs(rollout));
+  return metrics;
 }
 
 }  // namespace preftune::objectives

@@ -1,4 +1,4 @@
-// What PPO and GRPO share.
+// What PPO, GRPO and RLOO share.
 #pragma once
 
 #include <span>
@@ -18,10 +18,14 @@ struct Spread {
   double variance = 0;
 };
 
-// Of all samples, in order.
+// Of all samples that have one, in order.
 std::vector<double> rewards_of(const data::Batch& rows);
 
-// The mean and the deviation of the rewards, the mean length, and the share that reached the length limit.
+// Whether no sample is better than another, within the tolerance below which the advantages are zero.
+bool have_equal_rewards(const data::Batch& rows);
+
+// The mean and the deviation of the rewards, the mean length, the share that reached the length limit, and the
+// sampling gap if the samples have their old log-probabilities.
 Metrics rollout_metrics(const data::Batch& rollout);
 
 // An estimate of KL(policy, reference) from one token that is never negative.

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace preftune::objectives {
@@ -45,6 +46,12 @@ struct GrpoSettings {
   bool use_bias_correction_kl = false;
 };
 
+// RLOO also reads GRPO's epsilon, epsilon_high and mask_truncated_completions.
+struct RlooSettings {
+  bool normalize_advantages = false;
+  std::optional<std::pair<double, double>> reward_clip_range;
+};
+
 struct ObjectiveSettings {
   std::string name;
   double beta = 0;
@@ -63,6 +70,7 @@ struct ObjectiveSettings {
   int64_t max_completion_length = 0;
   PpoSettings ppo;
   GrpoSettings grpo;
+  RlooSettings rloo;
 };
 
 }  // namespace preftune::objectives

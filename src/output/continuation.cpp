@@ -19,7 +19,7 @@ void forget(IdentityChanges& changes, std::string_view name) {
 bool is_adjustable(const hf::IdentityChange& change, const job::RunSettings& settings) {
   const std::string& name = change.name;
   return settings.adjustable.contains(name) || name == kStepsEntry || name == kPrecisionEntry ||
-         name == kHeldOutEntry || name == kRewardScriptEntry;
+         name == kHeldOutEntry || name == kRewardScriptEntry || name == kRewardModulesEntry;
 }
 
 // For a job that would take no step. What the user has left to the hardware is no change of theirs.

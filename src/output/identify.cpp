@@ -43,6 +43,17 @@ std::string scripts_fingerprint(std::string command) {
   return checksums.empty() ? "" : io::sha256(checksums).substr(0, 16);
 }
 
+// Of those that lie under the working directory.
+std::string modules_fingerprint(const std::vector<std::string>& functions) {
+  std::string files;
+  for (const std::string& path : functions) {
+    std::string module = path.substr(0, path.rfind('.'));
+    std::ranges::replace(module, '.', '/');
+    if (module != path) files += fmt::format("{0}.py {0}/__init__.py ", module);
+  }
+  return scripts_fingerprint(files);
+}
+
 template <class T>
 T* pointer_to(std::optional<T>& value) {
   return value ? &*value : nullptr;
@@ -130,6 +141,10 @@ hf::RunIdentity identify(const parallel::World& world, const OpenedJob& job) {
     std::string scripts;
     world.on_first_rank([&] { scripts = scripts_fingerprint(settings.job.online->rewards.program.command); });
     entries[kRewardScriptEntry] = world.all().broadcast_text(scripts);
+    world.on_first_rank([&] { scripts = modules_fingerprint(settings.job.online->rewards.functions.paths); });
+    entries[kRewardModulesEntry] = world.all().broadcast_text(scripts);
+    if (entries.erase("steps_per_generation") > 0)
+      entries[kGenerationUpdatesEntry] = std::to_string(settings.job.online->updates.mini_batches);
   }
   add_model(world, identity, hf::kBaseModel, &job.models.policy);
   add_model(world, identity, hf::kReferenceModel, pointer_to(job.models.reference));
@@ -147,6 +162,10 @@ IdentityPair pair_with(const checkpoint::Checkpoint& checkpoint, const std::stri
   hf::RunIdentity then = hf::RunIdentity::of_notes(notes);
   // What a checkpoint does not mention was off.
   then.entries.try_emplace(kPackingEntry, "false");
+  then.entries.try_emplace("filter_groups", "false");
+  then.entries.try_emplace("reward_funcs", "");
+  then.entries.try_emplace("min_p", "0");
+  then.entries.try_emplace(kGenerationUpdatesEntry, "1");
   if (job.objective.beta > 0) then.entries.try_emplace(kKlCorrectionEntry, "false");
   if (then.has("objective")) return {std::move(then), std::move(now)};
 

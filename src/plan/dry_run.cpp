@@ -192,8 +192,8 @@ Expense DryRun::train_online() {
   const int64_t mini_batch = updates.mini_batch(batch_rows, 0).size();
   const int64_t scored_rows = most_rows_of_rank(job_, layout, batch_rows);
   const int64_t updated_rows = most_rows_of_rank(job_, layout, mini_batch);
-  // Further epochs only repeat the first, but GRPO scores the old policy only when it has more than one.
-  const bool needs_two = updates.epochs > 1 && !objective_->outputs().scalars;
+  // Further epochs only repeat the first, but GRPO scores the old policy only when it has several updates.
+  const bool needs_two = updates.epochs * updates.mini_batches > 1 && !objective_->outputs().scalars;
   const job::UpdateSettings fewest{.epochs = needs_two ? 2 : 1, .mini_batch_size = updated_rows};
   const auto take = [](train::Steps& steps, const data::Batch& prompts) { steps.take(prompts, 1, 0); };
 

@@ -31,7 +31,8 @@ std::string metrics_json(const objectives::Metrics& metrics) {
 
 std::string headline(const objectives::Metrics& metrics, const std::string& prefix) {
   if (metrics.contains(prefix + "completions/mean_length")) {
-    std::string text = fmt::format("reward {:.4f}", metrics.at(prefix + "reward"));
+    const auto reward = metrics.find(prefix + "reward");
+    std::string text = reward == metrics.end() ? "no reward" : fmt::format("reward {:.4f}", reward->second);
     for (const auto& [name, unit] : {std::pair{"objective/kl", "an answer"}, {"kl", "a token"}}) {
       if (metrics.contains(prefix + name)) text += fmt::format("  KL {:.4f} {}", metrics.at(prefix + name), unit);
     }

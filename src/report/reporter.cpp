@@ -26,6 +26,9 @@ std::vector<std::string> sample_lines(const std::vector<data::Example>& rows, co
     if (completion.rollout) {
       line["ended"] = completion.rollout->ended;
       line["reward"] = completion.rollout->reward;
+      if (!completion.rollout->named_rewards.empty()) line["rewards"] = completion.rollout->named_rewards;
+      if (const std::string& columns = completion.rollout->logged_columns; !columns.empty())
+        line["extra"] = nlohmann::ordered_json::parse(columns);
     }
     lines.push_back(line.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
   }

@@ -1,8 +1,10 @@
 #include "rl/online_steps.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/timer.h"
+#include "rl/sample_shares.h"
 
 namespace preftune::rl {
 namespace {
@@ -51,12 +53,12 @@ OnlineStepSettings OnlineStepSettings::of(const job::JobSettings& settings) {
 // ranks. The samples keep their order. The experts' balancing loss is computed for each row, so it needs whole groups.
 std::vector<data::Example> OnlineSteps::divided(const std::vector<data::Example>& groups, int64_t most_samples) const {
   if (learner_.runner.settings().router_loss != 0) return groups;
-  const int64_t size = rollouts_.settings().group;
-  const int64_t fewest =
-      std::min(size, std::max(ceil_div(size, most_samples), place_.mesh.data.size() / std::ssize(groups)));
   const auto fits = [&](const data::Example& row) { return row.tokens() <= place_.layout.micro_batch_tokens; };
   std::vector<data::Example> rows;
   for (const data::Example& group : groups) {
+    const int64_t size = std::ssize(group.completions);
+    const int64_t fewest =
+        std::min(size, std::max(ceil_div(size, most_samples), place_.mesh.data.size() / std::ssize(groups)));
     std::vector<data::Example> parts;
     for (int64_t count = fewest; count <= size && (parts.empty() || !std::ranges::all_of(parts, fits)); ++count) {
       parts.clear();
@@ -97,14 +99,24 @@ void OnlineSteps::score(std::vector<data::Example>& groups, const train::BatchRu
 }
 
 // The means over the updates that were made. If none was, the last attempt.
-train::UpdateResult OnlineSteps::update(std::vector<data::Example> rows, int64_t step, double rate,
+train::UpdateResult OnlineSteps::update(const std::vector<data::Example>& groups, int64_t step, double rate,
                                         std::vector<std::string>& warnings) {
   const uint64_t seed = rollouts_.settings().seed;
   const RandomStream shuffle = RandomStream(seed).fork("mini-batches").fork(step);
   std::vector<train::UpdateResult> made;
   std::vector<train::UpdateResult> skipped;
+  // How a group is divided into rows depends on the layout, so its samples are shared out among the updates first.
+  const bool shares_groups = rollouts_.settings().group > 1 && settings_.updates.mini_batches > 1;
+  std::vector<std::vector<data::Example>> shares =
+      sample_shares(groups, shares_groups ? settings_.updates.mini_batches : 1, shuffle.fork("samples"));
+  std::vector<data::Batch> batches;
+  for (std::vector<data::Example>& rows : shares) {
+    rows = divided(rows, settings_.train_micro_batch);
+    batches.push_back(data::batch_of(rows));
+  }
   for (int64_t epoch = 0; epoch < settings_.updates.epochs; ++epoch) {
-    for (const data::Batch& batch : mini_batches(data::batch_of(rows), settings_.updates, shuffle.fork(epoch))) {
+    for (const data::Batch& batch :
+         shares_groups ? batches : mini_batches(batches.front(), settings_.updates, shuffle.fork(epoch))) {
       const train::UpdateResult result = learner_.update(objective_, batch, train::dropout_of_step(seed, step), rate);
       (result.is_skipped ? skipped : made).push_back(result);
     }
@@ -138,13 +150,16 @@ train::StepResult OnlineSteps::take(const data::Batch& rows, int64_t step, doubl
   train::StepResult result{.totals = {.sums = objective_.compute_advantages(groups),
                                       .steps = 1,
                                       .rows = std::ssize(rows) * rollouts_.settings().group}};
-  result.update = update(divided(batch.rows, settings_.train_micro_batch), step, rate, result.warnings);
+  result.update = update(batch.rows, step, rate, result.warnings);
   place_.device.backend().synchronize();
 
   output::StepTotals& totals = result.totals;
   totals.sums.insert(result.update.metrics.begin(), result.update.metrics.end());
   totals.sums["training_seconds"] = stopwatch.seconds();
   totals.sums.merge(batch.costs);
+  totals.sums.merge(reward_metrics(groups));
+  // A step in which no sample has a reward must not spoil the mean over the steps of a logged line.
+  std::erase_if(totals.sums, [](const auto& sum) { return sum.first == "reward" && std::isnan(sum.second); });
   for (const data::Example* group : groups) totals.tokens += group->tokens();
   totals.flops = needed_flops(batch);
   std::ranges::move(watch_.observe(step, groups, objective_.kl_penalty(totals.sums)),
@@ -164,6 +179,7 @@ train::Evaluation OnlineSteps::evaluate(const data::Batch& rows) {
   objective_.restore(state);
   std::vector<data::Example> parts = divided(batch.rows, settings_.eval_micro_batch);
   metrics.merge(runner.evaluate(objective_, data::batch_of(parts)));
+  metrics.merge(reward_metrics(data::batch_of(batch.rows)));
   return train::Evaluation(metrics, std::move(batch.rows));
 }
 

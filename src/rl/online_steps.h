@@ -12,8 +12,8 @@ struct OnlineStepSettings {
   static OnlineStepSettings of(const job::JobSettings& settings);
 
   // Whether a step has a pass for the log-probabilities at sampling time. GRPO's first update finds them by itself.
-  bool scores_before_updates(const objectives::Objective& objective) const {
-    return objective.outputs().scalars || updates.epochs > 1;
+  bool scores_before_updates(const objectives::OnlineObjective& objective) const {
+    return objective.outputs().scalars || objective.needs_old_logprobs() || updates.epochs * updates.mini_batches > 1;
   }
 
   job::UpdateSettings updates;
@@ -46,7 +46,7 @@ class OnlineSteps final : public train::Steps {
   void score(std::vector<data::Example>& groups, const train::BatchRunner& runner, int64_t most_samples,
              const train::BatchRunner::Dropout& dropout) const;
   double needed_flops(const RolloutBatch& batch) const;
-  train::UpdateResult update(std::vector<data::Example> rows, int64_t step, double rate,
+  train::UpdateResult update(const std::vector<data::Example>& groups, int64_t step, double rate,
                              std::vector<std::string>& warnings);
 
   runtime::ParallelContext place_;

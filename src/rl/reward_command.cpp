@@ -4,35 +4,28 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <optional>
 
 #include "base/ascii.h"
 #include "base/files.h"
 #include "base/log.h"
-#include "base/number_text.h"
 #include "base/secrets.h"
 #include "base/timer.h"
 #include "rl/child_process.h"
 #include "rl/error_output.h"
+#include "rl/reward_answer.h"
 
 namespace preftune::rl {
 namespace {
 
 constexpr size_t kLongestAnswer = 4096;
+constexpr size_t kLongestObject = size_t{1} << 22;
 constexpr size_t kShownBytes = 2000;   // Of a sample.
 constexpr double kLongestPoll = 0.25;  // In seconds.
 constexpr double kGraceSeconds = 2;
 constexpr std::string_view kOneLineEach =
     "It must read a sample, write one line for it, and write anything else to its error output. From a surplus line "
     "on, rewards go to the wrong samples.";
-
-// Rewards go on in fp32, so they must be finite there.
-std::optional<double> finite_number(std::string_view text) {
-  if (text.starts_with('+') && !text.starts_with("+-")) text.remove_prefix(1);
-  const std::optional<double> value = exact_number<double>(text);
-  return value && std::abs(*value) <= std::numeric_limits<float>::max() ? value : std::nullopt;
-}
 
 // The completion comes last, so both ends are kept.
 std::string shortened(std::string_view sample) {
@@ -42,14 +35,18 @@ std::string shortened(std::string_view sample) {
 
 }  // namespace
 
-// One copy of the program. It has one sample at a time, so a slow sample holds up no other, and a failure is known to
-// be that sample's.
+// One copy of the program. It has one sample or batch at a time, so a slow one holds up no other, and a failure is
+// known to be that one's.
 class RewardCommand::Worker {
  public:
-  explicit Worker(const job::RewardCommandSettings& settings)
-      : settings_(settings), process_(settings.command), errors_("reward_command", settings.command) {}
+  Worker(const job::RewardCommandSettings& settings, const std::string& functions)
+      : settings_(settings),
+        functions_(functions),
+        key_(functions.empty() ? "reward_command" : "reward_funcs"),
+        process_(settings.command),
+        errors_(key_, settings.command) {}
 
-  bool busy() const { return index_.has_value(); }
+  bool busy() const { return next_ < end_; }
   double seconds_left() const { return busy() ? settings_.timeout - seconds_spent_ : settings_.timeout; }
   void charge(double seconds) { seconds_spent_ += seconds; }
 
@@ -59,17 +56,21 @@ class RewardCommand::Worker {
     if (busy() && sent_ < line_.size()) streams.push_back({process_.input(), POLLOUT, 0});
   }
 
-  void start(size_t index, const std::string& sample) {
-    require(sample.find('\n') == std::string::npos, "a sample is one line");
+  void start(size_t first, std::span<const std::string> samples) {
     refuse_surplus();
-    index_ = index;
-    line_ = sample + "\n";
+    next_ = first;
+    end_ = first + samples.size();
+    line_.clear();
+    for (const std::string& sample : samples) {
+      require(sample.find('\n') == std::string::npos, "a sample is one line");
+      line_ += sample + "\n";
+    }
     sent_ = 0;
     seconds_spent_ = 0;
   }
 
-  // Moves what the pipes will take or give, and stores the reward if it has come.
-  void advance(std::vector<double>& rewards) {
+  // Moves what the pipes will take or give, and stores the answers that have come.
+  void advance(std::vector<std::string>& answers) {
     errors_.add(process_.read_errors());
     if (!busy()) return;
     // Asked before the output is read, so that a last answer is not missed. The end of the output would not do: a child
@@ -77,9 +78,8 @@ class RewardCommand::Worker {
     const bool has_ended = process_.wait_for_end(0).has_value();
     if (sent_ < line_.size()) sent_ += process_.write(std::string_view(line_).substr(sent_));
     answer_ += process_.read_output();
-    if (answer_.find('\n') != std::string::npos || answer_.size() > kLongestAnswer) {
-      rewards[*index_] = take_answer();
-      index_.reset();
+    while (busy() && has_answer()) answers[next_++] = take_answer();
+    if (!busy()) {
       slowest_answer_ = std::max(slowest_answer_, seconds_spent_);
       refuse_surplus();
     } else if (has_ended || process_.output() < 0) {
@@ -114,46 +114,68 @@ class RewardCommand::Worker {
   }
 
  private:
-  double take_answer() {
+  bool is_bridge() const { return !functions_.empty(); }
+
+  bool has_answer() const {
+    return answer_.find('\n') != std::string::npos ||
+           answer_.size() > (trimmed(answer_).starts_with('{') ? kLongestObject : kLongestAnswer);
+  }
+
+  std::string take_answer() {
     const size_t end = std::min(answer_.find('\n'), answer_.size() - 1) + 1;
-    const std::string_view text = trimmed(std::string_view(answer_).substr(0, end));
-    const std::optional<double> reward = finite_number(text);
-    if (!reward) {
-      fail(fmt::format("answered \"{}\", which is not a finite number", quoted(text)),
-           "It must write one number for each sample, and anything else to its error output.");
+    std::string text(trimmed(std::string_view(answer_).substr(0, end)));
+    const std::optional<RewardAnswer> answer = RewardAnswer::parse(text);
+    if (!answer) {
+      fail(fmt::format("answered \"{}\", which is not a finite number, null, or an object of those", quoted(text)),
+           "It must write one line for each sample, and anything else to its error output.");
     }
+    if (!answer->error.empty()) fail_with(fmt::format("{}: {}", key_, errors_.redacted(answer->error)));
     // A parser of JSON may answer before it has read the line end.
     if (line_.size() - sent_ + process_.unread_input() > 1)
       fail(fmt::format("wrote \"{}\" before it had read the sample", quoted(text)), kOneLineEach);
     answer_.erase(0, end);
-    return *reward;
+    return text;
   }
 
   std::string quoted(std::string_view output) const { return errors_.redacted(trimmed(output)).substr(0, 200); }
 
   [[noreturn]] void fail(const std::string& fault, std::string_view advice) {
+    if (is_bridge()) {
+      fail_with(
+          fmt::format("the Python process of reward_funcs ({}) {}. Check the functions, the interpreter that the "
+                      "key python names, and reward_timeout.",
+                      functions_, fault));
+    }
+    fail_with(fmt::format("reward_command `{}` {}. {}{}", without_secrets(settings_.command), fault, advice,
+                          line_.empty() ? "" : "\n  The sample: " + shortened(trimmed(line_))));
+  }
+
+  [[noreturn]] void fail_with(const std::string& message) {
     errors_.add(process_.read_errors());
     errors_.flush();
     const std::string last_lines = errors_.last_lines();
-    throw train::RewardError("reward_command `{}` {}. {}{}\n  {}{}", without_secrets(settings_.command), fault, advice,
-                             line_.empty() ? "" : "\n  The sample: " + shortened(trimmed(line_)),
+    throw train::RewardError("{}\n  {}{}", message,
                              last_lines.empty() ? "It wrote no error output." : "Its error output ended:", last_lines);
   }
 
   const job::RewardCommandSettings& settings_;
+  const std::string& functions_;
+  const char* key_;
   ChildProcess process_;
   ErrorOutput errors_;
-  std::optional<size_t> index_;  // Of the sample in hand.
-  std::string line_;             // The latest sample.
+  size_t next_ = 0;  // The samples in hand that have no answer yet are those from here to `end_`.
+  size_t end_ = 0;
+  std::string line_;  // The latest sample, or batch.
   size_t sent_ = 0;
   std::string answer_;
   double seconds_spent_ = 0;
   double slowest_answer_ = 0;
 };
 
-RewardCommand::RewardCommand(job::RewardCommandSettings settings) : settings_(std::move(settings)) {
+RewardCommand::RewardCommand(job::RewardCommandSettings settings, std::string functions)
+    : settings_(std::move(settings)), functions_(std::move(functions)) {
   require(settings_.workers > 0 && settings_.timeout > 0, "a reward program has workers and a timeout");
-  for (int i = 0; i < settings_.workers; ++i) workers_.push_back(std::make_unique<Worker>(settings_));
+  for (int i = 0; i < settings_.workers; ++i) workers_.push_back(std::make_unique<Worker>(settings_, functions_));
 }
 
 RewardCommand::~RewardCommand() {
@@ -175,20 +197,21 @@ void RewardCommand::wait_for_any(double seconds) const {
   }
 }
 
-std::vector<double> RewardCommand::distribute(std::span<const std::string> samples) {
-  std::vector<double> rewards(samples.size());
+std::vector<std::string> RewardCommand::distribute(std::span<const std::string> samples, size_t batch) {
+  std::vector<std::string> answers(samples.size());
   for (size_t next = 0;;) {
     const Stopwatch round;
     double patience = settings_.timeout;
     for (const auto& worker : workers_) {
-      worker->advance(rewards);
+      worker->advance(answers);
       if (!worker->busy() && next < samples.size()) {
-        worker->start(next, samples[next]);
-        ++next;
+        const size_t count = std::min(batch, samples.size() - next);
+        worker->start(next, samples.subspan(next, count));
+        next += count;
       }
       patience = std::min(patience, worker->seconds_left());
     }
-    if (std::ranges::none_of(workers_, &Worker::busy)) return rewards;
+    if (std::ranges::none_of(workers_, &Worker::busy)) return answers;
     wait_for_any(patience);
     // A round that took much longer than its poll means that the job was suspended, and the programs with it.
     for (const auto& worker : workers_) worker->charge(std::min(round.seconds(), 2 * kLongestPoll));
@@ -205,11 +228,11 @@ void RewardCommand::ending_on_failure(const std::function<void()>& work) {
   }
 }
 
-std::vector<double> RewardCommand::score(std::span<const std::string> samples) {
-  std::vector<double> rewards;
-  ending_on_failure([&] { rewards = distribute(samples); });
+std::vector<std::string> RewardCommand::score(std::span<const std::string> samples, size_t batch) {
+  std::vector<std::string> answers;
+  ending_on_failure([&] { answers = distribute(samples, batch); });
   refuse_surplus();
-  return rewards;
+  return answers;
 }
 
 void RewardCommand::refuse_surplus() {

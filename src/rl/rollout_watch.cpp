@@ -18,12 +18,6 @@ constexpr double kClearlyNegativeKl = -1;
 // Some KL is the price of learning. PPO's usual target comes to about 0.1 a token.
 constexpr double kLargeKlOfToken = 0.25;
 
-// Equal within the tolerance below which the advantages are zero.
-bool have_equal_rewards(const data::Batch& rows) {
-  const std::vector<double> rewards = objectives::rewards_of(rows);
-  return rewards.size() > 1 && objectives::Spread(rewards).deviation() < 1e-8;
-}
-
 bool is_all_truncated(const data::Example* row) {
   return std::ranges::none_of(row->completions, [](const data::Completion& one) { return one.rollout->ended; });
 }
@@ -45,8 +39,9 @@ void RolloutWatch::warn(Trouble trouble, std::string text) {
 
 void RolloutWatch::watch_rewards(int64_t step, const data::Batch& rows) {
   const bool grouped = rows.front()->completions.size() > 1;
-  const bool equal = grouped ? std::ranges::all_of(rows, [](data::Example* row) { return have_equal_rewards({row}); })
-                             : have_equal_rewards(rows);
+  const bool equal =
+      grouped ? std::ranges::all_of(rows, [](data::Example* row) { return objectives::have_equal_rewards({row}); })
+              : rows.size() > 1 && objectives::have_equal_rewards(rows);
   const bool can_end = generation_.ends_with_model || !generation_.end_tokens.empty();
   equal_in_a_row_ = equal ? equal_in_a_row_ + 1 : 0;
 
@@ -77,8 +72,8 @@ void RolloutWatch::watch_kl(int64_t step, double mean_length, const objectives::
     warn(
         Trouble::kNegativeKl,
         fmt::format("the KL has been negative for {} steps ({:.3g} an answer), so its penalty acts as a reward. Remove "
-                    "top_k, top_p and min_new_tokens, or set kl_estimator to k3.",
-                    kKlSteps, mean));
+                    "top_k, top_p, min_p and min_new_tokens{}.",
+                    kKlSteps, mean, penalty.option == "kl_coef" ? ", or set kl_estimator to k3" : ""));
   }
   if (mean > kLargeKlOfToken * mean_length && recent_kl_.back() > std::max(mean, recent_kl_.front())) {
     warn(Trouble::kGrowingKl,

@@ -2,8 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "base/timer.h"
+#include "data/order.h"
+#include "objectives/rollout.h"
 
 namespace preftune::rl {
 namespace {
@@ -28,7 +31,43 @@ RolloutSettings RolloutSettings::of(const parallel::World& world, const load::Mo
 }
 
 RolloutBatch Rollouts::of_step(const data::Batch& prompts, int64_t step) {
-  return with_rewards(sample(prompts, RandomStream(settings_.seed).fork("samples").fork(step)));
+  RolloutBatch batch = with_rewards(sample(prompts, RandomStream(settings_.seed).fork("samples").fork(step)));
+  if (settings_.rounds > 1) replace_equal_groups(batch, step);
+  return batch;
+}
+
+// DAPO's dynamic sampling. The further prompts are drawn by the seed, the step and the round, and are not taken from
+// later steps. So the epochs keep their length, and a checkpoint needs no record of what was replaced.
+void Rollouts::replace_equal_groups(RolloutBatch& batch, int64_t step) {
+  const objectives::Metrics unfiltered = objectives::rollout_metrics(data::batch_of(batch.rows));
+  const auto is_equal = [](data::Example& group) { return objectives::have_equal_rewards({&group}); };
+  const auto next_equal = [&] { return std::ranges::find_if(batch.rows, is_equal); };
+  const data::StoredRows& stored = *settings_.further_prompts;
+  double replaced = 0;
+  int64_t round = 1;
+  for (; round < settings_.rounds && next_equal() != batch.rows.end(); ++round) {
+    const RandomStream random = RandomStream(settings_.seed).fork("further samples").fork(step).fork(round);
+    data::RowOrder order(stored.size(), std::ssize(batch.rows), random.fork("prompts").bits(0));
+    data::Dataset prompts = stored.take(order.batch(1));
+    RolloutBatch further = with_rewards(sample(data::batch_of(prompts.rows), random.fork("tokens")));
+    batch.reward_flops += further.reward_flops;
+    for (const auto& [name, value] : further.costs) batch.costs[name] += value;
+    for (data::Example& group : further.rows) {
+      const auto place = next_equal();
+      if (place == batch.rows.end() || is_equal(group)) continue;
+      // A number seeds its sample's dropout, so no two of a step may be equal.
+      for (size_t i = 0; i < group.completions.size(); ++i)
+        group.completions[i].rollout->number = place->completions[i].rollout->number;
+      *place = std::move(group);
+      replaced += 1;
+    }
+  }
+  objectives::Metrics& costs = batch.costs;
+  if (costs["decode_tokens"] > 0) costs["decode_tokens_per_second"] = costs["decode_tokens"] / costs["decode_seconds"];
+  costs["filter_groups/batches"] = static_cast<double>(round);
+  costs["filter_groups/replaced_ratio"] = replaced / static_cast<double>(batch.rows.size());
+  if (const double reward = unfiltered.at("reward"); !std::isnan(reward))
+    costs["filter_groups/unfiltered_reward"] = reward;
 }
 
 RolloutBatch Rollouts::of_held_out(const data::Batch& prompts) {
@@ -53,7 +92,9 @@ RolloutBatch Rollouts::sample(const data::Batch& prompts, const RandomStream& ra
   for (int64_t number = 0; generate::Response& response : generation.completions) {
     if (number % group == 0) batch.rows.push_back(*prompts[number / group]);
     batch.rows.back().completions.push_back(
-        {.tokens = std::move(response.tokens), .rollout = data::Rollout{.number = number++, .ended = response.ended}});
+        {.tokens = std::move(response.tokens),
+         .rollout = data::Rollout{
+             .number = number++, .ended = response.ended, .sampler_logprobs = std::move(response.logprobs)}});
   }
   batch.costs["sampling_seconds"] = stopwatch.seconds();
   return batch;

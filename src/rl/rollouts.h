@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "data/stored_rows.h"
 #include "generate/generator.h"
 #include "rl/rewards.h"
 
@@ -16,11 +17,14 @@ struct RolloutSettings {
   int64_t group = 1;                        // Completions of each prompt.
   uint64_t seed = 0;
   generate::StandInSampler stand_in;
+  // For filter_groups: the most batches that a step samples, and the prompts of those after the first.
+  int64_t rounds = 1;
+  const data::StoredRows* further_prompts = nullptr;
 };
 
 struct RolloutBatch {
   std::vector<data::Example> rows;  // One for each prompt, with all its completions.
-  objectives::Metrics costs;        // What the sampling and the rewards took.
+  objectives::Metrics costs;        // What the sampling and the rewards took, and what filter_groups did.
   double reward_flops = 0;
 };
 
@@ -41,6 +45,7 @@ class Rollouts {
  private:
   RolloutBatch sample(const data::Batch& prompts, const RandomStream& random);
   RolloutBatch with_rewards(RolloutBatch batch);
+  void replace_equal_groups(RolloutBatch& batch, int64_t step);
 
   runtime::ParallelContext place_;
   load::LoadedModel& model_;

@@ -125,8 +125,14 @@ class TrainingJob {
   void make_online_steps() {
     const job::JobSettings& job = settings_.job;
     const plan::Workload prompts = plan::Workload::of(run_.rows.training, run_.rows.held_out_or_null(), 1);
-    rewards_.emplace(session_.runtime(), job, session_.models(), run_.rows.training.store->row(0), prompts.longest_row);
-    const rl::RolloutSettings sampling = rl::RolloutSettings::of(world_, policy_, job);
+    rewards_.emplace(session_.runtime(), job, session_.models(), run_.rows.training.store->row(0), prompts.longest_row,
+                     [this] {
+                       return rl::TrainerState{run_.state.step, run_.intervals.total_steps(),
+                                               run_.intervals.epoch_at(run_.state.step), run_.state.tokens};
+                     });
+    rl::RolloutSettings sampling = rl::RolloutSettings::of(world_, policy_, job);
+    sampling.rounds = job.online->sampling_rounds;
+    sampling.further_prompts = &run_.rows.training;
     steps_ = std::make_unique<rl::OnlineSteps>(session_.runtime().place(), learner_,
                                                dynamic_cast<objectives::OnlineObjective&>(*objective_),
                                                rl::OnlineStepSettings::of(job), sampling, *rewards_);

@@ -210,7 +210,6 @@ TEST_F(DialectsTest, WhatWouldChangeTheResultIsRefusedByName) {
            {"{packing: true, packing_strategy: wrapped}", "Set it to bfd"},
            {"{packing: true, packing_strategy: bfd_split}", "Set it to bfd"},
            {"dataloader_drop_last: true", "short batch"},
-           {"steps_per_generation: 4", "several steps"},
            {"generation_batch_size: 64", "several steps"},
            {"ref_model_init_kwargs: {dtype: bfloat16, revision: v2}", "revision is v2"},
            {"datasets: [{path: a, type: sharegpt, conversation: vicuna}]", "FastChat"},
@@ -225,7 +224,7 @@ TEST_F(DialectsTest, WhatWouldChangeTheResultIsRefusedByName) {
            {"rl: ebft", "Choose from dpo"},
            {"optimizer: lion_8bit", "(optimizer): optim is \"lion_8bit\""},
            {"plugins: [my.Plugin]", "my.Plugin"},
-           {"reward_funcs: [accuracy]", "--reward_command"},
+           {"repetition_penalty: 1.1", "a repetition penalty"},
            {"datasets: [{path: a, type: jeopardy}]", "jeopardy"},
            {"datasets: [{path: a, spilt: b}]", "mean split"},
            {"deepspeed: {optimizer: {type: Lamb}}", "Lamb"},
@@ -297,6 +296,18 @@ datasets:
   EXPECT_THAT(sources.at(1).mapping.columns, ElementsAre(Pair("tools", "functions")));
   expect("datasets: [{path: a, type: chatml.intel}, {path: b, type: llama3.ultra}]", "--chat_template zephyr",
          "chat_template=zephyr");
+}
+
+TEST_F(DialectsTest, ARecipeIsRloosOnlyWhereItsKeysOrItsNameSaySo) {
+  expect("{reward_funcs: [a.b], use_vllm: true}", "", "objective=grpo reward_funcs=a.b");
+  expect("{reward_funcs: [a.b], use_vllm: true, output_dir: qwen-rloo}", "", "objective=rloo num_generations=2");
+  expect("{reward_funcs: [a.b], use_vllm: true, normalize_advantages: true}", "", "objective=rloo beta=0.05");
+}
+
+TEST_F(DialectsTest, ARewardCommandAsAFlagReplacesTheFunctionsOnlyOfAnotherTrainersRecipe) {
+  const std::string recipe = "objective: grpo\nreward_funcs: [a.b]\n";
+  expect(recipe + "use_vllm: true\nreward_weights: [2]", "--reward_command cat", "reward_funcs= reward_weights=");
+  expect(recipe, "--reward_command cat", "reward_funcs=a.b");
 }
 
 TEST_F(DialectsTest, WhatTrlWritesOutByDefaultAsksForNothing) {

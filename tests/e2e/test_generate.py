@@ -28,6 +28,7 @@ GROUPS = {"num_generations": 3, "stop_token_id": ",".join(map(str, STOPS))}
 SAMPLINGS = {
     "plain": {},
     "filtered": GROUPS | {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_new_tokens": 2},
+    "min_p": GROUPS | {"min_p": 0.4},
     "qlora": GROUPS
     | {"model_name_or_path": MODELS / "mixtral", "lora_model_dir": MODELS / "mixtral-adapter", "load_in_4bit": True},
 }
@@ -108,6 +109,18 @@ def test_the_filters_keep_the_tokens_that_transformers_keeps():
         scores = warper(None, scores)
     ours = generate(PROMPTS[:1], temperature=1.5, top_k=30, top_p=0.6, max_new_tokens=1, num_generations=1000)
     assert {ids[0] for ids in ids_of(ours)} == set(scores[0].isfinite().nonzero().flatten().tolist())
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("top_k", [0, 3, 200])
+def test_min_p_keeps_the_tokens_that_transformers_keeps(top_k):
+    import transformers
+
+    scores = load(MODEL)[0](tokens_of(MODEL, PROMPTS[0])[None]).logits[:, -1] / 0.8
+    scores = transformers.MinPLogitsWarper(0.4)(None, transformers.TopKLogitsWarper(top_k or 10**6)(None, scores))
+    kept = set(scores[0].isfinite().nonzero().flatten().tolist())
+    ours = generate(PROMPTS[:1], temperature=0.8, top_k=top_k, min_p=0.4, max_new_tokens=1, num_generations=1000)
+    assert {ids[0] for ids in ids_of(ours)} == kept and 1 < len(kept) < 200
 
 
 def test_a_tuned_model_gives_the_chosen_answer_and_stops(tmp_path):

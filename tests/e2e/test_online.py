@@ -15,7 +15,6 @@ from harness import (
     PLAIN_TEMPLATE,
     RECIPE,
     ROOT,
-    assert_same_weights,
     command,
     copy_model,
     evaluate,
@@ -28,24 +27,10 @@ from harness import (
     write_lines,
 )
 from in_transformers import load
-from online import LETTERS, OBJECTIVES, program, recipe, samples_of, tune
+from online import LETTERS, OBJECTIVES, assert_same_rounds, evaluations_of, program, recipe, samples_of, tune
 
 slow = pytest.mark.slow
 QLORA = {"model_name_or_path": MODELS / "mixtral", "use_peft": True, "load_in_4bit": True}
-
-
-def evaluations_of(output):
-    return [line for line in read_lines(output / "metrics.jsonl") if "eval_reward" in line]
-
-
-def assert_same_rounds(got, expected):
-    assert samples_of(got) == samples_of(expected) != []
-    assert samples_of(got, held_out=True) == samples_of(expected, held_out=True)
-    lines = [steps_of(output) + evaluations_of(output) for output in (got, expected)]
-    for ours, theirs in zip(*lines, strict=True):
-        ours["decode_steps"] = theirs["decode_steps"] = 0  # It depends on how many samples run at once.
-        assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-4)
-    assert_same_weights(got, expected)
 
 
 def assert_memory_was_planned(output, done):

@@ -10,6 +10,7 @@
 #include <fstream>
 #include <thread>
 
+#include "rl/reward_answer.h"
 #include "support/scratch_folder.h"
 
 namespace preftune::rl {
@@ -23,8 +24,24 @@ constexpr double kPatient = 60;
 
 std::string for_each_line(const std::string& body) { return "while read -r line; do " + body + "; done"; }
 
+// One whose answers are plain numbers.
+struct Program {
+  explicit Program(job::RewardCommandSettings settings) : command(std::move(settings)) {}
+
+  std::vector<double> score(const Samples& samples, size_t batch = 1) {
+    std::vector<double> rewards;
+    for (const std::string& line : command.score(samples, batch))
+      rewards.push_back(RewardAnswer::parse(line).value().rewards.at(0).second);
+    return rewards;
+  }
+  void refuse_surplus() { command.refuse_surplus(); }
+  void finish() { command.finish(); }
+
+  RewardCommand command;
+};
+
 std::vector<double> score(const std::string& command, const Samples& samples, int workers = 1) {
-  return RewardCommand({command, workers, kPatient}).score(samples);
+  return Program({command, workers, kPatient}).score(samples);
 }
 
 template <class... Parts>
@@ -47,8 +64,25 @@ TEST(RewardSample, IsOneLineOfJsonWithTheRowsColumns) {
             R"x({"prompt":[{"role":"user"}],"level":3,"completion":"a\n\"$(b)\" \u00e9 \ufffd"})x");
 }
 
+TEST(RewardAnswer, IsANumberOrNullOrAnObjectOfThose) {
+  using testing::IsNan;
+  using testing::Pair;
+  EXPECT_THAT(RewardAnswer::parse("null").value().rewards, ElementsAre(Pair("", IsNan())));
+  EXPECT_THAT(RewardAnswer::parse(R"({"b": 2, "a": null})").value().rewards,
+              ElementsAre(Pair("b", 2), Pair("a", IsNan())));
+  for (const char* bad : {"None", R"({"a": "1"})", R"({"a": true})", R"({"a": 1e39})", R"({"a": NaN})", R"({"": 1})",
+                          R"({"a": {"b": 1}})", R"({"a": 1} 2)", R"({"preftune": {"error": 1}})"}) {
+    EXPECT_FALSE(RewardAnswer::parse(bad)) << bad;
+  }
+}
+
+TEST(RewardCommand, ABatchIsSentWholeToOneWorker) {
+  Program sums({"while read -r a && read -r b; do echo $((a + b)); echo $((a - b)); done", 2, kPatient});
+  EXPECT_THAT(sums.score({"1", "2", "7", "4", "5", "5"}, 2), ElementsAre(3, -1, 11, 3, 10, 0));
+}
+
 TEST(RewardCommand, IsStartedOnceAndStays) {
-  RewardCommand counter({for_each_line("echo $((n += line))"), 1, kPatient});
+  Program counter({for_each_line("echo $((n += line))"), 1, kPatient});
   EXPECT_THAT(counter.score(Samples{"1", "2"}), ElementsAre(1, 3));
   EXPECT_THAT(counter.score({}), ElementsAre());
   EXPECT_THAT(counter.score(Samples{"4"}), ElementsAre(7));
@@ -105,7 +139,7 @@ TEST(RewardCommand, AFailureShowsTheSampleAndTheErrorOutput) {
 TEST(RewardCommand, ASurplusLineIsFoundWheneverItComes) {
   const auto whole_run = [](const std::string& command) {
     return [command] {
-      RewardCommand program({command, 1, kPatient});
+      Program program({command, 1, kPatient});
       program.score(Samples{"1", "2"});
       program.score(Samples{"3"});
       program.finish();
@@ -155,7 +189,7 @@ TEST(RewardCommand, SecretsReachNeitherTheLogNorAFailure) {
 }
 
 TEST(RewardCommand, AProgramThatHangsIsEndedWithAllThatItStarted) {
-  RewardCommand hanging({"sleep 600 & read -r a; echo $!; read -r a; printf 1; wait", 1, 1});
+  Program hanging({"sleep 600 & read -r a; echo $!; read -r a; printf 1; wait", 1, 1});
   const auto helper = static_cast<int>(hanging.score(Samples{"first"}).front());
   EXPECT_THAT([&] { hanging.score(Samples{"second"}); }, FailsWith("within 1 s", "flush", "second"));
   EXPECT_TRUE(ends(std::to_string(helper)));
@@ -164,7 +198,7 @@ TEST(RewardCommand, AProgramThatHangsIsEndedWithAllThatItStarted) {
 TEST(RewardCommand, TheProgramEndsWhenTheRankIsKilled) {
   const ScratchFolder folder;
   const auto killed = [&] {
-    RewardCommand deaf({"read -r a; echo $$; exec sleep 600", 1, kPatient});
+    Program deaf({"read -r a; echo $$; exec sleep 600", 1, kPatient});
     folder.write("id", fmt::format("{:.0f}", deaf.score(Samples{"x"}).front()));
     return raise(SIGKILL);
   };

@@ -4,8 +4,13 @@ set(share share/preftune)
 
 # In the repository's layout, so that the recipes' paths, the jobs' paths and the manual's links hold.
 install(FILES README.md DESTINATION ${share})
-install(DIRECTORY docs inputs jobs DESTINATION ${share} USE_SOURCE_PERMISSIONS PATTERN __pycache__ EXCLUDE)
+install(DIRECTORY bridge docs inputs jobs DESTINATION ${share} USE_SOURCE_PERMISSIONS PATTERN __pycache__ EXCLUDE)
 install(DIRECTORY tools/lib/studies DESTINATION ${share}/tools/lib PATTERN __pycache__ EXCLUDE)
+# The programs of a build tree find the Python bridge as installed ones do.
+foreach(prefix ${PROJECT_BINARY_DIR} ${PROJECT_BINARY_DIR}/emulated)
+  file(MAKE_DIRECTORY ${prefix}/${share})
+  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/bridge ${prefix}/${share}/bridge SYMBOLIC)
+endforeach()
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/packaging)
 foreach(tool report scale)
   set(link ${PROJECT_BINARY_DIR}/packaging/preftune-${tool})

@@ -46,8 +46,12 @@ use_prefix() (
   cmp {stopped,whole}/model.safetensors || die "the resumed run differs from the unbroken one"
   preftune-merge whole/checkpoint-$steps merged
   cmp {merged,whole}/model.safetensors || die "the merged checkpoint differs from the final model"
+  preftune train inputs/demo-rloo.yaml --model_name_or_path llama --chat_template inputs/plain-chat.jinja --device cpu \
+    --max_steps 1 --max_completion_length 4 --output_dir rloo </dev/null >train.log 2>&1 ||
+    die "Python reward functions did not run: $(<train.log)"
+  grep -q rewards/brevity/mean rloo/metrics.jsonl || die "a Python reward function has no curve"
   preftune-report whole >/dev/null
   preftune-scale --help >/dev/null
   [[ -z $(find "$1/share/preftune" -name __pycache__) ]] || die "the tools wrote into $1, which uninstalling would leave"
-  say "$1: ORPO ran on two ranks, stopped, resumed to the same bits, and merged"
+  say "$1: ORPO ran on two ranks, stopped, resumed to the same bits, and merged; RLOO ran Python rewards"
 )

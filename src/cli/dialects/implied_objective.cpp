@@ -18,7 +18,7 @@ constexpr std::pair<std::string_view, std::string_view> kTellingKeys[] = {
     {"rpo_alpha reference_free ld_alpha use_weighting f_divergence_type", "dpo"},
     {"precompute_ref_log_probs", "dpo kto"},
     {"packing eval_packing packing_strategy dataset_kwargs max_seq_length", "sft"},
-    {"use_vllm vllm_* reward_funcs log_completions", "grpo"},
+    {"use_vllm vllm_* reward_funcs log_completions", "grpo rloo"},
     {"sft_model_path local_rollout_forward_batch_size num_sample_generations", "ppo"},
 };
 
@@ -93,6 +93,11 @@ void infer_objective(Draft& draft, const std::filesystem::path& file, const Yaml
       if (is_listed(telling.first, entry.key))
         keep(entry, [&](const std::string& name) { return is_listed(telling.second, name); });
     }
+  }
+  // RLOO has few keys that GRPO lacks. A recipe that fits both is GRPO's, the commoner, unless it is named for RLOO.
+  if (std::ranges::count(candidates, "grpo") > 0) {
+    const auto named = by_name(file, recipe, candidates);
+    if (!named || named->first != "rloo") std::erase(candidates, "rloo");
   }
   const std::optional<std::pair<std::string, std::string>> found =
       candidates.size() == 1 ? std::pair(candidates.front(), "the keys " + reason) : by_name(file, recipe, candidates);

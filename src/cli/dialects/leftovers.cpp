@@ -86,6 +86,8 @@ void settle_model(Draft& draft, const WrittenRecipe& recipe) {
   }
   if (draft.by_flag("reward_command") && !is_here(draft.value("reward_model_path").text))
     set_aside(draft, "reward_model_path", "the flag's reward_command takes its place");
+  if (draft.by_flag("reward_command") && draft.by_recipe("reward_funcs"))
+    set_aside(draft, "reward_funcs reward_weights python", "the flag's reward_command is the reward");
 }
 
 void settle_idle_keys(Draft& draft) {

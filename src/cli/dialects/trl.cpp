@@ -50,14 +50,13 @@ void check_packing_strategy(Draft& draft, const Entry& entry) {
     entry.refuse("but preftune never divides a row between sequences. Set it to bfd, which keeps rows whole.");
 }
 
-// TRL writes both keys out even where they only restate the step.
+// TRL takes one of the two keys, and writes out both. Only steps_per_generation means the same on any number of ranks.
 void check_generation_batch(Draft& draft, const Entry& entry) {
   if (entry.is_off()) return;
-  const Entry& steps = draft.entry("steps_per_generation");
-  if (steps.is_off() || steps.positive_number() != draft.number("gradient_accumulation_steps")) {
+  if (draft.entry("steps_per_generation").is_off()) {
     entry.refuse(
-        "but preftune lacks sampling for several steps at once. Remove the key, or set steps_per_generation to "
-        "gradient_accumulation_steps.");
+        "but preftune samples for several steps at once by steps_per_generation. Set that to this number divided by "
+        "per_device_train_batch_size and the ranks.");
   }
   draft.list_as_unused(entry.key);
 }
@@ -93,17 +92,6 @@ void check_reference_loading(Draft& draft, const Entry& entry) {
         "ref_model_name_or_path a folder that holds the reference that you want.");
   }
   draft.list_as_unused(entry.key);
-}
-
-void replace_reward_functions(Draft& draft, const Entry& entry) {
-  if (entry.is_empty()) return;
-  const bool replaced = draft.by_flag("reward_command") || draft.by_flag("reward_model_path");
-  if (!replaced && (draft.command() & (kTrain | kEval)) != 0)
-    entry.refuse(
-        "but preftune runs no Python reward functions. Give a program with --reward_command, or a reward model with "
-        "--reward_model_path.");
-  draft.list_as_unused(entry.key);
-  draft.list_as_unused(draft.drop("reward_weights"));
 }
 
 // Leaves report_to as tensorboard, or unset.
@@ -180,12 +168,10 @@ constexpr auto kRewrites = std::to_array<Rewrite>({
     {"report_to log_with", choose_trackers, "`tensorboard` and `all` write event files; other trackers are unused"},
     {"num_cycles", check_cycles, "Refused unless it is the schedule's default"},
     {"packing_strategy", check_packing_strategy, "With `packing`, refused unless it is `bfd` or `ffd`"},
-    {"generation_batch_size steps_per_generation", check_generation_batch,
-     "Refused unless `steps_per_generation` equals `gradient_accumulation_steps`"},
+    {"generation_batch_size", check_generation_batch, "Refused unless `steps_per_generation` is set, which decides"},
     {"accelerator_config", set_accelerator, "Its `split_batches`"},
     {"parallelism_config", set_parallelism, "`ranks_per_replica` is the product of `tp_size`, `cp_size` and `sp_size`"},
     {"ref_model_init_kwargs", check_reference_loading, "Refused if it asks for other weights, such as a `revision`"},
-    {"reward_funcs", replace_reward_functions, "Refused unless a flag gives a reward in their place"},
 });
 
 constexpr auto kLacking = std::to_array<Lacking>({
@@ -208,7 +194,6 @@ constexpr auto kLacking = std::to_array<Lacking>({
     {"f_divergence_type", "f-divergences other than the reverse KL", "reverse_kl"},
     {"alpha", "AlphaPO's rewards"},
     {"value_model_path", "a separate value model"},
-    {"min_p", "min-p sampling"},
     {"repetition_penalty", "a repetition penalty", "1"},
     {"vllm_guided_decoding_regex vllm_structured_outputs_regex", "guided decoding"},
     {"top_entropy_quantile", "masking of tokens by entropy", "1"},
