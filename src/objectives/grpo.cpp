@@ -85,8 +85,9 @@ class Grpo final : public OnlineObjective {
       const Spread group(of_group);
       const double deviation = (settings_.scale_rewards == RewardScale::kBatch ? all : group).deviation();
       const double scale = settings_.scale_rewards == RewardScale::kNone ? 1 : deviation + 1e-4;
-      // As in TRL, fewer than two rewards have no deviation, which is not the same as one of zero.
-      const bool has_deviation = (settings_.scale_rewards == RewardScale::kBatch ? rewards : of_group).size() > 1;
+      // As in TRL, a group that None leaves with fewer than two rewards has no deviation, and not one of zero.
+      const size_t given = (settings_.scale_rewards == RewardScale::kBatch ? rewards : of_group).size();
+      const bool has_deviation = given > 1 || given == row->completions.size();
       if (has_deviation && deviation < 1e-8) without_spread += static_cast<double>(row->completions.size());
       samples += row->completions.size();
       for (data::Completion& completion : row->completions) {

@@ -57,6 +57,7 @@ def ids_of(answers):
         ("filtered", {"layout": "1x2"}),
         ("filtered", {"layout": "1x3"}),
         ("filtered", {"layout": "1x2", **ON_EMULATOR, "max_concurrent_samples": 4}),
+        ("min_p", {"layout": "1x3"}),
         ("qlora", {"layout": "2x2", "max_concurrent_samples": 2}),
     ],
 )

@@ -45,6 +45,11 @@ class OnlineTest : public testing::Test {
       check(*objective, data::batch_of(rows_));
     };
     visit(online_settings("ppo"));
+    ObjectiveSettings rloo = online_settings("rloo");
+    visit(rloo);
+    rloo.rloo.normalize_advantages = true;
+    rloo.grpo.mask_truncated_completions = true;
+    visit(rloo);
     for (const LossType& type : grpo_loss_types()) {
       if (type.name == except) continue;
       ObjectiveSettings settings = online_settings("grpo", type.name);
