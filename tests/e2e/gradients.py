@@ -67,8 +67,13 @@ def write_dense_mixtral(folder):
     return copy_model(folder, "mixtral", num_experts_per_tok=4)
 
 
+def write_dense_qwen3_next(folder):
+    return copy_model(folder, CONFORMANCE / "current/models/qwen3_next", num_experts_per_tok=6)
+
+
 # Each is a conformance case with another model.
 VARIANTS = {"orpo-phi3": ("orpo-llama", write_phi3), "orpo-all-experts": ("orpo-mixtral", write_dense_mixtral)}
+VARIANTS["dpo-all-and-shared-experts"] = ("dpo-qwen3_next", write_dense_qwen3_next)
 CURRENT = sorted(case.stem for case in CONFORMANCE.glob("current/cases/*.yaml"))
 CASES = [*sorted(case.stem for case in CONFORMANCE.glob("cases/*.yaml")), *VARIANTS, *CURRENT]
 
@@ -79,7 +84,7 @@ class Case:
     def __init__(self, name, scratch):
         self.scratch, self.changes = scratch, dict(ONE_LINEAR_STEP)
         original, write_model = VARIANTS.get(name, (name, None))
-        self.root = CONFORMANCE / "current" if name in CURRENT else CONFORMANCE
+        self.root = CONFORMANCE / "current" if original in CURRENT else CONFORMANCE
         self.recipe = self.root / f"cases/{original}.yaml"
         start = self.root / json.loads(self.recipe.with_suffix(".json").read_text())["start"]
         if write_model:

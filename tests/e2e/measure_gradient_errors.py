@@ -25,6 +25,7 @@ sys.path.insert(0, str(CONFORMANCE))
 import make_cases
 
 TRAINERS = dict(make_cases.TRAINERS)
+AUTO_CLASS = make_cases.auto_class
 TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -52,6 +53,10 @@ def gradient(case, dtype=None, loss_scale=1):
         in_mixed_precision(trainer, dtype, loss_scale) if dtype else trainer,
         config,
     )
+    # A model with a tower is loaded whole, so that an adapter's modules have the names that it was saved with.
+    config_of_model = transformers.AutoConfig.from_pretrained(case.root / recipe["model_name_or_path"])
+    has_tower = hasattr(config_of_model, "vision_config")
+    make_cases.auto_class = (lambda _: transformers.AutoModelForImageTextToText) if has_tower else AUTO_CLASS
     with tempfile.TemporaryDirectory() as output:
         make_cases.train(case.root, recipe, output)
         return case.gradient_in(Path(output))

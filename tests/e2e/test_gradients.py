@@ -14,8 +14,9 @@ FP32_ERROR = 1e-4  # Two layouts in fp32 may differ by so much.
 CHOOSE_EXPERTS = ["lora-dpo-mixtral", "orpo-mixtral", "dpo-gemma4-moe", "dpo-qwen3_moe", "dpo-gpt_oss"]
 CHOOSE_EXPERTS += ["dpo-qwen3_5_moe", "dpo-qwen3_next"]
 DENSE = [name for name in CASES if name not in CHOOSE_EXPERTS]
-# Its scores are not scaled, and PyTorch's own error in bf16 reaches 4%. So only fp16 can show one of 5%.
-COARSE_IN_BF16 = ["dpo-gemma4"]
+# PyTorch's own error in bf16 reaches 4% with Gemma 4's unscaled scores, and 9% in a delta net's gates. So only fp16
+# can show one of 5%.
+COARSE_IN_BF16 = ["dpo-gemma4", "dpo-qwen3_5", "sft-qwen3_5", "lora-dpo-qwen3_5", "dpo-all-and-shared-experts"]
 LAYOUTS = [
     {"layout": "1x1"},
     {"layout": "2x1", "zero_stage": 3, "recompute": "full"},
