@@ -25,6 +25,8 @@ ONE_LINEAR_STEP = {
 SMALLEST_SIZE = 0.01
 # Towers and buffers have no gradient.
 UNTRAINED = ("vision_tower.", "multi_modal_projector.", "embed_vision.", "visual.", "layer_scalar")
+# These have 4 values each, and the ratio of two such errors is often above 2 by chance. So they are judged as one.
+POOLED = (".A_log", ".dt_bias")
 
 
 def stored_tensors(file):
@@ -99,7 +101,11 @@ class Case:
     def gradient_in(self, output):
         """Up to a factor that all share."""
         weights = read_weights(output)
-        return {name: [a - b for a, b in zip(self.start[name], weights[name], strict=True)] for name in self.start}
+        gradient = {}
+        for name, start in self.start.items():
+            judged_as = "the delta nets' A_log and dt_bias" if name.endswith(POOLED) else name
+            gradient.setdefault(judged_as, []).extend(a - b for a, b in zip(start, weights[name], strict=True))
+        return gradient
 
     def gradient(self, name, **options):
         """preftune's, from a run of this name."""
