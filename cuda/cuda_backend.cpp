@@ -104,6 +104,8 @@ class CudaBackend final : public Backend {
   void run(const op::AttentionBackward& op) override { attention_backward(op, gpu_.limits, next().stream); }
   void run(const op::LogitStatistics& op) override { cuda::run(op, next()); }
   void run(const op::LogitGradient& op) override { cuda::run(op, next()); }
+  void run(const op::DivergenceStatistics& op) override { cuda::run(op, next()); }
+  void run(const op::DivergenceGradient& op) override { cuda::run(op, next()); }
   void run(const op::SumSquares& op) override { cuda::run(op, next()); }
   void run(const op::AdamW& op) override { cuda::run(op, next()); }
   void run(const op::MomentScales& op) override { cuda::run(op, next()); }

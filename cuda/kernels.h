@@ -40,6 +40,8 @@ void run(const op::ActivationForward& op, const Context& context);
 void run(const op::ActivationBackward& op, const Context& context);
 void run(const op::LogitStatistics& op, const Context& context);
 void run(const op::LogitGradient& op, const Context& context);
+void run(const op::DivergenceStatistics& op, const Context& context);
+void run(const op::DivergenceGradient& op, const Context& context);
 void run(const op::SumSquares& op, const Context& context);
 void run(const op::AdamW& op, const Context& context);
 void run(const op::MomentScales& op, const Context& context);

@@ -8,6 +8,7 @@
 #include "objectives/rollout.h"
 #include "output/identify.h"
 #include "report/metrics_log.h"
+#include "rl/no_rewards.h"
 #include "rl/rollouts.h"
 #include "session/session.h"
 #include "train/reference.h"
@@ -34,6 +35,21 @@ objectives::Metrics evaluate_samples(session::Session& session, const job::JobSe
   }
   objectives::Metrics metrics = objectives::rollout_metrics(data::batch_of(sampled));
   metrics.merge(rl::reward_metrics(data::batch_of(sampled)));
+  return metrics;
+}
+
+// The divergence from the teacher, on the samples that an evaluation in training would draw.
+objectives::Metrics evaluate_student(session::Session& session, const job::JobSettings& settings,
+                                     objectives::Objective& objective, train::FrozenModel& student,
+                                     const data::StoredRows& rows) {
+  const std::unique_ptr<train::FrozenModel> teacher = session.load_teacher(student.runner);
+  data::Dataset prompts = rows.take_all();
+  rl::NoRewards rewards;
+  rl::Rollouts rollouts(session.runtime().place(), student.model,
+                        rl::RolloutSettings::of(session.world(), session.models().policy, settings), rewards);
+  std::vector<data::Example> sampled = rollouts.of_held_out(data::batch_of(prompts.rows)).rows;
+  objectives::Metrics metrics = student.runner.evaluate(objective, data::batch_of(sampled));
+  metrics.merge(objectives::length_metrics(data::batch_of(sampled)));
   return metrics;
 }
 
@@ -123,7 +139,7 @@ void run_eval(const parallel::World& world, const cli::Options& options) {
   });
   const std::unique_ptr<objectives::Objective> objective = objectives::make_objective(settings.objective);
   session::Session session(world, settings.runtime, settings.model);
-  session.open_reference_and_reward_model(settings);
+  session.open_other_models(settings);
   const load::ModelSource& source = session.models().policy;
   if (!settings.online && objective->needs_reference() && !session.models().reference)
     world.run_and_agree([&] { check_has_reference(source, settings.objective.name); });
@@ -138,8 +154,9 @@ void run_eval(const parallel::World& world, const cli::Options& options) {
   train::FrozenModel policy = session.load_frozen_policy(settings.micro_batches(source.config));
   session.runtime().announce();
 
-  const train::Evaluation evaluation(settings.online ? evaluate_samples(session, settings, policy, rows)
-                                                     : evaluate_rows(session, *objective, policy, rows));
+  const train::Evaluation evaluation(settings.teacher  ? evaluate_student(session, settings, *objective, policy, rows)
+                                     : settings.online ? evaluate_samples(session, settings, policy, rows)
+                                                       : evaluate_rows(session, *objective, policy, rows));
   if (world.is_first()) print_result(report::metrics_json(evaluation.metrics));
   world.run_and_agree([&] {
     if (!evaluation.has_diverged) return;

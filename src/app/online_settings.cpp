@@ -117,14 +117,16 @@ job::RewardSettings reward_settings(const cli::Options& options) {
 }  // namespace
 
 job::OnlineSettings online_settings(const cli::Options& options, runtime::LayoutSettings& layout) {
+  const bool distils = options.text("objective") == "distill";
   const bool grouped = cli::is_listed("grpo rloo", options.text("objective"));
   job::OnlineSettings settings{
       .generation = generation_settings(options),
       .group = options.integer("num_generations"),
       .updates = {.epochs = options.integer(grouped ? "num_iterations" : "num_ppo_epochs"),
                   .mini_batches = grouped ? updates_of_generation(options) : options.integer("num_mini_batches")},
-      .rewards = reward_settings(options),
+      .rewards = distils ? job::RewardSettings{} : reward_settings(options),
       .sampling_rounds = sampling_rounds(options)};
+  if (distils) settings.updates = {};
   if (grouped && settings.group < 2)
     options.refuse("num_generations", "but an answer is judged against the others to its prompt. Use at least 2.");
   if (options.given("mini_batch_size")) {

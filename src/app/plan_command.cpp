@@ -42,7 +42,7 @@ void run_plan(const parallel::World& world, const cli::Options& options) {
     settings.job.data.max_replies = 2;
   }
   session::Session session(world, settings.job.runtime, settings.job.model, machine);
-  session.open_reference_and_reward_model(settings.job);
+  session.open_other_models(settings.job);
   world.on_first_rank([&] {
     data::LengthLimits& limits = settings.job.data.limits;
     if (!settings.job.online) limits = session.models().policy.within_positions(limits);

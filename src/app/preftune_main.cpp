@@ -124,8 +124,9 @@ void require_same_start(const parallel::World& world, const CommandEntry& entry,
     }
   }
   parallel::require_same(world, recipe, "recipe", "Give every rank the same flags and the same recipe file.");
-  for (const char* name : {"model_name_or_path", "ref_model_name_or_path", "reward_model_path", "lora_model_dir",
-                           "tokenizer_name_or_path", "chat_template", "reward_model_chat_template"}) {
+  for (const char* name :
+       {"model_name_or_path", "ref_model_name_or_path", "reward_model_path", "teacher_model_name_or_path",
+        "lora_model_dir", "tokenizer_name_or_path", "chat_template", "reward_model_chat_template"}) {
     if (options.given(name)) runtime::require_same_files(world, options.text(name));
   }
 }

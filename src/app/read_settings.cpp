@@ -6,6 +6,7 @@
 
 #include "app/online_settings.h"
 #include "app/run_settings.h"
+#include "app/teacher_settings.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "cli/data_options.h"
@@ -51,7 +52,7 @@ job::Interval evaluation_interval(const cli::Options& options, const data::Datas
 
 job::BestModelSettings best_model_settings(const cli::Options& options, const job::TrainSettings& train) {
   std::string metric = options.text("metric_for_best_model");
-  if (metric.empty()) metric = train.job.data.shape == data::RowShape::kPrompt ? "reward" : "loss";
+  if (metric.empty()) metric = train.job.online && !train.job.teacher ? "reward" : "loss";
   const std::string direction = options.text("greater_is_better");
   job::BestModelSettings settings{
       .metric = metric.starts_with("eval_") ? metric : "eval_" + metric,
@@ -222,6 +223,7 @@ job::JobSettings job_settings(const cli::Options& options) {
   faults.attempt([&] { settings.runtime = runtime_settings(options); });
   faults.attempt([&] { settings.model = model_settings(options); });
   faults.attempt([&] { settings.objective = cli::objective_settings(options); });
+  faults.attempt([&] { settings.teacher = teacher_settings(options); });
   faults.attempt([&] { settings.data = cli::dataset_settings(options); });
   faults.attempt([&] { settings.packing = packs_rows(options) && !only_evaluates; });
   faults.raise();

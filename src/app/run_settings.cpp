@@ -23,6 +23,7 @@ constexpr std::string_view kDecisiveInThem = "shuffle loss_watchdog_threshold lo
 constexpr std::string_view kIndirect =
     "model_name_or_path model_revision tokenizer_name_or_path chat_template chat_template_kwargs special_tokens "
     "ref_model_name_or_path "
+    "teacher_model_name_or_path teacher_model_revision teacher_load_in_4bit teacher_load_in_8bit "
     "reward_model_path reward_model_chat_template reward_model_load_in_4bit reward_workers reward_timeout python "
     "ds3_gather_for_generation max_concurrent_samples offload_optimizer";
 // These may change on a resume. So may reward_command, so that a program which has failed can be mended.

@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "backend/delta_operations.h"
+#include "backend/divergence_operations.h"
 #include "backend/expert_operations.h"
 #include "backend/moment_operations.h"
 #include "backend/operations.h"
@@ -13,14 +14,16 @@
 
 namespace preftune::inline backend {
 
-using Operation = std::variant<
-    op::Zero, op::Copy, op::Scale, op::RowDots, op::Dropout, op::Dequantize, op::Matmul, op::AddBias, op::SumRows,
-    op::GatherRows, op::ScatterAddRows, op::NormForward, op::NormBackward, op::HeadNormForward, op::HeadNormBackward,
-    op::Rotary, op::MergeSinks, op::SinkGradient, op::ActivationForward, op::ActivationBackward, op::AttentionForward,
-    op::AttentionBackward, op::LogitStatistics, op::LogitGradient, op::SumSquares, op::AdamW, op::MomentScales,
-    op::AdamW8, op::SampleLogits, op::LogitHistogram, op::QuantisedMatmul, op::Route, op::RouteBackward, op::Combine,
-    op::RouterUsage, op::GroupedMatmul, op::GroupedQuantisedMatmul, op::GroupedGradient, op::GroupedDropout,
-    op::ConvolutionForward, op::ConvolutionBackward, op::DeltaRuleForward, op::DeltaRuleBackward>;
+using Operation =
+    std::variant<op::Zero, op::Copy, op::Scale, op::RowDots, op::Dropout, op::Dequantize, op::Matmul, op::AddBias,
+                 op::SumRows, op::GatherRows, op::ScatterAddRows, op::NormForward, op::NormBackward,
+                 op::HeadNormForward, op::HeadNormBackward, op::Rotary, op::MergeSinks, op::SinkGradient,
+                 op::ActivationForward, op::ActivationBackward, op::AttentionForward, op::AttentionBackward,
+                 op::LogitStatistics, op::LogitGradient, op::DivergenceStatistics, op::DivergenceGradient,
+                 op::SumSquares, op::AdamW, op::MomentScales, op::AdamW8, op::SampleLogits, op::LogitHistogram,
+                 op::QuantisedMatmul, op::Route, op::RouteBackward, op::Combine, op::RouterUsage, op::GroupedMatmul,
+                 op::GroupedQuantisedMatmul, op::GroupedGradient, op::GroupedDropout, op::ConvolutionForward,
+                 op::ConvolutionBackward, op::DeltaRuleForward, op::DeltaRuleBackward>;
 
 // The operation's tensors and spans last only as long as the call.
 using OperationObserver = std::function<void(const Operation&)>;

@@ -94,6 +94,8 @@ class Backend {
   virtual void run(const op::DeltaRuleBackward& op) = 0;
   virtual void run(const op::LogitStatistics& op) = 0;
   virtual void run(const op::LogitGradient& op) = 0;
+  virtual void run(const op::DivergenceStatistics& op) = 0;
+  virtual void run(const op::DivergenceGradient& op) = 0;
   virtual void run(const op::SumSquares& op) = 0;
   virtual void run(const op::AdamW& op) = 0;
   virtual void run(const op::MomentScales& op) = 0;

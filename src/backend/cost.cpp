@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "backend/delta_operations.h"
+#include "backend/divergence_operations.h"
 #include "backend/expert_operations.h"
 #include "backend/moment_operations.h"
 #include "backend/sampling_operations.h"
@@ -110,6 +111,12 @@ Cost cost_of(const op::ActivationBackward& op) {
 }
 Cost cost_of(const op::LogitStatistics& op) { return {"logit_statistics", {op.logits}}; }
 Cost cost_of(const op::LogitGradient& op) { return {"logit_gradient", {op.out, op.logits}}; }
+Cost cost_of(const op::DivergenceStatistics& op) {
+  return {"divergence_statistics", {op.student.logits, op.teacher.logits}};
+}
+Cost cost_of(const op::DivergenceGradient& op) {
+  return {"divergence_gradient", {op.out, op.student.logits, op.teacher.logits}};
+}
 Cost cost_of(const op::SumSquares& op) { return {"sum_squares", {op.in}}; }
 Cost cost_of(const op::MomentScales& op) { return {"moment_scales", {op.moments.split_scales}}; }
 Cost cost_of(const op::SampleLogits& op) { return {"sample_logits", {op.candidates.logits}}; }

@@ -57,6 +57,8 @@ Cost cost_of(const op::DeltaRuleForward& op);
 Cost cost_of(const op::DeltaRuleBackward& op);
 Cost cost_of(const op::LogitStatistics& op);
 Cost cost_of(const op::LogitGradient& op);
+Cost cost_of(const op::DivergenceStatistics& op);
+Cost cost_of(const op::DivergenceGradient& op);
 Cost cost_of(const op::SumSquares& op);
 Cost cost_of(const op::AdamW& op);
 Cost cost_of(const op::MomentScales& op);

@@ -367,6 +367,10 @@ struct LogitHistogram;
 struct MergeSinks;
 struct SinkGradient;
 
+// In divergence_operations.h.
+struct DivergenceStatistics;
+struct DivergenceGradient;
+
 // In moment_operations.h.
 struct MomentScales;
 struct AdamW8;

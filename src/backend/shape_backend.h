@@ -77,6 +77,8 @@ class ShapeBackend final : public Backend {
   void run(const op::AttentionBackward& op) override { take(op, attention_rate(op.attention) * 4 / 7); }
   void run(const op::LogitStatistics& op) override { take(op); }
   void run(const op::LogitGradient& op) override { take(op); }
+  void run(const op::DivergenceStatistics& op) override { take(op); }
+  void run(const op::DivergenceGradient& op) override { take(op); }
   void run(const op::SumSquares& op) override { take(op); }
   void run(const op::AdamW& op) override { take(op); }
   void run(const op::MomentScales& op) override { take(op); }

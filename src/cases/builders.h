@@ -95,6 +95,16 @@ struct Logits {
 
 Prepare logit_statistics(int64_t tokens, int64_t share, Logits logits = {});
 Prepare logit_gradient(Shape out, bool in_place, Logits logits = {});
+// `deviation` is that of the logits after their scale.
+struct Distillation {
+  float beta = 0;
+  Logits student;
+  Logits teacher;
+  float deviation = 1;
+};
+
+Prepare divergence_statistics(int64_t tokens, int64_t share, Distillation models);
+Prepare divergence_gradient(Shape out, bool in_place, Distillation models);
 Prepare sum_squares(int64_t rows, int64_t cols);
 // With fp32 there is no rounded copy. `magnitude` is the size of a gradient.
 Prepare adamw(DType rounded, int64_t count, float magnitude);

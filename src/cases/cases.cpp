@@ -298,6 +298,7 @@ std::vector<Case> make_cases() {
     add_attention_cases(table);
     add_decode_cases(table);
     add_delta_cases(table);
+    add_divergence_cases(table);
     add_expert_cases(table);
     add_moment_cases(table);
     add_sampling_cases(table);

@@ -52,6 +52,17 @@ std::string logits_label(float soft_cap, float scale) {
   return (soft_cap > 0 ? fmt::format("_cap{}", soft_cap) : "") + (scale != 1 ? fmt::format("_scale{}", scale) : "");
 }
 
+std::string divergence_label(const auto& op) {
+  return fmt::format("_beta{}{}_teacher{}", op.beta, logits_label(op.student.soft_cap, op.student.scale),
+                     logits_label(op.teacher.soft_cap, op.teacher.scale));
+}
+
+Distillation models_of(const auto& op) {
+  return {op.beta,
+          {.soft_cap = op.student.soft_cap, .scale = op.student.scale},
+          {.soft_cap = op.teacher.soft_cap, .scale = op.teacher.scale}};
+}
+
 const char* activation_label(op::Activation activation) {
   if (activation == op::Activation::kClampedSwiglu) return "_clamped_swiglu";
   if (activation == op::Activation::kSigmoid) return "_sigmoid";
@@ -242,6 +253,17 @@ class JobChecks::Collector {
     by_rows("logit_gradient", logits_label(op.soft_cap, op.scale), op.out, layout_like({op.out, op.logits}),
             [&](Shape shape) {
               return logit_gradient(shape, op.out.data == op.logits.data, {.soft_cap = op.soft_cap, .scale = op.scale});
+            });
+  }
+  void operator()(const op::DivergenceStatistics& op) const {
+    by_rows("divergence_statistics", divergence_label(op), op.student.logits,
+            layout_like({op.student.logits, op.teacher.logits}),
+            [&](Shape shape) { return divergence_statistics(shape.rows, shape.cols, models_of(op)); });
+  }
+  void operator()(const op::DivergenceGradient& op) const {
+    by_rows("divergence_gradient", divergence_label(op), op.out,
+            layout_like({op.out, op.student.logits, op.teacher.logits}), [&](Shape shape) {
+              return divergence_gradient(shape, op.out.data == op.student.logits.data, models_of(op));
             });
   }
   void operator()(const op::SumSquares& op) const {

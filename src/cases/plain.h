@@ -46,6 +46,8 @@ class PlainBackend : public Backend {
   void run(const op::DeltaRuleBackward& op) override;
   void run(const op::LogitStatistics& op) override;
   void run(const op::LogitGradient& op) override;
+  void run(const op::DivergenceStatistics& op) override;
+  void run(const op::DivergenceGradient& op) override;
   void run(const op::SumSquares& op) override;
   void run(const op::AdamW& op) override;
   void run(const op::MomentScales& op) override;

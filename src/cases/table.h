@@ -25,6 +25,7 @@ struct Table {
 // Each is called once for each of fp32, bf16 and fp16.
 void add_decode_cases(const Table& table);
 void add_delta_cases(const Table& table);
+void add_divergence_cases(const Table& table);
 void add_expert_cases(const Table& table);
 void add_moment_cases(const Table& table);
 void add_sampling_cases(const Table& table);

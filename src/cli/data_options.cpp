@@ -16,9 +16,9 @@ using enum ValueKind;
 // clang-format off
 constexpr auto kRows = std::to_array<Option>({
     {"max_length", kSize, "1024", kRecipe | kScore,
-     "The most tokens in a prompt and one answer. Longer rows are cut. For PPO and GRPO, it bounds the prompt alone.", "none"},
+     "The most tokens in a prompt and one answer. Longer rows are cut. Where answers are sampled, it bounds the prompt alone.", "none"},
     {"max_prompt_length", kSize, "auto", kRecipe | kScore,
-     "What a prompt keeps when a row is too long. auto: half of max_length. For ppo and grpo it "
+     "What a prompt keeps when a row is too long. auto: half of max_length. Where answers are sampled it "
      "is the longest prompt, and auto is no limit, or max_length if that is changed.", "auto"},
     {"truncation_mode", kWord, "keep_end", kRecipe | kScore,
      "Which tokens of a cut prompt are kept. keep_prompt: all, and a row whose prompt fills max_length is dropped. An "

@@ -160,8 +160,9 @@ std::span<const Option> objective_options() {
   static const auto table = std::to_array<Option>({
     {"objective", kWord, "", kRecipe, "What is trained, and by which loss. Required.", objectives},
     {"beta", kNonNegative, "0.1", kRecipe,
-     "The scale of the rewards; in ORPO the weight of the odds ratio, and in GRPO and RLOO that of the KL penalty.", "", "",
-     "orpo dpo cpo kto grpo=0 rloo=0.05"},
+     "The scale of the rewards; in ORPO the weight of the odds ratio, and in GRPO and RLOO that of the KL penalty. In "
+     "distill, 0 is the forward KL, 1 the reverse, and between them is the generalised JSD.", "", "",
+     "orpo dpo cpo kto grpo=0 rloo=0.05 distill=1"},
     {"loss_type", kList, "", kRecipe, loss_types, "", "", "dpo=sigmoid cpo=sigmoid kto=kto grpo=dapo"},
     {"loss_weights", kList, "", kRecipe, "A number for each loss_type. By default each is 1.", "", "", "dpo"},
     {"label_smoothing", kBelowOne, "0", kRecipe, "The share of labels that are taken to be wrong, below 0.5.", "", "",
@@ -169,6 +170,13 @@ std::span<const Option> objective_options() {
     {"discopop_tau", kPositive, "0.05", kRecipe, "How gradually discopop blends its two losses.", "", "", "dpo"},
     {"ref_model_name_or_path", kText, "", kRecipe,
      "The reference, if it is not the model as loaded. It must have the same tokenizer.", "", "", "dpo kto"},
+    {"teacher_model_name_or_path", kText, "", kRecipe,
+     "The teacher: a folder or a hub name. It may be of any family, and must have the student's tokens.", "", "", "distill"},
+    {"teacher_model_revision", kText, "main", kRecipe, "The branch, tag or commit of a hub teacher.", "", "", "distill"},
+    {"teacher_load_in_4bit", kBoolean, "false", kRecipe, "Quantise the teacher to NF4 while it loads.", "", "", "distill"},
+    {"teacher_load_in_8bit", kBoolean, "false", kRecipe, "Hold the teacher's matrices in 8 bits.", "", "", "distill"},
+    {"teacher_random_init", kBoolean, "false", kRecipe,
+     "Give the teacher random weights, from its config.json alone: for timing.", "", "", "distill"},
     {"cpo_alpha", kNonNegative, "1", kRecipe, "The weight of the chosen answers' likelihood. SimPO proper has 0.", "",
      "", "cpo"},
     {"simpo_gamma", kNonNegative, "0.5", kRecipe, "The margin that simpo asks of the rewards.", "", "", "cpo"},
@@ -222,7 +230,7 @@ std::span<const Option> objective_options() {
      "The weight of the loss that balances a mixture's experts. By default config.json's for dpo, kto, sft, grpo and rloo, "
      "and for orpo and cpo if that file sets output_router_logits; else 0."},
     {"disable_dropout", kBoolean, "true", kRecipe, "false lets lora_dropout act.", "", "",
-     "orpo dpo cpo kto sft=false reward grpo=false rloo=false"},
+     "orpo dpo cpo kto sft=false reward grpo=false rloo=false distill=false"},
     {"residual_dropout", kBelowOne, "0", kRecipe,
      "The share of each attention and MLP output that is dropped in training, whatever disable_dropout says.", "", "",
      "orpo dpo cpo kto sft reward"},
@@ -251,6 +259,8 @@ objectives::ObjectiveSettings objective_settings(const Options& options) {
   if (settings.beta == 0 && (name == "dpo" || name == "cpo" || name == "kto")) {
     options.refuse("beta", "with which no preference is learnt. Try 0.1.");
   }
+  if (name == "distill" && settings.beta > 1)
+    options.refuse("beta", "but for distill it must be from 0, the forward KL, to 1, the reverse KL.");
   if (objectives::objective_kind(name).shape == data::RowShape::kPrompt) {
     settings.temperature = options.number("temperature");
     settings.max_completion_length = options.integer("max_completion_length");

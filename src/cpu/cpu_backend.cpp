@@ -80,6 +80,8 @@ class CpuBackend final : public Backend {
   void run(const op::DeltaRuleBackward& op) override { cpu::run(workers_, op); }
   void run(const op::LogitStatistics& op) override { cpu::run(workers_, op); }
   void run(const op::LogitGradient& op) override { cpu::run(workers_, op); }
+  void run(const op::DivergenceStatistics& op) override { cpu::run(workers_, op); }
+  void run(const op::DivergenceGradient& op) override { cpu::run(workers_, op); }
   void run(const op::SumSquares& op) override { cpu::run(workers_, op); }
   void run(const op::AdamW& op) override { cpu::run(workers_, op); }
   void run(const op::MomentScales& op) override { cpu::run(workers_, op); }

@@ -35,6 +35,8 @@ void run(Workers& workers, const op::DeltaRuleForward& op);
 void run(Workers& workers, const op::DeltaRuleBackward& op);
 void run(Workers& workers, const op::LogitStatistics& op);
 void run(Workers& workers, const op::LogitGradient& op);
+void run(Workers& workers, const op::DivergenceStatistics& op);
+void run(Workers& workers, const op::DivergenceGradient& op);
 void run(Workers& workers, const op::SumSquares& op);
 void run(Workers& workers, const op::AdamW& op);
 void run(Workers& workers, const op::MomentScales& op);

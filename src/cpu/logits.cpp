@@ -9,25 +9,13 @@
 #define HWY_TARGET_INCLUDE "cpu/logits.cpp"
 #include <hwy/foreach_target.h>
 
-#include "cpu/vector-inl.h"
+#include "cpu/counted_logit-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace preftune::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr float kLowest = -std::numeric_limits<float>::infinity();
-
-// A logit as it counts, and its derivative with respect to the raw one.
-struct Counted {
-  Vector value;
-  Vector slope;
-};
-
-HWY_INLINE Counted count(float cap, float scale, Vector logits) {
-  if (cap <= 0) return {splat(scale) * logits, splat(scale)};
-  const Vector t = tanh(logits * splat(1 / cap));
-  return {splat(scale * cap) * t, splat(scale) * hn::NegMulAdd(t, t, splat(1))};
-}
 
 HWY_INLINE Vector load_logits(Row logits, int64_t at) {
   if (HWY_LIKELY(at + kLanes <= logits.size)) return load_whole(logits, at);

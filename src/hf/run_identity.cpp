@@ -30,6 +30,8 @@ constexpr auto kHashedEntries = std::to_array<std::pair<std::string_view, std::s
     {"reward_model", "another reward_model (reward_model_path has other weights)"},
     {"reward_model.adapter", "another adapter on the reward_model (reward_model_path)"},
     {"reward_model.tokenizer", "another tokenizer or chat template for the reward_model"},
+    {"teacher", "another teacher (teacher_model_name_or_path has other weights)"},
+    {"teacher.adapter", "another adapter on the teacher (teacher_model_name_or_path)"},
 });
 
 std::string differing_keys(const std::string& then_text, const std::string& now_text) {

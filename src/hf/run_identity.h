@@ -17,6 +17,7 @@ namespace preftune::hf {
 inline constexpr const char* kBaseModel = "base_model";
 inline constexpr const char* kReferenceModel = "reference_model";
 inline constexpr const char* kRewardModel = "reward_model";
+inline constexpr const char* kTeacherModel = "teacher";  // Only a distillation has these entries.
 
 inline constexpr const char* kConfigOf = ".config";
 inline constexpr const char* kQuantizationOf = ".quantization";  // As quantization_of() gives it.

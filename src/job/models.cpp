@@ -36,6 +36,30 @@ void check_same_tokens(const load::ModelSource& model, const load::ModelSource& 
                    reference.name, model.name);
 }
 
+// Rows of an embedding beyond its tokenizer's tokens are padding, so the two models may have different numbers of them.
+void check_teacher_vocabulary(const load::ModelSource& student, const load::ModelSource& teacher) {
+  const auto refuse = [&](const std::string& difference) {
+    throw InputError(
+        "teacher_model_name_or_path: {} has another vocabulary than {}: {}. Distillation compares the two models' "
+        "probabilities token by token. Choose a teacher with the student's tokenizer.",
+        teacher.name, student.name, difference);
+  };
+  const text::Tokenizer& ours = student.encoder->tokenizer();
+  const text::Tokenizer& theirs = teacher.encoder->tokenizer();
+  for (int32_t id = 0; id < std::min(ours.size(), theirs.size()); ++id) {
+    if (ours.token_of(id) == theirs.token_of(id)) continue;
+    refuse(fmt::format("token {} is {:?} in the teacher, and {:?} in the student", id, theirs.token_of(id).value_or(""),
+                       ours.token_of(id).value_or("")));
+  }
+  if (ours.size() != theirs.size()) {
+    refuse(fmt::format("the teacher has {} tokens, and the student {}{}", theirs.size(), ours.size(),
+                       student.gained_tokens > 0 ? ", with those that chat_template or special_tokens has added" : ""));
+  }
+  if (const int64_t used = std::min<int64_t>(ours.size(), student.config.vocabulary); teacher.config.vocabulary < used)
+    refuse(fmt::format("the teacher has embeddings for {} tokens, and the student for {}", teacher.config.vocabulary,
+                       used));
+}
+
 }  // namespace
 
 std::optional<load::ModelSource> open_reference(const parallel::World& world, const JobSettings& settings,
@@ -62,6 +86,22 @@ std::optional<load::ModelSource> open_reward_model(const parallel::World& world,
                        parts);
   world.run_and_agree([&] { source.check_length(settings.model_max_length.value_or(0), "reward_model_max_length"); });
   return source;
+}
+
+std::optional<TeacherSource> open_teacher(const parallel::World& world, const JobSettings& settings,
+                                          const load::ModelSource& student, hf::ModelParts parts) {
+  if (!settings.teacher) return std::nullopt;
+  load::ModelSource teacher = load::open_model(world,
+                                               {.name_or_path = settings.teacher->name_or_path,
+                                                .revision = settings.teacher->revision,
+                                                .random_init = settings.teacher->random_init,
+                                                .seed = settings.model.seed + 1,  // Else it could equal the student.
+                                                .format = settings.teacher->format},
+                                               parts);
+  if (parts != hf::ModelParts::kConfig) world.run_and_agree([&] { check_teacher_vocabulary(student, teacher); });
+  const int64_t compared = std::min<int64_t>(teacher.config.vocabulary, student.config.vocabulary);
+  if (teacher.config.vocabulary != student.config.vocabulary) teacher.resize_vocabulary(student.config.vocabulary);
+  return TeacherSource{std::move(teacher), compared};
 }
 
 generate::GenerationSettings generation_for(const parallel::World& world, const load::ModelSource& source,

@@ -32,6 +32,13 @@ struct UpdateSettings {
   Range mini_batch(int64_t rows, int64_t index) const;
 };
 
+struct TeacherSettings {
+  std::string name_or_path;
+  std::string revision;
+  WeightFormat format = WeightFormat::kFloat;
+  bool random_init = false;
+};
+
 struct OnlineSettings {
   generate::GenerationSettings generation;
   int64_t group = 1;  // Samples of each prompt.
@@ -58,7 +65,8 @@ struct JobSettings {
   int64_t rows_per_micro_batch = 0;  // Where answers are sampled, the batch sizes count samples.
   int64_t eval_rows_per_micro_batch = 0;
   std::optional<OnlineSettings> online;
-  bool packing = false;  // The batch size and rows_per_micro_batch then count max_length tokens each.
+  std::optional<TeacherSettings> teacher;  // Of distillation, whose samples have no rewards.
+  bool packing = false;                    // The batch size and rows_per_micro_batch then count max_length tokens each.
 
   int64_t samples_per_row() const { return online ? online->group : 1; }
   // Where completions are sampled, a row has all of a prompt's samples, or as many as a micro-batch may hold.

@@ -8,17 +8,36 @@
 #include "nn/row_scatter.h"
 
 namespace preftune::nn {
-namespace {
-
-// The short chunk comes first, since the last one is kept.
-std::vector<Range> chunks(int64_t targets, int64_t chunk) {
+std::vector<Range> logit_chunks(int64_t targets, int64_t chunk) {
   std::vector<Range> result;
   for (int64_t end = targets; end > 0; end -= chunk) result.push_back({std::max<int64_t>(0, end - chunk), end});
   std::ranges::reverse(result);
   return result;
 }
 
-}  // namespace
+Softmax::Softmax(std::span<const float> statistics, int ranks, int64_t row) {
+  using enum op::LogitStatistics::Column;
+  const int64_t of_rank = std::ssize(statistics) / ranks;
+  const auto of = [&](int rank, op::LogitStatistics::Column which) -> double {
+    return statistics[rank * of_rank + row * kColumns + which];
+  };
+  double largest = -std::numeric_limits<double>::infinity();
+  for (int rank = 0; rank < ranks; ++rank) largest = std::max(largest, of(rank, kLargest));
+  double sum = 0;
+  double weighted = 0;
+  double label_logit = 0;
+  for (int rank = 0; rank < ranks; ++rank) {
+    label_logit += of(rank, kLabelLogit);
+    const double below = of(rank, kLargest) - largest;
+    if (std::isinf(below)) continue;  // An empty share.
+    sum += of(rank, kSumOfExponentials) * std::exp(below);
+    weighted += (of(rank, kWeightedLogits) + below * of(rank, kSumOfExponentials)) * std::exp(below);
+  }
+  entropy = static_cast<float>(std::log(sum) - weighted / sum);
+  log_sum_exp = static_cast<float>(largest + std::log(sum));
+  label_logprob = static_cast<float>(label_logit - largest - std::log(sum));
+  label_is_likeliest = label_logit >= largest;
+}
 
 Head::Head(const LayerContext& context, const VocabularyTable& table, const std::string& name,
            const spec::HeadSpec& spec)
@@ -31,6 +50,14 @@ Head::Head(const LayerContext& context, const VocabularyTable& table, const std:
 void Head::compute_logits(const Tensor& logits, const Tensor& sources) const {
   linear_forward(context_.device, logits, sources, table_.weight);
   if (bias_ != nullptr) context_.device.run(op::AddBias{unpadded(logits), bias_->value});
+}
+
+void Head::backward_from_logits(const Tensor& sources, const Tensor& gradient) const {
+  Device& device = context_.device;
+  linear_wgrad(device, table_.weight, nullptr, sources, gradient);
+  if (bias_ != nullptr && bias_->role == params::Role::kTrained)
+    device.run(op::SumRows{bias_->gradient, unpadded(gradient)});
+  linear_dgrad(device, sources, gradient, table_.weight);
 }
 
 Buffer Head::gather_from_group(const Tensor& mine) const {
@@ -49,7 +76,7 @@ Head::Saved Head::forward(const Tensor& hidden, const data::Targets& targets, in
               .labels = device.upload(view_of(table_.local_rows(targets.labels))),
               .last_logits = device.empty(DType::kFp32, std::min(count, chunk), table_.padded_share())};
   const Buffer statistics = device.empty(DType::kFp32, count, kColumns);
-  for (const Range some : chunks(count, chunk)) {
+  for (const Range some : logit_chunks(count, chunk)) {
     const Tensor logits = saved.last_logits.slice_rows({0, some.size()});
     compute_logits(logits, saved.sources.slice_rows(some));
     device.run(op::LogitStatistics{statistics.slice_rows(some), unpadded(logits), saved.labels.slice_cols(some),
@@ -60,25 +87,11 @@ Head::Saved Head::forward(const Tensor& hidden, const data::Targets& targets, in
   readback.ask(gather_from_group(statistics), all);
   readback.finish();
   for (int64_t target = 0; target < count; ++target) {
-    const auto of = [&](int rank, op::LogitStatistics::Column which) -> double {
-      return all[(rank * count + target) * kColumns + which];
-    };
-    double largest = -std::numeric_limits<double>::infinity();
-    for (int rank = 0; rank < context_.tensor.size(); ++rank) largest = std::max(largest, of(rank, kLargest));
-    double sum = 0;
-    double weighted = 0;
-    double label_logit = 0;
-    for (int rank = 0; rank < context_.tensor.size(); ++rank) {
-      label_logit += of(rank, kLabelLogit);
-      const double below = of(rank, kLargest) - largest;
-      if (std::isinf(below)) continue;  // An empty share.
-      sum += of(rank, kSumOfExponentials) * std::exp(below);
-      weighted += (of(rank, kWeightedLogits) + below * of(rank, kSumOfExponentials)) * std::exp(below);
-    }
-    saved.entropies.push_back(static_cast<float>(std::log(sum) - weighted / sum));
-    saved.correct.push_back(label_logit >= largest ? 1 : 0);
-    saved.log_sum_exp.push_back(static_cast<float>(largest + std::log(sum)));
-    saved.logprobs.push_back(static_cast<float>(label_logit - largest - std::log(sum)));
+    const Softmax softmax(all, context_.tensor.size(), target);
+    saved.entropies.push_back(softmax.entropy);
+    saved.correct.push_back(softmax.label_is_likeliest ? 1 : 0);
+    saved.log_sum_exp.push_back(softmax.log_sum_exp);
+    saved.logprobs.push_back(softmax.label_logprob);
   }
   return saved;
 }
@@ -95,7 +108,7 @@ void Head::backward(Saved saved, const data::Targets& targets, std::span<const f
   // The padding's gradient must be zero. In place it is already, because the padding's logits are.
   if (!in_place) device.run(op::Zero{rounded.slice_cols({table_.share.size(), rounded.cols})});
 
-  std::vector<Range> last_first = chunks(count, saved.last_logits.rows);
+  std::vector<Range> last_first = logit_chunks(count, saved.last_logits.rows);
   std::ranges::reverse(last_first);
   for (const Range chunk : last_first) {
     const Tensor logits = saved.last_logits.slice_rows({0, chunk.size()});
@@ -104,11 +117,7 @@ void Head::backward(Saved saved, const data::Targets& targets, std::span<const f
     const Tensor gradient = in_place ? logits : rounded.slice_rows({0, chunk.size()});
     device.run(op::LogitGradient{unpadded(gradient), unpadded(logits), saved.labels.slice_cols(chunk),
                                  log_sum_exp.slice_cols(chunk), weights.slice_cols(chunk), soft_cap_, saved.scale});
-    linear_wgrad(device, table_.weight, nullptr, sources, gradient);
-    if (bias_ != nullptr && bias_->role == params::Role::kTrained)
-      device.run(op::SumRows{bias_->gradient, unpadded(gradient)});
-    // Overwrites `sources` with its gradient, to save a buffer.
-    linear_dgrad(device, sources, gradient, table_.weight);
+    backward_from_logits(sources, gradient);
   }
   RowScatter(device, targets.sources).add(hidden_gradient, saved.sources, input_scale_);
 }

@@ -12,6 +12,20 @@
 
 namespace preftune::nn {
 
+// The targets whose logits exist together. The short chunk comes first, since the last one is kept.
+std::vector<Range> logit_chunks(int64_t targets, int64_t chunk);
+
+// Of one row over the whole vocabulary.
+struct Softmax {
+  // `statistics` are the results of op::LogitStatistics on each rank of a tensor group in turn.
+  Softmax(std::span<const float> statistics, int ranks, int64_t row);
+
+  float entropy;
+  float log_sum_exp;
+  float label_logprob;
+  bool label_is_likeliest;
+};
+
 class Head {
  public:
   struct Saved {
@@ -40,9 +54,13 @@ class Head {
   float soft_cap() const { return soft_cap_; }
 
  private:
+  friend class Divergence;
+
   // Logits have a column for each row of the padded table.
   Tensor unpadded(const Tensor& logits) const { return logits.slice_cols({0, table_.share.size()}); }
   void compute_logits(const Tensor& logits, const Tensor& sources) const;
+  // Adds to the parameters' gradients, and overwrites `sources` with its own, to save a buffer.
+  void backward_from_logits(const Tensor& sources, const Tensor& gradient) const;
   Buffer gather_from_group(const Tensor& mine) const;
 
   LayerContext context_;

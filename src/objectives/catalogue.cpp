@@ -17,6 +17,7 @@ std::span<const ObjectiveKind> objective_kinds() {
       {"ppo", data::RowShape::kPrompt, RouterLoss::kNever, make_ppo},
       {"grpo", data::RowShape::kPrompt, RouterLoss::kAlways, make_grpo, grpo_loss_types()},
       {"rloo", data::RowShape::kPrompt, RouterLoss::kAlways, make_rloo},
+      {"distill", data::RowShape::kPrompt, RouterLoss::kNever, make_distill},
   };
   return kinds;
 }

@@ -42,6 +42,7 @@ std::unique_ptr<Objective> make_reward(const ObjectiveSettings& settings);
 std::unique_ptr<Objective> make_ppo(const ObjectiveSettings& settings);
 std::unique_ptr<Objective> make_rloo(const ObjectiveSettings& settings);
 std::unique_ptr<Objective> make_grpo(const ObjectiveSettings& settings);
+std::unique_ptr<Objective> make_distill(const ObjectiveSettings& settings);
 
 std::vector<LossType> dpo_loss_types();
 std::vector<LossType> cpo_loss_types();

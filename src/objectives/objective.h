@@ -25,6 +25,8 @@ struct Outputs {
   bool tokens = true;     // What the vocabulary head gives.
   bool scalars = false;   // What the scalar head gives: a reward, or a value.
   float temperature = 1;  // Divides the logits.
+  // If set, the head gives its divergence from the teacher's with this beta, in place of the labels' scores.
+  std::optional<float> divergence;
 };
 
 // Of one row. What Outputs does not ask for is empty.
@@ -33,12 +35,14 @@ struct RowScores {
   data::TokenValues entropies;
   data::TokenValues correct;  // 1 where the label is the likeliest token, else 0.
   data::TokenValues scalars;
+  data::TokenValues divergences;
 };
 
 // Of the batch's loss. They start at zero.
 struct RowGradients {
   data::TokenValues logprobs;
   data::TokenValues scalars;
+  data::TokenValues divergences;
 };
 
 class Objective {

@@ -27,8 +27,7 @@ std::vector<double> rewards_of(const data::Batch& rows) {
 
 bool have_equal_rewards(const data::Batch& rows) { return Spread(rewards_of(rows)).deviation() < 1e-8; }
 
-Metrics rollout_metrics(const data::Batch& rollout) {
-  const std::vector<double> rewards = rewards_of(rollout);
+Metrics length_metrics(const data::Batch& rollout) {
   double tokens = 0;
   double cut = 0;
   size_t samples = 0;
@@ -37,11 +36,16 @@ Metrics rollout_metrics(const data::Batch& rollout) {
     tokens += static_cast<double>(row->tokens() - std::ssize(row->prompt));
     for (const data::Completion& completion : row->completions) cut += completion.rollout->ended ? 0 : 1;
   }
+  return {{"completions/mean_length", tokens * mean_weight(samples)},
+          {"completions/clipped_ratio", cut * mean_weight(samples)}};
+}
+
+Metrics rollout_metrics(const data::Batch& rollout) {
+  const std::vector<double> rewards = rewards_of(rollout);
   const Spread spread(rewards);
-  Metrics metrics{{"reward", rewards.empty() ? std::numeric_limits<double>::quiet_NaN() : spread.mean},
-                  {"reward_std", spread.deviation()},
-                  {"completions/mean_length", tokens * mean_weight(samples)},
-                  {"completions/clipped_ratio", cut * mean_weight(samples)}};
+  Metrics metrics = length_metrics(rollout);
+  metrics["reward"] = rewards.empty() ? std::numeric_limits<double>::quiet_NaN() : spread.mean;
+  metrics["reward_std"] = spread.deviation();
   metrics.merge(SamplingGap::of_old_logprobs(rollout));
   return metrics;
 }

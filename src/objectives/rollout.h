@@ -1,4 +1,4 @@
-// What PPO, GRPO and RLOO share.
+// What the objectives on sampled completions share.
 #pragma once
 
 #include <span>
@@ -24,8 +24,11 @@ std::vector<double> rewards_of(const data::Batch& rows);
 // Whether no sample is better than another, within the tolerance below which the advantages are zero.
 bool have_equal_rewards(const data::Batch& rows);
 
-// The mean and the deviation of the rewards, the mean length, the share that reached the length limit, and the
-// sampling gap if the samples have their old log-probabilities.
+// The mean length, and the share that reached the length limit.
+Metrics length_metrics(const data::Batch& rollout);
+
+// Those, the mean and the deviation of the rewards, and the sampling gap if the samples have their old
+// log-probabilities.
 Metrics rollout_metrics(const data::Batch& rollout);
 
 // An estimate of KL(policy, reference) from one token that is never negative.

@@ -149,6 +149,7 @@ hf::RunIdentity identify(const parallel::World& world, const OpenedJob& job) {
   add_model(world, identity, hf::kBaseModel, &job.models.policy);
   add_model(world, identity, hf::kReferenceModel, pointer_to(job.models.reference));
   add_model(world, identity, hf::kRewardModel, pointer_to(job.models.reward_model));
+  if (job.models.teacher) add_model(world, identity, hf::kTeacherModel, &job.models.teacher->source);
   world.run_and_agree([&] {
     entries["tokenizer"] = tokenizer_fingerprint(job.models.policy);
     if (job.models.reward_model) entries["reward_model.tokenizer"] = tokenizer_fingerprint(*job.models.reward_model);

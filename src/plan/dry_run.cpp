@@ -14,9 +14,10 @@ int64_t room_for_gaps(int64_t working) { return std::max(working / 16, std::min(
 
 // Under ZeRO stage 3, a group's whole weights and gradients come and go among the activations. A layer of experts is
 // so large that one gap which is too small for it outweighs all the others.
-int64_t largest_unsharded_array(params::Parameters& parameters) {
+int64_t room_for_experts(load::LoadedModel& model) {
+  if (!model.blueprint.config.has_experts() || !model.parameters.gathers_values()) return 0;
   int64_t words = 0;
-  for (const params::ParamGroup& group : parameters.groups())
+  for (const params::ParamGroup& group : model.parameters.groups())
     words = std::max({words, group.trained_length, group.frozen_length});
   return words * size_of(DType::kFp32);
 }
@@ -52,6 +53,12 @@ DryRun::DryRun(const PlannedJob& job, const runtime::Machine& machine, const run
                                                                       job.workload.longest_prompt()));
     at_rest_.state.weights += resting_bytes() - before;
   }
+  if (job.teacher) {
+    const int64_t before = resting_bytes();
+    teacher_.emplace(rank_.place(), *job.teacher, micro_batches, job.positions());
+    at_rest_.state.weights += resting_bytes() - before;
+    (learner_ ? learner_->runner : frozen_->runner).set_teacher({&teacher_->model, job.model.config.vocabulary});
+  }
   for (const TensorInfo& tensor : parameters.global_tensors()) {
     const bool added = hf::is_lora_factor(tensor.name) || tensor.name.starts_with(spec::kValueHead);
     if (!added) at_rest_.parameters += spec::parameters_in(tensor);
@@ -70,9 +77,8 @@ DryRun::Measured DryRun::measure(const std::function<Expense()>& work) {
 Usage DryRun::usage_of(const Measured& measured) {
   Usage usage = at_rest_;
   usage.peak = measured.peak;
-  const bool gathers_experts = job_.model.config.has_experts() && model().parameters.gathers_values();
-  usage.reserve = measured.reach + std::max(room_for_gaps(measured.reach - resting_bytes()),
-                                            gathers_experts ? largest_unsharded_array(model().parameters) : 0);
+  usage.reserve = measured.reach + std::max({room_for_gaps(measured.reach - resting_bytes()), room_for_experts(model()),
+                                             teacher_ ? room_for_experts(teacher_->model) : 0});
   usage.pinned = rank_.device().pool(Memory::kPinned).reach_bytes();
   usage.largest_collective = rank_.largest_collective_bytes();
   usage.step_seconds = measured.step.seconds;
@@ -132,7 +138,7 @@ const DryRun::Measured& DryRun::sampling() {
 
 Expense DryRun::evaluate_frozen() {
   const Workload& workload = job_.workload;
-  if (job_.settings.online) {
+  if (job_.settings.online && !teacher_) {
     rewards_.assign({});
     return rewards_.of_token() * tokens_of_rank(workload.batch_rows);
   }

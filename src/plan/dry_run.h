@@ -70,6 +70,7 @@ class DryRun {
   std::unique_ptr<objectives::Objective> objective_;
   std::optional<train::Learner> learner_;
   std::optional<train::FrozenModel> frozen_;
+  std::optional<train::FrozenModel> teacher_;
   StandInRewards rewards_;
   Usage at_rest_;
   UpdateMarks marks_;

@@ -35,6 +35,7 @@ struct PlannedJob {
   load::Blueprint model;
   std::optional<load::Blueprint> reference;  // A separate one.
   std::optional<load::Blueprint> reward_model;
+  std::optional<load::Blueprint> teacher;
 };
 
 // Where completions are sampled: the most that a data rank is given in a step, and in a step or an evaluation.

@@ -31,8 +31,10 @@ std::string metrics_json(const objectives::Metrics& metrics) {
 
 std::string headline(const objectives::Metrics& metrics, const std::string& prefix) {
   if (metrics.contains(prefix + "completions/mean_length")) {
-    const auto reward = metrics.find(prefix + "reward");
-    std::string text = reward == metrics.end() ? "no reward" : fmt::format("reward {:.4f}", reward->second);
+    // Distillation has no rewards at all. Another objective may have had none for a step's samples.
+    const char* lead = metrics.contains(prefix + "reward_std") ? "reward" : "loss";
+    const auto figure = metrics.find(prefix + lead);
+    std::string text = figure == metrics.end() ? "no reward" : fmt::format("{} {:.4f}", lead, figure->second);
     for (const auto& [name, unit] : {std::pair{"objective/kl", "an answer"}, {"kl", "a token"}}) {
       if (metrics.contains(prefix + name)) text += fmt::format("  KL {:.4f} {}", metrics.at(prefix + name), unit);
     }

@@ -25,7 +25,7 @@ std::vector<std::string> sample_lines(const std::vector<data::Example>& rows, co
     line["completion"] = generate::completion_text(logging.tokenizer, row.prompt, completion.tokens);
     if (completion.rollout) {
       line["ended"] = completion.rollout->ended;
-      line["reward"] = completion.rollout->reward;
+      if (logging.has_rewards) line["reward"] = completion.rollout->reward;
       if (!completion.rollout->named_rewards.empty()) line["rewards"] = completion.rollout->named_rewards;
       if (const std::string& columns = completion.rollout->logged_columns; !columns.empty())
         line["extra"] = nlohmann::ordered_json::parse(columns);

@@ -19,6 +19,7 @@ namespace preftune::report {
 struct SampleLogging {
   const text::Tokenizer& tokenizer;
   int64_t count;
+  bool has_rewards = true;
 };
 
 // All methods that are not inline are collective.

@@ -136,6 +136,7 @@ double OnlineSteps::needed_flops(const RolloutBatch& batch) const {
     flops += flops_.sampling(row) + static_cast<double>(settings_.updates.epochs) * flops_.training(row, outputs);
     if (settings_.scores_before_updates(objective_)) flops += flops_.forward(row, outputs);
     if (objective_.needs_reference()) flops += flops_.forward(row, {});
+    if (const auto& teacher = learner_.runner.teacher()) flops += train::NeededFlops(*teacher->model).forward(row, {});
   }
   return flops;
 }
@@ -162,8 +163,10 @@ train::StepResult OnlineSteps::take(const data::Batch& rows, int64_t step, doubl
   std::erase_if(totals.sums, [](const auto& sum) { return sum.first == "reward" && std::isnan(sum.second); });
   for (const data::Example* group : groups) totals.tokens += group->tokens();
   totals.flops = needed_flops(batch);
-  std::ranges::move(watch_.observe(step, groups, objective_.kl_penalty(totals.sums)),
-                    std::back_inserter(result.warnings));
+  if (!learner_.runner.teacher()) {  // The warnings are about rewards.
+    std::ranges::move(watch_.observe(step, groups, objective_.kl_penalty(totals.sums)),
+                      std::back_inserter(result.warnings));
+  }
   result.samples = std::move(batch.rows);
   return result;
 }

@@ -1,5 +1,5 @@
 // The step of PPO and GRPO: sample, reward, score under the policy and the reference, compute the advantages, and then
-// update once or several times.
+// update once or several times. Distillation takes the same step, with no reward, no scores and one update.
 #pragma once
 
 #include "rl/rollout_watch.h"

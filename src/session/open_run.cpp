@@ -68,6 +68,7 @@ void check_spares_inputs(const output::OutputFolder& folder, const job::JobSetti
   folder.check_spares(job::files_named_by(settings));
   if (models.reference) folder.check_spares(job::inputs_of(*models.reference));
   if (models.reward_model) folder.check_spares(job::inputs_of(*models.reward_model));
+  if (models.teacher) folder.check_spares(job::inputs_of(models.teacher->source));
 }
 
 void check_best_model(const train::Run& run, const job::TrainSettings& settings, const load::ModelSource& policy) {
@@ -88,7 +89,7 @@ train::Run open_run(Session& session, const job::TrainSettings& settings) {
   if (resumed != nullptr) keep_router_loss(settings.job, *resumed, models.policy.config);
   const int64_t batch_size = choose_batch_size(world, settings, resumed);
   auto [rows, order] = read_rows(session, settings, objective, batch_size);
-  session.open_reference_and_reward_model(settings.job);
+  session.open_other_models(settings.job);
 
   const job::Intervals intervals(settings, order.steps_per_epoch(), batch_size);
   const output::BestModel best(settings.best, rows.held_out_or_null(), resumed, state.best);

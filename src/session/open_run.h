@@ -6,7 +6,7 @@
 
 namespace preftune::session {
 
-// Collective. Also opens the session's reference and reward model. `settings` must outlive the result.
+// Collective. Also opens the session's other models. `settings` must outlive the result.
 train::Run open_run(Session& session, const job::TrainSettings& settings);
 
 }  // namespace preftune::session

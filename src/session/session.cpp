@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "base/log.h"
 #include "runtime/gpu_check.h"
 #include "session/prepare_device.h"
 
@@ -35,20 +36,27 @@ void Session::open_policy(const load::ModelSettings& settings) {
   models_.policy = load::open_model(world_, settings, parts_);
 }
 
-void Session::open_reference_and_reward_model(const job::JobSettings& settings) {
+void Session::open_other_models(const job::JobSettings& settings) {
   models_.reference = job::open_reference(world_, settings, models_.policy, parts_);
   if (settings.online) models_.reward_model = job::open_reward_model(world_, settings.online->rewards, parts_);
+  models_.teacher = job::open_teacher(world_, settings, models_.policy, parts_);
 }
 
 plan::PlannedJob Session::describe(const job::JobSettings& settings, const plan::Workload& workload,
                                    const std::optional<plan::Training>& training) const {
-  return {.settings = settings,
-          .training = training,
-          .precision = precision_,
-          .workload = workload.with_samples(settings, models_.policy),
-          .model = load::Blueprint(models_.policy),
-          .reference = blueprint_of(models_.reference),
-          .reward_model = blueprint_of(models_.reward_model)};
+  plan::PlannedJob job{.settings = settings,
+                       .training = training,
+                       .precision = precision_,
+                       .workload = workload.with_samples(settings, models_.policy),
+                       .model = load::Blueprint(models_.policy),
+                       .reference = blueprint_of(models_.reference),
+                       .reward_model = blueprint_of(models_.reward_model)};
+  if (models_.teacher) {
+    const load::ModelSource& teacher = models_.teacher->source;
+    teacher.check_length(job.workload.longest_text, "the sum of max_prompt_length and max_completion_length");
+    job.teacher.emplace(teacher);
+  }
+  return job;
 }
 
 void Session::join_mesh() {
@@ -91,6 +99,14 @@ void Session::start_generating(const runtime::LayoutSettings& layout, const gene
 
 train::FrozenModel Session::load_frozen_policy(const job::MicroBatchSettings& micro_batches) {
   return {runtime(), models_.policy, micro_batches, chosen_.positions};
+}
+
+std::unique_ptr<train::FrozenModel> Session::load_teacher(train::BatchRunner& student) {
+  const job::TeacherSource& teacher = models_.teacher.value();
+  auto loaded = std::make_unique<train::FrozenModel>(runtime(), teacher.source, student.settings(), chosen_.positions);
+  student.set_teacher({&loaded->model, teacher.compared_tokens});
+  log_info("teacher    {}, compared over {} tokens", teacher.source.name, teacher.compared_tokens);
+  return loaded;
 }
 
 bool Session::snapshot_fits() {

@@ -2,6 +2,7 @@
 // A command reads its rows in between, since the plan depends on them.
 #pragma once
 
+#include <memory>
 #include <optional>
 
 #include "job/models.h"
@@ -20,8 +21,9 @@ class Session {
   Session(const parallel::World& world, const runtime::RuntimeSettings& runtime, const load::ModelSettings& model,
           runtime::Machine machine);
 
-  // Those that the settings name. Call it once the policy's vocabulary has its final size.
-  void open_reference_and_reward_model(const job::JobSettings& settings);
+  // The reference, reward model or teacher that the settings name. Call it once the policy's vocabulary has its final
+  // size.
+  void open_other_models(const job::JobSettings& settings);
 
   const parallel::World& world() const { return world_; }
   const runtime::Machine& machine() const { return machine_; }
@@ -45,6 +47,8 @@ class Session {
   const runtime::Runtime& runtime() const { return runtime_.value(); }
   const plan::Candidate& chosen() const { return chosen_; }
   train::FrozenModel load_frozen_policy(const job::MicroBatchSettings& micro_batches);
+  // Loads the job's teacher, and makes it that of `student`, which it must outlive.
+  std::unique_ptr<train::FrozenModel> load_teacher(train::BatchRunner& student);
   // Whether every node can hold its ranks' snapshots beside all that the plan will take.
   bool snapshot_fits();
 

@@ -10,6 +10,7 @@
 #include "base/words.h"
 #include "output/disk_room.h"
 #include "output/saving.h"
+#include "rl/no_rewards.h"
 #include "rl/online_steps.h"
 #include "session/open_run.h"
 #include "train/reference.h"
@@ -80,7 +81,7 @@ class TrainingJob {
     const output::OutputFolder& folder = *run_.folder;
     run_.state.set_placement(runtime.machine(), runtime.layout());
     report::Reporter reporter(runtime, settings_.run, folder, run_.state, peak_flops, planned_bytes_,
-                              {policy_.encoder->tokenizer(), settings_.eval_samples});
+                              {policy_.encoder->tokenizer(), settings_.eval_samples, !settings_.job.teacher});
     report::Profiler profiler(runtime, settings_.run, folder, peak_flops);
     train::StopRequests stop_requests(world_, settings_.run);
     const train::RunServices services{*final_model_, *checkpointer_, reporter, profiler, stop_requests};
@@ -125,11 +126,16 @@ class TrainingJob {
   void make_online_steps() {
     const job::JobSettings& job = settings_.job;
     const plan::Workload prompts = plan::Workload::of(run_.rows.training, run_.rows.held_out_or_null(), 1);
-    rewards_.emplace(session_.runtime(), job, session_.models(), run_.rows.training.store->row(0), prompts.longest_row,
-                     [this] {
-                       return rl::TrainerState{run_.state.step, run_.intervals.total_steps(),
-                                               run_.intervals.epoch_at(run_.state.step), run_.state.tokens};
-                     });
+    if (job.teacher) {
+      teacher_ = session_.load_teacher(learner_.runner);
+      rewards_ = std::make_unique<rl::NoRewards>();
+    } else {
+      rewards_ = std::make_unique<rl::TextRewards>(
+          session_.runtime(), job, session_.models(), run_.rows.training.store->row(0), prompts.longest_row, [this] {
+            return rl::TrainerState{run_.state.step, run_.intervals.total_steps(),
+                                    run_.intervals.epoch_at(run_.state.step), run_.state.tokens};
+          });
+    }
     rl::RolloutSettings sampling = rl::RolloutSettings::of(world_, policy_, job);
     sampling.rounds = job.online->sampling_rounds;
     sampling.further_prompts = &run_.rows.training;
@@ -221,7 +227,8 @@ class TrainingJob {
   std::unique_ptr<objectives::Objective> objective_;
   train::Learner learner_;
   std::optional<output::FinalModel> final_model_;
-  std::optional<rl::TextRewards> rewards_;
+  std::unique_ptr<train::FrozenModel> teacher_;
+  std::unique_ptr<rl::Rewards> rewards_;
   std::unique_ptr<train::Steps> steps_;
   std::optional<output::Checkpointer> checkpointer_;  // Last, because its thread reads the other members.
 };

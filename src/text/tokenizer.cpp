@@ -139,12 +139,15 @@ std::string Tokenizer::decode(std::span<const int32_t> ids, bool skip_special_to
   Spellings tokens;
   for (const int32_t id : ids) {
     if (skip_special_tokens && is_special(id)) continue;
-    std::optional<std::string_view> token = pipeline_->added_spellings.token_of(id);
-    if (!token) token = pipeline_->file.model.vocabulary().token_of(id);
-    if (token) tokens.emplace_back(*token);
+    if (const std::optional<std::string_view> spelling = token_of(id)) tokens.emplace_back(*spelling);
   }
   apply_steps(pipeline_->file.decoders, tokens);  // The last of them joins the tokens.
   return std::move(tokens.front());
+}
+
+std::optional<std::string_view> Tokenizer::token_of(int32_t id) const {
+  const std::optional<std::string_view> added = pipeline_->added_spellings.token_of(id);
+  return added ? added : pipeline_->file.model.vocabulary().token_of(id);
 }
 
 int32_t Tokenizer::size() const {

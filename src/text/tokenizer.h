@@ -36,6 +36,7 @@ class Tokenizer {
   std::optional<int32_t> bos_id() const;
   std::optional<int32_t> eos_id() const;
   std::optional<int32_t> id_of(std::string_view token) const;
+  std::optional<std::string_view> token_of(int32_t id) const;  // As tokenizer.json spells it.
   bool is_special(int32_t id) const;
 
   // "bos_token" -> "<s>", and so on.

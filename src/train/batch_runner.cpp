@@ -6,6 +6,7 @@
 
 #include "base/log.h"
 #include "model/router_loss.h"
+#include "nn/divergence.h"
 
 namespace preftune::train {
 namespace {
@@ -30,6 +31,10 @@ struct BatchRunner::Pass {
   std::vector<float> router_loss;  // Its sum over the rows, or nothing.
   std::vector<float> logprob_gradients;
   std::vector<float> scalar_gradients;
+  std::optional<nn::Divergence> divergence;
+  std::vector<params::Parameters::Unsharded> teacher_head;  // The backward pass computes its logits again.
+  std::vector<float> divergences;
+  std::vector<float> divergence_gradients;
 };
 
 // A rank with no rows that must join the others' collectives runs a row of padding, whose gradients stay zero.
@@ -38,9 +43,15 @@ BatchRunner::Pass BatchRunner::forward(const data::Batch& rows, const objectives
                                        std::optional<double> router_weight) const {
   model::Decoder& decoder = model_.decoder;
   data::Example padding{.prompt = {0}, .completions = {{.tokens = {0}}}};
+  std::optional<model::Decoder::Saved> taught;
   Pass pass = [&] {
     const Timers::Phase phase = place_.device.phase("forward");
     data::PackedBatch packed(rows.empty() ? data::Batch{&padding} : rows, outputs.scored, dropout);
+    if (outputs.divergence) {
+      // It goes first, so that its activations are gone before the student's pile up.
+      const Timers::Phase in_teacher = place_.device.phase("teacher");
+      taught.emplace(teacher_.value().model->decoder.forward(packed.tokens(), nn::Keep::kOutputOnly));
+    }
     model::Decoder::Saved trunk = decoder.forward(packed.tokens(), keep);
     return Pass{std::move(packed), std::move(trunk)};
   }();
@@ -51,12 +62,23 @@ BatchRunner::Pass BatchRunner::forward(const data::Batch& rows, const objectives
     readback.ask(model::add_router_loss(place_.device, pass.trunk, *router_weight * settings_.router_loss),
                  pass.router_loss);
   if (outputs.scalars) decoder.scalar_head().forward(pass.trunk.hidden(), targets.sources, readback, pass.scalars);
-  if (outputs.tokens)
+  if (taught) {
+    const Teacher& teacher = teacher_.value();
+    pass.divergence = nn::Divergence(
+        {decoder.head(), pass.trunk.hidden()}, {teacher.model->decoder.head(), taught->hidden()}, targets,
+        {outputs.divergence.value(), outputs.temperature, teacher.compared_tokens, place_.layout.logit_chunk},
+        readback);
+    pass.teacher_head = std::move(taught->head_groups);
+    pass.divergences = std::move(pass.divergence->divergences);
+    pass.tokens.entropies = std::move(pass.divergence->entropies);
+  } else if (outputs.tokens) {
     pass.tokens =
         decoder.head().forward(pass.trunk.hidden(), targets, place_.layout.logit_chunk, readback, outputs.temperature);
+  }
   readback.finish();
   pass.logprob_gradients.resize(pass.tokens.logprobs.size());
   pass.scalar_gradients.resize(pass.scalars.scalars.size());
+  pass.divergence_gradients.resize(pass.divergences.size());
   return pass;
 }
 
@@ -64,13 +86,17 @@ void BatchRunner::add_loss(Pass& pass, const objectives::Objective& objective, c
                            size_t batch_rows, double loss_scale, objectives::Metrics& metrics) const {
   const Timers::Phase phase = place_.device.phase("loss");
   for (size_t i = 0; i < rows.size(); ++i) {
-    objective.loss(*rows[i],
-                   {pass.of_row(i, pass.tokens.logprobs), pass.of_row(i, pass.tokens.entropies),
-                    pass.of_row(i, pass.tokens.correct), pass.of_row(i, pass.scalars.scalars)},
-                   {pass.of_row(i, pass.logprob_gradients), pass.of_row(i, pass.scalar_gradients)}, metrics);
+    objective.loss(
+        *rows[i],
+        {pass.of_row(i, pass.tokens.logprobs), pass.of_row(i, pass.tokens.entropies),
+         pass.of_row(i, pass.tokens.correct), pass.of_row(i, pass.scalars.scalars), pass.of_row(i, pass.divergences)},
+        {pass.of_row(i, pass.logprob_gradients), pass.of_row(i, pass.scalar_gradients),
+         pass.of_row(i, pass.divergence_gradients)},
+        metrics);
   }
   for (float& gradient : pass.logprob_gradients) gradient *= static_cast<float>(loss_scale);
   for (float& gradient : pass.scalar_gradients) gradient *= static_cast<float>(loss_scale);
+  for (float& gradient : pass.divergence_gradients) gradient *= static_cast<float>(loss_scale);
   if (pass.router_loss.empty()) return;
   const double share = pass.router_loss.front() / static_cast<double>(batch_rows);
   metrics["aux_loss"] += share;
@@ -85,6 +111,9 @@ void BatchRunner::backward(Pass pass, params::GradReducer& sum) const {
     const Timers::Phase in_heads = place_.device.phase("head");
     if (!pass.logprob_gradients.empty())
       decoder.head().backward(std::move(pass.tokens), targets, pass.logprob_gradients, hidden_gradient);
+    if (pass.divergence) pass.divergence->backward(targets, pass.divergence_gradients, hidden_gradient);
+    pass.divergence.reset();
+    pass.teacher_head.clear();
     if (!pass.scalar_gradients.empty()) {
       decoder.scalar_head().backward(std::exchange(pass.scalars, {}), targets.sources, pass.scalar_gradients,
                                      hidden_gradient);

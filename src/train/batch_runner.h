@@ -19,6 +19,12 @@ struct CompletionScores {
   std::vector<float> scalars;
 };
 
+// The frozen model that an objective's divergence is measured from. Its head has as many rows as the student's.
+struct Teacher {
+  load::LoadedModel* model = nullptr;
+  int64_t compared_tokens = 0;  // The first rows, which both models had to begin with.
+};
+
 class BatchRunner {
  public:
   using Dropout = std::optional<RandomStream>;
@@ -29,8 +35,14 @@ class BatchRunner {
   const job::MicroBatchSettings& settings() const { return settings_; }
   // A runner whose every pass has the micro-batches of an evaluation.
   BatchRunner for_evaluation() const {
-    return {place_, {settings_.eval_rows, settings_.eval_rows, settings_.router_loss}, model_};
+    BatchRunner runner = *this;
+    runner.settings_.train_rows = settings_.eval_rows;
+    return runner;
   }
+
+  // The model must outlive this.
+  void set_teacher(const Teacher& teacher) { teacher_ = teacher; }
+  const std::optional<Teacher>& teacher() const { return teacher_; }
 
   // The forward and backward passes, with the loss times `loss_scale`. Returns this rank's share of the metrics: the
   // caller finishes `sum`, and then calls all_reduce().
@@ -70,6 +82,7 @@ class BatchRunner {
   runtime::ParallelContext place_;
   load::LoadedModel& model_;
   job::MicroBatchSettings settings_;
+  std::optional<Teacher> teacher_;
 };
 
 int64_t targets_of(const data::Completion& completion, data::Scored scored);

@@ -232,6 +232,39 @@ TEST(Operations, BackwardPassesMatchFiniteDifferences) {
   EXPECT_EQ(kinds.size(), 5);
 }
 
+TEST(Operations, DivergenceGradientMatchesFiniteDifferences) {
+  constexpr double kStep = 1e-2;
+  const auto backend = make_cpu_backend(1);
+  for (const float beta : {0.0F, 0.3F, 1.0F}) {
+    Operands operands(*backend, Layout::kDense);
+    const auto op = std::get<op::DivergenceGradient>(
+        divergence_gradient({DType::kFp32, 1, 21}, false, {beta, {0, 4, 0.8F}, {0, 3, 0.8F}})(operands));
+    const Tensor statistics = operands.output("statistics", {DType::kFp32, 1, 4});
+    const Tensor labels = operands.integers("labels", std::vector<int32_t>{-1});
+    const auto loss = [&] {
+      for (const op::Distribution& of : {op.student, op.teacher}) {
+        backend->run(op::LogitStatistics{statistics, of.logits, labels, of.soft_cap, of.scale});
+        set(of.log_sum_exp, 0, 0, get(statistics, 0, 0) + std::log(get(statistics, 0, 1)));
+      }
+      backend->run(op::DivergenceStatistics{statistics.slice_cols({0, 2}), op.student, op.teacher, beta});
+      set(op.student_kl, 0, 0, get(statistics, 0, 0));
+      const double of_teacher = beta == 0 ? 1 : beta == 1 ? 0 : beta / (1.0 - beta);
+      return get(statistics, 0, 0) + of_teacher * get(statistics, 0, 1);
+    };
+    set(op.weights, 0, 0, 2);
+    EXPECT_GT(loss(), 0.05);
+    backend->run(op);
+    for (int64_t j = 0; j < op.out.cols; ++j) {
+      const double start = get(op.student.logits, 0, j);
+      set(op.student.logits, 0, j, start + kStep);
+      const double above = loss();
+      set(op.student.logits, 0, j, start - kStep);
+      EXPECT_NEAR(get(op.out, 0, j) / 2, (above - loss()) / (2 * kStep), 1e-4) << "beta " << beta << ", logit " << j;
+      set(op.student.logits, 0, j, start);
+    }
+  }
+}
+
 TEST(Operations, SoftCappedLogitGradientMatchesFiniteDifferences) {
   constexpr double kStep = 1e-2;
   const auto backend = make_cpu_backend(1);

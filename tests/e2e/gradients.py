@@ -54,6 +54,11 @@ def write_phi3(folder):
             entries, data = zip(*(tensors.pop(name.replace(parts[0], part)) for part in parts), strict=True)
             shape = [sum(entry["shape"][0] for entry in entries), entries[0]["shape"][1]]
             tensors[name.replace(parts[0], fused)] = (entries[0] | {"shape": shape}, b"".join(data))
+    return store_tensors(folder, tensors)
+
+
+def store_tensors(folder, tensors):
+    """The reverse of stored_tensors()."""
     header, body = {"__metadata__": {"format": "pt"}}, b""
     for name, (entry, data) in tensors.items():
         header[name] = entry | {"data_offsets": [len(body), len(body) + len(data)]}
@@ -77,7 +82,9 @@ def write_dense_qwen3_next(folder):
 VARIANTS = {"orpo-phi3": ("orpo-llama", write_phi3), "orpo-all-experts": ("orpo-mixtral", write_dense_mixtral)}
 VARIANTS["dpo-all-and-shared-experts"] = ("dpo-qwen3_next", write_dense_qwen3_next)
 CURRENT = sorted(case.stem for case in CONFORMANCE.glob("current/cases/*.yaml"))
-CASES = [*sorted(case.stem for case in CONFORMANCE.glob("cases/*.yaml")), *VARIANTS, *CURRENT]
+CASES = [*sorted(case.stem for case in CONFORMANCE.glob("cases/*.yaml")), *VARIANTS]
+# Rounding may change a student's samples, and with them its gradient. test_distill.py has its 16 bits.
+CASES += [name for name in CURRENT if not name.startswith("distill")]
 
 
 class Case:

@@ -104,6 +104,7 @@ def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path):
         QLORA | {"model_name_or_path": MODELS / "mixtral", "load_in_4bit": False, "load_in_8bit": True},
         QLORA | recipe("grpo", model_name_or_path=MODELS / "qwen3", global_batch_size=4, top_k=5, max_length=None),
         recipe("ppo", global_batch_size=2, max_length=None),
+        {"objective": "distill", "teacher_model_name_or_path": MODELS / "gemma2", "max_completion_length": 2},
     ],
 )
 def test_every_operation_that_a_job_runs_was_checked(tmp_path, options):

@@ -342,6 +342,8 @@ std::vector<Timing> timing_cases(ModelSize size, DType dtype) {
   add_pass("sink_gradient", "out", queries, sink_gradient(queries, attention.heads), 2 * t, head_size);
   add_pass("logit_statistics", "chunk", logits, logit_statistics(logits.rows, logits.cols), 4);
   add_pass("logit_gradient", "chunk", logits, logit_gradient(logits, false), 4 + t);
+  add_pass("divergence_statistics", "chunk", logits, divergence_statistics(logits.rows, logits.cols, {.beta = 1}), 8);
+  add_pass("divergence_gradient", "chunk", logits, divergence_gradient(logits, false, {.beta = 1}), 8 + t);
   add_pass("sum_squares", "embedding", weights, sum_squares(1, weights.cols), 4);
   add_pass("adamw", "embedding", weights, adamw(dtype, weights.cols, 1), dtype == kFp32 ? 32 : 34);
   add_pass("adamw8", "embedding", weights, adamw8(dtype, weights.cols), dtype == kFp32 ? 20 : 22);

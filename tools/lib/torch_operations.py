@@ -316,6 +316,18 @@ class Operations:
             lambda: raw.softmax(1).mul_(weights).scatter_add_(1, labels[:, None], weights).to(self.dtype),
         ]
 
+    def divergence_statistics(self, rows: int, cols: int) -> Ways:
+        student, teacher, sums = normal(rows, cols), normal(rows, cols), normal(2, rows, 1)
+        return [
+            lambda: functional.kl_div(teacher - sums[0], student - sums[1], reduction="none", log_target=True).sum(1)
+        ]
+
+    def divergence_gradient(self, rows: int, cols: int) -> Ways:
+        student, teacher = normal(rows, cols).requires_grad_(), normal(rows, cols).log_softmax(1)
+        terms = functional.kl_div(teacher, student.log_softmax(1), reduction="none", log_target=True)
+        gradients = backward(terms.sum(1), student)
+        return [lambda: gradients()[0].to(self.dtype)]
+
     def sample_logits(self, rows: int, cols: int) -> Ways:
         logits, noise = normal(rows, cols), normal(rows, cols)
         return [

@@ -18,7 +18,8 @@ constexpr std::pair<std::string_view, std::string_view> kTellingKeys[] = {
     {"rpo_alpha reference_free ld_alpha use_weighting f_divergence_type", "dpo"},
     {"precompute_ref_log_probs", "dpo kto"},
     {"packing eval_packing packing_strategy dataset_kwargs max_seq_length", "sft"},
-    {"use_vllm vllm_* reward_funcs log_completions", "grpo rloo"},
+    {"use_vllm vllm_* log_completions", "grpo rloo distill"},
+    {"reward_funcs", "grpo rloo"},
     {"sft_model_path local_rollout_forward_batch_size num_sample_generations", "ppo"},
 };
 
@@ -78,6 +79,7 @@ void infer_objective(Draft& draft, const std::filesystem::path& file, const Yaml
     return;
   }
   Names candidates = split_words(option_named("objective", draft.command())->words);
+  if (!draft.has("teacher_model_name_or_path")) std::erase(candidates, "distill");
   std::string reason;
   const auto keep = [&](const Entry& source, const auto& fits) {
     if (std::erase_if(candidates, [&](const std::string& objective) { return !fits(objective); }) > 0)

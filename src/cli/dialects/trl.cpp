@@ -78,20 +78,42 @@ void set_parallelism(Draft& draft, const Entry& entry) {
   draft.set(entry, "ranks_per_replica", fmt::format("{}", ranks));
 }
 
+// Arguments of from_pretrained that do not choose the weights.
+constexpr std::string_view kIdleLoading =
+    "attn_implementation cache_dir device_map dtype low_cpu_mem_usage torch_dtype trust_remote_code use_cache "
+    "use_flash_attention_2";
+
 void check_reference_loading(Draft& draft, const Entry& entry) {
-  constexpr std::string_view kIdle =
-      "attn_implementation cache_dir device_map dtype low_cpu_mem_usage torch_dtype trust_remote_code use_cache "
-      "use_flash_attention_2";
   const YamlValue settings = entry.tree();
   if (!settings.is_map() && !settings.is_empty()) entry.refuse("but must be a map of keys.");
   for (const YamlValue& item : settings.items) {
     const Entry setting = entry.part(item);
-    if (is_listed(kIdle, item.key) || setting.is_any_of(item.key == "revision" ? "main" : "false none")) continue;
+    if (is_listed(kIdleLoading, item.key) || setting.is_any_of(item.key == "revision" ? "main" : "false none"))
+      continue;
     setting.refuse(
         "but preftune loads the reference as it loads the model. Remove it from ref_model_init_kwargs, and give "
         "ref_model_name_or_path a folder that holds the reference that you want.");
   }
   draft.list_as_unused(entry.key);
+}
+
+void set_teacher_loading(Draft& draft, const Entry& entry) {
+  const YamlValue settings = entry.tree();
+  if (!settings.is_map() && !settings.is_empty()) entry.refuse("but must be a map of keys.");
+  for (const YamlValue& item : settings.items) {
+    const Entry setting = entry.part(item);
+    if (item.key == "revision") {
+      draft.set(setting, "teacher_model_revision", setting, kImplied);
+    } else if (is_listed("load_in_4bit load_in_8bit", item.key)) {
+      draft.set(setting, "teacher_" + item.key, setting, kImplied);
+    } else if (is_listed(kIdleLoading, item.key) || setting.is_any_of("false none")) {
+      draft.list_as_unused(fmt::format("{}.{}", entry.key, item.key));
+    } else {
+      setting.refuse(
+          "but preftune cannot load a teacher that way. Remove it from teacher_model_init_kwargs. teacher_load_in_4bit "
+          "and teacher_load_in_8bit quantise the teacher.");
+    }
+  }
 }
 
 // Leaves report_to as tensorboard, or unset.
@@ -172,6 +194,8 @@ constexpr auto kRewrites = std::to_array<Rewrite>({
     {"accelerator_config", set_accelerator, "Its `split_batches`"},
     {"parallelism_config", set_parallelism, "`ranks_per_replica` is the product of `tp_size`, `cp_size` and `sp_size`"},
     {"ref_model_init_kwargs", check_reference_loading, "Refused if it asks for other weights, such as a `revision`"},
+    {"teacher_model_init_kwargs", set_teacher_loading,
+     "Its `revision`, `load_in_4bit` and `load_in_8bit`. Refused if it asks for other weights in any other way"},
 });
 
 constexpr auto kLacking = std::to_array<Lacking>({
@@ -193,6 +217,8 @@ constexpr auto kLacking = std::to_array<Lacking>({
     {"ld_alpha", "length-desensitised DPO (LD-DPO)", "1"},
     {"f_divergence_type", "f-divergences other than the reverse KL", "reverse_kl"},
     {"alpha", "AlphaPO's rewards"},
+    {"lmbda", "distillation on the rows' own answers (GKD)", "1"},
+    {"seq_kd", "distillation on the teacher's samples"},
     {"value_model_path", "a separate value model"},
     {"repetition_penalty", "a repetition penalty", "1"},
     {"vllm_guided_decoding_regex vllm_structured_outputs_regex", "guided decoding"},

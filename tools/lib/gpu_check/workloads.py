@@ -179,7 +179,16 @@ def grpo(host: Host, shape: str) -> dict[str, Any]:
 def sampling_workloads(host: Host) -> list[Workload]:
     small, large = grpo(host, "qwen2.5-1.5b"), grpo(host, "llama3-8b")
     samples = small["global_batch_size"]
+    student = {key: value for key, value in small.items() if key not in ("num_generations", "reward_command")} | {
+        "objective": "distill",
+        "teacher_model_name_or_path": small["model_name_or_path"],
+        "teacher_random_init": True,
+        "global_batch_size": samples // small["num_generations"],
+        "beta": 0.5,
+    }
     return [
+        # It has no peer, and comes first so that it is not compared with another's.
+        Workload("distill", "distillation with LoRA between two models of Qwen2.5-1.5B's shape", student | LORA),
         Workload(
             "grpo", "a GRPO step on Qwen2.5-1.5B's shape", small, micro_batches(samples // 4, samples // 4 // 2 or 1)
         ),
