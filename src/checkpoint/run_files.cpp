@@ -174,6 +174,17 @@ std::vector<fs::path> list_our_checkpoints(const fs::path& output_dir) {
   return folders;
 }
 
+void check_is_outside_checkpoints(const fs::path& folder, std::string_view what) {
+  const fs::path resolved = real_path(folder);
+  const auto is_checkpoint = [](const fs::path& path) { return is_here(path / shard_file_name(0)); };
+  bool is_inside = is_checkpoint(resolved);
+  for (fs::path part = resolved; part.has_relative_path(); part = part.parent_path())
+    is_inside |= part.filename() == kModelFilesFolder && is_checkpoint(part.parent_path());
+  if (is_inside)
+    throw InputError("{}: is a checkpoint, or part of a checkpoint. Give another folder for {}.", folder.string(),
+                     what);
+}
+
 void remove_checkpoint(const fs::path& folder, const fs::path& keep_in, const std::function<void()>& on_progress) {
   // A link's target is not ours to remove.
   if (is_folder(folder) && !fs::is_symlink(folder)) {

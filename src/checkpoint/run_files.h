@@ -38,6 +38,10 @@ bool is_our_checkpoint(const std::filesystem::path& folder);
 // step's is left out, as the user's.
 std::vector<std::filesystem::path> list_our_checkpoints(const std::filesystem::path& output_dir);
 
+// Throws InputError if `folder`, where `what` is to be written, is a checkpoint or lies in a checkpoint's model/. A
+// model beside a manifest would be loaded in place of it. A folder of its own in a checkpoint does no harm.
+void check_is_outside_checkpoints(const std::filesystem::path& folder, std::string_view what);
+
 // Removes a checkpoint of ours. What was put into it, or edited there, moves to the folder `keep_in`.
 void remove_checkpoint(
     const std::filesystem::path& folder, const std::filesystem::path& keep_in,

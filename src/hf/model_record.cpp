@@ -21,6 +21,17 @@ namespace fs = std::filesystem;
 namespace {
 
 constexpr const char* kModelRecordFormat = "preftune-model";
+constexpr int64_t kChecksumBlocks = 1024;
+constexpr int64_t kChecksumBlockBytes = 16 << 10;
+
+// `read` takes an offset, and fills one block from there.
+template <class Read>
+std::string checksum_of_blocks(int64_t size, const Read& read) {
+  std::string blocks(kChecksumBlocks * kChecksumBlockBytes, '\0');
+  for (int64_t i = 0; i < kChecksumBlocks; ++i)
+    read((size - kChecksumBlockBytes) * i / (kChecksumBlocks - 1), &blocks[i * kChecksumBlockBytes]);
+  return io::sha256(blocks + std::to_string(size));
+}
 
 bool is_entry_point(std::string_view name) {
   return name == kAdapterWeightsFile || name == "adapter_model.bin" ||
@@ -52,7 +63,8 @@ bool is_as_written(const ModelRecord& record, const fs::path& folder, const std:
 std::string ModelRecord::text() const {
   const nlohmann::ordered_json json{
       {"format", kModelRecordFormat},       {"step", step},   {"ends_run", ends_run}, {"dtype", dtype},
-      {"dtype_was_asked", dtype_was_asked}, {"files", files}, {"sources", sources},   {"identity", identity.entries}};
+      {"dtype_was_asked", dtype_was_asked}, {"files", files}, {"sources", sources},   {"job_id", job_id},
+      {"identity", identity.entries}};
   return json.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
 }
 
@@ -68,6 +80,7 @@ std::optional<ModelRecord> ModelRecord::parse(const std::string& text) {
     json.at("files").get_to(record.files);
     record.dtype_was_asked = json.value("dtype_was_asked", false);
     record.sources = json.value("sources", record.sources);
+    record.job_id = json.value("job_id", "");
     return record;
   } catch (const nlohmann::json::exception&) {
     return std::nullopt;
@@ -112,15 +125,16 @@ std::string folder_stamp(const fs::path& folder) {
 }
 
 std::string file_checksum(const fs::path& file) {
-  constexpr int64_t kBlocks = 1024;
-  constexpr int64_t kBlockBytes = 16 << 10;
   const io::File opened(file, io::File::Mode::kRead);
   const int64_t size = opened.size();
-  if (size <= kBlocks * kBlockBytes) return io::sha256(opened);
-  std::string blocks(kBlocks * kBlockBytes, '\0');
-  for (int64_t i = 0; i < kBlocks; ++i)
-    opened.read((size - kBlockBytes) * i / (kBlocks - 1), &blocks[i * kBlockBytes], kBlockBytes);
-  return io::sha256(blocks + std::to_string(size));
+  if (size <= kChecksumBlocks * kChecksumBlockBytes) return io::sha256(opened);
+  return checksum_of_blocks(size, [&](int64_t offset, char* to) { opened.read(offset, to, kChecksumBlockBytes); });
+}
+
+std::string content_checksum(std::string_view bytes) {
+  if (std::ssize(bytes) <= kChecksumBlocks * kChecksumBlockBytes) return io::sha256(bytes);
+  return checksum_of_blocks(std::ssize(bytes),
+                            [&](int64_t offset, char* to) { bytes.copy(to, kChecksumBlockBytes, offset); });
 }
 
 bool is_part_of_model(std::string_view name) {

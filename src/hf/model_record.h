@@ -26,6 +26,7 @@ struct ModelRecord {
   bool dtype_was_asked = false;              // The run's save_dtype named it.
   // By absolute path, the folder_stamp() of each folder that a merge made it from. Empty for a run's model.
   std::map<std::string, std::string> sources;
+  std::string job_id;  // Of the training job that wrote it. Empty for a merge.
 
   std::string text() const;
   // Nothing if `text` is not such a record.
@@ -47,6 +48,8 @@ std::string folder_stamp(const std::filesystem::path& folder);
 
 // Of a small file's bytes, or of a thousand blocks that are spread over a large one.
 std::string file_checksum(const std::filesystem::path& file);
+// What file_checksum() gives for a file with these bytes.
+std::string content_checksum(std::string_view bytes);
 
 // Whether a loader may take a file of this name for part of a model or an adapter. True for the record too.
 bool is_part_of_model(std::string_view name);

@@ -37,6 +37,15 @@ std::string config_with_dtype(const std::string& text, DType dtype) {
   return config.dump(2) + "\n";
 }
 
+ModelFiles copied_files(ModelFiles files, DType dtype) {
+  if (files.erase(kAdapterConfigFile) > 0) {
+    files.erase(kConfigFile);
+  } else {
+    files[kConfigFile] = config_with_dtype(files.at(kConfigFile), dtype);
+  }
+  return files;
+}
+
 std::vector<Range> divide_into_shards(const std::vector<TensorInfo>& tensors, DType dtype, int64_t limit) {
   std::vector<Range> shards;
   std::set<std::string_view> names;
@@ -78,6 +87,22 @@ bool has_full_exponent(const Tensor& values, Bits exponent) {
 
 }  // namespace
 
+std::vector<std::string> outdated_files(const ModelRecord& record, const ModelFiles& files) {
+  DType dtype = DType::kFp32;
+  for (const DType half : {DType::kBf16, DType::kFp16}) {
+    if (name_of(half) == record.dtype) dtype = half;
+  }
+  const ModelFiles copied = copied_files(files, dtype);
+  std::vector<std::string> names;
+  for (const auto& [name, bytes] : copied) {
+    if (!record.files.contains(name) || record.files.at(name) != content_checksum(bytes)) names.push_back(name);
+  }
+  for (const auto& [name, checksum] : record.files) {
+    if (is_model_file(name) && !copied.contains(name)) names.push_back(name);
+  }
+  return names;
+}
+
 ModelWriter::Staging::Staging(const fs::path& folder)
     : path_(folder / ".model.partial"), made_parent_(!fs::exists(folder)) {
   io::make_folder(folder);
@@ -104,13 +129,11 @@ ModelWriter::ModelWriter(const fs::path& folder, const ModelFiles& files, const 
       staging_(folder) {
   if (dtype == DType::kInt32) throw InputError("A model cannot be saved as int32. Use fp32, bf16 or fp16.");
   require(!tensors_.empty() && (is_adapter_ || files.contains(kConfigFile)), "a model has weights and a config");
-  ModelFiles small_files = files;
+  ModelFiles small_files = copied_files(files, dtype);
   if (is_adapter_) {
-    small_files.erase(kConfigFile);
     small_files[kAdapterConfigFile] = fuser_.adapter_config(files.at(kAdapterConfigFile));
     for (TensorInfo& tensor : tensors_) tensor.name.insert(0, kAdapterPrefix);
   } else {
-    small_files[kConfigFile] = config_with_dtype(files.at(kConfigFile), dtype);
     const WeightMap map = weight_map_in(files);
     for (TensorInfo& tensor : tensors_) tensor.name = map.published_name(tensor.name);
   }

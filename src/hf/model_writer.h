@@ -16,6 +16,10 @@
 
 namespace preftune::hf {
 
+// The small files in which a model written from `files` would differ from the recorded one: changed, added or left
+// out. adapter_config.json does not count, since it is made from the settings and holds the base's path.
+std::vector<std::string> outdated_files(const ModelRecord& record, const ModelFiles& files);
+
 class ModelWriter {
  public:
   static constexpr int64_t kShardBytes = 5'000'000'000;

@@ -19,9 +19,10 @@ constexpr auto kFirstReleaseModels = std::to_array<std::pair<const char*, const 
 
 // What a user is told of an entry whose value is a hash.
 constexpr auto kHashedEntries = std::to_array<std::pair<std::string_view, std::string_view>>({
-    {"dataset", "other rows (dataset_name, the tokenizer, the chat template or a length limit differs)"},
+    {"dataset",
+     "other rows (their contents or order, dataset_name, the tokenizer, the chat template or a length limit)"},
     {"dataset.mismatched", "other mismatched rows for KTO (the rows, max_length or global_batch_size differs)"},
-    {"eval_dataset", "other held-out rows (eval_dataset_name, dataset_test_split or eval_fraction)"},
+    {"eval_dataset", "other held-out rows (their contents, eval_dataset_name, dataset_test_split or eval_fraction)"},
     {"tokenizer", "another tokenizer or chat template, or other end tokens"},
     {"base_model", "another base_model (model_name_or_path has other weights)"},
     {"base_model.adapter", "another starting adapter (lora_model_dir, or the adapter that model_name_or_path names)"},
@@ -64,6 +65,8 @@ std::string describe_change(std::string name, const std::string& then, const std
     return fmt::format("the {}'s quantization {:?}, not {:?} (load_in_4bit, bnb_4bit_use_double_quant, load_in_8bit)",
                        name, then, now);
   }
+  if (name == "adapter" && then.empty()) return "no adapter, not a LoRA adapter (use_peft)";
+  if (name == "adapter" && now.empty()) return "a LoRA adapter, not full training (use_peft)";
   strip(kSampleOf);
   for (const auto& [hashed, description] : kHashedEntries) {
     if (hashed == name) return std::string(description);

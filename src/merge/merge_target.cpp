@@ -2,7 +2,6 @@
 
 #include "base/error.h"
 #include "base/paths.h"
-#include "checkpoint/manifest.h"
 #include "checkpoint/run_files.h"
 #include "hf/model_record.h"
 #include "hf/model_weights.h"
@@ -23,14 +22,7 @@ void check_spares(const std::vector<MergeInput>& inputs, const fs::path& out) {
     if (!endangered || (*endangered == input.folder && !fs::equivalent(resolved, input.folder, absent))) continue;
     throw InputError("{}: belongs to {}. Give another folder for the merged model.", out.string(), input.owner);
   }
-  // A model beside a checkpoint's manifest would be loaded in place of it. A folder of its own in there does no harm.
-  const auto is_checkpoint = [](const fs::path& folder) { return is_here(folder / checkpoint::shard_file_name(0)); };
-  bool is_inside = is_checkpoint(resolved);
-  for (fs::path part = resolved; part.has_relative_path(); part = part.parent_path())
-    is_inside |= part.filename() == checkpoint::kModelFilesFolder && is_checkpoint(part.parent_path());
-  if (is_inside)
-    throw InputError("{}: is a checkpoint, or part of a checkpoint. Give another folder for the merged model.",
-                     out.string());
+  checkpoint::check_is_outside_checkpoints(out, "the merged model");
 }
 
 }  // namespace

@@ -1,10 +1,13 @@
 #include "output/continuation.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "base/number_text.h"
+#include "hf/model_writer.h"
 
 namespace preftune::output {
 namespace {
@@ -30,14 +33,33 @@ IdentityChanges changes_asked_for(const hf::RunIdentity& then, const hf::RunIden
   return changes;
 }
 
+constexpr std::string_view kOtherTensors = "A resume cannot switch between full training and LoRA, or change the rank.";
+
+// An adapter's entry begins with its rank and a comma. It is empty for full training.
+bool trains_other_tensors(const hf::RunIdentity& then, const hf::RunIdentity& now) {
+  const auto rank = [](const std::string& adapter) { return adapter.substr(0, adapter.find(',')); };
+  return then.has("adapter") && rank(then.text("adapter")) != rank(now.text("adapter"));
+}
+
+// The condition on changed_resume, after changes that may or may not give other tensors.
+std::string_view proviso(const IdentityChanges& changes) {
+  const auto may_reshape = [](const hf::IdentityChange& change) {
+    return change.name == "adapter" || change.name == "objective" ||
+           change.name == std::string(hf::kBaseModel) + hf::kConfigOf;
+  };
+  return std::ranges::any_of(changes, may_reshape) ? ", if the trained tensors keep their names and shapes" : "";
+}
+
 // How a finished run could go on with these changes.
-std::string_view way_on(const EarlierRun& earlier, const IdentityChanges& changes, const job::RunSettings& settings) {
+std::string way_on(const EarlierRun& earlier, const IdentityChanges& changes, bool has_other_tensors,
+                   const job::RunSettings& settings) {
+  if (has_other_tensors) return std::string(kOtherTensors);
   if (earlier.resumed == nullptr) return "It has no checkpoint to go on from.";
   if (earlier.is_out_of_patience) return "It stopped early. To train it further, raise early_stopping_patience.";
   const auto adjusts = [&](const hf::IdentityChange& change) { return is_adjustable(change, settings); };
-  return settings.allows_changed_resume || std::ranges::all_of(changes, adjusts)
-             ? "To train it further, raise max_steps or num_train_epochs."
-             : "To train it further, raise max_steps or num_train_epochs, and set changed_resume to allow.";
+  const bool is_allowed = settings.allows_changed_resume || std::ranges::all_of(changes, adjusts);
+  return fmt::format("To train it further, raise max_steps or num_train_epochs{}{}.",
+                     is_allowed ? "" : ", and set changed_resume to allow", proviso(changes));
 }
 
 [[noreturn]] void refuse_as_finished(const std::filesystem::path& where, const IdentityChanges& changes,
@@ -49,17 +71,31 @@ std::string_view way_on(const EarlierRun& earlier, const IdentityChanges& change
 }
 
 // Whether the folder holds all that this job would write.
-bool holds_result(const EarlierRun& earlier, const job::TrainSettings& settings, const hf::RunIdentity& now) {
+bool holds_result(const EarlierRun& earlier, const OpenedJob& job, const hf::RunIdentity& now) {
   const hf::ModelRecord& record = *earlier.finished;
-  const job::RunSettings& run = settings.run;
-  IdentityChanges changes = changes_asked_for(record.identity, now, settings);
-  if (!changes.empty()) refuse_as_finished(run.output_dir, changes, way_on(earlier, changes, run));
+  const job::RunSettings& run = job.settings.run;
+  IdentityChanges changes = changes_asked_for(record.identity, now, job.settings);
+  if (!changes.empty()) {
+    refuse_as_finished(run.output_dir, changes,
+                       way_on(earlier, changes, trains_other_tensors(record.identity, now), run));
+  }
   if (!run.saves_final_model) return true;
   if (record.dtype.empty()) return false;
   // What `auto` comes to is known only from the weights, so a type that was asked for does not stand in for it.
-  if (run.save_dtype ? name_of(*run.save_dtype) == record.dtype : !record.dtype_was_asked) return true;
-  // The model can be written again in another type, but only from its last step.
-  if (earlier.resumed != nullptr && earlier.resumed->state().step == record.step) return false;
+  const bool has_dtype = run.save_dtype ? name_of(*run.save_dtype) == record.dtype : !record.dtype_was_asked;
+  const std::string outdated = fmt::to_string(fmt::join(hf::outdated_files(record, job.models.policy.files), ", "));
+  if (has_dtype && outdated.empty()) return true;
+  // The model can be written again, but only from its last step.
+  if (earlier.resumed != nullptr && earlier.resumed->state().step == record.step) {
+    if (!outdated.empty()) log_info("the model is written again, because the input now differs in {}", outdated);
+    return false;
+  }
+  if (has_dtype) {
+    throw InputError(
+        "{} holds this run's weights, but the input now differs in {}, and there is no checkpoint of the last step to "
+        "write the model again from. Restore the input, or make the same change in that folder by hand.",
+        run.output_dir.string(), outdated);
+  }
   changes.push_back({"save_dtype", fmt::format("save_dtype {}, not {}", record.dtype,
                                                run.save_dtype ? name_of(*run.save_dtype) : "auto")});
   refuse_as_finished(run.output_dir, changes, "It has no checkpoint of its last step.");
@@ -72,7 +108,9 @@ void check_nothing_changes(const EarlierRun& earlier, const IdentityPair& pair, 
   // A run that was stopped may be ended where it stands.
   if (!earlier.is_out_of_patience && exact_number<int64_t>(pair.then.text(kStepsEntry)) > checkpoint.state().step)
     forget(changes, kStepsEntry);
-  if (!changes.empty()) refuse_as_finished(checkpoint.folder(), changes, way_on(earlier, changes, settings.run));
+  if (changes.empty()) return;
+  refuse_as_finished(checkpoint.folder(), changes,
+                     way_on(earlier, changes, trains_other_tensors(pair.then, pair.now), settings.run));
 }
 
 }  // namespace
@@ -88,7 +126,7 @@ Continuation continue_run(const EarlierRun& earlier, const OpenedJob& job, const
         earlier.resumed != nullptr && !earlier.is_out_of_patience &&
         (job.total_steps > steps_of_finished() ||
          (job.total_steps > earlier.finished->step && earlier.resumed->state().step == earlier.finished->step));
-    if (!may_go_on && holds_result(earlier, settings, now)) return {.is_done = true};
+    if (!may_go_on && holds_result(earlier, job, now)) return {.is_done = true};
   }
   if (earlier.resumed == nullptr) return {};
 
@@ -110,13 +148,19 @@ Continuation continue_run(const EarlierRun& earlier, const OpenedJob& job, const
   }
   IdentityChanges refused = changes;
   std::erase_if(refused, [&](const hf::IdentityChange& change) { return is_adjustable(change, settings.run); });
+  if (trains_other_tensors(pair.then, pair.now)) {
+    throw InputError(
+        "{} was trained with {}. {} Restore the run's settings, or start a new run from the model that preftune-merge "
+        "makes of it.",
+        folder, describe(refused), kOtherTensors);
+  }
   if (!refused.empty() && !settings.run.allows_changed_resume) {
     const bool may_be_our_change = !hf::RunIdentity::of_notes(checkpoint.state().notes).has("objective") &&
                                    std::ranges::count(refused, "dataset", &hf::IdentityChange::name) > 0;
     throw InputError(
         "{} was trained with {}. Restore the run's settings and inputs, or set changed_resume to allow to go on with "
-        "the new ones.{}",
-        folder, describe(refused),
+        "the new ones{}.{}",
+        folder, describe(refused), proviso(refused),
         may_be_our_change ? " Release 0.1.0, which wrote it, made other tokens of some rows: see CHANGELOG.md." : "");
   }
   Continuation continuation{

@@ -43,8 +43,11 @@ checkpoint::CheckpointState FinalModel::checkpoint_state(int64_t step) const {
 
 void FinalModel::write(const OutputFolder& output, int64_t step) const {
   const parallel::World& world = runtime_.world();
-  const hf::ModelRecord record{
-      .identity = identity_, .step = step, .ends_run = true, .dtype_was_asked = settings_.save_dtype.has_value()};
+  const hf::ModelRecord record{.identity = identity_,
+                               .step = step,
+                               .ends_run = true,
+                               .dtype_was_asked = settings_.save_dtype.has_value(),
+                               .job_id = output.job_id()};
   const std::filesystem::path& folder = settings_.output_dir;
   world.on_first_rank([&] { output.prepare_to_publish(); });
   if (!settings_.saves_final_model) {

@@ -11,6 +11,7 @@
 #include "checkpoint/damage.h"
 #include "hf/model_weights.h"
 #include "output/replaced_run.h"
+#include "output/train_state.h"
 
 namespace preftune::output {
 namespace {
@@ -90,6 +91,7 @@ OutputFolder::OutputFolder(const parallel::World& world, const job::TrainSetting
   const std::string& asked = settings.run.resume_from_checkpoint;
   world.on_first_rank([&] {
     check_is_folder(folder_);
+    checkpoint::check_is_outside_checkpoints(folder_, "output_dir");
     check_spares(inputs);
     lock_.emplace(folder_);
     checkpoint::restore_replaced_checkpoints(folder_);
@@ -165,6 +167,7 @@ void OutputFolder::find_newest_whole_checkpoint() {
 std::string OutputFolder::find_finished_run() const {
   const std::optional<hf::ModelRecord> record = hf::ModelRecord::in(folder_);
   if (!record || !record->ends_run || !record->is_whole_in(folder_)) return "";
+  if (holds_model_of_another_run(folder_)) return "";
   if (!continues_own_run_) return is_auto() && !settings_.run.overwrite_output_dir ? record->text() : "";
   // A later checkpoint is of a run that has been lengthened since.
   const checkpoint::CheckpointState& state = resumed_->state();
@@ -184,6 +187,15 @@ void OutputFolder::check_may_replace() const {
   if (!has_model && !has_ended && !has_checkpoints) return;
   const bool could_resume =
       settings_.run.resume_from_checkpoint.empty() && !checkpoint::list_our_checkpoints(folder_).empty();
+  if (has_model && holds_model_of_another_run(folder_)) {
+    throw InputError(
+        "output_dir {} holds another run's model, not that of the run which its recipe.yaml describes. Move that model "
+        "out, or choose another folder.{}",
+        folder_.string(),
+        could_resume ? " To go on with the folder's own run, set resume_from_checkpoint to auto, which keeps that "
+                       "model in earlier-model/."
+                     : "");
+  }
   throw InputError(
       "output_dir {} already holds {}. Choose another folder, or set {}overwrite_output_dir to replace it.",
       folder_.string(),
@@ -235,6 +247,7 @@ std::vector<fs::path> OutputFolder::checkpoints_in_the_way() const {
 
 bool OutputFolder::is_model_in_the_way() const {
   const std::optional<hf::ModelRecord> record = hf::ModelRecord::in(folder_);
+  if (holds_model_of_another_run(folder_)) return true;
   return record && !(continues_own_run_ && record->ends_run && record->step <= resumed_->state().step);
 }
 
@@ -244,7 +257,7 @@ bool OutputFolder::keeps_earlier_logs() const {
   const std::optional<RunName> run = RunName::in(folder_);
   if (run && !run->owns(resumed_->folder())) return true;
   const std::optional<hf::ModelRecord> record = hf::ModelRecord::in(folder_);
-  if (record && record->ends_run && is_model_in_the_way()) return true;
+  if (record && record->ends_run && !holds_model_of_another_run(folder_) && is_model_in_the_way()) return true;
   return std::ranges::any_of(checkpoints_in_the_way(),
                              [&](const fs::path& folder) { return !run || run->owns(folder); });
 }
@@ -263,8 +276,10 @@ void OutputFolder::clear_reports() const {
     if (!is_in_its_folder(path)) continue;
     const bool reads_as_ours = checkpoint::reads_as_ours(path);
     const bool is_kept = reads_as_ours && keeps_logs && path.extension() != ".json";
+    // An edited recipe stays until the new one replaces it, so that a kill cannot lose the list of the run's jobs.
+    const bool is_edited_recipe = !reads_as_ours && path.filename() == checkpoint::kRecipeFile && RunName::in(folder_);
     // A user's file that reads as ours must go even if it is not in the way, since a later job would take it for ours.
-    if (is_kept && continues_own_run_) {
+    if ((is_kept || is_edited_recipe) && continues_own_run_) {
       io::copy_aside(path);
     } else if (reads_as_ours ? !is_ours || is_kept : is_written) {
       io::set_aside(path);
@@ -274,11 +289,14 @@ void OutputFolder::clear_reports() const {
   io::remove_path(folder_ / checkpoint::kTimersFile);
 }
 
-void OutputFolder::open(const RunName& run, const std::string& recipe) {
-  run_ = run;
-  recipe_ = checkpoint::recipe_file_text(run.comment() + recipe);
+void OutputFolder::open(const TrainState& state, const std::string& recipe) {
+  job_id_ = state.run_id;
   world_.on_first_rank([&] {
     check_is_held();
+    run_ = continues_own_run_ ? RunName::up_to(TrainState::of(*resumed_), folder_) : RunName{.started = state.started};
+    run_.jobs.push_back({.id = job_id_});
+    recipe_ = checkpoint::recipe_file_text(run_.comment() + recipe);
+    if (holds_model_of_another_run(folder_)) log_info("the model in {} is another run's", folder_.string());
     remove_temporary_files(folder_);
     if (replaces_run()) step_aside(folder_);
     clear_reports();
@@ -300,8 +318,11 @@ void OutputFolder::prepare_to_publish() const {
   for (const char* log : {checkpoint::kMetricsFile, checkpoint::kSamplesFile}) {
     if (owns_log(log)) sync_to_disk(folder_ / log);
   }
-  if (!earlier_recipe_.empty() && earlier_recipe_ != recipe_ && own_recipe_in(folder_) == earlier_recipe_)
-    write_file(folder_ / checkpoint::kRecipeFile, recipe_);
+  if (const std::optional<RunName> listed = RunName::in(folder_); listed && listed->jobs.back().id == job_id_) return;
+  // The user may have edited or replaced the recipe since the job began.
+  const fs::path recipe = folder_ / checkpoint::kRecipeFile;
+  if (is_plain_file(recipe) && read_file(recipe) != earlier_recipe_) io::copy_aside(recipe);
+  write_file(recipe, recipe_);
 }
 
 void OutputFolder::prepare_to_save(int64_t step) const {

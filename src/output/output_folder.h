@@ -36,7 +36,9 @@ class OutputFolder {
 
   // Collective. Called once every check has passed: clears the way, and writes the resolved recipe. A run that is
   // continued keeps its recipe until it saves again, so that a job which achieves nothing leaves no trace in it.
-  void open(const RunName& run, const std::string& recipe);
+  void open(const TrainState& state, const std::string& recipe);
+  // From open() on.
+  const std::string& job_id() const { return job_id_; }
 
   std::filesystem::path checkpoint(int64_t step) const;
   // Where an unfinished reference pass keeps its scores.
@@ -57,7 +59,8 @@ class OutputFolder {
 
   // Throws Error if another job has taken the folder.
   void check_is_held() const { lock_->check(); }
-  // The same, and puts the logs and the recipe on the disk, so that no checkpoint or model is ahead of them.
+  // The same, and puts the logs and the recipe on the disk, so that no checkpoint or model is ahead of them, and
+  // none carries an id that the recipe does not list.
   void prepare_to_publish() const;
   // The same, and sets aside whatever has the name of this step's checkpoint, unless it is that checkpoint.
   void prepare_to_save(int64_t step) const;
@@ -91,8 +94,9 @@ class OutputFolder {
   std::optional<checkpoint::Checkpoint> resumed_;
   std::optional<hf::ModelRecord> finished_;
   std::string earlier_recipe_;
-  std::string recipe_;  // All of the file, from open() on.
-  RunName run_;         // From open() on.
+  std::string job_id_;
+  std::string recipe_;  // All of the file. On the first rank, from open() on.
+  RunName run_;         // Likewise.
   bool continues_own_run_ = false;
   bool is_replacing_ = false;
 };

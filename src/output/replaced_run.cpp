@@ -34,10 +34,11 @@ int count_replaced_runs(const fs::path& output_dir) {
   return count;
 }
 
-// A model that a merge has put there, or whose weights the user has changed, is not the run's.
+// A model that a merge or another run wrote, or whose weights the user has changed, is not the run's.
 bool holds_model_of_run(const fs::path& output_dir) {
   const std::optional<hf::ModelRecord> record = hf::ModelRecord::in(output_dir);
-  return record && record->ends_run && RunName::in(output_dir) && record->has_weights_in(output_dir);
+  const std::optional<RunName> run = RunName::in(output_dir);
+  return record && run && run->owns(*record) && record->has_weights_in(output_dir);
 }
 
 std::vector<fs::path> checkpoints_of_run(const fs::path& output_dir) {

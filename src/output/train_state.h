@@ -44,7 +44,7 @@ struct TrainState {
   // The layout that was recorded, if the hardware is the same.
   std::optional<runtime::Layout> layout_on(const runtime::Machine& machine) const;
 
-  std::string run_id;   // Tells a run from others that started in the same second.
+  std::string run_id;   // Of the job that saves it. RunName lists those of one run.
   int64_t started = 0;  // When the run first did, in seconds since 1970.
   std::string history;  // A line for each time that the run has gone on with other settings. recipe.yaml shows them.
 

@@ -20,8 +20,8 @@ output::TrainState starting_state(const parallel::World& world, const output::Ou
   });
   state.started = world.all().max(state.started);
   text::pin_template_time(state.started);
-  // A run that goes on in another folder is a new one, whose checkpoints are not the first one's to remove.
-  if (state.run_id.empty() || !folder.continues_own_run()) state.run_id = output::agree_on_checkpoint_id(world);
+  // The same checkpoint may also be resumed in a copy of the folder, so no two jobs share an id.
+  state.run_id = output::agree_on_checkpoint_id(world);
   return state;
 }
 

@@ -269,7 +269,7 @@ void run_training(Session& session, const job::TrainSettings& settings,
   loading.reset();
 
   job.announce();
-  run.folder->open({run.state.started, run.state.run_id}, as_comments(run.state.history) + recipe_of(run));
+  run.folder->open(run.state, as_comments(run.state.history) + recipe_of(run));
   job.train(peak_flops);
   if (settings.run.saves_final_model) {
     log_info("done: the tuned {} is in {}", session.models().policy.adapter ? "adapter" : "model", folder);

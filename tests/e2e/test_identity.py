@@ -17,6 +17,7 @@ from harness import (
     evaluate,
     merge,
     read_lines,
+    read_weights,
     run,
     snapshot,
     steps_of,
@@ -137,7 +138,46 @@ def test_a_finished_run_does_not_pass_for_one_with_other_settings(finished, chan
 def test_a_finished_run_does_not_pass_for_one_on_other_rows(tmp_path, finished):
     folder, options = finished
     rows = write_lines(tmp_path / "rows", read_lines(PAIRS)[1:])
-    assert "other rows" in the_error(train(folder, status=2, dataset_name=rows, **options))
+    assert "other rows (their contents" in the_error(train(folder, status=2, dataset_name=rows, **options))
+
+
+@pytest.mark.parametrize("use_peft", [False, True])
+def test_a_result_is_written_again_when_a_small_file_of_the_input_changes_comes_or_goes(tmp_path, use_peft):
+    model, out = copy_model(tmp_path / "model"), tmp_path / "out"
+    options = RUN | {"model_name_or_path": model, "use_peft": use_peft}
+    train(out, **options)
+    weights = read_weights(out)
+    generation = model / "generation_config.json"
+    generation.write_text(json.dumps(json.loads(generation.read_text()) | {"do_sample": True, "temperature": 0.5}))
+    (model / "merges.txt").write_text("a b\n" * 5_000_000)  # So large that its checksum is of a sample.
+    assert "generation_config.json, merges.txt" in train(out, **options).stderr
+    assert "already" in train(out, **options).stderr
+    assert json.loads((out / generation.name).read_text())["temperature"] == 0.5
+    (model / "merges.txt").unlink()
+    train(out, **options)
+    assert not (out / "merges.txt").exists() and read_weights(out) == weights
+    assert "already" in train(out, **options).stderr
+
+
+def test_a_changed_small_file_is_named_where_no_checkpoint_is_left(tmp_path):
+    options = RUN | {"model_name_or_path": copy_model(tmp_path / "model"), "save_strategy": "no"}
+    train(tmp_path / "out", **options)
+    before = snapshot(tmp_path / "out")
+    change_config(tmp_path / "model", use_cache=False)
+    assert "differs in config.json" in the_error(train(tmp_path / "out", status=2, **options))
+    assert snapshot(tmp_path / "out") == before
+
+
+@pytest.mark.parametrize(
+    ("then", "now"),
+    [({}, {"use_peft": True}), ({"use_peft": True}, {}), ({"use_peft": True}, {"use_peft": True, "lora_r": 2})],
+    ids=["to LoRA", "from LoRA", "rank"],
+)
+def test_a_switch_to_other_tensors_is_not_offered_a_way_to_go_on(tmp_path, then, now):
+    train(tmp_path, **RUN | then)
+    for more in ({}, {"max_steps": 3}, {"max_steps": 3, "changed_resume": "allow"}):
+        refusal = the_error(train(tmp_path, status=2, **RUN | now | more))
+        assert "cannot switch" in refusal and "changed_resume" not in refusal
 
 
 def test_the_same_run_is_done_however_it_is_spelt_or_laid_out_and_nothing_is_written(finished):

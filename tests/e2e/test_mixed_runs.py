@@ -65,6 +65,82 @@ def test_a_run_that_went_on_elsewhere_is_another_run(tmp_path, own):
     assert snapshot(own / "earlier-checkpoint-3") == files
 
 
+@pytest.mark.parametrize("job", [AGAIN | {"max_steps": 4, "save_total_limit": 1}, REPLACE], ids=["prune", "replace"])
+def test_a_copy_of_the_folder_that_went_on_is_another_run(tmp_path, own, job):
+    copy = shutil.copytree(own, tmp_path / "copy")
+    train(copy, **AGAIN | {"max_steps": 3, "learning_rate": 0.01})
+    files = move_checkpoint(3, copy, own)
+    assert f"resuming   {own / 'checkpoint-3'}" not in train(own, **job).stderr
+    assert snapshot(own / "earlier-checkpoint-3") == files
+
+
+def test_what_a_job_saved_after_its_folder_was_copied_is_not_the_copys(tmp_path, other):
+    copy = shutil.copytree(other, tmp_path / "copy", ignore=shutil.ignore_patterns("checkpoint-[234]", "*.safetensors"))
+    train(copy, **AGAIN | OTHER | {"learning_rate": 0.1})
+    files = move_checkpoint(3, other, copy)
+    train(copy, **AGAIN | {"max_steps": 5, "save_total_limit": 1})
+    assert (checkpoints(copy), snapshot(copy / "checkpoint-3")) == ([3, 5], files)
+
+
+def test_the_work_of_all_a_runs_jobs_is_its_own_after_a_move(tmp_path, own):
+    train(own, **AGAIN | {"max_steps": 3})
+    moved = own.rename(tmp_path / "moved")
+    train(moved, **AGAIN | {"max_steps": 4, "save_total_limit": 2})
+    assert checkpoints(moved) == [3, 4]
+    kept = set(moved.glob("earlier-*"))
+    train(moved, **REPLACE)
+    assert (checkpoints(moved), set(moved.glob("earlier-*"))) == ([1, 2], kept)
+
+
+def test_a_job_is_listed_though_the_recipe_is_edited_before_it_saves(own):
+    longer = AGAIN | {"max_steps": 60, "save_steps": 60}
+    (own / "metrics.jsonl").unlink()
+    with training(own, **longer) as job:
+        job.send_signal(signal.SIGSTOP)
+        assert checkpoints(own) == [1, 2]
+        edited = (own / "recipe.yaml").read_text() + "# A note.\n"
+        (own / "recipe.yaml").write_text(edited)
+        job.send_signal(signal.SIGCONT)
+        assert job.wait() == 0
+    assert (own / "earlier-recipe.yaml").read_text() == edited
+    assert "already" in train(own, **longer).stderr
+
+
+def move_model(source, to):
+    """Returns the bytes of its weights."""
+    (weights,) = source.glob("*.safetensors")
+    (source / "preftune_model.json").rename(to / "preftune_model.json")
+    return weights.rename(to / weights.name).read_bytes()
+
+
+@pytest.mark.parametrize("use_peft", [False, True])
+def test_overwriting_keeps_another_runs_model(tmp_path, use_peft):
+    own, other = tmp_path / "own", tmp_path / "other"
+    train(own, use_peft=use_peft, **SHORT)
+    train(other, use_peft=use_peft, seed=9, save_strategy="no", **SHORT)
+    weights = move_model(other, own)
+    train(own, use_peft=use_peft, **REPLACE)
+    assert weights in snapshot(own / "earlier-model").values()
+
+
+def test_a_resubmitted_job_says_that_the_model_is_another_runs(own, other):
+    trained = read_weights(own)
+    weights = move_model(other, own)
+    assert "another run's model" in the_error(train(own, status=2, **SHORT))
+    assert "is another run's" in train(own, **AGAIN).stderr
+    assert (read_weights(own), (own / "earlier-model/model.safetensors").read_bytes()) == (trained, weights)
+
+
+def test_another_runs_model_is_not_the_result_of_a_run_without_checkpoints(own, other):
+    move_model(other, own)
+    for step in (1, 2):
+        shutil.rmtree(own / f"checkpoint-{step}")
+    before = snapshot(own)
+    refusal = the_error(train(own, status=2, **AGAIN))
+    assert "another run's model" in refusal and "overwrite_output_dir" not in refusal
+    assert snapshot(own) == before
+
+
 def test_overwriting_keeps_a_model_that_was_merged_into_the_folder(own, other):
     merge(other / "checkpoint-3", own, "--overwrite_output_dir")
     merged = read_weights(own)

@@ -276,6 +276,14 @@ def test_a_checkpoint_under_another_steps_number_is_neither_resumed_nor_pruned(t
     assert snapshot(tmp_path / "checkpoint-100") == copy
 
 
+@pytest.mark.parametrize("place", ["checkpoint-2", "checkpoint-2/model", "checkpoint-2/model/new", "new/../link"])
+def test_a_run_does_not_write_into_a_checkpoint(out, place):
+    before = snapshot(out)
+    (out / "link").symlink_to("checkpoint-2")
+    assert "part of a checkpoint" in the_error(train(out / place, status=2, **REPLACE))
+    assert snapshot(out) == before
+
+
 def test_a_merge_does_not_write_into_another_checkpoint(tmp_path):
     train(tmp_path, save_steps=1, use_peft=True, **SHORT)
     before = snapshot(tmp_path)
