@@ -13,7 +13,7 @@ constexpr int kTaps = op::Convolution::kMostWidth;
 constexpr int kHistory = kTaps - 1;
 constexpr int kThreads = 128;
 constexpr int kLeastBlocks = 4;  // Without it, nvcc spills a register to fit one more block into a multiprocessor.
-constexpr int kChannels = 4;  // Of a thread, where the rows are aligned.
+constexpr int kChannels = 4;     // Of a thread, where the rows are aligned.
 constexpr int kBandRows = 32;
 constexpr int64_t kMostSummedBands = 512;
 

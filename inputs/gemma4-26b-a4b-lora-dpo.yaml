@@ -7,7 +7,7 @@ max_length: 4096
 use_peft: true
 lora_r: 16
 lora_alpha: 32
-# As in PEFT, that is attention and the dense MLPs. A list with gate_up_proj and down_proj adapts the experts too.
+# That is attention and the dense MLPs. A list with gate_up_proj and down_proj adapts the experts too.
 lora_target_modules: all-linear
 
 learning_rate: 5.0e-6

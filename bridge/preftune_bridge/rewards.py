@@ -2,7 +2,8 @@
 
 The key "preftune" extends that protocol. In the first line of a batch it has the number of `samples`, which are read
 before any is answered, and the `trainer_state`. A batch of no samples is one line, and asks only whether the functions
-could be imported. In an answer it has what the functions logged, as `metrics` and `columns`, or else an `error`.
+could be imported. In an answer it has what the functions logged, as `metrics` and `columns`, or else an `error`. A
+`completion` whose reasoning has been set apart is an object with `reasoning_content` and `content`.
 """
 
 from __future__ import annotations
@@ -95,14 +96,15 @@ def names_of(functions: list[Function]) -> list[str]:
     return [f"{name}_{place}" if names.count(name) > 1 else name for place, name in enumerate(names, 1)]
 
 
+def message_of(completion: str | dict[str, str]) -> dict[str, str]:
+    return {"role": "assistant", **({"content": completion} if isinstance(completion, str) else completion)}
+
+
 def arguments_of(samples: list[dict[str, Any]]) -> dict[str, Any]:
     """A list for each column, with None where a row lacks it."""
     arguments = {key: [sample.get(key) for sample in samples] for key in dict.fromkeys(k for s in samples for k in s)}
     prompts, texts = arguments.pop("prompt"), arguments.pop("completion")
-    completions = [
-        [{"role": "assistant", "content": text}] if isinstance(prompts[index], list) else text
-        for index, text in enumerate(texts)
-    ]
+    completions = [[message_of(text)] if isinstance(prompts[i], list) else text for i, text in enumerate(texts)]
     return {**arguments, "prompts": prompts, "completions": completions}
 
 

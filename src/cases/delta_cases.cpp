@@ -53,8 +53,22 @@ void add_delta_cases(const Table& table) {
   const Texts pair{packed_segments({{70, 9, 20}})};
   rule("d16x80_groups_of5", kPadded, {.texts = pair, .key_size = 16, .value_size = 80, .group_size = 5});
   // In fp16 the results are in range, but unscaled terms on the way to them would not be.
-  rule("d32_small_gradients", kDense, {.texts = pair, .key_size = 32, .value_size = 32, .group_size = 4, .key_scale = 0x1p-10F, .value_scale = 64, .gradient_scale = 0x1p-17F});
-  rule("d32_large_gradients", kDense, {.texts = pair, .key_size = 32, .value_size = 32, .group_size = 4, .key_scale = 1024, .value_scale = 2, .gradient_scale = 2048});
+  rule("d32_small_gradients", kDense,
+       {.texts = pair,
+        .key_size = 32,
+        .value_size = 32,
+        .group_size = 4,
+        .key_scale = 0x1p-10F,
+        .value_scale = 64,
+        .gradient_scale = 0x1p-17F});
+  rule("d32_large_gradients", kDense,
+       {.texts = pair,
+        .key_size = 32,
+        .value_size = 32,
+        .group_size = 4,
+        .key_scale = 1024,
+        .value_scale = 2,
+        .gradient_scale = 2048});
   rule("d128_decode", kPadded, {.texts = decode, .key_size = 128, .value_size = 128, .key_heads = 2});
   rule("d48x32_decode", kMisaligned, {.texts = decode, .key_size = 48, .value_size = 32, .group_size = 3});
   rule("d64_prefill", kPadded, {.texts = prefill});

@@ -70,7 +70,8 @@ class Settings {
     return config;
   }
 
-  // For experts of which one parameter is adapted. Layers may differ only where whole names are listed.
+  // Where only one parameter of these experts is adapted: whether that is gate_up_proj. It is if the list names it
+  // anywhere, unless the list has these experts' down_proj by its whole name.
   bool targets_fused_gate_up(const std::string& experts) const {
     const std::string listed = at("target_parameters").dump();
     return listed.find(kFusedGateUp) != std::string::npos &&
@@ -217,7 +218,8 @@ struct AdapterFolder::Contents {
     if (map != nullptr) {
       drop_untrained_tower(*map);
       if (!fused.empty()) unpack(fused, *map);
-      // target_modules may spell the names as the files did, or hold one that experts have too, but only here.
+      // The factors say what is adapted. target_modules may use the files' spelling, or a name such as down_proj that
+      // matches the experts here and not in PEFT.
       if (!map->prefixes.empty() || map->fuses_adapters()) config.target_modules.clear();
     }
     list_modules(/*adapts=*/!fused.empty());

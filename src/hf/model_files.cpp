@@ -54,7 +54,7 @@ std::string read_model_file(const fs::path& path) {
 
 bool describes_the_network(const std::string& name) {
   return name == kConfigFile || name == kGenerationFile || name == kAdapterConfigFile || name == kProcessorFile ||
-         name == kImageProcessorFile;
+         name == kImageProcessorFile || name == kVideoProcessorFile;
 }
 
 bool is_vocabulary(const std::string& name) {

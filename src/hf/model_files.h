@@ -23,11 +23,12 @@ inline constexpr const char* kJsonTemplateFile = "chat_template.json";  // Its o
 // Beside a vision tower.
 inline constexpr const char* kProcessorFile = "processor_config.json";
 inline constexpr const char* kImageProcessorFile = "preprocessor_config.json";
+inline constexpr const char* kVideoProcessorFile = "video_preprocessor_config.json";
 
 inline constexpr std::array kModelFileNames{
-    kConfigFile,         kGenerationFile, kTokenizerFile,     kTokenizerConfigFile, kSpecialTokensFile,
-    "added_tokens.json", kTemplateFile,   kJsonTemplateFile,  "tokenizer.model",    "vocab.json",
-    "merges.txt",        kProcessorFile,  kImageProcessorFile};
+    kConfigFile,         kGenerationFile, kTokenizerFile,      kTokenizerConfigFile, kSpecialTokensFile,
+    "added_tokens.json", kTemplateFile,   kJsonTemplateFile,   "tokenizer.model",    "vocab.json",
+    "merges.txt",        kProcessorFile,  kImageProcessorFile, kVideoProcessorFile};
 
 // True for kModelFileNames, and for the named templates in additional_chat_templates/.
 bool is_model_file(std::string_view name);

@@ -44,7 +44,8 @@ bool is_shard_name(std::string_view name) {
       return expected == '#' ? letter >= '0' && letter <= '9' : letter == expected;
     });
   };
-  return fits("model-#####-of-#####.safetensors") || fits("pytorch_model-#####-of-#####.bin");
+  return fits("model-#####-of-#####.safetensors") || fits("pytorch_model-#####-of-#####.bin") ||
+         fits("model.safetensors-#####-of-#####.safetensors");  // As Qwen3.5 is published.
 }
 
 bool is_weights_name(std::string_view name) { return is_entry_point(name) || is_shard_name(name); }

@@ -35,7 +35,8 @@ std::string without_wrappers(std::string_view name) {
   std::error_code failure;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder, failure)) {
     const std::string name = entry.path().filename();
-    const bool is_safetensors_shard = name.starts_with("model-") && name.ends_with(".safetensors");
+    const bool is_safetensors_shard =
+        (name.starts_with("model-") || name.starts_with("model.safetensors-")) && name.ends_with(".safetensors");
     if (is_safetensors_shard || (name.starts_with("pytorch_model-") && name.ends_with(".bin"))) {
       throw InputError("{}: has shards, but not their {}. Download or copy that too.", folder.string(),
                        is_safetensors_shard ? kWeightsIndexFile : kWeightsFiles.back().name);

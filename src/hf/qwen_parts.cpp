@@ -112,6 +112,9 @@ Family with_qwen_vision_tower(Family family) {
   family.names = {.embedding = "model.language_model.embed_tokens",
                   .blocks = "model.language_model.layers.",
                   .final_norm = "model.language_model.norm"};
+  // An adapter has these names if its base was loaded by AutoModelForCausalLM, which leaves out the tower.
+  for (const char* part : {"layers.", "embed_tokens.", "norm."})
+    family.weights.aliases.push_back({std::string("model.") + part, std::string("model.language_model.") + part});
   family.weights.pass_through = {"model.visual.", "mtp."};
   return family;
 }

@@ -8,7 +8,8 @@ namespace preftune::hf {
 
 std::string WeightMap::logical_name(std::string stored) const {
   for (const Rename& alias : aliases) {
-    if (const size_t at = stored.find(alias.stored); at != std::string::npos)
+    if (const size_t at = stored.find(alias.stored);
+        at == 0 || (at != std::string::npos && alias.stored.starts_with('.')))
       stored.replace(at, alias.stored.size(), alias.logical);
   }
   for (const Rename& prefix : prefixes) {

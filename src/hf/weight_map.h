@@ -23,7 +23,7 @@ struct WeightMap {
 
   // Starts of names, as the family's models are published and as they are written. A logical name is read too.
   std::vector<Rename> prefixes;
-  // Parts of names in another spelling, which is only read.
+  // Other spellings, which are only read: of a name's start, or of any part of it that begins with a dot.
   std::vector<Rename> aliases;
   std::vector<FusedExperts> fused_experts;
   // Starts of the logical names of tensors that are never used, such as a vision tower's, and are written as they were.

@@ -160,7 +160,7 @@ void check_tuning(const ModelSettings& settings, const ModelSource& source) {
   }
 }
 
-// Holding a matrix in MXFP4 changes nothing only if it is stored so.
+// Frozen experts are held in MXFP4, which would round any that are stored in another type.
 void check_experts_are_in_mxfp4(const hf::ModelWeights& weights, const ModelSource& source) {
   for (const spec::LinearModule& module : source.config.linear_modules()) {
     const std::string name = module.name + ".weight";

@@ -11,7 +11,7 @@ Buffer add_router_loss(Device& device, Decoder::Saved& saved, double weight) {
   std::vector<const nn::Routing*> routings;
   for (const Block::Saved& block : saved.blocks) {
     for (const Block::SavedBranch& branch : block) {
-      const nn::Routing* routing = nn::Moe::routing_in(nn::MlpAndMoe::experts_in(*branch.sublayer));
+      const nn::Routing* routing = nn::MlpAndMoe::routing_in(*branch.sublayer);
       if (routing != nullptr) routings.push_back(routing);
     }
   }

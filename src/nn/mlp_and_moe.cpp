@@ -36,9 +36,9 @@ MlpAndMoe::MlpAndMoe(const LayerContext& context, const std::string& block, int6
       norm_(norm),
       router_scale_(static_cast<float>(1 / std::sqrt(static_cast<double>(hidden)))) {}
 
-const Sublayer::Saved& MlpAndMoe::experts_in(const Saved& saved) {
+const Routing* MlpAndMoe::routing_in(const Saved& saved) {
   const auto* own = dynamic_cast<const Activations*>(&saved);
-  return own == nullptr ? saved : *own->moe;
+  return Moe::routing_in(own == nullptr ? saved : *own->moe);
 }
 
 Buffer MlpAndMoe::normalised(const HeadNorm& norm, const Tensor& in) const {

@@ -20,8 +20,8 @@ class MlpAndMoe final : public Sublayer {
                   const Tensor& out_gradient) const override;
   Flops flops(const TextLengths& text) const override { return mlp_.flops(text) + moe_.flops(text); }
 
-  // What the experts have saved, or `saved` itself if it is another kind of sublayer's.
-  static const Saved& experts_in(const Saved& saved);
+  // As Moe::routing_in(), and for this sublayer's `saved` too.
+  static const Routing* routing_in(const Saved& saved);
 
  private:
   struct Activations;

@@ -83,12 +83,12 @@ class Grpo final : public OnlineObjective {
     for (data::Example* row : rollout) {
       const std::vector<double> of_group = rewards_of({row});
       const Spread group(of_group);
-      const double deviation = (settings_.scale_rewards == RewardScale::kBatch ? all : group).deviation();
-      const double scale = settings_.scale_rewards == RewardScale::kNone ? 1 : deviation + 1e-4;
-      // As in TRL, a group that None leaves with fewer than two rewards has no deviation, and not one of zero.
+      const Spread& scaling = settings_.scale_rewards == RewardScale::kBatch ? all : group;
+      const double scale = settings_.scale_rewards == RewardScale::kNone ? 1 : scaling.deviation() + 1e-4;
+      // Samples without a reward may leave a group fewer than two. TRL does not count that as a deviation of zero.
       const size_t given = (settings_.scale_rewards == RewardScale::kBatch ? rewards : of_group).size();
       const bool has_deviation = given > 1 || given == row->completions.size();
-      if (has_deviation && deviation < 1e-8) without_spread += static_cast<double>(row->completions.size());
+      if (has_deviation && scaling.is_zero()) without_spread += static_cast<double>(row->completions.size());
       samples += row->completions.size();
       for (data::Completion& completion : row->completions) {
         data::Rollout& sample = completion.rollout.value();

@@ -48,7 +48,7 @@ class Rloo final : public OnlineObjective {
       }
       if (returns.size() < 2) continue;
       const Spread group(returns);
-      if (group.deviation() < 1e-8) without_spread += 1;
+      if (group.is_zero()) without_spread += 1;
       // r - (sum - r) / (n - 1) is (r - mean) n / (n - 1), which is exactly 0 for equal returns.
       const double factor = static_cast<double>(returns.size()) * mean_weight(returns.size() - 1);
       for (const double value : returns) advantages.push_back((value - group.mean) * factor);

@@ -25,7 +25,7 @@ std::vector<double> rewards_of(const data::Batch& rows) {
   return rewards;
 }
 
-bool have_equal_rewards(const data::Batch& rows) { return Spread(rewards_of(rows)).deviation() < 1e-8; }
+bool have_equal_rewards(const data::Batch& rows) { return Spread(rewards_of(rows)).is_zero(); }
 
 Metrics length_metrics(const data::Batch& rollout) {
   double tokens = 0;

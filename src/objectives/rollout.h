@@ -13,6 +13,7 @@ struct Spread {
   explicit Spread(std::span<const double> values);
 
   double deviation() const { return std::sqrt(variance); }
+  bool is_zero() const { return deviation() < 1e-8; }  // As TRL tests it.
 
   double mean = 0;
   double variance = 0;

@@ -12,6 +12,7 @@
 #include "base/secrets.h"
 #include "generate/completion_text.h"
 #include "objectives/rollout.h"
+#include "rl/response.h"
 
 namespace preftune::rl {
 namespace {
@@ -33,7 +34,8 @@ TextRewards::TextRewards(const runtime::Runtime& runtime, const job::JobSettings
       tokenizer_(models.policy.encoder->tokenizer()),
       settings_(settings.online->rewards),
       state_(std::move(state)),
-      needs_every_reward_(settings.objective.name == "ppo") {
+      needs_every_reward_(settings.objective.name == "ppo"),
+      splits_reasoning_(has_response_template(models.policy.files)) {
   if (has_program()) {
     log_info("reward     {:g} x `{}`", settings_.program_weight, without_secrets(settings_.program.command));
     world_.on_first_rank([&] { program_.emplace(settings_.program); });
@@ -142,12 +144,18 @@ void TextRewards::check_all_rewarded(const std::vector<std::string>& samples,
 double TextRewards::assign(const data::Batch& rows) {
   std::vector<std::string> texts;    // For the reward model.
   std::vector<std::string> samples;  // With their ids.
+  std::vector<std::string> for_functions;
   std::vector<data::Rollout*> rollouts;
   for (data::Example* row : rows) {
     for (data::Completion& completion : row->completions) {
       const std::string text = generate::completion_text(tokenizer_, row->prompt, completion.tokens);
       if (model_) texts.push_back(reward_sample(row->columns, text));
       samples.push_back(reward_sample(row->columns, text, completion.tokens));
+      if (has_functions()) {
+        const auto response =
+            splits_reasoning_ ? split_response(tokenizer_, row->prompt, completion.tokens) : std::nullopt;
+        for_functions.push_back(response ? with_response(samples.back(), *response) : samples.back());
+      }
       rollouts.push_back(&completion.rollout.value());
       rollouts.back()->reward = std::numeric_limits<double>::quiet_NaN();
     }
@@ -158,7 +166,7 @@ double TextRewards::assign(const data::Batch& rows) {
     for (size_t i = 0; const double reward : model_->score(texts))
       add_reward(*rollouts[i++], name_of_source("reward_model"), settings_.model_weight, reward);
   }
-  if (has_functions()) add_functions(samples, std::ssize(rows.front()->completions), rollouts);
+  if (has_functions()) add_functions(for_functions, std::ssize(rows.front()->completions), rollouts);
   if (has_program()) add_program(samples, rollouts);
   check_all_rewarded(samples, rollouts);
   double flops = world_.timers().totals().flops - flops_before;

@@ -63,6 +63,7 @@ class TextRewards final : public Rewards {
   std::optional<RewardModel> model_;
   std::function<TrainerState()> state_;
   bool needs_every_reward_;
+  bool splits_reasoning_;  // For the functions.
   bool has_checked_names_ = false;
   bool has_warned_of_none_ = false;
 };

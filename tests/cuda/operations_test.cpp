@@ -99,13 +99,27 @@ TEST(CudaOperations, GiveTheSameBitsWhenTheyRecur) {
     }
     return operands.download();
   };
-  for (const char* name :
-       {"zero/fp16/33x64", "copy/fp16/33x64_from_fp16", "copy/fp16/5x7_from_fp32", "scale/fp16/5x7_add",
-        "dequantize/fp16/5x7_double", "add_bias/fp16/5x7", "gather_rows/fp16/5x7", "scatter_add_rows/fp16/5x7",
-        "norm_forward/fp16/5x7_in_place", "head_norm_forward/fp16/1x7_by7", "rotary/fp16/d24_first6",
-        "activation_forward/fp16/5x7_fused", "matmul/fp16/nn_add_64x64x64", "quantised_matmul/fp16/half_blocks_double",
-        "attention_forward/fp16/decode_d16_long_window", "convolution_forward/fp16/decode", "delta_rule_forward/fp16/d48x32_decode", "route/fp32/37x2_of_8", "combine/fp16/37x2_of_8_weighted",
-        "grouped_matmul/fp16/nt_some_groups", "grouped_quantised_matmul/fp16/nt_some_groups_double"}) {
+  for (const char* name : {"zero/fp16/33x64",
+                           "copy/fp16/33x64_from_fp16",
+                           "copy/fp16/5x7_from_fp32",
+                           "scale/fp16/5x7_add",
+                           "dequantize/fp16/5x7_double",
+                           "add_bias/fp16/5x7",
+                           "gather_rows/fp16/5x7",
+                           "scatter_add_rows/fp16/5x7",
+                           "norm_forward/fp16/5x7_in_place",
+                           "head_norm_forward/fp16/1x7_by7",
+                           "rotary/fp16/d24_first6",
+                           "activation_forward/fp16/5x7_fused",
+                           "matmul/fp16/nn_add_64x64x64",
+                           "quantised_matmul/fp16/half_blocks_double",
+                           "attention_forward/fp16/decode_d16_long_window",
+                           "convolution_forward/fp16/decode",
+                           "delta_rule_forward/fp16/d48x32_decode",
+                           "route/fp32/37x2_of_8",
+                           "combine/fp16/37x2_of_8_weighted",
+                           "grouped_matmul/fp16/nt_some_groups",
+                           "grouped_quantised_matmul/fp16/nt_some_groups_double"}) {
     const auto c = std::ranges::find(all_cases(), name, &Case::name);
     ASSERT_NE(c, all_cases().end()) << name;
     EXPECT_TRUE(repeat(*c, true) == repeat(*c, false)) << name;

@@ -4,7 +4,18 @@ import json
 
 import pytest
 
-from harness import CONFORMANCE, PAIRS, read_lines, read_weights, steps_of, the_error, train, write_lines
+from harness import (
+    CONFORMANCE,
+    PAIRS,
+    evaluate,
+    merge,
+    read_lines,
+    read_weights,
+    steps_of,
+    the_error,
+    train,
+    write_lines,
+)
 
 QWEN = CONFORMANCE / "current/models/qwen3_5"
 
@@ -85,3 +96,31 @@ def test_the_written_tokenizer_file_cuts_words_as_transformers_does_for_this_fam
     theirs = AutoTokenizer.from_pretrained(QWEN)(text).input_ids
     assert tokens_of(QWEN, text).tolist() != theirs
     assert tokens_of(tmp_path, text).tolist() == AutoTokenizer.from_pretrained(tmp_path)(text).input_ids == theirs
+
+
+@pytest.mark.peers
+def test_an_adapter_that_was_trained_without_the_tower_merges_into_the_published_model(tmp_path):
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    from in_transformers import assert_same_logprobs
+    from tiny_models import make_model
+
+    base, merged = make_model(tmp_path / "base", "qwen3_5"), tmp_path / "merged"
+    (base / "video_preprocessor_config.json").write_text("{}")
+    config = LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "in_proj_qkv"], init_lora_weights=False)
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).requires_grad_(False)
+    model.save_pretrained(tmp_path / "adapter")
+    assert not any("language_model" in name for name in read_weights(tmp_path / "adapter"))
+    merge(tmp_path / "adapter", merged, "--merge_lora", "--save_dtype", "fp32")
+    assert_same_logprobs(model, merged, tmp_path)
+    assert (merged / "video_preprocessor_config.json").exists()
+
+
+def test_shards_that_are_named_as_qwens_move_aside_with_their_index(tmp_path):
+    folder, shard = copy_with(tmp_path / "run"), "model.safetensors-00001-of-00001.safetensors"
+    index = {"weight_map": dict.fromkeys(stored_tensors(folder / "model.safetensors"), shard)}
+    (folder / "model.safetensors").rename(folder / shard)
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    train(folder, overwrite_output_dir=True, max_steps=1)
+    assert evaluate(model_name_or_path=folder / "earlier-model") == evaluate(model_name_or_path=QWEN)

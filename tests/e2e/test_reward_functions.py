@@ -6,7 +6,18 @@ import sys
 
 import pytest
 
-from harness import PLAIN_TEMPLATE, RECIPE, ROOT, command, execute, read_lines, steps_of, the_error, write_lines
+from harness import (
+    PLAIN_TEMPLATE,
+    RECIPE,
+    ROOT,
+    command,
+    copy_model,
+    execute,
+    read_lines,
+    steps_of,
+    the_error,
+    write_lines,
+)
 from online import assert_same_rounds, program, recipe, samples_of, tune, tune_with
 
 FUNCTIONS = """
@@ -194,3 +205,21 @@ def test_trls_own_rewards_go_by_their_names(tmp_path):
     tune_with(tmp_path, "grpo", names, python=sys.executable, max_prompt_length=None, **options)
     (line,) = steps_of(tmp_path / "run")
     assert line["rewards/think_format_reward/mean"] == line["rewards/soft_overlong_punishment_reward/mean"] == 0
+
+
+def test_with_a_response_template_functions_get_the_reasoning_apart(tmp_path):
+    """The prompt opens the reasoning, and a random model never closes it."""
+    model = copy_model(tmp_path / "model")
+    config = json.loads((model / "tokenizer_config.json").read_text()) | {"response_template": {"fields": {}}}
+    (model / "tokenizer_config.json").write_text(json.dumps(config))
+    (model / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.content }}</s>{% endfor %}{% if add_generation_prompt %}<think>\n{% endif %}"
+    )
+    (tmp_path / "mine.py").write_text(FUNCTIONS)
+    rows = write_lines(tmp_path / "rows.jsonl", [{"prompt": [{"role": "user", "content": f"Q{i}"}]} for i in range(8)])
+    options = {"model_name_or_path": model, "dataset_name": rows, "output_dir": tmp_path / "run", "max_steps": 1}
+    options |= {"objective": "grpo", "reward_funcs": "mine.recorder", "python": sys.executable}
+    execute(command("train", **RECIPE | options | {"global_batch_size": 8, "max_completion_length": 6}), cwd=tmp_path)
+    messages = [message for (message,) in read_lines(tmp_path / "calls.jsonl")[0]["completions"]]
+    assert [message["content"] for message in messages] == [""] * 8
+    assert any(message["reasoning_content"] for message in messages)

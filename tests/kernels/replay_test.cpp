@@ -150,7 +150,8 @@ TEST_F(GraphReplay, ADeltaNetIsReplayedWhileItsTextsGrowAndChangeRows) {
         gpu->upload(cache_rows, view_of(std::vector{i % 2}));
         const op::Sequences sequences{segments, device_segments, cache_rows};
         gpu->run(op::ConvolutionForward{mixed, inputs, {in, weight, 2, sequences}});
-        gpu->run(op::DeltaRuleForward{out, states, {}, {mixed, mixed, mixed, zero, zero, zero, zero, kSize, kSize, sequences}});
+        gpu->run(op::DeltaRuleForward{
+            out, states, {}, {mixed, mixed, mixed, zero, zero, zero, zero, kSize, kSize, sequences}});
         segments[0].query_count = -1;  // The host's copy is free again.
         add(total, 1, 1);
       };
