@@ -38,7 +38,7 @@ struct Moe::Activations final : Saved {
   Buffer weights;   // fp32 [1, slots]: the routing's, times the experts' scales if there are any.
   // [slots, ...]. `inputs` and `activated` may be dropped: backward() makes them again.
   Buffer inputs, gate_up, activated;
-  Buffer outputs;  // Before the weights and the sum over the group.
+  Buffer outputs;  // Before the weights and the sum over the group. Kept only if the experts have biases.
   GroupedLinear::Saved of_gate_up, of_down;
   SharedExpert::Saved shared;
 
@@ -56,6 +56,7 @@ struct Moe::Activations final : Saved {
 Moe::Moe(const LayerContext& context, const std::string& block, int64_t hidden, const spec::MoeSpec& spec)
     : context_(context),
       router_spec_(spec.router),
+      has_biases_(spec.expert.bias),
       shard_(context, spec),
       router_inputs_(context.my_shard_of(hidden)),
       router_(context, block + spec.router.name, spec.router.experts, hidden, router_inputs_,
@@ -99,16 +100,47 @@ Buffer Moe::forward_routed(const Tensor& in, const Tensor& router_in, const Toke
   const GroupedLinear::Slots slots{own.routing, dropout_keys};
   own.inputs = own.routing.dispatch(device, in);
   own.gate_up = device.activations(own.inputs.rows, gate_up_.outputs());
+  // The backward pass sums the weights' gradients over the group, so those of other ranks' slots must come out as zero.
+  if (!holds_all_experts() && !has_biases_) device.run(op::Zero{own.gate_up});
   gate_up_.forward(own.gate_up, slots, own.inputs, own.of_gate_up);
   own.activated = activation_.forward(own.gate_up);
   own.outputs = device.activations(own.inputs.rows, in.cols);
-  // The backward pass sums the weights' gradients over the group, so those of other ranks' slots must come out as zero.
-  if (shard_.experts.size() < router_spec_.experts) device.run(op::Zero{own.outputs});
+  if (!holds_all_experts() && has_biases_) device.run(op::Zero{own.outputs});
   down_.forward(own.outputs, slots, own.activated, own.of_down);
   Buffer out = device.activations(in.rows, in.cols);
   device.run(op::Combine{out, own.outputs, own.routing.slots, own.weights, {own.routing.offsets, shard_.experts}});
+  if (!has_biases_) own.outputs = {};
   if (shared_) shared_->forward(out, in, dropout_keys, own.shared);
   return layout.split.sum(std::move(out));
+}
+
+// Overwrites own.gate_up with its gradient, and returns that of the slots' weights. Without biases, a weight can as
+// well multiply the input of `down` as its output. Its gradient then needs only the inner features, and not the
+// outputs, which are the widest thing that a layer would save.
+Buffer Moe::backward_to_gate_up(Activations& own, const Tensor& of_slots) const {
+  Device& device = context_.device;
+  const GroupedLinear::Slots slots{own.routing, own.router.dropout_keys};
+  const auto weigh = [&](const Tensor& out, const Tensor& in) {
+    device.run(op::Scale{.out = out, .in = in, .row_scales = own.weights});
+  };
+  Buffer weight_gradients = device.empty(DType::kFp32, 1, of_slots.rows);
+  const Buffer activated = own.activated.empty() ? activation_.forward(own.gate_up) : std::move(own.activated);
+  const Buffer gradient = device.activations(activated.rows, activated.cols);
+  if (has_biases_) {
+    device.run(op::RowDots{weight_gradients, of_slots, std::exchange(own.outputs, {})});
+    weigh(of_slots, of_slots);
+    down_.backward(gradient, slots, own.of_down, activated, of_slots);
+  } else {
+    const Buffer weighted = device.activations(activated.rows, activated.cols);
+    weigh(weighted, activated);
+    for (const Buffer& lora_inner : own.of_down) weigh(lora_inner, lora_inner);
+    if (!holds_all_experts()) device.run(op::Zero{gradient});
+    down_.backward(gradient, slots, own.of_down, weighted, of_slots);
+    device.run(op::RowDots{weight_gradients, gradient, activated});
+    weigh(gradient, gradient);
+  }
+  activation_.backward(own.gate_up, gradient);
+  return weight_gradients;
 }
 
 Buffer Moe::backward_routed(std::unique_ptr<Saved> saved, const TokenLayout& layout, const Tensor& in,
@@ -119,16 +151,7 @@ Buffer Moe::backward_routed(std::unique_ptr<Saved> saved, const TokenLayout& lay
   const GroupedLinear::Slots slots{routing, own.router.dropout_keys};
   // The gradient of the experts' outputs, which that of their inputs later overwrites.
   const Buffer of_slots = routing.dispatch(device, out_gradient);
-  Buffer weight_gradients = device.empty(DType::kFp32, 1, of_slots.rows);
-  device.run(op::RowDots{weight_gradients, of_slots, own.outputs});
-  device.run(op::Scale{.out = of_slots, .in = of_slots, .row_scales = own.weights});
-  own.outputs = {};
-  {
-    const Buffer activated = own.activated.empty() ? activation_.forward(own.gate_up) : std::move(own.activated);
-    const Buffer gradient = device.activations(activated.rows, activated.cols);
-    down_.backward(gradient, slots, own.of_down, activated, of_slots);
-    activation_.backward(own.gate_up, gradient);
-  }
+  Buffer weight_gradients = backward_to_gate_up(own, of_slots);
   if (own.inputs.empty()) own.inputs = routing.dispatch(device, in);
   gate_up_.backward(of_slots, slots, own.of_gate_up, own.inputs, own.gate_up);
   Buffer in_gradient = device.activations(in.rows, in.cols);

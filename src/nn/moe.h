@@ -54,8 +54,12 @@ class Moe final : public Sublayer {
  private:
   struct Activations;
 
+  bool holds_all_experts() const { return shard_.experts.size() == router_spec_.experts; }
+  Buffer backward_to_gate_up(Activations& own, const Tensor& of_slots) const;
+
   LayerContext context_;
   spec::RouterSpec router_spec_;
+  bool has_biases_;
   ExpertShard shard_;
   Range router_inputs_;
   Linear router_;
