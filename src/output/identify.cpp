@@ -10,6 +10,7 @@
 #include "hf/model_record.h"
 #include "hf/special_tokens.h"
 #include "io/digest.h"
+#include "output/reward_scripts.h"
 #include "output/run_record.h"
 
 namespace preftune::output {
@@ -30,28 +31,6 @@ std::string tokenizer_fingerprint(const load::ModelSource& source) {
   return io::sha256(fmt::format("{}\n{}\n{}", hf::end_tokens(source.files, source.encoder->tokenizer()),
                                 source.files.at(hf::kTokenizerFile),
                                 chat_template != nullptr ? chat_template->all_sources() : ""));
-}
-
-// Of the Python and shell scripts that a command names. Its other files may be its own logs.
-std::string scripts_fingerprint(std::string command) {
-  std::erase_if(command, [](char letter) { return letter == '"' || letter == '\''; });
-  std::istringstream words(command);
-  std::string checksums;
-  for (std::string word; words >> word;) {
-    if ((word.ends_with(".py") || word.ends_with(".sh")) && is_plain_file(word)) checksums += hf::file_checksum(word);
-  }
-  return checksums.empty() ? "" : io::sha256(checksums).substr(0, 16);
-}
-
-// Of those that lie under the working directory.
-std::string modules_fingerprint(const std::vector<std::string>& functions) {
-  std::string files;
-  for (const std::string& path : functions) {
-    std::string module = path.substr(0, path.rfind('.'));
-    std::ranges::replace(module, '.', '/');
-    if (module != path) files += fmt::format("{0}.py {0}/__init__.py ", module);
-  }
-  return scripts_fingerprint(files);
 }
 
 template <class T>

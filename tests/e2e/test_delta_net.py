@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from gradients import stored_tensors
 from harness import (
     CONFORMANCE,
     PAIRS,

@@ -292,6 +292,31 @@ def test_a_finished_run_does_not_pass_for_one_with_an_edited_reward_script(tmp_p
     assert "the script of reward_command" in the_error(train(output, status=2, **options))
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "cd {0} && python3 judge.py",
+        "cd '{0}'; python3 $PWD/judge.py; true",
+        "(cd {0}; python3 -m judge 2>log.txt)",
+        "{0}/judge",
+        "sh -c 'python3 {0}/judge.py'",
+    ],
+)
+def test_an_edit_of_what_a_reward_script_imports_is_noticed_however_the_command_is_spelt(tmp_path, line):
+    (tmp_path / "parts").mkdir()
+    judge = "import sys\nfrom parts import worth\nfor line in sys.stdin: print(worth.VALUE, flush=True)\n"
+    (tmp_path / "judge.py").write_text(judge)
+    (tmp_path / "judge").write_text("#!/usr/bin/env python3\n" + judge)
+    (tmp_path / "judge").chmod(0o755)
+    (tmp_path / "parts/worth.py").write_text("VALUE = 1")
+    options = RUN | GRPO | {"reward_command": line.format(tmp_path)}
+    train(tmp_path / "run", **options)
+    (tmp_path / "unrelated.py").write_text("")
+    assert "already" in train(tmp_path / "run", **options).stderr
+    (tmp_path / "parts/worth.py").write_text("VALUE = -1")
+    assert "the script of reward_command" in the_error(train(tmp_path / "run", status=2, **options))
+
+
 def test_a_run_that_is_done_names_the_files_that_have_joined_its_model(tmp_path):
     train(tmp_path, **RUN)
     assert "did not write" not in train(tmp_path, **RUN).stderr
