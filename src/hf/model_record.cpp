@@ -1,6 +1,7 @@
 #include "hf/model_record.h"
 
 #include <fmt/ranges.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
@@ -119,8 +120,10 @@ std::string folder_stamp(const fs::path& folder) {
   for (const fs::directory_entry& entry : fs::directory_iterator(folder, unknown)) {
     const std::string name = entry.path().filename();
     if (name.starts_with('.') || !is_plain_file(entry.path())) continue;
-    files.insert(fmt::format("{} {} {}", name, entry.file_size(unknown),
-                             entry.last_write_time(unknown).time_since_epoch().count()));
+    // The time of the last change, which cp -p and touch cannot set back as they do that of the last write.
+    struct stat status{};
+    stat(entry.path().c_str(), &status);
+    files.insert(fmt::format("{} {} {}.{}", name, status.st_size, status.st_ctim.tv_sec, status.st_ctim.tv_nsec));
   }
   return io::sha256(fmt::to_string(fmt::join(files, "\n")));
 }

@@ -1,5 +1,6 @@
 """A folder may come to hold the work of several runs. A job removes only its own, or what it was told to replace."""
 
+import os
 import shutil
 import signal
 
@@ -213,3 +214,17 @@ def test_a_merge_removes_an_earlier_one_only_while_that_can_be_made_again(tmp_pa
     train(lora, use_peft=True, **REPLACE)
     merge(lora / "checkpoint-2", out, "--overwrite_output_dir", *flags)
     assert snapshot(out / "earlier-model") == second
+
+
+def test_a_merge_keeps_an_earlier_one_whose_adapter_was_replaced_by_files_of_the_same_size_and_time(tmp_path):
+    first, second, out = tmp_path / "first", tmp_path / "second", tmp_path / "out"
+    for seed, folder in enumerate((first, second)):
+        train(folder, use_peft=True, **SHORT | {"seed": seed})
+        for file in folder.iterdir():
+            os.utime(file, (1e9, 1e9))
+    merge(first, out, "--merge_lora")
+    weights = (out / "model.safetensors").read_bytes()
+    for name in ("adapter_model.safetensors", "preftune_model.json"):
+        shutil.copy2(second / name, first / name)
+    merge(first, out, "--merge_lora", "--overwrite_output_dir")
+    assert (out / "earlier-model/model.safetensors").read_bytes() == weights
