@@ -29,7 +29,7 @@ void check_same_tokens(const load::ModelSource& model, const load::ModelSource& 
   bool same = (theirs.size() == ours.size() || theirs.size() == ours.size() - model.gained_tokens) &&
               reference.config.vocabulary >= std::min<int64_t>(theirs.size(), model.config.vocabulary);
   for (int32_t token = 0; same && token < theirs.size(); ++token) {
-    same = ours.decode({&token, 1}, false) == theirs.decode({&token, 1}, false);
+    same = ours.token_of(token) == theirs.token_of(token);
   }
   if (same) return;
   throw InputError("ref_model_name_or_path: {} has other tokens than {}. Use a reference with the same tokenizer.",

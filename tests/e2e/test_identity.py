@@ -347,3 +347,13 @@ def test_eval_knows_a_reference_by_its_adapter_and_config_too(tmp_path):
     ):
         said = run("eval", model_name_or_path=model, ref_model_name_or_path=reference, **options).stderr
         assert (named in said) if named else ("not the reference" not in said)
+
+
+def test_a_reference_whose_tokens_differ_only_in_parts_of_characters_is_refused(tmp_path):
+    reference = copy_model(tmp_path / "reference")
+    tokenizer = json.loads((reference / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary["\xc3"], vocabulary["\xe6"] = vocabulary["\xe6"], vocabulary["\xc3"]
+    (reference / "tokenizer.json").write_text(json.dumps(tokenizer))
+    done = train(tmp_path / "run", objective="dpo", ref_model_name_or_path=reference, status=2)
+    assert "has other tokens" in the_error(done)
