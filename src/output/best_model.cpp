@@ -27,6 +27,16 @@ BestModel::BestModel(job::BestModelSettings settings, const data::StoredRows* he
   without_gain_ = earlier->evaluations_without_gain;
 }
 
+void BestModel::forget() {
+  if (!best_) return;
+  log_warning(
+      "{} was the best under the earlier settings, and is not compared with later steps. It is no longer spared by "
+      "save_total_limit.",
+      best_->checkpoint.string());
+  best_.reset();
+  without_gain_ = 0;
+}
+
 void BestModel::check_is_among(const objectives::Metrics& metrics) const {
   if (!settings_.in_use() || metrics.contains(settings_.metric)) return;
   std::string names;

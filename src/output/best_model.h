@@ -16,6 +16,9 @@ class BestModel {
   BestModel(job::BestModelSettings settings, const data::StoredRows* held_out, const checkpoint::Checkpoint* resumed,
             const std::optional<TrainState::Best>& earlier);
 
+  // For a resume after which the metric measures something else. It warns if there was a best.
+  void forget();
+
   // Throws InputError unless the metric is among these.
   void check_is_among(const objectives::Metrics& metrics) const;
 

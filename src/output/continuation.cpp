@@ -25,6 +25,10 @@ bool is_adjustable(const hf::IdentityChange& change, const job::RunSettings& set
          name == kHeldOutEntry || name == kRewardScriptEntry || name == kRewardModulesEntry;
 }
 
+bool only_decides_batches(const std::string& name) {
+  return name == "dataset" || name == "seed" || name == "shuffle" || name == "global_batch_size";
+}
+
 // For a job that would take no step. What the user has left to the hardware is no change of theirs.
 IdentityChanges changes_asked_for(const hf::RunIdentity& then, const hf::RunIdentity& now,
                                   const job::TrainSettings& settings) {
@@ -106,9 +110,16 @@ void check_nothing_changes(const EarlierRun& earlier, const IdentityPair& pair, 
   const checkpoint::Checkpoint& checkpoint = *earlier.resumed;
   IdentityChanges changes = changes_asked_for(pair.then, pair.now, settings);
   // A run that was stopped may be ended where it stands.
-  if (!earlier.is_out_of_patience && exact_number<int64_t>(pair.then.text(kStepsEntry)) > checkpoint.state().step)
-    forget(changes, kStepsEntry);
+  const bool was_stopped =
+      !earlier.is_out_of_patience && exact_number<int64_t>(pair.then.text(kStepsEntry)) > checkpoint.state().step;
+  if (was_stopped) forget(changes, kStepsEntry);
   if (changes.empty()) return;
+  if (was_stopped) {
+    throw InputError(
+        "{} was trained with {}, and this job would end there without a step. Restore the run's settings, or raise "
+        "max_steps or num_train_epochs.",
+        checkpoint.folder().string(), describe(changes));
+  }
   refuse_as_finished(checkpoint.folder(), changes,
                      way_on(earlier, changes, trains_other_tensors(pair.then, pair.now), settings.run));
 }
@@ -166,6 +177,7 @@ Continuation continue_run(const EarlierRun& earlier, const OpenedJob& job, const
   Continuation continuation{
       .keeps_reference = std::ranges::none_of(changes, decides_reference, &hf::IdentityChange::name),
       .keeps_objective = std::ranges::count(changes, "objective", &hf::IdentityChange::name) == 0,
+      .keeps_scores = std::ranges::all_of(refused, only_decides_batches, &hf::IdentityChange::name),
       .history = state.history};
   if (changes.empty()) return continuation;
   log_warning("{} was trained with {}. The run goes on with the change.", folder, describe(changes));

@@ -104,6 +104,7 @@ train::Run open_run(Session& session, const job::TrainSettings& settings) {
   });
   run.state.history = run.continuation.history;
   if (!run.continuation.keeps_objective) run.state.unlogged = {};
+  if (!run.continuation.keeps_scores) run.best.forget();
 
   world.on_first_rank([&] { check_spares_inputs(*run.folder, settings.job, models); });
   if (settings.best.in_use() && !run.continuation.is_done)

@@ -12,6 +12,7 @@ from harness import (
     PLAIN_TEMPLATE,
     UNPAIRED,
     checkpoints,
+    copy_model,
     evaluate,
     read_lines,
     read_weights,
@@ -122,6 +123,17 @@ def test_the_run_stops_early_and_leaves_the_best_model_also_across_a_resume(tmp_
         train(folder, resume_from_checkpoint="auto", **options)
         assert evaluations(folder)[-2:] == evaluations(whole)[-2:]
         assert read_weights(folder) == read_weights(whole)
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_a_best_is_kept_under_another_seed_but_not_under_another_model(tmp_path, overfitting, is_kept):
+    change = {"seed": 7} if is_kept else {"model_name_or_path": copy_model(tmp_path / "model", rms_norm_eps=1e-3)}
+    options = overfitting | {"load_best_model_at_end": "true", "greater_is_better": "true"}
+    train(tmp_path / "out", **options | {"max_steps": 2})
+    options |= {"max_steps": 4, "resume_from_checkpoint": "auto", "changed_resume": "allow"}
+    done = train(tmp_path / "out", **options | change)
+    assert ("was the best under the earlier settings" not in done.stderr) == is_kept
+    assert f"at step {1 if is_kept else 3}\n" in done.stderr
 
 
 def test_a_best_by_another_criterion_is_not_compared_with(tmp_path, overfitting):
