@@ -156,7 +156,8 @@ bool reads_as_ours(const fs::path& file) {
   const std::string whole_name = file.filename();
   const std::string_view name = first_name_of(whole_name);
   if (name == kRecipeFile) return text.starts_with(kRecipeHeading) && is_unedited_recipe(read_file(file));
-  if (name == kTimersFile) return text.find("\"wall_seconds\"") != std::string::npos;
+  if (name == kTimersFile)
+    return text.find("\"wall_seconds\"") != std::string::npos && nlohmann::json::accept(read_file(file));
   if (name == kTraceFile) return text.starts_with(R"({"displayTimeUnit":"ms","traceEvents":[)");
   return has_only_our_lines(file);
 }

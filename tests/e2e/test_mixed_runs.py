@@ -228,3 +228,11 @@ def test_a_merge_keeps_an_earlier_one_whose_adapter_was_replaced_by_files_of_the
         shutil.copy2(second / name, first / name)
     merge(first, out, "--merge_lora", "--overwrite_output_dir")
     assert (out / "earlier-model/model.safetensors").read_bytes() == weights
+
+
+def test_timers_to_which_a_line_was_added_are_kept(tmp_path):
+    train(tmp_path, **SHORT)
+    edited = (tmp_path / "timers.json").read_text() + "a note\n"
+    (tmp_path / "timers.json").write_text(edited)
+    train(tmp_path, **SHORT | {"max_steps": 3, "resume_from_checkpoint": "auto"})
+    assert (tmp_path / "earlier-timers.json").read_text() == edited
