@@ -124,19 +124,19 @@ Buffer Moe::backward_to_gate_up(Activations& own, const Tensor& of_slots) const 
     device.run(op::Scale{.out = out, .in = in, .row_scales = own.weights});
   };
   Buffer weight_gradients = device.empty(DType::kFp32, 1, of_slots.rows);
-  const Buffer activated = own.activated.empty() ? activation_.forward(own.gate_up) : std::move(own.activated);
+  Buffer activated = own.activated.empty() ? activation_.forward(own.gate_up) : std::move(own.activated);
   const Buffer gradient = device.activations(activated.rows, activated.cols);
   if (has_biases_) {
     device.run(op::RowDots{weight_gradients, of_slots, std::exchange(own.outputs, {})});
     weigh(of_slots, of_slots);
     down_.backward(gradient, slots, own.of_down, activated, of_slots);
   } else {
-    const Buffer weighted = device.activations(activated.rows, activated.cols);
-    weigh(weighted, activated);
+    weigh(activated, activated);
     for (const Buffer& lora_inner : own.of_down) weigh(lora_inner, lora_inner);
     if (!holds_all_experts()) device.run(op::Zero{gradient});
-    down_.backward(gradient, slots, own.of_down, weighted, of_slots);
-    device.run(op::RowDots{weight_gradients, gradient, activated});
+    down_.backward(gradient, slots, own.of_down, activated, of_slots);
+    activated = {};  // It is made again without the weights, which costs less than a second buffer of its size.
+    device.run(op::RowDots{weight_gradients, gradient, activation_.forward(own.gate_up)});
     weigh(gradient, gradient);
   }
   activation_.backward(own.gate_up, gradient);
