@@ -96,7 +96,8 @@ def names_of(functions: list[Function]) -> list[str]:
     return [f"{name}_{place}" if names.count(name) > 1 else name for place, name in enumerate(names, 1)]
 
 
-def message_of(completion: str | dict[str, str]) -> dict[str, str]:
+def message_of(completion: Any) -> dict[str, str]:
+    """From its text, or from its fields."""
     return {"role": "assistant", **({"content": completion} if isinstance(completion, str) else completion)}
 
 

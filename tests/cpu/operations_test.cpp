@@ -12,6 +12,7 @@
 #include "cases/builders.h"
 #include "cases/cases.h"
 #include "cases/host_element.h"
+#include "cases/plain.h"
 #include "cpu/cpu_backend.h"
 
 namespace preftune::cases {
@@ -188,6 +189,7 @@ TEST(Operations, BackwardPassesMatchFiniteDifferences) {
     if (c.name.find("_backward/fp32/") == std::string::npos) continue;
     if (c.name.ends_with("deviation100")) continue;  // A step is lost in the rounding of such values.
     if (c.name.ends_with("_clamped")) continue;      // A step takes some of so many values across the limit.
+    if (c.name.ends_with("_gradients")) continue;    // Their keys are smaller than a step, or far larger.
     SCOPED_TRACE(c.name);
     Operands operands(*backend, c.layout);
     const Operation operation = c.prepare(operands);
@@ -212,6 +214,24 @@ TEST(Operations, BackwardPassesMatchFiniteDifferences) {
       const op::HeadNormForward forward{like(op->in), op->in, op->weight, {}, op->epsilon, op->kind};
       expect_slopes(*backend, forward, forward.out, operation, op->out_gradient,
                     {{op->in, op->in_gradient}, {op->weight, op->weight_gradient, true}});
+    } else if (const auto* op = std::get_if<op::ConvolutionBackward>(&operation)) {
+      const op::Convolution& convolution = op->convolution;
+      const op::ConvolutionForward forward{like(convolution.in), {}, convolution};
+      expect_slopes(*backend, forward, forward.out, operation, op->out_gradient,
+                    {{convolution.in, op->in_gradient}, {convolution.weight, op->weight_gradient, true}});
+    } else if (const auto* op = std::get_if<op::DeltaRuleBackward>(&operation)) {
+      // A step moves a decay that is near 1 by less than fp32 resolves, so the plain loops stand for the kernels here.
+      PlainBackend plain;
+      const op::DeltaRule& rule = op->rule;
+      const op::DeltaRuleForward forward{like(rule.v), {}, op->scratch, rule};
+      expect_slopes(plain, forward, forward.out, operation, op->out_gradient,
+                    {{rule.q, op->q_gradient},
+                     {rule.k, op->k_gradient},
+                     {rule.v, op->v_gradient},
+                     {rule.a, op->a_gradient},
+                     {rule.b, op->b_gradient},
+                     {rule.log_rate, op->log_rate_gradient, true},
+                     {rule.a_bias, op->a_bias_gradient, true}});
     } else if (const auto* op = std::get_if<op::RouteBackward>(&operation)) {
       const op::Routing& routing = op->routing;
       const op::Route forward{routing, like(routing.probabilities)};
@@ -229,7 +249,7 @@ TEST(Operations, BackwardPassesMatchFiniteDifferences) {
       }
     }
   }
-  EXPECT_EQ(kinds.size(), 5);
+  EXPECT_EQ(kinds.size(), 7);
 }
 
 TEST(Operations, DivergenceGradientMatchesFiniteDifferences) {

@@ -56,7 +56,8 @@ TEST(ModelConfig, BothReadingsOfATiedHeadAgreeInEveryFamily) {
                                "num_attention_heads": 32)";
   for (const auto& [type, family] : model_families()) {
     for (const char* tied : {"", R"("tie_word_embeddings": true,)", R"("tie_word_embeddings": false,)"}) {
-      const std::string text = family.weights.pass_through.empty() ? sizes : R"("text_config": {)" + sizes + "}";
+      const std::string text =
+          family.language_model_class.ends_with("ForCausalLM") ? sizes : R"("text_config": {)" + sizes + "}";
       const std::string config = fmt::format(R"({{"model_type": "{}", {} {}}})", type, tied, text);
       EXPECT_EQ(ties_head({{kConfigFile, config}}), parse_model_config(config, type).tied_head) << config;
     }
