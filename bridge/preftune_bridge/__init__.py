@@ -1,1 +1,1 @@
-"""The bridge between preftune and Python functions that were written for TRL. Each service is a module."""
+"""The bridge between preftune and Python that was written for TRL or OpenEnv. service.py has its protocol."""

@@ -8,11 +8,14 @@ import importlib
 import inspect
 import sys
 import traceback
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+# Whatever a user's function may raise, short of an interrupt from the keyboard.
+FAILURES = (Exception, SystemExit, asyncio.CancelledError)
 
 
 class UserError(Exception):
@@ -26,7 +29,7 @@ def blamed(what: str, advice: str = "") -> Iterator[None]:
         yield
     except UserError:
         raise
-    except (Exception, SystemExit, asyncio.CancelledError) as error:
+    except FAILURES as error:
         traceback.print_exc()
         raise UserError(f"{what} {type(error).__name__}: {str(error)[:500].rstrip('.')}.{advice}") from error
 
@@ -45,40 +48,45 @@ class Function:
         return str(getattr(inner, "__name__", type(inner).__name__))
 
 
-def import_function(path: str) -> Function:
+def import_object(path: str) -> Any:
     module, _, name = path.rpartition(".")
+    if not module:
+        raise UserError(f"{path} is not a dotted path, such as my_module.{path} for a name in my_module.py.")
     advice = (
         f" It is looked for in {Path.cwd()}, and among the packages of {sys.executable}, which the key python sets."
     )
     with blamed(f"{path} cannot be imported:", advice):
-        found = getattr(importlib.import_module(module), name)
+        return getattr(importlib.import_module(module), name)
+
+
+def import_function(path: str) -> Function:
+    found = import_object(path)
     if not callable(found):
         raise UserError(f"{path} is of type {type(found).__name__}, which cannot be called. Name a function.")
     return Function(path, found)
 
 
-class Caller:
-    """One event loop serves all calls, since clients and locks belong to the loop that first uses them."""
+async def settled(result: Any) -> Any:
+    """The value of a call to a function that may be plain or async."""
+    return await result if inspect.isawaitable(result) else result
 
-    def __init__(self) -> None:
-        self._loop = asyncio.new_event_loop()
-        asyncio.set_event_loop(self._loop)
 
-    def call_all(self, functions: Sequence[Function], arguments: dict[str, Any]) -> list[Any]:
-        """Plain functions run in turn on the main thread, where they may set alarms. Then async ones run at once."""
-        results = []
-        for function in functions:
-            with blamed(f"{function.path} raised"):
-                results.append(function.call(**arguments))
+def begin(path: str, call: Callable[[], Any]) -> Any:
+    """Runs a plain function now, and returns its value. For an async one, returns an awaitable."""
+    with blamed(f"{path} raised"):
+        result = call()
 
-        async def finish(index: int, pending: Awaitable[Any]) -> None:
-            with blamed(f"{functions[index].path} raised"):
-                results[index] = await pending
+    async def finish() -> Any:
+        with blamed(f"{path} raised"):
+            return await result
 
-        async def finish_all() -> None:
-            await asyncio.gather(
-                *(finish(i, result) for i, result in enumerate(results) if inspect.isawaitable(result))
-            )
+    return finish() if inspect.isawaitable(result) else result
 
-        self._loop.run_until_complete(finish_all())
-        return results
+
+def together(results: list[Any]) -> Any:
+    """The list itself if nothing in it is awaitable, and else an awaitable of its values, which runs them at once."""
+
+    async def finish() -> list[Any]:
+        return list(await asyncio.gather(*map(settled, results)))
+
+    return finish() if any(map(inspect.isawaitable, results)) else results

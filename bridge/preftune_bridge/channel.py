@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import json
 import os
+import queue
 import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 
@@ -13,6 +17,8 @@ class Channel:
 
     It moves the descriptors, and not only `sys.stdout`, because C libraries and child processes write to those.
     From then on, whatever is printed goes to the error output, which preftune logs, and standard input is empty.
+
+    Each direction has a thread, so that neither side waits for a full pipe while the other is busy.
     """
 
     def __init__(self) -> None:
@@ -23,15 +29,35 @@ class Channel:
         os.close(nothing)
         os.dup2(2, 1)
         sys.stdout = open(1, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
+        self._unsent: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._writer = threading.Thread(target=self._write, daemon=True)
+        self._writer.start()
 
-    def receive(self) -> dict[str, Any] | None:
-        """None once preftune has closed the stream."""
-        line = self._input.readline()
-        message: dict[str, Any] | None = json.loads(line) if line else None
-        return message
+    def listen(self, deliver: Callable[[bytes], object]) -> None:
+        """Calls `deliver` from another thread with each line, and at the end with an empty one."""
 
-    def send(self, *messages: dict[str, Any]) -> None:
+        def read() -> None:
+            try:
+                for line in self._input:
+                    deliver(line)
+            finally:
+                deliver(b"")
+
+        threading.Thread(target=read, daemon=True).start()
+
+    def send(self, message: dict[str, Any]) -> None:
         sys.stdout.flush()
         sys.stderr.flush()
-        self._output.write("".join(json.dumps(message, allow_nan=False) + "\n" for message in messages).encode())
-        self._output.flush()
+        # A lone surrogate, which JSON's escapes can spell but UTF-8 cannot, becomes a question mark.
+        self._unsent.put(json.dumps(message, allow_nan=False, ensure_ascii=False).encode(errors="replace") + b"\n")
+
+    def close(self) -> None:
+        """Returns when everything that was sent has been written."""
+        self._unsent.put(b"")
+        self._writer.join()
+
+    def _write(self) -> None:
+        with suppress(BrokenPipeError), self._output:
+            while line := self._unsent.get():
+                self._output.write(line)
+                self._output.flush()

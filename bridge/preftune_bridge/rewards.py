@@ -1,25 +1,19 @@
-"""TRL's reward functions as a reward program: a line in and a line out for each sample.
-
-The key "preftune" extends that protocol. In the first line of a batch it has the number of `samples`, which are read
-before any is answered, and the `trainer_state`. A batch of no samples is one line, and asks only whether the functions
-could be imported. In an answer it has what the functions logged, as `metrics` and `columns`, or else an `error`. A
-`completion` whose reasoning has been set apart is an object with `reasoning_content` and `content`.
-"""
+"""TRL's reward functions: their names, their arguments and the checks of what they return."""
 
 from __future__ import annotations
 
+import functools
 import importlib
 import json
 import math
 import reprlib
 import statistics
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from preftune_bridge.callables import Caller, Function, UserError, blamed, import_function
-from preftune_bridge.channel import Channel
+from preftune_bridge.callables import Function, UserError, begin, blamed, import_function, settled, together
 
 KEY = "preftune"
 LARGEST_FP32 = 3.4028234e38
@@ -96,15 +90,18 @@ def names_of(functions: list[Function]) -> list[str]:
     return [f"{name}_{place}" if names.count(name) > 1 else name for place, name in enumerate(names, 1)]
 
 
-def message_of(completion: str | dict[str, str]) -> dict[str, str]:
-    return {"role": "assistant", **({"content": completion} if isinstance(completion, str) else completion)}
+def messages_of(completion: Any) -> list[dict[str, Any]]:
+    """From a turn's text, from its fields, or from an episode's messages."""
+    if isinstance(completion, list):
+        return completion
+    return [{"role": "assistant", **({"content": completion} if isinstance(completion, str) else completion)}]
 
 
 def arguments_of(samples: list[dict[str, Any]]) -> dict[str, Any]:
     """A list for each column, with None where a row lacks it."""
     arguments = {key: [sample.get(key) for sample in samples] for key in dict.fromkeys(k for s in samples for k in s)}
     prompts, texts = arguments.pop("prompt"), arguments.pop("completion")
-    completions = [[message_of(text)] if isinstance(prompts[i], list) else text for i, text in enumerate(texts)]
+    completions = [messages_of(text) if isinstance(prompts[i], list) else text for i, text in enumerate(texts)]
     return {**arguments, "prompts": prompts, "completions": completions}
 
 
@@ -133,34 +130,22 @@ def rewards_of(function: Function, result: Any, count: int) -> list[float | None
 
 
 def score(
-    caller: Caller, functions: list[Function], samples: list[dict[str, Any]], state: TrainerState
-) -> list[dict[str, Any]]:
+    functions: list[Function], samples: list[dict[str, Any]], state: TrainerState, **more: Any
+) -> Awaitable[list[dict[str, Any]]]:
+    """Runs the plain functions now, in turn, and the async ones at once when the result is awaited.
+
+    Each sample's answer has its rewards by name, and under "preftune" what was logged, as `metrics` and `columns`.
+    """
     log = Log(len(samples))
     arguments = arguments_of(samples)
-    arguments.update(trainer_state=state, log_extra=log.log_extra, log_metric=log.log_metric)
-    results = caller.call_all(functions, arguments)
-    answers: list[dict[str, Any]] = [{} for _ in samples]
-    for place, name in enumerate(names_of(functions)):
-        for index, reward in enumerate(rewards_of(functions[place], results[place], len(samples))):
-            answers[index][name] = reward
-    return [{**answer, KEY: log.of_sample(index)} for index, answer in enumerate(answers)]
+    arguments.update(more, trainer_state=state, log_extra=log.log_extra, log_metric=log.log_metric)
+    pending = [begin(function.path, functools.partial(function.call, **arguments)) for function in functions]
 
+    async def finish() -> list[dict[str, Any]]:
+        answers: list[dict[str, Any]] = [{} for _ in samples]
+        for name, function, result in zip(names_of(functions), functions, await settled(together(pending))):
+            for answer, reward in zip(answers, rewards_of(function, result, len(samples))):
+                answer[name] = reward
+        return [{**answer, KEY: log.of_sample(index)} for index, answer in enumerate(answers)]
 
-def serve(channel: Channel, paths: list[str]) -> None:
-    caller = Caller()
-    functions: list[Function] = []
-    while (first := channel.receive()) is not None:
-        batch = first.pop(KEY, {})
-        count = batch.get("samples", 1)
-        samples = [first]
-        while len(samples) < count:
-            if (sample := channel.receive()) is None:
-                return
-            samples.append(sample)
-        try:
-            functions = functions or [import_reward(path) for path in paths]
-            state = TrainerState(**batch.get("trainer_state", {}))
-            channel.send(*(score(caller, functions, samples, state) if count > 0 else [{}]))
-        except UserError as error:
-            channel.send({KEY: {"error": str(error).encode(errors="replace").decode()}})
-            sys.exit(1)
+    return finish()
