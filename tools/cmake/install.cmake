@@ -8,9 +8,11 @@ install(DIRECTORY bridge docs inputs jobs DESTINATION ${share} USE_SOURCE_PERMIS
 install(DIRECTORY tools/lib/studies DESTINATION ${share}/tools/lib PATTERN __pycache__ EXCLUDE)
 # The programs of a build tree find the Python bridge as installed ones do.
 foreach(prefix ${PROJECT_BINARY_DIR} ${PROJECT_BINARY_DIR}/emulated)
-  file(MAKE_DIRECTORY ${prefix}/${share})
+  file(MAKE_DIRECTORY ${prefix}/${share} ${prefix}/bin)
   file(CREATE_LINK ${PROJECT_SOURCE_DIR}/bridge ${prefix}/${share}/bridge SYMBOLIC)
+  file(CREATE_LINK ../${share}/bridge/preftune-openenv ${prefix}/bin/preftune-openenv SYMBOLIC)
 endforeach()
+install(FILES ${PROJECT_BINARY_DIR}/bin/preftune-openenv DESTINATION bin)
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/packaging)
 foreach(tool report scale)
   set(link ${PROJECT_BINARY_DIR}/packaging/preftune-${tool})
