@@ -33,10 +33,11 @@ void check_operands(const op::Attention& attention, const Tensor& out, const Ten
   expect_type(attention.device_segments, DType::kInt32);
   require(attention.device_segments.bytes() == static_cast<int64_t>(attention.segments.size_bytes()),
           "the device has all the segments");
+  const int64_t keys = attention.pages.empty() ? attention.k.rows : attention.pages.cols * op::kPageTokens;
   for (const op::Segment& segment : attention.segments) {
     require(inside(segment.query_begin, segment.query_count, attention.q.rows) &&
-                inside(segment.key_begin, segment.key_count, attention.k.rows) &&
-                inside(segment.prefix_begin, segment.prefix_count, attention.k.rows),
+                inside(segment.key_begin, segment.key_count, keys) &&
+                inside(segment.prefix_begin, segment.prefix_count, keys),
             "a segment lies within its tensors");
     require(segment.query_count <= segment.key_count &&
                 int64_t{segment.prefix_count} + segment.key_count < kMaxAttentionPositions,
@@ -92,7 +93,8 @@ void attention_backward(const op::AttentionBackward& backward, const AttentionLi
   const auto count = static_cast<int64_t>(attention.segments.size());
   for (int64_t index = 0; index < count; ++index) {
     const op::Segment& segment = attention.segments[index];
-    require(segment.key_count == segment.query_count && inside(index + 1, segment.followers, count),
+    require(attention.pages.empty() && segment.key_count == segment.query_count &&
+                inside(index + 1, segment.followers, count),
             "the backward pass has no cache, and all of a segment's followers");
   }
 

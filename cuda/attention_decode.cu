@@ -182,8 +182,8 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int key = 0; key < kKeys; ++key) {
       const int at = first + key * teams + team;
-      const int row =
-          at + (at < segment.prefix_count ? segment.prefix_begin : segment.key_begin - segment.prefix_count);
+      const int shift = at < segment.prefix_count ? segment.prefix_begin : segment.key_begin - segment.prefix_count;
+      const int row = at < end ? op::paged_row(attention.pages, at + shift) : 0;
       keys[key] = load_head(k, row, kv_head, at < end);
       values[key] = load_head(v, row, kv_head, at < end);
     }

@@ -208,13 +208,16 @@ __device__ __forceinline__ void cap_with_gradients(const AttentionPlan& plan, Fr
 
 // The walk of a block of queries. A step has an early and a late half, each with its own tile of k or v, and while one
 // half computes, the other's tile is on its way. Both get the step's mask, and neither runs if it hides all.
-template <class Shape, class T, class Early, class Late>
+template <class Shape, bool kPaged, class T, class Early, class Late>
 __device__ __forceinline__ void walk_keys(const AttentionPlan& plan, const QueryTile& queries, int warp_row,
                                           T* early_tile, Matrix<T> early_source, Early early, T* late_tile,
                                           Matrix<T> late_source, Late late) {
   const int column = plan.key_column(queries.head);
   const auto load = [&](T* tile, Matrix<T> from, int first) {
-    const auto source_row = [&](int row) { return queries.key_row(first + row); };
+    const auto source_row = [&](int row) {
+      if (!kPaged || plan.pages == nullptr) return queries.key_row(first + row);
+      return op::paged_row(plan.pages, queries.key_row(min(first + row, queries.key_end - 1)));
+    };
     gather_tile<Shape, Shape::kStep>(tile, queries.key_end - first, plan.head_size, from, source_row, column);
     cp_commit();
   };

@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     });
     add_weighted<Shape>(sums, scores, v_tile + warp_col);
   };
-  walk_keys<Shape>(plan, queries, warp_row, k_tile, k, multiply, v_tile, v, weigh);
+  walk_keys<Shape, /*kPaged=*/true>(plan, queries, warp_row, k_tile, k, multiply, v_tile, v, weigh);
 
   float inverse[kOwnRows];
 #pragma unroll

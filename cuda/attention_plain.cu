@@ -108,7 +108,7 @@ __device__ Span load_keys(const AttentionPlan& plan, const Layout& layout, const
                           float4* keys, Matrix<T> k, float4* values, Matrix<T> v) {
   __syncthreads();
   if (own_row() < layout.rows && first + own_row() < queries.key_end) {
-    const int row = queries.key_row(first + own_row());
+    const int row = op::paged_row(plan.pages, queries.key_row(first + own_row()));
     load_row(layout, layout.row_of(keys, own_row()), k.at(row, plan.key_column(queries.head)));
     load_row(layout, layout.row_of(values, own_row()), v.at(row, plan.key_column(queries.head)));
   }

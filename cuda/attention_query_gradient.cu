@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
         [&](float& gradient, int r, int c) { gradient *= fast_exp2(to_exponent * scores(r, c) - normaliser[r]); });
     add_weighted<Shape>(sums, gradients, k_tile + warp_col);
   };
-  walk_keys<Shape>(plan, queries, warp_row, v_tile, v, multiply, k_tile, k, weigh);
+  walk_keys<Shape, /*kPaged=*/false>(plan, queries, warp_row, v_tile, v, multiply, k_tile, k, weigh);
 
   if constexpr (Shape::kParts > 1) {
     __syncthreads();  // Another warp may still be reading these rows of q.

@@ -18,6 +18,7 @@ namespace preftune::cuda {
 struct AttentionPlan {
   explicit AttentionPlan(const op::Attention& attention)
       : data(attention.device_segments.row<const op::Segment>()),
+        pages(attention.page_table()),
         heads(static_cast<int>(attention.q.cols / attention.head_size)),
         head_size(attention.head_size),
         group_size(attention.group_size),
@@ -32,6 +33,7 @@ struct AttentionPlan {
   __device__ int key_column(int query_head) const { return column((query_head + head_offset) / group_size); }
 
   const op::Segment* data;
+  const int32_t* pages;  // Null unless the keys are in a cache.
   int heads;
   int head_size;
   int group_size;
@@ -84,7 +86,7 @@ struct QueryTile {
     own_shift_ = segment.key_begin - segment.prefix_count;
   }
 
-  // The row of k and v for a position.
+  // The row of k and v for a position, before any page table.
   __device__ int key_row(int key) const { return key + (key < prefix_count_ ? prefix_shift_ : own_shift_); }
 
   int head;

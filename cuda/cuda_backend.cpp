@@ -112,6 +112,7 @@ class CudaBackend final : public Backend {
   void run(const op::AdamW8& op) override { cuda::run(op, next()); }
   void run(const op::SampleLogits& op) override { cuda::run(op, next()); }
   void run(const op::LogitHistogram& op) override { cuda::run(op, next()); }
+  void run(const op::PenalizeRepeats& op) override { cuda::run(op, next()); }
   void run(const op::QuantisedMatmul& op) override { run_or_hold(op); }
   void run(const op::Route& op) override { run_or_hold(op); }
   void run(const op::RouteBackward& op) override { cuda::run(op, next()); }
@@ -173,7 +174,7 @@ void CudaBackend::run(const op::AttentionForward& op) {
   // A decode step's launches depend on the number of segments, and not on what they say.
   if (!recurring_ || !op.attention.decodes()) return attention_forward(op, gpu_.limits, next());
   check_attention(op);
-  const auto& [q, k, v, segments, device_segments, head_size, group_size, head_offset, scale, soft_cap, window] =
+  const auto& [q, k, v, segments, device_segments, head_size, group_size, head_offset, scale, soft_cap, window, pages] =
       op.attention;
   replay_.hold(
       [this, op = op, kept = std::vector(segments.begin(), segments.end())](const Context& context) mutable {
@@ -181,7 +182,7 @@ void CudaBackend::run(const op::AttentionForward& op) {
         attention_forward(op, gpu_.limits, context);
       },
       op.out, op.log_sum_exp, q, k, v, segments.size(), device_segments, head_size, group_size, head_offset, scale,
-      soft_cap, window);
+      soft_cap, window, pages);
 }
 
 // The host's segments differ in every decode step, so they are kept out of the signature.

@@ -48,6 +48,7 @@ void run(const op::MomentScales& op, const Context& context);
 void run(const op::AdamW8& op, const Context& context);
 void run(const op::SampleLogits& op, const Context& context);
 void run(const op::LogitHistogram& op, const Context& context);
+void run(const op::PenalizeRepeats& op, const Context& context);
 void run(const op::QuantisedMatmul& op, const Context& context);
 void run(const op::Route& op, const Context& context);
 void run(const op::RouteBackward& op, const Context& context);

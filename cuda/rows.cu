@@ -34,11 +34,12 @@ struct ScatterAddBody {
   Matrix<int32_t> offsets;
   Matrix<int32_t> sources;
   float scale;
+  bool accumulate;
 
   template <int N>
   __device__ void apply(int64_t group, int64_t col) const {
     Out* target = out.at(targets.data[group], col);
-    Pack<N> result = load<N>(target);
+    Pack<N> result = accumulate ? load<N>(target) : Pack<N>{};
     Pack<N> sums{};
     const int32_t end = offsets.data[group + 1];
 #pragma unroll 4
@@ -67,8 +68,8 @@ void run(const op::ScatterAddRows& op, const Context& context) {
   with_type(op.out.dtype, [&]<class Out>() {
     with_type(op.in.dtype, [&]<class In>() {
       using Body = ScatterAddBody<Out, In>;
-      launch_elementwise(Body{op.out, op.in, op.targets, op.offsets, op.sources, op.scale}, op.targets.size(),
-                         op.out.cols, rows_aligned(Body::kWidth, {op.out, op.in}), context.stream);
+      launch_elementwise(Body{op.out, op.in, op.targets, op.offsets, op.sources, op.scale, op.accumulate},
+                         op.targets.size(), op.out.cols, rows_aligned(Body::kWidth, {op.out, op.in}), context.stream);
     });
   });
 }

@@ -1,8 +1,10 @@
-// Drawing a token from a share of the logits, and the histograms from which top-k and top-p find their threshold. One
-// block works on each row.
+// Drawing a token from a share of the logits, and the histograms from which top-k and top-p find their threshold, with
+// one block for each row. Also the repetition penalty.
 #include <cmath>
 
 #include "backend/sampling_operations.h"
+#include "cuda/counted_logit.cuh"
+#include "cuda/elementwise.cuh"
 #include "cuda/kernels.h"
 #include "cuda/read_floats.cuh"
 #include "cuda/reduce.cuh"
@@ -116,6 +118,28 @@ __global__ void __launch_bounds__(kMaxRowThreads, 1)
   }
 }
 
+struct PenalizeBody {
+  static constexpr int kWidth = kVectorWidth<float>;
+  static constexpr int kBits = op::PenalizeRepeats::kBitsInWord;
+  Matrix<float> out;
+  Matrix<float> logits;
+  Matrix<int32_t> seen;
+  Counting counting;
+  float penalty;
+
+  template <int N>
+  __device__ void apply(int64_t row, int64_t col) const {
+    Pack<N> values = load<N>(logits.at(row, col));
+    counting.apply(values);
+    const uint32_t bits = static_cast<uint32_t>(*seen.at(row, col / kBits)) >> col % kBits;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if ((bits >> i & 1U) != 0) values[i] = values[i] < 0 ? values[i] * penalty : values[i] / penalty;
+    }
+    store(out.at(row, col), values);
+  }
+};
+
 int threads_for(const op::Candidates& candidates) { return threads_for_row(candidates.logits.cols / kFloatsInBatch); }
 
 }  // namespace
@@ -130,6 +154,11 @@ void run(const op::LogitHistogram& op, const Context& context) {
   if (op.counts.empty()) return;
   launch(histogram_kernel, static_cast<unsigned>(op.counts.rows), threads_for(op.candidates), 0, context.stream,
          op.counts, op.masses, Candidates(op.candidates), op.thresholds, op.largest);
+}
+
+void run(const op::PenalizeRepeats& op, const Context& context) {
+  launch_elementwise(PenalizeBody{op.out, op.logits, op.seen, {op.soft_cap, 1}, op.penalty}, {op.out, op.logits}, {},
+                     context.stream);
 }
 
 }  // namespace preftune::cuda

@@ -7,6 +7,7 @@
 #include "hf/model_record.h"
 #include "objectives/rollout.h"
 #include "output/identify.h"
+#include "report/answers_file.h"
 #include "report/metrics_log.h"
 #include "rl/no_rewards.h"
 #include "rl/rollouts.h"
@@ -18,7 +19,7 @@ namespace preftune::app {
 namespace {
 
 // A tuned model comes with neither its reference nor its value head, so there is no KL and no loss.
-objectives::Metrics evaluate_samples(session::Session& session, const job::JobSettings& settings,
+rl::HeldOutRollouts evaluate_samples(session::Session& session, const job::JobSettings& settings,
                                      train::FrozenModel& policy, const data::StoredRows& rows) {
   const parallel::World& world = session.world();
   data::Dataset prompts = rows.take_all();
@@ -26,20 +27,19 @@ objectives::Metrics evaluate_samples(session::Session& session, const job::JobSe
                           rows.summary().longest_row);
   const rl::RolloutSettings sampling = rl::RolloutSettings::of(world, session.models().policy, settings);
   rl::Rollouts rollouts(session.runtime().place(), policy.model, sampling, rewards);
-  std::vector<data::Example> sampled;
+  rl::HeldOutRollouts sampled;
   try {
-    sampled = rollouts.of_held_out(data::batch_of(prompts.rows)).rows;
+    sampled = rollouts.of_held_out(data::batch_of(prompts.rows));
     rewards.finish();
   } catch (const train::RewardError& failure) {
     world.run_and_agree([&] { throw InputError("{}", failure.what()); });
   }
-  objectives::Metrics metrics = objectives::rollout_metrics(data::batch_of(sampled));
-  metrics.merge(rl::reward_metrics(data::batch_of(sampled)));
-  return metrics;
+  sampled.metrics.merge(objectives::rollout_metrics(data::batch_of(sampled.rows)));
+  return sampled;
 }
 
 // The divergence from the teacher, on the samples that an evaluation in training would draw.
-objectives::Metrics evaluate_student(session::Session& session, const job::JobSettings& settings,
+rl::HeldOutRollouts evaluate_student(session::Session& session, const job::JobSettings& settings,
                                      objectives::Objective& objective, train::FrozenModel& student,
                                      const data::StoredRows& rows) {
   const std::unique_ptr<train::FrozenModel> teacher = session.load_teacher(student.runner);
@@ -47,10 +47,10 @@ objectives::Metrics evaluate_student(session::Session& session, const job::JobSe
   rl::NoRewards rewards;
   rl::Rollouts rollouts(session.runtime().place(), student.model,
                         rl::RolloutSettings::of(session.world(), session.models().policy, settings), rewards);
-  std::vector<data::Example> sampled = rollouts.of_held_out(data::batch_of(prompts.rows)).rows;
-  objectives::Metrics metrics = student.runner.evaluate(objective, data::batch_of(sampled));
-  metrics.merge(objectives::length_metrics(data::batch_of(sampled)));
-  return metrics;
+  rl::HeldOutRollouts sampled = rollouts.of_held_out(data::batch_of(prompts.rows));
+  sampled.metrics.merge(student.runner.evaluate(objective, data::batch_of(sampled.rows)));
+  sampled.metrics.merge(objectives::length_metrics(data::batch_of(sampled.rows)));
+  return sampled;
 }
 
 // An adapter's base is its reference, unless its run had another one, or began with an adapter that it trained further.
@@ -82,8 +82,10 @@ hf::RunIdentity reference_of(const hf::RunIdentity& run) {
 void warn_of_another_reference(const parallel::World& world, job::Models& models, const std::string& objective) {
   hf::RunIdentity run;
   world.on_first_rank([&] {
-    run = models.policy.loaded_adapter ? models.policy.adapter_origin
-                                       : hf::ModelRecord::in(models.policy.folder).value_or(hf::ModelRecord{}).identity;
+    const load::ModelSource& policy = models.policy;
+    run = policy.loaded_adapter
+              ? policy.adapter_origin
+              : policy.checkpoint_run.value_or(hf::ModelRecord::in(policy.folder).value_or(hf::ModelRecord{}).identity);
   });
   if (world.all().broadcast_text(run.text("objective")) != objective) return;
   load::ModelSource& reference = models.reference.value();
@@ -137,6 +139,8 @@ void run_eval(const parallel::World& world, const cli::Options& options) {
       log_warning("resume_from_checkpoint is for training; this evaluates {}.", settings.model.name_or_path);
     }
   });
+  std::optional<report::AnswersFile> answers;  // On the first rank.
+  if (options.given("answers_file")) world.on_first_rank([&] { answers.emplace(options.text("answers_file")); });
   const std::unique_ptr<objectives::Objective> objective = objectives::make_objective(settings.objective);
   session::Session session(world, settings.runtime, settings.model);
   session.open_other_models(settings);
@@ -154,10 +158,17 @@ void run_eval(const parallel::World& world, const cli::Options& options) {
   train::FrozenModel policy = session.load_frozen_policy(settings.micro_batches(source.config));
   session.runtime().announce();
 
-  const train::Evaluation evaluation(settings.teacher  ? evaluate_student(session, settings, *objective, policy, rows)
-                                     : settings.online ? evaluate_samples(session, settings, policy, rows)
-                                                       : evaluate_rows(session, *objective, policy, rows));
+  rl::HeldOutRollouts sampled;
+  if (settings.online) {
+    sampled = settings.teacher ? evaluate_student(session, settings, *objective, policy, rows)
+                               : evaluate_samples(session, settings, policy, rows);
+  }
+  const train::Evaluation evaluation(settings.online ? sampled.metrics
+                                                     : evaluate_rows(session, *objective, policy, rows));
   if (world.is_first()) print_result(report::metrics_json(evaluation.metrics));
+  world.on_first_rank([&] {
+    if (answers) answers->write(source.encoder->tokenizer(), sampled.rows, sampled.greedy, !settings.teacher);
+  });
   world.run_and_agree([&] {
     if (!evaluation.has_diverged) return;
     throw Error("the loss of {} is not finite. Its training has diverged, or it needs a wider precision.", source.name);

@@ -12,6 +12,7 @@
 #include "data/files/json_lines.h"
 #include "generate/completion_text.h"
 #include "generate/generator.h"
+#include "report/sample_line.h"
 #include "session/session.h"
 
 namespace preftune::app {
@@ -40,11 +41,11 @@ class Answerer {
     world().run_and_agree([&] {
       const bool chat = options_.text("apply_chat_template") == "auto" ? source_.encoder->chat_template() != nullptr
                                                                        : options_.boolean("apply_chat_template");
-      requests.push_back(request(encode(options_.text("prompt"), chat, "--prompt"), 0));
+      requests.push_back(request(encode({{"prompt", options_.text("prompt")}}, chat, "--prompt"), 0));
     });
     // A file or a pipe gets the answer's own bytes.
     const auto print = isatty(STDOUT_FILENO) != 0 ? print_result : print_verbatim;
-    answer(requests, [&](const std::string& text, const data::Tokens&) { print(text, "\n"); });
+    answer(requests, [&](size_t, const std::string& text, const data::Tokens&) { print(text, "\n"); });
   }
 
   void answer_lines() {
@@ -53,16 +54,20 @@ class Answerer {
     int64_t prompt_number = 0;
     for (std::string lines = read_lines(); !lines.empty(); lines = read_lines()) {
       std::vector<generate::Request> requests;
+      std::vector<Json> rows;
       world().run_and_agree([&] {
         std::istringstream stream(lines);
         for (std::string line; std::getline(stream, line);) {
-          ++line_number;
-          if (line.find_first_not_of(" \t\r") != std::string::npos)
-            requests.push_back(request(parse(line, line_number), prompt_number++));
+          const std::string place = fmt::format("standard input, line {}", ++line_number);
+          if (line.find_first_not_of(" \t\r") == std::string::npos) continue;
+          rows.push_back(parse(line, place));
+          requests.push_back(
+              request(encode(rows.back(), options_.boolean("apply_chat_template"), place), prompt_number++));
         }
       });
-      answer(requests, [](const std::string& text, const data::Tokens& tokens) {
-        print_result(Json{{"completion", text}, {"completion_ids", tokens}}.dump());
+      answer(requests, [&](size_t index, const std::string& text, const data::Tokens& tokens) {
+        const Json fields{{"completion", text}, {"completion_ids", tokens}};
+        print_result((options_.boolean("keep_columns") ? report::with_columns(rows[index], fields) : fields).dump());
       });
     }
   }
@@ -85,22 +90,20 @@ class Answerer {
     return world().all().broadcast_text(lines);
   }
 
-  data::Tokens parse(const std::string& line, int64_t number) const {
-    const std::string place = fmt::format("standard input, line {}", number);
-    Json row;
+  static Json parse(const std::string& line, const std::string& place) {
     try {
-      row = data::parse_json_line(line);
+      return data::parse_json_line(line);
     } catch (const InputError& failure) {
       throw InputError("{}: {}. Each line needs the form {{\"prompt\": ...}}.", place, failure.what());
     }
-    return encode(row["prompt"], options_.boolean("apply_chat_template"), place);
   }
 
-  data::Tokens encode(const Json& prompt, bool as_message, const std::string& place) const {
+  // The chat template gets the row's "tools" and "chat_template_kwargs", as in training.
+  data::Tokens encode(Json row, bool as_message, const std::string& place) const {
     try {
-      const Json message{{"role", "user"}, {"content", prompt}};
-      data::Tokens tokens =
-          source_.encoder->encode_prompt(as_message && prompt.is_string() ? Json::array({message}) : prompt);
+      if (Json& prompt = row["prompt"]; as_message && prompt.is_string())
+        prompt = Json::array({Json{{"role", "user"}, {"content", prompt}}});
+      data::Tokens tokens = source_.encoder->encode_prompt(row);
       const auto longest = source_.config.longest_text;
       if (longest && std::ssize(tokens) + settings_.max_new_tokens > *longest) {
         throw InputError("dynamic or longrope scaling is supported up to {} tokens; lower max_new_tokens", *longest);
@@ -115,22 +118,23 @@ class Answerer {
     return {std::move(prompt), number * samples_, samples_};
   }
 
-  // Calls print(text, completion) on the first rank, for each sample in order.
+  // Calls print(request, text, completion) on the first rank, for each sample in order.
   template <class Print>
   void answer(const std::vector<generate::Request>& requests, const Print& print) {
     int64_t longest = 0;
-    int64_t all_slots = 0;
+    int64_t all_pages = 0;
     for (const generate::Request& request : requests) {
       longest = std::max(longest, std::ssize(request.prompt));
-      all_slots += std::ssize(request.prompt) + samples_ * settings_.max_new_tokens;
+      all_pages +=
+          generate::pages_for(std::ssize(request.prompt)) + samples_ * generate::pages_for(settings_.max_new_tokens);
     }
     generate::CacheLimits limits = generate::cache_limits(settings_, sequences(), longest, samples_);
-    limits.slots = std::min(limits.slots, all_slots);
+    limits.pages = std::min(limits.pages, all_pages);
     const generate::Generation generation = generate::generate_everywhere(
         model_.decoder, runtime_.device(), runtime_.mesh(), requests, settings_, limits, random_);
     for (size_t i = 0; world().is_first() && i < generation.completions.size(); ++i) {
       const data::Tokens& tokens = generation.completions[i].tokens;
-      print(generate::completion_text(tokenizer(), requests[i / samples_].prompt, tokens), tokens);
+      print(i / samples_, generate::completion_text(tokenizer(), requests[i / samples_].prompt, tokens), tokens);
     }
   }
 

@@ -6,12 +6,14 @@
 
 #include "app/sampling_settings.h"
 #include "base/error.h"
+#include "base/number_text.h"
 #include "base/secrets.h"
 
 namespace preftune::app {
 namespace {
 
-constexpr int kMostWorkers = 1024;  // They all run on one host.
+constexpr int kMostWorkers = 1024;  // On one node.
+constexpr int kMostCohorts = 1024;
 
 // The weights that have no name are in TRL's order, with the program's last.
 void read_reward_weights(const cli::Options& options, job::RewardSettings& settings) {
@@ -35,6 +37,8 @@ void read_reward_weights(const cli::Options& options, job::RewardSettings& setti
   if (has_model) sources.insert(sources.begin(), "the reward model");
   if (has_program) sources.emplace_back("the program");
   if (weights.empty()) weights.assign(sources.size(), 1);
+  if (sources.empty() && !weights.empty())
+    options.refuse("reward_weights", "but the only reward is the environment's, whose weight is 1. Remove it.");
   if (weights.size() != sources.size()) {
     options.refuse("reward_weights", sources.size() == 1 ? "but there is one reward. Give one weight, or none."
                                                          : fmt::format("but needs {}, in this order: {}.",
@@ -77,7 +81,49 @@ int64_t sampling_rounds(const cli::Options& options) {
   return options.integer("max_num_gen_batches");
 }
 
-job::RewardSettings reward_settings(const cli::Options& options) {
+job::EnvironmentSettings environment_settings(const cli::Options& options) {
+  job::EnvironmentSettings settings{.command = options.text("environment_command"),
+                                    .tools = split_words(options.text("tools")),
+                                    .factory = options.text("environment_factory")};
+  if (!settings.is_set()) {
+    for (const char* name : {"max_turns", "max_reset_length", "environment_cohorts"}) {
+      if (options.changed(name))
+        options.refuse(name, "but there are no tools, no environment_factory and no environment_command. Remove it.");
+    }
+    return settings;
+  }
+  if (!settings.command.empty() && settings.is_python()) {
+    options.refuse(settings.tools.empty() ? "environment_factory" : "tools",
+                   "but environment_command serves the episodes. Keep one of the two.");
+  }
+  if (options.text("stop_token") == "none" && !options.given("stop_token_id"))
+    options.refuse("stop_token", "so no turn of an episode would end. Remove it, or set stop_token_id.");
+  if (options.given("max_turns")) settings.max_turns = options.integer("max_turns");
+  settings.cohorts = options.integer("environment_cohorts");
+  if (settings.cohorts > kMostCohorts)
+    options.refuse("environment_cohorts", fmt::format("but may be at most {}.", kMostCohorts));
+  settings.max_reset_length = options.integer("max_reset_length");
+  if (!std::in_range<int32_t>(settings.max_reset_length))
+    options.refuse("max_reset_length", "but no model takes so long a prompt. Lower it.");
+  return settings;
+}
+
+job::PassSettings pass_settings(const cli::Options& options) {
+  job::PassSettings settings{.threshold = options.number("pass_threshold"), .reward = options.text("pass_reward")};
+  const int64_t samples = options.integer("num_generations");
+  for (const std::string& word : split_words(options.text("pass_at_k"))) {
+    settings.ks.push_back(exact_number<int64_t>(word).value_or(0));
+    if (settings.ks.back() < 1 || settings.ks.back() > samples)
+      options.refuse("pass_at_k",
+                     fmt::format("but must hold whole numbers from 1 to num_generations, which is {}.", samples));
+  }
+  for (const char* name : {"pass_threshold", "pass_reward"}) {
+    if (settings.ks.empty() && options.changed(name)) options.refuse(name, "but pass_at_k is not set. Set it too.");
+  }
+  return settings;
+}
+
+job::RewardSettings reward_settings(const cli::Options& options, const job::EnvironmentSettings& environment) {
   if (options.integer("reward_workers") > kMostWorkers)
     options.refuse("reward_workers", fmt::format("but may be at most {}.", kMostWorkers));
   job::RewardSettings settings{
@@ -92,9 +138,11 @@ job::RewardSettings reward_settings(const cli::Options& options) {
   const bool has_program = !settings.program.command.empty();
   const bool needs_rewards = options.command() == cli::kTrain || options.command() == cli::kEval;
   const bool has_functions = !settings.functions.paths.empty();
+  const bool runs_python = has_functions || environment.is_python();
   if (needs_rewards) refuse_redacted(options, "reward_command");
-  if (needs_rewards && has_functions) refuse_redacted(options, "python");
-  if (!has_model && !has_program && !has_functions) {
+  if (needs_rewards) refuse_redacted(options, "environment_command");
+  if (needs_rewards && runs_python) refuse_redacted(options, "python");
+  if (!has_model && !has_program && !has_functions && environment.command.empty() && environment.factory.empty()) {
     if (!needs_rewards) return settings;
     throw InputError("{} needs a reward. Set reward_funcs, reward_command or reward_model_path.",
                      options.text("objective"));
@@ -103,11 +151,11 @@ job::RewardSettings reward_settings(const cli::Options& options) {
     if (!has_model && options.changed(name)) options.refuse(name, "but there is no reward_model_path. Remove it.");
   }
   for (const char* name : {"reward_workers", "reward_timeout"}) {
-    if (!has_program && !has_functions && options.changed(name))
+    if (!has_program && !has_functions && !environment.is_set() && options.changed(name))
       options.refuse(name, "but there is no reward_command, and no reward_funcs. Remove it.");
   }
-  if (has_functions && settings.functions.python.empty())
-    options.refuse("python", "but reward_funcs need an interpreter. Try python3.");
+  if (runs_python && settings.functions.python.empty())
+    options.refuse("python", "but Python functions need an interpreter. Try python3.");
   if (settings.model_max_length == 1)
     options.refuse("reward_model_max_length", "but a prompt and an answer need a token each.");
   read_reward_weights(options, settings);
@@ -119,15 +167,18 @@ job::RewardSettings reward_settings(const cli::Options& options) {
 job::OnlineSettings online_settings(const cli::Options& options, runtime::LayoutSettings& layout) {
   const bool distils = options.text("objective") == "distill";
   const bool grouped = cli::is_listed("grpo rloo", options.text("objective"));
+  const job::EnvironmentSettings environment = environment_settings(options);
   job::OnlineSettings settings{
       .generation = generation_settings(options),
       .group = options.integer("num_generations"),
       .updates = {.epochs = options.integer(grouped ? "num_iterations" : "num_ppo_epochs"),
                   .mini_batches = grouped ? updates_of_generation(options) : options.integer("num_mini_batches")},
-      .rewards = distils ? job::RewardSettings{} : reward_settings(options),
-      .sampling_rounds = sampling_rounds(options)};
+      .rewards = distils ? job::RewardSettings{} : reward_settings(options, environment),
+      .sampling_rounds = sampling_rounds(options),
+      .environment = environment,
+      .pass = pass_settings(options)};
   if (distils) settings.updates = {};
-  if (grouped && settings.group < 2)
+  if (grouped && settings.group < 2 && options.command() != cli::kEval)
     options.refuse("num_generations", "but an answer is judged against the others to its prompt. Use at least 2.");
   if (options.given("mini_batch_size")) {
     if (options.changed("num_mini_batches"))

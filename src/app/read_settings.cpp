@@ -196,6 +196,7 @@ load::ModelSettings model_settings(const cli::Options& options) {
           .chat_template = options.text("chat_template"),
           .template_variables = cli::template_variables(options),
           .special_tokens = options.entry("special_tokens").names(),
+          .may_be_checkpoint = (options.command() & (cli::kEval | cli::kGenerate | cli::kScore)) != 0,
           .random_init = options.boolean("random_init"),
           .seed = static_cast<uint64_t>(options.integer("seed")),
           .lora = lora_settings(options),

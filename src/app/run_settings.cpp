@@ -25,8 +25,8 @@ constexpr std::string_view kIndirect =
     "ref_model_name_or_path "
     "teacher_model_name_or_path teacher_model_revision teacher_load_in_4bit teacher_load_in_8bit "
     "reward_model_path reward_model_chat_template reward_model_load_in_4bit reward_workers reward_timeout python "
-    "ds3_gather_for_generation max_concurrent_samples offload_optimizer";
-// These may change on a resume. So may reward_command, so that a program which has failed can be mended.
+    "max_reset_length environment_cohorts ds3_gather_for_generation max_concurrent_samples offload_optimizer";
+// These may change on a resume. So may the commands, so that a program which has failed can be mended.
 constexpr std::string_view kAdjustableGroups[] = {"Optimiser", "Evaluation", "Output"};
 
 void read_decisive(const cli::Options& options, job::RunSettings& settings) {
@@ -37,7 +37,7 @@ void read_decisive(const cli::Options& options, job::RunSettings& settings) {
       if (is_indirect ? !cli::is_listed(kDecisiveInThem, option.name) : cli::is_listed(kIndirect, option.name))
         continue;
       const std::string name(option.name);
-      const bool is_command = name == "reward_command";
+      const bool is_command = name == "reward_command" || name == "environment_command";
       settings.decisive[name] =
           is_command ? without_secrets(options.text(name)) : job::canonical_setting(options.text(name));
       if (is_command || std::ranges::count(kAdjustableGroups, group.title) > 0) settings.adjustable.insert(name);

@@ -29,12 +29,15 @@ generate::GenerationSettings generation_settings(const cli::Options& options) {
                                                      .top_k = options.integer("top_k"),
                                                      .top_p = options.number("top_p"),
                                                      .greedy = cold || !options.boolean("do_sample"),
-                                                     .min_p = options.number("min_p")},
+                                                     .min_p = options.number("min_p"),
+                                                     .repetition_penalty = options.number("repetition_penalty")},
                                         .max_new_tokens = options.integer("max_completion_length"),
                                         .min_new_tokens = options.integer("min_new_tokens"),
                                         .end_tokens = stop_token_ids(options),
                                         .most_sequences = options.integer_unless_auto("max_concurrent_samples")};
   if (settings.sampling.min_p > 1) options.refuse("min_p", "but must be from 0 to 1.");
+  if (const double penalty = settings.sampling.repetition_penalty; penalty < 0.01 || penalty > 100)
+    options.refuse("repetition_penalty", "but must be from 0.01 to 100. Usual values are from 1 to 1.3.");
   const std::string stop = options.text("stop_token");
   settings.ends_with_model = stop == "eos" || (stop.empty() && settings.end_tokens.empty());
   if (settings.min_new_tokens > settings.max_new_tokens) {

@@ -21,9 +21,9 @@ using Operation =
                  op::ActivationForward, op::ActivationBackward, op::AttentionForward, op::AttentionBackward,
                  op::LogitStatistics, op::LogitGradient, op::DivergenceStatistics, op::DivergenceGradient,
                  op::SumSquares, op::AdamW, op::MomentScales, op::AdamW8, op::SampleLogits, op::LogitHistogram,
-                 op::QuantisedMatmul, op::Route, op::RouteBackward, op::Combine, op::RouterUsage, op::GroupedMatmul,
-                 op::GroupedQuantisedMatmul, op::GroupedGradient, op::GroupedDropout, op::ConvolutionForward,
-                 op::ConvolutionBackward, op::DeltaRuleForward, op::DeltaRuleBackward>;
+                 op::PenalizeRepeats, op::QuantisedMatmul, op::Route, op::RouteBackward, op::Combine, op::RouterUsage,
+                 op::GroupedMatmul, op::GroupedQuantisedMatmul, op::GroupedGradient, op::GroupedDropout,
+                 op::ConvolutionForward, op::ConvolutionBackward, op::DeltaRuleForward, op::DeltaRuleBackward>;
 
 // The operation's tensors and spans last only as long as the call.
 using OperationObserver = std::function<void(const Operation&)>;

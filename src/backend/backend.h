@@ -102,6 +102,7 @@ class Backend {
   virtual void run(const op::AdamW8& op) = 0;
   virtual void run(const op::SampleLogits& op) = 0;
   virtual void run(const op::LogitHistogram& op) = 0;
+  virtual void run(const op::PenalizeRepeats& op) = 0;
   virtual void run(const op::QuantisedMatmul& op) = 0;
   virtual void run(const op::Route& op) = 0;
   virtual void run(const op::RouteBackward& op) = 0;

@@ -91,7 +91,9 @@ Cost cost_of(const op::Dequantize& op) { return {"dequantize", {op.out, op.weigh
 Cost cost_of(const op::AddBias& op) { return {"add_bias", {op.out, op.out}}; }
 Cost cost_of(const op::SumRows& op) { return {"sum_rows", {op.in}}; }
 Cost cost_of(const op::GatherRows& op) { return {"gather_rows", {op.out, op.out}}; }
-Cost cost_of(const op::ScatterAddRows& op) { return {"scatter_add_rows", {op.in, op.in, op.in}}; }
+Cost cost_of(const op::ScatterAddRows& op) {
+  return {"scatter_add_rows", {op.in, op.in, op.accumulate ? op.in : Tensor{}}};
+}
 Cost cost_of(const op::NormForward& op) { return {"norm_forward", {op.out, op.sum, op.residual, op.branch}}; }
 Cost cost_of(const op::NormBackward& op) {
   return {"norm_backward", {op.sum, op.sum, op.sum, op.out_gradient, op.branch_gradient}};
@@ -121,6 +123,7 @@ Cost cost_of(const op::SumSquares& op) { return {"sum_squares", {op.in}}; }
 Cost cost_of(const op::MomentScales& op) { return {"moment_scales", {op.moments.split_scales}}; }
 Cost cost_of(const op::SampleLogits& op) { return {"sample_logits", {op.candidates.logits}}; }
 Cost cost_of(const op::LogitHistogram& op) { return {"logit_histogram", {op.candidates.logits}}; }
+Cost cost_of(const op::PenalizeRepeats& op) { return {"penalize_repeats", {op.out, op.logits, op.seen}}; }
 
 // Weights are [outputs, inputs], so what is transposed tells a linear layer's three products apart.
 Cost cost_of(const op::Matmul& op) {

@@ -65,6 +65,7 @@ Cost cost_of(const op::MomentScales& op);
 Cost cost_of(const op::AdamW8& op);
 Cost cost_of(const op::SampleLogits& op);
 Cost cost_of(const op::LogitHistogram& op);
+Cost cost_of(const op::PenalizeRepeats& op);
 Cost cost_of(const op::Route& op);
 Cost cost_of(const op::RouteBackward& op);
 Cost cost_of(const op::Combine& op);

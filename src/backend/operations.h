@@ -142,7 +142,7 @@ struct GatherRows {
 };
 
 // For each group g: out[targets[g]] += scale * the sum of in[sources[j]], over offsets[g] <= j < offsets[g + 1].
-// No two groups have the same target.
+// No two groups have the same target. Without `accumulate`, the targets are overwritten.
 struct ScatterAddRows {
   Tensor out;      // T or fp32 [rows, n]
   Tensor in;       // T or fp32 [count, n]
@@ -150,6 +150,7 @@ struct ScatterAddRows {
   Tensor offsets;  // int32 [1, groups + 1]
   Tensor sources;  // int32 [1, offsets[groups]]
   float scale = 1;
+  bool accumulate = true;
 };
 
 // A norm takes x to y / sqrt(mean y^2 + epsilon) * (weight_offset + weight) + bias, where y is x in an RMS norm, and
@@ -269,6 +270,14 @@ struct Segment {
 // As a host tensor: int32 [1, 7 * segments].
 Tensor fields_of(std::span<const Segment> segments);
 
+// The tokens in one page of a key-value cache.
+inline constexpr int32_t kPageTokens = 32;
+
+// Where a key lies in a paged cache, given the row that a Segment names. Without a page table, that is the row.
+constexpr int32_t paged_row(const int32_t* pages, int32_t row) {
+  return pages == nullptr ? row : pages[row / kPageTokens] * kPageTokens + row % kPageTokens;
+}
+
 // What the forward and the backward pass of attention share. The segments' queries cover each row of q once.
 struct Attention {
   Tensor q;                           // T [tokens, heads * head_size]
@@ -284,7 +293,11 @@ struct Attention {
   float scale = 1;
   float soft_cap = 0;  // If positive, a scaled score z becomes soft_cap * tanh(z / soft_cap).
   int window = 0;      // If positive, position i sees position j only when i - j < window.
+  // int32 [1, n], optional, and only in the forward pass: the page table through which the segments name rows of k and
+  // v
+  Tensor pages;
 
+  const int32_t* page_table() const { return pages.empty() ? nullptr : pages.row<const int32_t>(); }
   bool decodes() const { return q.rows == std::ssize(segments); }  // Each segment has one query.
 };
 
@@ -362,6 +375,7 @@ struct AdamW {
 // In sampling_operations.h.
 struct SampleLogits;
 struct LogitHistogram;
+struct PenalizeRepeats;
 
 // In sink_operations.h.
 struct MergeSinks;

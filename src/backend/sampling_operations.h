@@ -47,4 +47,16 @@ struct LogitHistogram {
   Tensor largest;     // fp32 [1, rows]: no candidate's logit is higher
 };
 
+// out = the logits after the soft cap. Where a row's bit of `seen` is set, a positive one is then divided by the
+// penalty, and a negative one multiplied by it.
+struct PenalizeRepeats {
+  static constexpr int kBitsInWord = 32;
+
+  Tensor out;     // fp32 [rows, share]
+  Tensor logits;  // fp32 [rows, share], raw
+  Tensor seen;    // int32 [rows, ceil(share / kBitsInWord)]: column c has bit c % kBitsInWord of word c / kBitsInWord
+  float soft_cap = 0;
+  float penalty = 1;
+};
+
 }  // namespace preftune::op

@@ -85,6 +85,7 @@ class ShapeBackend final : public Backend {
   void run(const op::AdamW8& op) override { take(op); }
   void run(const op::SampleLogits& op) override { take(op); }
   void run(const op::LogitHistogram& op) override { take(op); }
+  void run(const op::PenalizeRepeats& op) override { take(op); }
   void run(const op::Route& op) override { take(op); }
   void run(const op::RouteBackward& op) override { take(op); }
   void run(const op::Combine& op) override { take(op); }

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 #include <map>
+#include <numeric>
 
 #include "base/random.h"
 #include "tensor/nf4.h"
@@ -83,6 +84,7 @@ std::array<Tensor, 3> make_triple(DType dtype, const AttentionShape& shape, cons
     tokens += segment.query_count;
     keys = std::max({keys, segment.key_begin + segment.key_count, segment.prefix_begin + segment.prefix_count});
   }
+  if (shape.paged) keys = static_cast<int32_t>(round_up(keys, op::kPageTokens));
   const int64_t q = shape.heads * shape.head_size;
   const int64_t kv = q == 0 ? 0 : ceil_div(shape.heads + shape.head_offset, shape.group_size) * shape.head_size;
   if (!shape.fused) {
@@ -97,11 +99,14 @@ op::AttentionForward make_attention(Operands& operands, DType dtype, const Atten
                                      [&](const char* name, Shape part) { return operands.input(name, part); });
   std::vector<int32_t> words(shape.segments.size() * sizeof(op::Segment) / sizeof(int32_t));
   if (!words.empty()) std::memcpy(words.data(), shape.segments.data(), words.size() * sizeof(int32_t));
+  std::vector<int32_t> pages(k.rows / op::kPageTokens);
+  std::iota(pages.rbegin(), pages.rend(), 0);
+  std::ranges::rotate(pages, pages.begin() + std::ssize(pages) / 3);
   return {operands.output("out", {dtype, q.rows, q.cols}, Accuracy::kRoundedTerms),
           operands.output("log_sum_exp", {kFp32, shape.heads, q.rows}),
           {q, k, v, operands.keep(shape.segments), operands.integers("segments", words), shape.head_size,
            shape.group_size, shape.head_offset, shape.sharpness / std::sqrt(static_cast<float>(shape.head_size)),
-           shape.soft_cap, shape.window}};
+           shape.soft_cap, shape.window, shape.paged ? operands.integers("pages", pages) : Tensor{}}};
 }
 
 }  // namespace
@@ -253,7 +258,7 @@ Prepare gather_rows(Shape out, DType in, int64_t in_rows, float scale) {
   };
 }
 
-Prepare scatter_add_rows(Shape in, DType out, int64_t out_rows, float scale) {
+Prepare scatter_add_rows(Shape in, DType out, int64_t out_rows, float scale, bool accumulate) {
   return [=](Operands& operands) {
     std::map<int32_t, std::vector<int32_t>, std::greater<>> groups;
     int32_t source = 0;
@@ -274,7 +279,8 @@ Prepare scatter_add_rows(Shape in, DType out, int64_t out_rows, float scale) {
                               operands.integers("targets", targets),
                               operands.integers("offsets", offsets),
                               operands.integers("sources", sources),
-                              scale};
+                              scale,
+                              accumulate};
   };
 }
 

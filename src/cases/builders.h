@@ -51,6 +51,7 @@ struct AttentionShape {
   float soft_cap = 0;
   float sharpness = 1;  // The deviation of a scaled score.
   bool fused = false;   // q, k and v are columns of one tensor, and so are their gradients.
+  bool paged = false;   // The keys lie in pages that are out of order.
 };
 
 // Packs rows without a cache. Each is the length of a prompt, and then those of its followers.
@@ -70,7 +71,7 @@ Prepare quantised_matmul(DType dtype, Product product, QuantisedPlace place, Wei
 Prepare add_bias(Shape out);
 Prepare sum_rows(Shape in);
 Prepare gather_rows(Shape out, DType in, int64_t in_rows, float scale);
-Prepare scatter_add_rows(Shape in, DType out, int64_t out_rows, float scale);
+Prepare scatter_add_rows(Shape in, DType out, int64_t out_rows, float scale, bool accumulate = true);
 Prepare norm_forward(Shape shape, bool with_branch, bool in_place, NormVariant variant = {});
 Prepare norm_backward(Shape shape, bool with_branch, bool in_place, NormVariant variant = {});
 Prepare head_norm_forward(Shape shape, int64_t n, NormVariant variant);
@@ -121,6 +122,7 @@ struct LogitShape {
 Prepare sample_greedily(LogitShape shape);
 Prepare sample_logits(LogitShape shape, bool with_thresholds);
 Prepare logit_histogram(LogitShape shape);
+Prepare penalize_repeats(LogitShape shape);
 
 struct Mixture {
   int64_t tokens = 0;

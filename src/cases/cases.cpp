@@ -71,6 +71,7 @@ void add_row_cases(const Table& table, Size size) {
   add("sum_rows", "", sum_rows(shape));
   add("gather_rows", "", gather_rows(shape, dtype, 11, 1));
   add("scatter_add_rows", "", scatter_add_rows(shape, dtype, 11, 1.7F));
+  add("scatter_add_rows", "_overwrite", scatter_add_rows(shape, dtype, 11, 1, /*accumulate=*/false));
   if (dtype != kFp32) {
     add("gather_rows", "_to_fp32", gather_rows(wide, dtype, 11, 1.7F));
     add("scatter_add_rows", "_to_fp32", scatter_add_rows(shape, kFp32, 11, 1));
@@ -283,6 +284,8 @@ void add_attention_cases(const Table& table) {
   forward("d64_cache_decode", kDense, {.segments = decode, .heads = 4, .group_size = 2});
   forward("d128_cache_decode_window", kPadded, {.segments = decode, .head_size = 128, .window = 68});
   forward("d64_cache_chunks", kPadded, {.segments = chunks});
+  forward("d64_paged_chunks", kPadded, {.segments = chunks, .paged = true});
+  forward("d24_paged_chunks_window", kMisaligned, {.segments = chunks, .head_size = 24, .window = 80, .paged = true});
   forward("d24_cache_chunks_window", kMisaligned, {.segments = chunks, .head_size = 24, .window = 80, .soft_cap = 5});
 }
 

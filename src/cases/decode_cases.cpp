@@ -50,6 +50,8 @@ void add_decode_attention_cases(const Table& table) {
   add("d64_groups", kDense, {.segments = mixed, .heads = 9, .group_size = 3});
   add("d64_head_offset", kPadded, {.segments = mixed, .heads = 5, .group_size = 3, .head_offset = 2});
   add("d64_long", kDense, {.segments = lengthy, .heads = 4, .group_size = 4, .sharpness = 3});
+  add("d64_paged", kDense, {.segments = mixed, .heads = 9, .group_size = 3, .paged = true});
+  add("d16_paged_long_window", kPadded, {.segments = lengthy, .head_size = 16, .window = 600, .paged = true});
   add("d16_long_window", kDense, {.segments = lengthy, .head_size = 16, .heads = 1, .window = 600});
   add("d64_window_in_own_keys", kPadded, {.segments = mixed, .heads = 1, .window = 5});
   add("d64_window1", kDense, {.segments = mixed, .heads = 1, .window = 1});

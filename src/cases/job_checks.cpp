@@ -159,8 +159,9 @@ class JobChecks::Collector {
             [&](Shape shape) { return gather_rows(shape, op.in.dtype, shape.rows, op.scale); });
   }
   void operator()(const op::ScatterAddRows& op) const {
-    by_rows("scatter_add_rows", type_label("to", op.out, op.in), op.in, layout_like({op.out, op.in}),
-            [&](Shape shape) { return scatter_add_rows(shape, op.out.dtype, shape.rows, op.scale); });
+    by_rows("scatter_add_rows", type_label("to", op.out, op.in) + when(!op.accumulate, "_overwrite"), op.in,
+            layout_like({op.out, op.in}),
+            [&](Shape shape) { return scatter_add_rows(shape, op.out.dtype, shape.rows, op.scale, op.accumulate); });
   }
   void operator()(const op::NormForward& op) const {
     const NormVariant variant{op.kind, !op.bias.empty()};
@@ -285,6 +286,9 @@ class JobChecks::Collector {
   void operator()(const op::LogitHistogram& op) const {
     sampling("logit_histogram", "", op.candidates, logit_histogram);
   }
+  void operator()(const op::PenalizeRepeats& op) const {
+    sampling("penalize_repeats", "", {.logits = op.logits, .soft_cap = op.soft_cap}, penalize_repeats);
+  }
   void operator()(const op::Route& op) const { routing("route", kFp32, "", op.routing, route); }
   void operator()(const op::RouteBackward& op) const {
     const bool balanced = !op.probability_gradients.empty();
@@ -403,10 +407,12 @@ class JobChecks::Collector {
           .soft_cap = op.soft_cap,
           // Some models leave the scale to the norms of q and k. The case's own q and k have had no such norms.
           .sharpness = std::min(op.scale * std::sqrt(static_cast<float>(op.head_size)), 3.0F),
-          .fused = !decodes && op.q.stride == op.k.stride};
+          .fused = op.pages.empty() && !decodes && op.q.stride == op.k.stride,
+          .paged = !op.pages.empty()};
       std::string label = fmt::format("{}_{}x{}_groups_of{}", is_long ? "long" : "short", shape.heads, shape.head_size,
                                       shape.group_size);
       if (shape.head_offset > 0) label += fmt::format("_from{}", shape.head_offset);
+      if (shape.paged) label += "_paged";
       if (window > 0) label += fmt::format("_window{}", window);
       add(decodes ? "attention_decode" : operation, op.q.dtype, label + logits_label(op.soft_cap, 1),
           layout_like({op.q, op.k, op.v}), build(op.q.dtype, shape));

@@ -179,6 +179,7 @@ void PlainBackend::run(const op::ScatterAddRows& op) {
       for (int32_t i = integer(op.offsets, group); i < integer(op.offsets, group + 1); ++i) {
         sum += get(op.in, integer(op.sources, i), j);
       }
+      if (!op.accumulate) set(op.out, integer(op.targets, group), j, 0);
       add(op.out, integer(op.targets, group), j, op.scale * sum);
     }
   }

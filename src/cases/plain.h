@@ -54,6 +54,7 @@ class PlainBackend : public Backend {
   void run(const op::AdamW8& op) override;
   void run(const op::SampleLogits& op) override;
   void run(const op::LogitHistogram& op) override;
+  void run(const op::PenalizeRepeats& op) override;
   void run(const op::QuantisedMatmul& op) override;
   void run(const op::Route& op) override;
   void run(const op::RouteBackward& op) override;

@@ -31,7 +31,9 @@ std::vector<Key> visible_keys(const op::Attention& a, const op::Segment& segment
   std::vector<Key> keys;
   for (int64_t j = 0; j <= position; ++j) {
     if (a.window > 0 && position - j >= a.window) continue;
-    const Place key{j < segment.prefix_count ? segment.prefix_begin + j : segment.key_begin + j - segment.prefix_count,
+    const int64_t row =
+        j < segment.prefix_count ? segment.prefix_begin + j : segment.key_begin + j - segment.prefix_count;
+    const Place key{op::paged_row(a.page_table(), static_cast<int32_t>(row)),
                     (query.col / a.head_size + a.head_offset) / a.group_size * a.head_size};
     const double z = a.scale * dot(a.q, query, a.k, key, a.head_size);
     if (a.soft_cap > 0) {

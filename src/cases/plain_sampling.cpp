@@ -69,4 +69,15 @@ void PlainBackend::run(const op::LogitHistogram& op) {
   }
 }
 
+void PlainBackend::run(const op::PenalizeRepeats& op) {
+  constexpr int kBits = op::PenalizeRepeats::kBitsInWord;
+  for (int64_t row = 0; row < op.out.rows; ++row) {
+    for (int64_t col = 0; col < op.out.cols; ++col) {
+      const double logit = logit_of({.logits = op.logits, .soft_cap = op.soft_cap}, row, col);
+      const bool seen = (op.seen.row<uint32_t>(row)[col / kBits] >> col % kBits & 1U) != 0;
+      set(op.out, row, col, !seen ? logit : logit < 0 ? logit * op.penalty : logit / op.penalty);
+    }
+  }
+}
+
 }  // namespace preftune::cases

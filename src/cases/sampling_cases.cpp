@@ -56,6 +56,16 @@ Prepare logit_histogram(LogitShape shape) {
   };
 }
 
+Prepare penalize_repeats(LogitShape shape) {
+  return [=](Operands& operands) {
+    const Shape logits{kFp32, shape.rows, shape.cols};
+    return op::PenalizeRepeats{
+        operands.output("out", logits), operands.input("logits", logits, spread),
+        operands.random_bits("seen", shape.rows, ceil_div(shape.cols, op::PenalizeRepeats::kBitsInWord)),
+        shape.shaped ? 5.0F : 0, 1.3F};
+  };
+}
+
 void add_sampling_cases(const Table& table) {
   if (table.dtype != kFp32) return;
   using enum Layout;
@@ -71,6 +81,7 @@ void add_sampling_cases(const Table& table) {
     table.add("sample_logits", label, shape.layout, sample_logits(shape, false));
     table.add("sample_logits", label + "_thresholds", shape.layout, sample_logits(shape, true));
     table.add("logit_histogram", label, shape.layout, logit_histogram(shape));
+    table.add("penalize_repeats", label, shape.layout, penalize_repeats(shape));
   }
 }
 

@@ -8,7 +8,7 @@ namespace {
 
 bool names_a_path(std::string_view option) {
   return option.ends_with("_path") || option.ends_with("_dir") || option.ends_with("dataset_name") ||
-         option.ends_with("chat_template") || option == "resume_from_checkpoint";
+         option.ends_with("chat_template") || option == "resume_from_checkpoint" || option == "answers_file";
 }
 
 // A list of one may stand for its item.

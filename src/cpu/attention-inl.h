@@ -60,7 +60,7 @@ HWY_INLINE Factor keys_for_dots(Tile spare, const Tensor& tensor, const Places& 
   const int64_t pitch = tensor.stride * size_of(tensor.dtype);
   const bool in_words =
       (kPairs || tensor.dtype == DType::kFp32) && (reinterpret_cast<uintptr_t>(first) | pitch) % 4 == 0;
-  if (in_words && rows == keys.count) return {static_cast<const float*>(first), pitch / 4, 1};
+  if (in_words && keys.consecutive && rows == keys.count) return {static_cast<const float*>(first), pitch / 4, 1};
   gather_for_dots<kPairs>(spare, tensor, keys, rows, size);
   return as_is(spare);
 }

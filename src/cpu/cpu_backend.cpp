@@ -88,6 +88,7 @@ class CpuBackend final : public Backend {
   void run(const op::AdamW8& op) override { cpu::run(workers_, op); }
   void run(const op::SampleLogits& op) override { cpu::run(workers_, op); }
   void run(const op::LogitHistogram& op) override { cpu::run(workers_, op); }
+  void run(const op::PenalizeRepeats& op) override { cpu::run(workers_, op); }
   void run(const op::QuantisedMatmul& op) override { cpu::run(workers_, op); }
   void run(const op::Route& op) override { cpu::run(workers_, op); }
   void run(const op::RouteBackward& op) override { cpu::run(workers_, op); }

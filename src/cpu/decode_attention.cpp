@@ -20,9 +20,9 @@ HWY_BEFORE_NAMESPACE();
 namespace preftune::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int64_t kKeysAtOnce = 32;
+constexpr int64_t kKeysAtOnce = op::kPageTokens;
 
-// The rows of k and v that the query sees, in its prefix and among its own.
+// The rows that the query sees, as its segment names them, in its prefix and among its own.
 std::array<Range, 2> visible_rows(const op::Segment& segment, int window) {
   const int64_t end = int64_t{segment.prefix_count} + segment.key_count;
   const Range seen{window > 0 ? end - window : 0, end};
@@ -55,17 +55,27 @@ float softmax(float* dots, int64_t count, const op::Attention& attention) {
   return hn::GetLane(largest) + std::log(total);
 }
 
+// Those of `rows` that lie in the same page as the first, where they are stored.
+Range first_piece(const int32_t* pages, Range rows) {
+  if (rows.empty()) return {};
+  const int64_t end = std::min(rows.end, round_up(rows.begin + 1, kKeysAtOnce));
+  return Range{0, end - rows.begin}.shifted(op::paged_row(pages, static_cast<int32_t>(rows.begin)));
+}
+
 // body(piece, key, kv_head) for each head of a few rows at a time, so that memory is read in order of address. `key`
 // counts the rows so far. Meanwhile the next rows are fetched.
 template <class Body>
-HWY_INLINE void for_pieces(const Tensor& heads, int64_t size, const std::array<Range, 2>& visible, const Body& body) {
+HWY_INLINE void for_pieces(const op::Attention& attention, const Tensor& heads, const std::array<Range, 2>& visible,
+                           const Body& body) {
+  const int64_t size = attention.head_size;
   const int64_t count = heads.cols / size;
   const int64_t bytes = heads.cols * size_of(heads.dtype);
   int64_t key = 0;
-  for (const Range range : visible) {
-    for (int64_t first = range.begin; first < range.end; first += kKeysAtOnce) {
-      const Range rows = intersect({first, first + kKeysAtOnce}, range);
-      const Range next = intersect(rows.shifted(kKeysAtOnce), range);
+  for (Range rest : visible) {
+    while (!rest.empty()) {
+      const Range rows = first_piece(attention.page_table(), rest);
+      rest.begin += rows.size();
+      const Range next = first_piece(attention.page_table(), rest);
       for (int64_t head = 0; head < count; ++head) {
         const Range fetched = split(next.size(), count, head).shifted(next.begin);
         for (int64_t row = fetched.begin; row < fetched.end; ++row) {
@@ -126,7 +136,7 @@ void attend_once(const op::AttentionForward& op, const op::Segment& segment, Ran
                   Tensor::dense(attention.q.address(token, heads.begin * size), op.out.dtype, heads.size(), size));
     std::fill(scores[group * rows + heads.size()], scores[(group + 1) * rows], 0.0F);
   }
-  for_pieces(attention.k.slice_cols(kv_heads.scaled(size)), size, visible,
+  for_pieces(attention, attention.k.slice_cols(kv_heads.scaled(size)), visible,
              [&](const Tensor& k, int64_t key, int64_t group) HWY_ATTR {
                const Tensor dots{scores[group * rows] + key, DType::kFp32, heads_of(group).size(), k.rows,
                                  scores.stride};
@@ -138,7 +148,7 @@ void attend_once(const op::AttentionForward& op, const op::Segment& segment, Ran
       op.log_sum_exp.row<float>(heads.begin + i)[token] = softmax(scores[group * rows + i], keys, attention);
     }
   }
-  for_pieces(attention.v.slice_cols(kv_heads.scaled(size)), size, visible,
+  for_pieces(attention, attention.v.slice_cols(kv_heads.scaled(size)), visible,
              [&](const Tensor& v, int64_t key, int64_t group) HWY_ATTR {
                multiply<false>({sums[group * rows], padded}, {scores[group * rows] + key, scores.stride, 1},
                                widened(v, values), rows, padded, v.rows, true);

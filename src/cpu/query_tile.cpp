@@ -23,7 +23,9 @@ std::vector<QueryTile> query_tiles(const op::Attention& attention) {
 }
 
 TileWalk::TileWalk(const op::Attention& attention, const QueryTile& tile)
-    : tile_(tile), window_(attention.window > 0 ? attention.window : std::numeric_limits<int32_t>::max()) {
+    : tile_(tile),
+      pages_(attention.page_table()),
+      window_(attention.window > 0 ? attention.window : std::numeric_limits<int32_t>::max()) {
   const op::Segment& segment = *tile.segment;
   queries_.count = tile.queries.size();
   for (int64_t lane = 0; lane < kTileQueries; ++lane) {
@@ -45,9 +47,11 @@ bool TileWalk::next(KeyTile& keys) {
 
   const int64_t row = in_prefix ? segment.prefix_begin + begin : segment.key_begin + begin - segment.prefix_count;
   keys.places.count = end - begin;
+  keys.places.consecutive = true;
   for (int64_t i = 0; i < end - begin; ++i) {
-    keys.places.row[i] = row + i;
+    keys.places.row[i] = op::paged_row(pages_, static_cast<int32_t>(row + i));
     keys.places.head[i] = tile_.kv_head;
+    keys.places.consecutive &= keys.places.row[i] == keys.places.row[0] + i;
   }
   keys.position = begin;
   keys.masked = end - 1 > positions_.front() || positions_.back() - begin >= window_;

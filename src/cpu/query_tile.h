@@ -39,6 +39,7 @@ std::vector<QueryTile> query_tiles(const op::Attention& attention);
 // Where the heads of a tile lie in a tensor.
 struct Places {
   int64_t count = 0;
+  bool consecutive = false;  // The rows are, and the head is one.
   std::array<int32_t, std::max(kTileQueries, kTileKeys)> row;
   std::array<int32_t, std::max(kTileQueries, kTileKeys)> head;
 };
@@ -61,6 +62,7 @@ class TileWalk {
 
  private:
   QueryTile tile_;
+  const int32_t* pages_;
   int64_t window_;
   Places queries_;
   std::array<int32_t, kTileQueries> positions_;

@@ -30,7 +30,9 @@ void run(Workers& workers, const op::ScatterAddRows& op) {
     const Row sums = row_of(memory + thread * width, op.out.cols);
     for (int32_t i = offsets[group]; i < offsets[group + 1]; ++i)
       add_row(sums, row_of(op.in, op.sources.row<int32_t>()[i]));
-    add_row(row_of(op.out, op.targets.row<int32_t>()[group]), sums, op.scale);
+    const int32_t target = op.targets.row<int32_t>()[group];
+    if (!op.accumulate) std::memset(op.out.address(target, 0), 0, op.out.cols * size_of(op.out.dtype));
+    add_row(row_of(op.out, target), sums, op.scale);
   });
 }
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <limits>
 
@@ -10,6 +11,7 @@
 #define HWY_TARGET_INCLUDE "cpu/sampling.cpp"
 #include <hwy/foreach_target.h>
 
+#include "cpu/counted_logit-inl.h"
 #include "cpu/vector-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -127,6 +129,24 @@ void logit_histogram(const op::LogitHistogram& op, Range rows) {
   }
 }
 
+// Few tokens have been seen, so only the copy is worth vectors.
+void penalize_repeats(const op::PenalizeRepeats& op, Range rows) {
+  constexpr int kBits = op::PenalizeRepeats::kBitsInWord;
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    const Row raw = row_of(op.logits, row);
+    const Row out = row_of(op.out, row);
+    for (int64_t i = 0; i < op.out.cols; i += kLanes) store(out, i, count(op.soft_cap, 1, load(raw, i)).value);
+    for (int64_t word = 0; word < op.seen.cols; ++word) {
+      for (uint32_t bits = op.seen.row<uint32_t>(row)[word]; bits != 0; bits &= bits - 1) {
+        const int64_t col = word * kBits + std::countr_zero(bits);
+        if (col >= op.out.cols) break;
+        float& logit = op.out.row<float>(row)[col];
+        logit = logit < 0 ? logit * op.penalty : logit / op.penalty;
+      }
+    }
+  }
+}
+
 }  // namespace
 }  // namespace preftune::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -136,6 +156,7 @@ namespace preftune::cpu {
 
 HWY_EXPORT(sample_logits);
 HWY_EXPORT(logit_histogram);
+HWY_EXPORT(penalize_repeats);
 
 void run(Workers& workers, const op::SampleLogits& op) {
   workers.for_blocks(Blocks::of_rows(op.candidates.logits),
@@ -145,6 +166,11 @@ void run(Workers& workers, const op::SampleLogits& op) {
 void run(Workers& workers, const op::LogitHistogram& op) {
   workers.for_blocks(Blocks::of_rows(op.candidates.logits),
                      [&](const Block& block) { HWY_DYNAMIC_DISPATCH(logit_histogram)(op, block.rows); });
+}
+
+void run(Workers& workers, const op::PenalizeRepeats& op) {
+  workers.for_blocks(Blocks::of_rows(op.logits),
+                     [&](const Block& block) { HWY_DYNAMIC_DISPATCH(penalize_repeats)(op, block.rows); });
 }
 
 }  // namespace preftune::cpu

@@ -171,4 +171,13 @@ std::optional<Range> ChatFormat::closing_in(std::string_view text) const {
   return found;
 }
 
+std::optional<Range> ChatFormat::first_closing_in(std::string_view text) const {
+  std::optional<Range> found;
+  for (const std::string& closing : closings_) {
+    const auto at = static_cast<int64_t>(text.find(closing));
+    if (at >= 0 && (!found || at < found->begin)) found = Range{at, at + std::ssize(closing)};
+  }
+  return found;
+}
+
 }  // namespace preftune::data

@@ -34,6 +34,9 @@ class ChatFormat {
   // The token that closes the last turn in `text`. Where several follow one another, the first.
   std::optional<Range> closing_in(std::string_view text) const;
 
+  // The first token in `text` that can close a turn.
+  std::optional<Range> first_closing_in(std::string_view text) const;
+
   // What to close this turn with, if the template leaves it open. Empty if the model has no end token.
   const std::string& closing_for(const Turn& turn) const { return turn.calls.empty() ? after_answer_ : after_call_; }
 

@@ -153,4 +153,11 @@ size_t leading_instructions(const Conversation& turns) {
   return std::ranges::find_if_not(turns, instructs) - turns.begin();
 }
 
+Json transcript_of(const EpisodeLog& episode) {
+  Json messages = Json::parse(episode.prompt);
+  if (messages.is_string()) messages = Json::array({Json{{"role", "user"}, {"content", messages}}});
+  for (Json& message : Json::parse(episode.messages)) messages.push_back(std::move(message));
+  return messages;
+}
+
 }  // namespace preftune::data

@@ -8,6 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include "data/example.h"
+
 namespace preftune::data {
 
 // What a family of models writes round its reasoning.
@@ -42,6 +44,9 @@ using Conversation = std::vector<Turn>;
 
 // `messages` is a list of objects that each have a "role". Throws InputError.
 Conversation read_conversation(const nlohmann::ordered_json& messages);
+
+// All of an episode's messages. A prompt that is a string becomes a user's message.
+nlohmann::ordered_json transcript_of(const EpisodeLog& episode);
 
 // Without the null members of its objects, which columnar formats add for the fields of other rows.
 nlohmann::ordered_json without_nulls(nlohmann::ordered_json value);

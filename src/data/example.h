@@ -25,8 +25,19 @@ enum class RowShape : uint8_t {
   kPrompt,      // No completion: they are sampled.
 };
 
-// What PPO and GRPO know of a completion that the policy has sampled. Each list has one value a token, or is empty if
-// the objective does not need it.
+// What was said in a sample of several turns.
+struct EpisodeLog {
+  int64_t turns = 0;     // The model's. A sample that is no episode has none.
+  std::string prompt;    // JSON: the row's prompt, with what the environment added to it.
+  std::string messages;  // JSON: the list of all that followed.
+  std::string answer;    // The text of the model's last turn.
+  double reward = 0;     // The sum of the steps' rewards.
+  int64_t tool_calls = 0;
+  int64_t failed_tool_calls = 0;
+};
+
+// What PPO and GRPO know of a completion that the policy has sampled. Each list has one value for each token that
+// carries loss, or is empty if the objective does not need it.
 struct Rollout {
   int64_t number = 0;  // Among the samples of its step. It seeds the sampling and the dropout.
   bool ended = false;  // With an EOS token, and not at the length limit.
@@ -40,6 +51,7 @@ struct Rollout {
   std::map<std::string, double> named_rewards;   // Before their weights. One that was not given is left out.
   std::map<std::string, double> logged_metrics;  // What reward functions gave to log_metric.
   std::string logged_columns;                    // What they gave to log_extra, as a JSON object; or empty.
+  EpisodeLog episode;
 };
 
 struct Completion {

@@ -18,6 +18,7 @@ struct PackedTokens {
   std::vector<op::Segment> segments;
   std::vector<int32_t> dropout_keys;  // One a token, or none for no dropout.
   std::vector<int32_t> state_rows;    // With a cache, one a segment: the row that holds its sequence's state.
+  std::vector<int32_t> pages;         // With a cache: the page table through which the segments name its slots.
 
   // Adds tokens that follow `prefix`, or start a text, and returns their segment.
   op::Segment append(std::span<const int32_t> tokens, const op::Segment& prefix = {});

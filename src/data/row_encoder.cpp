@@ -106,8 +106,7 @@ std::vector<bool> RowEncoder::trained_tokens(const RowText& text, const Tokens& 
   return said;
 }
 
-Tokens RowEncoder::encode_prompt(const nlohmann::ordered_json& prompt) const {
-  const nlohmann::ordered_json row{{"prompt", prompt}};
+Tokens RowEncoder::encode_prompt(const nlohmann::ordered_json& row) const {
   return encode_row(RowRenderer(row, chat_format()).prompt()).prompt;
 }
 

@@ -37,8 +37,8 @@ class RowEncoder {
   // What a chat template wrote, with no more than one start token.
   Tokens encode_rendered(std::string_view text) const;
 
-  // A string as it stands, or a conversation followed by the template's opening of an answer.
-  Tokens encode_prompt(const nlohmann::ordered_json& prompt) const;
+  // A row's "prompt": a string as it stands, or a conversation followed by the template's opening of an answer.
+  Tokens encode_prompt(const nlohmann::ordered_json& row) const;
 
  private:
   Tokens checked(Tokens tokens) const;

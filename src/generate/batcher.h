@@ -1,95 +1,96 @@
-// Continuous batching, on the host: which prompts and sequences are in the cache, and what the next pass computes.
-// Samples join in the order of the requests, as soon as there is room.
+// Continuous batching, on the host: which prompts and sequences have pages of the cache, and what the next pass
+// computes. Sequences enter in the order of their submission, as soon as there is room. If the pages run out, the
+// youngest gives up its own, and is computed again later. All this follows from the calls, and never from their timing.
 #pragma once
 
 #include <deque>
 #include <optional>
+#include <set>
 #include <span>
 #include <vector>
 
 #include "base/random.h"
-#include "data/packing.h"
+#include "generate/free_list.h"
+#include "generate/pass.h"
 #include "generate/request.h"
-#include "generate/sampler.h"
-#include "generate/slot_pool.h"
 
 namespace preftune::generate {
 
-// A prefill pass over prompts, or a decode step with one token of each running sequence.
-struct Pass {
-  struct StateCopy {
-    int32_t to = 0;
-    int32_t from = 0;
-  };
-
-  bool decodes = false;
-  std::vector<Range> stale_slots;       // To be zeroed first, since a pass adds into the cache.
-  std::vector<StateCopy> state_copies;  // To be made first too: a sample starts from its prompt's state.
-  data::PackedTokens tokens;
-  std::vector<int32_t> sources;  // The packed tokens whose logits are needed.
-  std::vector<Draw> draws;
-  std::vector<int32_t> rows;  // For each draw, its source's place in `sources`.
-
-  // Adds tokens that follow those in the slots `prefix` and then `earlier`, and go into the slots after those.
-  void append(std::span<const int32_t> added, int32_t state_row, Range earlier, Range prefix = {});
-  // Adds a draw from the logits of the last token.
-  void draw_next(Draw draw);
-};
-
+// Its public methods are those of Engine.
 class Batcher {
  public:
-  // The requests and the settings must outlive it. Throws InputError if a request can never fit.
-  Batcher(std::span<const Request> requests, const GenerationSettings& settings, const CacheLimits& limits,
-          const RandomStream& random);
+  // The settings must outlive it. `has_states` says that the model keeps a recurrent state for each sequence.
+  Batcher(const GenerationSettings& settings, const CacheLimits& limits, bool has_states, const RandomStream& random);
 
-  bool done() const { return running_.empty(); }
+  Range submit(Request request);
+  void append(int64_t id, std::span<const int32_t> tokens);
+  Response release(int64_t id);
+  const Response& response(int64_t id) const { return sequences_[id].response; }
 
-  // These two alternate. `drawn` has one entry for each of the pass's draws.
+  // These three take turns, as long as the first is true. `drawn` has one entry for each of the pass's draws.
+  bool schedule();
   Pass next_pass();
-  void accept(std::span<const SampledToken> drawn);
+  std::vector<int64_t> accept(std::span<const SampledToken> drawn);
 
-  std::vector<Response> take_completions() { return std::move(completions_); }
+  int64_t preemptions() const { return preemptions_; }
 
  private:
-  struct Prompt {
-    std::span<const int32_t> tokens;
-    Range samples;
-    int64_t unfinished = 0;
-    Range slots;
-    int64_t cached = 0;
-    int64_t unstarted = 0;  // Of the unfinished samples, those that have no state of their own yet.
-    int32_t state_row = 0;
-  };
-
-  struct Sample {
-    size_t prompt = 0;
-    RandomStream random;
-    Range slots;
+  // What a prompt, or the tokens after it, hold of the cache.
+  struct Holding {
+    std::vector<int32_t> pages;
+    int64_t cached = 0;  // The tokens that have been computed.
     std::optional<int32_t> state_row;
   };
 
-  bool finished(int64_t sample) const;
-  void admit();
-  void release(Range slots, int64_t used);
-  int32_t take_state_row();
-  void start_state(Pass& pass, Sample& sample);
-  void release_state(const Sample& sample);
-  void add_draw(Pass& pass, int64_t sample);
-  void fill_with_prompts(Pass& pass);
-  void fill_with_sequences(Pass& pass);
+  struct Prompt : Holding {
+    data::Tokens tokens;
+    Range samples;
+    int64_t residents = 0;
+    int64_t unstarted = 0;  // Of its resident samples, those that have no state of their own yet.
+
+    bool is_computed() const { return cached == std::ssize(tokens); }
+  };
+
+  struct Sequence : Holding {
+    size_t prompt = 0;
+    RandomStream random;
+    Response response;
+    int64_t turn_begin = 0;  // In the response.
+    bool is_running = true;  // As against between two turns, or released.
+
+    int64_t pending() const { return std::ssize(response.tokens) - cached; }
+  };
+
+  int64_t pages_lacking(const Sequence& sequence) const;
+  bool may_grow(const Sequence& sequence) const;
+  void fill_pages(Holding& holding, int64_t count);
+  void drop_pages(Holding& holding);
+  void drop_state(Holding& holding);
+
+  std::optional<size_t> next_prompt() const;
+  void trim(size_t index);
+  void set_waiting(int64_t id, bool waits);
+  void leave_cache(int64_t id);
+  void grow(int64_t id);
+  bool admit(int64_t id);
+
+  void add_draw(Pass& pass, int64_t id);
+  void start_state(Pass& pass, Sequence& sequence);
+  int64_t add_prompts(Pass& pass, std::span<const int64_t> running);
+  void add_sequences(Pass& pass, std::span<const int64_t> ids, int64_t room);
 
   const GenerationSettings& settings_;
   CacheLimits limits_;
-  SlotPool pool_;
-  std::vector<Prompt> prompts_;
-  std::vector<Sample> samples_;
-  std::vector<Response> completions_;  // One a sample.
-  int64_t first_waiting_ = 0;
-  std::vector<int64_t> running_;  // The samples that have slots, in order, so those of one prompt are together.
-  std::deque<size_t> uncached_;   // The prompts that have slots, and tokens still to compute.
-  std::vector<int64_t> drawing_;  // The sample of each draw of the last pass.
-  std::vector<Range> stale_slots_;
-  std::vector<int32_t> free_state_rows_;
+  bool has_states_;
+  RandomStream random_;
+  FreeList free_pages_;
+  FreeList free_state_rows_;
+  std::deque<Prompt> prompts_;
+  std::deque<Sequence> sequences_;
+  std::set<int64_t> residents_;   // The sequences that have pages. Those of one prompt are together.
+  std::set<int64_t> waiting_;     // The running ones that have none.
+  std::vector<int64_t> drawing_;  // The sequence of each draw of the last pass.
+  int64_t preemptions_ = 0;
 };
 
 }  // namespace preftune::generate

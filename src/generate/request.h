@@ -15,9 +15,14 @@ struct Request {
 };
 
 struct Response {
-  data::Tokens tokens;          // With the end token, if one was drawn.
-  std::vector<float> logprobs;  // Of each token, under logits / temperature with no filter and no token suppressed.
-  bool ended = false;           // By an end token.
+  data::Tokens tokens;  // All that follows the prompt. A turn has its end token, if one was drawn.
+  // For each token, whether it was sampled and not appended. Empty if all were.
+  std::vector<bool> sampled;
+  // Of each sampled token, under logits / temperature with no filter, no penalty and no token suppressed.
+  std::vector<float> logprobs;
+  bool ended = false;  // Its last turn, by an end token.
 };
+
+void transfer(auto& archive, Response& one) { archive(one.tokens, one.sampled, one.logprobs, one.ended); }
 
 }  // namespace preftune::generate

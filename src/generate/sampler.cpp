@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <ranges>
 
 #include "base/error.h"
 #include "generate/threshold_search.h"
@@ -20,7 +21,10 @@ constexpr int64_t kReportColumns = kLargest + 4;
 std::vector<SampledToken> Sampler::sample(const Tensor& logits, std::span<const Draw> draws) const {
   const SamplingSettings& sampling = settings_.sampling;
   const Buffer suppressed = suppressed_columns(draws);
-  const op::Candidates candidates{logits, suppressed, soft_cap_, static_cast<float>(1 / sampling.temperature)};
+  const bool penalizes = sampling.repetition_penalty != 1;
+  const Buffer counted = penalizes ? penalized(logits, draws) : Buffer::borrow(logits);
+  const op::Candidates candidates{counted, suppressed, penalizes ? 0 : soft_cap_,
+                                  static_cast<float>(1 / sampling.temperature)};
   Buffer keys;
   Buffer thresholds;
   if (!sampling.greedy) {
@@ -29,11 +33,38 @@ std::vector<SampledToken> Sampler::sample(const Tensor& logits, std::span<const 
       halves.insert(halves.end(), {static_cast<int32_t>(draw.key), static_cast<int32_t>(draw.key >> 32)});
     }
     keys = device_.upload(view_of(halves).reshaped(logits.rows, 2));
-    if (sampling.top_k > 0 || sampling.top_p < 1 || sampling.min_p > 0) thresholds = filter_thresholds(candidates);
+    if (sampling.top_k > 0 || sampling.top_p < 1 || sampling.min_p > 0)
+      thresholds = filter_thresholds(logits, candidates);
   }
   std::vector<SampledToken> drawn;
-  for (const Winner& winner : pick(candidates, keys, thresholds)) drawn.push_back(winner.drawn);
+  for (const Winner& winner : pick(logits, candidates, keys, thresholds)) {
+    const double logit = penalizes ? without_penalty(winner, draws[drawn.size()]) : winner.logit;
+    drawn.push_back({winner.token, static_cast<float>(logit - winner.log_partition)});
+  }
   return drawn;
+}
+
+Buffer Sampler::penalized(const Tensor& logits, std::span<const Draw> draws) const {
+  constexpr int kBits = op::PenalizeRepeats::kBitsInWord;
+  const int64_t words = ceil_div(share_.size(), kBits);
+  std::vector<int32_t> seen(draws.size() * words);
+  for (size_t row = 0; row < draws.size(); ++row) {
+    for (const int32_t token : draws[row].text | std::views::join) {
+      const int64_t column = token - share_.begin;
+      if (share_.contains(token)) seen[row * words + column / kBits] |= static_cast<int32_t>(1U << column % kBits);
+    }
+  }
+  Buffer out = device_.empty(DType::kFp32, logits.rows, logits.cols);
+  device_.run(op::PenalizeRepeats{out, logits, device_.upload(view_of(seen).reshaped(logits.rows, words)), soft_cap_,
+                                  static_cast<float>(settings_.sampling.repetition_penalty)});
+  return out;
+}
+
+// The penalty keeps a logit's sign, so it can be undone.
+double Sampler::without_penalty(const Winner& winner, const Draw& draw) const {
+  if (std::ranges::count(draw.text | std::views::join, winner.token) == 0) return winner.logit;
+  const double penalty = settings_.sampling.repetition_penalty;
+  return winner.logit < 0 ? winner.logit / penalty : winner.logit * penalty;
 }
 
 Buffer Sampler::suppressed_columns(std::span<const Draw> draws) const {
@@ -47,15 +78,15 @@ Buffer Sampler::suppressed_columns(std::span<const Draw> draws) const {
   return device_.upload(view_of(columns).reshaped(std::ssize(draws), std::ssize(settings_.end_tokens)));
 }
 
-std::vector<Sampler::Winner> Sampler::pick(const op::Candidates& candidates, const Tensor& keys,
+std::vector<Sampler::Winner> Sampler::pick(const Tensor& logits, const op::Candidates& candidates, const Tensor& keys,
                                            const Tensor& thresholds) const {
   const int64_t rows = candidates.logits.rows;
   const Buffer report = device_.empty(DType::kFp32, rows, kReportColumns);
   const Buffer no_labels = device_.upload(view_of(std::vector<int32_t>(rows, -1)));
   device_.run(op::SampleLogits{report.slice_cols({0, kLargest}), candidates, keys, thresholds,
                                static_cast<uint32_t>(share_.begin)});
-  device_.run(op::LogitStatistics{report.slice_cols({kLargest, kReportColumns}), candidates.logits, no_labels,
-                                  candidates.soft_cap, candidates.scale});
+  device_.run(op::LogitStatistics{report.slice_cols({kLargest, kReportColumns}), logits, no_labels, soft_cap_,
+                                  candidates.scale});
   const std::vector<float> all = gather(report);
 
   std::vector<Winner> winners;
@@ -76,15 +107,14 @@ std::vector<Sampler::Winner> Sampler::pick(const op::Candidates& candidates, con
     }
     const auto token = static_cast<int32_t>(of(best, op::SampleLogits::kToken));
     if (token < 0) throw InputError("every token ends an answer, so min_new_tokens cannot be met. Set it to 0.");
-    const float logit = of(best, op::SampleLogits::kLogit);
-    winners.push_back({{token, static_cast<float>(logit - largest - std::log(sum))}, logit});
+    winners.push_back({token, of(best, op::SampleLogits::kLogit), largest + std::log(sum)});
   }
   return winners;
 }
 
-Buffer Sampler::filter_thresholds(const op::Candidates& candidates) const {
+Buffer Sampler::filter_thresholds(const Tensor& logits, const op::Candidates& candidates) const {
   std::vector<float> largest;
-  for (const Winner& winner : pick(candidates, {}, {})) largest.push_back(winner.logit);
+  for (const Winner& winner : pick(logits, candidates, {}, {})) largest.push_back(winner.logit);
   const Buffer shifts = device_.upload(view_of(largest));
   const int64_t rows = candidates.logits.rows;
   const auto histogram = [&](std::span<const float> edges) {

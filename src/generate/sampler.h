@@ -3,6 +3,7 @@
 // their winners.
 #pragma once
 
+#include <array>
 #include <span>
 #include <vector>
 
@@ -15,11 +16,12 @@ namespace preftune::generate {
 struct Draw {
   uint64_t key = 0;
   bool may_end = true;
+  std::array<std::span<const int32_t>, 2> text;  // The prompt and what has followed it, for the repetition penalty.
 };
 
 struct SampledToken {
   int32_t token = 0;
-  float logprob = 0;   // With no filter and no token suppressed.
+  float logprob = 0;   // With no filter, no penalty and no token suppressed.
   int64_t copies = 1;  // How many positions it fills, up to the length limit. A StandInSampler skips passes with it.
 };
 
@@ -34,13 +36,17 @@ class Sampler {
 
  private:
   struct Winner {
-    SampledToken drawn;
-    float logit = 0;
+    int32_t token = 0;
+    float logit = 0;           // As a candidate.
+    double log_partition = 0;  // Of the row's logits before any penalty.
   };
 
   Buffer suppressed_columns(std::span<const Draw> draws) const;
-  std::vector<Winner> pick(const op::Candidates& candidates, const Tensor& keys, const Tensor& thresholds) const;
-  Buffer filter_thresholds(const op::Candidates& candidates) const;
+  Buffer penalized(const Tensor& logits, std::span<const Draw> draws) const;
+  double without_penalty(const Winner& winner, const Draw& draw) const;
+  std::vector<Winner> pick(const Tensor& logits, const op::Candidates& candidates, const Tensor& keys,
+                           const Tensor& thresholds) const;
+  Buffer filter_thresholds(const Tensor& logits, const op::Candidates& candidates) const;
   std::vector<float> gather(const Tensor& mine) const;
 
   Device& device_;

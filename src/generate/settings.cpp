@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/operations.h"
 #include "base/error.h"
 #include "base/range.h"
 
@@ -16,10 +17,13 @@ void GenerationSettings::fit_to_model(const data::Tokens& model_end_tokens, int6
   if (ends_with_model) end_tokens.insert(end_tokens.end(), model_end_tokens.begin(), model_end_tokens.end());
 }
 
+int64_t pages_for(int64_t tokens) { return ceil_div(tokens, op::kPageTokens); }
+
 CacheLimits cache_limits(const GenerationSettings& settings, int64_t sequences, int64_t longest_prompt,
                          int64_t samples_per_prompt) {
   sequences = std::max<int64_t>(1, std::min(sequences, settings.most_sequences.value_or(sequences)));
-  return {.slots = ceil_div(sequences, samples_per_prompt) * longest_prompt + sequences * settings.max_new_tokens,
+  return {.pages = ceil_div(sequences, samples_per_prompt) * pages_for(longest_prompt) +
+                   sequences * pages_for(settings.max_new_tokens),
           .sequences = sequences};
 }
 

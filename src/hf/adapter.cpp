@@ -195,17 +195,39 @@ AdapterConfig parse_adapter_config(const std::string& text, const std::string& o
   return settings.config();
 }
 
+namespace {
+
+struct FileTensors final : TensorSource {
+  explicit FileTensors(const fs::path& path) : file(path) {}
+  void read(const TensorInfo& tensor, const Box& box, const Tensor& to) override { file.read(tensor, box, to); }
+
+  SafetensorsFile file;
+};
+
+struct UnderPeftNames final : TensorSource {
+  explicit UnderPeftNames(std::unique_ptr<TensorSource> logical) : logical(std::move(logical)) {}
+  void read(const TensorInfo& tensor, const Box& box, const Tensor& to) override {
+    logical->read({tensor.name.substr(kAdapterPrefix.size()), tensor.shape}, box, to);
+  }
+
+  std::unique_ptr<TensorSource> logical;
+};
+
+}  // namespace
+
 struct AdapterFolder::Contents {
-  Contents(Settings given, const fs::path& weights) : settings(std::move(given)), file(weights) { index(nullptr); }
+  Contents(Settings given, fs::path path, std::vector<TensorInfo> tensors, std::unique_ptr<TensorSource> source)
+      : settings(std::move(given)), path(std::move(path)), tensors(std::move(tensors)), source(std::move(source)) {
+    index(nullptr);
+  }
 
   // Without a map, the factors of fused experts are left out, until fit_to() supplies one.
   void index(const WeightMap* map) {
     config = settings.config();
     views.clear();
     std::map<std::string, TensorInfo> fused;
-    for (const auto& [stored_name, entry] : file.entries()) {
-      const std::string name = checked_name(stored_name, map);
-      const TensorInfo stored{stored_name, entry.shape};
+    for (const TensorInfo& stored : tensors) {
+      const std::string name = checked_name(stored.name, map);
       if (is_lora_factor(name) && without(module_of(name), kPeftWrapper).ends_with(".experts")) {
         fused[name] = stored;
       } else {
@@ -235,7 +257,7 @@ struct AdapterFolder::Contents {
     throw InputError(
         "{}: has {}, but only LoRA on linear layers and modules saved whole are supported. Merge this adapter with "
         "PEFT, and use the merged model.",
-        file.path().string(), name);
+        path.string(), name);
   }
 
   void add(std::string name, const TensorInfo& stored) {
@@ -324,7 +346,7 @@ struct AdapterFolder::Contents {
     if (!recent.contains(stored.name)) {
       if (recent.size() == kKept) recent.clear();
       std::vector<float> values(whole(stored).size());
-      file.read(stored, whole(stored), view_of(values).reshaped(stored.rows(), stored.cols()));
+      source->read(stored, whole(stored), view_of(values).reshaped(stored.rows(), stored.cols()));
       recent[stored.name] = std::move(values);
     }
     return recent[stored.name];
@@ -332,11 +354,13 @@ struct AdapterFolder::Contents {
 
   [[noreturn]] void refuse(std::string_view fault) const {
     throw InputError("{}: {}. Give an adapter as PEFT saved it, with the base model that it was trained on.",
-                     file.path().string(), fault);
+                     path.string(), fault);
   }
 
   Settings settings;
-  SafetensorsFile file;
+  fs::path path;
+  std::vector<TensorInfo> tensors;  // As PEFT names them.
+  std::unique_ptr<TensorSource> source;
   AdapterConfig config;
   std::map<std::string, FactorView> views;
   std::map<std::string, std::vector<float>> recent;
@@ -348,7 +372,20 @@ AdapterFolder::AdapterFolder(const fs::path& folder) {
     throw InputError("{}: has no {}. Give an adapter's folder; preftune-merge makes one from a checkpoint.",
                      folder.string(), kAdapterConfigFile);
   }
-  contents_ = std::make_unique<Contents>(Settings(read_file(config), config.string()), weights_file_of(folder));
+  Settings settings(read_file(config), config.string());
+  auto weights = std::make_unique<FileTensors>(weights_file_of(folder));
+  std::vector<TensorInfo> tensors;
+  for (const auto& [name, entry] : weights->file.entries()) tensors.push_back({name, entry.shape});
+  const fs::path path = weights->file.path();
+  contents_ = std::make_unique<Contents>(std::move(settings), path, std::move(tensors), std::move(weights));
+}
+
+AdapterFolder::AdapterFolder(const fs::path& folder, std::vector<TensorInfo> tensors,
+                             std::unique_ptr<TensorSource> source) {
+  const fs::path config = folder / kAdapterConfigFile;
+  for (TensorInfo& tensor : tensors) tensor.name.insert(0, kAdapterPrefix);
+  contents_ = std::make_unique<Contents>(Settings(read_file(config), config.string()), folder, std::move(tensors),
+                                         std::make_unique<UnderPeftNames>(std::move(source)));
 }
 
 AdapterFolder::~AdapterFolder() = default;
@@ -371,7 +408,7 @@ void AdapterFolder::read(const TensorInfo& tensor, const Box& box, const Tensor&
     contents_->refuse(fmt::format("{} has the shape {}, where the model needs {}", tensor.name, format_shape(shape),
                                   format_shape(tensor.shape)));
   }
-  if (view.is_whole()) return contents_->file.read(view.stored, box, to);
+  if (view.is_whole()) return contents_->source->read(view.stored, box, to);
   require_box(tensor, box, to);
   if (box.size() > 0) view.read(contents_->values_of(view.stored), box, to);
 }

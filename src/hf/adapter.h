@@ -55,6 +55,9 @@ class AdapterFolder : public TensorSource {
   // PEFT also stores embeddings whole, unasked, if they were resized; config().modules_to_save then lists them too.
   // An adapter that holds a score head is for rewards, whatever its task_type.
   explicit AdapterFolder(const std::filesystem::path& folder);
+  // Of a checkpoint: the folder has only the configuration, and the tensors have their logical names.
+  AdapterFolder(const std::filesystem::path& folder, std::vector<TensorInfo> tensors,
+                std::unique_ptr<TensorSource> source);
   ~AdapterFolder() override;
 
   // Comes before the rest is used, with the map of the base model. It gives the tensors their logical names, unpacks

@@ -24,8 +24,9 @@ void check_is_model(const fs::path& folder) {
   if (is_in_its_folder(folder / kConfigFile)) return;
   if (is_here(folder / "manifest.json")) {
     throw InputError(
-        "{}: is a checkpoint, not a model. Give its run's output_dir, or run preftune-merge on it. To resume, give it "
-        "as resume_from_checkpoint.",
+        "{}: is a checkpoint, which only eval, generate and score take as their model. Give its run's output_dir, or "
+        "run "
+        "preftune-merge on it. To resume, give it as resume_from_checkpoint.",
         folder.string());
   }
   throw InputError("{}: has no config.json. Give a Hugging Face model folder.", folder.string());

@@ -1,4 +1,4 @@
-// Where the rewards of PPO, GRPO and RLOO come from.
+// Where the rewards of PPO, GRPO and RLOO come from, and the environment of their episodes.
 #pragma once
 
 #include <cstdint>
@@ -32,6 +32,26 @@ struct RewardSettings {
   double program_weight = 0;
   std::map<std::string, double> named_weights;  // Of the program's named rewards, where they are not 1.
   RewardFunctionSettings functions;             // They have the program's workers and timeout.
+};
+
+// Its programs have the workers, the timeout and the interpreter of the rewards.
+struct EnvironmentSettings {
+  std::string command;             // A shell line.
+  std::vector<std::string> tools;  // Dotted paths.
+  std::string factory;             // A dotted path.
+  std::optional<int64_t> max_turns;
+  int64_t cohorts = 1;
+  int64_t max_reset_length = 0;  // What a prompt may gain.
+
+  bool is_python() const { return !tools.empty() || !factory.empty(); }
+  bool is_set() const { return !command.empty() || is_python(); }
+};
+
+// When a held-out sample counts as a solution.
+struct PassSettings {
+  std::vector<int64_t> ks;  // Of pass@k. None: there are no such metrics.
+  double threshold = 1;
+  std::string reward;  // The named reward that must reach it. Empty: the sum of all.
 };
 
 }  // namespace preftune::job

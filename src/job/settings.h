@@ -45,6 +45,8 @@ struct OnlineSettings {
   UpdateSettings updates;
   RewardSettings rewards;
   int64_t sampling_rounds = 1;  // The most in a step. Above 1, groups of equal rewards are replaced.
+  EnvironmentSettings environment;
+  PassSettings pass;
 };
 
 // How a batch is cut into micro-batches and run.

@@ -1,1 +1,1 @@
-preftune_library(load PUBLIC preftune::model preftune::runtime)
+preftune_library(load PUBLIC preftune::model preftune::runtime PRIVATE preftune::checkpoint)

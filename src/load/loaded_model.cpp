@@ -73,7 +73,8 @@ std::string count_of(const std::vector<TensorInfo>& tensors) {
 
 void announce(const ModelSource& source, const params::Parameters& parameters) {
   log_info("model      {}: {}, {} parameters{}", source.name, source.config.family,
-           count_of(parameters.global_tensors()), source.stored_weights() == nullptr ? ", from random weights" : "");
+           count_of(parameters.global_tensors()),
+           source.stored_weights() == nullptr && !source.checkpoint_run ? ", from random weights" : "");
   if (source.stored_weights() != nullptr && source.stored_weights()->is_widened_from_fp8())
     log_info("           its FP8 weights are widened to bf16");
   if (const std::optional<WeightFormat> stored = source.config.stored_expert_format()) {

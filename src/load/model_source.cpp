@@ -5,6 +5,9 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/log.h"
+#include "base/paths.h"
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/manifest.h"
 #include "hf/expert_fuser.h"
 #include "hf/fingerprint.h"
 #include "hf/model_config.h"
@@ -53,6 +56,28 @@ ExistingAdapter read_adapter(const fs::path& folder, hf::ModelParts parts) {
   return {adapter->config(), adapter, folder, hf::identity_of_adapter(folder)};
 }
 
+ExistingAdapter read_adapter(const checkpoint::Checkpoint& saved) {
+  auto adapter = std::make_shared<hf::AdapterFolder>(saved.folder() / checkpoint::kModelFilesFolder,
+                                                     saved.tensors(checkpoint::kWeightsSection),
+                                                     saved.section(checkpoint::kWeightsSection));
+  return {adapter->config(), adapter, saved.folder(), hf::RunIdentity::of_notes(saved.state().notes)};
+}
+
+// If the name is that of a checkpoint, `settings` comes to name the folder of its model's files.
+std::optional<checkpoint::Checkpoint> open_checkpoint(const parallel::World& world, ModelSettings& settings) {
+  std::optional<checkpoint::Checkpoint> saved;
+  if (!settings.may_be_checkpoint) return saved;
+  world.run_and_agree([&] {
+    const fs::path folder = settings.name_or_path;
+    if (!is_here(folder / checkpoint::kManifestFile) || !is_folder(folder / checkpoint::kModelFilesFolder)) return;
+    if (settings.random_init)
+      throw InputError("random_init is set, but {} is a checkpoint. Remove the key.", folder.string());
+    saved.emplace(folder);
+    settings.name_or_path = folder / checkpoint::kModelFilesFolder;
+  });
+  return saved;
+}
+
 // A job may be planned before the one that makes its adapter has run.
 ExistingAdapter adapter_for_plan(LoraSettings& lora) {
   const std::optional<fs::path> folder = hf::find_model(lora.model_dir, hf::ModelParts::kConfig);
@@ -64,7 +89,8 @@ ExistingAdapter adapter_for_plan(LoraSettings& lora) {
 
 // Where the name is that of an adapter, `settings` comes to name its base. As in transformers, that is the folder
 // itself if it is a local one that holds a model too.
-ExistingAdapter open_adapter(const parallel::World& world, ModelSettings& settings, hf::ModelParts parts) {
+ExistingAdapter open_adapter(const parallel::World& world, ModelSettings& settings, hf::ModelParts parts,
+                             const std::optional<checkpoint::Checkpoint>& saved) {
   const fs::path named = resolve_together(world, settings.name_or_path, settings.revision, hf::ModelParts::kConfig);
   bool names_adapter = false;
   world.run_and_agree([&] {
@@ -88,7 +114,7 @@ ExistingAdapter open_adapter(const parallel::World& world, ModelSettings& settin
   const fs::path folder = names_adapter ? resolve_together(world, settings.name_or_path, settings.revision, needed)
                                         : resolve_together(world, settings.lora.model_dir, "", needed);
   world.run_and_agree([&] {
-    adapter = read_adapter(folder, parts);
+    adapter = saved && names_adapter ? read_adapter(*saved) : read_adapter(folder, parts);
     if (settings.tokenizer_name_or_path.empty() && fs::exists(folder / hf::kTokenizerFile))
       settings.tokenizer_name_or_path = folder;
     if (!names_adapter || (folder == settings.name_or_path && hf::holds_whole_model(folder))) return;
@@ -208,6 +234,17 @@ std::unique_ptr<TensorSource> open_base(const ModelSettings& settings, spec::Mod
   return weights;
 }
 
+std::unique_ptr<TensorSource> open_base(const checkpoint::Checkpoint& saved, spec::ModelSpec& stored,
+                                        ModelSource& source) {
+  const std::vector<TensorInfo> tensors = saved.tensors(checkpoint::kWeightsSection);
+  const std::string& score = source.config.scalar_head;
+  if (!source.config.has_token_head)
+    stored.scalar_head = std::ranges::count(tensors, score + ".weight", &TensorInfo::name) > 0 ? score : "";
+  source.checkpoint_run = hf::RunIdentity::of_notes(saved.state().notes);
+  source.known_fingerprint = fmt::format("a checkpoint of step {}", saved.state().step);
+  return saved.section(checkpoint::kWeightsSection);
+}
+
 spec::ModelSpec parse_config(const fs::path& folder, const std::string& text) {
   return hf::parse_model_config(text, (folder / hf::kConfigFile).string());
 }
@@ -295,14 +332,16 @@ void ModelSource::make_room_for(int32_t largest) {
 
 ModelSource open_model(const parallel::World& world, ModelSettings settings, hf::ModelParts parts) {
   ModelSource source;
-  ExistingAdapter adapter = open_adapter(world, settings, parts);
+  std::optional<checkpoint::Checkpoint> saved = open_checkpoint(world, settings);
+  ExistingAdapter adapter = open_adapter(world, settings, parts, saved);
+  if (saved && saved->state().model_files.contains(hf::kAdapterConfigFile)) saved.reset();  // It holds no base.
   world.run_and_agree([&] { quantise_as_trained(adapter.origin, adapter.path, settings); });
   source.loaded_adapter = adapter.folder;
   source.adapter_folder = adapter.path;
   source.adapter_origin = adapter.origin;
-  source.name = settings.name_or_path;
+  source.name = saved ? saved->folder().string() : settings.name_or_path;
   // The configuration comes first, so that an unsupported model is refused before its weights are downloaded.
-  source.folder = resolve_together(world, source.name, settings.revision, hf::ModelParts::kConfig);
+  source.folder = resolve_together(world, settings.name_or_path, settings.revision, hf::ModelParts::kConfig);
   world.run_and_agree([&] {
     source.files[hf::kConfigFile] = hf::read_config_file(source.folder);
     const spec::ModelSpec stored = source.config = parse_config(source.folder, source.files.at(hf::kConfigFile));
@@ -312,7 +351,7 @@ ModelSource open_model(const parallel::World& world, ModelSettings settings, hf:
   });
   if (parts == hf::ModelParts::kConfig) return source;
 
-  source.folder = resolve_together(world, source.name, settings.revision,
+  source.folder = resolve_together(world, settings.name_or_path, settings.revision,
                                    settings.random_init ? hf::ModelParts::kTokenizer : parts);
   source.tokenizer_folder =
       settings.tokenizer_name_or_path.empty()
@@ -327,7 +366,8 @@ ModelSource open_model(const parallel::World& world, ModelSettings settings, hf:
     set_up_encoder(source.tokenizer_folder, settings, source);
     if (settings.training) mend_generation_config(source.files);
     if (parts != hf::ModelParts::kAll) return;
-    std::unique_ptr<TensorSource> base = open_base(settings, stored, source);
+    std::unique_ptr<TensorSource> base =
+        saved ? open_base(*saved, stored, source) : open_base(settings, stored, source);
     check_heads(settings, source, stored, adapter.get());
     if (settings.training && settings.heads == Heads::kReward) set_up_padding(source);
     source.weights = std::make_unique<StartingWeights>(std::move(base), stored, source.loaded_adapter, settings.seed);

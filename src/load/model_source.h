@@ -32,17 +32,19 @@ struct ModelSource {
   nn::PeftConfig tuning;
   std::optional<hf::AdapterConfig> adapter;
   std::shared_ptr<hf::AdapterFolder> loaded_adapter;
-  hf::RunIdentity adapter_origin;             // Of the run that trained that adapter, as far as its folder says.
-  std::unique_ptr<data::RowEncoder> encoder;  // Null if only the configuration was asked for.
-  std::string encoder_identity;               // Changes with all that decides the encoder's tokens, but for the time.
-  int32_t gained_tokens = 0;                  // The tokenizer's last, which a template or special_tokens has added.
-  std::unique_ptr<StartingWeights> weights;   // Null unless all parts were asked for.
+  hf::RunIdentity adapter_origin;                 // Of the run that trained that adapter, as far as its folder says.
+  std::optional<hf::RunIdentity> checkpoint_run;  // If all the weights are read from a checkpoint: that of its run.
+  std::unique_ptr<data::RowEncoder> encoder;      // Null if only the configuration was asked for.
+  std::string encoder_identity;              // Changes with all that decides the encoder's tokens, but for the time.
+  int32_t gained_tokens = 0;                 // The tokenizer's last, which a template or special_tokens has added.
+  std::unique_ptr<StartingWeights> weights;  // Null unless all parts were asked for.
   DType stored_type = DType::kFp32;
-  std::string known_fingerprint;  // Of random weights, and of stored ones once fingerprint() has read them.
+  std::string
+      known_fingerprint;  // Of random weights and of a checkpoint, and of stored ones once fingerprint() has read them.
 
   // Collective. Of all the base's weights.
   const std::string& fingerprint(const parallel::World& world);
-  hf::ModelWeights* stored_weights() const;  // Null for random ones.
+  hf::ModelWeights* stored_weights() const;  // Null for random ones, and for those of a checkpoint.
   const char* quantization() const;          // In the words of a RunIdentity.
   // A separate reference is quantised as this model is, even where only its adapter has asked for that.
   ModelSettings reference_settings(ModelSettings reference) const;

@@ -39,6 +39,7 @@ struct ModelSettings {
   std::filesystem::path chat_template;
   std::string template_variables;                     // A JSON object, or empty.
   std::map<std::string, std::string> special_tokens;  // "pad_token" -> "<pad>", in place of the tokenizer's.
+  bool may_be_checkpoint = false;                     // As against a model folder or an adapter.
   bool random_init = false;
   uint64_t seed = 0;
   LoraSettings lora;

@@ -26,7 +26,8 @@ std::vector<int32_t> cache_slots(const data::PackedTokens& tokens) {
   std::vector<int32_t> slots(tokens.ids.size());
   for (const op::Segment& segment : tokens.segments) {
     const int32_t first = segment.key_begin + segment.key_count - segment.query_count;
-    for (int32_t i = 0; i < segment.query_count; ++i) slots[segment.query_begin + i] = first + i;
+    for (int32_t i = 0; i < segment.query_count; ++i)
+      slots[segment.query_begin + i] = op::paged_row(tokens.pages.data(), first + i);
   }
   return slots;
 }
@@ -87,6 +88,7 @@ Decoder::Saved Decoder::forward(const data::PackedTokens& tokens, nn::Keep keep,
   if (cache != nullptr) to_slots.emplace(context_.device, cache_slots(tokens));
   const bool has_states = cache != nullptr && !cache->states.empty();
   const Buffer state_rows = has_states ? context_.device.upload(view_of(tokens.state_rows)) : Buffer();
+  const Buffer pages = context_.device.upload(view_of(tokens.pages));
   Range state_columns;
 
   params::Parameters::Unsharded current = parameters.unshard(embedding_group_);
@@ -108,7 +110,7 @@ Decoder::Saved Decoder::forward(const data::PackedTokens& tokens, nn::Keep keep,
     state_columns = {state_columns.end, state_columns.end + blocks_[i].state_width()};
     nn::CacheAccess access;
     if (cache != nullptr)
-      access = {cache->keys_and_values[i], &*to_slots, cache->states.slice_cols(state_columns), state_rows};
+      access = {cache->keys_and_values[i], pages, &*to_slots, cache->states.slice_cols(state_columns), state_rows};
     state = blocks_[i].forward(std::move(state), layout, cache == nullptr ? nullptr : &access, keep, saved.blocks[i]);
   }
   current.reset();
@@ -178,12 +180,12 @@ nn::Flops Decoder::scalar_head_flops() const {
   return nn::flops_of(scalar_head_ ? config_.hidden : 0, scalar_head_role());
 }
 
-Cache Decoder::new_cache(int64_t slots, int64_t sequences) const {
+Cache Decoder::new_cache(int64_t pages, int64_t sequences) const {
   Device& device = context_.device;
   Cache cache;
   int64_t state_width = 0;
   for (const Block& block : blocks_) {
-    cache.keys_and_values.push_back(device.zeros(device.compute_type(), slots, block.cache_width()));
+    cache.keys_and_values.push_back(device.empty(device.compute_type(), pages * op::kPageTokens, block.cache_width()));
     state_width += block.state_width();
   }
   cache.states = device.empty(DType::kFp32, sequences, state_width);

@@ -49,7 +49,7 @@ class Decoder {
   // Makes the RoPE tables long enough now, so that they need not grow in the middle of a run.
   void reserve_positions(int64_t positions) { rope_->reserve(positions); }
 
-  // With a cache, a segment's keys count slots of the cache, and its queries are written to the last of them.
+  // With a cache, a segment's keys name slots through the page table, and its queries are written to the last of them.
   Saved forward(const data::PackedTokens& tokens, nn::Keep keep, const Cache* cache = nullptr);
 
   // `through_heads` runs the heads' backward passes, which add to the tensor that it is given.
@@ -61,7 +61,7 @@ class Decoder {
   nn::Flops token_head_flops() const;
   nn::Flops scalar_head_flops() const;
 
-  Cache new_cache(int64_t slots, int64_t sequences) const;
+  Cache new_cache(int64_t pages, int64_t sequences) const;
 
  private:
   params::Role scalar_head_role() const;

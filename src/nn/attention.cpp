@@ -155,7 +155,7 @@ Tensor Attention::visible_keys_and_values(const Tensor& qkv, const TokenLayout& 
     if (stores) layout.shared_key_values.store(device_, layer, keys_and_values(qkv));
     return keys_and_values(qkv);
   }
-  cache->to_slots->add(cache->entries, keys_and_values(qkv));
+  cache->to_slots->write(cache->entries, keys_and_values(qkv));
   if (stores) layout.shared_key_values.lend(layer, cache->entries);
   return cache->entries;
 }
@@ -174,7 +174,9 @@ Buffer Attention::forward(const Tensor& in, const TokenLayout& layout, const Cac
   const Tensor visible = visible_keys_and_values(own.qkv, layout, cache);
   own.attn_out = device_.activations(in.rows, query_width_);
   own.log_sum_exp = device_.empty(DType::kFp32, heads_.query.size(), in.rows);
-  device_.run(op::AttentionForward{own.attn_out, own.log_sum_exp, describe(own.qkv, visible, layout)});
+  op::Attention attention = describe(own.qkv, visible, layout);
+  if (cache != nullptr) attention.pages = cache->pages;
+  device_.run(op::AttentionForward{own.attn_out, own.log_sum_exp, attention});
   if (sinks_) sinks_->forward(own.attn_out, own.log_sum_exp);
   return layout.split.sum(out_.forward(gated(own), layout.dropout_keys, own.out));
 }

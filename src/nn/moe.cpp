@@ -98,16 +98,17 @@ Buffer Moe::forward_routed(const Tensor& in, const Tensor& router_in, const Toke
   own.weights =
       expert_scales_ ? expert_scales_->times(own.routing, own.routing.weights) : Buffer::borrow(own.routing.weights);
   const GroupedLinear::Slots slots{own.routing, dropout_keys};
+  // What is kept longest is taken first, so that freeing the rest leaves no gaps below it.
+  own.gate_up = device.activations(in.rows * router_spec_.top_k, gate_up_.outputs());
   own.inputs = own.routing.dispatch(device, in);
-  own.gate_up = device.activations(own.inputs.rows, gate_up_.outputs());
   // The backward pass sums the weights' gradients over the group, so those of other ranks' slots must come out as zero.
   if (!holds_all_experts() && !has_biases_) device.run(op::Zero{own.gate_up});
   gate_up_.forward(own.gate_up, slots, own.inputs, own.of_gate_up);
   own.activated = activation_.forward(own.gate_up);
+  Buffer out = device.activations(in.rows, in.cols);
   own.outputs = device.activations(own.inputs.rows, in.cols);
   if (!holds_all_experts() && has_biases_) device.run(op::Zero{own.outputs});
   down_.forward(own.outputs, slots, own.activated, own.of_down);
-  Buffer out = device.activations(in.rows, in.cols);
   device.run(op::Combine{out, own.outputs, own.routing.slots, own.weights, {own.routing.offsets, shard_.experts}});
   if (!has_biases_) own.outputs = {};
   if (shared_) shared_->forward(out, in, dropout_keys, own.shared);

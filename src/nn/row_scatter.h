@@ -19,6 +19,10 @@ class RowScatter {
   void add(const Tensor& out, const Tensor& in, float scale = 1) const {
     device_.run(op::ScatterAddRows{out, in, targets_, offsets_, sources_, scale});
   }
+  // The same with = for +=.
+  void write(const Tensor& out, const Tensor& in) const {
+    device_.run(op::ScatterAddRows{out, in, targets_, offsets_, sources_, 1, /*accumulate=*/false});
+  }
 
  private:
   Device& device_;

@@ -42,9 +42,10 @@ struct TokenLayout {
   mutable SharedKeyValues shared_key_values;
 };
 
-// What one sublayer has kept of earlier passes. The layout's key ranges then count rows of `entries`.
+// What one sublayer has kept of earlier passes. The layout's key ranges then name rows of `entries` through `pages`.
 struct CacheAccess {
-  Tensor entries;              // [slots, Sublayer::cache_width()]; unused slots hold zeros
+  Tensor entries;              // [slots, Sublayer::cache_width()]
+  Tensor pages;                // int32 [1, slots / op::kPageTokens]
   const RowScatter* to_slots;  // Takes this pass's tokens to their slots.
   Tensor states;               // fp32 [sequences, Sublayer::state_width()]
   Tensor state_rows;           // int32 [1, segments]: each one's row of `states`

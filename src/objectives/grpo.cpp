@@ -93,7 +93,7 @@ class Grpo final : public OnlineObjective {
       for (data::Completion& completion : row->completions) {
         data::Rollout& sample = completion.rollout.value();
         const double advantage = std::isnan(sample.reward) ? 0 : (sample.reward - group.mean) / scale;
-        sample.advantages.assign(completion.size(), static_cast<float>(advantage));
+        sample.advantages.assign(completion.loss_tokens(), static_cast<float>(advantage));
       }
     }
     Metrics metrics = rollout_metrics(rollout);
@@ -112,7 +112,7 @@ class Grpo final : public OnlineObjective {
     for (const data::Example* row : batch) {
       samples += row->completions.size();
       for (const data::Completion& completion : row->completions)
-        tokens += counts(completion.rollout.value()) ? completion.size() : 0;
+        tokens += counts(completion.rollout.value()) ? completion.loss_tokens() : 0;
     }
     sample_weight_ = mean_weight(samples);
     token_weight_ = mean_weight(tokens);

@@ -40,7 +40,7 @@ class Rloo final : public OnlineObjective {
       std::vector<double> returns;
       for (data::Completion& completion : row->completions) {
         data::Rollout& sample = completion.rollout.value();
-        sample.advantages.assign(completion.size(), 0);
+        sample.advantages.assign(completion.loss_tokens(), 0);
         kl += kl_of(sample);
         if (std::isnan(sample.reward)) continue;
         rewarded.push_back(&completion);
@@ -116,7 +116,8 @@ class Rloo final : public OnlineObjective {
   size_t counted_tokens(const data::Batch& batch) const {
     size_t tokens = 0;
     for (const data::Example* row : batch) {
-      for (const data::Completion& one : row->completions) tokens += counts(one.rollout.value()) ? one.size() : 0;
+      for (const data::Completion& one : row->completions)
+        tokens += counts(one.rollout.value()) ? one.loss_tokens() : 0;
     }
     return tokens;
   }

@@ -33,8 +33,10 @@ Metrics length_metrics(const data::Batch& rollout) {
   size_t samples = 0;
   for (const data::Example* row : rollout) {
     samples += row->completions.size();
-    tokens += static_cast<double>(row->tokens() - std::ssize(row->prompt));
-    for (const data::Completion& completion : row->completions) cut += completion.rollout->ended ? 0 : 1;
+    for (const data::Completion& completion : row->completions) {
+      tokens += static_cast<double>(completion.loss_tokens());
+      cut += completion.rollout->ended ? 0 : 1;
+    }
   }
   return {{"completions/mean_length", tokens * mean_weight(samples)},
           {"completions/clipped_ratio", cut * mean_weight(samples)}};

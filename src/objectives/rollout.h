@@ -25,7 +25,7 @@ std::vector<double> rewards_of(const data::Batch& rows);
 // Whether no sample is better than another, within the tolerance below which the advantages are zero.
 bool have_equal_rewards(const data::Batch& rows);
 
-// The mean length, and the share that reached the length limit.
+// The mean number of sampled tokens, and the share that reached the length limit.
 Metrics length_metrics(const data::Batch& rollout);
 
 // Those, the mean and the deviation of the rewards, and the sampling gap if the samples have their old

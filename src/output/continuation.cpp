@@ -22,7 +22,8 @@ void forget(IdentityChanges& changes, std::string_view name) {
 bool is_adjustable(const hf::IdentityChange& change, const job::RunSettings& settings) {
   const std::string& name = change.name;
   return settings.adjustable.contains(name) || name == kStepsEntry || name == kPrecisionEntry ||
-         name == kHeldOutEntry || name == kRewardScriptEntry || name == kRewardModulesEntry;
+         name == kHeldOutEntry || name == kRewardScriptEntry || name == kRewardModulesEntry ||
+         name == kEnvironmentCodeEntry;
 }
 
 bool only_decides_batches(const std::string& name) {

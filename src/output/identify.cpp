@@ -74,6 +74,12 @@ void add_recipe(hf::RunIdentity& identity, const std::string& recipe, const job:
   }
 }
 
+std::string code_fingerprint(const job::EnvironmentSettings& environment) {
+  std::vector<std::string> paths = environment.tools;
+  paths.push_back(environment.factory);
+  return scripts_fingerprint(environment.command) + modules_fingerprint(paths);
+}
+
 }  // namespace
 
 void add_model(const parallel::World& world, hf::RunIdentity& identity, const std::string& role,
@@ -122,6 +128,8 @@ hf::RunIdentity identify(const parallel::World& world, const OpenedJob& job) {
     entries[kRewardScriptEntry] = world.all().broadcast_text(scripts);
     world.on_first_rank([&] { scripts = modules_fingerprint(settings.job.online->rewards.functions.paths); });
     entries[kRewardModulesEntry] = world.all().broadcast_text(scripts);
+    world.on_first_rank([&] { scripts = code_fingerprint(settings.job.online->environment); });
+    entries[kEnvironmentCodeEntry] = world.all().broadcast_text(scripts);
     if (entries.erase("steps_per_generation") > 0)
       entries[kGenerationUpdatesEntry] = std::to_string(settings.job.online->updates.mini_batches);
   }

@@ -61,6 +61,8 @@ class Communicator {
   void wait(std::vector<MPI_Request>& pending, std::string_view operation, bool patiently = false) const;
 
  private:
+  friend class Mailbox;
+
   template <class T>
   void start_reduction(std::span<T> values, MPI_Datatype type, MPI_Op op, std::vector<MPI_Request>& pending) const;
   template <class T>

@@ -50,6 +50,7 @@ Mesh::Mesh(const World& world, MeshShape shape, Device& device, Collectives coll
             collectives),
       replica(world, world.rank() % (shape.tensor * shape.shard), "the data group", device, collectives),
       data(world, tensor.rank(), "the data group", device, Collectives::kMpi),
+      all(world.all().split(0, "all ranks")),
       model_parallel(
           world.all().split(world.rank() / (shape.tensor * shape.shard), "the ranks of one copy of the model")) {}
 
@@ -60,6 +61,7 @@ Mesh::Mesh(int ranks, MeshShape shape, int tensor_rank,
       replica(0, ranks / (shape.tensor * shape.shard),
               make_group(ranks / (shape.tensor * shape.shard), shape.tensor * shape.shard)),
       data(0, 1, make_group(1, shape.tensor)),
+      all(0, 1),
       model_parallel(tensor_rank, shape.tensor * shape.shard) {}
 
 }  // namespace preftune::parallel

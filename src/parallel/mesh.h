@@ -51,6 +51,7 @@ struct Mesh {
   Axis shard;
   Axis replica;
   Axis data;                    // Tensors travel over its two parts, so it takes none of NCCL's memory.
+  Communicator all;             // In a mesh that is only described, this rank alone.
   Communicator model_parallel;  // Tensor x shard: the ranks that between them hold one copy of all state.
 };
 

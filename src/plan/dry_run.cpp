@@ -12,17 +12,37 @@ namespace {
 // small job has fewer tensors, so each gap weighs more.
 int64_t room_for_gaps(int64_t working) { return std::max(working / 16, std::min(working / 4, int64_t{64} << 20)); }
 
-// Under ZeRO stage 3, a group's whole weights and gradients come and go among the activations. A layer of experts is
-// so large that one gap which is too small for it outweighs all the others.
+// From ZeRO stage 2, a group's whole gradients come and go among the activations, and at stage 3 its weights too. A
+// layer of experts is so large that one gap which is too small for it outweighs all the others.
 int64_t room_for_experts(load::LoadedModel& model) {
-  if (!model.blueprint.config.has_experts() || !model.parameters.gathers_values()) return 0;
+  params::Parameters& parameters = model.parameters;
+  if (!model.blueprint.config.has_experts() || !(parameters.gathers_values() || parameters.scatters_gradients()))
+    return 0;
   int64_t words = 0;
-  for (const params::ParamGroup& group : model.parameters.groups())
-    words = std::max({words, group.trained_length, group.frozen_length});
+  for (const params::ParamGroup& group : parameters.groups())
+    words = std::max({words, group.trained_length, parameters.gathers_values() ? group.frozen_length : 0});
   return words * size_of(DType::kFp32);
 }
 
 int64_t tokens_of(const std::vector<data::Example>& copies) { return std::ssize(copies) * copies.front().tokens(); }
+
+// The largest pass of appended turns: all sequences together fill a prefill, and each needs its logits.
+void dry_run_turns(const runtime::ParallelContext& place, model::Decoder& decoder,
+                   generate::GenerationSettings settings, const generate::CacheLimits& limits) {
+  if (settings.max_new_tokens < 2) return;
+  settings.end_tokens.push_back(0);
+  generate::Engine engine(
+      decoder, place.device, place.mesh, settings, limits, RandomStream(0),
+      [](bool, std::span<generate::SampledToken> drawn) { std::ranges::fill(drawn, generate::SampledToken{}); });
+  const Range ids = engine.submit({{0}, 0, static_cast<int>(limits.sequences)});
+  engine.schedule();
+  engine.step();
+  const data::Tokens added(
+      std::min(settings.max_new_tokens - 2, ceil_div(limits.prefill_tokens, limits.sequences) - 1));
+  for (int64_t id = ids.begin; id < ids.end; ++id) engine.append(id, added);
+  engine.schedule();
+  engine.step();
+}
 
 }  // namespace
 
@@ -49,8 +69,9 @@ DryRun::DryRun(const PlannedJob& job, const runtime::Machine& machine, const run
     at_rest_.snapshot = output::Snapshot::bytes_of(learner_->trained(), rank_.place().mesh);
   if (job.reward_model) {
     const int64_t before = resting_bytes();
-    rewards_.add_model(*job.reward_model, rl::RewardModelSettings::of(job.settings, job.reward_model->config,
-                                                                      job.workload.longest_prompt()));
+    rewards_.add_model(*job.reward_model,
+                       rl::RewardModelSettings::of(job.settings, job.reward_model->config,
+                                                   job.workload.longest_prompt() - job.workload.reset_tokens));
     at_rest_.state.weights += resting_bytes() - before;
   }
   if (job.teacher) {
@@ -110,9 +131,11 @@ Expense DryRun::sample() {
   generate::GenerationSettings asked = job_.settings.online->generation;
   asked.max_new_tokens = job_.workload.new_tokens;
   const Expense at_start = rank_.spent();
-  const rl::SamplingSetup setup(place, model(), asked, most_samples_of_rank(job_, place.layout), group, prompt);
+  const rl::SamplingSetup setup(place, model(), asked, most_samples_of_rank(job_, place.layout), group,
+                                job_.settings.online->environment, prompt);
   const Expense gathering = rank_.spent() - at_start;
   dry_run_generation(place, model().decoder, setup.settings, setup.limits, group, prompt);
+  if (job_.settings.online->environment.is_set()) dry_run_turns(place, model().decoder, setup.settings, setup.limits);
 
   // One longest prompt with a whole wave of samples gives the cost of a prefill, and then that of a decode step.
   const int64_t samples = samples_of_rank_in_step(job_, place.layout);

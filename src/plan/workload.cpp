@@ -45,8 +45,13 @@ Workload Workload::with_samples(const job::JobSettings& settings, const load::Mo
   const int64_t group = settings.online->group;
   Workload workload = *this;
   workload.new_tokens = settings.online->generation.max_new_tokens;
-  workload.longest_text = longest_row + workload.new_tokens;
-  model.check_length(workload.longest_text, "the sum of max_prompt_length and max_completion_length");
+  workload.reset_tokens = settings.online->environment.max_reset_length;
+  workload.longest_row += workload.reset_tokens;
+  workload.longest_text = workload.longest_row + workload.new_tokens;
+  model.check_length(workload.longest_text,
+                     workload.reset_tokens > 0
+                         ? "the sum of max_prompt_length, max_reset_length and max_completion_length"
+                         : "the sum of max_prompt_length and max_completion_length");
   workload.completions = settings.divides_groups(model.config) ? 1 : group;
   workload.batch_rows *= group / workload.completions;
   workload.longest_row += workload.completions * workload.new_tokens;
@@ -69,6 +74,10 @@ Workload Workload::truncated_to(int64_t text) const {
 
 std::string Workload::limits() const {
   if (new_tokens == 0) return fmt::format("max_length {}", longest_text);
+  if (reset_tokens > 0) {
+    return fmt::format("max_prompt_length and max_reset_length of {} together, with max_completion_length {}",
+                       longest_prompt(), new_tokens);
+  }
   return fmt::format("max_prompt_length {} with max_completion_length {}", longest_text - new_tokens, new_tokens);
 }
 

@@ -33,7 +33,8 @@ struct Workload {
   double mean_row = 0;
   bool uniform = false;  // So a micro-batch holds a whole number of the longest rows.
   int64_t held_out_rows = 0;
-  int64_t new_tokens = 0;  // Of a sampled answer.
+  int64_t new_tokens = 0;    // Of a sampled answer.
+  int64_t reset_tokens = 0;  // What an environment may add to a prompt. The lengths above count it.
 };
 
 }  // namespace preftune::plan

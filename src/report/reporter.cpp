@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
-#include "generate/completion_text.h"
+#include "report/sample_line.h"
 
 namespace preftune::report {
 namespace {
@@ -21,15 +21,10 @@ std::vector<std::string> sample_lines(const std::vector<data::Example>& rows, co
     const data::Completion& completion = row.completions[i / prompts];
     nlohmann::ordered_json line{{"step", step}};
     if (completion.rollout) line["held_out"] = held_out;
-    line["prompt"] = logging.tokenizer.decode(row.prompt, false);
-    line["completion"] = generate::completion_text(logging.tokenizer, row.prompt, completion.tokens);
-    if (completion.rollout) {
-      line["ended"] = completion.rollout->ended;
-      if (logging.has_rewards) line["reward"] = completion.rollout->reward;
-      if (!completion.rollout->named_rewards.empty()) line["rewards"] = completion.rollout->named_rewards;
-      if (const std::string& columns = completion.rollout->logged_columns; !columns.empty())
-        line["extra"] = nlohmann::ordered_json::parse(columns);
-    }
+    data::Tokens prompt = row.prompt;
+    std::ranges::copy(rest_of_prompt(completion), std::back_inserter(prompt));
+    line["prompt"] = logging.tokenizer.decode(prompt, false);
+    add_sample_fields(line, logging.tokenizer, row, completion, logging.has_rewards);
     lines.push_back(line.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
   }
   return lines;

@@ -21,9 +21,10 @@ class ErrorOutput {
 
   // Any text that the program wrote, as it may be shown.
   std::string redacted(std::string_view text) const;
+  // The same, but it leaves other values that look like secrets.
+  std::string without_known_secrets(std::string text) const;
 
  private:
-  std::string without_known_secrets(std::string text) const;
   void log(std::string_view line);
 
   std::string source_;

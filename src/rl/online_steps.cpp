@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/timer.h"
+#include "rl/sample_metrics.h"
 #include "rl/sample_shares.h"
 
 namespace preftune::rl {
@@ -158,7 +159,7 @@ train::StepResult OnlineSteps::take(const data::Batch& rows, int64_t step, doubl
   totals.sums.insert(result.update.metrics.begin(), result.update.metrics.end());
   totals.sums["training_seconds"] = stopwatch.seconds();
   totals.sums.merge(batch.costs);
-  totals.sums.merge(reward_metrics(groups));
+  totals.sums.merge(sample_metrics(groups));
   // A step in which no sample has a reward must not spoil the mean over the steps of a logged line.
   std::erase_if(totals.sums, [](const auto& sum) { return sum.first == "reward" && std::isnan(sum.second); });
   for (const data::Example* group : groups) totals.tokens += group->tokens();
@@ -172,7 +173,7 @@ train::StepResult OnlineSteps::take(const data::Batch& rows, int64_t step, doubl
 }
 
 train::Evaluation OnlineSteps::evaluate(const data::Batch& rows) {
-  RolloutBatch batch = rollouts_.of_held_out(rows);
+  HeldOutRollouts batch = rollouts_.of_held_out(rows);
   const train::BatchRunner runner = learner_.runner.for_evaluation();
   score(batch.rows, runner, settings_.eval_micro_batch, std::nullopt);
 
@@ -182,7 +183,7 @@ train::Evaluation OnlineSteps::evaluate(const data::Batch& rows) {
   objective_.restore(state);
   std::vector<data::Example> parts = divided(batch.rows, settings_.eval_micro_batch);
   metrics.merge(runner.evaluate(objective_, data::batch_of(parts)));
-  metrics.merge(reward_metrics(data::batch_of(batch.rows)));
+  metrics.merge(batch.metrics);
   return train::Evaluation(metrics, std::move(batch.rows));
 }
 

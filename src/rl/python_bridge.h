@@ -1,14 +1,15 @@
-// Finds the bridge, which is the Python program that serves users' functions over the protocols of users' programs.
+// Starts the bridge, which is the Python program that serves users' reward functions, tools and environments.
+// bridge/preftune_bridge/service.py describes its messages.
 #pragma once
 
-#include <span>
-#include <string>
-#include <string_view>
+#include <memory>
+
+#include "rl/request_program.h"
 
 namespace preftune::rl {
 
-// The shell line that starts one of its services, such as "rewards". `python` is the option of that name. Throws
-// InputError if the bridge is not installed.
-std::string bridge_command(const std::string& python, std::string_view service, std::span<const std::string> arguments);
+// Throws InputError if the bridge is not installed.
+std::unique_ptr<RequestProgram> start_bridge(const job::RewardSettings& rewards,
+                                             const job::EnvironmentSettings& environment);
 
 }  // namespace preftune::rl

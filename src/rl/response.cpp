@@ -6,6 +6,7 @@
 #include "base/ascii.h"
 #include "data/conversation.h"
 #include "hf/model_json.h"
+#include "rl/json_line.h"
 
 namespace preftune::rl {
 
@@ -41,7 +42,7 @@ std::string with_response(const std::string& sample, const Response& response) {
   Json line = Json::parse(sample);
   if (!line["prompt"].is_array()) return sample;
   line["completion"] = {{"reasoning_content", response.reasoning}, {"content", response.content}};
-  return line.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
+  return json_line(line);
 }
 
 }  // namespace preftune::rl

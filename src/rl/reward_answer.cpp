@@ -24,7 +24,6 @@ std::optional<RewardAnswer> parse_object(std::string_view line) {
       const Json& value = item.value();
       if (item.key() == "preftune" && value.is_object()) {
         answer.metrics = value.value("metrics", answer.metrics);
-        answer.error = value.value("error", "");
         if (value.contains("columns")) answer.columns = value.at("columns").dump();
       } else if (!item.key().empty() && (value.is_null() || (value.is_number() && fits_fp32(value.get<double>())))) {
         answer.rewards.emplace_back(item.key(), value.is_null() ? kNoReward : value.get<double>());

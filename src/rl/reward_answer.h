@@ -20,7 +20,6 @@ struct RewardAnswer {
   // What the Python bridge adds, under the key "preftune".
   std::map<std::string, double> metrics;
   std::string columns;  // A JSON object, or empty.
-  std::string error;    // If it is not empty, there are no rewards.
 };
 
 }  // namespace preftune::rl

@@ -6,15 +6,16 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "rl/reward_command.h"
 #include "rl/reward_rows.h"
+#include "train/reward_error.h"
 
 namespace preftune::rl {
 
 RewardModelSettings RewardModelSettings::of(const job::JobSettings& settings, const spec::ModelSpec& reward_model,
                                             int64_t longest_prompt) {
   const int64_t limit = settings.data.limits.prompt;
-  const int64_t prompt = limit < data::kNoLimit ? limit : std::max(data::kUsualPromptLength, longest_prompt);
+  const int64_t prompt = (limit < data::kNoLimit ? limit : std::max(data::kUsualPromptLength, longest_prompt)) +
+                         settings.online->environment.max_reset_length;
   // Another tokenizer may need more tokens for the same text.
   const int64_t ample = 2 * (prompt + settings.online->generation.max_new_tokens);
   const int64_t longest =

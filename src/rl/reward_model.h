@@ -11,7 +11,7 @@
 namespace preftune::rl {
 
 struct RewardModelSettings {
-  // For the reward model of PPO or GRPO.
+  // For the reward model of PPO or GRPO. `longest_prompt` is without what an environment adds.
   static RewardModelSettings of(const job::JobSettings& settings, const spec::ModelSpec& reward_model,
                                 int64_t longest_prompt);
 

@@ -27,9 +27,7 @@ bool is_all_truncated(const data::Example* row) {
 std::vector<std::string> RolloutWatch::observe(int64_t step, const data::Batch& rows,
                                                const std::optional<objectives::KlPenalty>& penalty) {
   watch_rewards(step, rows);
-  double tokens = 0;
-  for (const data::Example* row : rows) tokens += static_cast<double>(row->tokens() - std::ssize(row->prompt));
-  if (penalty) watch_kl(step, tokens / static_cast<double>(rows.size() * rows.front()->completions.size()), *penalty);
+  if (penalty) watch_kl(step, objectives::length_metrics(rows).at("completions/mean_length"), *penalty);
   return std::exchange(warnings_, {});
 }
 

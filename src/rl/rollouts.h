@@ -5,6 +5,7 @@
 
 #include "data/stored_rows.h"
 #include "generate/generator.h"
+#include "rl/episode.h"
 #include "rl/rewards.h"
 
 namespace preftune::rl {
@@ -20,12 +21,21 @@ struct RolloutSettings {
   // For filter_groups: the most batches that a step samples, and the prompts of those after the first.
   int64_t rounds = 1;
   const data::StoredRows* further_prompts = nullptr;
+  EpisodeSettings episodes;
+  bool divides_groups = true;  // job::JobSettings::divides_groups()
+  job::PassSettings pass;
 };
 
 struct RolloutBatch {
   std::vector<data::Example> rows;  // One for each prompt, with all its completions.
   objectives::Metrics costs;        // What the sampling and the rewards took, and what filter_groups did.
   double reward_flops = 0;
+};
+
+struct HeldOutRollouts {
+  std::vector<data::Example> rows;
+  std::vector<data::Example> greedy;  // One completion for each prompt, if pass@k is asked for.
+  objectives::Metrics metrics;        // sample_metrics() and pass_metrics()
 };
 
 // Its methods are collective.
@@ -37,14 +47,13 @@ class Rollouts {
   // The draws depend on the seed, the step, and a prompt's place in the batch.
   RolloutBatch of_step(const data::Batch& prompts, int64_t step);
   // The draws are the same each time, so two evaluations differ only by their weights.
-  RolloutBatch of_held_out(const data::Batch& prompts);
+  HeldOutRollouts of_held_out(const data::Batch& prompts);
 
   const RolloutSettings& settings() const { return settings_; }
   Rewards& rewards() { return rewards_; }
 
  private:
-  RolloutBatch sample(const data::Batch& prompts, const RandomStream& random);
-  RolloutBatch with_rewards(RolloutBatch batch);
+  RolloutBatch sample(const data::Batch& prompts, const RandomStream& random, bool greedy = false);
   void replace_equal_groups(RolloutBatch& batch, int64_t step);
 
   runtime::ParallelContext place_;
@@ -55,9 +64,9 @@ class Rollouts {
 
 // Readies a model to sample as its layout says, for as long as this lives.
 struct SamplingSetup {
-  // Collective. A data rank has up to `samples`, in groups that share a prompt.
+  // Collective. A data rank has up to `samples`, in groups that share a prompt unless they lie in several cohorts.
   SamplingSetup(const runtime::ParallelContext& place, load::LoadedModel& model, generate::GenerationSettings asked,
-                int64_t samples, int64_t group, int64_t longest_prompt);
+                int64_t samples, int64_t group, const job::EnvironmentSettings& environment, int64_t longest_prompt);
 
   generate::GenerationSettings settings;
   generate::CacheLimits limits;

@@ -5,6 +5,7 @@
 
 #include "base/number_text.h"
 #include "output/saving.h"
+#include "rl/sample_metrics.h"
 #include "text/template_clock.h"
 #include "train/steps.h"
 
@@ -73,7 +74,12 @@ void check_spares_inputs(const output::OutputFolder& folder, const job::JobSetti
 
 void check_best_model(const train::Run& run, const job::TrainSettings& settings, const load::ModelSource& policy) {
   const bool has_router_loss = settings.job.router_loss_coefficient(policy.config) > 0;
-  run.best.check_is_among(train::evaluation_keys(run.objective, has_router_loss, run.rows.held_out.value().take_all()));
+  objectives::Metrics keys =
+      train::evaluation_keys(run.objective, has_router_loss, run.rows.held_out.value().take_all());
+  if (const std::optional<job::OnlineSettings>& online = settings.job.online) {
+    for (const std::string& name : rl::pass_metric_names(online->pass)) keys["eval_" + name];
+  }
+  run.best.check_is_among(keys);
   if (run.kept_step()) run.best.find_checkpoint(settings.run.output_dir);
 }
 

@@ -62,7 +62,7 @@ std::vector<data::Example> sample_for_evaluation(const runtime::ParallelContext&
   settings.lockstep = model.parameters.gathers_values();
   // Long prompts take turns, so that a few samples never need more memory than training does.
   const generate::CacheLimits limits{
-      .slots = longest + std::ssize(requests) * settings.max_new_tokens,
+      .pages = generate::pages_for(longest) + std::ssize(requests) * generate::pages_for(settings.max_new_tokens),
       .sequences = std::ssize(requests),
       .prefill_tokens = std::min({generate::CacheLimits().prefill_tokens, place.layout.micro_batch_tokens, longest})};
   generate::Generation generation = generate::generate_everywhere(model.decoder, place.device, place.mesh, requests,

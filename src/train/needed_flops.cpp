@@ -21,7 +21,8 @@ nn::Flops NeededFlops::count(const data::Example& row, const objectives::Outputs
 
 // The first tokens of all answers are drawn from the same logits.
 double NeededFlops::sampling(const data::Example& row) const {
-  const int64_t logit_rows = 1 + row.tokens() - std::ssize(row.prompt) - std::ssize(row.completions);
+  int64_t logit_rows = 1;
+  for (const data::Completion& answer : row.completions) logit_rows += answer.loss_tokens() - 1;
   return (in_blocks(row, 1) + decoder_.token_head_flops() * static_cast<double>(logit_rows)).forward();
 }
 

@@ -5,7 +5,7 @@
 
 namespace preftune::train {
 
-// A reward died, hung, or gave something other than one finite number. The policy is unharmed, and can be saved.
+// A reward or an environment died, hung, or gave a wrong answer. The policy is unharmed, and can be saved.
 class RewardError : public InputError {
  public:
   using InputError::InputError;

@@ -161,9 +161,9 @@ void Trainer::fail_for_reward(const std::string& fault) {
   // A scheduler's SIGTERM reaches the reward program too.
   if (const std::optional<Stop> stop = services_.stop_requests.check(0); stop && stop->is_cancellation()) stop->leave();
   world_.run_and_agree([&] {
-    if (!is_kept) throw InputError("{}\n  Mend the reward, and start again.", fault);
-    throw InputError("{}\n  The run is kept in {}. Mend the reward, and go on with --resume_from_checkpoint auto.",
-                     fault, run_.folder->checkpoint(run_.state.step).string());
+    if (!is_kept) throw InputError("{}\n  Mend that, and start again.", fault);
+    throw InputError("{}\n  The run is kept in {}. Mend that, and go on with --resume_from_checkpoint auto.", fault,
+                     run_.folder->checkpoint(run_.state.step).string());
   });
 }
 

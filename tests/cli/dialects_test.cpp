@@ -224,7 +224,6 @@ TEST_F(DialectsTest, WhatWouldChangeTheResultIsRefusedByName) {
            {"rl: ebft", "Choose from dpo"},
            {"optimizer: lion_8bit", "(optimizer): optim is \"lion_8bit\""},
            {"plugins: [my.Plugin]", "my.Plugin"},
-           {"repetition_penalty: 1.1", "a repetition penalty"},
            {"datasets: [{path: a, type: jeopardy}]", "jeopardy"},
            {"datasets: [{path: a, spilt: b}]", "mean split"},
            {"deepspeed: {optimizer: {type: Lamb}}", "Lamb"},

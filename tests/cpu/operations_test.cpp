@@ -145,12 +145,12 @@ struct Variable {
   Tensor value;
   Tensor gradient;
   bool accumulates = false;
+  double step = 2e-3;
 };
 
 // Checks `backward` against central differences of the loss out . out_gradient, along a random direction.
 void expect_slopes(Backend& backend, const Operation& forward, const Tensor& out, const Operation& backward,
                    const Tensor& out_gradient, std::vector<Variable> variables) {
-  constexpr double kStep = 2e-3;
   std::erase_if(variables, [](const Variable& variable) { return variable.gradient.empty(); });
   const RandomStream direction(7);
   std::vector<double> slopes;
@@ -163,7 +163,7 @@ void expect_slopes(Backend& backend, const Operation& forward, const Tensor& out
       const std::vector<double> values = values_of(out);
       return std::inner_product(values.begin(), values.end(), values_of(out_gradient).begin(), 0.0);
     };
-    slopes.push_back((loss_at(kStep) - loss_at(-kStep)) / (2 * kStep));
+    slopes.push_back((loss_at(variable.step) - loss_at(-variable.step)) / (2 * variable.step));
     loss_at(0);
     if (variable.accumulates) backend.run(op::Zero{variable.gradient});
   }
@@ -177,7 +177,7 @@ void expect_slopes(Backend& backend, const Operation& forward, const Tensor& out
       slope += gradient * direction.normal(i++);
       squares += gradient * gradient;
     }
-    // A slope is about as large as the gradient's length. The differences lose 1e-7 / kStep of it to rounding.
+    // A slope is about as large as the gradient's length. The differences lose 1e-7 / step of it to rounding.
     EXPECT_NEAR(slope, slopes[v], 1e-3 * std::sqrt(squares)) << "variable " << v;
   }
 }
@@ -230,8 +230,9 @@ TEST(Operations, BackwardPassesMatchFiniteDifferences) {
                      {rule.v, op->v_gradient},
                      {rule.a, op->a_gradient},
                      {rule.b, op->b_gradient},
-                     {rule.log_rate, op->log_rate_gradient, true},
-                     {rule.a_bias, op->a_bias_gradient, true}});
+                     // In a short text the decay moves the output so little that a short step is lost in its rounding.
+                     {rule.log_rate, op->log_rate_gradient, true, 1e-2},
+                     {rule.a_bias, op->a_bias_gradient, true, 1e-2}});
     } else if (const auto* op = std::get_if<op::RouteBackward>(&operation)) {
       const op::Routing& routing = op->routing;
       const op::Route forward{routing, like(routing.probabilities)};

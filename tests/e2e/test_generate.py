@@ -102,6 +102,18 @@ def test_greedy_answers_are_those_of_transformers(family):
 
 
 @pytest.mark.peers
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_repetition_penalty_is_that_of_transformers(family):
+    model, _ = load(MODELS / family)
+    settings = {"do_sample": False, "max_new_tokens": 20, "repetition_penalty": 1.3}
+    ours = ids_of(generate(model_name_or_path=MODELS / family, layout="1x3", **settings))
+    for prompt, answer in zip(PROMPTS, ours, strict=True):
+        ids = tokens_of(MODELS / family, prompt)
+        assert answer == model.generate(ids[None], **settings)[0, len(ids) :].tolist()
+    assert ours != ids_of(generate(model_name_or_path=MODELS / family, **settings | {"repetition_penalty": 1}))
+
+
+@pytest.mark.peers
 def test_the_filters_keep_the_tokens_that_transformers_keeps():
     import transformers
 

@@ -53,11 +53,11 @@ def test_without_an_objective_the_shape_is_detected(tmp_path, objective, row, ke
 @pytest.mark.parametrize(
     ("objective", "row", "found", "takers"),
     [
-        ("sft", ROWS[0], "a pair", "cpo, dpo, grpo, kto, orpo, ppo, reward"),
-        ("dpo", RANKING, "a ranking", "grpo, ppo, reward"),
-        ("dpo", read_lines(UNPAIRED)[0], "a labelled completion", "grpo, kto, ppo, sft"),
-        ("kto", read_lines(COMPLETIONS)[0], "a prompt with a completion", "grpo, ppo, sft"),
-        ("dpo", CHATS[0], "a conversation", "grpo, ppo, sft"),
+        ("sft", ROWS[0], "a pair", "cpo, distill, dpo, grpo, kto, orpo, ppo, reward, rloo"),
+        ("dpo", RANKING, "a ranking", "distill, grpo, ppo, reward, rloo"),
+        ("dpo", read_lines(UNPAIRED)[0], "a labelled completion", "distill, grpo, kto, ppo, rloo, sft"),
+        ("kto", read_lines(COMPLETIONS)[0], "a prompt with a completion", "distill, grpo, ppo, rloo, sft"),
+        ("dpo", CHATS[0], "a conversation", "distill, grpo, ppo, rloo, sft"),
         ("ppo", {"text": "the job"}, "a text", "sft"),
     ],
 )

@@ -3,12 +3,13 @@
 #include <gmock/gmock.h>
 
 #include <algorithm>
+#include <array>
+#include <deque>
 
 #include "base/error.h"
 #include "base/files.h"
 #include "cpu/cpu_backend.h"
 #include "generate/partition.h"
-#include "generate/slot_pool.h"
 #include "generate/test_world.h"
 #include "hf/model_config.h"
 #include "hf/model_weights.h"
@@ -98,7 +99,7 @@ void expect_logprobs_of_training(Model& model, const std::vector<Request>& reque
     data::Example row{.prompt = request.prompt};
     std::vector<float> recorded;
     for (int i = 0; i < request.samples; ++i, ++completion) {
-      row.completions.push_back({completion->tokens});
+      row.completions.push_back({completion->tokens, completion->sampled});
       recorded.insert(recorded.end(), completion->logprobs.begin(), completion->logprobs.end());
     }
     EXPECT_THAT(recorded, testing::Pointwise(testing::FloatNear(2e-5F), training_logprobs(model, {&row})));
@@ -120,7 +121,7 @@ TEST(Generator, LogProbabilitiesAreThoseOfTheTrainingPass) {
     SCOPED_TRACE(family);
     Model model(family);
     expect_logprobs_of_training(model, requests,
-                                model.run(requests, settings, {.slots = 60, .sequences = 3, .prefill_tokens = 8}));
+                                model.run(requests, settings, {.pages = 5, .sequences = 3, .prefill_tokens = 8}));
   }
 }
 
@@ -134,7 +135,7 @@ TEST(Generator, ADeltaNetSamplesAsItTrainsAfterShortPromptsAndAcrossChunks) {
   for (const int64_t prefill_tokens : {50, 2048})
     expect_logprobs_of_training(
         model, requests,
-        model.run(requests, settings, {.slots = 1000, .sequences = 5, .prefill_tokens = prefill_tokens}));
+        model.run(requests, settings, {.pages = 40, .sequences = 5, .prefill_tokens = prefill_tokens}));
 }
 
 TEST(DeltaNet, ARowsLogProbabilitiesDependOnNeitherItsNeighboursNorItsOtherAnswers) {
@@ -159,7 +160,7 @@ void expect_limits_to_change_nothing(const char* family) {
   const Generation roomy = model.run(requests, settings, cache_limits(settings, kSamples, kLongestPrompt));
   EXPECT_EQ(roomy.counts.prefill_passes, 1);
   EXPECT_EQ(roomy.counts.decode_steps, settings.max_new_tokens - 1);
-  for (const CacheLimits& limits : {CacheLimits{kLongestPrompt + 9, 8, 1}, {1000, 1, 5}, {50, 4, 64}, {70, 2, 16}}) {
+  for (const CacheLimits& limits : {CacheLimits{2, 8, 1}, {40, 1, 5}, {5, 4, 64}, {4, 2, 16}}) {
     const Generation tight = model.run(requests, settings, limits);
     EXPECT_EQ(tokens_of(tight), tokens_of(roomy));
     EXPECT_EQ(tight.counts.prefill_tokens, 7 + 1 + kLongestPrompt + 4 + 11);
@@ -167,7 +168,7 @@ void expect_limits_to_change_nothing(const char* family) {
     EXPECT_EQ(tight.counts.keys_read, roomy.counts.keys_read);
     EXPECT_GT(tight.counts.decode_steps, roomy.counts.decode_steps);
   }
-  EXPECT_THROW(model.run(requests, settings, {kLongestPrompt + 8, 8}), InputError);
+  EXPECT_THROW(model.run(requests, settings, {1, 8}), InputError);
 }
 
 TEST(Generator, TheLimitsChangeNoSampleAndEachPromptIsComputedOnce) {
@@ -185,9 +186,9 @@ TEST(Generator, WaitingSamplesJoinAsSoonAsOthersLeave) {
 TEST(Generator, ASampleDependsOnItsNumberAndNotOnItsCompany) {
   Model model("llama");
   const std::vector<Request> requests = some_requests();
-  const std::vector<data::Tokens> all = tokens_of(model.run(requests, ragged(), {200, 8}));
+  const std::vector<data::Tokens> all = tokens_of(model.run(requests, ragged(), {20, 8}));
   const std::vector<Request> part{{requests[2].prompt, requests[2].first_number + 3, 2}};
-  EXPECT_THAT(tokens_of(model.run(part, ragged(), {200, 8})), ElementsAre(all[7], all[8]));
+  EXPECT_THAT(tokens_of(model.run(part, ragged(), {20, 8})), ElementsAre(all[7], all[8]));
   EXPECT_NE(all[7], all[8]);
 }
 
@@ -198,7 +199,7 @@ TEST(Generator, AnAnswerEndsAtItsFirstEndTokenButNotBeforeTheMinimum) {
   for (const int64_t minimum : {0, 3}) {
     settings.min_new_tokens = minimum;
     int64_t shortest = settings.max_new_tokens;
-    for (const Response& one : model.run(std::vector<Request>{{{5}, 0, 60}}, settings, {200, 8}).completions) {
+    for (const Response& one : model.run(std::vector<Request>{{{5}, 0, 60}}, settings, {20, 8}).completions) {
       EXPECT_EQ(one.ended, is_end(one.tokens.back()));
       EXPECT_EQ(std::ranges::count_if(one.tokens, is_end), one.ended ? 1 : 0);
       EXPECT_TRUE(one.ended || std::ssize(one.tokens) == settings.max_new_tokens);
@@ -231,7 +232,7 @@ TEST(Generator, AStandInSamplerSkipsPassesAndTakesAsMuchMemory) {
 TEST(Generator, InLockstepAllRanksRunAsManyPassesAndDrawTheSame) {
   Model model("mixtral");
   GenerationSettings settings = ragged();
-  const CacheLimits limits{.slots = 60, .sequences = 3, .prefill_tokens = 8};
+  const CacheLimits limits{.pages = 5, .sequences = 3, .prefill_tokens = 8};
   for (const std::vector<Request>& requests : {some_requests(), {{{5, 6}, 0, 1}}}) {
     const Generation alone = model.run(requests, ragged(), limits);
     settings.lockstep = true;
@@ -248,14 +249,71 @@ TEST(Generator, InLockstepAllRanksRunAsManyPassesAndDrawTheSame) {
   }
 }
 
-TEST(SlotPool, JoinsWhatIsGivenBack) {
-  SlotPool pool(10);
-  EXPECT_EQ(pool.take_lowest(3), (Range{0, 3}));
-  EXPECT_EQ(pool.take_highest(4), (Range{6, 10}));
-  EXPECT_EQ(pool.take_lowest(4), std::nullopt);
-  EXPECT_EQ(pool.take_highest(3), (Range{3, 6}));
-  for (const Range slots : {Range{6, 10}, {0, 3}, {3, 6}}) pool.give_back(slots);
-  EXPECT_EQ(pool.take_highest(10), (Range{0, 10}));
+// Each sequence has three turns, between which 1, 0 or 45 tokens are appended, some passes after its turn has ended.
+std::vector<Response> run_episodes(Engine& engine, const std::vector<Request>& requests, int64_t most_tokens) {
+  std::vector<Response> responses;
+  for (const Request& request : requests) responses.resize(engine.submit(request).end);
+  std::vector<int> turns(responses.size());
+  std::deque<int64_t> paused;
+  for (int pass = 0; engine.schedule() || !paused.empty(); ++pass) {
+    if (engine.schedule()) std::ranges::copy(engine.step(), std::back_inserter(paused));
+    if (paused.empty() || pass % 3 > 0) continue;
+    const int64_t id = paused.front();
+    paused.pop_front();
+    const data::Tokens added = random_tokens(std::array{1, 0, 45}[(id + turns[id]) % 3], id);
+    if (++turns[id] < 3 && std::ssize(engine.response(id).tokens) + std::ssize(added) < most_tokens) {
+      engine.append(id, added);
+    } else {
+      responses[id] = engine.release(id);
+    }
+  }
+  return responses;
+}
+
+TEST(Engine, AppendedTurnsAndPreemptedSequencesGoOnAsTrainingScoresThem) {
+  const std::vector<Request> requests = some_requests();
+  GenerationSettings settings{.max_new_tokens = 100};
+  for (int32_t token = 0; token < 280; token += 19) settings.end_tokens.push_back(token);
+  for (const char* family : {"mistral", "qwen3_5"}) {
+    SCOPED_TRACE(family);
+    Model model(family);
+    Engine roomy(model.decoder, model.device, model.mesh, settings, cache_limits(settings, kSamples, 19),
+                 RandomStream(3));
+    const Generation expected{run_episodes(roomy, requests, settings.max_new_tokens)};
+    EXPECT_EQ(roomy.preemptions(), 0);
+    expect_logprobs_of_training(model, requests, expected);
+    for (const CacheLimits& limits : {CacheLimits{5, 14, 7}, {8, 3, 2048}, {14, 14, 30}}) {
+      Engine tight(model.decoder, model.device, model.mesh, settings, limits, RandomStream(3));
+      const Generation generation{run_episodes(tight, requests, settings.max_new_tokens)};
+      EXPECT_GT(tight.preemptions(), 0) << limits.pages;
+      EXPECT_EQ(tokens_of(generation), tokens_of(expected));
+      expect_logprobs_of_training(model, requests, generation);
+    }
+  }
+}
+
+TEST(Engine, ShortAnswersTakeOnlyThePagesThatTheyFill) {
+  Model model("llama");
+  GenerationSettings settings = ragged();
+  settings.max_new_tokens = 640;
+  const std::vector<Request> requests{{{5, 6, 7}, 0, 10}};
+  const Generation generation = model.run(requests, settings, {.pages = 21, .sequences = 10});
+  const size_t longest = std::ranges::max(tokens_of(generation), {}, &data::Tokens::size).size();
+  EXPECT_EQ(generation.counts.decode_steps, longest - 1);
+}
+
+TEST(Generator, ARepetitionPenaltyChangesTheDrawsButNotTheLogProbabilities) {
+  const std::vector<Request> requests = some_requests();
+  GenerationSettings settings{.sampling = {.top_k = 20}, .max_new_tokens = 30};
+  for (const char* family : {"llama", "gemma2"}) {
+    Model model(family);
+    settings.sampling.repetition_penalty = 1;
+    const Generation plain = model.run(requests, settings, {40, 8});
+    settings.sampling.repetition_penalty = 0.6;
+    const Generation penalized = model.run(requests, settings, {40, 8});
+    EXPECT_NE(tokens_of(penalized), tokens_of(plain));
+    expect_logprobs_of_training(model, requests, penalized);
+  }
 }
 
 TEST(Dealing, BalancesCostsAndSplitsAPromptOnlyForAnIdleRank) {

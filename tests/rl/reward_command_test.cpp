@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "rl/reward_answer.h"
+#include "rl/reward_sample.h"
 #include "support/scratch_folder.h"
 
 namespace preftune::rl {
@@ -26,18 +27,24 @@ std::string for_each_line(const std::string& body) { return "while read -r line;
 
 // One whose answers are plain numbers.
 struct Program {
-  explicit Program(job::RewardCommandSettings settings) : command(std::move(settings)) {}
+  explicit Program(job::RewardCommandSettings settings) : command(std::in_place, std::move(settings)) {}
 
-  std::vector<double> score(const Samples& samples, size_t batch = 1) {
-    std::vector<double> rewards;
-    for (const std::string& line : command.score(samples, batch))
-      rewards.push_back(RewardAnswer::parse(line).value().rewards.at(0).second);
+  std::vector<double> score(const Samples& samples) {
+    std::vector<double> rewards(samples.size());
+    for (int64_t number = 0; const std::string& sample : samples) command->submit(number++, sample);
+    while (command->busy()) {
+      for (const auto& [number, line] : command->advance())
+        rewards[number] = RewardAnswer::parse(line).value().rewards.at(0).second;
+      std::vector<pollfd> streams;
+      command->add_streams(streams);
+      wait_for_any(streams, 0.01);
+    }
+    command->refuse_surplus();
     return rewards;
   }
-  void refuse_surplus() { command.refuse_surplus(); }
-  void finish() { command.finish(); }
+  void finish() { command->finish(); }
 
-  RewardCommand command;
+  std::optional<RewardCommand> command;
 };
 
 std::vector<double> score(const std::string& command, const Samples& samples, int workers = 1) {
@@ -71,14 +78,9 @@ TEST(RewardAnswer, IsANumberOrNullOrAnObjectOfThose) {
   EXPECT_THAT(RewardAnswer::parse(R"({"b": 2, "a": null})").value().rewards,
               ElementsAre(Pair("b", 2), Pair("a", IsNan())));
   for (const char* bad : {"None", R"({"a": "1"})", R"({"a": true})", R"({"a": 1e39})", R"({"a": NaN})", R"({"": 1})",
-                          R"({"a": {"b": 1}})", R"({"a": 1} 2)", R"({"preftune": {"error": 1}})"}) {
+                          R"({"a": {"b": 1}})", R"({"a": 1} 2)", R"({"preftune": {"metrics": 1}})"}) {
     EXPECT_FALSE(RewardAnswer::parse(bad)) << bad;
   }
-}
-
-TEST(RewardCommand, ABatchIsSentWholeToOneWorker) {
-  Program sums({"while read -r a && read -r b; do echo $((a + b)); echo $((a - b)); done", 2, kPatient});
-  EXPECT_THAT(sums.score({"1", "2", "7", "4", "5", "5"}, 2), ElementsAre(3, -1, 11, 3, 10, 0));
 }
 
 TEST(RewardCommand, IsStartedOnceAndStays) {
@@ -192,6 +194,7 @@ TEST(RewardCommand, AProgramThatHangsIsEndedWithAllThatItStarted) {
   Program hanging({"sleep 600 & read -r a; echo $!; read -r a; printf 1; wait", 1, 1});
   const auto helper = static_cast<int>(hanging.score(Samples{"first"}).front());
   EXPECT_THAT([&] { hanging.score(Samples{"second"}); }, FailsWith("within 1 s", "flush", "second"));
+  hanging.command.reset();
   EXPECT_TRUE(ends(std::to_string(helper)));
 }
 

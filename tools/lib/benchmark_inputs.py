@@ -1,10 +1,11 @@
 """Writes what both sides of tools/benchmark train on, and prints its sizes as JSON.
 
-FOLDER gets model, reward-model and each further shape, with random weights, and pairs, prompts, rankings and
+FOLDER gets model, reward-model, agent and each further shape, with random weights, and pairs, prompts, rankings and
 unshared-rankings as .jsonl.
 """
 
 import argparse
+import importlib.resources
 import json
 import random
 import sys
@@ -107,6 +108,22 @@ def write_model(folder: Path, config: Any, tokenizer: Any) -> Any:
     return model
 
 
+def write_agent(folder: Path, name: str) -> None:
+    """A model that ends its turn as soon as it may, with Qwen2.5's template for tools.
+
+    Every token's embedding has the same large first feature, which dominates the last hidden state. The end token's is
+    larger, and the head is tied, so its logit leads by far.
+    """
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer.chat_template = (importlib.resources.files("trl") / "chat_templates/qwen2_5.jinja").read_text()
+    config = transformers.AutoConfig.from_pretrained(name, tie_word_embeddings=True)
+    model = write_model(folder, config, tokenizer)
+    embedding = model.get_input_embeddings().weight.data
+    embedding[:, 0] = 8
+    embedding[tokenizer.eos_token_id, 0] = 16
+    model.save_pretrained(folder)
+
+
 def write_models(folder: Path, name: str, tokenizer: Any) -> dict[str, int]:
     """Returns the sizes that decoding's limit follows from."""
     config = transformers.AutoConfig.from_pretrained(name)
@@ -134,6 +151,7 @@ def main() -> None:
         parser.add_argument(count, type=int, required=True)
     parser.add_argument("--data", type=Path)
     parser.add_argument("--shapes", nargs="*", type=Path, default=[], help="folders with a config.json")
+    parser.add_argument("--agent", action="store_true")
     arguments = parser.parse_args()
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
@@ -159,6 +177,8 @@ def main() -> None:
         "padded_tokens": sum(2 * max(both) for both in sides),
         "prompt_lengths": list(map(prompt_length, prompts)),
     }
+    if arguments.agent:
+        write_agent(arguments.folder / "agent", arguments.model)
     for shape in arguments.shapes:
         write_model(arguments.folder / shape.name, transformers.AutoConfig.from_pretrained(shape), tokenizer)
     print(json.dumps(sizes | write_models(arguments.folder, arguments.model, tokenizer)))

@@ -20,6 +20,7 @@ import transformers
 import trl
 from peft.helpers import disable_input_dtype_casting
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
+from trl.trainer import grpo_trainer
 
 # Recipe keys that TRL reads under the same name.
 SHARED_KEYS = (
@@ -126,6 +127,19 @@ def reward_function(command: str) -> Any:
     return rewards
 
 
+def multi_turn_arguments(recipe: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """TRL's own loop over tools, in which every turn is read as a call, since random weights write none."""
+    episodes = runpy.run_path(str(Path(__file__).with_name("benchmark_episodes.py")))
+    call = {"type": "function", "function": {"name": "look", "arguments": {}}}
+    grpo_trainer.parse_response = lambda *_, **__: {"role": "assistant", "content": "", "tool_calls": [call]}
+
+    def rewards(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        return [episodes["reward_of"](ids[0]) for ids in completion_ids]
+
+    config = trl.GRPOConfig(**settings, max_tool_calling_iterations=recipe["max_turns"] - 1)
+    return {"args": config, "reward_funcs": rewards, "tools": [episodes["look"]]}
+
+
 def adapter_config(recipe: dict[str, Any]) -> Any:
     if not recipe.get("use_peft"):
         return None
@@ -172,7 +186,10 @@ def trainer_for(recipe: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
             return trl.SFTTrainer, {"args": trl.SFTConfig(**settings)}
         case _:
             generation = {"use_cache": True, "min_new_tokens": recipe["min_new_tokens"]}
-            config = trl.GRPOConfig(**settings, shuffle_dataset=False, generation_kwargs=generation)
+            settings |= {"shuffle_dataset": False, "generation_kwargs": generation}
+            if "max_turns" in recipe:
+                return TimedGRPOTrainer, multi_turn_arguments(recipe, settings)
+            config = trl.GRPOConfig(**settings)
             return TimedGRPOTrainer, {"args": config, "reward_funcs": reward_function(recipe["reward_command"])}
 
 

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "base/home_folder.h"
+#include "base/number_text.h"
 #include "cli/dialects/draft.h"
 #include "cli/dialects/sources.h"
 
@@ -37,6 +38,13 @@ void add_likelihood_loss(Draft& draft, const Entry& entry) {
   draft.set(source, "loss_type", fmt::format("{} sft", fmt::join(types, " ")), kOverriding);
   draft.set(source, "loss_weights", fmt::format("{} {}", fmt::join(weights, " "), entry.positive_number()),
             kOverriding);
+}
+
+// The model has one more turn after the last results.
+void set_max_turns(Draft& draft, const Entry& entry) {
+  const std::optional<int32_t> iterations = exact_number<int32_t>(entry.text);
+  if (!iterations || *iterations < 0) entry.refuse("but must be a whole number from 0.");
+  draft.set(entry, "max_turns", std::to_string(int64_t{*iterations} + 1));
 }
 
 void check_cycles(Draft& draft, const Entry& entry) {
@@ -188,6 +196,7 @@ constexpr auto kRewrites = std::to_array<Rewrite>({
     {"eos_token pad_token", set_special_token, "An entry of `special_tokens`"},
     {"rpo_alpha", add_likelihood_loss, "Adds `sft` to `loss_type`, with this weight"},
     {"report_to log_with", choose_trackers, "`tensorboard` and `all` write event files; other trackers are unused"},
+    {"max_tool_calling_iterations", set_max_turns, "`max_turns`, which is one more"},
     {"num_cycles", check_cycles, "Refused unless it is the schedule's default"},
     {"packing_strategy", check_packing_strategy, "With `packing`, refused unless it is `bfd` or `ffd`"},
     {"generation_batch_size", check_generation_batch, "Refused unless `steps_per_generation` is set, which decides"},
@@ -209,7 +218,6 @@ constexpr auto kLacking = std::to_array<Lacking>({
     {"power", "polynomial decay of a power other than 1", "1"},
     {"timescale", "a timescale of inverse_sqrt other than the warm-up"},
     {"dataloader_drop_last", "dropping of an epoch's last, short batch"},
-    {"tools max_tool_calling_iterations", "tool calls while sampling"},
     {"is_encoder_decoder", "encoder-decoder models"},
     {"reference_free", "DPO without a reference (the objective cpo is the nearest)"},
     {"sync_ref_model", "a moving reference (TR-DPO)"},
@@ -220,7 +228,6 @@ constexpr auto kLacking = std::to_array<Lacking>({
     {"lmbda", "distillation on the rows' own answers (GKD)", "1"},
     {"seq_kd", "distillation on the teacher's samples"},
     {"value_model_path", "a separate value model"},
-    {"repetition_penalty", "a repetition penalty", "1"},
     {"vllm_guided_decoding_regex vllm_structured_outputs_regex", "guided decoding"},
     {"top_entropy_quantile", "masking of tokens by entropy", "1"},
     {"entropy_coef use_adaptive_entropy", "an entropy bonus"},

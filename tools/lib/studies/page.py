@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections import deque
 from collections.abc import Iterable
 
@@ -130,16 +131,34 @@ def time_spent(run: Run, named: bool, unfolded: bool) -> str:
     return folded(run.name, cards, unfolded) if named else cards
 
 
+def passages_of(sample: Record) -> list[tuple[str, str]]:
+    """The prompt and the completion, or an episode's messages, each with its label."""
+    messages = sample.get("messages")
+    if not isinstance(messages, list):
+        return [(key, str(sample.get(key, ""))) for key in ("prompt", "completion")]
+    passages = []
+    for message in messages:
+        fields = message if isinstance(message, dict) else {"content": message}
+        role = str(fields.get("role", "message"))
+        for key, label in (
+            ("reasoning_content", f"{role}, reasoning"),
+            ("content", role),
+            ("tool_calls", "tool calls"),
+        ):
+            if value := fields.get(key):
+                passages.append((label, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)))
+    return passages
+
+
 def answer(sample: Record) -> str:
     facts = [f"Step {sample['step']:,}", *(["held out"] if sample.get("held_out") else [])]
     facts += [f"reward {figure(number(sample['reward']))}"] if "reward" in sample else []
     parts = []
-    for key in ("prompt", "completion"):
-        text = str(sample.get(key, ""))
+    for key, text in passages_of(sample):
         if len(text) > MOST_LETTERS:
             left_out = counted(len(text) - MOST_LETTERS, "character")
             text = f"{text[: MOST_LETTERS // 2]}\n[{left_out} left out]\n{text[-MOST_LETTERS // 2 :]}"
-        parts.append(f"<p>{key}</p><pre dir=auto>\n{escape(text)}</pre>")  # A browser drops the first newline.
+        parts.append(f"<p>{escape(key)}</p><pre dir=auto>\n{escape(text)}</pre>")  # A browser drops the first newline.
     return card("".join(parts), ", ".join(facts))
 
 

@@ -30,6 +30,8 @@ LEARNING = (
     Panel("Log-probabilities", ("logps/chosen", "logps/rejected")),
     Panel("KL from the reference", ("kl", "objective/kl")),
     Panel("Tokens in an answer", ("completions/mean_length",), True),
+    Panel("Turns and tool calls in an episode", ("completions/mean_turns", "tools/call_frequency"), True),
+    Panel("Solved, %", ("greedy_pass@1", "pass@1"), factor=100),
     Panel("Gradient norm", ("grad_norm",), True),
     Panel("Learning rate", ("learning_rate",), True),
 )
