@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <fstream>
+#include <nlohmann/json.hpp>
 #include <set>
 
 #include "base/ascii.h"
@@ -63,6 +64,20 @@ bool has_only_our_lines(const fs::path& log) {
     if (!line.starts_with(kStart) || line[kStart.size()] == ' ' || (!is_cut && !line.ends_with('}'))) return false;
   }
   return true;
+}
+
+// The user names that file, so only its lines tell.
+bool is_answers_file(const fs::path& file) {
+  const fs::path folder = file.parent_path();
+  if (!beginning_of(folder / kRecipeFile).starts_with(kRecipeHeading) && !is_here(folder / hf::kModelRecordFile))
+    return false;
+  if (!beginning_of(file).starts_with("{\"")) return false;
+  std::ifstream stream(file, std::ios::binary);
+  std::string line;
+  std::getline(stream, line);
+  return line.ends_with("]}") &&
+         std::ranges::all_of(std::array{"greedy", "completion", "completion_ids"},
+                             [&](auto key) { return line.find(fmt::format("\"{}\":", key)) != std::string::npos; });
 }
 
 // "earlier-2-metrics.jsonl" gives "metrics.jsonl".
@@ -208,7 +223,7 @@ bool is_run_output(const fs::path& path) {
                                                     : was_set_aside || hf::is_part_of_model(name);
     if (may_be_ours && is_our_folder(part.parent_path())) return true;
   }
-  return false;
+  return is_answers_file(fs::absolute(path));
 }
 
 // The second pass resolves a link that follows a folder which does not exist yet, as in "new/../link".

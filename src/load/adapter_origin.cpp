@@ -4,6 +4,7 @@
 #include "base/paths.h"
 #include "hf/model_config.h"
 #include "hf/model_record.h"
+#include "io/file.h"
 
 namespace preftune::load {
 
@@ -33,11 +34,18 @@ void check_base_is_as_trained(const parallel::World& world, const hf::RunIdentit
     if (origin.has(role + hf::kSampleOf)) now.entries[role + hf::kSampleOf] = source.weights->sample_fingerprint();
     const std::vector<hf::IdentityChange> changes = origin.changes_to(now);
     if (changes.empty()) return;
+    std::string way_out;
+    for (const char* record : {hf::kSampleFingerprintFile, hf::kModelRecordFile}) {
+      if (is_here(source.adapter_folder / record))
+        way_out = fmt::format(" To put the adapter on another model on purpose, remove {} from its folder.", record);
+    }
+    if (const auto earlier = std::filesystem::path(source.name) / fmt::format("{}model", io::kEarlierPrefix);
+        is_folder(earlier))
+      way_out = fmt::format(" It may be {}.{}", earlier.string(), way_out);
     throw InputError(
         "{}: the adapter in {} was trained with {}. Give that model as model_name_or_path, and the adapter as "
-        "lora_model_dir. To put the adapter on another model on purpose, remove {} from its folder.",
-        source.name, source.adapter_folder.string(), describe(changes),
-        is_here(source.adapter_folder / hf::kModelRecordFile) ? hf::kModelRecordFile : hf::kSampleFingerprintFile);
+        "lora_model_dir.{}",
+        source.name, source.adapter_folder.string(), describe(changes), way_out);
   });
 }
 

@@ -1,5 +1,7 @@
 #include "output/reward_scripts.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
@@ -8,6 +10,7 @@
 #include <sstream>
 #include <string_view>
 
+#include "base/ascii.h"
 #include "base/environment.h"
 #include "base/home_folder.h"
 #include "base/paths.h"
@@ -19,53 +22,27 @@ namespace {
 
 namespace fs = std::filesystem;
 
-bool is_script(const fs::path& file) {
-  if (!is_plain_file(file)) return false;
-  std::string start(2, ' ');
-  std::ifstream(file).read(start.data(), 2);
-  return file.extension() == ".py" || file.extension() == ".sh" || start == "#!";
+std::string first_line_of(const fs::path& file) {
+  std::string start(128, '\0');
+  std::ifstream(file).read(start.data(), std::ssize(start));
+  return start.substr(0, start.find('\n'));
 }
 
-class Scripts {
- public:
-  // Python looks for what the script imports under `root`.
-  void add(const fs::path& file, const fs::path& root) {
-    if (!is_script(file) || !seen_.insert(fs::canonical(file)).second) return;
-    checksums_ += hf::file_checksum(file);
-    std::ifstream lines(file);
-    for (std::string line; std::getline(lines, line);) add_imports(line, file.parent_path(), root);
-  }
+bool is_script(const fs::path& file) {
+  return is_plain_file(file) &&
+         (file.extension() == ".py" || file.extension() == ".sh" || first_line_of(file).starts_with("#!"));
+}
 
-  // With the packages that it lies in.
-  void add_module(std::string name, const fs::path& from, const fs::path& root) {
-    std::ranges::replace(name, '.', '/');
-    fs::path path = from;
-    for (const fs::path& part : fs::path(name).relative_path()) {
-      path /= part;
-      for (const char* ending : {".py", "/__init__.py", "/__main__.py"}) add(path.string() + ending, root);
-    }
-  }
+bool is_shell_script(const fs::path& file) {
+  static const std::regex shell(R"(^#!.*\b(ba|da|z|k)?sh\b)");
+  return file.extension() == ".sh" || std::regex_search(first_line_of(file), shell);
+}
 
-  std::string fingerprint() const { return checksums_.empty() ? "" : io::sha256(checksums_).substr(0, 16); }
-
- private:
-  // In "from a import b", b may be a module too.
-  void add_imports(std::string line, const fs::path& package, const fs::path& root) {
-    std::ranges::replace_if(line, [](char letter) { return letter == ',' || letter == '(' || letter == ')'; }, ' ');
-    std::istringstream words(line);
-    std::string keyword;
-    std::string parent;
-    words >> keyword;
-    if (keyword == "from") words >> parent >> keyword;
-    if (keyword != "import") return;
-    fs::path from = parent.starts_with('.') ? package : root;
-    for (size_t dots = 1; dots < parent.size() && parent.starts_with('.') && parent[dots] == '.'; ++dots) from /= "..";
-    for (std::string name; words >> name;) add_module(parent + "." + name, from, root);
-  }
-
-  std::set<fs::path> seen_;
-  std::string checksums_;
-};
+// The system's programs and pip's packages are many, and change without the user's doing.
+bool holds_installed_code(const fs::path& folder) {
+  static const std::regex installed(R"(^(/usr)?(/local)?/s?bin/?$|(site|dist)-packages/?$)");
+  return std::regex_search(folder.string(), installed);
+}
 
 // A word's "~" and variables, as a shell that stands in `folder` would expand them.
 std::string expanded(const std::string& word, const fs::path& folder) {
@@ -94,30 +71,120 @@ std::vector<std::string> words_of(const std::string& command) {
   return words;
 }
 
-void add_named(Scripts& scripts, const std::string& command, fs::path folder) {
-  std::string before;
-  for (const std::string& word : words_of(command)) {
-    const fs::path path = folder / expanded(word, folder);
-    if (before == "cd") folder = path;
-    if (before == "-m") scripts.add_module(word, folder, folder);
-    if (before == "-c" && word.size() < command.size()) add_named(scripts, word, folder);
-    scripts.add(path, path.parent_path());
-    before = word;
+// What a shell remembers from one word to the next. Folders only ever join its search paths.
+struct Shell {
+  Shell() {
+    extend(programs, first_variable({"PATH"}).value_or(""));
+    extend(modules, first_variable({"PYTHONPATH"}).value_or(""));
   }
-}
+
+  void extend(std::vector<fs::path>& folders, std::string_view list) const {
+    while (!list.empty()) {
+      const fs::path next = folder / expanded(std::string(take_until(list, ':')), folder);
+      if (!holds_installed_code(next)) folders.push_back(next);
+    }
+  }
+
+  // Where Python may find a module: a script can add the working directory, and an editable install its src.
+  std::vector<fs::path> roots_with(const fs::path& first) const {
+    std::vector<fs::path> roots{first, folder, folder / "src"};
+    roots.insert(roots.end(), modules.begin(), modules.end());
+    return roots;
+  }
+
+  fs::path folder = fs::current_path();
+  std::vector<fs::path> programs;
+  std::vector<fs::path> modules;
+};
+
+class Scripts {
+ public:
+  // `beside` is the folder of the shell script that holds the line, however that spells it.
+  void add_line(const std::string& line, Shell& shell, const fs::path& beside = {}) {
+    std::string before;
+    for (const std::string& word : words_of(line)) {
+      const fs::path path = shell.folder / expanded(word, shell.folder);
+      if (before == "cd" && is_folder(path)) shell.folder = path;
+      if (before == "PATH") shell.extend(shell.programs, word);
+      if (before == "PYTHONPATH") shell.extend(shell.modules, word);
+      if (before == "-m") add_module(word, shell.roots_with(beside.empty() ? shell.folder : beside), shell);
+      if (before == "-c" && word.size() < line.size()) add_line(word, shell, beside);
+      std::vector<fs::path> places{path};
+      if (!beside.empty()) places.push_back(beside / fs::path(word.substr(word.rfind(')') + 1)).relative_path());
+      if (!word.empty() && word.find('/') == std::string::npos) {
+        for (const fs::path& folder : shell.programs) places.push_back(folder / word);
+      }
+      for (const fs::path& place : places) add(place, shell.roots_with(place.parent_path()), shell);
+      before = word;
+    }
+  }
+
+  void add_module(const std::string& name, const std::vector<fs::path>& roots, const Shell& shell) {
+    for (const fs::path& root : roots) add_module_under(root, name, roots, shell);
+  }
+
+  std::string fingerprint() const { return checksums_.empty() ? "" : io::sha256(checksums_).substr(0, 16); }
+
+ private:
+  void add(const fs::path& file, const std::vector<fs::path>& roots, Shell shell) {
+    if (!is_script(file) || !seen_.insert(fs::canonical(file)).second) return;
+    checksums_ += hf::file_checksum(file);
+    const bool is_shell = is_shell_script(file);
+    std::ifstream lines(file);
+    for (std::string line; std::getline(lines, line);) {
+      if (!is_shell) add_imports(line, file.parent_path(), roots, shell);
+      if (is_shell && !line.starts_with('#')) add_line(line, shell, file.parent_path());
+    }
+  }
+
+  // With the packages that it lies in.
+  void add_module_under(fs::path path, std::string name, const std::vector<fs::path>& roots, const Shell& shell) {
+    std::ranges::replace(name, '.', '/');
+    for (const fs::path& part : fs::path(name).relative_path()) {
+      path /= part;
+      for (const char* ending : {".py", "/__init__.py", "/__main__.py"}) add(path.string() + ending, roots, shell);
+    }
+  }
+
+  // In "from a import b", b may be a module too.
+  void add_imports(std::string line, fs::path package, const std::vector<fs::path>& roots, const Shell& shell) {
+    std::ranges::replace_if(line, [](char letter) { return letter == ',' || letter == '(' || letter == ')'; }, ' ');
+    std::istringstream words(line);
+    std::string keyword;
+    std::string parent;
+    words >> keyword;
+    if (keyword == "from") words >> parent >> keyword;
+    if (keyword != "import") return;
+    const bool is_relative = parent.starts_with('.');
+    for (size_t dots = 1; is_relative && dots < parent.size() && parent[dots] == '.'; ++dots) package /= "..";
+    // The names may stand on the lines that follow.
+    std::vector<std::string> names{parent};
+    for (std::string name; words >> name;) names.push_back(fmt::format("{}.{}", parent, name));
+    for (const std::string& name : names) {
+      for (const fs::path& from : is_relative ? std::vector{package} : roots)
+        add_module_under(from, name, roots, shell);
+    }
+  }
+
+  std::set<fs::path> seen_;
+  std::string checksums_;
+};
 
 }  // namespace
 
 std::string scripts_fingerprint(const std::string& command) {
   Scripts scripts;
-  add_named(scripts, command, fs::current_path());
+  Shell shell;
+  scripts.add_line(command, shell);
   return scripts.fingerprint();
 }
 
 std::string modules_fingerprint(const std::vector<std::string>& functions) {
   Scripts scripts;
+  const Shell shell;
   for (const std::string& path : functions) {
-    if (const size_t dot = path.rfind('.'); dot != std::string::npos) scripts.add_module(path.substr(0, dot), ".", ".");
+    if (const size_t dot = path.rfind('.'); dot != std::string::npos)
+      scripts.add_module(path.substr(0, dot), shell.roots_with(shell.folder), shell);
   }
   return scripts.fingerprint();
 }

@@ -6,11 +6,11 @@
 
 namespace preftune::output {
 
-// Of the scripts that a shell line names, as files or as Python modules, and of the modules beside them that they
-// import. Its other files may be its own logs.
+// Of the scripts that a shell line runs, directly or through shell scripts, and of the Python modules that they import,
+// unless those are installed. Its other files may be its own logs.
 std::string scripts_fingerprint(const std::string& command);
 
-// The same for these functions' modules, if they lie under the working directory.
+// The same for these functions' modules.
 std::string modules_fingerprint(const std::vector<std::string>& functions);
 
 }  // namespace preftune::output

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import pytest
 
@@ -104,3 +105,16 @@ def test_a_damaged_checkpoint_is_not_evaluated_and_none_is_a_start_for_training(
     assert "is a checkpoint" in the_error(train(tmp_path / "next", model_name_or_path=saved, status=2))
     flip_a_byte(saved / "model/config.json")
     assert "config.json" in the_error(run("generate", status=2, model_name_or_path=saved, prompt="a"))
+
+
+def test_answers_in_a_runs_folder_are_data_only_when_named(tmp_path):
+    shutil.copy(PAIRS, tmp_path / "pairs.jsonl")
+    train(tmp_path / "run", max_steps=1)
+    answers = tmp_path / "run/answers.jsonl"
+    evaluate(answers_file=answers, **recipe("grpo", reward_command=SOMETIMES))
+
+    def rows_in(data):
+        return len(run("data", model_name_or_path=MODEL, dataset_name=data, dump=True).stdout.splitlines())
+
+    assert rows_in(tmp_path) == rows_in(PAIRS)
+    assert rows_in(answers) > rows_in(PAIRS)

@@ -300,6 +300,10 @@ def test_a_finished_run_does_not_pass_for_one_with_an_edited_reward_script(tmp_p
         "(cd {0}; python3 -m judge 2>log.txt)",
         "{0}/judge",
         "sh -c 'python3 {0}/judge.py'",
+        "PYTHONPATH=/nowhere:{0} python3 -m judge",
+        "PYTHONPATH={0} python3 {0}/scripts/judge.py",
+        "PATH={0}:$PATH judge",
+        "sh {0}/judge.sh",
     ],
 )
 def test_an_edit_of_what_a_reward_script_imports_is_noticed_however_the_command_is_spelt(tmp_path, line):
@@ -308,6 +312,9 @@ def test_an_edit_of_what_a_reward_script_imports_is_noticed_however_the_command_
     (tmp_path / "judge.py").write_text(judge)
     (tmp_path / "judge").write_text("#!/usr/bin/env python3\n" + judge)
     (tmp_path / "judge").chmod(0o755)
+    (tmp_path / "judge.sh").write_text('# It\'s a wrapper.\nexec python3 "$(dirname "$0")/judge.py"\n')
+    (tmp_path / "scripts").mkdir()
+    (tmp_path / "scripts/judge.py").write_text(judge)
     (tmp_path / "parts/worth.py").write_text("VALUE = 1")
     options = RUN | GRPO | {"reward_command": line.format(tmp_path)}
     train(tmp_path / "run", **options)
