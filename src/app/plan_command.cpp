@@ -3,6 +3,7 @@
 #include "app/read_settings.h"
 #include "base/log.h"
 #include "base/output.h"
+#include "job/intervals.h"
 #include "plan/remedies.h"
 #include "session/session.h"
 
@@ -21,11 +22,28 @@ runtime::Machine machine_of(const cli::Options& options, const runtime::RuntimeS
           "gpu", fmt::format("which is not among {}. Name the nearest, and set device_memory.", runtime::known_gpus()));
     machine = *card;
   }
+  machine.apply(runtime);
   machine.ranks = static_cast<int>(options.integer("ranks"));
   machine.ranks_per_node = static_cast<int>(options.integer("ranks_per_node"));
   if (!machine.gpu) machine.memory /= std::min(machine.ranks, machine.ranks_per_node);
   machine.memory = runtime.device_memory.value_or(machine.memory);
   return machine;
+}
+
+// A limit on checkpoints spares the best, and an old one goes only once the next is whole.
+std::optional<RunLength> length_of(const cli::Options& options, const job::TrainSettings& settings,
+                                   int64_t batch_size) {
+  const bool has_rows = options.given("dataset_rows");
+  if (!has_rows && settings.step_limit(batch_size) == 0) return std::nullopt;
+  const int64_t epoch = has_rows
+                            ? ceil_div(options.integer("dataset_rows"), batch_size / settings.job.samples_per_row())
+                            : settings.step_limit(batch_size);
+  const job::Intervals intervals(settings, epoch, batch_size);
+  int64_t checkpoints = intervals.times_due(settings.run.saving, 0);
+  if (settings.best.load_at_end) checkpoints += intervals.times_due(settings.evaluation, 0);
+  if (const std::optional<int64_t> limit = settings.run.save_total_limit)
+    checkpoints = std::min(checkpoints, std::max<int64_t>(*limit, settings.best.load_at_end ? 2 : 1) + 1);
+  return RunLength{intervals.total_steps(), checkpoints};
 }
 
 }  // namespace
@@ -46,11 +64,16 @@ void run_plan(const parallel::World& world, const cli::Options& options) {
   world.on_first_rank([&] {
     data::LengthLimits& limits = settings.job.data.limits;
     if (!settings.job.online) limits = session.models().policy.within_positions(limits);
-    const plan::Workload workload = plan::Workload::at_most(settings.job, settings.batch_size_on(machine.ranks));
+    const int64_t batch_size = settings.batch_size_on(machine.ranks);
+    const plan::Workload workload = plan::Workload::at_most(settings.job, batch_size);
     const plan::PlannedJob job = session.describe(settings.job, workload, plan::Training::of(settings));
     const plan::Plan plan = plan::make_plan(job, machine);
-    const PlanReport report{job, settings.run, machine, plan,
-                            plan.fits ? std::vector<std::string>{} : plan::remedies(job, machine)};
+    const PlanReport report{job,
+                            settings.run,
+                            machine,
+                            plan,
+                            plan.fits ? std::vector<std::string>{} : plan::remedies(job, machine),
+                            length_of(options, settings, batch_size)};
     print_result(options.boolean("json") ? report.json() : report.text());
   });
 }

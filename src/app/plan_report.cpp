@@ -36,6 +36,7 @@ Json json_of(const plan::Candidate& candidate) {
             {"micro_batch_tokens", layout.micro_batch_tokens},
             {"logit_chunk_tokens", layout.logit_chunk},
             {"max_concurrent_samples", layout.concurrent_samples},
+            {"cached_samples", layout.cached_samples},
             {"gathers_to_sample", layout.gathers_to_sample}}},
           {"bytes_per_rank",
            {{"weights", usage.state.weights},
@@ -54,6 +55,12 @@ Json json_of(const plan::Candidate& candidate) {
 
 }  // namespace
 
+double PlanReport::hours() const { return plan.chosen.usage.step_seconds * static_cast<double>(length->steps) / 3600; }
+
+int64_t PlanReport::disk_bytes() const {
+  return length->checkpoints * checkpoint_bytes_of(plan.chosen.usage) + model_bytes_of(plan.chosen.usage, run);
+}
+
 std::string PlanReport::json() const {
   const plan::Workload& rows = job.workload;
   const int64_t samples_in_row = job.settings.online ? rows.completions : 1;
@@ -69,6 +76,11 @@ std::string PlanReport::json() const {
   report.update(json_of(plan.chosen));
   report["disk_bytes"] = {{"checkpoint", checkpoint_bytes_of(plan.chosen.usage)},
                           {"model", model_bytes_of(plan.chosen.usage, run)}};
+  if (length) {
+    report["disk_bytes"]["total"] = disk_bytes();
+    report.update(
+        {{"steps", length->steps}, {"hours", hours()}, {"gpu_hours", machine.gpu ? hours() * machine.ranks : 0}});
+  }
   report["runners_up"] = Json::array();
   for (const plan::Candidate& candidate : plan.runners_up) report["runners_up"].push_back(json_of(candidate));
   report["remedies"] = remedies;
@@ -98,7 +110,8 @@ std::string PlanReport::text() const {
   line("total", usage.peak);
   line("room for gaps", usage.reserve - usage.peak);
   if (candidate.overhead > 0) line(machine.gpu ? "CUDA and NCCL" : "offloaded", candidate.overhead);
-  line(plan.fits ? "free" : "missing", std::abs(machine.memory - candidate.needed()));
+  line(plan.fits ? "free" : "missing",
+       plan.fits ? machine.memory - candidate.needed() : candidate.needed() + machine.least_margin() - machine.memory);
   if (machine.gpu && usage.pinned > 0) {
     text += fmt::format("\nA node needs {} of host memory to pin.",
                         format_bytes(usage.pinned * std::min(machine.ranks, machine.ranks_per_node)));
@@ -114,10 +127,18 @@ std::string PlanReport::text() const {
   }
   text += ".";
   text += fmt::format(
-      "\nIn a step it sends {} in its tensor group and {} to other data ranks.\nA step takes about {:.3g} s, by the "
-      "data sheet.",
+      "\nIn a step it sends {} in its tensor group and {} to other data ranks.\nA step takes an estimated {:.3g} s, by "
+      "the data sheet.",
       format_bytes(std::llround(usage.tensor_traffic)), format_bytes(std::llround(usage.data_traffic)),
       usage.step_seconds);
+  if (length) {
+    text += fmt::format("\nThe run's {} take an estimated {:.3g} hours{}, and up to {} of disk.",
+                        counted(length->steps, "step"), hours(),
+                        machine.gpu ? fmt::format(", or {:.3g} GPU-hours", hours() * machine.ranks) : "",
+                        format_bytes(disk_bytes()));
+  } else {
+    text += "\nFor the whole run's time and disk, give dataset_rows or max_steps.";
+  }
   if (!plan.runners_up.empty()) text += "\n\nRunners-up:";
   for (size_t i = 0; i < plan.runners_up.size() && i < kRunnersUpShown; ++i) {
     const plan::Candidate& other = plan.runners_up[i];

@@ -166,6 +166,10 @@ runtime::RuntimeSettings runtime_settings(const cli::Options& options) {
       .checks_gpu = options.boolean("check_gpu"),
   };
   if (options.text("device_memory") != "auto") settings.device_memory = options.bytes("device_memory");
+  if (options.given("intra_node_bandwidth"))
+    settings.intra_node_bandwidth = 1e9 * options.number("intra_node_bandwidth");
+  if (options.given("inter_node_bandwidth"))
+    settings.inter_node_bandwidth = 1e9 * options.number("inter_node_bandwidth");
   if (const std::string device = options.text("device"); device != "auto") {
     settings.device = device == "cpu" ? runtime::DeviceKind::kCpu : runtime::DeviceKind::kCuda;
   }

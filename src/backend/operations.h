@@ -112,7 +112,7 @@ struct Matmul {
 
 // out = in W^T, for a few rows of `in`, straight from W's codes. Each weight is rounded to T, as by Dequantize.
 struct QuantisedMatmul {
-  static constexpr int64_t kMostRows = 8;
+  static constexpr int64_t kMostRows = 128;
 
   Tensor out;              // T [m, n], with m <= kMostRows
   Tensor in;               // T [m, k]

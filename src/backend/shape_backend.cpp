@@ -15,6 +15,9 @@ constexpr int64_t kDeviceAddresses = int64_t{1} << 56;
 constexpr int64_t kPinnedAddresses = int64_t{1} << 60;
 // Of the rate of plain matrix products.
 constexpr double kAttentionEfficiency = 0.5;
+// A collective's kernels take multiprocessors from the products beside them. They need fewer to fill a slower link.
+constexpr double kLostBesideACollective = 0.5;
+constexpr double kBytesPerSecondOfNvlink = 3e11;
 
 }  // namespace
 
@@ -37,7 +40,8 @@ class ShapeBackend::ShapeGroup final : public Group {
     sent_ += bytes;
     over_ = backend_.wire_clock_ = std::max(backend_.clock_, backend_.wire_clock_) +
                                    link_.latency_seconds * std::log2(size_) + bytes / link_.bytes_per_second;
-    if (!link_.overlaps) finish_all();
+    if (!link_.overlaps) return finish_all();
+    backend_.clock_ += bytes / std::max(link_.bytes_per_second, kBytesPerSecondOfNvlink) * kLostBesideACollective;
   }
 
   ShapeBackend& backend_;

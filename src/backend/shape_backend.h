@@ -54,7 +54,7 @@ class ShapeBackend final : public Backend {
   void run(const op::Dropout& op) override { take(op); }
   void run(const op::Dequantize& op) override { take(op); }
   void run(const op::Matmul& op) override { take(op, peak_flops(op.a.dtype)); }
-  void run(const op::QuantisedMatmul& op) override { take(op); }
+  void run(const op::QuantisedMatmul& op) override { take(op, kQuantisedEfficiency * peak_flops(op.in.dtype)); }
   void run(const op::AddBias& op) override { take(op); }
   void run(const op::SumRows& op) override { take(op); }
   void run(const op::GatherRows& op) override { take(op); }
@@ -97,6 +97,9 @@ class ShapeBackend final : public Backend {
 
  private:
   class ShapeGroup;
+
+  // Of the rate of plain matrix products. Each block of such a product reads all of its input from the cache.
+  static constexpr double kQuantisedEfficiency = 0.25;
 
   template <class Op>
   void take(const Op& op, double flops_per_second = 0) {

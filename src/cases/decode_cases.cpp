@@ -36,6 +36,9 @@ void add_quantised_cases(const Table& table) {
   add("odd_length", kMisaligned, {5, 33, 131}, {16347, 307});
   add("long_rows", kPadded, {1, 6, 4160}, {4160, 8320});
   add("long_rows_odd_phases", kDense, {7, 5, 2080}, {11, 2083});
+  add("two_tiles", kPadded, {9, 40, 96}, {0, 96});
+  add("64_rows", kDense, {64, 45, 160}, {160, 320});
+  add("many_rows_odd_length", kMisaligned, {101, 35, 67}, {5, 71});
   add("beyond_32_bits", kPadded, {2, 3, 128}, {(int64_t{1} << 32) - 192, 192});
 }
 
@@ -63,6 +66,18 @@ void add_decode_attention_cases(const Table& table) {
       {.segments = mixed, .head_size = 256, .group_size = 2, .window = 20, .soft_cap = 50});
   add("d512_group5", kDense, {.segments = mixed, .head_size = 512, .heads = 5, .group_size = 5});
   add("d264", kPadded, {.segments = mixed, .head_size = 264, .heads = 1});
+  const std::vector<op::Segment> shared = decode_segments(2, 23, 70, 5);
+  add("d64_shared_prompts", kDense, {.segments = shared, .heads = 6, .group_size = 3, .paged = true});
+  add("d24_shared_prompts_soft_cap", kPadded,
+      {.segments = shared,
+       .head_size = 24,
+       .heads = 3,
+       .group_size = 2,
+       .head_offset = 1,
+       .window = 75,
+       .soft_cap = 2,
+       .sharpness = 3});
+  add("d16_shared_prompts_window", kDense, {.segments = shared, .head_size = 16, .heads = 1, .window = 74});
   add("d16_many_segments", kDense, {.segments = decode_segments(9, 8, 5, 3), .head_size = 16, .heads = 8});
 }
 

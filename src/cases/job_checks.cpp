@@ -138,7 +138,7 @@ class JobChecks::Collector {
   // Each output comes from one row of the weight, so a few of those will do.
   void operator()(const op::QuantisedMatmul& op) const {
     if (op.out.empty() || op.in.empty()) return;
-    for (const int64_t m : {int64_t{3}, op::QuantisedMatmul::kMostRows - 1}) {
+    for (const int64_t m : {3, 13, 29, 67}) {
       const Product p{m, std::min<int64_t>(op.out.cols, 19), op.in.cols};
       add("quantised_matmul", op.in.dtype, fmt::format("{}x{}x{}{}", p.m, p.n, p.k, quantised_label(op.weight)),
           layout_like({op.out, op.in}), quantised_matmul(op.in.dtype, p, place_of(op.weight), op.weight.format));

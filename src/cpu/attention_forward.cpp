@@ -91,7 +91,7 @@ void attend_as(const op::AttentionForward& op, const QueryTile& tile, TileMemory
 }
 
 void attend(const op::AttentionForward& op, const QueryTile& tile, float* memory) {
-  if (kHasPairs && op.out.dtype == DType::kBf16) return attend_as<kHasPairs>(op, tile, {memory});
+  if (kHasPairs && op.attention.q.dtype == DType::kBf16) return attend_as<kHasPairs>(op, tile, {memory});
   attend_as<false>(op, tile, {memory});
 }
 
@@ -104,16 +104,17 @@ namespace preftune::cpu {
 
 HWY_EXPORT(attend);
 
-void run(Workers& workers, const op::AttentionForward& op) {
-  if (op.attention.decodes()) {
-    return decode_attention(workers, op);
-  }
+void attend_in_tiles(Workers& workers, const op::AttentionForward& op) {
   const std::vector<QueryTile> tiles = query_tiles(op.attention);
   const int64_t room = (3 * padded_head_size(op.attention) + kTileKeys) * std::max(kTileKeys, kTileQueries);
   auto* const memory = workers.scratch.take<float>(workers.threads * room);
   workers.for_tasks(std::ssize(tiles), [&](int64_t task, int thread) {
     HWY_DYNAMIC_DISPATCH(attend)(op, tiles[task], memory + thread * room);
   });
+}
+
+void run(Workers& workers, const op::AttentionForward& op) {
+  (op.attention.decodes() ? decode_attention : attend_in_tiles)(workers, op);
 }
 
 }  // namespace preftune::cpu

@@ -1,11 +1,15 @@
 // The heads of one token that share a key-value head are the few rows of a product with the keys. Their scores take
 // little room, so all are kept, and the softmax has no running maximum.
+//
+// A prompt that several segments share is read once for all of them, as a product with many rows. Each segment then
+// attends to its own keys, and the two results are merged by their log-sum-exps.
 #include "cpu/decode_attention.h"
 
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <limits>
+#include <vector>
 
 #include "cpu/few_rows.h"
 #include "cpu/query_tile.h"
@@ -112,12 +116,15 @@ int64_t room_for(const op::Attention& attention, int64_t kv_heads, int64_t keys)
          spare_room(rows, padded);
 }
 
-void attend_once(const op::AttentionForward& op, const op::Segment& segment, Range kv_heads, float* memory) {
+// `prefix` is null, or has the result for the segment's prefix, which is then not read.
+void attend_once(const op::AttentionForward& op, const op::Segment& segment, const op::AttentionForward* prefix,
+                 Range kv_heads, float* memory) {
   const op::Attention& attention = op.attention;
   const int64_t size = attention.head_size;
   const int64_t padded = padded_head_size(attention);
   const int64_t token = segment.query_begin;
-  const std::array<Range, 2> visible = visible_rows(segment, attention.window);
+  std::array<Range, 2> visible = visible_rows(segment, attention.window);
+  if (prefix != nullptr) visible[0] = {};
   const int64_t keys = visible[0].size() + visible[1].size();
   const auto heads_of = [&](int64_t group) { return query_heads(attention, kv_heads.begin + group); };
 
@@ -156,8 +163,23 @@ void attend_once(const op::AttentionForward& op, const op::Segment& segment, Ran
   for (int64_t group = 0; group < groups; ++group) {
     const Range heads = heads_of(group);
     for (int64_t i = 0; i < heads.size(); ++i) {
-      const Row out = row_of(op.out, token, Range{0, size}.shifted((heads.begin + i) * size));
-      for (int64_t at = 0; at < size; at += kLanes) store(out, at, load(sums[group * rows + i] + at));
+      const Range cols = Range{0, size}.shifted((heads.begin + i) * size);
+      const Row out = row_of(op.out, token, cols);
+      const float* own = sums[group * rows + i];
+      if (prefix == nullptr) {
+        for (int64_t at = 0; at < size; at += kLanes) store(out, at, load(own + at));
+        continue;
+      }
+      float& log_sum_exp = op.log_sum_exp.row<float>(heads.begin + i)[token];
+      const float of_prefix = prefix->log_sum_exp.row<float>(heads.begin + i)[token];
+      const float largest = std::max(log_sum_exp, of_prefix);
+      const float own_weight = std::exp(log_sum_exp - largest);
+      const float prefix_weight = std::exp(of_prefix - largest);
+      const float total = own_weight + prefix_weight;
+      log_sum_exp = largest + std::log(total);
+      const Row shared = row_of(prefix->out, token, cols);
+      for (int64_t at = 0; at < size; at += kLanes)
+        store(out, at, splat(own_weight / total) * load(own + at) + splat(prefix_weight / total) * load(shared, at));
     }
   }
 }
@@ -172,11 +194,49 @@ namespace preftune::cpu {
 HWY_EXPORT(room_for);
 HWY_EXPORT(attend_once);
 
+namespace {
+
+// A segment without keys of its own for each run of neighbours that see all of one prefix, if they fill a vector.
+std::vector<op::Segment> shared_prefixes(const op::Attention& attention) {
+  constexpr int64_t kFewestQueries = 8;
+  constexpr int32_t kFewestKeys = 16;
+  std::vector<op::Segment> runs;
+  for (const op::Segment& segment : attention.segments) {
+    const bool sees_all = attention.window == 0 || segment.prefix_count + segment.key_count <= attention.window;
+    if (!sees_all || segment.prefix_count < kFewestKeys) continue;
+    op::Segment* last = runs.empty() ? nullptr : &runs.back();
+    if (last != nullptr && last->query_begin + last->query_count == segment.query_begin &&
+        last->prefix_begin == segment.prefix_begin && last->prefix_count == segment.prefix_count) {
+      ++last->query_count;
+    } else {
+      runs.push_back({segment.query_begin, 1, 0, 0, segment.prefix_begin, segment.prefix_count});
+    }
+  }
+  std::erase_if(runs, [&](const op::Segment& run) {
+    return run.query_count == 1 || int64_t{run.query_count} * attention.group_size < kFewestQueries;
+  });
+  return runs;
+}
+
+}  // namespace
+
 void decode_attention(Workers& workers, const op::AttentionForward& op) {
   const op::Attention& attention = op.attention;
   if (op.out.empty()) return;
   const int64_t segments = std::ssize(attention.segments);
   const int64_t kv_heads = attention.k.cols / attention.head_size;
+  const std::vector<op::Segment> runs = shared_prefixes(attention);
+  std::vector<bool> is_shared(segments);  // By the query's row.
+  for (const op::Segment& run : runs) std::fill_n(is_shared.begin() + run.query_begin, run.query_count, true);
+  std::vector<float> results(runs.empty() ? 0 : op.out.size() + op.log_sum_exp.size());
+  op::AttentionForward prefixes = op;
+  if (!runs.empty()) {
+    prefixes.out = Tensor::dense(results.data(), DType::kFp32, op.out.rows, op.out.cols);
+    prefixes.log_sum_exp = Tensor::dense(&results[op.out.size()], DType::kFp32, op.log_sum_exp.rows, segments);
+    prefixes.attention.segments = runs;
+    attend_in_tiles(workers, prefixes);
+  }
+
   // A segment's heads are shared out only so far as to give each thread a few tasks.
   const int64_t parts = std::min(kv_heads, ceil_div(4 * workers.threads - 3, segments));
   int64_t keys = 0;
@@ -186,8 +246,9 @@ void decode_attention(Workers& workers, const op::AttentionForward& op) {
   const int64_t room = HWY_DYNAMIC_DISPATCH(room_for)(attention, ceil_div(kv_heads, parts), keys);
   auto* const memory = workers.scratch.take<float>(workers.threads * room);
   workers.for_tasks(segments * parts, [&](int64_t task, int thread) {
-    HWY_DYNAMIC_DISPATCH(attend_once)(op, attention.segments[task / parts], split(kv_heads, parts, task % parts),
-                                      memory + thread * room);
+    const op::Segment& segment = attention.segments[task / parts];
+    HWY_DYNAMIC_DISPATCH(attend_once)(op, segment, is_shared[segment.query_begin] ? &prefixes : nullptr,
+                                      split(kv_heads, parts, task % parts), memory + thread * room);
   });
 }
 

@@ -33,7 +33,8 @@ TileWalk::TileWalk(const op::Attention& attention, const QueryTile& tile)
     const int64_t token = query / tile.heads.size();
     queries_.row[lane] = segment.query_begin + token;
     queries_.head[lane] = tile.heads.begin + query % tile.heads.size();
-    positions_[lane] = segment.prefix_count + segment.key_count - segment.query_count + token;
+    positions_[lane] =
+        segment.prefix_count + (segment.key_count == 0 ? -1 : segment.key_count - segment.query_count + token);
   }
   next_position_ = std::max<int64_t>(0, positions_.front() - window_ + 1);
 }

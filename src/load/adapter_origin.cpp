@@ -4,7 +4,7 @@
 #include "base/paths.h"
 #include "hf/model_config.h"
 #include "hf/model_record.h"
-#include "io/file.h"
+#include "io/set_aside.h"
 
 namespace preftune::load {
 

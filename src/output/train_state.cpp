@@ -14,7 +14,8 @@ std::string hardware_of(const runtime::Machine& machine) {
 }
 
 std::string layout_note(const runtime::Layout& layout) {
-  const std::string sampling = fmt::format(" {} {:d}", layout.concurrent_samples, layout.gathers_to_sample);
+  std::string sampling = fmt::format(" {} {:d}", layout.concurrent_samples, layout.gathers_to_sample);
+  if (layout.cached_samples < layout.concurrent_samples) sampling += fmt::format(" {}", layout.cached_samples);
   return fmt::format("{} {} {} {} {} {}{}", layout.tensor, layout.zero_stage, layout.zero_group,
                      name_of(layout.recompute), layout.micro_batch_tokens, layout.logit_chunk,
                      layout.concurrent_samples > 0 ? sampling : "");
@@ -30,6 +31,7 @@ std::optional<runtime::Layout> parse_layout_note(const std::string& text) {
   }
   layout.recompute = runtime::recompute_named(recompute);
   fields >> layout.concurrent_samples >> layout.gathers_to_sample;
+  if (!(fields >> layout.cached_samples)) layout.cached_samples = layout.concurrent_samples;
   return layout;
 }
 

@@ -139,7 +139,7 @@ Expense DryRun::sample() {
 
   // One longest prompt with a whole wave of samples gives the cost of a prefill, and then that of a decode step.
   const int64_t samples = samples_of_rank_in_step(job_, place.layout);
-  const int64_t waves = ceil_div(samples, setup.limits.sequences);
+  const int64_t waves = ceil_div(samples, std::min(setup.limits.sequences, place.layout.cached_samples));
   const generate::Request request{data::Tokens(prompt), 0, static_cast<int>(ceil_div(samples, waves))};
   const generate::StandInSampler sampler = stand_in_sampler(asked, /*decodes_once=*/true);
   const Expense before = rank_.spent();
@@ -154,7 +154,8 @@ Expense DryRun::sample() {
 }
 
 const DryRun::Measured& DryRun::sampling() {
-  const std::pair key{rank_.layout().concurrent_samples, rank_.layout().gathers_to_sample};
+  const std::tuple key{rank_.layout().concurrent_samples, rank_.layout().cached_samples,
+                       rank_.layout().gathers_to_sample};
   if (!samplings_.contains(key)) samplings_[key] = measure([&] { return sample(); });
   return samplings_.at(key);
 }
@@ -265,8 +266,10 @@ Usage DryRun::run(const runtime::Layout& layout) {
 }
 
 void dry_run_generation(const runtime::ParallelContext& place, model::Decoder& decoder,
-                        const generate::GenerationSettings& settings, const generate::CacheLimits& limits,
-                        int64_t group, int64_t longest_prompt) {
+                        generate::GenerationSettings settings, const generate::CacheLimits& limits, int64_t group,
+                        int64_t longest_prompt) {
+  // No pass takes more memory for longer sequences, and all of these can then be in the cache at once.
+  settings.max_new_tokens = std::min<int64_t>(settings.max_new_tokens, 2);
   generate::generate(decoder, place.device, place.mesh, fullest_requests(limits, group, longest_prompt), settings,
                      limits, RandomStream(0), stand_in_sampler(settings, /*decodes_once=*/true));
 }

@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <tuple>
 
 #include "plan/planned_job.h"
 #include "plan/stand_ins.h"
@@ -74,12 +75,12 @@ class DryRun {
   StandInRewards rewards_;
   Usage at_rest_;
   UpdateMarks marks_;
-  std::map<std::pair<int64_t, bool>, Measured> samplings_;  // By concurrent_samples and gathers_to_sample.
+  std::map<std::tuple<int64_t, int64_t, bool>, Measured> samplings_;  // By the layout's choices for sampling.
 };
 
 // The fullest prefill pass and decode step that `limits` allows, where `group` samples share each prompt.
 void dry_run_generation(const runtime::ParallelContext& place, model::Decoder& decoder,
-                        const generate::GenerationSettings& settings, const generate::CacheLimits& limits,
-                        int64_t group, int64_t longest_prompt);
+                        generate::GenerationSettings settings, const generate::CacheLimits& limits, int64_t group,
+                        int64_t longest_prompt);
 
 }  // namespace preftune::plan

@@ -7,8 +7,8 @@
 namespace preftune::plan {
 namespace {
 
-// With so many sequences a decode step is no longer bound by reading the weights, so more would only take memory.
-constexpr int64_t kEnoughSequences = 256;
+// Few samples reach the length limit, so more may run than the cache holds at that length.
+constexpr int64_t kMostOvercommitment = 4;
 
 // In rows of the longest kind. Tokens alone bound such a micro-batch, and micro_batch_tokens gives them if it is set.
 int64_t packed_micro_batch_limit(const PlannedJob& job) {
@@ -47,7 +47,8 @@ int64_t most_rows_of_rank(const PlannedJob& job, const runtime::Layout& layout, 
                    ceil_div(batch_rows, layout.data) + (together > 1 && layout.data > 1 ? together : 0)});
 }
 
-std::vector<std::vector<runtime::Layout>> ways_to_sample(const PlannedJob& job, runtime::Layout layout) {
+std::vector<std::vector<runtime::Layout>> ways_to_sample(const PlannedJob& job, runtime::Layout layout,
+                                                         int64_t enough_sequences) {
   if (!job.settings.online) return {};
   const runtime::LayoutSettings& settings = job.settings.runtime.layout;
   std::vector<std::vector<runtime::Layout>> ways;
@@ -55,12 +56,22 @@ std::vector<std::vector<runtime::Layout>> ways_to_sample(const PlannedJob& job, 
     if (settings.gathers_to_sample ? gathers != *settings.gathers_to_sample : gathers && !layout.divides_weights())
       continue;
     layout.gathers_to_sample = gathers;
-    layout.concurrent_samples =
-        settings.concurrent_samples.value_or(std::min(kEnoughSequences, most_samples_of_rank(job, layout)));
-    ways.push_back({layout});
-    while (!settings.concurrent_samples && layout.concurrent_samples > 1) {
-      layout.concurrent_samples = ceil_div(layout.concurrent_samples, 2);
-      ways.back().push_back(layout);
+    std::vector<runtime::Layout>& choices = ways.emplace_back();
+    const auto add = [&](int64_t concurrent, int64_t cached) {
+      layout.concurrent_samples = concurrent;
+      layout.cached_samples = cached;
+      choices.push_back(layout);
+    };
+    if (const std::optional<int64_t> asked = settings.concurrent_samples) {
+      add(*asked, settings.cached_samples.value_or(*asked));
+      continue;
+    }
+    const int64_t all = std::min(enough_sequences, most_samples_of_rank(job, layout));
+    add(all, all);
+    for (int64_t cached = all; cached > 1;) {
+      cached = ceil_div(cached, 2);
+      add(std::min(all, kMostOvercommitment * cached), cached);
+      add(cached, cached);
     }
   }
   return ways;

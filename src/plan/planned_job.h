@@ -50,6 +50,7 @@ int64_t most_rows_of_rank(const PlannedJob& job, const runtime::Layout& layout, 
 
 // `layout` with each way to sample that the settings allow. Within a list, each is slower and leaner than the one
 // before it, and the last of the last list is the leanest. There is no list if nothing is sampled.
-std::vector<std::vector<runtime::Layout>> ways_to_sample(const PlannedJob& job, runtime::Layout layout);
+std::vector<std::vector<runtime::Layout>> ways_to_sample(const PlannedJob& job, runtime::Layout layout,
+                                                         int64_t enough_sequences);
 
 }  // namespace preftune::plan

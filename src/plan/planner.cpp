@@ -63,10 +63,21 @@ class LayoutSearch {
       if (!best || kWorthwhileGain * candidate.usage.step_seconds < best->usage.step_seconds) best = candidate;
       if (largest == passes.begin()) break;  // More recomputation can only be slower.
     }
-    return machine_.gpu ? best.value() : with_cheap_saving(best.value());
+    return machine_.gpu ? with_kept_logits(best.value()) : with_cheap_saving(best.value());
   }
 
  private:
+  // The backward pass computes all chunks of logits again but the last, so memory that is left goes to a larger one.
+  Candidate with_kept_logits(const Candidate& candidate) {
+    if (settings_.logit_chunk || !job_.model.config.has_token_head || !job_.model.tuning.training) return candidate;
+    runtime::Layout pass = candidate.layout;
+    pass.logit_chunk = std::max(pass.micro_batch_tokens, job_.workload.longest_row);
+    for (; pass.logit_chunk > runtime::kUsualLogitChunk; pass.logit_chunk = ceil_div(pass.logit_chunk, 2)) {
+      if (const Candidate larger = attempt(pass); larger.needed() <= machine_.memory) return larger;
+    }
+    return candidate;
+  }
+
   // A job has its GPUs to itself, but shares a host's memory. So on CPUs it saves what costs next to no time.
   Candidate with_cheap_saving(const Candidate& candidate) {
     const bool has_choice = candidate.layout.recompute == runtime::Recompute::kNone && recomputations().size() > 1;
@@ -80,7 +91,7 @@ class LayoutSearch {
 
   // Sampling and training never hold memory at the same time, so the choices for the one do not bear on the other.
   void choose_sampling() {
-    const std::vector<std::vector<runtime::Layout>> ways = ways_to_sample(job_, layout_);
+    const std::vector<std::vector<runtime::Layout>> ways = ways_to_sample(job_, layout_, machine_.enough_sequences());
     if (!ways.empty()) layout_ = ways.back().back();
     double least = std::numeric_limits<double>::infinity();
     for (const std::vector<runtime::Layout>& choices : ways) {
@@ -111,7 +122,7 @@ class LayoutSearch {
     };
     runtime::Layout pass = layout_;
     pass.recompute = recompute;
-    pass.logit_chunk = settings_.logit_chunk.value_or(runtime::kLargestLogitChunk);
+    pass.logit_chunk = settings_.logit_chunk.value_or(runtime::kUsualLogitChunk);
     pass.micro_batch_tokens = settings_.micro_batch_tokens.value_or(
         std::min(machine_.enough_tokens(),
                  whole_rows(std::min(machine_.enough_tokens(),
@@ -162,10 +173,16 @@ std::vector<runtime::Layout> layouts_of(const PlannedJob& job, const runtime::Ma
   return layouts;
 }
 
-}  // namespace
+// The allowance for CUDA and NCCL is an estimate. So a layout fits only with the least margin, and one with the usual
+// margin is preferred.
+runtime::Machine with_margin(runtime::Machine machine, bool is_least) {
+  machine.memory -=
+      is_least ? machine.least_margin() : std::max(machine.least_margin(), machine.gpu ? machine.memory / 50 : 0);
+  return machine;
+}
 
 // For each tensor size, only the highest ZeRO stage can be the leanest.
-bool can_fit(const PlannedJob& job, const runtime::Machine& machine) {
+bool fits_in(const PlannedJob& job, const runtime::Machine& machine) {
   const std::vector<runtime::Layout> layouts = layouts_of(job, machine);
   for (size_t i = layouts.size(); i-- > 0;) {
     if (i + 1 < layouts.size() && layouts[i].tensor == layouts[i + 1].tensor) continue;
@@ -175,7 +192,7 @@ bool can_fit(const PlannedJob& job, const runtime::Machine& machine) {
   return false;
 }
 
-Plan make_plan(const PlannedJob& job, const runtime::Machine& machine) {
+Plan plan_in(const PlannedJob& job, const runtime::Machine& machine) {
   Plan plan;
   int64_t least = std::numeric_limits<int64_t>::max();
   std::vector<runtime::Layout> layouts = layouts_of(job, machine);
@@ -203,6 +220,18 @@ Plan make_plan(const PlannedJob& job, const runtime::Machine& machine) {
   return plan;
 }
 
+}  // namespace
+
+bool can_fit(const PlannedJob& job, const runtime::Machine& machine) {
+  return fits_in(job, with_margin(machine, true));
+}
+
+Plan make_plan(const PlannedJob& job, const runtime::Machine& machine) {
+  const runtime::Machine tight = with_margin(machine, true);
+  const Plan plan = plan_in(job, with_margin(machine, false));
+  return plan.fits || !machine.gpu ? plan : plan_in(job, tight);
+}
+
 Candidate plan_to_run(const PlannedJob& job, const runtime::Machine& machine,
                       const std::optional<runtime::Layout>& recorded) {
   Plan plan;
@@ -219,7 +248,7 @@ Candidate plan_to_run(const PlannedJob& job, const runtime::Machine& machine,
           : fmt::format(", because other processes hold about {} of a GPU", format_bytes(machine.memory_of_others));
   throw InputError(
       "the job does not fit: a rank needs at least {} and has {}{}. It would fit with any one of these: {}.",
-      format_bytes(plan.chosen.needed()), format_bytes(machine.memory), others,
+      format_bytes(plan.chosen.needed() + machine.least_margin()), format_bytes(machine.memory), others,
       fmt::join(remedies(job, machine), "; "));
 }
 

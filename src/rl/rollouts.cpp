@@ -191,6 +191,8 @@ SamplingSetup::SamplingSetup(const runtime::ParallelContext& place, load::Loaded
   const int64_t sequences = std::min(place.layout.concurrent_samples, samples);
   const int64_t sharing = std::clamp<int64_t>(sequences / environment.cohorts, 1, group);
   limits = generate::cache_limits(settings, sequences, longest_prompt, sharing);
+  if (const int64_t cached = place.layout.cached_samples; cached < sequences)
+    limits.pages = generate::cache_limits(settings, cached, longest_prompt, sharing).pages;
   // A sample that is computed again must not make a pass larger than the prompts' own, which the plan has counted.
   if (!environment.is_set())
     limits.prefill_tokens = std::min(limits.prefill_tokens, ceil_div(limits.sequences, sharing) * longest_prompt);

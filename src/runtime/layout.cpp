@@ -69,9 +69,12 @@ std::string describe(const Layout& layout) {
     text += fmt::format(" in groups of {}", layout.zero_group);
   text += fmt::format(", recompute {}, micro-batches of {} tokens", name_of(layout.recompute),
                       format_count(layout.micro_batch_tokens));
-  if (layout.logit_chunk != kLargestLogitChunk) text += fmt::format(", logits for {} at a time", layout.logit_chunk);
+  if (layout.logit_chunk != kUsualLogitChunk)
+    text += fmt::format(", logits for {} at a time", format_count(layout.logit_chunk));
   if (layout.concurrent_samples == 0) return text;
   text += fmt::format(", {} at a time", counted(layout.concurrent_samples, "sample"));
+  if (layout.cached_samples < layout.concurrent_samples)
+    text += fmt::format(" ({} at full length)", layout.cached_samples);
   if (layout.divides_weights()) text += layout.gathers_to_sample ? " from gathered weights" : " in lockstep";
   return text;
 }
@@ -84,8 +87,9 @@ std::optional<LayoutSettings> LayoutSettings::pinned_to(const Layout& then) cons
                     agrees(pinned.micro_batch_tokens, then.micro_batch_tokens) &&
                     agrees(pinned.logit_chunk, then.logit_chunk);
   const bool samples_alike =
-      then.concurrent_samples == 0 || (agrees(pinned.concurrent_samples, then.concurrent_samples) &&
-                                       agrees(pinned.gathers_to_sample, then.gathers_to_sample));
+      then.concurrent_samples == 0 ||
+      (agrees(pinned.concurrent_samples, then.concurrent_samples) &&
+       agrees(pinned.cached_samples, then.cached_samples) && agrees(pinned.gathers_to_sample, then.gathers_to_sample));
   return same && samples_alike ? std::optional(pinned) : std::nullopt;
 }
 

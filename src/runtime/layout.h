@@ -17,7 +17,7 @@ std::string_view name_of(Recompute recompute);
 Recompute recompute_named(std::string_view name);
 
 // Enough targets that a chunk's products outweigh their traffic to the head's gradient.
-inline constexpr int64_t kLargestLogitChunk = 2048;
+inline constexpr int64_t kUsualLogitChunk = 2048;
 
 struct Layout {
   // These decide what stays on a device.
@@ -30,8 +30,9 @@ struct Layout {
   // These may change from pass to pass.
   Recompute recompute = Recompute::kNone;
   int64_t micro_batch_tokens = 0;  // A longer row is a micro-batch of its own.
-  int64_t logit_chunk = kLargestLogitChunk;
+  int64_t logit_chunk = kUsualLogitChunk;
   int64_t concurrent_samples = 0;  // On a data rank, where answers are sampled.
+  int64_t cached_samples = 0;      // How many of them the cache holds at their full length.
   bool gathers_to_sample = false;  // Under ZeRO stage 3: all weights once a step, and not each for every token.
 
   bool operator==(const Layout&) const = default;
@@ -54,6 +55,7 @@ struct LayoutSettings {
   std::optional<int64_t> logit_chunk;
   bool sequence_parallel = true;
   std::optional<int64_t> concurrent_samples;
+  std::optional<int64_t> cached_samples;  // Only a resumed run has it.
   std::optional<bool> gathers_to_sample;
 
   // These settings with the choices of an earlier job's layout, if none that is set disagrees.

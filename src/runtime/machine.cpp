@@ -45,6 +45,8 @@ constexpr std::array kCards{
     Card{"A40",        44.3,  150,  37,  696,  16, 32,  3},
     Card{"A6000",      47.4,  155,  39,  768,  16, 32,  3},
     Card{"L40S",       44.3,  362,  92,  864,  16, 32,  6},
+    Card{"A100 PCIe 40GB", 39.4, 312, 19, 1555, 16, 32, 12},
+    Card{"A100 PCIe",  79.1,  312,  19, 1935,  16, 32, 12},
     Card{"A100 40GB",  39.4,  312,  19, 1555, 300, 32, 25},
     Card{"A100",       79.1,  312,  19, 2039, 300, 32, 25},
     Card{"H100 PCIe",  79.1,  756,  51, 2000,  32, 64, 25},
@@ -88,6 +90,12 @@ Machine machine_of(const Card& card) {
 }
 
 }  // namespace
+
+void Machine::apply(const RuntimeSettings& settings) {
+  if (settings.intra_node_bandwidth) in_node.bytes_per_second = *settings.intra_node_bandwidth * kTrafficEfficiency;
+  if (settings.inter_node_bandwidth)
+    between_nodes.bytes_per_second = *settings.inter_node_bandwidth * kTrafficEfficiency;
+}
 
 int64_t Machine::overhead(int groups) const {
   if (!gpu) return 0;

@@ -8,6 +8,7 @@
 
 #include "backend/shape_backend.h"
 #include "runtime/host_memory.h"
+#include "runtime/settings.h"
 
 namespace preftune::runtime {
 
@@ -27,8 +28,16 @@ struct Machine {
   // For products to run at full speed. A larger micro-batch would only take memory.
   int64_t enough_tokens() const { return gpu ? 8192 : 1024; }
 
+  // With so many, a decode step is bound by its arithmetic and its keys, and no longer by reading the weights.
+  int64_t enough_sequences() const { return gpu ? 1024 : 256; }
+
+  // Takes the user's figures in place of the data sheet's.
+  void apply(const RuntimeSettings& settings);
+
   // What a device needs outside the pool: the CUDA context, the libraries, and NCCL's buffers for so many groups.
   int64_t overhead(int groups) const;
+  // What must stay free beyond that.
+  int64_t least_margin() const { return gpu ? int64_t{128} << 20 : 0; }
 };
 
 // Of a GPU's free memory, a job leaves this much for what CUDA takes later, such as kernels and graphs.

@@ -17,6 +17,9 @@ struct RuntimeSettings {
   std::optional<parallel::Collectives> collectives;
   LayoutSettings layout;
   std::optional<int64_t> device_memory;  // What one rank may use.
+  // In bytes a second, from one rank.
+  std::optional<double> intra_node_bandwidth;
+  std::optional<double> inter_node_bandwidth;
   double collective_timeout = 0;
   bool checks_gpu = true;
 };

@@ -201,3 +201,51 @@ def test_train_chooses_a_leaner_layout_when_memory_is_short_and_refuses_when_the
 )
 def test_what_cannot_work_is_refused_with_what_can(options, words):
     assert words in the_error(run("plan", status=2, **RECIPE | {"device": "auto"} | options))
+
+
+def needed(planned):
+    return planned["reserved_bytes"] + planned["overhead_bytes"]
+
+
+def test_a_gpu_keeps_a_margin(large):
+    job = {"model_name_or_path": large, "objective": "orpo", "gpu": "H100", "ranks": 2, **QLORA}
+    least = needed(plan(device_memory="1GiB", **job))
+    assert not plan(device_memory=f"{least + 2**20}B", **job)["fits"]
+    assert plan(device_memory=f"{least + 2**27}B", **job)["fits"]
+    assert needed(plan(device_memory="40GiB", **job)) < 0.98 * 40 * 2**30
+
+
+def test_logits_are_computed_once_where_a_gpu_has_room(large):
+    job = {"model_name_or_path": large, "objective": "sft", "gpu": "H100", "max_length": 8192, **QLORA}
+    roomy = plan(device_memory="1000GiB", **job)["layout"]
+    assert roomy["logit_chunk_tokens"] >= roomy["micro_batch_tokens"] >= 8192
+    least = needed(plan(device_memory="1GiB", **job))
+    assert plan(device_memory=f"{least + 2**27}B", **job)["layout"]["logit_chunk_tokens"] <= 2048
+
+
+def test_a_slower_interconnect_makes_a_slower_step(large):
+    job = {"model_name_or_path": large, "objective": "orpo", "ranks": 32, "zero_stage": 3, "tensor_parallel_size": 2}
+
+    def seconds(gpu="A100", **links):
+        return plan(gpu=gpu, **job, **links)["step_seconds"]
+
+    usual = seconds()
+    assert seconds(inter_node_bandwidth=1) > 2 * usual
+    assert seconds(intra_node_bandwidth=4) > seconds("NVIDIA A100 80GB PCIe") > 1.1 * usual
+
+
+def test_the_whole_runs_hours_and_disk_follow_from_its_rows(large):
+    job = {"model_name_or_path": large, "objective": "orpo", "gpu": "H100", "ranks": 32, "global_batch_size": 64}
+    assert "hours" not in plan(**job)
+    planned = plan(dataset_rows=6400, num_train_epochs=2, save_steps=10, save_total_limit=2, **job)
+    assert planned["steps"] == 200
+    assert planned["hours"] == pytest.approx(200 * planned["step_seconds"] / 3600)
+    assert planned["gpu_hours"] == pytest.approx(32 * planned["hours"])
+    disk = planned["disk_bytes"]
+    assert disk["total"] == 3 * disk["checkpoint"] + disk["model"]
+
+
+def test_more_samples_run_than_the_cache_holds_at_full_length(large):
+    job = {"model_name_or_path": large, "objective": "grpo", "gpu": "H100", "global_batch_size": 256, **QLORA}
+    layout = plan(max_prompt_length=256, max_completion_length=4096, **job)["layout"]
+    assert layout["cached_samples"] < layout["max_concurrent_samples"] <= 4 * layout["cached_samples"]

@@ -60,6 +60,14 @@ TEST_F(StoredState, TheLayoutHoldsOnlyOnTheSameHardware) {
   EXPECT_FALSE(state.layout_on({.name = "A100", .ranks = 4, .ranks_per_node = 4}));
 }
 
+TEST_F(StoredState, ACacheForFewerSamplesIsKept) {
+  auto notes = kStored;
+  notes["layout"] += " 4";
+  const TrainState state = TrainState::of(with(notes));
+  EXPECT_EQ(state.layout_on({.name = "A100", .ranks = 4, .ranks_per_node = 2}).value().cached_samples, 4);
+  EXPECT_EQ(state.notes(), notes);
+}
+
 TEST_F(StoredState, ACheckpointOfSomethingElseIsRefused) {
   EXPECT_THAT([&] { TrainState::of(with({})); },
               testing::ThrowsMessage<InputError>(testing::HasSubstr("does not record a training run")));

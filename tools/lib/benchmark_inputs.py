@@ -1,7 +1,7 @@
 """Writes what both sides of tools/benchmark train on, and prints its sizes as JSON.
 
-FOLDER gets model, reward-model, agent and each further shape, with random weights, and pairs, prompts, rankings and
-unshared-rankings as .jsonl.
+FOLDER gets model, reward-model, agent and each further shape, with random weights, and pairs, prompts,
+long-prompt, rankings and unshared-rankings as .jsonl.
 """
 
 import argparse
@@ -147,7 +147,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", required=True)
-    for count in ("--pairs", "--prompts", "--rankings", "--max_length"):
+    for count in ("--pairs", "--prompts", "--rankings", "--max_length", "--long_prompt"):
         parser.add_argument(count, type=int, required=True)
     parser.add_argument("--data", type=Path)
     parser.add_argument("--shapes", nargs="*", type=Path, default=[], help="folders with a config.json")
@@ -169,6 +169,8 @@ def main() -> None:
     prompts = sorted(selected[: arguments.prompts], key=prompt_length)
     write_lines(arguments.folder / "pairs.jsonl", pairs)
     write_lines(arguments.folder / "prompts.jsonl", ({"prompt": pair["prompt"]} for pair in prompts))
+    long_prompt = "".join(f" {word}" for word in random.Random(0).choices(WORDS, k=arguments.long_prompt))
+    write_lines(arguments.folder / "long-prompt.jsonl", [{"prompt": long_prompt}])
     write_rankings(arguments.folder, arguments.rankings)
 
     sides = [[length(pair["prompt"] + pair[side]) for side in ("chosen", "rejected")] for pair in pairs]
