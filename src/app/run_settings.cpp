@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/secrets.h"
+#include "io/digest.h"
 
 namespace preftune::app {
 namespace {
@@ -29,6 +30,12 @@ constexpr std::string_view kIndirect =
 // These may change on a resume. So may the commands, so that a program which has failed can be mended.
 constexpr std::string_view kAdjustableGroups[] = {"Optimiser", "Evaluation", "Output"};
 
+// A new credential makes no other run, but a new setting does. The checksum is too short to give a value away.
+std::string comparable_command(const std::string& command) {
+  const std::string hidden = redacted_settings(command);
+  return without_secrets(command) + (hidden.empty() ? "" : " # checksum " + io::sha256(hidden).substr(0, 4));
+}
+
 void read_decisive(const cli::Options& options, job::RunSettings& settings) {
   for (const cli::OptionGroup& group : cli::option_groups()) {
     const bool is_indirect = std::ranges::count(kIndirectGroups, group.title) > 0;
@@ -39,7 +46,7 @@ void read_decisive(const cli::Options& options, job::RunSettings& settings) {
       const std::string name(option.name);
       const bool is_command = name == "reward_command" || name == "environment_command";
       settings.decisive[name] =
-          is_command ? without_secrets(options.text(name)) : job::canonical_setting(options.text(name));
+          is_command ? comparable_command(options.text(name)) : job::canonical_setting(options.text(name));
       if (is_command || std::ranges::count(kAdjustableGroups, group.title) > 0) settings.adjustable.insert(name);
     }
   }

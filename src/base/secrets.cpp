@@ -19,6 +19,7 @@ struct Secret {
   size_t end = 0;
   std::string value;     // Without quotes.
   std::string variable;  // If the value only names one.
+  bool may_be_setting = false;
 };
 
 bool names_a_secret(std::string_view name) {
@@ -27,6 +28,14 @@ bool names_a_secret(std::string_view name) {
   for (size_t at = 0; (at = lower.find("tokeniz")) != std::string::npos;) lower[at] = ' ';
   constexpr auto kWords = std::to_array<std::string_view>({"key", "token", "secret", "password", "passwd"});
   return std::ranges::any_of(kWords, [&](std::string_view word) { return lower.find(word) != std::string::npos; });
+}
+
+// Such as MAX_TOKENS or --answer_key, and not JUDGE_KEY, --token or --api-key.
+bool may_name_a_setting(std::string_view name) {
+  const std::string lower = lower_case(name);
+  const auto has = [&](std::string_view word) { return lower.find(word) != std::string::npos; };
+  if (std::ranges::any_of(std::array{"secret", "passw", "api", "auth", "access"}, has)) return false;
+  return has("tokens") || has("keyword") || (lower.starts_with('-') && lower != "--key" && lower != "--token");
 }
 
 // The name in $NAME or ${NAME}, perhaps in double quotes. Empty if the word is anything else.
@@ -72,6 +81,7 @@ std::vector<Secret> find_secrets(std::string_view text) {
     Secret secret = read_shell_word(text, sign + 1, is_quoted ? text[name - 1] : '\0');
     if (secret.value.empty()) continue;
     secret.variable = variable_named_by(text.substr(secret.begin, secret.end - secret.begin));
+    secret.may_be_setting = secret.variable.empty() && may_name_a_setting(text.substr(name, sign - name));
     sign = secret.end - 1;
     secrets.push_back(std::move(secret));
   }
@@ -89,6 +99,14 @@ std::string without_secrets(std::string_view command) {
     done = secret.end;
   }
   return shown.append(command.substr(done));
+}
+
+std::string redacted_settings(std::string_view command) {
+  std::string values;
+  for (const Secret& secret : find_secrets(command)) {
+    if (secret.may_be_setting) values += secret.value + "\n";
+  }
+  return values;
 }
 
 std::vector<std::string> secrets_in(std::string_view command) {

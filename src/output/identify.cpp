@@ -74,10 +74,10 @@ void add_recipe(hf::RunIdentity& identity, const std::string& recipe, const job:
   }
 }
 
-std::string code_fingerprint(const job::EnvironmentSettings& environment) {
+std::string code_fingerprint(const job::EnvironmentSettings& environment, const std::string& python) {
   std::vector<std::string> paths = environment.tools;
   paths.push_back(environment.factory);
-  return scripts_fingerprint(environment.command) + modules_fingerprint(paths);
+  return scripts_fingerprint(environment.command) + modules_fingerprint(paths, python);
 }
 
 }  // namespace
@@ -123,12 +123,13 @@ hf::RunIdentity identify(const parallel::World& world, const OpenedJob& job) {
   if (job.models.policy.tuning.lora)
     entries["lora_dropout"] = fmt::format("{}", job.models.policy.tuning.lora->dropout);
   if (settings.job.online) {
+    const job::RewardFunctionSettings& functions = settings.job.online->rewards.functions;
     std::string scripts;
     world.on_first_rank([&] { scripts = scripts_fingerprint(settings.job.online->rewards.program.command); });
     entries[kRewardScriptEntry] = world.all().broadcast_text(scripts);
-    world.on_first_rank([&] { scripts = modules_fingerprint(settings.job.online->rewards.functions.paths); });
+    world.on_first_rank([&] { scripts = modules_fingerprint(functions.paths, functions.python); });
     entries[kRewardModulesEntry] = world.all().broadcast_text(scripts);
-    world.on_first_rank([&] { scripts = code_fingerprint(settings.job.online->environment); });
+    world.on_first_rank([&] { scripts = code_fingerprint(settings.job.online->environment, functions.python); });
     entries[kEnvironmentCodeEntry] = world.all().broadcast_text(scripts);
     if (entries.erase("steps_per_generation") > 0)
       entries[kGenerationUpdatesEntry] = std::to_string(settings.job.online->updates.mini_batches);

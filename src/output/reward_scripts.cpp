@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <filesystem>
 #include <fstream>
 #include <regex>
@@ -104,11 +105,15 @@ class Scripts {
     std::string before;
     for (const std::string& word : words_of(line)) {
       const fs::path path = shell.folder / expanded(word, shell.folder);
-      if (before == "cd" && is_folder(path)) shell.folder = path;
+      if (std::ranges::count(kFolderWords, before) > 0 && is_folder(path)) shell.folder = path;
       if (before == "PATH") shell.extend(shell.programs, word);
       if (before == "PYTHONPATH") shell.extend(shell.modules, word);
       if (before == "-m") add_module(word, shell.roots_with(beside.empty() ? shell.folder : beside), shell);
-      if (before == "-c" && word.size() < line.size()) add_line(word, shell, beside);
+      if (before == "-c" && word.size() < line.size()) {
+        add_line(word, shell, beside);
+        std::istringstream code(word);
+        add_python(code, shell.folder, shell.roots_with(shell.folder), shell);
+      }
       std::vector<fs::path> places{path};
       if (!beside.empty()) places.push_back(beside / fs::path(word.substr(word.rfind(')') + 1)).relative_path());
       if (!word.empty() && word.find('/') == std::string::npos) {
@@ -126,14 +131,45 @@ class Scripts {
   std::string fingerprint() const { return checksums_.empty() ? "" : io::sha256(checksums_).substr(0, 16); }
 
  private:
+  static constexpr auto kFolderWords = std::to_array<std::string_view>({"cd", "pushd", "-C", "--chdir", "--directory"});
+
   void add(const fs::path& file, const std::vector<fs::path>& roots, Shell shell) {
     if (!is_script(file) || !seen_.insert(fs::canonical(file)).second) return;
     checksums_ += hf::file_checksum(file);
-    const bool is_shell = is_shell_script(file);
     std::ifstream lines(file);
+    if (!is_shell_script(file)) return add_python(lines, file.parent_path(), roots, shell);
     for (std::string line; std::getline(lines, line);) {
-      if (!is_shell) add_imports(line, file.parent_path(), roots, shell);
-      if (is_shell && !line.starts_with('#')) add_line(line, shell, file.parent_path());
+      if (!line.starts_with('#')) add_line(line, shell, file.parent_path());
+    }
+  }
+
+  void add_python(std::istream& code, const fs::path& package, std::vector<fs::path> roots, const Shell& shell) {
+    for (std::string line; std::getline(code, line);) {
+      std::ranges::replace(line, ',', ' ');
+      for (std::string_view rest = line; !rest.empty();) {
+        const std::string statement(take_until(rest, ';'));
+        const auto has = [&](const char* text) { return statement.find(text) != std::string::npos; };
+        if (has("sys.path")) extend_path(roots, statement, package, shell);
+        if (has("import_module") || has("__import__") || has("spec_from_file_location") || has("runpy.")) {
+          for (const std::string& word : words_of(statement)) {
+            add_module(word, roots, shell);
+            for (const fs::path& root : roots) add(root / word, roots, shell);
+          }
+        }
+        add_imports(statement, package, roots, shell);
+      }
+    }
+  }
+
+  // The statement is not evaluated: any word may name a folder, from the working directory or from near the script.
+  static void extend_path(std::vector<fs::path>& roots, const std::string& statement, const fs::path& package,
+                          const Shell& shell) {
+    for (const fs::path& from : {shell.folder, package, package / ".."}) {
+      for (const std::string& word : words_of(statement + " .")) {
+        if (!is_folder(from / word)) continue;
+        const fs::path folder = fs::canonical(from / word);
+        if (!holds_installed_code(folder) && std::ranges::count(roots, folder) == 0) roots.push_back(folder);
+      }
     }
   }
 
@@ -148,7 +184,7 @@ class Scripts {
 
   // In "from a import b", b may be a module too.
   void add_imports(std::string line, fs::path package, const std::vector<fs::path>& roots, const Shell& shell) {
-    std::ranges::replace_if(line, [](char letter) { return letter == ',' || letter == '(' || letter == ')'; }, ' ');
+    std::ranges::replace_if(line, [](char letter) { return letter == '(' || letter == ')'; }, ' ');
     std::istringstream words(line);
     std::string keyword;
     std::string parent;
@@ -179,9 +215,10 @@ std::string scripts_fingerprint(const std::string& command) {
   return scripts.fingerprint();
 }
 
-std::string modules_fingerprint(const std::vector<std::string>& functions) {
+std::string modules_fingerprint(const std::vector<std::string>& functions, const std::string& python) {
   Scripts scripts;
-  const Shell shell;
+  Shell shell;
+  Scripts().add_line(python, shell);
   for (const std::string& path : functions) {
     if (const size_t dot = path.rfind('.'); dot != std::string::npos)
       scripts.add_module(path.substr(0, dot), shell.roots_with(shell.folder), shell);

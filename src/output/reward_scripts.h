@@ -10,7 +10,7 @@ namespace preftune::output {
 // unless those are installed. Its other files may be its own logs.
 std::string scripts_fingerprint(const std::string& command);
 
-// The same for these functions' modules.
-std::string modules_fingerprint(const std::vector<std::string>& functions);
+// The same for these functions' modules. `python` is the shell line that starts their interpreter.
+std::string modules_fingerprint(const std::vector<std::string>& functions, const std::string& python);
 
 }  // namespace preftune::output

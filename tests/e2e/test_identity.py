@@ -272,6 +272,15 @@ def test_the_reward_commands_secrets_are_no_part_of_it(tmp_path):
     assert "reward_command" in the_error(train(tmp_path, status=2, **options))
 
 
+@pytest.mark.parametrize("line", ["MAX_TOKENS={} sh -c '{}'", "sh -c '{1}' --answer_key={0}"])
+def test_a_setting_whose_name_reads_like_a_secrets_is_part_of_it(tmp_path, line):
+    first, second = (line.format(value, "while read -r x; do echo 1; done") for value in ("made-up-1", "made-up-2"))
+    train(tmp_path, **RUN | GRPO | {"reward_command": first})
+    assert "already" in train(tmp_path, **RUN | GRPO | {"reward_command": first}).stderr
+    refusal = the_error(train(tmp_path, status=2, **RUN | GRPO | {"reward_command": second}))
+    assert "reward_command" in refusal and "made-up" not in refusal + json.dumps(identity_of(tmp_path))
+
+
 def test_the_balancing_loss_has_the_weight_that_the_model_declares_and_keeps_it_on_a_resume(tmp_path):
     options = {"objective": "dpo", "max_length": 32, "max_steps": 2, "save_steps": 1}
     options |= {"model_name_or_path": copy_model(tmp_path / "model", "mixtral", router_aux_loss_coef=0.02)}
@@ -304,6 +313,8 @@ def test_a_finished_run_does_not_pass_for_one_with_an_edited_reward_script(tmp_p
         "PYTHONPATH={0} python3 {0}/scripts/judge.py",
         "PATH={0}:$PATH judge",
         "sh {0}/judge.sh",
+        "env -C {0} python3 -c 'import sys; import judge'",
+        "python3 {0}/scripts/by_name.py",
     ],
 )
 def test_an_edit_of_what_a_reward_script_imports_is_noticed_however_the_command_is_spelt(tmp_path, line):
@@ -315,6 +326,9 @@ def test_an_edit_of_what_a_reward_script_imports_is_noticed_however_the_command_
     (tmp_path / "judge.sh").write_text('# It\'s a wrapper.\nexec python3 "$(dirname "$0")/judge.py"\n')
     (tmp_path / "scripts").mkdir()
     (tmp_path / "scripts/judge.py").write_text(judge)
+    (tmp_path / "scripts/by_name.py").write_text(
+        "import importlib, sys\nsys.path.append(sys.path[0] + '/..')\nimportlib.import_module('judge')\n"
+    )
     (tmp_path / "parts/worth.py").write_text("VALUE = 1")
     options = RUN | GRPO | {"reward_command": line.format(tmp_path)}
     train(tmp_path / "run", **options)

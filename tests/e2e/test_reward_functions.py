@@ -162,6 +162,15 @@ def test_a_secret_reaches_the_function_and_nothing_else(tmp_path):
     assert "Give --python again" in the_error(again)
 
 
+def test_an_edit_is_noticed_on_the_path_that_the_key_python_gives(tmp_path):
+    (tmp_path / "lib").mkdir()
+    options = {"python": f"PYTHONPATH=lib {sys.executable}", "resume_from_checkpoint": "auto"}
+    for value, status in ((1, 0), (-7, 2)):
+        (tmp_path / "lib/far.py").write_text(f"def f(completions, **_):\n    return [{value}] * len(completions)\n")
+        done = tune_with(tmp_path, "grpo", ["far.f"], status=status, **options)
+    assert "modules of reward_funcs" in the_error(done)
+
+
 def test_a_mended_function_goes_on_to_the_same_bits_and_another_is_refused(tmp_path):
     failed = with_functions(tmp_path, "fragile", status=2)
     assert "rewards.fragile raised KeyError: 'mend me'" in the_error(failed)
