@@ -21,6 +21,7 @@ RequestProgram::RequestProgram(const job::RewardCommandSettings& settings, Progr
 
 RequestProgram::~RequestProgram() {
   std::vector<ProgramProcess*> processes;
+  processes.reserve(workers_.size());
   for (const auto& worker : workers_) processes.push_back(&worker->process);
   let_end(processes);
 }

@@ -115,6 +115,7 @@ RewardCommand::RewardCommand(job::RewardCommandSettings settings) : settings_(st
 
 RewardCommand::~RewardCommand() {
   std::vector<ProgramProcess*> processes;
+  processes.reserve(workers_.size());
   for (const auto& worker : workers_) processes.push_back(&worker->process);
   let_end(processes);
 }
