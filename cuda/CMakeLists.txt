@@ -1,6 +1,7 @@
 # The CUDA module, lib/preftune/cuda.so. tests/emulator builds the same sources with the host compiler.
 set(PREFTUNE_CUDA AUTO CACHE STRING "Build the CUDA module: AUTO (wherever nvcc and NCCL are), ON or OFF")
 set_property(CACHE PREFTUNE_CUDA PROPERTY STRINGS AUTO ON OFF)
+option(PREFTUNE_CUDNN "Build cuDNN's attention into the CUDA module, wherever cuDNN and cudnn-frontend are" ON)
 
 # Gives a module its file name and folder, and hides all but its entry point.
 function(preftune_cuda_module target folder)
@@ -19,11 +20,19 @@ macro(preftune_enable_cuda)
   endif()
 endmacro()
 
-# For a library whose header defines PREFIX_MAJOR, PREFIX_MINOR and PREFIX_PATCH, in that order.
-function(built_with_header name header prefix)
-  file(STRINGS ${header} numbers REGEX "^#define ${prefix}_(MAJOR|MINOR|PATCH) ")
+# For a library whose header defines PREFIX_MAJOR, PREFIX_MINOR and PREFIX_PATCH, or the like, in that order.
+function(version_in_header result header prefix)
+  set(numbers "")
+  if(EXISTS ${header})
+    file(STRINGS ${header} numbers REGEX "^#define ${prefix}_(MAJOR|MINOR|PATCH)(LEVEL|_VERSION)? ")
+  endif()
   list(TRANSFORM numbers REPLACE ".* " "")
   list(JOIN numbers . version)
+  set(${result} "${version}" PARENT_SCOPE)
+endfunction()
+
+function(built_with_header name header prefix)
+  version_in_header(version ${header} ${prefix})
   preftune_built_with(${name} "${version}")
 endfunction()
 
@@ -43,6 +52,7 @@ if(CUDAToolkit_FOUND AND CUBLASLT_INCLUDE_DIR AND NCCL_INCLUDE_DIR)
   target_include_directories(cuda_headers INTERFACE ${PROJECT_SOURCE_DIR})
   target_include_directories(cuda_headers SYSTEM INTERFACE
     ${CUDAToolkit_INCLUDE_DIRS} ${CUBLASLT_INCLUDE_DIR} ${NCCL_INCLUDE_DIR})
+  include(cudnn.cmake)
 endif()
 
 if(NOT PREFTUNE_CUDA)
@@ -83,13 +93,20 @@ built_with_header(cuBLAS ${CUBLASLT_INCLUDE_DIR}/cublas_api.h CUBLAS_VER)
 built_with_header(NCCL ${NCCL_INCLUDE_DIR}/nccl.h NCCL)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp *.cu)
+list(FILTER sources EXCLUDE REGEX "/cudnn_library[^/]*$")
 add_library(preftune_cuda MODULE ${sources})
 preftune_cuda_module(preftune_cuda ${PROJECT_BINARY_DIR})
 set_target_properties(preftune_cuda PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON CUDA_RUNTIME_LIBRARY None)
 target_link_libraries(preftune_cuda PRIVATE
-  preftune::backend cuda_headers CUDA::cudart_static CUDA::cublasLt ${NCCL_LIBRARY} ${CMAKE_DL_LIBS})
+  cudnn_library preftune::backend cuda_headers CUDA::cudart_static CUDA::cublasLt ${NCCL_LIBRARY} ${CMAKE_DL_LIBS})
 target_compile_options(preftune_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
 if(PREFTUNE_WERROR)
   target_compile_options(preftune_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>")
 endif()
 install(TARGETS preftune_cuda LIBRARY DESTINATION lib/preftune)
+
+if(PREFTUNE_HAS_CUDNN)
+  built_with_header(cudnn-frontend ${CUDNN_FRONTEND_INCLUDE_DIR}/cudnn_frontend_version.h CUDNN_FRONTEND)
+  use_cudnn_at_run_time(preftune_cuda)
+  install_cudnn_frontend_licences()
+endif()

@@ -18,7 +18,7 @@ struct RaggedShape {
   bool backward = false;
   DType dtype = DType::kBf16;  // Or fp16.
   int sequences = 0;
-  int longest = 0;  // No sequence has more keys.
+  int longest = 0;  // No sequence has more keys. A multiple of 128.
   int heads = 0;
   int kv_heads = 0;  // They divide the heads.
   int head_size = 0;

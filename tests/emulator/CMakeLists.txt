@@ -21,7 +21,7 @@ target_link_libraries(emulator PUBLIC cuda_headers preftune::backend PRIVATE Boo
 
 file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/cuda/*.cu)
 file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/cuda/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/(module|status)\\.cpp$")
+list(FILTER sources EXCLUDE REGEX "/(module|status|cudnn_library[^/]*)\\.cpp$")
 # A misaligned vector access faults on a GPU but not on x86, so it is made to trap.
 set_source_files_properties(${kernels} PROPERTIES
   LANGUAGE CXX COMPILE_OPTIONS "-fsanitize=alignment;-fsanitize-undefined-trap-on-error;-includeemulator/stores.h")

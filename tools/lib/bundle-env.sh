@@ -4,10 +4,10 @@ preftune_bundle=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 export OPAL_PREFIX=$preftune_bundle/runtime PMIX_PREFIX=$preftune_bundle/runtime PRTE_PREFIX=$preftune_bundle/runtime
 export PATH=$preftune_bundle/build/bin:$preftune_bundle/runtime/bin:$PATH
 
-# cuBLASLt and NCCL may come only with PyTorch, or be in a toolkit that the loader does not know. PyTorch's come first,
-# because it must not meet another cuBLASLt than its own.
+# cuBLASLt, NCCL and cuDNN may come only with PyTorch, or be in a toolkit that the loader does not know. PyTorch's come
+# first, because it must not meet another cuBLASLt than its own.
 while read -r preftune_folder; do
-  for preftune_library in "$preftune_folder"/{lib64,nvidia/*/lib}/lib{cublasLt,nccl}.so.*; do
+  for preftune_library in "$preftune_folder"/{lib64,nvidia/*/lib}/lib{cublasLt,nccl,cudnn}.so.*; do
     if [[ -f $preftune_library && :${LD_LIBRARY_PATH:-}: != *":${preftune_library%/*}:"* ]]; then
       export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}${preftune_library%/*}
     fi

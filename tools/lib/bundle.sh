@@ -1,6 +1,6 @@
 # Packs what tools/gpu-check runs, for a host with no network, conda or compiler. The bundle has the repository's layout,
 # plus runtime/ with Open MPI and the environment's libraries, and wheels/ with TRL. It has the emulator too, so that it
-# can be rehearsed as it is. cuBLASLt, NCCL, Python and glibc (2.34 or later) are the host's.
+# can be rehearsed as it is. cuBLASLt, NCCL, cuDNN, Python and glibc (2.34 or later) are the host's.
 # shellcheck shell=bash disable=SC2154 # common.sh sets the variables.
 
 # pack_bundle ARCHIVE: prints the architectures that it is built for.
@@ -23,6 +23,7 @@ pack_bundle() {
   cp -r --parents "${binaries[@]}" pyproject.toml tools/{gpu-check,benchmark,operation-benchmark} \
     tools/lib/{*.sh,*.py,gpu_check/*.py} inputs/{*/config.json,plain-chat.jinja} \
     tests/conformance/{check,cases,data,models} tests/e2e/*.{py,json} "$bundle"
+  [[ ! -d build/share/preftune/licenses ]] || cp -r --parents build/share/preftune/licenses "$bundle"
   cp -r "$wheels" "$bundle/wheels"
   cp tools/lib/bundle-env.sh "$bundle/build/env.sh"
   git describe --always --dirty >"$bundle/build/revision" 2>/dev/null || true
