@@ -71,21 +71,8 @@ void check_attention(const op::AttentionForward& forward) {
   if (has_work(forward.attention)) check_operands(forward.attention, forward.out, forward.log_sum_exp);
 }
 
-void attention_forward(const op::AttentionForward& forward, const AttentionLimits& limits, const Context& context) {
-  if (!has_work(forward.attention)) return;
-  check_attention(forward);
-  if (forward.attention.decodes()) {
-    decode_attention(forward, context);
-  } else if (suits_tensor_cores(forward.attention, limits, {forward.out})) {
-    flash_forward(forward, limits, context.stream);
-  } else {
-    plain_attention_forward(forward, context.stream);
-  }
-}
-
-void attention_backward(const op::AttentionBackward& backward, const AttentionLimits& limits, cudaStream_t stream) {
+void check_attention(const op::AttentionBackward& backward) {
   const op::Attention& attention = backward.attention;
-  if (!has_work(attention)) return;
   check_operands(attention, backward.out, backward.log_sum_exp);
   expect_shape(attention.q, {backward.q_gradient, backward.out_gradient});
   expect_shape(attention.k, {backward.k_gradient, backward.v_gradient});
@@ -97,6 +84,26 @@ void attention_backward(const op::AttentionBackward& backward, const AttentionLi
                 inside(index + 1, segment.followers, count),
             "the backward pass has no cache, and all of a segment's followers");
   }
+}
+
+void attention_forward(const op::AttentionForward& forward, const AttentionLimits& limits, const Context& context) {
+  if (!has_work(forward.attention)) return;
+  check_attention(forward);
+  const bool on_tensor_cores = suits_tensor_cores(forward.attention, limits, {forward.out});
+  if (forward.attention.decodes()) {
+    if (on_tensor_cores && forward.attention.group_size <= kDecodeRows) return flash_decode(forward, limits, context);
+    plain_decode(forward, context);
+  } else if (on_tensor_cores) {
+    flash_forward(forward, limits, context.stream);
+  } else {
+    plain_attention_forward(forward, context.stream);
+  }
+}
+
+void attention_backward(const op::AttentionBackward& backward, const AttentionLimits& limits, cudaStream_t stream) {
+  const op::Attention& attention = backward.attention;
+  if (!has_work(attention)) return;
+  check_attention(backward);
 
   if (suits_tensor_cores(
           attention, limits,

@@ -1,6 +1,6 @@
 // Attention on the GPU. bf16 and fp16 run on tensor cores where the head size is a multiple of 8 and all rows are
 // aligned to 16 bytes. All else runs in plain tiled kernels: fp32, and on Turing also bf16 and heads above
-// 256. A decode step has a kernel of its own.
+// 256. A decode step has kernels of its own.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -18,8 +18,9 @@ struct AttentionLimits {
   int shared_bytes = 0;        // For one block, after opting in.
 };
 
-// The checks of attention_forward, which a replay of its launches leaves out.
+// The checks of the two functions below, for a caller that goes round them.
 void check_attention(const op::AttentionForward& forward);
+void check_attention(const op::AttentionBackward& backward);
 
 void attention_forward(const op::AttentionForward& forward, const AttentionLimits& limits, const Context& context);
 void attention_backward(const op::AttentionBackward& backward, const AttentionLimits& limits, cudaStream_t stream);

@@ -1,4 +1,4 @@
-// Attention with one query in each segment, which is bound by reading the cache. A block takes up to 8 query heads of
+// Attention with one query in each segment, without tensor cores. A block takes up to 8 query heads of
 // one key-value head, and one share of the segment's keys. A team of lanes reads a key once for all those heads, and
 // keeps a softmax of its own. The teams' results are merged in order, and then the shares'.
 //
@@ -8,9 +8,8 @@
 #include <cmath>
 
 #include "base/range.h"
+#include "cuda/attention_decode.cuh"
 #include "cuda/attention_kernels.h"
-#include "cuda/attention_walk.cuh"
-#include "cuda/matrix.cuh"
 
 namespace preftune::cuda {
 namespace {
@@ -21,8 +20,6 @@ constexpr int kThreads = 128;
 constexpr int kUsualColumns = 8;
 constexpr int kWideColumns = 16;
 constexpr int kMostHeads = 8;
-// A few blocks for each multiprocessor of a large GPU. It is a constant so that every GPU sums in the same order.
-constexpr int kWantedBlocks = 512;
 constexpr int kMostShares = 64;
 constexpr int kFewestKeysInShare = 128;
 static_assert(kMaxAttentionHeadSize <= kLanes * kWideColumns);
@@ -43,52 +40,11 @@ struct DecodePlan {
   }
 };
 
-// The positions that a segment's query sees, cut into shares. Those beyond `used` are empty.
-struct VisibleKeys {
-  __device__ VisibleKeys(const DecodePlan& plan, const op::Segment& segment)
-      : end(segment.prefix_count + segment.key_count),
-        begin(max(0, end - plan.attention.window)),
-        in_share(max(kFewestKeysInShare, (end - begin + plan.shares - 1) / plan.shares)),
-        used((end - begin + in_share - 1) / in_share) {}
-
-  int end;
-  int begin;
-  int in_share;
-  int used;
-};
-
-__device__ __forceinline__ float exp_of(float x) { return fast_exp2(x * kLog2E); }
-
-// One column of one head: `total` and `sum` are in units of exp(largest).
-struct Merged {
-  float largest;
-  float total;
-  float sum;
-};
-
-template <class Part>
-__device__ __forceinline__ Merged merge(int count, const Part& part) {
-  Merged all{kLowestScore, 0, 0};
-  for (int i = 0; i < count; ++i) all.largest = fmaxf(all.largest, part(i).largest);
-  for (int i = 0; i < count; ++i) {
-    const Merged one = part(i);
-    const float weight = exp_of(one.largest - all.largest);
-    all.total += weight * one.total;
-    all.sum += weight * one.sum;
-  }
-  return all;
+// The positions that a segment's query sees.
+__device__ __forceinline__ KeyShares visible_keys(const DecodePlan& plan, const op::Segment& segment) {
+  const int end = segment.prefix_count + segment.key_count;
+  return {max(0, end - plan.attention.window), end, plan.shares, kFewestKeysInShare};
 }
-
-template <class T>
-struct Results {
-  __device__ void write(const AttentionPlan& plan, int row, int head, int col, const Merged& merged) const {
-    *out.at(row, plan.column(head) + col) = static_cast<T>(merged.sum / merged.total);
-    if (col == 0) *log_sum_exp.at(head, row) = merged.largest + logf(merged.total);
-  }
-
-  Matrix<T> out;
-  Matrix<float> log_sum_exp;
-};
 
 // A team's softmax for one head. A lane has its own columns of the query and of the sums.
 template <int kColumns>
@@ -153,7 +109,7 @@ __global__ void __launch_bounds__(kThreads)
   const int kv_head = blockIdx.x / plan.bundles % plan.kv_heads;
   const int index = blockIdx.x / plan.bundles / plan.kv_heads;
   const op::Segment segment = attention.data[index];
-  const VisibleKeys visible(plan, segment);
+  const KeyShares visible = visible_keys(plan, segment);
   const int group_begin = kv_head * attention.group_size - attention.head_offset;
   const int first_head = max(group_begin, 0) + static_cast<int>(blockIdx.x % plan.bundles) * kHeads;
   const int head_count = min(min(group_begin + attention.group_size, attention.heads) - first_head, kHeads);
@@ -174,9 +130,8 @@ __global__ void __launch_bounds__(kThreads)
     for (int i = 0; i < kColumns; ++i) heads[head].query[i] = static_cast<float>(query.elements[i]);
   }
 
-  const int begin = visible.begin + share * visible.in_share;
-  const int end = min(begin + visible.in_share, visible.end);
-  for (int first = begin; first < end; first += kKeys * teams) {
+  const int end = visible.end_of(share);
+  for (int first = visible.begin_of(share); first < end; first += kKeys * teams) {
     Vector<T, kColumns> keys[kKeys];
     Vector<T, kColumns> values[kKeys];
 #pragma unroll
@@ -234,7 +189,7 @@ __global__ void decode_merge(DecodePlan plan, Results<T> results) {
   const int head = blockIdx.x % plan.attention.heads;
   const int index = blockIdx.x / plan.attention.heads;
   const op::Segment segment = plan.attention.data[index];
-  const Merged merged = merge(VisibleKeys(plan, segment).used, [&](int share) {
+  const Merged merged = merge(visible_keys(plan, segment).used, [&](int share) {
     const float* partial = plan.partial_of(index, head, share);
     return Merged{partial[size], partial[size + 1], partial[threadIdx.x]};
   });
@@ -243,7 +198,7 @@ __global__ void decode_merge(DecodePlan plan, Results<T> results) {
 
 }  // namespace
 
-void decode_attention(const op::AttentionForward& forward, const Context& context) {
+void plain_decode(const op::AttentionForward& forward, const Context& context) {
   const op::Attention& attention = forward.attention;
   if (attention.q.empty()) return;
   const auto segments = static_cast<int64_t>(attention.segments.size());

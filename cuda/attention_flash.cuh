@@ -206,6 +206,45 @@ __device__ __forceinline__ void cap_with_gradients(const AttentionPlan& plan, Fr
   });
 }
 
+// A warp's rows of softmax(scores) v, as a running maximum and sum. Exponents are to the base 2.
+template <class Shape>
+struct RunningSoftmax {
+  using Scores = Fragments<Shape::kSlabs, Shape::kStep>;
+  static constexpr int kOwnRows = Scores::kOwnRows;
+
+  __device__ explicit RunningSoftmax(const AttentionPlan& plan) : to_exponent(plan.outer_scale * kLog2E) {
+#pragma unroll
+    for (float& value : largest) value = kLowestScore;
+  }
+
+  // `scores` are capped and masked, but not yet scaled.
+  template <class T>
+  __device__ __forceinline__ void add(Scores& scores, const T* v_tile) {
+    float kept[kOwnRows];
+#pragma unroll
+    for (int r = 0; r < kOwnRows; ++r) {
+      float peak = scores(r, 0);
+#pragma unroll
+      for (int c = 1; c < Shape::kStep / kQuad; ++c) peak = fmaxf(peak, scores(r, c));
+      const float previous = largest[r];
+      largest[r] = fmaxf(previous, to_exponent * quad_max(peak));
+      kept[r] = fast_exp2(previous - largest[r]);
+      total[r] *= kept[r];
+    }
+    sums.each([&](float& sum, int r, int) { sum *= kept[r]; });
+    scores.each([&](float& score, int r, int) {
+      score = fast_exp2(to_exponent * score - largest[r]);
+      total[r] += score;
+    });
+    add_weighted<Shape>(sums, scores, v_tile);
+  }
+
+  float to_exponent;
+  Fragments<Shape::kSlabs, Shape::kCols> sums;
+  float largest[kOwnRows];
+  float total[kOwnRows] = {};  // This thread's share of its row's.
+};
+
 // The walk of a block of queries. A step has an early and a late half, each with its own tile of k or v, and while one
 // half computes, the other's tile is on its way. Both get the step's mask, and neither runs if it hides all.
 template <class Shape, bool kPaged, class T, class Early, class Late>

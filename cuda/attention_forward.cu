@@ -17,6 +17,13 @@ struct ForwardShape : HeadShape<kHeadSize> {
   static constexpr int kStep = kHeadSize <= 96 ? 64 : kHeadSize == 128 ? 48 : kCompact || kHeadSize == 512 ? 16 : 32;
   static constexpr int kThreads = kWarps * kLanes;
   static constexpr int kSharedBytes = (kRows + 2 * kStep) * HeadShape<kHeadSize>::kRowBytes;
+  static constexpr bool kPaged = kHeadSize != 128;
+};
+
+// At a head of 128, only a shorter step leaves registers for the page table.
+struct PagedShape : ForwardShape<128, false> {
+  static constexpr int kStep = 32;
+  static constexpr bool kPaged = true;
 };
 
 template <class T, class Shape>
@@ -36,50 +43,27 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   const QueryTile queries(plan, table);
   load_tile<Shape, Shape::kRows>(q_tile, queries.count, plan.head_size, q, queries.row, plan.column(queries.head));
 
-  // Exponents are to the base 2. A total is this thread's share of its row's.
-  const float to_exponent = plan.outer_scale * kLog2E;
-  Fragments<Shape::kSlabs, Shape::kCols> sums;
-  float largest[kOwnRows];
-  float total[kOwnRows] = {};
-#pragma unroll
-  for (int r = 0; r < kOwnRows; ++r) largest[r] = kLowestScore;
-
+  RunningSoftmax<Shape> softmax(plan);
   const auto multiply = [&](Scores& scores) { add_products<Shape>(scores, own_q, k_tile); };
   const auto weigh = [&](Scores& scores, const Mask<Shape, Side::kQueries>& mask) {
     if (plan.capped) scores.each([&](float& score, int, int) { score = tanhf(plan.inner_scale * score); });
     mask.apply(scores);
-    float kept[kOwnRows];
-#pragma unroll
-    for (int r = 0; r < kOwnRows; ++r) {
-      float peak = scores(r, 0);
-#pragma unroll
-      for (int c = 1; c < Shape::kStep / kQuad; ++c) peak = fmaxf(peak, scores(r, c));
-      const float previous = largest[r];
-      largest[r] = fmaxf(previous, to_exponent * quad_max(peak));
-      kept[r] = fast_exp2(previous - largest[r]);
-      total[r] *= kept[r];
-    }
-    sums.each([&](float& sum, int r, int) { sum *= kept[r]; });
-    scores.each([&](float& score, int r, int) {
-      score = fast_exp2(to_exponent * score - largest[r]);
-      total[r] += score;
-    });
-    add_weighted<Shape>(sums, scores, v_tile + warp_col);
+    softmax.add(scores, v_tile + warp_col);
   };
-  walk_keys<Shape, /*kPaged=*/true>(plan, queries, warp_row, k_tile, k, multiply, v_tile, v, weigh);
+  walk_keys<Shape, Shape::kPaged>(plan, queries, warp_row, k_tile, k, multiply, v_tile, v, weigh);
 
   float inverse[kOwnRows];
 #pragma unroll
   for (int r = 0; r < kOwnRows; ++r) {
-    const float row_total = quad_sum(total[r]);
+    const float row_total = quad_sum(softmax.total[r]);
     inverse[r] = __fdividef(1, row_total);
     const int row = warp_row + Scores::row(r);
     if (row < queries.count && warp_col == 0 && threadIdx.x % kQuad == 0) {
-      *log_sum_exp.at(queries.head, queries.row + row) = largest[r] * (1 / kLog2E) + __logf(row_total);
+      *log_sum_exp.at(queries.head, queries.row + row) = softmax.largest[r] * (1 / kLog2E) + __logf(row_total);
     }
   }
-  sums.each([&](float& sum, int r, int) { sum *= inverse[r]; });
-  stage<Shape>(own_q + warp_col, sums, 1);  // The walk's last barrier came after the last read of q.
+  softmax.sums.each([&](float& sum, int r, int) { sum *= inverse[r]; });
+  stage<Shape>(own_q + warp_col, softmax.sums, 1);  // The walk's last barrier came after the last read of q.
   __syncthreads();
   store_tile<Shape>(out, queries.row, plan.column(queries.head), q_tile, queries.count, plan.head_size);
 }
@@ -87,9 +71,13 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
 }  // namespace
 
 void flash_forward(const op::AttentionForward& forward, const AttentionLimits& limits, cudaStream_t stream) {
-  with_shape<ForwardShape>(forward.attention, limits, [&]<class T, class Shape>() {
+  const auto start = [&]<class T, class Shape>() {
     launch_flash<Shape>(flash_forward_kernel<T, Shape>, Side::kQueries, forward.attention, stream, forward.out,
                         forward.log_sum_exp);
+  };
+  with_shape<ForwardShape>(forward.attention, limits, [&]<class T, class Shape>() {
+    if (!Shape::kPaged && !forward.attention.pages.empty()) return start.template operator()<T, PagedShape>();
+    start.template operator()<T, Shape>();
   });
 }
 

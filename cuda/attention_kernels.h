@@ -18,7 +18,11 @@ inline constexpr int kSharedBytesAfterTuring = 99 << 10;
 void plain_attention_forward(const op::AttentionForward& forward, cudaStream_t stream);
 void plain_attention_backward(const op::AttentionBackward& backward, cudaStream_t stream);
 
-void decode_attention(const op::AttentionForward& forward, const Context& context);
+void plain_decode(const op::AttentionForward& forward, const Context& context);
+
+// A block of flash_decode has so many query heads, which must be at least one group.
+inline constexpr int kDecodeRows = 64;
+void flash_decode(const op::AttentionForward& forward, const AttentionLimits& limits, const Context& context);
 
 void flash_forward(const op::AttentionForward& forward, const AttentionLimits& limits, cudaStream_t stream);
 void flash_query_gradient(const op::AttentionBackward& backward, const AttentionLimits& limits, cudaStream_t stream);

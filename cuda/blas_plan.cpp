@@ -33,12 +33,18 @@ auto make_description(const ProductForm& product) {
   cublasLtMatmulDesc_t handle = nullptr;
   check(cublasLtMatmulDescCreate(&handle, CUBLAS_COMPUTE_32F, CUDA_R_32F), "cublasLtMatmulDescCreate");
   Owner<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> description(handle);
-  const auto set = [&](cublasLtMatmulDescAttributes_t attribute, bool transposed) {
-    const int32_t value = transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
-    check(cublasLtMatmulDescSetAttribute(handle, attribute, &value, sizeof value), "cublasLtMatmulDescSetAttribute");
+  const auto set = [&](cublasLtMatmulDescAttributes_t attribute, auto value) {
+    // NOLINTNEXTLINE(bugprone-sizeof-expression): one attribute is a pointer.
+    check(cublasLtMatmulDescSetAttribute(handle, attribute, static_cast<const void*>(&value), sizeof value),
+          "cublasLtMatmulDescSetAttribute");
   };
-  set(CUBLASLT_MATMUL_DESC_TRANSA, product.transpose_b);
-  set(CUBLASLT_MATMUL_DESC_TRANSB, product.transpose_a);
+  set(CUBLASLT_MATMUL_DESC_TRANSA, int32_t{product.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N});
+  set(CUBLASLT_MATMUL_DESC_TRANSB, int32_t{product.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N});
+  if (product.bias != nullptr) {
+    set(CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t{CUBLASLT_EPILOGUE_BIAS});
+    set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias);
+  }
+  if (product.multiprocessors > 0) set(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, int32_t{product.multiprocessors});
   return description;
 }
 

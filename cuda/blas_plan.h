@@ -33,7 +33,9 @@ struct ProductForm {
   MatrixForm b;
   bool transpose_a;
   bool transpose_b;
-  bool accumulate;  // The heuristic is not told, but one algorithm may have a kernel for each way.
+  bool accumulate;             // The heuristic is not told, but one algorithm may have a kernel for each way.
+  const void* bias = nullptr;  // In the result's type.
+  int multiprocessors = 0;     // That it should plan for, or 0 for all.
 
   auto operator<=>(const ProductForm&) const = default;
 };

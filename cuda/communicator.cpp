@@ -33,13 +33,14 @@ const char* remedy(ncclResult_t status) {
 
 }  // namespace
 
-Communicator::Communicator(const Rendezvous& rendezvous) {
+Communicator::Communicator(const Rendezvous& rendezvous, int most_blocks) {
   set_nccl_defaults();
   ncclUniqueId id{};
   if (rendezvous.rank == 0) check(ncclGetUniqueId(&id));
   rendezvous.broadcast(std::as_writable_bytes(std::span(id.internal)));
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
+  if (most_blocks > 0) config.maxCTAs = most_blocks;
   try {
     check(ncclCommInitRankConfig(&handle_, rendezvous.size, id, rendezvous.rank, &config));
   } catch (...) {

@@ -12,7 +12,8 @@ namespace preftune::cuda {
 class Communicator {
  public:
   // Shares the first rank's identifier, and starts to connect.
-  explicit Communicator(const Rendezvous& rendezvous);
+  // Its kernels have at most so many blocks, or with 0 as many as NCCL likes.
+  Communicator(const Rendezvous& rendezvous, int most_blocks);
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
   ~Communicator() { abort(); }

@@ -4,14 +4,17 @@
 #include <vector>
 
 #include "backend/expert_operations.h"
+#include "backend/lora_operations.h"
 #include "backend/sink_operations.h"
 #include "cuda/attention.h"
 #include "cuda/blocking.h"
+#include "cuda/cudnn_attention.h"
 #include "cuda/delta.h"
 #include "cuda/gpu.h"
 #include "cuda/handles.h"
 #include "cuda/kernels.h"
 #include "cuda/matmul.h"
+#include "cuda/nccl_defaults.h"
 #include "cuda/nccl_group.h"
 #include "cuda/replay.h"
 #include "cuda/status.h"
@@ -33,6 +36,11 @@ void* try_to_allocate(cudaError_t (*allocate)(void**, size_t), int64_t bytes, co
   void* memory = nullptr;
   return had_memory(allocate(&memory, std::max<int64_t>(bytes, 1)), what) ? memory : nullptr;
 }
+
+struct SharingMatmul {
+  op::Matmul product;
+  int multiprocessors;
+};
 
 class CudaBackend final : public Backend {
  public:
@@ -77,7 +85,17 @@ class CudaBackend final : public Backend {
   Timeline* timeline() override { return &timeline_; }
 
   std::unique_ptr<Group> connect(const Rendezvous& rendezvous) override {
-    return connect_nccl(*this, streams_, rendezvous);
+    return connect_nccl(*this, streams_, share_, rendezvous);
+  }
+  void expect_gathered_weights() override { share_.expect_gathered_weights(); }
+
+  VendorAttention* open_vendor_attention(std::string& reason) override {
+    if (vendor_attention_ == nullptr && CudnnAttention::suits(gpu_.capability)) {
+      before_blocking_call();
+      if (std::unique_ptr<Cudnn> library = load_cudnn(reason))
+        vendor_attention_ = std::make_unique<CudnnAttention>(std::move(library), streams_);
+    }
+    return vendor_attention_.get();
   }
 
   void run(const op::Zero& op) override { run_or_hold(op); }
@@ -86,7 +104,7 @@ class CudaBackend final : public Backend {
   void run(const op::RowDots& op) override { cuda::run(op, next()); }
   void run(const op::Dropout& op) override { cuda::run(op, next()); }
   void run(const op::Dequantize& op) override { run_or_hold(op); }
-  void run(const op::Matmul& op) override { run_or_hold(op); }
+  void run(const op::Matmul& op) override { run_or_hold(SharingMatmul{op, share_.for_product(op)}); }
   void run(const op::AddBias& op) override { run_or_hold(op); }
   void run(const op::SumRows& op) override { cuda::run(op, next()); }
   void run(const op::GatherRows& op) override { run_or_hold(op); }
@@ -101,7 +119,7 @@ class CudaBackend final : public Backend {
   void run(const op::ActivationForward& op) override { run_or_hold(op); }
   void run(const op::ActivationBackward& op) override { cuda::run(op, next()); }
   void run(const op::AttentionForward& op) override;
-  void run(const op::AttentionBackward& op) override { attention_backward(op, gpu_.limits, next().stream); }
+  void run(const op::AttentionBackward& op) override;
   void run(const op::LogitStatistics& op) override { cuda::run(op, next()); }
   void run(const op::LogitGradient& op) override { cuda::run(op, next()); }
   void run(const op::DivergenceStatistics& op) override { cuda::run(op, next()); }
@@ -111,7 +129,7 @@ class CudaBackend final : public Backend {
   void run(const op::MomentScales& op) override { cuda::run(op, next()); }
   void run(const op::AdamW8& op) override { cuda::run(op, next()); }
   void run(const op::SampleLogits& op) override { cuda::run(op, next()); }
-  void run(const op::LogitHistogram& op) override { cuda::run(op, next()); }
+  void run(const op::FilterThresholds& op) override { cuda::run(op, next()); }
   void run(const op::PenalizeRepeats& op) override { cuda::run(op, next()); }
   void run(const op::QuantisedMatmul& op) override { run_or_hold(op); }
   void run(const op::Route& op) override { run_or_hold(op); }
@@ -126,6 +144,10 @@ class CudaBackend final : public Backend {
   void run(const op::ConvolutionBackward& op) override { check_and_run(op); }
   void run(const op::DeltaRuleForward& op) override;
   void run(const op::DeltaRuleBackward& op) override { check_and_run(op); }
+  void run(const op::CopyBlocks& op) override;
+  void run(const op::LoraProject& op) override { run_or_hold(op); }
+  void run(const op::LoraInputGradient& op) override { cuda::run(op, next()); }
+  void run(const op::LoraGradients& op) override { cuda::run(op, next()); }
 
  private:
   // Where the next operation runs.
@@ -138,7 +160,9 @@ class CudaBackend final : public Backend {
   void launch(const Op& op, const Context& context) {
     cuda::run(op, context);
   }
-  void launch(const op::Matmul& op, const Context& context) { multiplier_.run(op, context); }
+  void launch(const SharingMatmul& op, const Context& context) {
+    multiplier_.run(op.product, op.multiprocessors, context);
+  }
 
   template <class Op>
   void check_and_run(const Op& op) {
@@ -165,12 +189,15 @@ class CudaBackend final : public Backend {
   Transfers transfers_{streams_};
   EventTimeline timeline_{streams_};
   DeviceMemory scratch_ = make_device_memory(kScratchBytes);
+  MultiprocessorShare share_{gpu_.multiprocessors, gpu_.capability, users_most_nccl_blocks()};
   Multiplier multiplier_;
+  std::unique_ptr<CudnnAttention> vendor_attention_;
   Replay replay_{streams_, scratch_.get()};
   bool recurring_ = false;
 };
 
 void CudaBackend::run(const op::AttentionForward& op) {
+  if (vendor_attention_ != nullptr && vendor_attention_->try_to_run(op)) return;
   // A decode step's launches depend on the number of segments, and not on what they say.
   if (!recurring_ || !op.attention.decodes()) return attention_forward(op, gpu_.limits, next());
   check_attention(op);
@@ -183,6 +210,18 @@ void CudaBackend::run(const op::AttentionForward& op) {
       },
       op.out, op.log_sum_exp, q, k, v, segments.size(), device_segments, head_size, group_size, head_offset, scale,
       soft_cap, window, pages);
+}
+
+void CudaBackend::run(const op::AttentionBackward& op) {
+  if (vendor_attention_ != nullptr && vendor_attention_->try_to_run(op)) return;
+  attention_backward(op, gpu_.limits, next().stream);
+}
+
+void CudaBackend::run(const op::CopyBlocks& op) {
+  if (!recurring_) return cuda::run(op, next());
+  replay_.hold([kept = std::vector(op.blocks.begin(), op.blocks.end())](
+                   const Context& context) { cuda::run(op::CopyBlocks{kept}, context); },
+               op);
 }
 
 // The host's segments differ in every decode step, so they are kept out of the signature.

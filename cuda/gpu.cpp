@@ -56,12 +56,15 @@ Gpu select_gpu(int device) {
   const double cycles = 1e3 * kilohertz * properties.multiProcessorCount;
   return {.info = {.name = name,
                    .identity = format_uuid(properties.uuid),
+                   .gpu = true,
                    .fast_bf16 = compiled >= 80,
                    .runs_bf16 = compiled >= 80,
                    .max_head_size = kMaxAttentionHeadSize,
                    .memory_bytes = static_cast<int64_t>(properties.totalGlobalMem),
                    .libraries = all_versions()},
           .limits = {compiled, static_cast<int>(properties.sharedMemPerBlockOptin)},
+          .capability = capability,
+          .multiprocessors = properties.multiProcessorCount,
           .fp32_flops = cycles * (capability <= 80 ? 128 : 256),
           .tensor_core_flops = cycles * tensor_core_flops_per_cycle(capability, model)};
 }

@@ -9,6 +9,8 @@ namespace preftune::cuda {
 struct Gpu {
   DeviceInfo info;
   AttentionLimits limits;
+  int capability = 0;  // 10 * major + minor
+  int multiprocessors = 0;
   // FLOP/s of dense products at the highest clock, with sums in fp32.
   double fp32_flops = 0;
   double tensor_core_flops = 0;

@@ -17,6 +17,9 @@ struct GroupForwardOperands {
   __device__ Pack<N> first_reading(int64_t row, int64_t col) const {
     return load<N>(in.at(row, col));
   }
+
+  template <int N>
+  __device__ void keep(int64_t /*row*/, int64_t /*col*/, const Pack<N>& /*values*/) const {}
 };
 
 template <class T>

@@ -47,7 +47,7 @@ void run(const op::AdamW& op, const Context& context);
 void run(const op::MomentScales& op, const Context& context);
 void run(const op::AdamW8& op, const Context& context);
 void run(const op::SampleLogits& op, const Context& context);
-void run(const op::LogitHistogram& op, const Context& context);
+void run(const op::FilterThresholds& op, const Context& context);
 void run(const op::PenalizeRepeats& op, const Context& context);
 void run(const op::QuantisedMatmul& op, const Context& context);
 void run(const op::Route& op, const Context& context);
@@ -58,6 +58,10 @@ void run(const op::GroupedMatmul& op, const Context& context);
 void run(const op::GroupedQuantisedMatmul& op, const Context& context);
 void run(const op::GroupedGradient& op, const Context& context);
 void run(const op::GroupedDropout& op, const Context& context);
+void run(const op::CopyBlocks& op, const Context& context);
+void run(const op::LoraProject& op, const Context& context);
+void run(const op::LoraInputGradient& op, const Context& context);
+void run(const op::LoraGradients& op, const Context& context);
 
 // The architecture whose code the current GPU runs, as 10 * major + minor. It is below the GPU's own where the build
 // has only an older one's.

@@ -24,10 +24,11 @@ constexpr size_t kMostPlans = 1024;
 constexpr int64_t kLargestBucket = int64_t{1} << 17;
 // The plain kernel needs about a millisecond for this many multiplications.
 constexpr int64_t kSlowProduct = int64_t{1} << 31;
+constexpr int64_t kBiasBytes = int64_t{1} << 20;
 
 // In each of a layer's three products, the rows of `a` are the tokens.
 ProductForm with_tokens(ProductForm product, int64_t tokens) {
-  auto& [out, a, b, transpose_a, transpose_b, accumulate] = product;
+  auto& [out, a, b, transpose_a, transpose_b, accumulate, bias, multiprocessors] = product;
   a.rows = tokens;
   (!transpose_a ? out.rows : transpose_b ? b.cols : b.rows) = tokens;
   if (transpose_a && transpose_b) b.stride = round_up(tokens, 128);
@@ -42,7 +43,7 @@ class Loads {
   bool attempt(const ProductForm& product, const cublasLtMatmulAlgo_t& algorithm,
                const std::function<bool()>& try_to_run) {
     const Use use{{product.a.dtype, product.out.dtype},
-                  {product.transpose_a, product.transpose_b, product.accumulate},
+                  {product.transpose_a, product.transpose_b, product.accumulate, product.bias != nullptr},
                   {product.out.alignment, product.a.alignment, product.b.alignment},
                   std::bit_cast<AlgorithmBytes>(algorithm)};
     if (!used_.contains(use)) before_blocking_call();
@@ -54,7 +55,7 @@ class Loads {
 
  private:
   using AlgorithmBytes = std::array<uint8_t, sizeof(cublasLtMatmulAlgo_t)>;
-  using Use = std::tuple<std::array<DType, 2>, std::array<bool, 3>, std::array<uint32_t, 3>, AlgorithmBytes>;
+  using Use = std::tuple<std::array<DType, 2>, std::array<bool, 4>, std::array<uint32_t, 3>, AlgorithmBytes>;
 
   std::set<Use> used_;
 };
@@ -85,9 +86,10 @@ class AlgorithmCache {
 
 struct Multiplier::State {
   // False if cuBLASLt has no algorithm for the product.
-  bool try_to_run(const op::Matmul& op, const Context& context) {
-    const ProductForm product{MatrixForm(op.out), MatrixForm(op.a), MatrixForm(op.b),
-                              op.transpose_a,     op.transpose_b,   op.accumulate};
+  bool try_to_run(const op::Matmul& op, const void* bias, int multiprocessors, const Context& context) {
+    const ProductForm product{
+        MatrixForm(op.out), MatrixForm(op.a), MatrixForm(op.b), op.transpose_a, op.transpose_b, op.accumulate, bias,
+        multiprocessors};
     if (const auto known = plans.find(product); known != plans.end()) return known->second.try_to_run(op, context);
 
     BlasPlan plan(library.get(), product);
@@ -103,12 +105,30 @@ struct Multiplier::State {
     return ran;
   }
 
+  void fall_back(const op::Matmul& op, const Context& context) {
+    ++fallbacks;
+    if (op.out.size() * op.inner() >= kSlowProduct && !std::exchange(warned, true)) {
+      log_warning("cuBLASLt has no algorithm for a {} x {} x {} product in {}, so a much slower kernel runs it.",
+                  op.out.rows, op.out.cols, op.inner(), name_of(op.a.dtype));
+    }
+    plain_matmul(op, context);
+  }
+
   const AlgorithmCache& cache_of(const ProductForm& product) {
     if (caches.size() >= kMostPlans) caches.clear();
     return caches.try_emplace(with_tokens(product, 0), library.get(), product).first->second;
   }
 
+  // cuBLASLt takes a bias in the result's type.
+  bool try_with_bias(const op::Matmul& op, int multiprocessors, const Context& context) {
+    const Tensor rounded = Tensor::dense(bias_memory.get(), op.out.dtype, 1, op.out.cols);
+    if (rounded.bytes() > kBiasBytes) return false;
+    cuda::run(op::Copy{rounded, op.bias}, context);
+    return try_to_run(op, rounded.data, multiprocessors, context);
+  }
+
   BlasLibrary library = make_blas_library();
+  DeviceMemory bias_memory = make_device_memory(kBiasBytes);
   std::map<ProductForm, AlgorithmCache> caches;
   std::map<ProductForm, BlasPlan> plans;
   Loads loads;
@@ -122,27 +142,21 @@ Multiplier::~Multiplier() = default;
 
 int64_t Multiplier::fallbacks() const { return state_->fallbacks; }
 
-void Multiplier::run(const op::Matmul& op, const Context& context) {
+void Multiplier::run(const op::Matmul& op, int multiprocessors, const Context& context) {
   if (op.out.empty()) return;
   const auto [m, k] = op.transpose_a ? std::pair{op.a.cols, op.a.rows} : std::pair{op.a.rows, op.a.cols};
   const auto [inner, n] = op.transpose_b ? std::pair{op.b.cols, op.b.rows} : std::pair{op.b.rows, op.b.cols};
   if (k == 0 && inner == 0) {
     if (!op.accumulate) cuda::run(op::Zero{op.out}, context);
-    return;
+  } else {
+    require(m == op.out.rows && n == op.out.cols && k == inner, "the extents of a product agree");
+    require(op.a.dtype == op.b.dtype && op.a.dtype != DType::kInt32 &&
+                (op.out.dtype == op.a.dtype || op.out.dtype == DType::kFp32),
+            "a product's factors have one floating-point type, and its result that type or fp32");
+    if (!op.bias.empty() && state_->try_with_bias(op, multiprocessors, context)) return;
+    if (!state_->try_to_run(op, nullptr, multiprocessors, context)) state_->fall_back(op, context);
   }
-  require(m == op.out.rows && n == op.out.cols && k == inner, "the extents of a product agree");
-  require(op.a.dtype == op.b.dtype && op.a.dtype != DType::kInt32 &&
-              (op.out.dtype == op.a.dtype || op.out.dtype == DType::kFp32),
-          "a product's factors have one floating-point type, and its result that type or fp32");
-
-  if (state_->try_to_run(op, context)) return;
-
-  ++state_->fallbacks;
-  if (m * n * k >= kSlowProduct && !std::exchange(state_->warned, true)) {
-    log_warning("cuBLASLt has no algorithm for a {} x {} x {} product in {}, so a much slower kernel runs it.", m, n, k,
-                name_of(op.a.dtype));
-  }
-  plain_matmul(op, context);
+  if (!op.bias.empty()) cuda::run(op::AddBias{op.out, op.bias}, context);
 }
 
 }  // namespace preftune::cuda

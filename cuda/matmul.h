@@ -12,7 +12,8 @@ class Multiplier {
   Multiplier();
   ~Multiplier();
 
-  void run(const op::Matmul& op, const Context& context);
+  // It plans for so many multiprocessors, or with 0 for all.
+  void run(const op::Matmul& op, int multiprocessors, const Context& context);
 
   // How many products cuBLASLt has refused, which the plain kernel then ran.
   int64_t fallbacks() const;

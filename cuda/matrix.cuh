@@ -30,6 +30,13 @@ void with_type(DType dtype, const Function& function) {
   }
 }
 
+// The same, where only the two 16-bit types may come.
+template <class Function>
+void with_half_type(DType dtype, const Function& function) {
+  if (dtype == DType::kBf16) return function.template operator()<__nv_bfloat16>();
+  function.template operator()<__half>();
+}
+
 // How many elements a thread takes at a time: 16 bytes of the widest type, so that every access of a warp is dense.
 template <class... Types>
 constexpr int kVectorWidth = 16 / std::max({sizeof(Types)...});

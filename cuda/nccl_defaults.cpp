@@ -3,6 +3,7 @@
 #include <pwd.h>
 #include <unistd.h>
 
+#include <charconv>
 #include <cstdlib>
 #include <cstring>
 #include <fstream>
@@ -38,6 +39,13 @@ void set_nccl_defaults() {
   if (!users_setting(kNvlsVariable).empty() || strcasestr(users_setting("NCCL_ALGO").c_str(), "nvls") != nullptr)
     return;
   require(setenv(kNvlsVariable, "0", /*replace=*/1) == 0, "the environment has room for a variable");
+}
+
+int users_most_nccl_blocks() {
+  const std::string text = users_setting("NCCL_MAX_CTAS");
+  int blocks = 0;
+  std::from_chars(text.data(), text.data() + text.size(), blocks);
+  return blocks;
 }
 
 }  // namespace preftune::cuda

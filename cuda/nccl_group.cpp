@@ -11,8 +11,13 @@ namespace {
 
 class NcclGroup final : public Group {
  public:
-  NcclGroup(Streams& streams, const Rendezvous& rendezvous)
-      : streams_(streams), size_(rendezvous.size), communicator_(rendezvous) {
+  NcclGroup(Streams& streams, MultiprocessorShare& share, const Rendezvous& rendezvous)
+      : streams_(streams),
+        share_(share),
+        in_background_(rendezvous.in_background),
+        size_(rendezvous.size),
+        communicator_(rendezvous, in_background_ ? share.for_nccl() : 0) {
+    if (in_background_) share_.connected();
     streams_.add(communicator_, rendezvous);
   }
 
@@ -28,6 +33,7 @@ class NcclGroup final : public Group {
       log_line(error.what());
     }
     streams_.remove(communicator_);
+    share_.finished(this);
   }
 
   void wait_until_connected() {
@@ -50,7 +56,10 @@ class NcclGroup final : public Group {
     start([&] { communicator_.all_reduce(values, streams_.communication()); });
   }
 
-  void finish_all() override { run_after(streams_.compute(), finished_); }
+  void finish_all() override {
+    run_after(streams_.compute(), finished_);
+    share_.finished(this);
+  }
 
  private:
   void check_parts(const Tensor& all, const Tensor& mine) const {
@@ -66,9 +75,12 @@ class NcclGroup final : public Group {
     run_after(streams_.communication(), operands_ready_);
     streams_.call(communicator_, collective);
     record(finished_, streams_.communication());
+    if (in_background_) share_.started(this);
   }
 
   Streams& streams_;
+  MultiprocessorShare& share_;
+  bool in_background_;
   int size_;
   Event operands_ready_ = make_event();
   Event finished_ = make_event();
@@ -87,10 +99,11 @@ void check_group(Group& group, Backend& backend, const Rendezvous& rendezvous) {
 
 }  // namespace
 
-std::unique_ptr<Group> connect_nccl(Backend& backend, Streams& streams, const Rendezvous& rendezvous) {
+std::unique_ptr<Group> connect_nccl(Backend& backend, Streams& streams, MultiprocessorShare& share,
+                                    const Rendezvous& rendezvous) {
   // Connecting makes blocking CUDA calls, which another group's unfinished collective would hold up.
   streams.wait_until_idle();
-  auto group = std::make_unique<NcclGroup>(streams, rendezvous);
+  auto group = std::make_unique<NcclGroup>(streams, share, rendezvous);
   group->wait_until_connected();
   check_group(*group, backend, rendezvous);
   return group;

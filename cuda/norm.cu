@@ -18,13 +18,16 @@ struct ForwardOperands {
 
   template <int N>
   __device__ Pack<N> first_reading(int64_t row, int64_t col) const {
-    const bool has_branch = branch.data != nullptr;
     Pack<N> sum = load<N>(residual.at(row, col));
-    const Pack<N> added = has_branch ? load<N>(branch.at(row, col)) : Pack<N>{};
+    const Pack<N> added = branch.data != nullptr ? load<N>(branch.at(row, col)) : Pack<N>{};
 #pragma unroll
     for (int i = 0; i < N; ++i) sum[i] += added[i];
-    if (has_branch || in.data != residual.data) store(in.at(row, col), sum);
     return sum;
+  }
+
+  template <int N>
+  __device__ void keep(int64_t row, int64_t col, const Pack<N>& sum) const {
+    if (branch.data != nullptr || in.data != residual.data) store(in.at(row, col), sum);
   }
 };
 

@@ -1,6 +1,7 @@
 // The kernels of every norm. A team goes over a group of columns twice, for its sums and for the result, and once more
-// if the norm is centred. Each thread has the same columns each time, so the later readings come from the cache and
-// operands may alias. `Operands` holds the tensors, and says what else happens to the values on their way in or out.
+// if the norm is centred. A thread holds its first packs in registers, which are all that it has of a row of up to
+// 8,192 values. It has the same columns each time, so operands may alias. `Operands` holds the tensors, and says what
+// else happens to the values on their way in or out.
 #pragma once
 
 #include <algorithm>
@@ -11,6 +12,9 @@
 #include "cuda/teams.cuh"
 
 namespace preftune::cuda {
+
+// Of a thread, in registers.
+inline constexpr int kHeldValues = 16;
 
 struct Norm {
   // `in` is [tokens, groups * n], and `weights` is [1, n].
@@ -43,27 +47,60 @@ struct NormGroup {
         start((index - row * norm.groups_in_row) * norm.cols),
         cols(index < norm.groups ? norm.cols : 0) {}
 
-  // Calls `function(col)` for each of this thread's packs. `col` counts from the group's start.
-  template <int N, class Function>
-  __device__ __forceinline__ void for_packs(const Function& function) const {
-#pragma unroll 1
-    for (int col = threadIdx.x * N; col < cols; col += blockDim.x * N) function(col);
-  }
-
   int64_t row;
   int64_t start;
   int cols;
 };
 
-// Operands has `out`, `in` and `bias`; `first_reading<N>(row, col)`, which gives what `in` holds from then on; and, if
-// kKeepsScale, `rstd`.
+// A thread's packs of a group, of which read(col) gives the one at a column, counted from the group's start.
+template <int N, class Value, class Read>
+class HeldPacks {
+ public:
+  static constexpr int kHeld = N == 1 ? 1 : kHeldValues / N;
+
+  // All the first loads are under way before any is used.
+  __device__ HeldPacks(const NormGroup& group, const Read& read) : cols_(group.cols), read_(read) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      if (col_of(i) < cols_) held_[i] = read(col_of(i));
+    }
+  }
+
+  // Calls `visit(col, value)` for each. Those that are not held come from `read_again`.
+  template <class ReadAgain, class Visit>
+  __device__ __forceinline__ void each(const ReadAgain& read_again, const Visit& visit) const {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      if (col_of(i) < cols_) visit(col_of(i), held_[i]);
+    }
+#pragma unroll 1
+    for (int i = kHeld; col_of(i) < cols_; ++i) visit(col_of(i), read_again(col_of(i)));
+  }
+  template <class Visit>
+  __device__ __forceinline__ void each(const Visit& visit) const {
+    each(read_, visit);
+  }
+
+ private:
+  __device__ static int col_of(int pack) { return static_cast<int>(threadIdx.x + pack * blockDim.x) * N; }
+
+  int cols_;
+  Read read_;
+  Value held_[kHeld] = {};
+};
+
+// Operands has `out`, `in` and `bias`; `first_reading<N>(row, col)`, and `keep(row, col, values)`, after which `in`
+// holds those; and, if kKeepsScale, `rstd`.
 template <int N, class Operands>
 __global__ void __launch_bounds__(kMaxRowThreads) norm_forward_kernel(Operands op, Norm norm) {
   const NormGroup group(norm, int64_t{blockIdx.x} * blockDim.y + threadIdx.y);
+  const auto read_first = [&](int col) { return op.template first_reading<N>(group.row, group.start + col); };
+  const auto read_kept = [&](int col) { return load<N>(op.in.at(group.row, group.start + col)); };
+  const HeldPacks<N, Pack<N>, decltype(read_first)> packs(group, read_first);
   float sum = 0;
   float squares = 0;
-  group.for_packs<N>([&](int col) {
-    const Pack<N> x = op.template first_reading<N>(group.row, group.start + col);
+  packs.each([&](int col, const Pack<N>& x) {
+    op.keep(group.row, group.start + col, x);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       sum += x[i];
@@ -76,8 +113,7 @@ __global__ void __launch_bounds__(kMaxRowThreads) norm_forward_kernel(Operands o
     // The mean square less the squared mean would cancel.
     mean = norm.mean(sum);
     squares = 0;
-    group.for_packs<N>([&](int col) {
-      const Pack<N> x = load<N>(op.in.at(group.row, group.start + col));
+    packs.each(read_kept, [&](int, const Pack<N>& x) {
 #pragma unroll
       for (int i = 0; i < N; ++i) squares += (x[i] - mean) * (x[i] - mean);
     });
@@ -87,8 +123,7 @@ __global__ void __launch_bounds__(kMaxRowThreads) norm_forward_kernel(Operands o
     if (threadIdx.x == 0 && group.cols > 0) op.rstd.data[group.row] = scale;
   }
 
-  group.for_packs<N>([&](int col) {
-    const Pack<N> x = load<N>(op.in.at(group.row, group.start + col));
+  packs.each(read_kept, [&](int col, const Pack<N>& x) {
     const Pack<N> weight = load<N>(norm.weight.at(0, col));
     Pack<N> out = op.bias.data != nullptr ? load<N>(op.bias.at(0, col)) : Pack<N>{};
 #pragma unroll
@@ -97,12 +132,23 @@ __global__ void __launch_bounds__(kMaxRowThreads) norm_forward_kernel(Operands o
   });
 }
 
+template <int N>
+struct BackwardPacks {
+  Pack<N> x;
+  Pack<N> incoming;
+};
+
 // With the normalised group y = scale (x - mean), and h = (weight_offset + weight) out_gradient, the gradient is
 // scale (h - y mean(h y)), less scale mean(h) if the norm is centred. Unless `weight_sums` is null, it gains
 // y out_gradient.
 template <int N, class Operands>
 __device__ __forceinline__ void norm_backward_group(const Operands& op, const Norm& norm, const NormGroup& group,
                                                     float* weight_sums) {
+  const auto read = [&](int col) {
+    return BackwardPacks<N>{load<N>(op.in.at(group.row, group.start + col)),
+                            load<N>(op.out_gradient.at(group.row, group.start + col))};
+  };
+  const HeldPacks<N, BackwardPacks<N>, decltype(read)> packs(group, read);
   float scale = 0;
   if constexpr (Operands::kKeepsScale) {
     if (group.cols > 0) scale = op.rstd.data[group.row];
@@ -110,10 +156,9 @@ __device__ __forceinline__ void norm_backward_group(const Operands& op, const No
   float mean = 0;
   if (norm.kind.layer_norm) {
     float sum = 0;
-    group.for_packs<N>([&](int col) {
-      const Pack<N> x = load<N>(op.in.at(group.row, group.start + col));
+    packs.each([&](int, const BackwardPacks<N>& own) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) sum += x[i];
+      for (int i = 0; i < N; ++i) sum += own.x[i];
     });
     mean = norm.mean(sum);
   }
@@ -121,15 +166,13 @@ __device__ __forceinline__ void norm_backward_group(const Operands& op, const No
   float squares = 0;
   float dot = 0;
   float sum_of_h = 0;
-  group.for_packs<N>([&](int col) {
-    const Pack<N> incoming = load<N>(op.out_gradient.at(group.row, group.start + col));
-    const Pack<N> x = load<N>(op.in.at(group.row, group.start + col));
+  packs.each([&](int col, const BackwardPacks<N>& own) {
     const Pack<N> weight = load<N>(norm.weight.at(0, col));
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const float h = (norm.kind.weight_offset + weight[i]) * incoming[i];
-      squares += (x[i] - mean) * (x[i] - mean);
-      dot += h * (x[i] - mean);
+      const float h = (norm.kind.weight_offset + weight[i]) * own.incoming[i];
+      squares += (own.x[i] - mean) * (own.x[i] - mean);
+      dot += h * (own.x[i] - mean);
       sum_of_h += h;
     }
   });
@@ -137,21 +180,20 @@ __device__ __forceinline__ void norm_backward_group(const Operands& op, const No
   const float mean_of_hy = scale * norm.mean(dot);
   const float mean_of_h = norm.kind.layer_norm ? norm.mean(sum_of_h) : 0;
 
-  group.for_packs<N>([&](int col) {
-    const Pack<N> incoming = load<N>(op.out_gradient.at(group.row, group.start + col));
-    Pack<N> y = load<N>(op.in.at(group.row, group.start + col));
+  packs.each([&](int col, const BackwardPacks<N>& own) {
     const Pack<N> weight = load<N>(norm.weight.at(0, col));
+    Pack<N> y;
     Pack<N> gradient;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      y[i] = (y[i] - mean) * scale;
-      gradient[i] = scale * ((norm.kind.weight_offset + weight[i]) * incoming[i] - mean_of_h - y[i] * mean_of_hy);
+      y[i] = (own.x[i] - mean) * scale;
+      gradient[i] = scale * ((norm.kind.weight_offset + weight[i]) * own.incoming[i] - mean_of_h - y[i] * mean_of_hy);
     }
     op.write(group.row, group.start + col, gradient);
     if (weight_sums == nullptr) return;
     Pack<N> sums = load<N>(weight_sums + col);
 #pragma unroll
-    for (int i = 0; i < N; ++i) sums[i] += incoming[i] * y[i];
+    for (int i = 0; i < N; ++i) sums[i] += own.incoming[i] * y[i];
     store_anywhere(weight_sums + col, sums);
   });
 }
@@ -159,7 +201,7 @@ __device__ __forceinline__ void norm_backward_group(const Operands& op, const No
 // Operands has `out_gradient` and `in`; `write(row, col, gradient)`; and, if kKeepsScale, `rstd`.
 // `block_sums` [blocks, cols] is optional. Unless `sums_in_shared`, a block has one team.
 template <int N, class Operands>
-__global__ void __launch_bounds__(kMaxRowThreads)
+__global__ void __launch_bounds__(kMaxRowThreads, 1)
     norm_backward_kernel(Operands op, Norm norm, Matrix<float> block_sums, bool sums_in_shared) {
   float* weight_sums = nullptr;
   if (block_sums.data != nullptr) {
@@ -189,7 +231,7 @@ void launch_norm_forward(const Operands& op, const Norm& norm, std::initializer_
                          const Context& context) {
   constexpr int kWidth = Operands::kWidth;
   const bool vectors = norm.cols % kWidth == 0 && rows_aligned(kWidth, tensors);
-  const dim3 block = block_of_teams(ceil_div(norm.cols, kWidth));
+  const dim3 block = block_of_teams(ceil_div(norm.cols, kWidth), kHeldValues / kWidth);
   launch(vectors ? norm_forward_kernel<kWidth, Operands> : norm_forward_kernel<1, Operands>,
          static_cast<unsigned>(ceil_div(norm.groups, block.y)), block, 0, context.stream, op, norm);
 }
@@ -208,7 +250,7 @@ void launch_norm_backward(const Operands& op, const Norm& norm, const Tensor& we
 
   const bool vectors = norm.cols % kWidth == 0 && rows_aligned(kWidth, tensors);
   const auto kernel = vectors ? norm_backward_kernel<kWidth, Operands> : norm_backward_kernel<1, Operands>;
-  const dim3 block = block_of_teams(ceil_div(norm.cols, kWidth));
+  const dim3 block = block_of_teams(ceil_div(norm.cols, kWidth), kHeldValues / kWidth);
   const int64_t enough_blocks = ceil_div(norm.groups, block.y);
   if (weight_gradient.empty()) {
     launch(kernel, static_cast<unsigned>(enough_blocks), block, 0, context.stream, op, norm, Tensor{}, false);

@@ -20,6 +20,12 @@ void expect_shape(const Tensor& like, std::initializer_list<Tensor> tensors) {
 
 void expect_scratch(int64_t bytes) { require(bytes <= kScratchBytes, "an operation fits into the scratch memory"); }
 
+void expect_chunks(std::initializer_list<Tensor> tensors) {
+  require(rows_aligned(kChunk, tensors) &&
+              std::ranges::all_of(tensors, [](const Tensor& tensor) { return tensor.cols % kChunk == 0; }),
+          "the operands' rows are whole chunks, aligned to 16 bytes");
+}
+
 bool rows_aligned(int width, std::initializer_list<Tensor> tensors) {
   return std::ranges::all_of(tensors, [&](const Tensor& tensor) {
     const int64_t access = std::min<int64_t>(16, width * size_of(tensor.dtype));

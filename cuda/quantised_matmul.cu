@@ -44,6 +44,8 @@ struct Sums {
     }
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
+      // Also keeps the compiler from starting all loads at once, for which eight tiles leave no registers.
+      if (tile == 4 && rows <= 4 * kInputRows) break;
       const int row = tile * kInputRows + threadIdx.x % kLanes / kQuad;
       const auto x = load_first<kChunk>(in.at(row, col), row < rows ? count : 0, kRegular);
       const auto pairs = reinterpreted<Vector<uint32_t, kChunk / 2>>(x);

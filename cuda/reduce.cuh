@@ -12,8 +12,9 @@ namespace preftune::cuda {
 inline constexpr int kMaxRowThreads = 512;
 
 // The size of a block that works on one row: whole warps, and a few accesses for each thread where the row allows.
-inline int threads_for_row(int64_t accesses) {
-  return static_cast<int>(std::clamp<int64_t>(round_up(ceil_div(accesses, 2), kLanes), kLanes, kMaxRowThreads));
+inline int threads_for_row(int64_t accesses, int of_a_thread = 2) {
+  return static_cast<int>(
+      std::clamp<int64_t>(round_up(ceil_div(accesses, of_a_thread), kLanes), kLanes, kMaxRowThreads));
 }
 
 // Every thread of a one-dimensional block of whole warps calls this, and gets the same bits.

@@ -38,8 +38,6 @@ struct ScatterAddBody {
 
   template <int N>
   __device__ void apply(int64_t group, int64_t col) const {
-    Out* target = out.at(targets.data[group], col);
-    Pack<N> result = accumulate ? load<N>(target) : Pack<N>{};
     Pack<N> sums{};
     const int32_t end = offsets.data[group + 1];
 #pragma unroll 4
@@ -48,6 +46,8 @@ struct ScatterAddBody {
 #pragma unroll
       for (int i = 0; i < N; ++i) sums[i] += values[i];
     }
+    Out* target = out.at(targets.data[group], col);
+    Pack<N> result = accumulate ? load<N>(target) : Pack<N>{};
 #pragma unroll
     for (int i = 0; i < N; ++i) result[i] += scale * sums[i];
     store(target, result);

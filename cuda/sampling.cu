@@ -1,8 +1,8 @@
-// Drawing a token from a share of the logits, and the histograms from which top-k and top-p find their threshold, with
-// one block for each row. Also the repetition penalty.
+// Drawing a token from a share of the logits, and the search for the threshold of top-k, top-p and min-p, with one
+// block for each row. Also the repetition penalty.
 #include <cmath>
 
-#include "backend/sampling_operations.h"
+#include "backend/threshold_search.h"
 #include "cuda/counted_logit.cuh"
 #include "cuda/elementwise.cuh"
 #include "cuda/kernels.h"
@@ -12,7 +12,7 @@
 namespace preftune::cuda {
 namespace {
 
-constexpr int kThresholds = op::LogitHistogram::kThresholds;
+constexpr int kEdges = op::ThresholdSearch::kEdges;
 
 struct Candidates {
   explicit Candidates(const op::Candidates& from)
@@ -89,33 +89,42 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   *out.at(row, op::SampleLogits::kNotFinite) = not_finite;
 }
 
+// All threads get the same sums, so each makes the same search.
 __global__ void __launch_bounds__(kMaxRowThreads, 1)
-    histogram_kernel(Matrix<float> counts, Matrix<float> masses, Candidates candidates, Matrix<float> thresholds,
-                     Matrix<float> largest) {
+    thresholds_kernel(Matrix<float> out, Candidates candidates, op::Filters filters) {
   const int64_t row = blockIdx.x;
-  const float shift = largest.data[row];
-  Pack<kThresholds> from;
-  Pack<kThresholds> count{};
-  Pack<kThresholds> mass{};
+  float largest = -INFINITY;
+  candidates.for_each(row, -INFINITY, [&](int, float logit) { largest = fmaxf(largest, logit); });
+  largest = block_max(largest);
+
+  float lowest = INFINITY;
+  if (fabsf(largest) < INFINITY) {
+    op::ThresholdSearch search(filters, largest);
+    while (!search.done()) {
+      Pack<kEdges> edges;
 #pragma unroll
-  for (int t = 0; t < kThresholds; ++t) from[t] = *thresholds.at(row, t);
-  candidates.for_each(row, from[0], [&](int, float logit) {
-    const float weight = expf(logit - shift);
+      for (int i = 0; i < kEdges; ++i) edges[i] = search.edge(i);
+      op::ThresholdSearch::Histogram histogram;
+      candidates.for_each(row, edges[0], [&](int, float logit) {
+        const float weight = expf(logit - largest);
 #pragma unroll
-    for (int t = 0; t < kThresholds; ++t) {
-      if (logit < from[t]) continue;
-      count[t] += 1;
-      mass[t] += weight;
+        for (int i = 0; i < kEdges; ++i) {
+          if (logit < edges[i]) continue;
+          histogram.counts[i] += 1;
+          histogram.masses[i] += weight;
+        }
+      });
+#pragma unroll
+      for (int i = 0; i < kEdges; ++i) {
+        histogram.counts[i] = block_sum(histogram.counts[i]);
+        histogram.masses[i] = block_sum(histogram.masses[i]);
+      }
+      search.narrow(histogram);
     }
-  });
-#pragma unroll
-  for (int t = 0; t < kThresholds; ++t) {
-    const float whole_count = block_sum(count[t]);
-    const float whole_mass = block_sum(mass[t]);
-    if (threadIdx.x != 0) continue;
-    *counts.at(row, t) = whole_count;
-    *masses.at(row, t) = whole_mass;
+    candidates.for_each(row, search.bound(), [&](int, float logit) { lowest = fminf(lowest, logit); });
   }
+  lowest = -block_max(-lowest);
+  if (threadIdx.x == 0) out.data[row] = lowest;
 }
 
 struct PenalizeBody {
@@ -150,10 +159,10 @@ void run(const op::SampleLogits& op, const Context& context) {
          Candidates(op.candidates), op.keys, op.thresholds, op.first_token);
 }
 
-void run(const op::LogitHistogram& op, const Context& context) {
-  if (op.counts.empty()) return;
-  launch(histogram_kernel, static_cast<unsigned>(op.counts.rows), threads_for(op.candidates), 0, context.stream,
-         op.counts, op.masses, Candidates(op.candidates), op.thresholds, op.largest);
+void run(const op::FilterThresholds& op, const Context& context) {
+  if (op.out.empty()) return;
+  launch(thresholds_kernel, static_cast<unsigned>(op.out.cols), threads_for(op.candidates), 0, context.stream, op.out,
+         Candidates(op.candidates), op.filters);
 }
 
 void run(const op::PenalizeRepeats& op, const Context& context) {

@@ -1,6 +1,7 @@
 // Operations as strings of bytes, which are equal only if the operations are, argument for argument.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <span>
 #include <string>
@@ -37,6 +38,11 @@ class Signature {
   template <class T>
   void add_one(const std::span<T>& values) {
     add(values.size());
+    for (const T& value : values) add(value);
+  }
+
+  template <class T, size_t N>
+  void add_one(const std::array<T, N>& values) {
     for (const T& value : values) add(value);
   }
 

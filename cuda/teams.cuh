@@ -9,10 +9,11 @@
 
 namespace preftune::cuda {
 
-// The block for rows that take this many accesses each. It consists of whole warps.
-inline dim3 block_of_teams(int64_t accesses) {
+// The block for rows that take this many accesses each. It consists of whole warps, as threads_for_row() chooses them.
+inline dim3 block_of_teams(int64_t accesses, int of_a_thread = 2) {
   constexpr unsigned kThreadsOfSmallTeams = 256;
-  const unsigned team = accesses < kLanes ? std::bit_ceil(static_cast<unsigned>(accesses)) : threads_for_row(accesses);
+  const unsigned team =
+      accesses < kLanes ? std::bit_ceil(static_cast<unsigned>(accesses)) : threads_for_row(accesses, of_a_thread);
   return {team, team <= kLanes ? kThreadsOfSmallTeams / team : 1};
 }
 

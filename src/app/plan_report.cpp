@@ -74,6 +74,7 @@ std::string PlanReport::json() const {
               {"precision", name_of(job.precision)},
               {"device_memory", machine.memory}};
   report.update(json_of(plan.chosen));
+  report["room_for_cudnn"] = plan.chosen.has_room_for_cudnn;
   report["disk_bytes"] = {{"checkpoint", checkpoint_bytes_of(plan.chosen.usage)},
                           {"model", model_bytes_of(plan.chosen.usage, run)}};
   if (length) {

@@ -164,6 +164,7 @@ runtime::RuntimeSettings runtime_settings(const cli::Options& options) {
       .layout = layout_settings(options),
       .collective_timeout = options.number("collective_timeout"),
       .checks_gpu = options.boolean("check_gpu"),
+      .uses_cudnn = options.boolean("use_cudnn"),
   };
   if (options.text("device_memory") != "auto") settings.device_memory = options.bytes("device_memory");
   if (options.given("intra_node_bandwidth"))

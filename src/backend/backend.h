@@ -14,10 +14,12 @@
 namespace preftune::inline backend {
 
 class Timeline;
+class VendorAttention;
 
 struct DeviceInfo {
   std::string name;          // For people: "NVIDIA H100 (sm_90), 0000:1b:00.0"
   std::string identity;      // A GPU's UUID. Empty for a CPU.
+  bool gpu = false;          // It is one, or is planned as one.
   bool host_memory = false;  // The host may read and write this device's tensors.
   bool fast_bf16 = false;    // It has units that multiply bf16.
   bool runs_bf16 = false;    // It can compute in bf16, if perhaps slowly.
@@ -66,6 +68,14 @@ class Backend {
   // A group over the device's own collective library, which must not outlive the back end. Null if there is none.
   virtual std::unique_ptr<Group> connect(const Rendezvous& rendezvous) = 0;
 
+  // Says that weights will be gathered beside every forward pass. A GPU's products then always leave room for that, so
+  // that a recomputation has the bits of the pass that it repeats.
+  virtual void expect_gathered_weights() {}
+
+  // Loads the vendor's attention, which the back end owns. Null where this kind of device has none, and, with a
+  // `reason`, where it cannot be loaded.
+  virtual VendorAttention* open_vendor_attention(std::string& /*reason*/) { return nullptr; }
+
   virtual void run(const op::Zero& op) = 0;
   virtual void run(const op::Copy& op) = 0;
   virtual void run(const op::Scale& op) = 0;
@@ -101,7 +111,7 @@ class Backend {
   virtual void run(const op::MomentScales& op) = 0;
   virtual void run(const op::AdamW8& op) = 0;
   virtual void run(const op::SampleLogits& op) = 0;
-  virtual void run(const op::LogitHistogram& op) = 0;
+  virtual void run(const op::FilterThresholds& op) = 0;
   virtual void run(const op::PenalizeRepeats& op) = 0;
   virtual void run(const op::QuantisedMatmul& op) = 0;
   virtual void run(const op::Route& op) = 0;
@@ -112,6 +122,15 @@ class Backend {
   virtual void run(const op::GroupedQuantisedMatmul& op) = 0;
   virtual void run(const op::GroupedGradient& op) = 0;
   virtual void run(const op::GroupedDropout& op) = 0;
+
+  // Layers use these only where DeviceInfo::gpu is set.
+  virtual void run(const op::CopyBlocks& /*op*/) { refuse_gpu_operation(); }
+  virtual void run(const op::LoraProject& /*op*/) { refuse_gpu_operation(); }
+  virtual void run(const op::LoraInputGradient& /*op*/) { refuse_gpu_operation(); }
+  virtual void run(const op::LoraGradients& /*op*/) { refuse_gpu_operation(); }
+
+ private:
+  static void refuse_gpu_operation();
 };
 
 }  // namespace preftune::inline backend

@@ -6,6 +6,7 @@
 #include "backend/delta_operations.h"
 #include "backend/divergence_operations.h"
 #include "backend/expert_operations.h"
+#include "backend/lora_operations.h"
 #include "backend/moment_operations.h"
 #include "backend/sampling_operations.h"
 #include "backend/sink_operations.h"
@@ -122,7 +123,7 @@ Cost cost_of(const op::DivergenceGradient& op) {
 Cost cost_of(const op::SumSquares& op) { return {"sum_squares", {op.in}}; }
 Cost cost_of(const op::MomentScales& op) { return {"moment_scales", {op.moments.split_scales}}; }
 Cost cost_of(const op::SampleLogits& op) { return {"sample_logits", {op.candidates.logits}}; }
-Cost cost_of(const op::LogitHistogram& op) { return {"logit_histogram", {op.candidates.logits}}; }
+Cost cost_of(const op::FilterThresholds& op) { return {"filter_thresholds", {op.candidates.logits}}; }
 Cost cost_of(const op::PenalizeRepeats& op) { return {"penalize_repeats", {op.out, op.logits, op.seen}}; }
 
 // Weights are [outputs, inputs], so what is transposed tells a linear layer's three products apart.
@@ -135,6 +136,31 @@ Cost cost_of(const op::Matmul& op) {
 
 Cost cost_of(const op::QuantisedMatmul& op) {
   return {"quantised_matmul", {op.weight.codes, op.weight.scales}, product_flops(op.out, op.in.cols)};
+}
+
+Cost cost_of(const op::CopyBlocks& op) {
+  Cost cost{"copy_blocks", {}};
+  for (const op::CopyBlocks::Block& block : op.blocks) cost.traffic.front().bytes += 2 * block.to.bytes();
+  return cost;
+}
+
+Cost cost_of(const op::LoraProject& op) {
+  return {"lora_project", {op.inner, op.copy, op.in, op.lora.a}, product_flops(op.inner, op.in.cols)};
+}
+
+Cost cost_of(const op::LoraInputGradient& op) {
+  return {"lora_input_gradient",
+          {op.in_gradient, op.in_gradient, op.inner_gradient, op.lora.a},
+          product_flops(op.in_gradient, op.inner_gradient.cols)};
+}
+
+Cost cost_of(const op::LoraGradients& op) {
+  Tensor out_gradient = Tensor::dense(nullptr, op.in.dtype, op.in.rows, 0);
+  for (const Tensor& part : op.out_gradients) out_gradient.cols += part.cols;
+  const Tensor b_gradient = Tensor::dense(nullptr, DType::kFp32, out_gradient.cols, op.lora.rank);
+  return {"lora_gradients",
+          {op.a_gradient, op.a_gradient, b_gradient, b_gradient, out_gradient, op.inner_gradient, op.inner, op.in},
+          product_flops(op.a_gradient, op.in.rows) + product_flops(b_gradient, op.in.rows)};
 }
 
 Cost cost_of(const op::Route& op) {

@@ -64,7 +64,7 @@ Cost cost_of(const op::AdamW& op);
 Cost cost_of(const op::MomentScales& op);
 Cost cost_of(const op::AdamW8& op);
 Cost cost_of(const op::SampleLogits& op);
-Cost cost_of(const op::LogitHistogram& op);
+Cost cost_of(const op::FilterThresholds& op);
 Cost cost_of(const op::PenalizeRepeats& op);
 Cost cost_of(const op::Route& op);
 Cost cost_of(const op::RouteBackward& op);
@@ -74,5 +74,9 @@ Cost cost_of(const op::GroupedMatmul& op);
 Cost cost_of(const op::GroupedQuantisedMatmul& op);
 Cost cost_of(const op::GroupedGradient& op);
 Cost cost_of(const op::GroupedDropout& op);
+Cost cost_of(const op::CopyBlocks& op);
+Cost cost_of(const op::LoraProject& op);
+Cost cost_of(const op::LoraInputGradient& op);
+Cost cost_of(const op::LoraGradients& op);
 
 }  // namespace preftune::inline backend

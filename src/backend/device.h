@@ -12,12 +12,14 @@
 
 namespace preftune::inline backend {
 
-// A dense tensor that goes back to its pool when it is destroyed.
+// A tensor that goes back to its pool when it is destroyed. It is dense, but for any spare columns.
 class Buffer : public Tensor {
  public:
   Buffer() = default;
-  Buffer(MemoryPool& pool, DType dtype, int64_t rows, int64_t cols)
-      : Tensor(dense(pool.take(rows * cols * size_of(dtype)), dtype, rows, cols)), pool_(&pool) {}
+  Buffer(MemoryPool& pool, DType dtype, int64_t rows, int64_t cols, int64_t spare_cols = 0)
+      : Tensor{
+            pool.take(rows * (cols + spare_cols) * size_of(dtype)), dtype, rows, cols, cols + spare_cols, spare_cols},
+        pool_(&pool) {}
   Buffer(Buffer&& other) noexcept { swap(other); }
   Buffer& operator=(Buffer&& other) noexcept {
     Buffer(std::move(other)).swap(*this);
@@ -30,7 +32,7 @@ class Buffer : public Tensor {
     return view;
   }
   ~Buffer() {
-    if (pool_ != nullptr) pool_->give_back(data, bytes());
+    if (pool_ != nullptr) pool_->give_back(data, rows * stride * size_of(dtype));
   }
 
  private:
@@ -68,7 +70,9 @@ class Device {
   }
 
   Buffer empty(DType dtype, int64_t rows, int64_t cols) { return {pool_, dtype, rows, cols}; }
-  Buffer activations(int64_t rows, int64_t cols) { return empty(compute_type_, rows, cols); }
+  Buffer activations(int64_t rows, int64_t cols, int64_t spare_cols = 0) {
+    return {pool_, compute_type_, rows, cols, spare_cols};
+  }
   Buffer zeros(DType dtype, int64_t rows, int64_t cols, Memory kind = Memory::kDevice);
 
   Buffer upload(const Tensor& host);

@@ -43,6 +43,8 @@ struct Rendezvous {
   // Called over and over while the host waits for work that involves other ranks. Throws once that has taken too
   // long. It stays valid for as long as the back end lives.
   std::function<void(std::string_view waiting_in, double seconds)> watch;
+  // Its collectives mostly run beside computation, so they should take little of the device.
+  bool in_background = false;
 };
 
 }  // namespace preftune::inline backend

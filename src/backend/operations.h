@@ -98,7 +98,8 @@ struct Dequantize {
   QuantisedMatrix weight;  // Of [rows, n]
 };
 
-// out (+)= op(a) op(b), where op transposes on request. With an inner extent of zero the product is zero.
+// out (+)= op(a) op(b) + bias, where op transposes on request. With an inner extent of zero the product is zero. The
+// product or the bias may be rounded to out's type before they are added.
 struct Matmul {
   Tensor out;  // T or fp32 [m, n]
   Tensor a;    // T [m, k], or [k, m] if transposed
@@ -106,6 +107,7 @@ struct Matmul {
   bool transpose_a = false;
   bool transpose_b = false;
   bool accumulate = false;
+  Tensor bias;  // fp32 [1, n], optional
 
   int64_t inner() const { return transpose_a ? a.rows : a.cols; }
 };
@@ -374,8 +376,14 @@ struct AdamW {
 
 // In sampling_operations.h.
 struct SampleLogits;
-struct LogitHistogram;
+struct FilterThresholds;
 struct PenalizeRepeats;
+
+// In lora_operations.h.
+struct CopyBlocks;
+struct LoraProject;
+struct LoraInputGradient;
+struct LoraGradients;
 
 // In sink_operations.h.
 struct MergeSinks;

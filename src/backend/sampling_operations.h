@@ -35,16 +35,22 @@ struct SampleLogits {
   uint32_t first_token = 0;  // Of column 0. Tokens are below 2^24.
 };
 
-// For each row and threshold, over the candidates whose logit is at least the threshold: their number, and the sum of
-// exp(logit - largest[row]).
-struct LogitHistogram {
-  static constexpr int kThresholds = 16;
+struct Filters {
+  // SampleLogits's noise spans less than this, so a token so far below the likeliest is never drawn, nor kept.
+  static constexpr float kDeepest = 32;
 
-  Tensor counts;  // fp32 [rows, kThresholds]
-  Tensor masses;  // fp32 [rows, kThresholds]
+  int64_t top_k = 0;  // If positive: so many of the likeliest candidates.
+  float top_p = 1;    // Of those, the fewest that hold this share of their probability.
+  // Of those, the ones whose logit is at most this far below the largest: -log(min_p).
+  float depth = kDeepest;
+};
+
+// For each row, the lowest logit that the filters keep, or infinity where there is no candidate. Tokens that tie stay
+// together. Here the columns are a whole vocabulary.
+struct FilterThresholds {
+  Tensor out;  // fp32 [1, rows]
   Candidates candidates;
-  Tensor thresholds;  // fp32 [rows, kThresholds], above -infinity; none is below its row's first
-  Tensor largest;     // fp32 [1, rows]: no candidate's logit is higher
+  Filters filters;
 };
 
 // out = the logits after the soft cap. Where a row's bit of `seen` is set, a positive one is then divided by the

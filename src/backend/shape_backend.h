@@ -28,8 +28,10 @@ struct Link {
 
 class ShapeBackend final : public Backend {
  public:
-  explicit ShapeBackend(const DeviceRates& rates, OperationObserver observer = {})
-      : rates_(rates), observer_(std::move(observer)) {}
+  ShapeBackend(const DeviceRates& rates, bool gpu, OperationObserver observer = {})
+      : rates_(rates),
+        observer_(std::move(observer)),
+        info_{.name = "the planned device", .gpu = gpu, .fast_bf16 = true, .runs_bf16 = true} {}
 
   double seconds() const { return clock_; }
   int64_t largest_collective_bytes() const { return largest_collective_; }
@@ -84,7 +86,7 @@ class ShapeBackend final : public Backend {
   void run(const op::MomentScales& op) override { take(op); }
   void run(const op::AdamW8& op) override { take(op); }
   void run(const op::SampleLogits& op) override { take(op); }
-  void run(const op::LogitHistogram& op) override { take(op); }
+  void run(const op::FilterThresholds& op) override { take(op); }
   void run(const op::PenalizeRepeats& op) override { take(op); }
   void run(const op::Route& op) override { take(op); }
   void run(const op::RouteBackward& op) override { take(op); }
@@ -94,6 +96,10 @@ class ShapeBackend final : public Backend {
   void run(const op::GroupedQuantisedMatmul& op) override { take(op, peak_flops(op.in.dtype)); }
   void run(const op::GroupedGradient& op) override { take(op, peak_flops(op.in.dtype)); }
   void run(const op::GroupedDropout& op) override { take(op); }
+  void run(const op::CopyBlocks& op) override { take(op); }
+  void run(const op::LoraProject& op) override { take(op); }
+  void run(const op::LoraInputGradient& op) override { take(op); }
+  void run(const op::LoraGradients& op) override { take(op); }
 
  private:
   class ShapeGroup;
@@ -113,7 +119,7 @@ class ShapeBackend final : public Backend {
 
   DeviceRates rates_;
   OperationObserver observer_;
-  DeviceInfo info_{.name = "the planned device", .fast_bf16 = true, .runs_bf16 = true};
+  DeviceInfo info_;
   int64_t allocated_ = 0;
   int64_t largest_collective_ = 0;
   double clock_ = 0;

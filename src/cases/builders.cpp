@@ -230,12 +230,14 @@ Prepare matmul(DType dtype, Product p) {
   return [=](Operands& operands) {
     operands.note_product(dtype, p.k);
     const Shape out{p.fp32_out ? kFp32 : dtype, p.m, p.n};
-    return op::Matmul{destination(operands, out, p.accumulate),
-                      operands.input("a", p.transpose_a ? Shape{dtype, p.k, p.m} : Shape{dtype, p.m, p.k}),
-                      operands.input("b", p.transpose_b ? Shape{dtype, p.n, p.k} : Shape{dtype, p.k, p.n}),
-                      p.transpose_a,
-                      p.transpose_b,
-                      p.accumulate};
+    return op::Matmul{
+        p.bias ? operands.output("out", out, Accuracy::kRoundedTerms) : destination(operands, out, p.accumulate),
+        operands.input("a", p.transpose_a ? Shape{dtype, p.k, p.m} : Shape{dtype, p.m, p.k}),
+        operands.input("b", p.transpose_b ? Shape{dtype, p.n, p.k} : Shape{dtype, p.k, p.n}),
+        p.transpose_a,
+        p.transpose_b,
+        p.accumulate,
+        p.bias ? operands.input("bias", {kFp32, 1, p.n}) : Tensor{}};
   };
 }
 

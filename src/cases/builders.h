@@ -17,6 +17,7 @@ struct Product {
   bool transpose_b = false;
   bool accumulate = false;
   bool fp32_out = false;
+  bool bias = false;  // Not with `accumulate`.
 };
 
 struct NormVariant {
@@ -121,8 +122,21 @@ struct LogitShape {
 
 Prepare sample_greedily(LogitShape shape);
 Prepare sample_logits(LogitShape shape, bool with_thresholds);
-Prepare logit_histogram(LogitShape shape);
+Prepare filter_thresholds(LogitShape shape, op::Filters filters);
 Prepare penalize_repeats(LogitShape shape);
+
+struct LoraShape {
+  int64_t tokens = 0;
+  int64_t inputs = 0;
+  std::vector<int64_t> outputs;  // Of each module.
+  int rank = 0;
+  float rate = 0;  // Of dropout.
+};
+
+Prepare copy_blocks(DType dtype, int64_t count, int64_t rows, int64_t cols);
+Prepare lora_project(DType dtype, const LoraShape& shape, bool with_copy);
+Prepare lora_input_gradient(DType dtype, const LoraShape& shape);
+Prepare lora_gradients(DType dtype, const LoraShape& shape);
 
 struct Mixture {
   int64_t tokens = 0;

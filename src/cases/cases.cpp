@@ -237,6 +237,7 @@ void add_matmul_cases(const Table& table) {
     add("nn_add", {m, n, k, false, false, true, false});
     add("tn_add_to_fp32", {m, n, k, true, false, true, true});
     add("tt", {m, n, k, true, true, false, false});
+    add("nt_bias", {m, n, k, false, true, false, false, true});
     if (table.dtype != kFp32) add("nt_to_fp32", {m, n, k, false, true, false, true});
   }
 }
@@ -285,6 +286,7 @@ void add_attention_cases(const Table& table) {
   forward("d128_cache_decode_window", kPadded, {.segments = decode, .head_size = 128, .window = 68});
   forward("d64_cache_chunks", kPadded, {.segments = chunks});
   forward("d64_paged_chunks", kPadded, {.segments = chunks, .paged = true});
+  forward("d128_paged_chunks", kDense, {.segments = chunks, .head_size = 128, .heads = 1, .paged = true});
   forward("d24_paged_chunks_window", kMisaligned, {.segments = chunks, .head_size = 24, .window = 80, .paged = true});
   forward("d24_cache_chunks_window", kMisaligned, {.segments = chunks, .head_size = 24, .window = 80, .soft_cap = 5});
 }
@@ -303,6 +305,7 @@ std::vector<Case> make_cases() {
     add_delta_cases(table);
     add_divergence_cases(table);
     add_expert_cases(table);
+    add_lora_cases(table);
     add_moment_cases(table);
     add_sampling_cases(table);
     add_sink_cases(table);
@@ -316,8 +319,8 @@ std::vector<Case> make_cases() {
 }  // namespace
 
 bool Case::runs_on(const DeviceInfo& device) const {
-  return (dtype != DType::kBf16 || device.runs_bf16) && head_size <= device.max_head_size &&
-         head_size % device.head_size_step == 0;
+  return (device.gpu || !gpu_only) && (dtype != DType::kBf16 || device.runs_bf16) &&
+         head_size <= device.max_head_size && head_size % device.head_size_step == 0;
 }
 
 const std::vector<Case>& all_cases() {

@@ -23,8 +23,9 @@ struct Case {
   Layout layout = Layout::kDense;
   Prepare prepare;
   int head_size = 0;  // Of an attention case.
+  bool gpu_only = false;
 
-  // Whether the device claims the case's type and head size.
+  // Whether the device claims the case's operation, type and head size.
   bool runs_on(const DeviceInfo& device) const;
 };
 
@@ -36,5 +37,10 @@ Result run_case(const Case& c, Backend& backend);
 
 // The same case through plain loops in double precision.
 Result run_plain(const Case& c);
+
+// What a GPU's result is compared with: the CPU's, or the plain loops' where the CPU does not run the case.
+inline Result run_on_host(const Case& c, Backend& cpu) {
+  return c.runs_on(cpu.info()) ? run_case(c, cpu) : run_plain(c);
+}
 
 }  // namespace preftune::cases

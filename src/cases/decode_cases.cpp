@@ -78,6 +78,14 @@ void add_decode_attention_cases(const Table& table) {
        .soft_cap = 2,
        .sharpness = 3});
   add("d16_shared_prompts_window", kDense, {.segments = shared, .head_size = 16, .heads = 1, .window = 74});
+  // Shares of a long prefix, runs that a block's rows cut, and a window that hides more of it from later samples.
+  std::vector<op::Segment> long_shared = decode_segments(2, 5, 530, 140);
+  for (op::Segment& segment : long_shared) segment.key_count -= 14 * segment.query_begin;
+  add("d16_long_shared_prompts", kDense,
+      {.segments = long_shared, .head_size = 16, .heads = 16, .group_size = 16, .paged = true});
+  add("d16_long_shared_prompts_window", kDense, {.segments = long_shared, .head_size = 16, .heads = 1, .window = 400});
+  add("d16_shared_prompts_hidden_from_some", kDense,
+      {.segments = long_shared, .head_size = 16, .heads = 1, .window = 100});
   add("d16_many_segments", kDense, {.segments = decode_segments(9, 8, 5, 3), .head_size = 16, .heads = 8});
 }
 

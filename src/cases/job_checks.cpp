@@ -17,6 +17,9 @@ constexpr int64_t kValuesInCase = 1 << 17;
 constexpr int64_t kMostRows = 67;
 // For an operation on a flat array, whose length makes no difference.
 constexpr int64_t kFlatValues = 20001;
+// So many tokens take LoRA's larger tiles, and so many inputs take each of their warps round its loop.
+constexpr int64_t kManyLoraTokens = 1024;
+constexpr int64_t kNarrowLoraInput = 520;
 
 // Never a single row, where a lone sum that happens to be near zero would have too tight a bound.
 std::set<int64_t> row_counts(int64_t width) {
@@ -283,8 +286,9 @@ class JobChecks::Collector {
         "sample_logits", op.keys.empty() ? "_greedy" : when(thresholds, "_thresholds"), op.candidates,
         [&](LogitShape shape) { return op.keys.empty() ? sample_greedily(shape) : sample_logits(shape, thresholds); });
   }
-  void operator()(const op::LogitHistogram& op) const {
-    sampling("logit_histogram", "", op.candidates, logit_histogram);
+  void operator()(const op::FilterThresholds& op) const {
+    sampling("filter_thresholds", "", op.candidates,
+             [](LogitShape shape) { return filter_thresholds(shape, {900, 0.5F}); });
   }
   void operator()(const op::PenalizeRepeats& op) const {
     sampling("penalize_repeats", "", {.logits = op.logits, .soft_cap = op.soft_cap}, penalize_repeats);
@@ -331,6 +335,23 @@ class JobChecks::Collector {
   }
   void operator()(const op::GroupedDropout& op) const {
     from_table("grouped_dropout", op.dropout.in.dtype, {"few_rows", "several_tiles"});
+  }
+  void operator()(const op::CopyBlocks& op) const {
+    if (!op.blocks.empty()) from_table("copy_blocks", op.blocks.front().to.dtype, {"3x150x24"});
+  }
+  // Few tokens and many take different kernels.
+  void operator()(const op::LoraProject& op) const {
+    const auto build = [&](const LoraShape& shape) { return lora_project(op.in.dtype, shape, true); };
+    lora("lora_project", op.lora, 3, op.in.cols, build);
+    if (op.in.rows >= kManyLoraTokens) lora("lora_project", op.lora, kManyLoraTokens + 3, kNarrowLoraInput, build);
+  }
+  void operator()(const op::LoraInputGradient& op) const {
+    lora("lora_input_gradient", op.lora, 37, kNarrowLoraInput,
+         [&](const LoraShape& shape) { return lora_input_gradient(op.in_gradient.dtype, shape); });
+  }
+  void operator()(const op::LoraGradients& op) const {
+    lora("lora_gradients", op.lora, std::min<int64_t>(op.in.rows | 1, 531), 72,
+         [&](const LoraShape& shape) { return lora_gradients(op.in.dtype, shape); });
   }
 
  private:
@@ -453,6 +474,17 @@ class JobChecks::Collector {
     by_rows(
         operation, variant + when(shaped, "_shaped"), candidates.logits, layout_like({candidates.logits}),
         [&](Shape shape) { return build({.rows = shape.rows, .cols = shape.cols, .shaped = shaped, .coarse = true}); });
+  }
+
+  // With the job's modules, rank and dropout, and at most so many inputs.
+  void lora(const char* operation, const op::LoraInput& side, int64_t tokens, int64_t inputs,
+            const std::function<Prepare(const LoraShape&)>& build) const {
+    const LoraShape shape{tokens, std::min(inputs, side.a.cols), std::vector<int64_t>(side.modules(), 40), side.rank,
+                          side.row_keys.empty() ? 0 : side.rate};
+    add(operation, side.a.dtype,
+        fmt::format("{}x{}_{}_of_rank{}{}", tokens, shape.inputs, side.modules(), side.rank,
+                    when(shape.rate > 0, "_dropout")),
+        Layout::kPadded, build(shape));
   }
 
   void routing(const char* operation, DType dtype, const char* variant, const op::Routing& routing,

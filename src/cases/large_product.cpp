@@ -2,14 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
-#include <memory>
 #include <numeric>
 #include <set>
 #include <vector>
 
 #include "base/error.h"
-#include "base/log.h"
-#include "base/random.h"
+#include "cases/bench.h"
 #include "cases/host_element.h"
 
 namespace preftune::cases {
@@ -24,30 +22,6 @@ ProductShape::Matrix matrix_of(const Tensor& tensor) {
   // cuBLASLt is told of no alignment between 16 and 256 bytes.
   const auto past = static_cast<int64_t>(reinterpret_cast<uintptr_t>(tensor.data) % 256);
   return {tensor.dtype, std::max(tensor.stride, tensor.cols), past % 16 == 0 ? std::min<int64_t>(past, 16) : past % 16};
-}
-
-// In host memory.
-class HostMatrix {
- public:
-  HostMatrix(DType dtype, int64_t rows, int64_t cols) : words_(rows * cols), shape_{dtype, rows, cols} {}
-
-  Tensor view() const {
-    return Tensor::dense(const_cast<float*>(words_.data()), shape_.dtype, shape_.rows, shape_.cols);
-  }
-
- private:
-  std::vector<float> words_;
-  Shape shape_;
-};
-
-// Uniform in (-1, 1).
-HostMatrix random_matrix(const char* name, DType dtype, int64_t rows, int64_t cols) {
-  const RandomStream random = RandomStream(0).fork(name);
-  std::vector<float> values(rows * cols);
-  for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>(2 * random.uniform(i) - 1);
-  HostMatrix matrix(dtype, rows, cols);
-  convert_on_host(matrix.view(), view_of(values).reshaped(rows, cols));
-  return matrix;
 }
 
 // Its rows, or its columns, each of which is one side of a dot product.
@@ -80,17 +54,19 @@ class ProductTrial {
                              : allocate(shape.b, inner(most_tokens), shape.n)),
         first_(allocate(shape.out, rows(most_tokens), shape.n)),
         second_(allocate(shape.out, rows(most_tokens), shape.n)),
-        row_errors_(allocate({kFp32, 0, 0}, 1, rows(most_tokens))),
         offsets_(allocate({DType::kInt32, 0, 0}, 1, 4)),
+        bias_(allocate({kFp32, 0, 0}, shape.bias ? 1 : 0, shape.n)),
+        bias_tile_(random_matrix("bias", kFp32, 1, kColumnPeriod)),
         start_(random_matrix("out", shape.out.dtype, kRowPeriod, kColumnPeriod)) {
     const auto fill = [&](const char* name, const Tensor& factor, int64_t period, bool columns) {
       const HostMatrix tile = columns ? random_matrix(name, factor.dtype, factor.rows, period)
                                       : random_matrix(name, factor.dtype, period, factor.cols);
-      repeat(factor, tile.view());
+      bench_.repeat(factor, tile.view());
       return vectors_of(tile.view(), columns);
     };
     left_ = fill("a", a_, kRowPeriod, shape.transpose_a);
     right_ = fill("b", b_, kColumnPeriod, !shape.transpose_b);
+    if (shape.bias) bench_.repeat(bias_, bias_tile_.view());
     if (!shape.accumulate) {
       for (int64_t i = 0; i < kRowPeriod * kColumnPeriod; ++i) set(start_.view().flat(), 0, i, NAN);
     }
@@ -101,7 +77,7 @@ class ProductTrial {
     const Tensor second = second_.slice_rows({0, rows(tokens)});
     if (expected_terms_ != inner(tokens)) compute_expected(inner(tokens));
     multiply(first, tokens);
-    repeat(second, expected_.view());
+    bench_.repeat(second, expected_.view());
     for (const int64_t row : {furthest_row(second, first).first, first.rows - 1}) {
       if (std::string difference = judge(first, row); !difference.empty()) return difference;
     }
@@ -114,28 +90,7 @@ class ProductTrial {
   int64_t inner(int64_t tokens) const { return shape_.transpose_a ? tokens : shape_.a_cols; }
 
   Tensor allocate(const ProductShape::Matrix& matrix, int64_t rows, int64_t cols) {
-    const int64_t stride = std::max(matrix.stride, cols);
-    const int64_t bytes = matrix.misalignment + rows * stride * size_of(matrix.dtype);
-    void* memory = backend_.allocate(bytes);
-    if (memory == nullptr) throw Error("there is no room for a matrix of {}", format_bytes(bytes));
-    memory_.emplace_back(memory, [&backend = backend_, bytes](void* taken) { backend.release(taken, bytes); });
-    return {static_cast<std::byte*>(memory) + matrix.misalignment, matrix.dtype, rows, cols, stride};
-  }
-
-  // Covers the matrix with copies of the tile. Each copy doubles what is covered.
-  void repeat(const Tensor& matrix, const Tensor& tile) {
-    const Range rows{0, std::min(matrix.rows, tile.rows)};
-    const Range cols{0, std::min(matrix.cols, tile.cols)};
-    const Tensor top = matrix.slice_rows(rows);
-    backend_.upload(top.slice_cols(cols), tile.slice_rows(rows).slice_cols(cols));
-    for (int64_t done = cols.end; done < matrix.cols; done *= 2) {
-      const Range from{0, std::min(done, matrix.cols - done)};
-      backend_.run(op::Copy{top.slice_cols(from.shifted(done)), top.slice_cols(from)});
-    }
-    for (int64_t done = rows.end; done < matrix.rows; done *= 2) {
-      const Range from{0, std::min(done, matrix.rows - done)};
-      backend_.run(op::Copy{matrix.slice_rows(from.shifted(done)), matrix.slice_rows(from)});
-    }
+    return bench_.allocate({matrix.dtype, rows, cols}, matrix.stride, matrix.misalignment);
   }
 
   void compute_expected(int64_t terms) {
@@ -143,7 +98,8 @@ class ProductTrial {
     const auto times = [](double x, double y) { return x * y; };
     for (int64_t i = 0; i < kRowPeriod; ++i) {
       for (int64_t j = 0; j < kColumnPeriod; ++j) {
-        const double start = shape_.accumulate ? get(start_.view(), i, j) : 0;
+        const double start =
+            (shape_.accumulate ? get(start_.view(), i, j) : 0) + (shape_.bias ? get(bias_tile_.view(), 0, j) : 0);
         set(expected_.view(), i, j,
             std::transform_reduce(left_[i].begin(), left_[i].begin() + terms, right_[j].begin(), start, std::plus(),
                                   times));
@@ -152,11 +108,11 @@ class ProductTrial {
   }
 
   void multiply(const Tensor& out, int64_t tokens) {
-    repeat(out, start_.view());
+    bench_.repeat(out, start_.view());
     const Tensor a = a_.slice_rows({0, tokens});
     const Tensor b = shape_.transpose_b ? b_.slice_cols({0, inner(tokens)}) : b_.slice_rows({0, inner(tokens)});
     if (!shape_.grouped)
-      return backend_.run(op::Matmul{out, a, b, shape_.transpose_a, shape_.transpose_b, shape_.accumulate});
+      return backend_.run(op::Matmul{out, a, b, shape_.transpose_a, shape_.transpose_b, shape_.accumulate, bias_});
 
     // Three uneven groups share one weight. A gradient has a single group.
     const auto end = static_cast<int32_t>(tokens);
@@ -168,12 +124,7 @@ class ProductTrial {
 
   // The row in which two matrices differ most, and the sum of its squared differences. Overwrites `spare`.
   std::pair<int64_t, float> furthest_row(const Tensor& spare, const Tensor& other) {
-    std::vector<float> errors(spare.rows);
-    const Tensor on_device = row_errors_.slice_cols({0, spare.rows});
-    backend_.run(op::Scale{.out = spare, .in = other, .scale = -1, .accumulate = true});
-    backend_.run(op::RowDots{on_device, spare, spare});
-    backend_.download(view_of(errors), on_device);
-    std::ranges::replace_if(errors, [](float error) { return std::isnan(error); }, INFINITY);
+    const std::vector<float> errors = bench_.squared_distances(spare, other);
     const auto furthest = std::ranges::max_element(errors);
     return {furthest - errors.begin(), *furthest};
   }
@@ -186,7 +137,8 @@ class ProductTrial {
     const Tensor values = got.view();
     const Tensor tile = expected_.view();
     backend_.download(values, out.slice_rows(some));
-    Output actual{fmt::format("the result from row {}", some.begin), out.dtype, Accuracy::kFp32, out.cols};
+    Output actual{fmt::format("the result from row {}", some.begin), out.dtype,
+                  shape_.bias ? Accuracy::kRoundedTerms : Accuracy::kFp32, out.cols};
     actual.tensor_core_terms = tensor_core_terms(backend_, a_.dtype, expected_terms_);
     Output wanted = actual;
     for (int64_t i = 0; i < count; ++i) {
@@ -201,13 +153,14 @@ class ProductTrial {
 
   Backend& backend_;
   const ProductShape& shape_;
-  std::vector<std::shared_ptr<void>> memory_;
+  Bench bench_{backend_};
   Tensor a_;
   Tensor b_;
   Tensor first_;
   Tensor second_;
-  Tensor row_errors_;
   Tensor offsets_;
+  Tensor bias_;
+  HostMatrix bias_tile_;
   HostMatrix start_;  // Of the result. It is NaN unless the product adds to it.
   std::vector<std::vector<float>> left_;
   std::vector<std::vector<float>> right_;
@@ -222,6 +175,7 @@ std::string product_name(const ProductShape& shape, int64_t tokens) {
       fmt::format("{}_{}/{}/{}x{}x{}", shape.grouped ? "grouped" : "matmul", pass, name_of(shape.a.dtype),
                   shape.transpose_a ? shape.a_cols : tokens, shape.n, shape.transpose_a ? tokens : shape.a_cols);
   if (shape.accumulate) name += "_add";
+  if (shape.bias) name += "_bias";
   if (shape.out.dtype != shape.a.dtype) name += "_to_fp32";
   const auto describe = [&](const char* operand, const ProductShape::Matrix& matrix, int64_t cols) {
     if (matrix.stride != cols) name += fmt::format("_{}_stride{}", operand, matrix.stride);
@@ -244,6 +198,7 @@ ProductShape::ProductShape(const op::Matmul& op, bool grouped)
       transpose_a(op.transpose_a),
       transpose_b(op.transpose_b),
       accumulate(op.accumulate),
+      bias(!op.bias.empty()),
       grouped(grouped) {}
 
 Check check_of(const ProductShape& shape, int64_t most_tokens) {

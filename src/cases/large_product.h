@@ -34,6 +34,7 @@ struct ProductShape {
   bool transpose_a;
   bool transpose_b;
   bool accumulate;
+  bool bias;
   bool grouped;
 };
 

@@ -133,7 +133,7 @@ void PlainBackend::run(const op::Dequantize& op) {
 void PlainBackend::run(const op::Matmul& op) {
   const int64_t inner = op.inner();
   for_each_element(op.out, [&](int64_t i, int64_t j) {
-    double sum = op.accumulate ? get(op.out, i, j) : 0;
+    double sum = (op.accumulate ? get(op.out, i, j) : 0) + (op.bias.empty() ? 0 : get(op.bias, 0, j));
     for (int64_t k = 0; k < inner; ++k) {
       sum +=
           (op.transpose_a ? get(op.a, k, i) : get(op.a, i, k)) * (op.transpose_b ? get(op.b, j, k) : get(op.b, k, j));

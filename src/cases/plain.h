@@ -53,7 +53,7 @@ class PlainBackend : public Backend {
   void run(const op::MomentScales& op) override;
   void run(const op::AdamW8& op) override;
   void run(const op::SampleLogits& op) override;
-  void run(const op::LogitHistogram& op) override;
+  void run(const op::FilterThresholds& op) override;
   void run(const op::PenalizeRepeats& op) override;
   void run(const op::QuantisedMatmul& op) override;
   void run(const op::Route& op) override;
@@ -64,6 +64,10 @@ class PlainBackend : public Backend {
   void run(const op::GroupedQuantisedMatmul& op) override;
   void run(const op::GroupedGradient& op) override;
   void run(const op::GroupedDropout& op) override;
+  void run(const op::CopyBlocks& op) override;
+  void run(const op::LoraProject& op) override;
+  void run(const op::LoraInputGradient& op) override;
+  void run(const op::LoraGradients& op) override;
 
  private:
   DeviceInfo info_{.name = "plain loops", .host_memory = true, .runs_bf16 = true, .max_head_size = 1024};

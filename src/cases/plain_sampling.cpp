@@ -1,6 +1,8 @@
-#include <array>
+#include <algorithm>
 #include <cmath>
+#include <functional>
 #include <limits>
+#include <vector>
 
 #include "backend/sampling_operations.h"
 #include "cases/host_element.h"
@@ -49,23 +51,26 @@ void PlainBackend::run(const op::SampleLogits& op) {
   }
 }
 
-void PlainBackend::run(const op::LogitHistogram& op) {
-  for (int64_t row = 0; row < op.counts.rows; ++row) {
-    std::array<double, op::LogitHistogram::kThresholds> counts{};
-    std::array<double, op::LogitHistogram::kThresholds> masses{};
+void PlainBackend::run(const op::FilterThresholds& op) {
+  for (int64_t row = 0; row < op.out.cols; ++row) {
+    std::vector<double> kept;
     for (int64_t col = 0; col < op.candidates.logits.cols; ++col) {
-      const double logit = logit_of(op.candidates, row, col);
-      const double mass = std::exp(logit - get(op.largest, 0, row));
-      for (int t = 0; t < op::LogitHistogram::kThresholds; ++t) {
-        if (logit < get(op.thresholds, row, t)) continue;
-        counts[t] += 1;
-        masses[t] += mass;
-      }
+      if (const double logit = logit_of(op.candidates, row, col); logit > kLowest) kept.push_back(logit);
     }
-    for (int t = 0; t < op::LogitHistogram::kThresholds; ++t) {
-      set(op.counts, row, t, counts[t]);
-      set(op.masses, row, t, masses[t]);
-    }
+    set(op.out, 0, row, -kLowest);
+    if (kept.empty()) continue;
+    std::ranges::sort(kept, std::greater());
+    const double largest = kept.front();
+    const auto keep_from = [&](double lowest) { std::erase_if(kept, [&](double logit) { return logit < lowest; }); };
+    keep_from(largest - op::Filters::kDeepest);
+    if (op.filters.top_k > 0) keep_from(kept[std::min(op.filters.top_k, std::ssize(kept)) - 1]);
+    std::vector<double> masses;
+    masses.reserve(kept.size());
+    for (const double logit : kept) masses.push_back((masses.empty() ? 0 : masses.back()) + std::exp(logit - largest));
+    if (op.filters.top_p < 1)
+      keep_from(kept[std::ranges::lower_bound(masses, op.filters.top_p * masses.back()) - masses.begin()]);
+    keep_from(largest - op.filters.depth);
+    set(op.out, 0, row, kept.back());
   }
 }
 

@@ -42,17 +42,10 @@ Prepare sample_logits(LogitShape shape, bool with_thresholds) {
   };
 }
 
-Prepare logit_histogram(LogitShape shape) {
+Prepare filter_thresholds(LogitShape shape, op::Filters filters) {
   return [=](Operands& operands) {
-    const Shape out{kFp32, shape.rows, op::LogitHistogram::kThresholds};
-    const auto ascending = [next = 0](float draw) mutable {
-      return static_cast<float>(next++ % op::LogitHistogram::kThresholds) / 2 - 1 + std::tanh(draw) / 4;
-    };
-    return op::LogitHistogram{
-        operands.output("counts", out), operands.output("masses", out),
-        candidates(operands, shape, shape.coarse ? coarse_spread : spread),
-        operands.input("thresholds", out, ascending),
-        operands.input("largest", {kFp32, 1, shape.rows}, [](float draw) { return 8 + std::tanh(draw); })};
+    return op::FilterThresholds{operands.output("out", {kFp32, 1, shape.rows}),
+                                candidates(operands, shape, shape.coarse ? coarse_spread : spread), filters};
   };
 }
 
@@ -80,9 +73,14 @@ void add_sampling_cases(const Table& table) {
     table.add("sample_logits", label + "_greedy", shape.layout, sample_greedily(shape));
     table.add("sample_logits", label, shape.layout, sample_logits(shape, false));
     table.add("sample_logits", label + "_thresholds", shape.layout, sample_logits(shape, true));
-    table.add("logit_histogram", label, shape.layout, logit_histogram(shape));
+    table.add("filter_thresholds", label + "_top_k", shape.layout, filter_thresholds(shape, {.top_k = 5}));
+    table.add("filter_thresholds", label + "_top_p", shape.layout, filter_thresholds(shape, {.top_p = 0.8F}));
+    table.add("filter_thresholds", label + "_min_p", shape.layout, filter_thresholds(shape, {.depth = 2.1F}));
+    table.add("filter_thresholds", label + "_all", shape.layout, filter_thresholds(shape, {50, 0.7F, 1.3F}));
     table.add("penalize_repeats", label, shape.layout, penalize_repeats(shape));
   }
+  table.add("filter_thresholds", "ties", kDense,
+            filter_thresholds({.rows = 5, .cols = 700, .coarse = true}, {40, 0.9F}));
 }
 
 }  // namespace preftune::cases

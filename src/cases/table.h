@@ -27,6 +27,7 @@ void add_decode_cases(const Table& table);
 void add_delta_cases(const Table& table);
 void add_divergence_cases(const Table& table);
 void add_expert_cases(const Table& table);
+void add_lora_cases(const Table& table);
 void add_moment_cases(const Table& table);
 void add_sampling_cases(const Table& table);
 void add_sink_cases(const Table& table);

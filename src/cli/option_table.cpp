@@ -107,6 +107,8 @@ constexpr auto kHardware = std::to_array<Option>({
      "and the job ends."},
     {"check_gpu", kBoolean, "true", kRuns,
      "Before any work on a GPU, tests the job's operations there against a float64 reference, and stops if one is wrong."},
+    {"use_cudnn", kBoolean, "true", kRuns,
+     "On sm_90 and sm_100, lets cuDNN run attention where it passes check_gpu and the plan has room. With false, our own kernels do."},
 });
 
 constexpr auto kLayout = std::to_array<Option>({

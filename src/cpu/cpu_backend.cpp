@@ -87,7 +87,7 @@ class CpuBackend final : public Backend {
   void run(const op::MomentScales& op) override { cpu::run(workers_, op); }
   void run(const op::AdamW8& op) override { cpu::run(workers_, op); }
   void run(const op::SampleLogits& op) override { cpu::run(workers_, op); }
-  void run(const op::LogitHistogram& op) override { cpu::run(workers_, op); }
+  void run(const op::FilterThresholds& op) override { cpu::run(workers_, op); }
   void run(const op::PenalizeRepeats& op) override { cpu::run(workers_, op); }
   void run(const op::QuantisedMatmul& op) override { cpu::run(workers_, op); }
   void run(const op::Route& op) override { cpu::run(workers_, op); }

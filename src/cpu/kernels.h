@@ -42,7 +42,7 @@ void run(Workers& workers, const op::AdamW& op);
 void run(Workers& workers, const op::MomentScales& op);
 void run(Workers& workers, const op::AdamW8& op);
 void run(Workers& workers, const op::SampleLogits& op);
-void run(Workers& workers, const op::LogitHistogram& op);
+void run(Workers& workers, const op::FilterThresholds& op);
 void run(Workers& workers, const op::PenalizeRepeats& op);
 void run(Workers& workers, const op::QuantisedMatmul& op);
 void run(Workers& workers, const op::Route& op);

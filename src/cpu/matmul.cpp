@@ -30,6 +30,11 @@ Multiplier::~Multiplier() = default;
 bool Multiplier::has_units_for(DType dtype) const { return primitives_->has_units_for(dtype); }
 
 void Multiplier::run(const op::Matmul& op) {
+  multiply(op);
+  if (!op.bias.empty()) cpu::run(workers_, op::AddBias{op.out, op.bias});
+}
+
+void Multiplier::multiply(const op::Matmul& op) {
   const int64_t k = op.inner();
   require(op.out.rows == (op.transpose_a ? op.a.cols : op.a.rows) &&
               op.out.cols == (op.transpose_b ? op.b.rows : op.b.cols) && k == (op.transpose_b ? op.b.cols : op.b.rows),

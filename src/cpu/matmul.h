@@ -27,6 +27,7 @@ class Multiplier {
   }
 
  private:
+  void multiply(const op::Matmul& op);  // Without the bias.
   void run_widened(const op::Matmul& op);
 
   Workers& workers_;

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <limits>
 
-#include "backend/sampling_operations.h"
+#include "backend/threshold_search.h"
 #include "cpu/kernels.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -93,39 +93,63 @@ void sample_logits(const op::SampleLogits& op, Range rows) {
   }
 }
 
-void logit_histogram(const op::LogitHistogram& op, Range rows) {
-  constexpr int kThresholds = op::LogitHistogram::kThresholds;
+// Calls visit(logits) for each vector of a row, as it counts.
+template <class Visit>
+HWY_INLINE void for_vectors(const op::Candidates& candidates, int64_t row, const Visit& visit) {
+  for (int64_t begin = 0; begin < candidates.logits.cols; begin += kPiece) {
+    const Piece piece(candidates, row, begin);
+    for (int64_t i = 0; i < piece.size; i += kLanes) visit(load(&piece.logits[i]));
+  }
+}
+
+op::ThresholdSearch::Histogram histogram_of(const op::Candidates& candidates, int64_t row,
+                                            const op::ThresholdSearch& search, float largest) {
+  constexpr int kEdges = op::ThresholdSearch::kEdges;
   std::array<float, kPiece> kept{};
   std::array<float, kPiece> weights{};
-  for (int64_t row = rows.begin; row < rows.end; ++row) {
-    const float* thresholds = op.thresholds.row<float>(row);
-    const Vector largest = splat(op.largest.row<float>()[row]);
-    std::array<double, kThresholds> counts{};
-    std::array<double, kThresholds> masses{};
-    for (int64_t begin = 0; begin < op.candidates.logits.cols && std::isfinite(thresholds[0]); begin += kPiece) {
-      const Piece piece(op.candidates, row, begin);
-      int64_t size = 0;
-      for (int64_t i = 0; i < piece.size; i += kLanes) {
-        const Vector logits = load(&piece.logits[i]);
-        if (hn::AllFalse(kFloats, logits >= splat(thresholds[0]))) continue;
-        store(&kept[size], logits);
-        store(&weights[size], exp(logits - largest));
-        size += kLanes;
-      }
-      for (int t = 0; t < kThresholds && size > 0; ++t) {
-        size_t count = 0;
-        Vector mass = splat(0);
-        for (int64_t i = 0; i < size; i += kLanes) {
-          const auto above = load(&kept[i]) >= splat(thresholds[t]);
-          count += hn::CountTrue(kFloats, above);
-          mass = mass + hn::IfThenElseZero(above, load(&weights[i]));
-        }
-        counts[t] += static_cast<double>(count);
-        masses[t] += sum_of(mass);
-      }
+  std::array<double, kEdges> masses{};
+  op::ThresholdSearch::Histogram histogram;
+  for (int64_t begin = 0; begin < candidates.logits.cols; begin += kPiece) {
+    const Piece piece(candidates, row, begin);
+    int64_t size = 0;
+    for (int64_t i = 0; i < piece.size; i += kLanes) {
+      const Vector logits = load(&piece.logits[i]);
+      if (hn::AllFalse(kFloats, logits >= splat(search.edge(0)))) continue;
+      store(&kept[size], logits);
+      store(&weights[size], exp(logits - splat(largest)));
+      size += kLanes;
     }
-    std::ranges::copy(counts, op.counts.row<float>(row));
-    std::ranges::copy(masses, op.masses.row<float>(row));
+    for (int edge = 0; edge < kEdges && size > 0; ++edge) {
+      size_t count = 0;
+      Vector mass = splat(0);
+      for (int64_t i = 0; i < size; i += kLanes) {
+        const auto above = load(&kept[i]) >= splat(search.edge(edge));
+        count += hn::CountTrue(kFloats, above);
+        mass = mass + hn::IfThenElseZero(above, load(&weights[i]));
+      }
+      histogram.counts[edge] += static_cast<float>(count);
+      masses[edge] += sum_of(mass);
+    }
+  }
+  std::ranges::copy(masses, histogram.masses);
+  return histogram;
+}
+
+void filter_thresholds(const op::FilterThresholds& op, Range rows) {
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    Vector highest = splat(kLowest);
+    for_vectors(op.candidates, row, [&](Vector logits) HWY_ATTR { highest = hn::Max(highest, logits); });
+    const float largest = hn::GetLane(hn::MaxOfLanes(kFloats, highest));
+    Vector lowest = splat(-kLowest);
+    if (std::isfinite(largest)) {
+      op::ThresholdSearch search(op.filters, largest);
+      while (!search.done()) search.narrow(histogram_of(op.candidates, row, search, largest));
+      const Vector bound = splat(search.bound());
+      for_vectors(op.candidates, row, [&](Vector logits) HWY_ATTR {
+        lowest = hn::IfThenElse(logits >= bound, hn::Min(lowest, logits), lowest);
+      });
+    }
+    op.out.row<float>()[row] = hn::GetLane(hn::MinOfLanes(kFloats, lowest));
   }
 }
 
@@ -155,7 +179,7 @@ HWY_AFTER_NAMESPACE();
 namespace preftune::cpu {
 
 HWY_EXPORT(sample_logits);
-HWY_EXPORT(logit_histogram);
+HWY_EXPORT(filter_thresholds);
 HWY_EXPORT(penalize_repeats);
 
 void run(Workers& workers, const op::SampleLogits& op) {
@@ -163,9 +187,9 @@ void run(Workers& workers, const op::SampleLogits& op) {
                      [&](const Block& block) { HWY_DYNAMIC_DISPATCH(sample_logits)(op, block.rows); });
 }
 
-void run(Workers& workers, const op::LogitHistogram& op) {
+void run(Workers& workers, const op::FilterThresholds& op) {
   workers.for_blocks(Blocks::of_rows(op.candidates.logits),
-                     [&](const Block& block) { HWY_DYNAMIC_DISPATCH(logit_histogram)(op, block.rows); });
+                     [&](const Block& block) { HWY_DYNAMIC_DISPATCH(filter_thresholds)(op, block.rows); });
 }
 
 void run(Workers& workers, const op::PenalizeRepeats& op) {

@@ -38,7 +38,7 @@ Findings check_kernels(Backend& backend) {
   int passed = 0;
   for (const auto& [operation, some] : sample) {
     for (const Case* c : some) {
-      const std::string difference = compare(run_case(*c, backend), cpu ? run_case(*c, *cpu) : run_plain(*c));
+      const std::string difference = compare(run_case(*c, backend), cpu ? run_on_host(*c, *cpu) : run_plain(*c));
       if (difference.empty()) {
         ++passed;
         continue;

@@ -5,16 +5,17 @@
 
 #include "base/error.h"
 #include "base/timer.h"
+#include "generate/step_padding.h"
 
 namespace preftune::generate {
 namespace {
 
-model::Cache cache_for(const model::Decoder& decoder, const CacheLimits& limits) {
-  if (limits.pages > std::numeric_limits<int32_t>::max() / op::kPageTokens) {
+model::Cache cache_for(const model::Decoder& decoder, const CacheLimits& limits, bool pads) {
+  if (limits.pages + kPaddingPages > std::numeric_limits<int32_t>::max() / op::kPageTokens) {
     throw InputError("a cache of {} tokens is too large. Lower max_completion_length or max_concurrent_samples.",
                      limits.pages * op::kPageTokens);
   }
-  return decoder.new_cache(limits.pages, limits.states());
+  return decoder.new_cache(limits.pages + (pads ? kPaddingPages : 0), limits.states() + (pads ? kPaddingStates : 0));
 }
 
 void count_pass(GenerationCounts& counts, const Pass& pass, double seconds) {
@@ -38,16 +39,20 @@ Engine::Engine(model::Decoder& decoder, Device& device, const parallel::Mesh& me
                const CacheLimits& limits, const RandomStream& random, StandInSampler stand_in)
     : decoder_(decoder),
       device_(device),
-      most_draws_(limits.sequences),
-      sampler_(device, mesh.tensor, decoder.head().share(), decoder.head().soft_cap(), settings),
+      limits_(limits),
+      pads_steps_(device.backend().info().gpu),
+      weights_(decoder.hold_ungathered_weights()),
+      sampler_(device, mesh.tensor, decoder.config().vocabulary, decoder.head().share(), decoder.head().soft_cap(),
+               settings),
       stand_in_(std::move(stand_in)),
-      cache_(cache_for(decoder, limits)),
+      cache_(cache_for(decoder, limits, pads_steps_)),
       batcher_(settings, limits, has_states(decoder.config()), random) {}
 
 // Every pass calls the decoder and the head once, even with no source, since each may gather weights.
 Buffer Engine::logits_of(const Pass& pass, const model::Cache* cache) {
   if (pass.decodes) device_.backend().set_graph_capture(true);
-  const model::Decoder::Saved record = decoder_.forward(pass.tokens, nn::Keep::kOutputOnly, cache);
+  const model::Decoder::Saved record = decoder_.forward(
+      pass.decodes && pads_steps_ ? pad_decode_step(pass.tokens, limits_) : pass.tokens, nn::Keep::kOutputOnly, cache);
   if (pass.decodes) device_.backend().set_graph_capture(false);
   return decoder_.head().logits(record.hidden(), pass.sources);
 }
@@ -62,8 +67,8 @@ std::vector<SampledToken> Engine::run(const Pass& pass) {
   if (pass.draws.size() == pass.sources.size() && !pass.draws.empty()) return sampler_.sample(logits, pass.draws);
 
   std::vector<SampledToken> drawn;
-  for (int64_t first = 0; first < std::ssize(pass.draws); first += most_draws_) {
-    const int64_t count = std::min(most_draws_, std::ssize(pass.draws) - first);
+  for (int64_t first = 0; first < std::ssize(pass.draws); first += limits_.sequences) {
+    const int64_t count = std::min(limits_.sequences, std::ssize(pass.draws) - first);
     const Buffer repeated = device_.empty(DType::kFp32, count, logits.cols);
     device_.run(op::GatherRows{repeated, logits, device_.upload(view_of(std::span(pass.rows).subspan(first, count)))});
     const std::vector<SampledToken> part = sampler_.sample(repeated, std::span(pass.draws).subspan(first, count));

@@ -29,7 +29,7 @@ using StandInSampler = std::function<void(bool decodes, std::span<SampledToken> 
 // The ranks of a tensor group make the same calls, and get the same results. The cache lives as long as the engine.
 class Engine {
  public:
-  // The settings must outlive it.
+  // The settings must outlive it, and the weights must not change while it lives.
   Engine(model::Decoder& decoder, Device& device, const parallel::Mesh& mesh, const GenerationSettings& settings,
          const CacheLimits& limits, const RandomStream& random, StandInSampler stand_in = {});
 
@@ -61,7 +61,9 @@ class Engine {
 
   model::Decoder& decoder_;
   Device& device_;
-  int64_t most_draws_;
+  CacheLimits limits_;
+  bool pads_steps_;
+  std::vector<params::Parameters::Unsharded> weights_;  // So that adapters are folded in once, and not in each pass.
   Sampler sampler_;
   StandInSampler stand_in_;
   model::Cache cache_;

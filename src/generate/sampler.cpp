@@ -6,7 +6,6 @@
 #include <ranges>
 
 #include "base/error.h"
-#include "generate/threshold_search.h"
 
 namespace preftune::generate {
 namespace {
@@ -15,12 +14,13 @@ namespace {
 constexpr int64_t kLargest = op::SampleLogits::kColumns;
 constexpr int64_t kSumOfExponentials = kLargest + 1;
 constexpr int64_t kReportColumns = kLargest + 4;
+constexpr int64_t kWholeRowsAtOnce = 128;
 
 }  // namespace
 
 std::vector<SampledToken> Sampler::sample(const Tensor& logits, std::span<const Draw> draws) const {
   const SamplingSettings& sampling = settings_.sampling;
-  const Buffer suppressed = suppressed_columns(draws);
+  const Buffer suppressed = suppressed_columns(draws, share_);
   const bool penalizes = sampling.repetition_penalty != 1;
   const Buffer counted = penalizes ? penalized(logits, draws) : Buffer::borrow(logits);
   const op::Candidates candidates{counted, suppressed, penalizes ? 0 : soft_cap_,
@@ -34,7 +34,7 @@ std::vector<SampledToken> Sampler::sample(const Tensor& logits, std::span<const 
     }
     keys = device_.upload(view_of(halves).reshaped(logits.rows, 2));
     if (sampling.top_k > 0 || sampling.top_p < 1 || sampling.min_p > 0)
-      thresholds = filter_thresholds(logits, candidates);
+      thresholds = filter_thresholds(candidates, draws);
   }
   std::vector<SampledToken> drawn;
   for (const Winner& winner : pick(logits, candidates, keys, thresholds)) {
@@ -67,12 +67,12 @@ double Sampler::without_penalty(const Winner& winner, const Draw& draw) const {
   return winner.logit < 0 ? winner.logit / penalty : winner.logit * penalty;
 }
 
-Buffer Sampler::suppressed_columns(std::span<const Draw> draws) const {
+Buffer Sampler::suppressed_columns(std::span<const Draw> draws, Range tokens) const {
   if (settings_.min_new_tokens == 0) return {};
   std::vector<int32_t> columns;
   for (const Draw& draw : draws) {
     for (const int32_t token : settings_.end_tokens) {
-      columns.push_back(!draw.may_end && share_.contains(token) ? static_cast<int32_t>(token - share_.begin) : -1);
+      columns.push_back(!draw.may_end && tokens.contains(token) ? static_cast<int32_t>(token - tokens.begin) : -1);
     }
   }
   return device_.upload(view_of(columns).reshaped(std::ssize(draws), std::ssize(settings_.end_tokens)));
@@ -112,30 +112,26 @@ std::vector<Sampler::Winner> Sampler::pick(const Tensor& logits, const op::Candi
   return winners;
 }
 
-Buffer Sampler::filter_thresholds(const Tensor& logits, const op::Candidates& candidates) const {
-  std::vector<float> largest;
-  for (const Winner& winner : pick(logits, candidates, {}, {})) largest.push_back(winner.logit);
-  const Buffer shifts = device_.upload(view_of(largest));
-  const int64_t rows = candidates.logits.rows;
-  const auto histogram = [&](std::span<const float> edges) {
-    const Buffer on_device = device_.upload(view_of(edges).reshaped(rows, op::LogitHistogram::kThresholds));
-    const Buffer mine = device_.empty(DType::kFp32, rows, 2 * on_device.cols);
-    const Range counts{0, on_device.cols};
-    device_.run(op::LogitHistogram{mine.slice_cols(counts), mine.slice_cols(counts.shifted(counts.size())), candidates,
-                                   on_device, shifts});
-    const std::vector<float> all = gather(mine);
-    std::vector<double> sums(mine.size());
-    for (size_t i = 0; i < all.size(); ++i) sums[i % sums.size()] += all[i];
-    return sums;
-  };
+// In a tensor group each rank searches whole rows, so the thresholds do not depend on the layout.
+Buffer Sampler::filter_thresholds(const op::Candidates& candidates, std::span<const Draw> draws) const {
   const SamplingSettings& sampling = settings_.sampling;
-  std::vector<float> thresholds = sampling.top_k > 0 || sampling.top_p < 1
-                                      ? find_thresholds(largest, sampling, histogram)
-                                      : std::vector(largest.size(), std::numeric_limits<float>::lowest());
-  // A ratio of probabilities is a difference of logits, so min_p needs no search.
-  for (size_t row = 0; sampling.min_p > 0 && row < thresholds.size(); ++row)
-    thresholds[row] = std::max(thresholds[row], static_cast<float>(largest[row] + std::log(sampling.min_p)));
-  return device_.upload(view_of(thresholds));
+  op::Filters filters{sampling.top_k, static_cast<float>(sampling.top_p)};
+  if (sampling.min_p > 0) filters.depth = static_cast<float>(-std::log(sampling.min_p));
+  Buffer thresholds = device_.empty(DType::kFp32, 1, candidates.logits.rows);
+  if (tensor_.size() == 1) {
+    device_.run(op::FilterThresholds{thresholds, candidates, filters});
+    return thresholds;
+  }
+  for (Range rows; rows.end < thresholds.cols;) {
+    rows = {rows.end, std::min(thresholds.cols, rows.end + kWholeRowsAtOnce)};
+    const Buffer whole = device_.zeros(DType::kFp32, rows.size(), vocabulary_);
+    device_.run(op::Copy{whole.slice_cols(share_), candidates.logits.slice_rows(rows)});
+    tensor_.device().all_reduce(whole);
+    const Buffer suppressed = suppressed_columns(draws.subspan(rows.begin, rows.size()), {0, vocabulary_});
+    device_.run(op::FilterThresholds{
+        thresholds.slice_cols(rows), {whole, suppressed, candidates.soft_cap, candidates.scale}, filters});
+  }
+  return thresholds;
 }
 
 std::vector<float> Sampler::gather(const Tensor& mine) const {

@@ -28,10 +28,17 @@ struct SampledToken {
 class Sampler {
  public:
   // `share` is this rank's part of the vocabulary. The settings must outlive the sampler.
-  Sampler(Device& device, const parallel::Axis& tensor, Range share, float soft_cap, const GenerationSettings& settings)
-      : device_(device), tensor_(tensor), share_(share), soft_cap_(soft_cap), settings_(settings) {}
+  Sampler(Device& device, const parallel::Axis& tensor, int64_t vocabulary, Range share, float soft_cap,
+          const GenerationSettings& settings)
+      : device_(device),
+        tensor_(tensor),
+        vocabulary_(vocabulary),
+        share_(share),
+        soft_cap_(soft_cap),
+        settings_(settings) {}
 
-  // `logits` are raw: fp32 [draws, share]. Collective. Throws Error if one is not finite.
+  // `logits` are raw: fp32 [draws, share]. Collective, and waits for the device once. Throws Error if one is not
+  // finite.
   std::vector<SampledToken> sample(const Tensor& logits, std::span<const Draw> draws) const;
 
  private:
@@ -41,16 +48,17 @@ class Sampler {
     double log_partition = 0;  // Of the row's logits before any penalty.
   };
 
-  Buffer suppressed_columns(std::span<const Draw> draws) const;
+  Buffer suppressed_columns(std::span<const Draw> draws, Range tokens) const;
   Buffer penalized(const Tensor& logits, std::span<const Draw> draws) const;
   double without_penalty(const Winner& winner, const Draw& draw) const;
   std::vector<Winner> pick(const Tensor& logits, const op::Candidates& candidates, const Tensor& keys,
                            const Tensor& thresholds) const;
-  Buffer filter_thresholds(const Tensor& logits, const op::Candidates& candidates) const;
+  Buffer filter_thresholds(const op::Candidates& candidates, std::span<const Draw> draws) const;
   std::vector<float> gather(const Tensor& mine) const;
 
   Device& device_;
   const parallel::Axis& tensor_;
+  int64_t vocabulary_;
   Range share_;
   float soft_cap_;
   const GenerationSettings& settings_;

@@ -49,11 +49,13 @@ Block::Block(const nn::LayerContext& context, const spec::ModelSpec& model, size
   const spec::LayerSpec& own = model.layers[layer];
   const std::string prefix = model.block_prefix(layer);
   const RandomStream seeds = RandomStream(0).fork("residual").fork(layer);
+  // What is gathered over ranks must be dense.
+  const int64_t spare_cols = context.sequence_parallel && context.tensor.size() > 1 ? 0 : context.spare_cols();
   // Parameters are laid out in the order of their declarations, so a sublayer is made only after its first norm.
   const auto append = [&](const spec::NormPlacement& norms, bool parallel, const auto& make_sublayer) {
     Branch branch{.dropout_seed = static_cast<uint32_t>(seeds.bits(branches_.size())), .parallel = parallel};
     if (!norms.pre.empty()) {
-      branch.pre_norm.emplace(context, prefix + norms.pre, model.hidden, model.norm);
+      branch.pre_norm.emplace(context, prefix + norms.pre, model.hidden, model.norm, spare_cols);
     } else if (!parallel) {
       branch.pre_norm.emplace(device_);
     }
@@ -116,7 +118,8 @@ Buffer Block::backward_branch(size_t index, const nn::TokenLayout& layout, Saved
   const Branch& branch = branches_[index];
   SavedBranch& own = saved[index];
   const bool changes = drops(layout) || residual_scale_ != 1 || branch.post_norm;
-  Buffer inner = changes ? device_.activations(gradient.rows, gradient.cols) : Buffer::borrow(gradient);
+  Buffer inner =
+      changes ? device_.activations(gradient.rows, gradient.cols, gradient.spare_cols) : Buffer::borrow(gradient);
   Tensor latest = gradient;
   if (drops(layout)) drop(branch, layout, inner, std::exchange(latest, inner));
   if (residual_scale_ != 1) device_.run(op::Scale{inner, std::exchange(latest, inner), residual_scale_});

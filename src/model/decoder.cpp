@@ -180,6 +180,11 @@ nn::Flops Decoder::scalar_head_flops() const {
   return nn::flops_of(scalar_head_ ? config_.hidden : 0, scalar_head_role());
 }
 
+std::vector<params::Parameters::Unsharded> Decoder::hold_ungathered_weights() const {
+  if (context_.parameters.gathers_values()) return {};
+  return context_.parameters.unshard_all();
+}
+
 Cache Decoder::new_cache(int64_t pages, int64_t sequences) const {
   Device& device = context_.device;
   Cache cache;

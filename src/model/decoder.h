@@ -63,6 +63,9 @@ class Decoder {
 
   Cache new_cache(int64_t pages, int64_t sequences) const;
 
+  // For many passes on the same weights. Empty where each pass gathers them.
+  std::vector<params::Parameters::Unsharded> hold_ungathered_weights() const;
+
  private:
   params::Role scalar_head_role() const;
   Saved begin_pass(data::PackedTokens tokens, nn::Keep keep, bool cached);

@@ -162,7 +162,7 @@ Tensor Attention::visible_keys_and_values(const Tensor& qkv, const TokenLayout& 
 
 Buffer Attention::gated(const Activations& own) const {
   if (!spec_.output_gate) return Buffer::borrow(own.attn_out);
-  Buffer out = device_.activations(own.attn_out.rows, query_width_);
+  Buffer out = device_.activations(own.attn_out.rows, query_width_, out_.spare_cols());
   device_.run(op::ActivationForward{out, gate(own.qkv), own.attn_out, op::Activation::kSigmoid});
   return out;
 }
@@ -172,7 +172,7 @@ Buffer Attention::forward(const Tensor& in, const TokenLayout& layout, const Cac
   auto& own = start_saving<Activations>(saved);
   own.qkv = project(in, layout, own);
   const Tensor visible = visible_keys_and_values(own.qkv, layout, cache);
-  own.attn_out = device_.activations(in.rows, query_width_);
+  own.attn_out = device_.activations(in.rows, query_width_, out_.spare_cols());
   own.log_sum_exp = device_.empty(DType::kFp32, heads_.query.size(), in.rows);
   op::Attention attention = describe(own.qkv, visible, layout);
   if (cache != nullptr) attention.pages = cache->pages;
@@ -186,7 +186,7 @@ Buffer Attention::backward(std::unique_ptr<Saved> saved, const TokenLayout& layo
   auto& own = static_cast<Activations&>(*saved);
   Buffer attn_out_gradient = out_.backward(own.out, gated(own), out_gradient);
   own.out = {};
-  const Buffer qkv_gradient = device_.activations(own.qkv.rows, own.qkv.cols);
+  const Buffer qkv_gradient = device_.activations(own.qkv.rows, own.qkv.cols, qkv_.spare_cols());
   if (spec_.output_gate) {
     device_.run(op::ActivationBackward{gate(qkv_gradient), attn_out_gradient, attn_out_gradient, gate(own.qkv),
                                        own.attn_out, op::Activation::kSigmoid});

@@ -5,11 +5,15 @@
 #pragma once
 
 #include "backend/device.h"
+#include "backend/lora_operations.h"
 #include "nn/peft_config.h"
 #include "parallel/mesh.h"
 #include "params/parameters.h"
 
 namespace preftune::nn {
+
+// In 16 bits. A product is fastest where its rows start at such lines.
+inline constexpr int64_t kColsInCacheLine = 64;
 
 struct LayerContext {
   Device& device;
@@ -21,6 +25,14 @@ struct LayerContext {
   // Of a replicated parameter that acts between layers, such as a norm's weight.
   params::Gradient between_layers() const {
     return sequence_parallel ? params::Gradient::kPartial : params::Gradient::kWhole;
+  }
+
+  // What a linear layer's input, and the gradient of its output, should have for FusedLora. Zero where there is none.
+  int64_t spare_cols() const {
+    const int64_t rank = tuning.lora ? tuning.lora->rank : 0;
+    const bool fuses = device.backend().info().gpu && device.compute_type() != DType::kFp32 &&
+                       rank % op::kLoraStep == 0 && rank <= op::kMostLoraRank;
+    return fuses ? round_up(op::kMostLoraModules * rank, kColsInCacheLine) : 0;
   }
 
   params::Placement replicated(const TensorInfo& info, params::Gradient gradient) const {

@@ -135,7 +135,7 @@ Buffer DeltaNet::normed(const Activations& own) const {
 }
 
 Buffer DeltaNet::gated(const Activations& own, const Tensor& normed) const {
-  Buffer out = device_.activations(normed.rows, normed.cols);
+  Buffer out = device_.activations(normed.rows, normed.cols, out_.spare_cols());
   device_.run(op::ActivationForward{out, own.projected.slice_cols(columns_.z), normed, op::Activation::kSilu});
   return out;
 }
@@ -160,7 +160,7 @@ Buffer DeltaNet::backward(std::unique_ptr<Saved> saved, const TokenLayout& layou
                           const Tensor& out_gradient) const {
   auto& own = static_cast<Activations&>(*saved);
   const op::Sequences sequences{layout.segments, layout.device_segments};
-  const Buffer of_projected = device_.activations(own.projected.rows, own.projected.cols);
+  const Buffer of_projected = device_.activations(own.projected.rows, own.projected.cols, in_.spare_cols());
   Buffer of_mixed = normed(own);  // It turns into its own gradient, and then into that of the norm's input.
   {
     const Buffer of_gated = out_.backward(own.of_out, gated(own, of_mixed), out_gradient);

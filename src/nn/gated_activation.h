@@ -16,8 +16,8 @@ class GatedActivation {
       : device_(device), activation_(spec.activation), clamp_(spec.clamp), width_(share.size()) {}
 
   // `gate_up` is [rows, share], or gate and up side by side. The result is [rows, share].
-  Buffer forward(const Tensor& gate_up) const {
-    Buffer out = device_.activations(gate_up.rows, width_);
+  Buffer forward(const Tensor& gate_up, int64_t spare_cols = 0) const {
+    Buffer out = device_.activations(gate_up.rows, width_, spare_cols);
     device_.run(op::ActivationForward{out, activated_part(gate_up), multiplier(gate_up), activation_, clamp_});
     return out;
   }

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "nn/fused_lora.h"
 #include "nn/linear_layout.h"
 #include "nn/sequence_parallel.h"
 
@@ -23,16 +24,17 @@ class Linear {
 
   // As column_parallel() describes it.
   Linear(const LayerContext& context, std::vector<Module> modules, int64_t inputs, const LinearOptions& options)
-      : Linear(context, column_parallel(context, std::move(modules), inputs, options), options, true) {}
+      : Linear(context, column_parallel(context, std::move(modules), inputs, options), options, Split::kOutputs) {}
 
   // As row_parallel() describes it. The caller completes the sum, which must hold the bias once.
   Linear(const LayerContext& context, const std::string& name, int64_t outputs, int64_t inputs, Range share,
          const LinearOptions& options)
-      : Linear(context, row_parallel(context, name, outputs, inputs, share, options), options,
-               context.tensor.rank() == 0) {}
+      : Linear(context, row_parallel(context, name, outputs, inputs, share, options), options, Split::kInputs) {}
 
   Buffer forward(const Tensor& in, const Tensor& dropout_keys, Saved& saved) const;
   int64_t outputs() const { return weight_->placement.rows; }
+  // What its input, and the gradient of its output, should have.
+  int64_t spare_cols() const { return fused_ ? fused_->spare_cols() : 0; }
 
   // What forward() saves, without its result.
   Saved saved_for(const Tensor& in, const Tensor& dropout_keys) const;
@@ -42,14 +44,21 @@ class Linear {
                   const SequenceParallel* split = nullptr) const;
 
  private:
-  Linear(const LayerContext& context, LinearLayout layout, const LinearOptions& options, bool adds_bias);
+  enum class Split : uint8_t { kOutputs, kInputs };
+
+  Linear(const LayerContext& context, LinearLayout layout, const LinearOptions& options, Split split);
 
   Device& device_;
-  DType output_type_;
+  bool fp32_output_;
   bool adds_bias_;
+  // A column-parallel layer's result may turn into its own gradient, and its input's gradient into that of the
+  // row-parallel layer before it. What is summed over ranks must be dense.
+  int64_t out_spare_cols_ = 0;
+  int64_t in_gradient_spare_cols_ = 0;
   const params::Parameter* weight_ = nullptr;
   const params::Parameter* bias_ = nullptr;
-  std::optional<Lora> lora_;
+  std::optional<Lora> lora_;  // At most one of these two.
+  std::optional<FusedLora> fused_;
 };
 
 }  // namespace preftune::nn

@@ -100,9 +100,11 @@ LinearLayout row_parallel(const LayerContext& context, const std::string& name, 
   return layout;
 }
 
-const params::Parameter& declare_weight(const LayerContext& context, params::Placement weight, WeightFormat format) {
+const params::Parameter& declare_weight(const LayerContext& context, params::Placement weight, WeightFormat format,
+                                        params::Margin margin) {
   const params::Role role = is_quantised(format) ? params::Role::kFrozen : context.tuning.linear_role();
-  return context.parameters.declare(std::move(weight), role, format);
+  if (weight.stacked) return context.parameters.declare(std::move(weight), role, format);
+  return context.parameters.declare_linear(std::move(weight), role, format, margin);
 }
 
 }  // namespace preftune::nn

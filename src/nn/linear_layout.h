@@ -43,6 +43,7 @@ LinearLayout column_parallel(const LayerContext& context, std::vector<LinearModu
 LinearLayout row_parallel(const LayerContext& context, const std::string& name, int64_t outputs, int64_t inputs,
                           Range share, const LinearOptions& options);
 
-const params::Parameter& declare_weight(const LayerContext& context, params::Placement weight, WeightFormat format);
+const params::Parameter& declare_weight(const LayerContext& context, params::Placement weight, WeightFormat format,
+                                        params::Margin margin = {});
 
 }  // namespace preftune::nn

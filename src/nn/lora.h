@@ -27,6 +27,22 @@ struct LoraLayout {
   int64_t first_input = 0;                  // Where this rank's inputs begin among all, which decides their dropout.
 };
 
+// The parameters of a LoraLayout.
+struct Adapters {
+  struct Module : LoraLayout::Module {
+    const params::Parameter* b = nullptr;
+  };
+
+  Adapters(const LayerContext& context, LoraLayout layout);
+
+  // out += B inner. `groups` is null in a dense layer.
+  void add_update(Device& device, const Tensor& out, const Tensor& inner, const op::Groups* groups) const;
+
+  std::vector<Module> modules;
+  const params::Parameter* a = nullptr;
+};
+
+// Made of plain operations, so it serves every device, type and shape.
 class Lora {
  public:
   // What the rows of an input are.
@@ -43,29 +59,31 @@ class Lora {
   Buffer project(const Rows& rows, const Tensor& in) const;
 
   // out += B inner, where `inner` is the result of project().
-  void add_update(const Rows& rows, const Tensor& out, const Tensor& inner) const;
+  void add_update(const Rows& rows, const Tensor& out, const Tensor& inner) const {
+    adapters_.add_update(device_, out, inner, rows.groups);
+  }
 
   // Adds to `in_gradient`, and to the gradients of A and B.
   void backward(const Rows& rows, const Tensor& in_gradient, const Tensor& inner, const Tensor& in,
                 const Tensor& out_gradient) const;
 
  private:
-  struct Part : LoraLayout::Module {
-    const params::Parameter* b = nullptr;
-    uint32_t seed = 0;    // Of a dense layer.
-    Buffer expert_seeds;  // int32 [1, experts held]
+  // Of a module's dropout.
+  struct Seeds {
+    uint32_t dense = 0;
+    Buffer of_experts;  // int32 [1, experts held]
   };
 
+  std::vector<Seeds> seeds_of(const LoraLayout& layout) const;
   bool drops(const Rows& rows) const { return dropout_ > 0 && !rows.dropout_keys.empty(); }
-  void drop(const Rows& rows, const Part& part, const Tensor& out, const Tensor& in, bool accumulate) const;
+  void drop(const Rows& rows, size_t module, const Tensor& out, const Tensor& in, bool accumulate) const;
 
   Device& device_;
   float scale_;
   float dropout_;
   uint32_t first_input_;
-  const params::Parameter* a_ = nullptr;
-  int64_t inner_size_;
-  std::vector<Part> parts_;
+  std::vector<Seeds> seeds_;
+  Adapters adapters_;
 };
 
 }  // namespace preftune::nn

@@ -1,6 +1,7 @@
 #include "nn/matmul.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 
@@ -17,16 +18,6 @@ bool is_in_compute_type(const Device& device, const params::Parameter& weight) {
 op::Stack matrices_of(const Weight& weight, const Tensor& all) {
   const op::Stack stack = op::Stack::of(all, weight.groups == nullptr ? 1 : weight.groups->count());
   return weight.outputs ? stack.slice_rows(*weight.outputs) : stack;
-}
-
-void expand_rows(Device& device, const Tensor& tile, const params::Parameter& weight, Range rows) {
-  if (!weight.quantised) return device.run(op::Copy{tile, weight.value.slice_rows(rows)});
-  for (const params::QuantisedWeight::Part& part : weight.quantised->parts()) {
-    const Range both = intersect(part.rows, rows);
-    if (both.empty()) continue;
-    device.run(op::Dequantize{tile.slice_rows(both.shifted(-rows.begin)),
-                              part.matrix().slice_rows(both.shifted(-part.rows.begin))});
-  }
 }
 
 // Calls use(rows, tile) with runs of a plain matrix's rows in the compute type.
@@ -70,17 +61,37 @@ void require_possible(const Device& device, const Weight& weight, Write write) {
 
 }  // namespace
 
-void linear_forward(Device& device, const Tensor& out, const Tensor& in, const Weight& weight, Write write) {
+bool multiplies_codes(const params::Parameter& weight, int64_t rows) {
+  return weight.quantised && rows <= op::QuantisedMatmul::kMostRows && weight.placement.cols > 0;
+}
+
+void expand_rows(Device& device, const Tensor& tile, const params::Parameter& weight, Range rows) {
+  if (!weight.quantised) return device.run(op::Copy{tile, weight.value.slice_rows(rows)});
+  for (const params::QuantisedWeight::Part& part : weight.quantised->parts()) {
+    const Range both = intersect(part.rows, rows);
+    if (both.empty()) continue;
+    device.run(op::Dequantize{tile.slice_rows(both.shifted(-rows.begin)),
+                              part.matrix().slice_rows(both.shifted(-part.rows.begin))});
+  }
+}
+
+void linear_forward(Device& device, const Tensor& out, const Tensor& in, const Weight& weight, Write write,
+                    const Tensor& bias) {
   require_possible(device, weight, write);
   if (weight.groups != nullptr) return multiply_stack(device, out, in, weight, true, write);
-  if (weight.parameter.quantised && in.rows <= op::QuantisedMatmul::kMostRows && in.cols > 0) {
-    for (const params::QuantisedWeight::Part& part : weight.parameter.quantised->parts())
+  if (multiplies_codes(weight.parameter, in.rows)) {
+    for (const params::QuantisedWeight::Part& part : weight.parameter.quantised.value().parts())
       device.run(op::QuantisedMatmul{out.slice_cols(part.rows), in, part.matrix()});
+    if (!bias.empty()) device.run(op::AddBias{out, bias});
     return;
   }
   for_each_tile(device, weight, [&](Range rows, const Tensor& tile) {
-    device.run(op::Matmul{
-        .out = out.slice_cols(rows), .a = in, .b = tile, .transpose_b = true, .accumulate = write == Write::kAdd});
+    device.run(op::Matmul{.out = out.slice_cols(rows),
+                          .a = in,
+                          .b = tile,
+                          .transpose_b = true,
+                          .accumulate = write == Write::kAdd,
+                          .bias = bias.empty() ? bias : bias.slice_cols(rows)});
   });
 }
 
@@ -103,7 +114,8 @@ void linear_wgrad(Device& device, const Weight& weight, const params::Parameter*
   if (weight.groups != nullptr) {
     device.run(op::GroupedGradient{gradients, out_gradient, in, *weight.groups});
   } else {
-    device.run(op::Matmul{.out = gradients.first, .a = out_gradient, .b = in, .transpose_a = true, .accumulate = true});
+    const bool adds = !std::exchange(weight.parameter.gradient_is_undefined, false);
+    device.run(op::Matmul{.out = gradients.first, .a = out_gradient, .b = in, .transpose_a = true, .accumulate = adds});
   }
   if (bias != nullptr) device.run(op::SumRows{bias->gradient, out_gradient});
 }

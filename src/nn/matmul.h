@@ -26,9 +26,15 @@ struct Weight {
 // With kAdd, the weight must be in the compute type.
 enum class Write : uint8_t { kOverwrite, kAdd };
 
-// out (+)= in W^T
+// Whether linear_forward() reads the weight's codes where they lie, for so many rows.
+bool multiplies_codes(const params::Parameter& weight, int64_t rows);
+
+// tile = these rows of a plain matrix, in the compute type
+void expand_rows(Device& device, const Tensor& tile, const params::Parameter& weight, Range rows);
+
+// out (+)= in W^T + bias. The bias is optional, and not for a stack.
 void linear_forward(Device& device, const Tensor& out, const Tensor& in, const Weight& weight,
-                    Write write = Write::kOverwrite);
+                    Write write = Write::kOverwrite, const Tensor& bias = {});
 
 // in_gradient (+)= out_gradient W
 void linear_dgrad(Device& device, const Tensor& in_gradient, const Tensor& out_gradient, const Weight& weight,

@@ -25,7 +25,7 @@ Mlp::Activations& Mlp::forward_to_activation(const Tensor& in, const TokenLayout
                                              std::unique_ptr<Saved>& saved) const {
   auto& own = start_saving<Activations>(saved);
   own.gate_up = gate_up_.forward(in, layout.dropout_keys, own.of_gate_up);
-  own.activated = activation_.forward(own.gate_up);
+  own.activated = activation_.forward(own.gate_up, down_.spare_cols());
   return own;
 }
 
@@ -43,7 +43,7 @@ void Mlp::recompute(const Tensor& in, const TokenLayout& layout, std::unique_ptr
 Buffer Mlp::backward(std::unique_ptr<Saved> saved, const TokenLayout& layout, const Tensor& in,
                      const Tensor& out_gradient) const {
   auto& own = static_cast<Activations&>(*saved);
-  if (own.activated.empty()) own.activated = activation_.forward(own.gate_up);
+  if (own.activated.empty()) own.activated = activation_.forward(own.gate_up, down_.spare_cols());
   activation_.backward(own.gate_up, down_.backward(own.of_down, own.activated, out_gradient));
   own.activated = {};
   return gate_up_.backward(own.of_gate_up, in, own.gate_up, &layout.split);

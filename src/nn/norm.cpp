@@ -12,7 +12,7 @@ NormWeights::NormWeights(const LayerContext& context, const std::string& name, i
 }
 
 AddNorm::Saved AddNorm::forward(const Tensor& residual, const Tensor& branch) const {
-  Saved saved{.out = device_.activations(residual.rows, residual.cols),
+  Saved saved{.out = device_.activations(residual.rows, residual.cols, spare_cols_),
               .sum = device_.empty(DType::kFp32, residual.rows, residual.cols),
               .rstd = device_.empty(DType::kFp32, 1, residual.rows)};
   run(saved.out, saved, residual, branch);
@@ -21,7 +21,7 @@ AddNorm::Saved AddNorm::forward(const Tensor& residual, const Tensor& branch) co
 
 Buffer AddNorm::output_of(const Saved& saved) const {
   if (!saved.out.empty()) return Buffer::borrow(saved.out);
-  Buffer out = device_.activations(saved.sum.rows, saved.sum.cols);
+  Buffer out = device_.activations(saved.sum.rows, saved.sum.cols, spare_cols_);
   run(out, saved, saved.sum, {});
   return out;
 }

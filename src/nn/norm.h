@@ -31,8 +31,12 @@ class AddNorm {
     Buffer rstd;
   };
 
-  AddNorm(const LayerContext& context, const std::string& name, int64_t hidden, const spec::NormSpec& spec)
-      : device_(context.device), weights_(std::in_place, context, name, hidden, spec, context.between_layers()) {}
+  // Its results have so many spare columns.
+  AddNorm(const LayerContext& context, const std::string& name, int64_t hidden, const spec::NormSpec& spec,
+          int64_t spare_cols = 0)
+      : device_(context.device),
+        weights_(std::in_place, context, name, hidden, spec, context.between_layers()),
+        spare_cols_(spare_cols) {}
   // For a sublayer that reads the residual stream as it is: `out` is the sum, in the compute type.
   explicit AddNorm(Device& device) : device_(device) {}
 
@@ -49,6 +53,7 @@ class AddNorm {
 
   Device& device_;
   std::optional<NormWeights> weights_;
+  int64_t spare_cols_ = 0;
 };
 
 // Normalises each run of `width` columns: each head of q or k, or a branch before it joins the residual stream.

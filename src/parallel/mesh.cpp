@@ -19,7 +19,8 @@ std::unique_ptr<Group> connect_by_mpi(const Communicator& members, Device& devic
   return group;
 }
 
-std::unique_ptr<Group> connect_by_device(const Communicator& members, const std::string& name, Device& device) {
+std::unique_ptr<Group> connect_by_device(const Communicator& members, const std::string& name, Device& device,
+                                         bool in_background) {
   std::unique_ptr<Group> group = device.backend().connect({
       .rank = members.rank(),
       .size = members.size(),
@@ -28,6 +29,7 @@ std::unique_ptr<Group> connect_by_device(const Communicator& members, const std:
           [&watchdog = members.watchdog(), name](std::string_view in, double seconds) {
             watchdog.watch(Activity::kCollective, fmt::format("{} of {}", in, name), seconds);
           },
+      .in_background = in_background,
   });
   require(group != nullptr, "the device has a collective library");
   return group;
@@ -35,11 +37,12 @@ std::unique_ptr<Group> connect_by_device(const Communicator& members, const std:
 
 }  // namespace
 
-Axis::Axis(const World& world, int colour, const std::string& name, Device& device, Collectives collectives)
+Axis::Axis(const World& world, int colour, const std::string& name, Device& device, Collectives collectives,
+           bool in_background)
     : host_(world.all().split(colour, name)) {
   const Timers::Phase phase = device.phase("device");
   const bool by_device = collectives == Collectives::kNccl && size() > 1;
-  device_ = by_device ? connect_by_device(host_, name, device) : connect_by_mpi(host_, device);
+  device_ = by_device ? connect_by_device(host_, name, device, in_background) : connect_by_mpi(host_, device);
   if (size() > 1 && device.meter() != nullptr)
     device_ = timed_group(std::move(device_), name, size(), *device.meter(), by_device);
 }
@@ -47,8 +50,9 @@ Axis::Axis(const World& world, int colour, const std::string& name, Device& devi
 Mesh::Mesh(const World& world, MeshShape shape, Device& device, Collectives collectives)
     : tensor(world, world.rank() / shape.tensor, "the tensor group", device, collectives),
       shard(world, world.rank() / (shape.tensor * shape.shard) * shape.tensor + tensor.rank(), "the ZeRO group", device,
-            collectives),
-      replica(world, world.rank() % (shape.tensor * shape.shard), "the data group", device, collectives),
+            collectives, /*in_background=*/true),
+      replica(world, world.rank() % (shape.tensor * shape.shard), "the data group", device, collectives,
+              /*in_background=*/true),
       data(world, tensor.rank(), "the data group", device, Collectives::kMpi),
       all(world.all().split(0, "all ranks")),
       model_parallel(

@@ -18,7 +18,9 @@ enum class Collectives : uint8_t { kMpi, kNccl };
 // One direction of the grid, as seen from this rank.
 class Axis {
  public:
-  Axis(const World& world, int colour, const std::string& name, Device& device, Collectives collectives);
+  // `in_background` is as in Rendezvous.
+  Axis(const World& world, int colour, const std::string& name, Device& device, Collectives collectives,
+       bool in_background = false);
   // One that is only described.
   Axis(int rank, int size, std::unique_ptr<Group> group) : host_(rank, size), device_(std::move(group)) {}
 

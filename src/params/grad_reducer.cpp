@@ -13,11 +13,25 @@ void GradReducer::open(ParamGroup& group) {
   if (group.gradients.keeps_whole()) return;
   if (in_flight_ == &group) wait();
   group.gradients.open(device_);
-  device_.run(op::Zero{group.gradients.whole()});
   group.bind();
+  const Tensor& whole = group.gradients.whole();
+  int64_t done = 0;
+  const auto zero_up_to = [&](int64_t end) {
+    if (done < end) device_.run(op::Zero{whole.slice_cols({done, end})});
+  };
+  for (const Parameter* parameter : group.members) {
+    if (parameter->role != Role::kTrained || !parameter->has_one_writer) continue;
+    zero_up_to(parameter->offset);
+    done = parameter->offset + parameter->gradient.size();
+    parameter->gradient_is_undefined = true;
+  }
+  zero_up_to(whole.cols);
 }
 
 void GradReducer::close(ParamGroup& group, bool done) {
+  for (const Parameter* parameter : group.members) {
+    if (std::exchange(parameter->gradient_is_undefined, false)) device_.run(op::Zero{parameter->gradient});
+  }
   const bool final = last_ && done;
   sent_ |= final;
   if (!final && !parameters_.scatters_gradients()) return;

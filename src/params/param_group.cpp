@@ -20,8 +20,9 @@ void ParamGroup::add(Parameter& parameter, WeightFormat format, DType dtype) {
     return;
   }
   parameter.value = Tensor::dense(nullptr, dtype, placement.rows, placement.cols);
+  parameter.value.stride += parameter.margin.cols;
   if (parameter.role == Role::kFrozen) {
-    parameter.offset = take(frozen_length, ceil_div(parameter.value.bytes(), size_of(DType::kInt32)));
+    parameter.offset = take(frozen_length, ceil_div(parameter.with_margin().bytes(), size_of(DType::kInt32)));
   } else {
     parameter.offset = take(trained_length, parameter.value.size());
     parameter.gradient = Tensor::dense(nullptr, DType::kFp32, placement.rows, placement.cols);

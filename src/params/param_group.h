@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "backend/lora_operations.h"
 #include "params/placement.h"
 #include "params/quantised_weight.h"
 #include "params/sharded_array.h"
@@ -17,6 +18,11 @@ enum class Role : uint8_t {
   kFrozen,   // Has its value alone, in any WeightFormat.
 };
 
+struct Margin {
+  int64_t rows = 0;
+  int64_t cols = 0;
+};
+
 // Under ZeRO, a matrix's tensors point to memory only while its group is unsharded, or open for gradients.
 struct Parameter {
   Placement placement;
@@ -26,6 +32,29 @@ struct Parameter {
   Tensor value;
   Tensor gradient;                           // fp32; empty unless trained.
   std::optional<QuantisedWeight> quantised;  // In place of `value`.
+  // A frozen matrix may have further rows below its own, and spare columns. They start as zeros, and hold Mirrors.
+  Margin margin;
+  // Its gradient comes from one matmul, which can overwrite it. So it need not be zeroed when it is opened,
+  bool has_one_writer = false;
+  // and is then undefined until the writer, which has only this view of the parameter, clears the flag.
+  mutable bool gradient_is_undefined = false;
+
+  Tensor with_margin() const {
+    return Tensor::dense(value.data, value.dtype, value.rows + margin.rows, value.cols + margin.cols);
+  }
+};
+
+// A scaled copy of one matrix in the margin of another of its group, so that one matmul can read both.
+struct Mirror {
+  const Parameter* of = nullptr;
+  const Parameter* in = nullptr;
+  Box box;  // In in->with_margin().
+  float scale = 1;
+
+  // `framed` is that tensor, or one of its shape.
+  op::CopyBlocks::Block copy_into(const Tensor& framed) const {
+    return {framed.slice_rows(box.rows).slice_cols(box.cols), of->value, scale};
+  }
 };
 
 struct ParamGroup {
@@ -39,6 +68,7 @@ struct ParamGroup {
   void bind() const;
 
   std::vector<Parameter*> members;
+  std::vector<Mirror> mirrors;
   int64_t trained_length = 0;
   int64_t frozen_length = 0;
   Range my_trained;

@@ -14,11 +14,24 @@ Parameters::Parameters(Device& device, const parallel::Mesh& mesh, const Storage
     : device_(device), mesh_(mesh), storage_(storage), groups_(1) {}
 
 const Parameter& Parameters::declare(Placement placement, Role role, WeightFormat format) {
-  const bool vector = placement.is_vector();
+  return add({.placement = std::move(placement), .role = role}, format);
+}
+
+const Parameter& Parameters::declare_linear(Placement placement, Role role, WeightFormat format, Margin margin) {
+  const bool is_ready =
+      role == Role::kFrozen && !is_quantised(format) && storage_.frozen_type == device_.compute_type();
+  return add(
+      {.placement = std::move(placement), .role = role, .margin = is_ready ? margin : Margin{}, .has_one_writer = true},
+      format);
+}
+
+const Parameter& Parameters::add(Parameter described, WeightFormat format) {
+  const bool vector = described.placement.is_vector();
+  const bool trained = described.role == Role::kTrained;
   require(vector || groups_.size() > 1, "a group has been begun");
-  require(!is_quantised(format) || (role == Role::kFrozen && !vector), "only a frozen matrix is quantised");
-  Parameter& parameter = parameters_.emplace_back(Parameter{.placement = std::move(placement), .role = role});
-  const DType dtype = vector ? DType::kFp32 : role == Role::kTrained ? device_.compute_type() : storage_.frozen_type;
+  require(!is_quantised(format) || (!trained && !vector), "only a frozen matrix is quantised");
+  Parameter& parameter = parameters_.emplace_back(std::move(described));
+  const DType dtype = vector ? DType::kFp32 : trained ? device_.compute_type() : storage_.frozen_type;
   (vector ? groups_.front() : groups_.back()).add(parameter, format, dtype);
   return parameter;
 }
@@ -114,11 +127,11 @@ void Parameters::load_frozen(TensorSource& source) const {
   for (const ParamGroup& group : groups_) {
     for (const Parameter* parameter : group.members) {
       if (parameter->role != Role::kFrozen || parameter->quantised) continue;
-      const Tensor& shape = parameter->value;
+      const Tensor shape = parameter->with_margin();
       const int64_t in_a_word = size_of(DType::kInt32) / size_of(shape.dtype);
       const Range mine = group.frozen.kept_range().shifted(-parameter->offset).scaled(in_a_word);
       const Tensor kept = Tensor::dense(group.frozen.kept().data, shape.dtype, 1, mine.size());
-      for (const Slice& slice : slices_within(parameter->placement, mine)) {
+      for (const Slice& slice : slices_within({shape.rows, shape.cols, parameter->placement.slices}, mine)) {
         const Box& local = slice.local;
         const Tensor to{kept.address(0, local.rows.begin * shape.cols + local.cols.begin - mine.begin), shape.dtype,
                         local.rows.size(), local.cols.size(), shape.cols};
@@ -158,6 +171,8 @@ void Parameters::load_quantised(TensorSource& source, const parallel::World& wor
 }
 
 void Parameters::all_gather_params() {
+  require(std::ranges::count(groups_, 0, &ParamGroup::unshards) == std::ssize(groups_),
+          "no group is unsharded while its values change");
   if (!divides(1) || gathers_values()) return;
   for (const ParamGroup& group : groups_) {
     if (group.my_trained.size() < group.trained_length)
@@ -167,16 +182,32 @@ void Parameters::all_gather_params() {
 }
 
 Parameters::Unsharded Parameters::unshard(ParamGroup& group) {
-  if (group.unshards++ == 0 && gathers_values()) {
-    for (ShardedArray* array : {&group.values, &group.frozen}) {
-      if (array->keeps_whole()) continue;
-      array->open(device_);
-      mesh_.shard.device().start_all_gather(array->whole(), array->mine());
-      gathering_ = true;
-    }
-    group.bind();
+  const bool is_first = group.unshards++ == 0;
+  Unsharded unsharded{&group, Release{this}};
+  if (!is_first) return unsharded;
+  bool gathers = false;
+  for (ShardedArray* array : {&group.values, &group.frozen}) {
+    if (array->keeps_whole()) continue;
+    array->open(device_);
+    mesh_.shard.device().start_all_gather(array->whole(), array->mine());
+    gathers = true;
   }
-  return {&group, Release{this}};
+  if (gathers) {
+    group.bind();
+    gathering_.push_back(&group);
+  } else {
+    update_mirrors(group);
+  }
+  return unsharded;
+}
+
+// Values change only while their group is not unsharded, so a copy that is made here cannot go stale.
+void Parameters::update_mirrors(const ParamGroup& group) {
+  if (group.mirrors.empty() || group.unshards == 0) return;
+  std::vector<op::CopyBlocks::Block> blocks;
+  blocks.reserve(group.mirrors.size());
+  for (const Mirror& mirror : group.mirrors) blocks.push_back(mirror.copy_into(mirror.in->with_margin()));
+  device_.run(op::CopyBlocks{blocks});
 }
 
 void Parameters::release(ParamGroup& group) noexcept {
@@ -195,12 +226,12 @@ std::vector<Parameters::Unsharded> Parameters::unshard_all() {
 }
 
 void Parameters::wait_for_params() {
-  if (gathering_) finish_traffic();
+  if (!gathering_.empty()) finish_traffic();
 }
 
 void Parameters::finish_traffic() {
   mesh_.shard.device().finish_all();
-  gathering_ = false;
+  for (const ParamGroup* group : std::exchange(gathering_, {})) update_mirrors(*group);
 }
 
 void Parameters::keep_as_reference() {

@@ -71,6 +71,10 @@ class Parameters {
   // The references stay valid.
   ParamGroup& begin_group() { return groups_.emplace_back(); }
   const Parameter& declare(Placement placement, Role role, WeightFormat format = WeightFormat::kFloat);
+  // A weight whose gradient one matmul computes, if it is trained. A frozen one in the compute type gets the margin.
+  const Parameter& declare_linear(Placement placement, Role role, WeightFormat format, Margin margin);
+  // Of the group that was last begun. The copy is up to date whenever the group's values can be read.
+  void declare_mirror(const Mirror& mirror) { groups_.back().mirrors.push_back(mirror); }
 
   // After the last declaration.
   void allocate();
@@ -115,7 +119,9 @@ class Parameters {
 
  private:
   bool divides(int stage) const { return storage_.zero_stage >= stage && mesh_.shard.size() > 1; }
+  const Parameter& add(Parameter described, WeightFormat format);
   void list_optimizer_shards();
+  void update_mirrors(const ParamGroup& group);
   void release(ParamGroup& group) noexcept;
 
   Device& device_;
@@ -127,7 +133,7 @@ class Parameters {
   std::vector<OptimizerShard> optimizer_shards_;
   mutable std::vector<TensorShard> tensor_shards_;
   StateBytes bytes_;
-  bool gathering_ = false;
+  std::vector<const ParamGroup*> gathering_;
 };
 
 }  // namespace preftune::params

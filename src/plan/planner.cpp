@@ -6,6 +6,7 @@
 #include <limits>
 #include <list>
 
+#include "backend/vendor_attention.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "nn/attention.h"
@@ -213,9 +214,12 @@ Plan plan_in(const PlannedJob& job, const runtime::Machine& machine) {
       plan.runners_up, [&](const Candidate& candidate) { return seconds(candidate) <= kWorthwhileGain * best; });
   plan.chosen = *simplest;
   plan.runners_up.erase(simplest);
+  int64_t left = machine.memory - plan.chosen.needed();
+  plan.chosen.has_room_for_cudnn = machine.gpu && left >= VendorAttention::kMostWorkspaceBytes;
+  if (plan.chosen.has_room_for_cudnn) left -= VendorAttention::kMostWorkspaceBytes;
   // Memory that would lie idle is a free guard against gaps between tensors. Half is left to the libraries.
   const Usage& usage = plan.chosen.usage;
-  plan.chosen.spare = std::min((usage.peak - usage.state.total()) / 4, (machine.memory - plan.chosen.needed()) / 2);
+  plan.chosen.spare = std::min((usage.peak - usage.state.total()) / 4, left / 2);
   std::ranges::stable_sort(plan.runners_up, {}, seconds);
   return plan;
 }

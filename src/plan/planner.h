@@ -15,7 +15,8 @@ struct Candidate {
   int64_t positions = 0;  // In the rotary table.
   int64_t overhead = 0;   // Outside the pool. On a CPU, that is what is offloaded.
 
-  int64_t spare = 0;  // Reserved too, if the device has it.
+  int64_t spare = 0;                // Reserved too, if the device has it.
+  bool has_room_for_cudnn = false;  // For its workspace, which is taken only if it is used.
 
   int64_t needed() const { return usage.reserve + overhead; }
 };

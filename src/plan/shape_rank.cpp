@@ -13,7 +13,7 @@ constexpr int64_t kEndlessBytes = int64_t{1} << 52;
 ShapeRank::ShapeRank(const runtime::Machine& machine, const runtime::Layout& layout, DType precision, int tensor_rank,
                      OperationObserver observer)
     : layout_(layout),
-      device_(std::make_unique<ShapeBackend>(machine.rates, std::move(observer)), precision),
+      device_(std::make_unique<ShapeBackend>(machine.rates, machine.gpu, std::move(observer)), precision),
       mesh_(machine.ranks, layout.mesh(), tensor_rank, [&](int size, int stride) {
         const bool in_node = size * stride <= machine.ranks_per_node;
         return backend().simulated_group(size, in_node ? machine.in_node : machine.between_nodes,

@@ -81,6 +81,7 @@ std::unique_ptr<Backend> Hardware::open_backend(const RuntimeSettings& settings)
   if (kind_ == DeviceKind::kCuda) {
     cuda_build_ = parallel::build_id(module);
     checks_gpu_ = settings.checks_gpu;
+    uses_cudnn_ = settings.uses_cudnn;
     parallel::require_same(world_,
                            {{"the CUDA module's build id", cuda_build_}, {"NCCL's version", module->versions().nccl}},
                            "build", "Install one build and one NCCL where all hosts see them.");

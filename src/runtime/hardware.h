@@ -28,9 +28,11 @@ class Hardware {
   std::optional<int> gpu() const { return gpu_; }  // Its number, among those that this rank sees.
   int64_t ranks_on_device() const { return sharers_; }
   bool checks_gpu() const { return checks_gpu_; }
+  bool tries_cudnn() const { return checks_gpu_ && uses_cudnn_; }
   const std::string& cuda_build() const { return cuda_build_; }  // The module's build id.
   // The same on all ranks: the first one's kind of device, and the smallest memory.
   const Machine& machine() const { return machine_; }
+  void add_library(const std::string& name) { machine_.libraries += ", " + name; }
   // This rank's share of its device's best rate in the compute type.
   double peak_flops() const;
 
@@ -51,6 +53,7 @@ class Hardware {
   std::string why_no_gpu_;
   std::string cuda_build_;
   bool checks_gpu_ = false;
+  bool uses_cudnn_ = false;
   parallel::Collectives collectives_ = parallel::Collectives::kMpi;
   std::unique_ptr<Device> device_;
   Machine machine_;

@@ -16,6 +16,8 @@ class Runtime {
   const Hardware& hardware() const { return hardware_; }
   Device& device() const { return hardware_.device(); }
   const Machine& machine() const { return hardware_.machine(); }
+  // One whose rounding shows in the results from now on.
+  void add_library(const std::string& name) { hardware_.add_library(name); }
   double peak_flops() const { return hardware_.peak_flops(); }
   const parallel::Mesh& mesh() const { return mesh_; }
   const Layout& layout() const { return layout_; }

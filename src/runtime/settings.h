@@ -22,6 +22,7 @@ struct RuntimeSettings {
   std::optional<double> inter_node_bandwidth;
   double collective_timeout = 0;
   bool checks_gpu = true;
+  bool uses_cudnn = true;
 };
 
 }  // namespace preftune::runtime

@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "runtime/gpu_check.h"
+#include "runtime/vendor_attention.h"
 #include "session/prepare_device.h"
 
 namespace preftune::session {
@@ -75,9 +76,11 @@ void Session::start(const job::JobSettings& settings, const plan::Workload& work
   }
   join_mesh();
   const parallel::World::Phase phase(world_, "preparing the device", "loading");
-  runtime::check_gpu(runtime(), [&](const OperationObserver& observer) {
+  const auto dry_run = [&](const OperationObserver& observer) {
     plan::DryRun(*job, machine_, chosen_.layout, runtime().mesh().tensor.rank(), observer).run(chosen_.layout);
-  });
+  };
+  runtime::check_gpu(runtime(), dry_run);
+  runtime::adopt_vendor_attention(runtime_.value(), dry_run, job->workload.longest_text, chosen_.has_room_for_cudnn);
   prepare_device(runtime(), chosen_);
 }
 

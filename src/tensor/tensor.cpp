@@ -30,12 +30,17 @@ void narrow_row(const Tensor& to, int64_t row, const float* from) {
 
 Tensor Tensor::slice_rows(Range range) const {
   require(0 <= range.begin && range.begin <= range.end && range.end <= rows, "the rows lie inside the tensor");
-  return {address(range.begin), dtype, range.size(), cols, stride};
+  return {address(range.begin), dtype, range.size(), cols, stride, spare_cols};
 }
 
 Tensor Tensor::slice_cols(Range range) const {
   require(0 <= range.begin && range.begin <= range.end && range.end <= cols, "the columns lie inside the tensor");
-  return {address(0, range.begin), dtype, rows, range.size(), stride};
+  return {address(0, range.begin), dtype, rows, range.size(), stride, range.end == cols ? spare_cols : 0};
+}
+
+Tensor Tensor::widened(int64_t count) const {
+  require(0 <= count && count <= spare_cols, "the tensor has so many spare columns");
+  return {data, dtype, rows, cols + count, stride, spare_cols - count};
 }
 
 Tensor Tensor::reshaped(int64_t new_rows, int64_t new_cols) const {

@@ -16,6 +16,8 @@ struct Tensor {
   int64_t rows = 0;
   int64_t cols = 0;
   int64_t stride = 0;  // Elements from one row's start to the next.
+  // Columns after the last that belong to nobody. Whoever reads the tensor may use them until it returns.
+  int64_t spare_cols = 0;
 
   static Tensor dense(void* data, DType dtype, int64_t rows, int64_t cols) { return {data, dtype, rows, cols, cols}; }
 
@@ -35,6 +37,7 @@ struct Tensor {
 
   Tensor slice_rows(Range range) const;
   Tensor slice_cols(Range range) const;
+  Tensor widened(int64_t count) const;                        // By some of its spare columns.
   Tensor reshaped(int64_t new_rows, int64_t new_cols) const;  // Of a contiguous tensor.
   Tensor flat() const { return reshaped(1, size()); }
 };

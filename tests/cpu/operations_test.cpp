@@ -29,6 +29,7 @@ TEST(Operations, MatchPlainLoopsOnEveryVectorTarget) {
   const std::set<int64_t> choices{supported, supported & HWY_AVX3, supported & HWY_AVX2, 0};
   const auto backend = make_cpu_backend(1);
   for (const Case& c : all_cases()) {
+    if (c.gpu_only) continue;
     const Result expected = run_plain(c);
     for (const int64_t targets : choices) {
       hwy::SetSupportedTargetsForTest(targets | HWY_SCALAR);
@@ -42,6 +43,7 @@ TEST(Operations, RepeatBitForBitAndMostlyIgnoreTheThreadCount) {
   const auto one = make_cpu_backend(1);
   const auto three = make_cpu_backend(3);
   for (const Case& c : all_cases()) {
+    if (c.gpu_only) continue;
     const Result result = run_case(c, *three);
     // oneDNN splits a product's sums among the threads, and a grouped product is one such for each group.
     const bool is_product =

@@ -27,6 +27,11 @@ std::vector<Case> cuda_cases() {
     cases.push_back({"head_norm_backward/fp16/9x2_groups_of_" + std::to_string(n), half, Layout::kDense,
                      head_norm_backward({half, 9, 2 * n}, n, true, {.kind = {.layer_norm = true}})});
   }
+  // Rows that take each warp of the larger tiles round its loop.
+  for (const int rank : {8, 24}) {
+    cases.push_back({"lora_project/fp16/1024x520_rank" + std::to_string(rank), half, Layout::kDense,
+                     lora_project(half, {1024, 520, {8}, rank}, false), 0, true});
+  }
   cases.push_back({"sum_rows/fp16/66000x8", half, Layout::kDense, sum_rows({half, 66000, 8})});
   cases.push_back({"sum_squares/fp32/5x40001", DType::kFp32, Layout::kMisaligned, sum_squares(5, 40001)});
   return cases;
@@ -54,7 +59,7 @@ class CudaOperation : public testing::TestWithParam<std::string> {
 
 TEST_P(CudaOperation, AgreesWithTheCpu) {
   const auto cpu = make_cpu_backend(1);
-  for (const Case& c : runnable_cases()) EXPECT_EQ(compare(run_case(c, *gpu), run_case(c, *cpu)), "") << c.name;
+  for (const Case& c : runnable_cases()) EXPECT_EQ(compare(run_case(c, *gpu), run_on_host(c, *cpu)), "") << c.name;
 }
 
 // The second run of each case meets other scratch contents and cached plans, and on a real GPU other timing.
@@ -112,6 +117,9 @@ TEST(CudaOperations, GiveTheSameBitsWhenTheyRecur) {
                            "rotary/fp16/d24_first6",
                            "activation_forward/fp16/5x7_fused",
                            "matmul/fp16/nn_add_64x64x64",
+                           "matmul/fp16/nt_bias_64x64x64",
+                           "lora_project/fp16/three_modules",
+                           "copy_blocks/fp16/3x150x24",
                            "quantised_matmul/fp16/half_blocks_double",
                            "attention_forward/fp16/decode_d16_long_window",
                            "convolution_forward/fp16/decode",

@@ -224,7 +224,7 @@ def test_each_operation_stands_beside_its_limit_and_pytorch():
     rows = [line.split() for line in printed.splitlines() if "/bf16/" in line[:44] or "/fp32/" in line[:44]]
     alone = {row[0].partition("/")[0] for row in rows if not row[6].endswith("x")}
     assert len(rows) > 60 and alone == {
-        "logit_histogram",
+        "filter_thresholds",
         "dequantize",
         "quantised_matmul",
         "grouped_quantised_matmul",

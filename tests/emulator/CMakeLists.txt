@@ -1,4 +1,4 @@
-# `emulator` stands in for a GPU, the CUDA runtime, cuBLASLt and NCCL. `emulated_backend` is cuda/ as the host compiler
+# `emulator` stands in for a GPU, the CUDA runtime, cuBLASLt, cuDNN and NCCL. `emulated_backend` is cuda/ as the host compiler
 # builds it, and `cuda_emulated` is the module made of the two, which is never installed.
 if(NOT TARGET cuda_headers)
   message(STATUS "The emulated CUDA module is skipped: it needs the headers of CUDA 12 or later, cuBLAS and NCCL")

@@ -23,7 +23,7 @@ struct OpenRange {
 std::vector<OpenRange> open_ranges;
 
 // Without the instructions, since a kernel may run long after the range that launched it.
-constexpr std::array<std::pair<const char*, int64_t Counts::*>, 12> kReportedCounts{{
+constexpr std::array<std::pair<const char*, int64_t Counts::*>, 16> kReportedCounts{{
     {"launches", &Counts::launches},
     {"graphs", &Counts::graphs},
     {"launches_beside_collectives", &Counts::launches_beside_collectives},
@@ -31,6 +31,10 @@ constexpr std::array<std::pair<const char*, int64_t Counts::*>, 12> kReportedCou
     {"collective_bytes", &Counts::collective_bytes},
     {"heuristic_queries", &Counts::heuristic_queries},
     {"unaligned_products", &Counts::unaligned_products},
+    {"products_beside_nccl", &Counts::products_beside_nccl},
+    {"capped_communicators", &Counts::capped_communicators},
+    {"cudnn_calls", &Counts::cudnn_calls},
+    {"captures", &Counts::captures},
     {"allocations", &Counts::allocations},
     {"waits", &Counts::waits},
     {"pauses", &Counts::pauses},

@@ -13,7 +13,11 @@ struct Counts {
   int64_t collectives = 0;
   int64_t collective_bytes = 0;  // Of the larger buffer of each.
   int64_t heuristic_queries = 0;
-  int64_t unaligned_products = 0;  // Those that miss cuBLAS's conditions for the full speed of tensor cores.
+  int64_t unaligned_products = 0;    // Those that miss cuBLAS's conditions for the full speed of tensor cores.
+  int64_t products_beside_nccl = 0;  // Those that are planned for only some of the multiprocessors.
+  int64_t capped_communicators = 0;  // Those that were made with a limit on their blocks.
+  int64_t cudnn_calls = 0;
+  int64_t captures = 0;  // Of graphs.
   int64_t allocations = 0;
   int64_t waits = 0;   // For all that is queued on a stream, which then runs dry.
   int64_t pauses = 0;  // For earlier work, while later work keeps the stream busy.

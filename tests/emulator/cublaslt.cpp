@@ -32,6 +32,9 @@ constexpr int64_t kLongSum = 4096;
 // The header's handles point to opaque blocks of bytes. Here they point to these.
 struct Description {
   std::array<bool, 2> transposed{};
+  uint32_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
+  void* bias = nullptr;  // In D's type.
+  int32_t multiprocessors = 0;
 };
 
 struct Preference {
@@ -79,8 +82,9 @@ cublasStatus_t invalid(std::string_view rule) {
 
 template <class T>
 cublasStatus_t read_attribute(T& value, const void* buffer, size_t bytes) {
+  // NOLINTNEXTLINE(bugprone-sizeof-expression): one attribute is a pointer.
   if (bytes != sizeof value) return invalid("an attribute must have its documented size");
-  std::memcpy(&value, buffer, bytes);
+  std::memcpy(static_cast<void*>(&value), buffer, bytes);
   return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -102,6 +106,8 @@ struct Product {
     if (a.dtype != b.dtype || c.dtype != d.dtype || (d.dtype != a.dtype && d.dtype != DType::kFp32)) {
       return invalid("A and B must share a type, and C and D must have that type or fp32");
     }
+    if (description.epilogue != (description.bias != nullptr ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT))
+      return invalid("only the epilogue of a bias is emulated, and that needs its pointer");
     return CUBLAS_STATUS_SUCCESS;
   }
 };
@@ -131,6 +137,10 @@ void multiply(const Product& product, float alpha, float beta, int64_t first_ter
                                             terms.size(), alpha, left.row<float>(), b.stride, right.row<float>(),
                                             a.stride, terms.begin == 0 ? beta : 1, d.row<float>(), d.stride);
     require(status == dnnl_success, "oneDNN takes the product");
+  }
+  if (product.description.bias != nullptr) {
+    const Tensor bias = widened(Tensor::dense(product.description.bias, product.d.dtype, 1, d.cols), storage[0]);
+    for (int64_t i = 0; i < d.size(); ++i) d.row<float>(i / d.cols)[i % d.cols] += bias.row<float>()[i % d.cols];
   }
   if (d.data != product.d.data) convert_on_host(product.d, d);
 }
@@ -203,13 +213,18 @@ cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t matmulDesc) { retu
 
 cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t matmulDesc, cublasLtMatmulDescAttributes_t attr,
                                               const void* buf, size_t sizeInBytes) {
+  auto& description = own<Description>(matmulDesc);
+  if (attr == CUBLASLT_MATMUL_DESC_EPILOGUE) return read_attribute(description.epilogue, buf, sizeInBytes);
+  if (attr == CUBLASLT_MATMUL_DESC_BIAS_POINTER) return read_attribute(description.bias, buf, sizeInBytes);
+  if (attr == CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET)
+    return read_attribute(description.multiprocessors, buf, sizeInBytes);
   if (attr != CUBLASLT_MATMUL_DESC_TRANSA && attr != CUBLASLT_MATMUL_DESC_TRANSB) {
     return invalid("this attribute of a product is not emulated");
   }
   int32_t operation = CUBLAS_OP_N;
   const cublasStatus_t status = read_attribute(operation, buf, sizeInBytes);
   if (operation != CUBLAS_OP_N && operation != CUBLAS_OP_T) return invalid("conjugates are not emulated");
-  own<Description>(matmulDesc).transposed[attr - CUBLASLT_MATMUL_DESC_TRANSA] = operation == CUBLAS_OP_T;
+  description.transposed[attr - CUBLASLT_MATMUL_DESC_TRANSA] = operation == CUBLAS_OP_T;
   return status;
 }
 
@@ -262,6 +277,8 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*lightHandle*/, 
   if (product.a.dtype == DType::kBf16 && compute_capability() < 80 && product.description.transposed[0]) {
     return CUBLAS_STATUS_NOT_SUPPORTED;
   }
+  if (product.description.bias != nullptr && std::ranges::min(algorithm.alignments) < 16)
+    return CUBLAS_STATUS_NOT_SUPPORTED;
   if (std::ranges::max(algorithm.alignments) < 8) {
     return product.description.transposed[0] ? CUBLAS_STATUS_NOT_SUPPORTED : CUBLAS_STATUS_SUCCESS;
   }
@@ -324,6 +341,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t
     return CUBLAS_STATUS_EXECUTION_FAILED;
   }
   lightHandle->loaded.insert(kernel);
+  counts().products_beside_nccl += product.description.multiprocessors > 0 ? 1 : 0;
   counts().unaligned_products += std::ranges::all_of(matrices, suits_tensor_cores) ? 0 : 1;
   launch_on(stream, [=, alpha = *static_cast<const float*>(alpha), beta = *static_cast<const float*>(beta)] {
     if (workspaceSizeInBytes > 0) std::memset(workspace, 0xFF, std::min(workspaceSizeInBytes, kSpoiltBytes));

@@ -239,6 +239,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId c
     return refused(ncclInvalidArgument,
                    "a communicator needs an identifier from ncclGetUniqueId, and a rank inside it");
   }
+  counts().capped_communicators += config->maxCTAs != initial.maxCTAs ? 1 : 0;
   *comm = new ncclComm{meet(address, nranks, rank)};
   (*comm)->never_connects = has_fault("hang");
   return ncclInProgress;

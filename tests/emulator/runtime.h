@@ -49,7 +49,18 @@ int compute_capability();
 int code_capability();
 
 // What PREFTUNE_EMULATOR_FAULT makes go wrong.
-enum class Fault : uint8_t { kNone, kProduct, kUnsteadyProduct, kNoAlgorithm, kAttention, kHang };
+enum class Fault : uint8_t {
+  kNone,
+  kProduct,
+  kUnsteadyProduct,
+  kNoAlgorithm,
+  kAttention,
+  kHang,
+  kNoCudnn,
+  kCudnn,
+  kUnsteadyCudnn,
+  kStrayCudnn,
+};
 Fault planted_fault();
 
 // The most shared memory that a block may opt in to on that architecture.

@@ -70,8 +70,11 @@ Fault planted_fault() {
     if (std::strcmp(setting, "no_algorithm") == 0) return Fault::kNoAlgorithm;
     if (std::strcmp(setting, "attention") == 0) return Fault::kAttention;
     if (std::strcmp(setting, "hang") == 0) return Fault::kHang;
-    throw InputError("PREFTUNE_EMULATOR_FAULT is \"{}\". Use product, unsteady, no_algorithm, attention or hang.",
-                     setting);
+    if (std::strcmp(setting, "no_cudnn") == 0) return Fault::kNoCudnn;
+    if (std::strcmp(setting, "cudnn") == 0) return Fault::kCudnn;
+    if (std::strcmp(setting, "unsteady_cudnn") == 0) return Fault::kUnsteadyCudnn;
+    if (std::strcmp(setting, "stray_cudnn") == 0) return Fault::kStrayCudnn;
+    throw InputError("PREFTUNE_EMULATOR_FAULT is \"{}\". Use one of those in docs/cuda.md.", setting);
   }();
   return fault;
 }

@@ -79,6 +79,7 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* pGraphExec, cudaGraph
   if (flags != 0 || !graphs.contains(graph)) return refuse("only a live graph is instantiated, and without flags");
   if (const cudaError_t status = check_blocking_call(); status != cudaSuccess) return status;
   if (free_device_bytes() < kGraphBytes) return refuse("the device is full", cudaErrorMemoryAllocation);
+  ++counts().captures;
   *pGraphExec = executables.add({std::make_shared<CUgraph_st>(*graph)});
   return cudaSuccess;
 }

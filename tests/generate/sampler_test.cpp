@@ -29,7 +29,7 @@ std::vector<SampledToken> sample(const std::vector<float>& logits, const Generat
   std::vector<Draw> draws(count);
   for (int i = 0; i < count; ++i) draws[i] = {RandomStream(1).bits(i), may_end};
   const Tensor repeated{view_of(logits).data, DType::kFp32, count, std::ssize(logits), 0};
-  return Sampler(device, mesh.tensor, {0, repeated.cols}, soft_cap, settings).sample(repeated, draws);
+  return Sampler(device, mesh.tensor, repeated.cols, {0, repeated.cols}, soft_cap, settings).sample(repeated, draws);
 }
 
 // By sorting, for logits with no ties.

@@ -100,6 +100,38 @@ TEST_F(GpuCounts, WorkRunsBesideACollectiveUntilThatIsFinished) {
   EXPECT_EQ(emulator::counts().launches_beside_collectives, before + 1);
 }
 
+TEST_F(GpuCounts, BackwardProductsLeaveRoomWhileABackgroundCollectiveMayRun) {
+  const int64_t capped = emulator::counts().capped_communicators;
+  const auto in_front = lone_group();
+  const auto behind = gpu->connect({0, 1, [](auto) {}, [](auto, double) {}, true});
+  EXPECT_EQ(emulator::counts().capped_communicators, capped + 1);
+  Operands operands(*gpu, Layout::kDense);
+  const Tensor summed = operands.input("summed", {kFp32, 1, 8});
+  const auto leave_room = [&] {
+    return std::pair{count(case_of({8, 16, 24, false, true}).prepare).products_beside_nccl,
+                     count(case_of(weight_gradient(8)).prepare).products_beside_nccl};
+  };
+  using Both = std::pair<int64_t, int64_t>;
+  in_front->start_all_reduce(summed);
+  EXPECT_EQ(leave_room(), Both(0, 0));
+  behind->start_all_reduce(summed);
+  EXPECT_EQ(leave_room(), Both(0, 1));
+  behind->finish_all();
+  EXPECT_EQ(leave_room(), Both(0, 0));
+  gpu->expect_gathered_weights();
+  EXPECT_EQ(leave_room(), Both(1, 1));
+}
+
+// A tile of 16 query heads meets 64 keys of 64 columns in 2 x 32 instructions.
+TEST_F(GpuCounts, ADecodeStepGoesOverASharedPromptOnceForSixteenSamples) {
+  const auto tiles = [&](int32_t prompts, int32_t samples) {
+    const AttentionShape step{.segments = decode_segments(prompts, samples, 256, 1), .heads = 4, .group_size = 4};
+    return count(attention_forward(DType::kFp16, step)).mma_instructions / 64 - int64_t{prompts} * samples;
+  };
+  EXPECT_EQ(tiles(16, 1), 16 * 4);
+  EXPECT_EQ(tiles(1, 16), 4 * 4);  // Four warps share each tile of keys.
+}
+
 TEST_F(GpuCounts, UploadsNeverLetTheGpuRunDryAndADownloadDoesOnce) {
   Operands operands(*gpu, Layout::kDense);
   std::vector<float> values(300);

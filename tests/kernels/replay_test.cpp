@@ -262,7 +262,7 @@ TEST(Signature, SeesEachFieldOfANestedOperationButNoPadding) {
   EXPECT_NE(bytes_of(changed), bytes_of({}));
   // Six tensors, two indices and the format.
   EXPECT_EQ(bytes_of({}).size(),
-            6 * (4 * sizeof(int64_t) + sizeof(DType)) + 2 * sizeof(int64_t) + sizeof(WeightFormat));
+            6 * (5 * sizeof(int64_t) + sizeof(DType)) + 2 * sizeof(int64_t) + sizeof(WeightFormat));
 }
 
 }  // namespace

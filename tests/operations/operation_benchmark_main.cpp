@@ -117,7 +117,9 @@ void benchmark(const po::variables_map& given) {
   }
   const auto filter = given["filter"].as<std::string>();
   std::vector<Timing> timings = timing_cases(size, dtype);
-  std::erase_if(timings, [&](const Timing& timing) { return timing.c.name.find(filter) == std::string::npos; });
+  std::erase_if(timings, [&](const Timing& timing) {
+    return timing.c.name.find(filter) == std::string::npos || !timing.c.runs_on(backend->info());
+  });
   if (timings.empty())
     throw InputError("No case has \"{}\" in its name. Leave the filter out to see them all.", filter);
 

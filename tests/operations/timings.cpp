@@ -126,28 +126,40 @@ std::vector<Timing> routing_timings(DType dtype, const Experts& experts, int64_t
           timing("grouped_dropout", grouped_dropout(dtype, rows, 0.05F, false), 2 * t * slots * hidden)};
 }
 
-// A draw from the whole vocabulary, and one round of the search for top-k's or top-p's threshold.
+// A layer with two adapted modules, such as gate and up.
+std::vector<Timing> fused_lora_timings(DType dtype, int64_t tokens, int64_t inputs, int64_t outputs) {
+  std::vector<Timing> timings;
+  if (dtype == kFp32) return timings;
+  for (const LoraShape& shape : {LoraShape{tokens, inputs, {outputs, outputs}, 16},
+                                 {tokens, inputs, {outputs, outputs}, 16, 0.05F},
+                                 {tokens, inputs, {outputs, outputs}, 64},
+                                 {64, inputs, {outputs, outputs}, 16}}) {
+    const auto add = [&](const char* operation, Prepare prepare, int64_t columns) {
+      const std::string label =
+          fmt::format("{}_rows_rank{}{}", shape.tokens, shape.rank, shape.rate > 0 ? "_dropout" : "");
+      timings.push_back(
+          timing_of(operation, dtype, label, {std::move(prepare), "{}"}, 0, shape.tokens * columns * size_of(dtype)));
+      timings.back().c.gpu_only = true;
+    };
+    add("lora_project", lora_project(dtype, shape, true), inputs);
+    add("lora_input_gradient", lora_input_gradient(dtype, shape), 2 * inputs);
+    add("lora_gradients", lora_gradients(dtype, shape), inputs + 2 * outputs);
+  }
+  return timings;
+}
+
+// A draw from the whole vocabulary, and the search for top-p's threshold.
 std::vector<Timing> sampling_timings(DType dtype, Shape logits) {
   const Prepare draw = [=](Operands& operands) {
     return op::SampleLogits{operands.output("out", {kFp32, logits.rows, op::SampleLogits::kColumns}),
                             {operands.input("logits", logits)},
                             operands.random_bits("keys", logits.rows, 2)};
   };
-  const Prepare tally = [=](Operands& operands) {
-    const Shape out{kFp32, logits.rows, op::LogitHistogram::kThresholds};
-    const auto ascending = [next = 0](float) mutable {
-      return static_cast<float>(next++ % op::LogitHistogram::kThresholds) / 4;
-    };
-    return op::LogitHistogram{operands.output("counts", out),
-                              operands.output("masses", out),
-                              {operands.input("logits", logits)},
-                              operands.input("thresholds", out, ascending),
-                              operands.input("largest", {kFp32, 1, logits.rows}, [](float) { return 10.0F; })};
-  };
   const std::string label = fmt::format("decode_{}_rows", logits.rows);
   const int64_t bytes = 4 * logits.rows * logits.cols;
   return {timing_of("sample_logits", dtype, label, {draw, sizes_of(logits)}, 0, bytes),
-          timing_of("logit_histogram", dtype, label, {tally, sizes_of(logits)}, 0, bytes)};
+          timing_of("filter_thresholds", dtype, label,
+                    {filter_thresholds({logits.rows, logits.cols}, {.top_p = 0.95F}), sizes_of(logits)}, 0, bytes)};
 }
 
 std::string attention_sizes(const AttentionShape& shape, const std::string& more) {
@@ -255,6 +267,7 @@ std::vector<Timing> timing_cases(ModelSize size, DType dtype) {
     add_step("a_weight_gradient", {rank, model.hidden, tokens, true, false, true, true});
   }
   const auto add_all = [&](std::vector<Timing> some) { std::ranges::move(some, std::back_inserter(timings)); };
+  add_all(fused_lora_timings(dtype, tokens, model.hidden, model.intermediate));
   // A few large experts, as in Mixtral, and many small ones, as in Qwen3-MoE.
   for (const Experts& experts : {Experts{"", 8, 2, model.intermediate}, {"_of_128", 128, 8, model.intermediate / 16}}) {
     add_all(expert_timings(dtype, experts, tokens, model.hidden));
