@@ -19,6 +19,7 @@ PEERS = "torch, datasets, peft, transformers, trl"
 FIRST_GPU = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 FOR_PEERS = ["env", "HF_HUB_OFFLINE=1", f"CUDA_VISIBLE_DEVICES={FIRST_GPU}"]
 MOST_CHECK_SECONDS = 5
+CHECK_CACHE = "check-cache"
 Figures = dict[str, float]
 
 
@@ -33,12 +34,10 @@ def steady_figures(folder: Path) -> Figures:
     }
 
 
-def train(checker: Checker, name: str, recipe: dict[str, Any], ranks: int = 1) -> tuple[Outcome, Path]:
+def train(checker: Checker, name: str, recipe: dict[str, Any], ranks: int) -> tuple[Outcome, Path]:
     folder = checker.host.scratch / "run"
     shutil.rmtree(folder, ignore_errors=True)
-    # With an empty cache, the start-up check runs in full.
-    cache = ["env", f"XDG_CACHE_HOME={folder}-cache"]
-    shutil.rmtree(f"{folder}-cache", ignore_errors=True)
+    cache = ["env", f"XDG_CACHE_HOME={checker.host.scratch / CHECK_CACHE}"]
     command = [*cache, *on_ranks(ranks), checker.host.bin / "preftune", "train", write_recipe(recipe, folder)]
     return checker.run(name, command, 0.5), folder
 
@@ -51,14 +50,25 @@ def grade_start_up_check(checker: Checker, outcome: Outcome) -> None:
         seconds = float(re.findall(r"in ([\d.]+) s", line)[0])
         if seconds > MOST_CHECK_SECONDS and not checker.host.emulated:
             checker.record("FAILED", f"the start-up check took {seconds} s, and may take {MOST_CHECK_SECONDS}")
+    for line in outcome.lines_with("attention runs in our own kernels, which have passed"):
+        checker.record("FAILED", line)
+    for line in outcome.lines_with("attention  "):
+        checker.note(line)
+
+
+def train_past_a_failed_check(checker: Checker, name: str, recipe: dict[str, Any], ranks: int) -> tuple[Outcome, Path]:
+    """Without the check there is no cuDNN, so it is turned off only once it has failed."""
+    outcome, folder = train(checker, name, recipe, ranks)
+    if not outcome.lines_with("the GPU failed its check"):
+        return outcome, folder
+    checker.grade(f"the start-up check of {name}", outcome)
+    return train(checker, name, recipe | {"check_gpu": False}, ranks)
 
 
 def time_ours(checker: Checker, work: Workload, ranks: int = 1) -> Figures:
     """Empty if it failed or does not fit."""
-    outcome, folder = train(checker, work.title, work.recipe, ranks)
-    if outcome.lines_with("the GPU failed its check"):
-        checker.grade(f"the start-up check of {work.title}", outcome)
-        outcome, folder = train(checker, work.title, work.recipe | {"check_gpu": False}, ranks)
+    shutil.rmtree(checker.host.scratch / CHECK_CACHE, ignore_errors=True)  # So the start-up check runs in full.
+    outcome, folder = train_past_a_failed_check(checker, work.title, work.recipe, ranks)
     if outcome.lines_with("the job does not fit"):
         checker.record("skipped", f"{work.title}: it does not fit this GPU")
         return {}
@@ -82,11 +92,11 @@ def time_ours(checker: Checker, work: Workload, ranks: int = 1) -> Figures:
 def profile_ours(checker: Checker, work: Workload) -> None:
     """A run of its own, because timing each kernel slows a step."""
     name = f"profile of {work.title}"
-    settings = {"profile": True, "profile_steps": 2, "max_steps": 2, "check_gpu": False}
+    settings = {"profile": True, "profile_steps": 2, "max_steps": 2}
     if "min_new_tokens" in work.recipe:  # A trace has room for only so many decode steps.
         tokens = min(work.recipe["min_new_tokens"], 32)
         settings |= {"min_new_tokens": tokens, "max_completion_length": tokens}
-    outcome, folder = train(checker, name, work.recipe | settings)
+    outcome, folder = train_past_a_failed_check(checker, name, work.recipe | settings, 1)
     if not checker.grade(name, outcome):
         return
     for file in ("timers.json", "trace.json"):
