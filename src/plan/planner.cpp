@@ -17,6 +17,8 @@ namespace {
 
 // The estimates are rough, so a simpler layout wins unless another is this much faster.
 constexpr double kWorthwhileGain = 1.03;
+// The estimates take no account of cuDNN, which is expected to save more than this of a step.
+constexpr double kCudnnGain = 1.05;
 constexpr int64_t kWorthwhileSaving = int64_t{128} << 20;
 constexpr int64_t kSmallestLogitChunk = 256;
 
@@ -193,7 +195,8 @@ bool fits_in(const PlannedJob& job, const runtime::Machine& machine) {
   return false;
 }
 
-Plan plan_in(const PlannedJob& job, const runtime::Machine& machine) {
+Plan plan_in(const PlannedJob& job, runtime::Machine machine, int64_t kept_free = 0) {
+  machine.memory -= kept_free;
   Plan plan;
   int64_t least = std::numeric_limits<int64_t>::max();
   std::vector<runtime::Layout> layouts = layouts_of(job, machine);
@@ -214,7 +217,7 @@ Plan plan_in(const PlannedJob& job, const runtime::Machine& machine) {
       plan.runners_up, [&](const Candidate& candidate) { return seconds(candidate) <= kWorthwhileGain * best; });
   plan.chosen = *simplest;
   plan.runners_up.erase(simplest);
-  int64_t left = machine.memory - plan.chosen.needed();
+  int64_t left = machine.memory + kept_free - plan.chosen.needed();
   plan.chosen.has_room_for_cudnn = machine.gpu && left >= VendorAttention::kMostWorkspaceBytes;
   if (plan.chosen.has_room_for_cudnn) left -= VendorAttention::kMostWorkspaceBytes;
   // Memory that would lie idle is a free guard against gaps between tensors. Half is left to the libraries.
@@ -224,6 +227,13 @@ Plan plan_in(const PlannedJob& job, const runtime::Machine& machine) {
   return plan;
 }
 
+bool wants_cudnn(const PlannedJob& job, const runtime::Machine& machine) {
+  const runtime::RuntimeSettings& settings = job.settings.runtime;
+  return machine.suits_cudnn && settings.uses_cudnn && settings.checks_gpu && job.precision != DType::kFp32 &&
+         std::ranges::any_of(job.model.config.attentions(),
+                             [](const spec::AttentionSpec& attention) { return attention.soft_cap == 0; });
+}
+
 }  // namespace
 
 bool can_fit(const PlannedJob& job, const runtime::Machine& machine) {
@@ -231,9 +241,12 @@ bool can_fit(const PlannedJob& job, const runtime::Machine& machine) {
 }
 
 Plan make_plan(const PlannedJob& job, const runtime::Machine& machine) {
-  const runtime::Machine tight = with_margin(machine, true);
-  const Plan plan = plan_in(job, with_margin(machine, false));
-  return plan.fits || !machine.gpu ? plan : plan_in(job, tight);
+  const runtime::Machine usual = with_margin(machine, false);
+  Plan plan = plan_in(job, usual);
+  if (!plan.fits && machine.gpu) return plan_in(job, with_margin(machine, true));
+  if (plan.chosen.has_room_for_cudnn || !wants_cudnn(job, machine)) return plan;
+  Plan leaner = plan_in(job, usual, VendorAttention::kMostWorkspaceBytes);
+  return leaner.fits && leaner.chosen.usage.step_seconds <= kCudnnGain * plan.chosen.usage.step_seconds ? leaner : plan;
 }
 
 Candidate plan_to_run(const PlannedJob& job, const runtime::Machine& machine,

@@ -30,31 +30,31 @@ struct Card {
   double peer_rate;
   double bus_rate;
   double network_rate;  // A typical share for one GPU.
-  bool runs_bf16 = true;
+  int capability;
 };
 
 // The first match wins, so a variant stands before its plain name.
 // clang-format off
 constexpr std::array kCards{
-    Card{"T4",         14.5,   65,   8,  320,   8, 16,  3, false},
-    Card{"L4",         22,    121,  30,  300,  16, 32,  3},
-    Card{"A10",        22,    125,  31,  600,  16, 32,  3},
-    Card{"A10G",       22,     70,  31,  600,  16, 32,  3},
-    Card{"RTX 3090",   23.5,   71,  36,  936,  12, 32,  1},
-    Card{"RTX 4090",   23.5,  165,  83, 1008,  12, 32,  1},
-    Card{"A40",        44.3,  150,  37,  696,  16, 32,  3},
-    Card{"A6000",      47.4,  155,  39,  768,  16, 32,  3},
-    Card{"L40S",       44.3,  362,  92,  864,  16, 32,  6},
-    Card{"A100 PCIe 40GB", 39.4, 312, 19, 1555, 16, 32, 12},
-    Card{"A100 PCIe",  79.1,  312,  19, 1935,  16, 32, 12},
-    Card{"A100 40GB",  39.4,  312,  19, 1555, 300, 32, 25},
-    Card{"A100",       79.1,  312,  19, 2039, 300, 32, 25},
-    Card{"H100 PCIe",  79.1,  756,  51, 2000,  32, 64, 25},
-    Card{"H100 NVL",   93,    835,  60, 3900, 300, 64, 25},
-    Card{"H100",       79.1,  989,  67, 3350, 450, 64, 50},
-    Card{"H200 NVL",  139.7,  835,  60, 4800, 450, 64, 25},
-    Card{"H200",      139.7,  989,  67, 4800, 450, 64, 50},
-    Card{"B200",      178.3, 2250,  75, 8000, 900, 64, 50},
+    Card{"T4",         14.5,   65,   8,  320,   8, 16,  3, 75},
+    Card{"L4",         22,    121,  30,  300,  16, 32,  3, 89},
+    Card{"A10",        22,    125,  31,  600,  16, 32,  3, 86},
+    Card{"A10G",       22,     70,  31,  600,  16, 32,  3, 86},
+    Card{"RTX 3090",   23.5,   71,  36,  936,  12, 32,  1, 86},
+    Card{"RTX 4090",   23.5,  165,  83, 1008,  12, 32,  1, 89},
+    Card{"A40",        44.3,  150,  37,  696,  16, 32,  3, 86},
+    Card{"A6000",      47.4,  155,  39,  768,  16, 32,  3, 86},
+    Card{"L40S",       44.3,  362,  92,  864,  16, 32,  6, 89},
+    Card{"A100 PCIe 40GB", 39.4, 312, 19, 1555, 16, 32, 12, 80},
+    Card{"A100 PCIe",  79.1,  312,  19, 1935,  16, 32, 12, 80},
+    Card{"A100 40GB",  39.4,  312,  19, 1555, 300, 32, 25, 80},
+    Card{"A100",       79.1,  312,  19, 2039, 300, 32, 25, 80},
+    Card{"H100 PCIe",  79.1,  756,  51, 2000,  32, 64, 25, 90},
+    Card{"H100 NVL",   93,    835,  60, 3900, 300, 64, 25, 90},
+    Card{"H100",       79.1,  989,  67, 3350, 450, 64, 50, 90},
+    Card{"H200 NVL",  139.7,  835,  60, 4800, 450, 64, 25, 90},
+    Card{"H200",      139.7,  989,  67, 4800, 450, 64, 50, 90},
+    Card{"B200",      178.3, 2250,  75, 8000, 900, 64, 50, 100},
 };
 // clang-format on
 
@@ -81,7 +81,8 @@ const Card* card_named(std::string_view name) {
 Machine machine_of(const Card& card) {
   const double traffic = 1e9 * kTrafficEfficiency;
   return {.name = std::string(card.name),
-          .runs_bf16 = card.runs_bf16,
+          .runs_bf16 = card.capability >= 80,
+          .suits_cudnn = card.capability == 90 || card.capability == 100,
           .memory = std::llround(card.gibibytes * 1024) * kMebibyte,
           .rates = {card.teraflops_16_bits * 1e12 * kProductEfficiency, card.teraflops_fp32 * 1e12 * kProductEfficiency,
                     card.memory_rate * traffic, card.bus_rate * traffic, 4e-6},

@@ -16,6 +16,7 @@ struct Machine {
   std::string name;
   bool gpu = true;
   bool runs_bf16 = true;
+  bool suits_cudnn = false;      // By the card's name. Whether cuDNN is there shows only at the start of a job.
   int64_t memory = 0;            // Of one rank's device.
   int64_t memory_of_others = 0;  // What other processes hold of the fullest GPU. It is not in `memory`.
   std::string libraries;         // The first rank's, as in DeviceInfo. Empty in a plan.

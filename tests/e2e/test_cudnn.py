@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from harness import MODELS, ON_EMULATOR, RECIPE, command, copy_model, execute, read_lines, read_weights, steps_of
+from harness import MODELS, ON_EMULATOR, RECIPE, ROOT, command, copy_model, execute, read_lines, read_weights, steps_of
 from unlike_ranks import needs_emulator, side_by_side
 
 pytestmark = needs_emulator
@@ -83,6 +83,15 @@ def test_a_fault_on_one_rank_turns_it_off_on_all(tmp_path, model):
     done = execute(side_by_side(words(tmp_path, model), words(tmp_path, model, "PREFTUNE_EMULATOR_FAULT=cudnn")))
     assert done.stderr.count("failed its check") == 1
     assert calls_in_steps(tmp_path) == 0
+
+
+@pytest.mark.parametrize("length", [1024, 8192])
+def test_the_planner_makes_room_on_a_gpu_that_it_suits(length):
+    job = {"model_name_or_path": ROOT / "inputs/llama3-8b", "objective": "sft", "max_length": length}
+    job |= {"global_batch_size": 131072 // length, "ranks": 8, "gpu": "H100", "json": True}
+    roomy, full = (json.loads(execute(command("plan", **job, use_cudnn=use)).stdout) for use in (True, False))
+    assert (roomy["room_for_cudnn"], full["room_for_cudnn"]) == (True, False)
+    assert roomy["step_seconds"] <= 1.05 * full["step_seconds"]
 
 
 def test_the_plan_says_whether_it_has_room(model):

@@ -93,7 +93,8 @@ def test_a_merged_adapter_keeps_its_update(tmp_path, options):
 def test_the_plan_counts_a_model_in_fp32_unless_a_type_is_asked_for():
     for dtype, size in ((None, 4), ("bf16", 2)):
         plan = json.loads(run("plan --json", **RECIPE | {"save_dtype": dtype}).stdout)
-        assert plan["disk_bytes"] == {"checkpoint": 12 * plan["parameters"], "model": size * plan["parameters"]}
+        sizes = {"checkpoint": 12, "model": size, "total": 12 + size}
+        assert plan["disk_bytes"] == {key: each * plan["parameters"] for key, each in sizes.items()}
 
 
 @pytest.mark.parametrize(
