@@ -1,6 +1,7 @@
 // Flash attention: a tile of queries walks through its keys with a running maximum and sum, so no matrix of scores
 // exists.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 
@@ -23,10 +24,33 @@ struct RunningSoftmax {
   float total[kTileQueries];
 };
 
+// Asks for a tile's keys and values a head at a time. A cache's come from memory, where a head is too short a run for
+// the CPU's own prefetcher.
+class HeadFetcher {
+ public:
+  HeadFetcher(const op::Attention& attention, const Places& keys)
+      : attention_(attention), keys_(keys), left_(attention.page_table() != nullptr ? keys.count : 0) {}
+
+  HWY_INLINE void fetch_head() {
+    if (left_ == 0) return;
+    const int64_t key = keys_.count - left_--;
+    const int64_t bytes = attention_.head_size * size_of(attention_.k.dtype);
+    for (const Tensor* heads : {&attention_.k, &attention_.v}) {
+      const std::byte* head = heads->row<std::byte>(keys_.row[key]) + keys_.head[key] * bytes;
+      for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(head + at, 0, 2);
+    }
+  }
+
+ private:
+  const op::Attention& attention_;
+  const Places& keys_;
+  int64_t left_;
+};
+
 // Overwrites the dot products with exp(score - largest), and rescales the sums so far to the new maximum.
 template <bool kPairs>
 void update_softmax(RunningSoftmax& softmax, Tile scores, Tile sums, const op::Attention& attention,
-                    const TileWalk& walk, const KeyTile& keys) {
+                    const TileWalk& walk, const KeyTile& keys, HeadFetcher next) {
   const int64_t rows = round_up(keys.places.count, kProductRows);
   for (int64_t lane = 0; lane < walk.queries().count; lane += kLanes) {
     const Scorer scorer(attention, keys, walk.positions() + lane);
@@ -42,6 +66,7 @@ void update_softmax(RunningSoftmax& softmax, Tile scores, Tile sums, const op::A
       const Vector even = exp(load(scores[key] + lane) - largest);
       const Vector odd = exp(load(scores[key + 1] + lane) - largest);
       total = total + (even + odd);
+      next.fetch_head();
       store_two_rows<kPairs>(scores, key, lane, even, odd);
     }
     const Vector shrink = exp(before - largest);
@@ -72,11 +97,17 @@ void attend_as(const op::AttentionForward& op, const QueryTile& tile, TileMemory
   RunningSoftmax softmax{};
   std::ranges::fill(softmax.largest, std::numeric_limits<float>::lowest());
 
-  for (KeyTile keys; walk.next(keys);) {
+  std::array<KeyTile, 2> tiles;
+  bool more = walk.next(tiles[0]);
+  for (int turn = 0; more; turn ^= 1) {
+    const KeyTile& keys = tiles[turn];
+    KeyTile& next = tiles[turn ^ 1];
+    more = walk.next(next);
+    if (!more) next.places.count = 0;
     const int64_t rows = round_up(keys.places.count, kProductRows);
     const Factor k = keys_for_dots<kPairs>(for_dots, attention.k, keys.places, rows, size);
     multiply<kPairs>(scores, k, q, rows, lanes, size, false);
-    update_softmax<kPairs>(softmax, scores, sums, attention, walk, keys);
+    update_softmax<kPairs>(softmax, scores, sums, attention, walk, keys, {attention, next.places});
     gather_for_sums<kPairs>(for_sums, attention.v, keys.places, rows, size);
     multiply<kPairs>(sums, transposed(for_sums), scores, round_up(size, kProductRows), lanes, rows, true);
   }
@@ -107,10 +138,9 @@ HWY_EXPORT(attend);
 void attend_in_tiles(Workers& workers, const op::AttentionForward& op) {
   const std::vector<QueryTile> tiles = query_tiles(op.attention);
   const int64_t room = (3 * padded_head_size(op.attention) + kTileKeys) * std::max(kTileKeys, kTileQueries);
-  auto* const memory = workers.scratch.take<float>(workers.threads * room);
-  workers.for_tasks(std::ssize(tiles), [&](int64_t task, int thread) {
-    HWY_DYNAMIC_DISPATCH(attend)(op, tiles[task], memory + thread * room);
-  });
+  const ThreadMemory memory = workers.take_for_threads(room);
+  workers.for_tasks(std::ssize(tiles),
+                    [&](int64_t task, int thread) { HWY_DYNAMIC_DISPATCH(attend)(op, tiles[task], memory[thread]); });
 }
 
 void run(Workers& workers, const op::AttentionForward& op) {

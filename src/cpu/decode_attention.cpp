@@ -66,6 +66,13 @@ Range first_piece(const int32_t* pages, Range rows) {
   return Range{0, end - rows.begin}.shifted(op::paged_row(pages, static_cast<int32_t>(rows.begin)));
 }
 
+HWY_INLINE void fetch(const Tensor& heads, Range rows) {
+  const int64_t bytes = heads.cols * size_of(heads.dtype);
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(heads.row<std::byte>(row) + at, 0, 2);
+  }
+}
+
 // body(piece, key, kv_head) for each head of a few rows at a time, so that memory is read in order of address. `key`
 // counts the rows so far. Meanwhile the next rows are fetched.
 template <class Body>
@@ -73,7 +80,6 @@ HWY_INLINE void for_pieces(const op::Attention& attention, const Tensor& heads, 
                            const Body& body) {
   const int64_t size = attention.head_size;
   const int64_t count = heads.cols / size;
-  const int64_t bytes = heads.cols * size_of(heads.dtype);
   int64_t key = 0;
   for (Range rest : visible) {
     while (!rest.empty()) {
@@ -81,10 +87,7 @@ HWY_INLINE void for_pieces(const op::Attention& attention, const Tensor& heads, 
       rest.begin += rows.size();
       const Range next = first_piece(attention.page_table(), rest);
       for (int64_t head = 0; head < count; ++head) {
-        const Range fetched = split(next.size(), count, head).shifted(next.begin);
-        for (int64_t row = fetched.begin; row < fetched.end; ++row) {
-          for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(heads.row<std::byte>(row) + at, 0, 2);
-        }
+        fetch(heads, split(next.size(), count, head).shifted(next.begin));
         body(Tensor{heads.address(rows.begin, head * size), heads.dtype, rows.size(), size, heads.stride}, key, head);
       }
       key += rows.size();
@@ -128,6 +131,11 @@ void attend_once(const op::AttentionForward& op, const op::Segment& segment, con
   const int64_t keys = visible[0].size() + visible[1].size();
   const auto heads_of = [&](int64_t group) { return query_heads(attention, kv_heads.begin + group); };
 
+  const Tensor all_keys = attention.k.slice_cols(kv_heads.scaled(size));
+  const Tensor all_values = attention.v.slice_cols(kv_heads.scaled(size));
+  const Range first = first_piece(attention.page_table(), visible[visible[0].empty() ? 1 : 0]);
+  fetch(all_keys, first);
+
   // Each group has `rows` rows of scores and of sums.
   const int64_t groups = kv_heads.size();
   const int64_t rows = round_up(attention.group_size, kProductRows);
@@ -143,23 +151,21 @@ void attend_once(const op::AttentionForward& op, const op::Segment& segment, con
                   Tensor::dense(attention.q.address(token, heads.begin * size), op.out.dtype, heads.size(), size));
     std::fill(scores[group * rows + heads.size()], scores[(group + 1) * rows], 0.0F);
   }
-  for_pieces(attention, attention.k.slice_cols(kv_heads.scaled(size)), visible,
-             [&](const Tensor& k, int64_t key, int64_t group) HWY_ATTR {
-               const Tensor dots{scores[group * rows] + key, DType::kFp32, heads_of(group).size(), k.rows,
-                                 scores.stride};
-               multiply_packed(dots, packed[group], k, false, packed[groups]);
-             });
+  for_pieces(attention, all_keys, visible, [&](const Tensor& k, int64_t key, int64_t group) HWY_ATTR {
+    const Tensor dots{scores[group * rows] + key, DType::kFp32, heads_of(group).size(), k.rows, scores.stride};
+    multiply_packed(dots, packed[group], k, false, packed[groups]);
+  });
+  fetch(all_values, first);
   for (int64_t group = 0; group < groups; ++group) {
     const Range heads = heads_of(group);
     for (int64_t i = 0; i < heads.size(); ++i) {
       op.log_sum_exp.row<float>(heads.begin + i)[token] = softmax(scores[group * rows + i], keys, attention);
     }
   }
-  for_pieces(attention, attention.v.slice_cols(kv_heads.scaled(size)), visible,
-             [&](const Tensor& v, int64_t key, int64_t group) HWY_ATTR {
-               multiply<false>({sums[group * rows], padded}, {scores[group * rows] + key, scores.stride, 1},
-                               widened(v, values), rows, padded, v.rows, true);
-             });
+  for_pieces(attention, all_values, visible, [&](const Tensor& v, int64_t key, int64_t group) HWY_ATTR {
+    multiply<false>({sums[group * rows], padded}, {scores[group * rows] + key, scores.stride, 1}, widened(v, values),
+                    rows, padded, v.rows, true);
+  });
   for (int64_t group = 0; group < groups; ++group) {
     const Range heads = heads_of(group);
     for (int64_t i = 0; i < heads.size(); ++i) {
@@ -244,11 +250,11 @@ void decode_attention(Workers& workers, const op::AttentionForward& op) {
     keys = std::max(keys, int64_t{segment.prefix_count} + segment.key_count);
   }
   const int64_t room = HWY_DYNAMIC_DISPATCH(room_for)(attention, ceil_div(kv_heads, parts), keys);
-  auto* const memory = workers.scratch.take<float>(workers.threads * room);
+  const ThreadMemory memory = workers.take_for_threads(room);
   workers.for_tasks(segments * parts, [&](int64_t task, int thread) {
     const op::Segment& segment = attention.segments[task / parts];
     HWY_DYNAMIC_DISPATCH(attend_once)(op, segment, is_shared[segment.query_begin] ? &prefixes : nullptr,
-                                      split(kv_heads, parts, task % parts), memory + thread * room);
+                                      split(kv_heads, parts, task % parts), memory[thread]);
   });
 }
 

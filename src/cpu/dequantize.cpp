@@ -18,6 +18,7 @@ namespace {
 
 constexpr uint32_t kCodes = 16;
 constexpr int64_t kCodesInWord = 8;
+constexpr int64_t kBytesAhead = 2048;  // Enough to hide the latency of memory.
 static_assert(std::endian::native == std::endian::little);
 
 HWY_INLINE Vector look_up(const float* values, Words indices) {
@@ -58,11 +59,25 @@ struct RowScales {
   }
 };
 
+// A whole block, whose `size` is a multiple of 2 kLanes. Its 16 values are scaled and rounded once, and then each byte
+// of codes becomes a pair of columns.
+HWY_INLINE void expand_to_bf16(uint16_t* out, const uint8_t* codes, int64_t size, const float* values, Vector scale) {
+  float table[kCodes];
+  for (uint32_t i = 0; i < kCodes; i += kLanes) store(table + i, rounded_to_bf16(load(values + i) * scale));
+  for (const uint16_t* end = out + size; out < end; out += 2 * kLanes, codes += kLanes) {
+    const Words bytes = hn::PromoteTo(kWords, hn::LoadU(hn::Rebind<uint8_t, Floats>(), codes));
+    const Words even = hn::BitCast(kWords, look_up(table, hn::ShiftRight<4>(bytes)));
+    const Words odd = hn::BitCast(kWords, look_up(table, bytes & hn::Set(kWords, 15)));
+    hn::StoreU(hn::ShiftRight<16>(even) | odd, kWords, reinterpret_cast<uint32_t*>(out));
+  }
+}
+
 // Vectors start at multiples of kLanes in the row, wherever blocks start. So a vector may need two blocks' scales.
 void dequantize_4_bits(const Tensor& to, const op::QuantisedMatrix& op, Range rows) {
   const float* values = code_values(op.format).data();
   const int64_t size = block_size(op.format);
   const int64_t last_word = (to.cols - 1) / kCodesInWord;
+  const bool in_pairs = kLanes > 1 && to.dtype == DType::kBf16;
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     const Row out = row_of(to, row - rows.begin);
     const auto* words = op.codes.row<const uint32_t>(row);
@@ -73,6 +88,13 @@ void dequantize_4_bits(const Tensor& to, const op::QuantisedMatrix& op, Range ro
     for (int64_t at = 0, block = 0; at < out.size; ++block, boundary += size) {
       const int64_t end = std::min(boundary, out.size);
       const Vector scale = splat(scales[block]);
+      const uint8_t* codes = reinterpret_cast<const uint8_t*>(words) + (at >> 1);
+      __builtin_prefetch(codes + kBytesAhead);
+      if (in_pairs && end - at == size) {
+        expand_to_bf16(static_cast<uint16_t*>(out.data) + at, codes, size, values, scale);
+        at = end;
+        continue;
+      }
       for (; at + kLanes <= end; at += kLanes) store_whole(out, at, load_codes(values, words, last_word, at) * scale);
       if (at >= end) continue;
       const Vector next = end < out.size ? splat(scales[block + 1]) : scale;

@@ -18,7 +18,13 @@ namespace {
 
 constexpr int64_t kBlock = std::min<int64_t>(kLanes, 4);  // Words of one row in a vector.
 constexpr int64_t kRowsInVector = kLanes / kBlock;
-constexpr int64_t kBytesAhead = 4096;  // Enough to hide the latency of memory.
+constexpr int64_t kBytesAhead = 8192;  // Enough to hide the latency of memory.
+// As many sums as leave registers for the factors. Many rows of `a` outgrow the first-level cache, and a tile with more
+// weights reads them less often.
+constexpr int kWeights = kLanes == 16 ? 8 : 4;
+constexpr int kWidest = kLanes == 16 ? 2 : 3;
+constexpr int kLinesInStep = kWeights / 4;  // The cache lines' worth of weights that a step uses up.
+static_assert(kWeights <= kWeightTile);
 
 HWY_INLINE bool in_pairs(DType dtype) { return kHasPairs && dtype == DType::kBf16; }
 HWY_INLINE int64_t steps_in(const Tensor& factor) {
@@ -60,8 +66,9 @@ void pack(const Tensor& a, float* packed) {
 }
 
 struct Weights {
-  std::array<const float*, kWeightTile> rows;
-  const std::byte* ahead;  // The first row of a later tile.
+  std::array<const float*, kWeights> rows;
+  const std::byte* ahead;  // In a later tile.
+  int64_t pace;            // The bytes of it that a step asks for.
 };
 
 #if HWY_TARGET == HWY_SCALAR
@@ -85,19 +92,19 @@ HWY_INLINE void store_sums(float* to, Vector a, Vector b, Vector c, Vector d) {
 }
 #endif
 
-template <bool kPairs, int kVectors>
-HWY_INLINE void multiply_tile(float* panel, const float* packed, const Weights& weights, int64_t steps) {
-  Vector sums[kVectors][kWeightTile];
+template <bool kPairs, int kVectors, int kLines>
+HWY_INLINE void multiply_tile(float* panel, const float* packed, Weights& weights, int64_t steps) {
+  Vector sums[kVectors][kWeights];
 #pragma GCC unroll 16
-  for (int i = 0; i < kVectors * kWeightTile; ++i) sums[i / kWeightTile][i % kWeightTile] = splat(0);
-  for (int64_t step = 0; step < steps; ++step) {
-    // A step uses up a cache line's worth of weights, and asks for another. Asking in order of address keeps the CPU's
-    // own prefetcher going, which doubles the rate.
-    __builtin_prefetch(weights.ahead + step * 64, 0, 2);
+  for (int i = 0; i < kVectors * kWeights; ++i) sums[i / kWeights][i % kWeights] = splat(0);
+  const int64_t words = steps * kBlock;
+  for (int64_t word = 0; word != words; word += kBlock, weights.ahead += weights.pace) {
+    // Asking in order of address keeps the CPU's own prefetcher going, which doubles the rate.
+    for (int line = 0; line < kLines; ++line) __builtin_prefetch(weights.ahead + 64 * line, 0, 2);
 #pragma GCC unroll 16
-    for (int i = 0; i < kVectors * kWeightTile; ++i) {
-      const Vector x = load(packed + (i % kVectors * steps + step) * kLanes);
-      const Vector y = load_block(weights.rows[i / kVectors] + step * kBlock);
+    for (int i = 0; i < kVectors * kWeights; ++i) {
+      const Vector x = load(packed + (i % kVectors * words + word) * kRowsInVector);
+      const Vector y = load_block(weights.rows[i / kVectors] + word);
       Vector& sum = sums[i % kVectors][i / kVectors];
       if constexpr (kPairs) {
         sum = add_pair_products(x, y, sum);
@@ -107,38 +114,68 @@ HWY_INLINE void multiply_tile(float* panel, const float* packed, const Weights& 
     }
   }
 #pragma GCC unroll 4
-  for (int i = 0; i < kVectors; ++i) {
-    store_sums(panel + i * kRowsInVector * kWeightPanel, sums[i][0], sums[i][1], sums[i][2], sums[i][3]);
+  for (int i = 0; i < kVectors * kWeights; i += 4) {
+    const Vector* four = &sums[i / kWeights][i % kWeights];
+    store_sums(panel + i / kWeights * kRowsInVector * kWeightPanel + i % kWeights, four[0], four[1], four[2], four[3]);
   }
 }
 
 // The sums for the rows `cols` of `b`.
 template <bool kPairs>
 void multiply_panel(float* panel, const float* packed, int64_t rows, Tensor b, Range cols, float* spare) {
-  constexpr int kWidest = kLanes == 16 ? 4 : 3;  // As many sums as leave registers for the factors.
   if constexpr (kPairs) b.dtype = DType::kBf16;  // As it is already: this lets the compiler drop the branches.
   const int64_t steps = steps_in(b);
   const int64_t vectors = ceil_div(rows, kRowsInVector);
-  const int64_t rows_ahead = round_up(ceil_div(kBytesAhead, b.cols * size_of(b.dtype)), kWeightTile);
-  for (int64_t col = cols.begin; col < cols.end; col += kWeightTile, panel += kWeightTile) {
-    Weights weights{{}, b.row<std::byte>(std::min(col + rows_ahead, b.rows - 1))};
-#pragma GCC unroll 4
-    for (int64_t i = 0; i < kWeightTile; ++i) {
+  const int64_t bytes = b.cols * size_of(b.dtype);
+  const int64_t rows_ahead = round_up(ceil_div(kBytesAhead, bytes), kWeights);
+  // Memory is kept busy throughout, and not only while the first rows of `a` pass.
+  const int64_t pace = ceil_div(kWeights * bytes, std::max<int64_t>(ceil_div(vectors, kWidest), 1) * steps);
+  for (int64_t col = cols.begin; col < cols.end; col += kWeights, panel += kWeights) {
+    Weights weights{{}, b.row<std::byte>(std::min(col + rows_ahead, b.rows - 1)), pace};
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < kWeights; ++i) {
       weights.rows[i] = as_words(row_of(b, std::min(col + i, b.rows - 1)), steps, spare + i * steps * kBlock);
     }
     for (int64_t done = 0; done < vectors;) {
       float* to = panel + done * kRowsInVector * kWeightPanel;
       const float* from = packed + done * steps * kLanes;
-      if (done + kWidest <= vectors) {
-        multiply_tile<kPairs, kWidest>(to, from, weights, steps);
+      if (vectors == kWidest) {
+        multiply_tile<kPairs, kWidest, kLinesInStep>(to, from, weights, steps);
         done += kWidest;
-      } else if (done + 2 <= vectors) {
-        multiply_tile<kPairs, 2>(to, from, weights, steps);
+      } else if (done + kWidest <= vectors) {
+        multiply_tile<kPairs, kWidest, 1>(to, from, weights, steps);
+        done += kWidest;
+      } else if (kWidest > 2 && done + 2 <= vectors) {
+        multiply_tile<kPairs, 2, kLinesInStep>(to, from, weights, steps);
         done += 2;
       } else {
-        multiply_tile<kPairs, 1>(to, from, weights, steps);
+        multiply_tile<kPairs, 1, kLinesInStep>(to, from, weights, steps);
         ++done;
       }
+    }
+  }
+}
+
+// Rows of whole vectors of bf16, which most calls have, without a branch for each vector.
+template <bool kAccumulate>
+HWY_INLINE void store_bf16_panel(Tensor out, Tile panel) {
+  for (int64_t row = 0; row < out.rows; ++row) {
+    uint16_t* to = out.row<uint16_t>() + row * out.stride;
+    for (int64_t i = 0; i < out.cols; i += kLanes) {
+      store_bf16(to + i, kAccumulate ? load(panel[row] + i) + load_bf16(to + i) : load(panel[row] + i));
+    }
+  }
+}
+
+void store_panel(Tensor out, Tile panel, bool accumulate) {
+  if (out.dtype == DType::kBf16 && out.cols % kLanes == 0) {
+    return accumulate ? store_bf16_panel<true>(out, panel) : store_bf16_panel<false>(out, panel);
+  }
+  for (int64_t row = 0; row < out.rows; ++row) {
+    const Row to = row_of(out, row);
+    for (int64_t i = 0; i < to.size; i += kLanes) {
+      const Vector sums = load(panel[row] + i);
+      store(to, i, accumulate ? sums + load(to, i) : sums);
     }
   }
 }
@@ -151,13 +188,7 @@ void multiply_panels(const Tensor& out, const float* packed, const Tensor& b, bo
   for (int64_t first = 0; first < out.cols; first += kWeightPanel) {
     const Range cols{first, std::min(first + kWeightPanel, out.cols)};
     multiply(panel.data, packed, out.rows, b, cols, spare);
-    for (int64_t row = 0; row < out.rows; ++row) {
-      const Row to = row_of(out, row, cols);
-      for (int64_t i = 0; i < to.size; i += kLanes) {
-        const Vector sums = load(panel[row] + i);
-        store(to, i, accumulate ? sums + load(to, i) : sums);
-      }
-    }
+    store_panel({out.address(0, first), out.dtype, out.rows, cols.size(), out.stride}, panel, accumulate);
   }
 }
 
@@ -194,13 +225,8 @@ bool suits_few_rows(const op::Matmul& op, bool has_units) {
 }
 
 void multiply_few_rows(Workers& workers, const op::Matmul& op) {
-  const int64_t packed = packed_room(op.a.rows, op.a.cols);
-  const int64_t spare = spare_room(op.a.rows, op.a.cols);
-  auto* const memory = workers.scratch.take<float>(packed + workers.threads * spare);
-  pack_few_rows(memory, op.a);
-  share_weights(workers, op.out, op.a.cols, [&](Range cols, int thread) {
-    multiply_packed(op.out.slice_cols(cols), memory, op.b.slice_rows(cols), op.accumulate,
-                    memory + packed + thread * spare);
+  share_weights(workers, op.out, op.a, 0, [&](Range cols, const float* packed, float* spare) {
+    multiply_packed(op.out.slice_cols(cols), packed, op.b.slice_rows(cols), op.accumulate, spare);
   });
 }
 

@@ -10,8 +10,8 @@
 
 namespace preftune::cpu {
 
-// The rows of `b` that are read together, and those whose sums are stored together.
-constexpr int64_t kWeightTile = 4;
+// The most rows of `b` that are read together, and those whose sums are stored together.
+constexpr int64_t kWeightTile = 8;
 constexpr int64_t kWeightPanel = 64;
 
 // In floats, and whole cache lines.
@@ -26,13 +26,24 @@ void pack_few_rows(float* packed, const Tensor& a);
 // nor on how `b` is shared among calls.
 void multiply_packed(const Tensor& out, const float* packed, const Tensor& b, bool accumulate, float* spare);
 
-// body(columns, thread), for one run of the columns of `out` on each thread that has enough to do.
+// body(columns, packed, spare), for one run of the columns of `out` on each thread that has enough to do. `spare` has
+// `more` floats after what multiply_packed needs. Each thread packs a small `a` for itself, which is quicker than
+// fetching it from another core's cache.
 template <class Body>
-void share_weights(const Workers& workers, const Tensor& out, int64_t inner, const Body& body) {
+void share_weights(Workers& workers, const Tensor& out, const Tensor& a, int64_t more, const Body& body) {
   constexpr int64_t kLeastProducts = 1 << 17;  // A few microseconds.
+  constexpr int64_t kMostPackedByEach = 1 << 17;
   const int64_t parts =
-      std::clamp<int64_t>(round_up(out.rows, 4) * out.cols * inner / kLeastProducts, 1, workers.threads);
-  workers.for_tasks(parts, [&](int64_t part, int thread) { body(split(out.cols, parts, part, 16), thread); });
+      std::clamp<int64_t>(round_up(a.rows, 4) * out.cols * a.cols / kLeastProducts, 1, workers.threads);
+  const int64_t packed = packed_room(a.rows, a.cols);
+  const int64_t shared = packed > kMostPackedByEach ? packed : 0;
+  const ThreadMemory memory = workers.take_for_threads(packed - shared + spare_room(a.rows, a.cols) + more, shared);
+  if (shared > 0) pack_few_rows(memory.shared, a);
+  workers.for_equal_tasks(parts, [&](int64_t part, int thread) {
+    if (shared == 0) pack_few_rows(memory[thread], a);
+    body(split(out.cols, parts, part, 16), shared > 0 ? memory.shared : memory[thread],
+         memory[thread] + packed - shared);
+  });
 }
 
 // Whether this is the faster way, on a CPU where oneDNN has, or has not, units for the factors' type.

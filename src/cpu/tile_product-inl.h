@@ -146,9 +146,10 @@ HWY_NOINLINE void multiply(Tile out, Factor a, Tile b, int64_t rows, int64_t col
   for (; col + kWidest * kLanes <= cols; col += kWidest * kLanes) {
     multiply_columns<kPairs, kWidest>(out, a, b, rows, col, words, accumulate);
   }
-  for (; col + 2 * kLanes <= cols; col += 2 * kLanes)
-    multiply_columns<kPairs, 2>(out, a, b, rows, col, words, accumulate);
-  if (col < cols) multiply_columns<kPairs, 1>(out, a, b, rows, col, words, accumulate);
+  const int64_t left = (cols - col) / kLanes;
+  if (kWidest > 3 && left == 3) multiply_columns<kPairs, 3>(out, a, b, rows, col, words, accumulate);
+  if (left == 2) multiply_columns<kPairs, 2>(out, a, b, rows, col, words, accumulate);
+  if (left == 1) multiply_columns<kPairs, 1>(out, a, b, rows, col, words, accumulate);
 }
 
 // Rows `row` and `row + 1` of a factor whose inner dimension runs down the tile.

@@ -39,12 +39,17 @@ HWY_INLINE Vector load_bf16(const uint16_t* bits) {
 }
 
 // As float_to_bf16. Highway's own conversion truncates in some versions.
-HWY_INLINE void store_bf16(uint16_t* bits, Vector vector) {
+HWY_INLINE Vector rounded_to_bf16(Vector vector) {
   const auto word = hn::BitCast(kWords, vector);
   const auto odd = hn::ShiftRight<16>(word) & hn::Set(kWords, 1);
   const auto rounded = hn::IfThenElse(hn::RebindMask(kWords, hn::IsNaN(vector)), word | hn::Set(kWords, 0x400000),
                                       word + odd + hn::Set(kWords, 0x7FFF));
-  hn::StoreU(hn::TruncateTo(kHalves, hn::ShiftRight<16>(rounded)), kHalves, bits);
+  return hn::BitCast(kFloats, rounded & hn::Set(kWords, 0xFFFF0000));
+}
+
+HWY_INLINE void store_bf16(uint16_t* bits, Vector vector) {
+  const auto word = hn::BitCast(kWords, rounded_to_bf16(vector));
+  hn::StoreU(hn::TruncateTo(kHalves, hn::ShiftRight<16>(word)), kHalves, bits);
 }
 
 // Where the CPU cannot convert fp16, Highway's stand-in mishandles infinities.

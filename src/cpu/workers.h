@@ -22,6 +22,9 @@ struct Block {
 class Blocks {
  public:
   static constexpr int64_t kElements = 32768;  // Some tens of microseconds of work.
+  // A small tensor, as in decoding, is still cut into this many blocks, if each is worth waking a thread.
+  static constexpr int64_t kFewestBlocks = 8;
+  static constexpr int64_t kFewestElements = 4096;
 
   static Blocks of_rows(const Tensor& tensor, int64_t fewest_rows = 1) { return {tensor, fewest_rows, tensor.cols}; }
   static Blocks of_elements(const Tensor& tensor) { return {tensor, 1, std::min(tensor.cols, kElements)}; }
@@ -40,7 +43,8 @@ class Blocks {
       : rows_(tensor.rows),
         cols_(tensor.cols),
         width_(std::max<int64_t>(width, 1)),
-        height_(std::max(fewest_rows, ceil_div(kElements, width_))),
+        height_(std::max(fewest_rows,
+                         ceil_div(std::clamp(tensor.size() / kFewestBlocks, kFewestElements, kElements), width_))),
         across_(std::max<int64_t>(ceil_div(cols_, width_), 1)) {}
 
   int64_t rows_;
@@ -57,10 +61,25 @@ void for_parts(int64_t extent, int64_t most, int64_t multiple, const Body& body)
   for (int64_t part = 0; part < parts; ++part) body(split(extent, parts, part, multiple));
 }
 
+struct ThreadMemory {
+  float* data;
+  int64_t stride;
+  float* shared;
+
+  float* operator[](int thread) const { return data + thread * stride; }
+};
+
 // A body must not throw.
 struct Workers {
   int threads = 1;
   Scratch scratch;
+
+  // Scratch for each thread. A small need finds it in the same place every time, and so in that thread's cache.
+  ThreadMemory take_for_threads(int64_t floats, int64_t shared = 0) {
+    const int64_t stride = round_up(floats, int64_t{1} << 17);
+    auto* const data = scratch.take<float>(threads * stride + shared);
+    return {data, stride, data + threads * stride};
+  }
 
   // Each thread takes one run of blocks, which keeps its reads sequential.
   template <class Body>
@@ -70,7 +89,14 @@ struct Workers {
     for (int64_t index = 0; index < count; ++index) body(blocks[index]);
   }
 
-  // body(task, thread), for tasks of unequal cost.
+  // body(task, thread). A task goes to the same thread every time.
+  template <class Body>
+  void for_equal_tasks(int64_t count, const Body& body) const {
+#pragma omp parallel for schedule(static) num_threads(threads) if (count > 1)
+    for (int64_t task = 0; task < count; ++task) body(task, omp_get_thread_num());
+  }
+
+  // The same for tasks of unequal cost.
   template <class Body>
   void for_tasks(int64_t count, const Body& body) const {
 #pragma omp parallel for schedule(dynamic) num_threads(threads) if (count > 1)

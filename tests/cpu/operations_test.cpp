@@ -88,6 +88,7 @@ TEST(Operations, LargeProductsMatchPlainLoops) {
     expect_match({136, 96, 65, flag(0), flag(1), flag(2), flag(3)}, Layout::kDense);
   }
   expect_match({130, 64, 1024, false, true}, Layout::kDense);
+  expect_match({100, 50, 1400, false, true}, Layout::kPadded);  // Few rows, which the threads share once packed.
   expect_match({.m = 65, .n = 64, .k = 6200, .accumulate = true}, Layout::kPadded);
 }
 
