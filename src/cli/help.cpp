@@ -44,6 +44,7 @@ std::string defaults(const Option& option) {
 std::string command_names(uint16_t commands) {
   if (commands == kData) return "data";
   if (commands == kPlan) return "plan";
+  if (commands == kEval) return "eval";
   std::string names;
   for (const auto& [command, name] : {std::pair{kTrain, "recipe"},
                                       {kGenerate, "generate"},

@@ -29,14 +29,23 @@ std::string first_line_of(const fs::path& file) {
   return start.substr(0, start.find('\n'));
 }
 
-bool is_script(const fs::path& file) {
-  return is_plain_file(file) &&
-         (file.extension() == ".py" || file.extension() == ".sh" || first_line_of(file).starts_with("#!"));
+bool is_interpreter(const std::string& word) {
+  static const std::regex name(
+      R"((python|pypy|lua|php|perl|ruby)[\d.]*|(ba|da|z|k)?sh|[gm]?awk|jq|node|deno|bun|tsx|Rscript|julia|java|source|\.)");
+  return std::regex_match(fs::path(word).filename().string(), name);
 }
+
+bool is_script(const fs::path& file) {
+  static const std::regex source(R"(\.(pyz?|(ba|z)?sh|[cm]?[jt]s|p[lm]|rb|lua|php|[Rr]|jl|awk|jq|go|java|jar))");
+  return is_plain_file(file) &&
+         (std::regex_match(file.extension().string(), source) || first_line_of(file).starts_with("#!"));
+}
+
+bool is_compiled(const fs::path& file) { return is_plain_file(file) && first_line_of(file).starts_with("\177ELF"); }
 
 bool is_shell_script(const fs::path& file) {
   static const std::regex shell(R"(^#!.*\b(ba|da|z|k)?sh\b)");
-  return file.extension() == ".sh" || std::regex_search(first_line_of(file), shell);
+  return file.extension().string().ends_with("sh") || std::regex_search(first_line_of(file), shell);
 }
 
 // The system's programs and pip's packages are many, and change without the user's doing.
@@ -103,6 +112,7 @@ class Scripts {
   // `beside` is the folder of the shell script that holds the line, however that spells it.
   void add_line(const std::string& line, Shell& shell, const fs::path& beside = {}) {
     std::string before;
+    std::string interpreter;  // While only options have followed it.
     for (const std::string& word : words_of(line)) {
       const fs::path path = shell.folder / expanded(word, shell.folder);
       if (std::ranges::count(kFolderWords, before) > 0 && is_folder(path)) shell.folder = path;
@@ -114,12 +124,23 @@ class Scripts {
         std::istringstream code(word);
         add_python(code, shell.folder, shell.roots_with(shell.folder), shell);
       }
-      std::vector<fs::path> places{path};
-      if (!beside.empty()) places.push_back(beside / fs::path(word.substr(word.rfind(')') + 1)).relative_path());
+      const bool is_option = word.starts_with('-');
+      const bool is_operand = !interpreter.empty() && !is_option && !word.empty() && before != "-m" && before != "-c";
+      // A computed folder, as in "$(pwd)/name" or "$HERE/name", is most likely one of these two.
+      const fs::path tail = fs::path(expanded(word.substr(word.find_last_of(")`") + 1), shell.folder)).relative_path();
+      std::vector<fs::path> places{path, shell.folder / tail};
+      if (!beside.empty()) places.push_back(beside / tail);
+      for (const fs::path& place : places) {
+        if (is_operand) add_operand(place, interpreter, shell);
+        const bool is_own_program =
+            word.find('/') != std::string::npos && !is_interpreter(word) && !holds_installed_code(place.parent_path());
+        if (is_own_program && is_compiled(place)) add_checksum(place);
+      }
       if (!word.empty() && word.find('/') == std::string::npos) {
         for (const fs::path& folder : shell.programs) places.push_back(folder / word);
       }
       for (const fs::path& place : places) add(place, shell.roots_with(place.parent_path()), shell);
+      if (!is_option) interpreter = is_interpreter(word) ? word : "";
       before = word;
     }
   }
@@ -133,13 +154,52 @@ class Scripts {
  private:
   static constexpr auto kFolderWords = std::to_array<std::string_view>({"cd", "pushd", "-C", "--chdir", "--directory"});
 
-  void add(const fs::path& file, const std::vector<fs::path>& roots, Shell shell) {
-    if (!is_script(file) || !seen_.insert(fs::canonical(file)).second) return;
+  bool add_checksum(const fs::path& file) {
+    if (!seen_.insert(fs::canonical(file)).second) return false;
     checksums_ += hf::file_checksum(file);
+    return true;
+  }
+
+  // What an interpreter runs is code under any name.
+  void add_operand(fs::path file, const std::string& interpreter, const Shell& shell) {
+    if (is_folder(file)) file /= "__main__.py";
+    if (!is_plain_file(file)) return;
+    const bool in_shell = interpreter.ends_with("sh") || interpreter == "source" || interpreter == ".";
+    add_code(file, in_shell, shell.roots_with(file.parent_path()), shell);
+  }
+
+  void add(const fs::path& file, const std::vector<fs::path>& roots, const Shell& shell) {
+    if (is_script(file)) add_code(file, is_shell_script(file), roots, shell);
+  }
+
+  void add_code(const fs::path& file, bool in_shell, std::vector<fs::path> roots, Shell shell) {
+    if (!add_checksum(file)) return;
+    const fs::path target = fs::canonical(file);  // Interpreters look beside a link's target.
+    if (fs::is_symlink(file)) roots.push_back(target.parent_path());
     std::ifstream lines(file);
-    if (!is_shell_script(file)) return add_python(lines, file.parent_path(), roots, shell);
-    for (std::string line; std::getline(lines, line);) {
-      if (!line.starts_with('#')) add_line(line, shell, file.parent_path());
+    if (in_shell) {
+      for (std::string line; std::getline(lines, line);) {
+        if (!line.starts_with('#')) add_line(line, shell, file.parent_path());
+      }
+    } else if (file.extension() == ".py" || !file.has_extension()) {
+      add_python(lines, file.parent_path(), roots, shell);
+    } else if (file.extension() != ".jar" && file.extension() != ".pyz") {
+      add_named_sources(lines, target, shell);
+    }
+  }
+
+  // Other languages load code by a quoted path, as in require("./parts") and source("parts.R").
+  void add_named_sources(std::istream& code, const fs::path& file, const Shell& shell) {
+    static const std::regex loads(R"(\b(require|import|from|source|include|load|do))");
+    constexpr size_t kLongestLine = 1000;  // Beyond this it is bundled code, which loads nothing.
+    for (std::string line; std::getline(code, line);) {
+      if (line.size() > kLongestLine || !std::regex_search(line, loads)) continue;
+      for (const std::string& word : words_of(line)) {
+        for (const fs::path& from : {file.parent_path(), shell.folder}) {
+          add(from / word, {}, shell);
+          add(from / (word + file.extension().string()), {}, shell);
+        }
+      }
     }
   }
 

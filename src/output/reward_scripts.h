@@ -6,8 +6,8 @@
 
 namespace preftune::output {
 
-// Of the scripts that a shell line runs, directly or through shell scripts, and of the Python modules that they import,
-// unless those are installed. Its other files may be its own logs.
+// Of the scripts and programs that a shell line runs, directly or through shell scripts, and of the modules that they
+// import, unless those are installed. Its other files may be its own logs.
 std::string scripts_fingerprint(const std::string& command);
 
 // The same for these functions' modules. `python` is the shell line that starts their interpreter.

@@ -315,6 +315,11 @@ def test_a_finished_run_does_not_pass_for_one_with_an_edited_reward_script(tmp_p
         "sh {0}/judge.sh",
         "env -C {0} python3 -c 'import sys; import judge'",
         "python3 {0}/scripts/by_name.py",
+        "python3 -u {0}/plain",
+        "python3 {0}/scripts/link.py",
+        "python3 {0}",
+        'cd {0}; python3 "$(pwd)/judge.py"',
+        "bash {0}/wrapper",
     ],
 )
 def test_an_edit_of_what_a_reward_script_imports_is_noticed_however_the_command_is_spelt(tmp_path, line):
@@ -326,6 +331,10 @@ def test_an_edit_of_what_a_reward_script_imports_is_noticed_however_the_command_
     (tmp_path / "judge.sh").write_text('# It\'s a wrapper.\nexec python3 "$(dirname "$0")/judge.py"\n')
     (tmp_path / "scripts").mkdir()
     (tmp_path / "scripts/judge.py").write_text(judge)
+    (tmp_path / "plain").write_text(judge)
+    (tmp_path / "__main__.py").write_text(judge)
+    (tmp_path / "scripts/link.py").symlink_to("../judge.py")
+    (tmp_path / "wrapper").write_text('HERE=$(dirname "${BASH_SOURCE[0]}")\nexec python3 "$HERE/judge.py"\n')
     (tmp_path / "scripts/by_name.py").write_text(
         "import importlib, sys\nsys.path.append(sys.path[0] + '/..')\nimportlib.import_module('judge')\n"
     )
@@ -335,6 +344,21 @@ def test_an_edit_of_what_a_reward_script_imports_is_noticed_however_the_command_
     (tmp_path / "unrelated.py").write_text("")
     assert "already" in train(tmp_path / "run", **options).stderr
     (tmp_path / "parts/worth.py").write_text("VALUE = -1")
+    assert "the script of reward_command" in the_error(train(tmp_path / "run", status=2, **options))
+
+
+@pytest.mark.parametrize("edited", ["judge.pl", "worth.pl", "launcher"])
+def test_an_edit_of_a_reward_in_another_language_is_noticed_and_its_log_is_not(tmp_path, edited):
+    (tmp_path / "judge.pl").write_text(
+        'require "./worth.pl"; $| = 1; open(LOG, ">>", $ARGV[0]);\nwhile (<STDIN>) { print LOG; print "$worth\\n" }\n'
+    )
+    (tmp_path / "worth.pl").write_text("$worth = 1;\n")
+    shutil.copy(shutil.which("env"), tmp_path / "launcher")
+    options = RUN | GRPO | {"reward_command": f"cd {tmp_path}; ./launcher perl judge.pl requests.txt"}
+    train(tmp_path / "run", **options)
+    assert "already" in train(tmp_path / "run", **options).stderr
+    with (tmp_path / edited).open("a") as file:
+        file.write("$worth = -1;\n")
     assert "the script of reward_command" in the_error(train(tmp_path / "run", status=2, **options))
 
 
