@@ -94,6 +94,12 @@ done
 wait "$launched"
 status=$?
 
+# A cancelled mpirun can end before its ranks do.
+for _ in {1..50}; do
+  if ! $cancelled || ! pgrep --session 0 --runstates D,R,S --exact preftune >/dev/null; then break; fi
+  sleep 0.1
+done
+
 # 75: stopped on request, with a checkpoint. 138: the request met a rank in the instant before it was shielded.
 if ! $cancelled && ((status == 75 || status == 138)); then
   echo "queueing job $job again" >&2
