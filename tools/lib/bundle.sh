@@ -22,7 +22,7 @@ pack_bundle() {
   mkdir -p "$bundle"/{runtime/lib,build/emulated/bin}
   cp -r --parents "${binaries[@]}" pyproject.toml tools/{gpu-check,benchmark,operation-benchmark} \
     tools/lib/{*.sh,*.py,gpu_check/*.py} inputs/{*/config.json,plain-chat.jinja} \
-    tests/conformance/{check,cases,data,models} tests/e2e/*.{py,json} "$bundle"
+    tests/conformance/{check,cases,current,data,models} tests/e2e/*.{py,json} "$bundle"
   [[ ! -d build/share/preftune/licenses ]] || cp -r --parents build/share/preftune/licenses "$bundle"
   cp -r "$wheels" "$bundle/wheels"
   cp tools/lib/bundle-env.sh "$bundle/build/env.sh"
@@ -42,6 +42,6 @@ pack_bundle() {
       "${binaries[@]}"
     ln build/bin/preftune{,-merge} build/emulated/bin
   )
-  tar -C "$scratch" --sort=name -c preftune-gpu-check | xz --x86 --lzma2=preset=3 --threads "$cores" >"$archive"
+  tar -C "$scratch" --sort=name -c preftune-gpu-check | xz --x86 --lzma2=preset=4,dict=16MiB --threads "$cores" >"$archive"
   cmake_cached CMAKE_CUDA_ARCHITECTURES
 }

@@ -50,6 +50,8 @@ def conformance(checker: Checker) -> None:
 
     two = ["orpo-llama"] if host.emulated else ["orpo-llama", "dpo-llama"]
     conform("TRL's numbers in fp32", ["sft-llama"] if host.emulated else ["*"], ["1x1"])
+    current = ["--root", "tests/conformance/current", "sft-qwen3_5" if host.emulated else "*"]
+    conform("TRL's numbers in fp32, for recent families and distillation", current, ["1x1"])
     leanest = ["--zero_stage", 3, "--recompute", "full", "--offload_optimizer", "true"]
     conform("TRL's numbers on 2x2 by MPI, with ZeRO 3 and offloading", two, ["2x2"], "--collectives", "mpi", *leanest)
     if host.gpus < 2:
