@@ -10,13 +10,13 @@
 #include <set>
 #include <sstream>
 #include <string_view>
+#include <utility>
 
 #include "base/ascii.h"
-#include "base/environment.h"
-#include "base/home_folder.h"
 #include "base/paths.h"
 #include "hf/model_record.h"
 #include "io/digest.h"
+#include "output/shell_line.h"
 
 namespace preftune::output {
 namespace {
@@ -48,73 +48,15 @@ bool is_shell_script(const fs::path& file) {
   return file.extension().string().ends_with("sh") || std::regex_search(first_line_of(file), shell);
 }
 
-// The system's programs and pip's packages are many, and change without the user's doing.
-bool holds_installed_code(const fs::path& folder) {
-  static const std::regex installed(R"(^(/usr)?(/local)?/s?bin/?$|(site|dist)-packages/?$)");
-  return std::regex_search(folder.string(), installed);
-}
-
-// A word's "~" and variables, as a shell that stands in `folder` would expand them.
-std::string expanded(const std::string& word, const fs::path& folder) {
-  static const std::regex variable(R"(\$\{?(\w+)\}?)");
-  std::string done;
-  std::string rest = expand_home(word);
-  for (std::smatch match; std::regex_search(rest, match, variable); rest = match.suffix().str())
-    done += match.prefix().str() +
-            (match[1] == "PWD" ? folder.string() : first_variable({match[1].str().c_str()}).value_or(""));
-  return done + rest;
-}
-
-// Of a shell line. Quotes join words, and an operator parts them.
-std::vector<std::string> words_of(const std::string& command) {
-  std::vector<std::string> words(1);
-  char quote = 0;
-  for (const char letter : command) {
-    if (quote == 0 ? letter == '"' || letter == '\'' : letter == quote) {
-      quote = quote == 0 ? letter : '\0';
-    } else if (quote != 0 || std::string_view(" \t\n;&|()<>=").find(letter) == std::string_view::npos) {
-      words.back() += letter;
-    } else if (!words.back().empty()) {
-      words.emplace_back();
-    }
-  }
-  return words;
-}
-
-// What a shell remembers from one word to the next. Folders only ever join its search paths.
-struct Shell {
-  Shell() {
-    extend(programs, first_variable({"PATH"}).value_or(""));
-    extend(modules, first_variable({"PYTHONPATH"}).value_or(""));
-  }
-
-  void extend(std::vector<fs::path>& folders, std::string_view list) const {
-    while (!list.empty()) {
-      const fs::path next = folder / expanded(std::string(take_until(list, ':')), folder);
-      if (!holds_installed_code(next)) folders.push_back(next);
-    }
-  }
-
-  // Where Python may find a module: a script can add the working directory, and an editable install its src.
-  std::vector<fs::path> roots_with(const fs::path& first) const {
-    std::vector<fs::path> roots{first, folder, folder / "src"};
-    roots.insert(roots.end(), modules.begin(), modules.end());
-    return roots;
-  }
-
-  fs::path folder = fs::current_path();
-  std::vector<fs::path> programs;
-  std::vector<fs::path> modules;
-};
-
 class Scripts {
  public:
   // `beside` is the folder of the shell script that holds the line, however that spells it.
   void add_line(const std::string& line, Shell& shell, const fs::path& beside = {}) {
+    shell.note_assignments(line);
     std::string before;
     std::string interpreter;  // While only options have followed it.
     for (const std::string& word : words_of(line)) {
-      const fs::path path = shell.folder / expanded(word, shell.folder);
+      const fs::path path = shell.folder / shell.expanded(word);
       if (std::ranges::count(kFolderWords, before) > 0 && is_folder(path)) shell.folder = path;
       if (before == "PATH") shell.extend(shell.programs, word);
       if (before == "PYTHONPATH") shell.extend(shell.modules, word);
@@ -126,10 +68,7 @@ class Scripts {
       }
       const bool is_option = word.starts_with('-');
       const bool is_operand = !interpreter.empty() && !is_option && !word.empty() && before != "-m" && before != "-c";
-      // A computed folder, as in "$(pwd)/name" or "$HERE/name", is most likely one of these two.
-      const fs::path tail = fs::path(expanded(word.substr(word.find_last_of(")`") + 1), shell.folder)).relative_path();
-      std::vector<fs::path> places{path, shell.folder / tail};
-      if (!beside.empty()) places.push_back(beside / tail);
+      std::vector<fs::path> places = shell.places_of(word, beside);
       for (const fs::path& place : places) {
         if (is_operand) add_operand(place, interpreter, shell);
         const bool is_own_program =
@@ -140,6 +79,7 @@ class Scripts {
         for (const fs::path& folder : shell.programs) places.push_back(folder / word);
       }
       for (const fs::path& place : places) add(place, shell.roots_with(place.parent_path()), shell);
+      for (const Shell& script : std::exchange(finished_, {})) shell.adopt(script);
       if (!is_option) interpreter = is_interpreter(word) ? word : "";
       before = word;
     }
@@ -181,6 +121,7 @@ class Scripts {
       for (std::string line; std::getline(lines, line);) {
         if (!line.starts_with('#')) add_line(line, shell, file.parent_path());
       }
+      finished_.push_back(shell);
     } else if (file.extension() == ".py" || !file.has_extension()) {
       add_python(lines, file.parent_path(), roots, shell);
     } else if (file.extension() != ".jar" && file.extension() != ".pyz") {
@@ -262,6 +203,7 @@ class Scripts {
     }
   }
 
+  std::vector<Shell> finished_;  // Of the shell scripts that the current word runs.
   std::set<fs::path> seen_;
   std::string checksums_;
 };

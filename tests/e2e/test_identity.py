@@ -320,6 +320,10 @@ def test_a_finished_run_does_not_pass_for_one_with_an_edited_reward_script(tmp_p
         "python3 {0}",
         'cd {0}; python3 "$(pwd)/judge.py"',
         "bash {0}/wrapper",
+        ". {0}/setup.sh && python3 {0}/scripts/judge.py",
+        "sh {0}/inside.sh judge.py",
+        "python3 {0}/j*e.py",
+        "FOLDER={0}; python3 $FOLDER/judge.py",
     ],
 )
 def test_an_edit_of_what_a_reward_script_imports_is_noticed_however_the_command_is_spelt(tmp_path, line):
@@ -331,6 +335,8 @@ def test_an_edit_of_what_a_reward_script_imports_is_noticed_however_the_command_
     (tmp_path / "judge.sh").write_text('# It\'s a wrapper.\nexec python3 "$(dirname "$0")/judge.py"\n')
     (tmp_path / "scripts").mkdir()
     (tmp_path / "scripts/judge.py").write_text(judge)
+    (tmp_path / "setup.sh").write_text(f"export PYTHONPATH={tmp_path}\n")
+    (tmp_path / "inside.sh").write_text(f'cd {tmp_path}\nexec python3 "$@"\n')
     (tmp_path / "plain").write_text(judge)
     (tmp_path / "__main__.py").write_text(judge)
     (tmp_path / "scripts/link.py").symlink_to("../judge.py")
@@ -345,6 +351,16 @@ def test_an_edit_of_what_a_reward_script_imports_is_noticed_however_the_command_
     assert "already" in train(tmp_path / "run", **options).stderr
     (tmp_path / "parts/worth.py").write_text("VALUE = -1")
     assert "the script of reward_command" in the_error(train(tmp_path / "run", status=2, **options))
+
+
+@pytest.mark.parametrize("setting", ["export PYTHONPATH=", "cd "])
+def test_an_edit_of_a_reward_function_is_noticed_where_a_wrapper_of_python_finds_it(tmp_path, setting):
+    (tmp_path / "python.sh").write_text(f'{setting}{tmp_path}\nexec python3 "$@"\n')
+    options = RUN | GRPO | {"reward_command": None, "reward_funcs": "mine.worth", "python": f"sh {tmp_path}/python.sh"}
+    for value, status in ((1, 0), (-10, 2)):
+        (tmp_path / "mine.py").write_text(f"def worth(completions, **_): return [{value}] * len(completions)")
+        done = train(tmp_path / "run", status=status, **options)
+    assert "the modules of reward_funcs" in the_error(done)
 
 
 @pytest.mark.parametrize("edited", ["judge.pl", "worth.pl", "launcher"])

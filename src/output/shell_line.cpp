@@ -1,0 +1,108 @@
+#include "output/shell_line.h"
+
+#include <glob.h>
+
+#include <algorithm>
+#include <regex>
+
+#include "base/ascii.h"
+#include "base/environment.h"
+#include "base/home_folder.h"
+
+namespace preftune::output {
+namespace {
+
+void join_paths(Shell::Paths& paths, const Shell::Paths& more) {
+  for (const std::filesystem::path& path : more) {
+    if (std::ranges::count(paths, path) == 0) paths.push_back(path);
+  }
+}
+
+Shell::Paths matches_of(const std::filesystem::path& pattern) {
+  glob_t found{};
+  Shell::Paths paths;
+  if (glob(pattern.c_str(), 0, nullptr, &found) == 0) paths.assign(found.gl_pathv, found.gl_pathv + found.gl_pathc);
+  globfree(&found);
+  return paths;
+}
+
+}  // namespace
+
+bool holds_installed_code(const std::filesystem::path& folder) {
+  static const std::regex installed(R"(^(/usr)?(/local)?/s?bin/?$|(site|dist)-packages/?$)");
+  return std::regex_search(folder.string(), installed);
+}
+
+std::vector<std::string> words_of(const std::string& line) {
+  std::vector<std::string> words(1);
+  char quote = 0;
+  for (const char letter : line) {
+    if (quote == 0 ? letter == '"' || letter == '\'' : letter == quote) {
+      quote = quote == 0 ? letter : '\0';
+    } else if (quote != 0 || std::string_view(" \t\n;&|()<>=").find(letter) == std::string_view::npos) {
+      words.back() += letter;
+    } else if (!words.back().empty()) {
+      words.emplace_back();
+    }
+  }
+  return words;
+}
+
+Shell::Shell() {
+  extend(programs, first_variable({"PATH"}).value_or(""));
+  extend(modules, first_variable({"PYTHONPATH"}).value_or(""));
+}
+
+void Shell::note_assignments(const std::string& line) {
+  static const std::regex assignment(R"((?:^|[\s;&(])(\w{1,99})=["']?([^\s"';&|()`]{1,999})(?=["'\s;&]|$))");
+  for (std::sregex_iterator match(line.begin(), line.end(), assignment), end; match != end; ++match)
+    variables[(*match)[1]] = expanded((*match)[2]);
+}
+
+std::string Shell::expanded(const std::string& word) const {
+  static const std::regex variable(R"(\$\{?(\w+)\}?)");
+  const auto value_of = [&](const std::string& name) {
+    if (name == "PWD") return folder.string();
+    return variables.contains(name) ? variables.at(name) : first_variable({name.c_str()}).value_or("");
+  };
+  std::string done;
+  std::string rest = expand_home(word);
+  for (std::smatch match; std::regex_search(rest, match, variable); rest = match.suffix().str())
+    done += match.prefix().str() + value_of(match[1]);
+  return done + rest;
+}
+
+void Shell::extend(Paths& folders, std::string_view list) const {
+  while (!list.empty()) {
+    const std::filesystem::path next = folder / expanded(std::string(take_until(list, ':')));
+    if (!holds_installed_code(next)) folders.push_back(next);
+  }
+}
+
+void Shell::adopt(const Shell& script) {
+  join_paths(entered, script.entered);
+  if (script.folder != folder) join_paths(entered, {script.folder});
+  join_paths(programs, script.programs);
+  join_paths(modules, script.modules);
+  for (const auto& [name, value] : script.variables) variables[name] = value;
+}
+
+Shell::Paths Shell::places_of(const std::string& word, const std::filesystem::path& beside) const {
+  // A computed folder, as in "$(pwd)/name" or "$HERE/name", is most likely the working directory or the script's.
+  const auto tail = std::filesystem::path(expanded(word.substr(word.find_last_of(")`") + 1))).relative_path();
+  Paths places{folder / expanded(word), folder / tail};
+  if (!beside.empty()) places.push_back(beside / tail);
+  for (const std::filesystem::path& other : entered) places.push_back(other / tail);
+  // A bare "*" is more often a product or a case than a pattern.
+  if (word.find_first_of("*?") != std::string::npos && tail.has_extension()) join_paths(places, matches_of(places[0]));
+  return places;
+}
+
+Shell::Paths Shell::roots_with(const std::filesystem::path& first) const {
+  Paths roots{first, folder, folder / "src"};
+  roots.insert(roots.end(), modules.begin(), modules.end());
+  join_paths(roots, entered);
+  return roots;
+}
+
+}  // namespace preftune::output
