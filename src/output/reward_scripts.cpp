@@ -12,10 +12,11 @@
 #include <string_view>
 #include <utility>
 
-#include "base/ascii.h"
+#include "base/home_folder.h"
 #include "base/paths.h"
 #include "hf/model_record.h"
 #include "io/digest.h"
+#include "output/python_source.h"
 #include "output/shell_line.h"
 
 namespace preftune::output {
@@ -41,6 +42,11 @@ bool is_script(const fs::path& file) {
          (std::regex_match(file.extension().string(), source) || first_line_of(file).starts_with("#!"));
 }
 
+// As -m, and -um.
+bool ends_options_with(const std::string& word, char option) {
+  return word.starts_with('-') && !word.starts_with("--") && word.ends_with(option);
+}
+
 bool is_compiled(const fs::path& file) { return is_plain_file(file) && first_line_of(file).starts_with("\177ELF"); }
 
 bool is_shell_script(const fs::path& file) {
@@ -60,14 +66,17 @@ class Scripts {
       if (std::ranges::count(kFolderWords, before) > 0 && is_folder(path)) shell.folder = path;
       if (before == "PATH") shell.extend(shell.programs, word);
       if (before == "PYTHONPATH") shell.extend(shell.modules, word);
-      if (before == "-m") add_module(word, shell.roots_with(beside.empty() ? shell.folder : beside), shell);
-      if (before == "-c" && word.size() < line.size()) {
+      const bool is_module = ends_options_with(before, 'm');
+      const bool is_code = ends_options_with(before, 'c');
+      if (is_module || word.starts_with("-m")) {
+        add_module(is_module ? word : word.substr(2), shell.roots_with(beside.empty() ? shell.folder : beside), shell);
+      }
+      if (is_code && word.size() < line.size()) {
         add_line(word, shell, beside);
-        std::istringstream code(word);
-        add_python(code, shell.folder, shell.roots_with(shell.folder), shell);
+        add_python(PythonSource(word), shell.folder, shell.roots_with(shell.folder), shell);
       }
       const bool is_option = word.starts_with('-');
-      const bool is_operand = !interpreter.empty() && !is_option && !word.empty() && before != "-m" && before != "-c";
+      const bool is_operand = !interpreter.empty() && !is_option && !word.empty() && !is_module && !is_code;
       std::vector<fs::path> places = shell.places_of(word, beside);
       for (const fs::path& place : places) {
         if (is_operand) add_operand(place, interpreter, shell);
@@ -93,6 +102,10 @@ class Scripts {
 
  private:
   static constexpr auto kFolderWords = std::to_array<std::string_view>({"cd", "pushd", "-C", "--chdir", "--directory"});
+  static constexpr auto kPathChangers =
+      std::to_array<std::string_view>({"sys.path", "path.insert", "path.append", "addsitedir"});
+  static constexpr auto kCodeRunners = std::to_array<std::string_view>(
+      {"import_module", "__import__", "importlib", "runpy", "subprocess", "os.system", "popen", "exec", "spawn"});
 
   bool add_checksum(const fs::path& file) {
     if (!seen_.insert(fs::canonical(file)).second) return false;
@@ -116,62 +129,61 @@ class Scripts {
     if (!add_checksum(file)) return;
     const fs::path target = fs::canonical(file);  // Interpreters look beside a link's target.
     if (fs::is_symlink(file)) roots.push_back(target.parent_path());
-    std::ifstream lines(file);
+    if (file.extension() == ".jar" || file.extension() == ".pyz") return;
+    std::stringstream lines;
+    lines << std::ifstream(file).rdbuf();
     if (in_shell) {
       for (std::string line; std::getline(lines, line);) {
         if (!line.starts_with('#')) add_line(line, shell, file.parent_path());
       }
       finished_.push_back(shell);
     } else if (file.extension() == ".py" || !file.has_extension()) {
-      add_python(lines, file.parent_path(), roots, shell);
-    } else if (file.extension() != ".jar" && file.extension() != ".pyz") {
-      add_named_sources(lines, target, shell);
-    }
-  }
-
-  // Other languages load code by a quoted path, as in require("./parts") and source("parts.R").
-  void add_named_sources(std::istream& code, const fs::path& file, const Shell& shell) {
-    static const std::regex loads(R"(\b(require|import|from|source|include|load|do))");
-    constexpr size_t kLongestLine = 1000;  // Beyond this it is bundled code, which loads nothing.
-    for (std::string line; std::getline(code, line);) {
-      if (line.size() > kLongestLine || !std::regex_search(line, loads)) continue;
-      for (const std::string& word : words_of(line)) {
-        for (const fs::path& from : {file.parent_path(), shell.folder}) {
-          add(from / word, {}, shell);
-          add(from / (word + file.extension().string()), {}, shell);
-        }
+      add_python(PythonSource(lines.view()), file.parent_path(), roots, shell);
+    } else {
+      // Other languages quote as Python does, and load code by its path: require("./parts"), source("parts.R").
+      for (const std::string& text : PythonSource(lines.view()).strings) {
+        add_line(text, shell, target.parent_path());
+        add(target.parent_path() / (text + file.extension().string()), {}, shell);
       }
     }
   }
 
-  void add_python(std::istream& code, const fs::path& package, std::vector<fs::path> roots, const Shell& shell) {
-    for (std::string line; std::getline(code, line);) {
-      std::ranges::replace(line, ',', ' ');
-      for (std::string_view rest = line; !rest.empty();) {
-        const std::string statement(take_until(rest, ';'));
-        const auto has = [&](const char* text) { return statement.find(text) != std::string::npos; };
-        if (has("sys.path")) extend_path(roots, statement, package, shell);
-        if (has("import_module") || has("__import__") || has("spec_from_file_location") || has("runpy.")) {
-          for (const std::string& word : words_of(statement)) {
-            add_module(word, roots, shell);
-            for (const fs::path& root : roots) add(root / word, roots, shell);
-          }
-        }
-        add_imports(statement, package, roots, shell);
-      }
+  // The code is not evaluated. Where it changes its path, or loads or starts other code, any string may be the name.
+  void add_python(const PythonSource& code, const fs::path& package, std::vector<fs::path> roots, Shell shell) {
+    const auto mentions = [&](std::string_view name) { return code.mentions(name); };
+    if (std::ranges::any_of(kPathChangers, mentions)) {
+      const std::vector<fs::path> added = folders_named_by(code.strings, package, shell);
+      roots.insert(roots.end(), added.begin(), added.end());
+      shell.modules.insert(shell.modules.end(), added.begin(), added.end());
+    }
+    for (const std::vector<std::string>& names : code.statements) add_imports(names, package, roots, shell);
+    if (std::ranges::none_of(kCodeRunners, mentions)) return;
+    const std::vector<fs::path> folders = folders_named_by(code.strings, package, shell);
+    for (const std::string& text : code.strings) {
+      add_line(text, shell, package);
+      add_module(text, roots, shell);
+      for (const fs::path& folder : folders) add(folder / text, shell.roots_with((folder / text).parent_path()), shell);
     }
   }
 
-  // The statement is not evaluated: any word may name a folder, from the working directory or from near the script.
-  static void extend_path(std::vector<fs::path>& roots, const std::string& statement, const fs::path& package,
-                          const Shell& shell) {
-    for (const fs::path& from : {shell.folder, package, package / ".."}) {
-      for (const std::string& word : words_of(statement + " .")) {
-        if (!is_folder(from / word)) continue;
-        const fs::path folder = fs::canonical(from / word);
-        if (!holds_installed_code(folder) && std::ranges::count(roots, folder) == 0) roots.push_back(folder);
+  // From the working directory or from near the script, alone or joined to the strings that follow.
+  static std::vector<fs::path> folders_named_by(const std::vector<std::string>& strings, const fs::path& package,
+                                                const Shell& shell) {
+    std::vector<fs::path> folders;
+    const auto note = [&](const fs::path& path) {
+      if (!is_folder(path)) return false;
+      const fs::path folder = fs::canonical(path);
+      if (!holds_installed_code(folder) && std::ranges::count(folders, folder) == 0) folders.push_back(folder);
+      return true;
+    };
+    for (const fs::path& from : {shell.folder, package, package / "..", package / "../.."}) {
+      note(from);
+      for (size_t first = 0; first < strings.size(); ++first) {
+        fs::path path = from;
+        for (size_t i = first; i < std::min(strings.size(), first + 4) && note(path /= expand_home(strings[i]));) ++i;
       }
     }
+    return folders;
   }
 
   // With the packages that it lies in.
@@ -184,19 +196,15 @@ class Scripts {
   }
 
   // In "from a import b", b may be a module too.
-  void add_imports(std::string line, fs::path package, const std::vector<fs::path>& roots, const Shell& shell) {
-    std::ranges::replace_if(line, [](char letter) { return letter == '(' || letter == ')'; }, ' ');
-    std::istringstream words(line);
-    std::string keyword;
-    std::string parent;
-    words >> keyword;
-    if (keyword == "from") words >> parent >> keyword;
-    if (keyword != "import") return;
+  void add_imports(const std::vector<std::string>& words, fs::path package, const std::vector<fs::path>& roots,
+                   const Shell& shell) {
+    const auto keyword = std::ranges::find(words, "import");
+    if (keyword == words.end()) return;
+    const std::string parent = keyword - words.begin() >= 2 && keyword[-2] == "from" ? keyword[-1] : "";
     const bool is_relative = parent.starts_with('.');
     for (size_t dots = 1; is_relative && dots < parent.size() && parent[dots] == '.'; ++dots) package /= "..";
-    // The names may stand on the lines that follow.
     std::vector<std::string> names{parent};
-    for (std::string name; words >> name;) names.push_back(fmt::format("{}.{}", parent, name));
+    for (auto name = keyword + 1; name != words.end(); ++name) names.push_back(fmt::format("{}.{}", parent, *name));
     for (const std::string& name : names) {
       for (const fs::path& from : is_relative ? std::vector{package} : roots)
         add_module_under(from, name, roots, shell);

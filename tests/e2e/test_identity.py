@@ -323,12 +323,17 @@ def test_a_finished_run_does_not_pass_for_one_with_an_edited_reward_script(tmp_p
         ". {0}/setup.sh && python3 {0}/scripts/judge.py",
         "sh {0}/inside.sh judge.py",
         "python3 {0}/j*e.py",
+        "cd {0}; python3 -um judge",
+        "bash -ec 'python3 {0}/judge.py'",
+        "python3 {0}/scripts/by_pathlib.py",
+        "python3 {0}/scripts/by_process.py",
         "FOLDER={0}; python3 $FOLDER/judge.py",
     ],
 )
 def test_an_edit_of_what_a_reward_script_imports_is_noticed_however_the_command_is_spelt(tmp_path, line):
     (tmp_path / "parts").mkdir()
-    judge = "import sys\nfrom parts import worth\nfor line in sys.stdin: print(worth.VALUE, flush=True)\n"
+    judge = "import sys\nfrom parts import (  # It's split.\n  worth,\n)\n"
+    judge += "for line in sys.stdin: print(worth.VALUE, flush=True)\n"
     (tmp_path / "judge.py").write_text(judge)
     (tmp_path / "judge").write_text("#!/usr/bin/env python3\n" + judge)
     (tmp_path / "judge").chmod(0o755)
@@ -337,6 +342,12 @@ def test_an_edit_of_what_a_reward_script_imports_is_noticed_however_the_command_
     (tmp_path / "scripts/judge.py").write_text(judge)
     (tmp_path / "setup.sh").write_text(f"export PYTHONPATH={tmp_path}\n")
     (tmp_path / "inside.sh").write_text(f'cd {tmp_path}\nexec python3 "$@"\n')
+    here = "import subprocess, sys\nfrom pathlib import Path\nROOT = Path(__file__).parents[1]\n"
+    (tmp_path / "scripts/by_process.py").write_text(here + "subprocess.run([sys.executable, ROOT / 'judge.py'])")
+    (tmp_path / "scripts/by_pathlib.py").write_text(
+        "import sys, pathlib\nsys.path.append(str(pathlib.Path(__file__).parents[1] / 'parts'))\n"
+        "try: import worth\nfinally: pass\nfor line in sys.stdin: print(worth.VALUE, flush=True)"
+    )
     (tmp_path / "plain").write_text(judge)
     (tmp_path / "__main__.py").write_text(judge)
     (tmp_path / "scripts/link.py").symlink_to("../judge.py")
