@@ -83,6 +83,13 @@ void check_best_model(const train::Run& run, const job::TrainSettings& settings,
   if (run.kept_step()) run.best.find_checkpoint(settings.run.output_dir);
 }
 
+// A resume keeps its run's batch, and so its record keeps the settings that gave that batch, where this job's differ.
+std::optional<std::string> other_batch_factors(const checkpoint::Checkpoint* resumed, const hf::RunIdentity& now) {
+  if (resumed == nullptr || !now.has(output::kBatchFactorsEntry)) return std::nullopt;
+  const std::string then = hf::RunIdentity::of_notes(resumed->state().notes).text(output::kBatchFactorsEntry);
+  return then.empty() || then == now.text(output::kBatchFactorsEntry) ? std::nullopt : std::optional(then);
+}
+
 }  // namespace
 
 train::Run open_run(Session& session, const job::TrainSettings& settings) {
@@ -103,11 +110,16 @@ train::Run open_run(Session& session, const job::TrainSettings& settings) {
   const output::OpenedJob job{settings, models, run.rows, batch_size, intervals.total_steps(), session.precision(),
                               objective};
   run.identity = output::identify(world, job);
+  const std::optional<std::string> factors = other_batch_factors(resumed, run.identity);
   world.run_and_agree([&] {
+    // On other ranks, they may come to the same batch.
+    if (factors && settings.batch_size_on(world.size()) == batch_size)
+      run.identity.entries[output::kBatchFactorsEntry] = *factors;
     const output::EarlierRun earlier{resumed, state, run.folder->finished(), run.folder->earlier_recipe(),
                                      best.out_of_patience()};
     run.continuation = output::continue_run(earlier, job, run.identity);
   });
+  if (factors) run.identity.entries[output::kBatchFactorsEntry] = *factors;
   run.state.history = run.continuation.history;
   if (!run.continuation.keeps_objective) run.state.unlogged = {};
   if (!run.continuation.keeps_scores) run.best.forget();

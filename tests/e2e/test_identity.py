@@ -193,6 +193,12 @@ def test_another_batch_is_noticed_though_a_resume_keeps_the_global_one(tmp_path)
     options = RUN | {"global_batch_size": None, "per_device_train_batch_size": 2}
     train(tmp_path, **options)
     assert "gradient_accumulation" in the_error(train(tmp_path, status=2, gradient_accumulation_steps=2, **options))
+    longer = options | {"max_steps": RUN["max_steps"] + 1}
+    assert "stays at" in train(tmp_path, gradient_accumulation_steps=2, **longer).stderr
+    assert "already" in train(tmp_path, **longer).stderr
+    error = the_error(train(tmp_path, status=2, gradient_accumulation_steps=2, **longer))
+    assert '"2", not "4"' in error and "set global_batch_size" in error
+    assert "already" in train(tmp_path, layout="2x1", **longer | {"per_device_train_batch_size": 1}).stderr
 
 
 def test_more_steps_go_on_and_the_recipe_tells_what_the_earlier_ones_had(tmp_path):
