@@ -62,8 +62,7 @@ class Scripts {
     std::string before;
     std::string interpreter;  // While only options have followed it.
     for (const std::string& word : words_of(line)) {
-      const fs::path path = shell.folder / shell.expanded(word);
-      if (std::ranges::count(kFolderWords, before) > 0 && is_folder(path)) shell.folder = path;
+      if (std::ranges::count(kFolderWords, before) > 0) shell.enter(word, beside);
       if (before == "PATH") shell.extend(shell.programs, word);
       if (before == "PYTHONPATH") shell.extend(shell.modules, word);
       const bool is_module = ends_options_with(before, 'm');

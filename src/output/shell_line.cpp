@@ -4,10 +4,12 @@
 
 #include <algorithm>
 #include <regex>
+#include <utility>
 
 #include "base/ascii.h"
 #include "base/environment.h"
 #include "base/home_folder.h"
+#include "base/paths.h"
 
 namespace preftune::output {
 namespace {
@@ -36,8 +38,13 @@ bool holds_installed_code(const std::filesystem::path& folder) {
 std::vector<std::string> words_of(const std::string& line) {
   std::vector<std::string> words(1);
   char quote = 0;
+  bool is_escaped = false;
   for (const char letter : line) {
-    if (quote == 0 ? letter == '"' || letter == '\'' : letter == quote) {
+    if (std::exchange(is_escaped, false)) {
+      words.back() += letter;
+    } else if (letter == '\\' && quote == 0) {
+      is_escaped = true;
+    } else if (quote == 0 ? letter == '"' || letter == '\'' : letter == quote) {
       quote = quote == 0 ? letter : '\0';
     } else if (quote != 0 || std::string_view(" \t\n;&|()<>=").find(letter) == std::string_view::npos) {
       words.back() += letter;
@@ -85,6 +92,19 @@ void Shell::adopt(const Shell& script) {
   join_paths(programs, script.programs);
   join_paths(modules, script.modules);
   for (const auto& [name, value] : script.variables) variables[name] = value;
+}
+
+void Shell::enter(const std::string& word, const std::filesystem::path& beside) {
+  if (const std::filesystem::path path = folder / expanded(word);
+      word.find_first_of("$`") == std::string::npos || beside.empty()) {
+    if (is_folder(path)) folder = path;
+    return;
+  }
+  Paths guesses = places_of(word, beside);
+  guesses.insert(guesses.end(), {beside, beside / "..", beside / "../.."});
+  for (const std::filesystem::path& guess : guesses) {
+    if (is_folder(guess)) join_paths(entered, {std::filesystem::canonical(guess)});
+  }
 }
 
 Shell::Paths Shell::places_of(const std::string& word, const std::filesystem::path& beside) const {

@@ -12,7 +12,7 @@ namespace preftune::output {
 // The system's programs and pip's packages are many, and change without the user's doing.
 bool holds_installed_code(const std::filesystem::path& folder);
 
-// Quotes join words, and an operator parts them.
+// Quotes and backslashes join words, and an operator parts them.
 std::vector<std::string> words_of(const std::string& line);
 
 // What a shell remembers from one word to the next. Folders only ever join its search paths.
@@ -24,6 +24,8 @@ struct Shell {
   void note_assignments(const std::string& line);
   std::string expanded(const std::string& word) const;  // With "~" and variables filled in.
   void extend(Paths& folders, std::string_view list) const;
+  // As cd does. Where a script computes the folder, it may be the script's own or one above that.
+  void enter(const std::string& word, const std::filesystem::path& beside);
   // What a script has set may hold for the words after it: it may be sourced, or run them as its arguments.
   void adopt(const Shell& script);
 

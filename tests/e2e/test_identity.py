@@ -329,6 +329,8 @@ def test_a_finished_run_does_not_pass_for_one_with_an_edited_reward_script(tmp_p
         ". {0}/setup.sh && python3 {0}/scripts/judge.py",
         "sh {0}/inside.sh judge.py",
         "python3 {0}/j*e.py",
+        "python3 {0}/a\\ link.py",
+        "sh {0}/scripts/above.sh",
         "cd {0}; python3 -um judge",
         "bash -ec 'python3 {0}/judge.py'",
         "python3 {0}/scripts/by_pathlib.py",
@@ -354,6 +356,9 @@ def test_an_edit_of_what_a_reward_script_imports_is_noticed_however_the_command_
         "import sys, pathlib\nsys.path.append(str(pathlib.Path(__file__).parents[1] / 'parts'))\n"
         "try: import worth\nfinally: pass\nfor line in sys.stdin: print(worth.VALUE, flush=True)"
     )
+    (tmp_path / "a link.py").symlink_to("judge.py")
+    (tmp_path / "scripts/above.sh").write_text('cd "$(dirname "$0")/.."\nexec python3 -m parts.main\n')
+    (tmp_path / "parts/main.py").write_text(judge)
     (tmp_path / "plain").write_text(judge)
     (tmp_path / "__main__.py").write_text(judge)
     (tmp_path / "scripts/link.py").symlink_to("../judge.py")
