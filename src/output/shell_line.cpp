@@ -40,13 +40,12 @@ std::vector<std::string> words_of(const std::string& line) {
   char quote = 0;
   bool is_escaped = false;
   for (const char letter : line) {
-    if (std::exchange(is_escaped, false)) {
-      words.back() += letter;
-    } else if (letter == '\\' && quote == 0) {
+    const bool is_plain = std::exchange(is_escaped, false);
+    if (!is_plain && letter == '\\' && quote == 0) {
       is_escaped = true;
-    } else if (quote == 0 ? letter == '"' || letter == '\'' : letter == quote) {
+    } else if (!is_plain && (quote == 0 ? letter == '"' || letter == '\'' : letter == quote)) {
       quote = quote == 0 ? letter : '\0';
-    } else if (quote != 0 || std::string_view(" \t\n;&|()<>=").find(letter) == std::string_view::npos) {
+    } else if (is_plain || quote != 0 || std::string_view(" \t\n;&|()<>=").find(letter) == std::string_view::npos) {
       words.back() += letter;
     } else if (!words.back().empty()) {
       words.emplace_back();
