@@ -4,6 +4,8 @@
 #include <cctype>
 #include <ranges>
 
+#include "base/ascii.h"
+
 namespace preftune::output {
 namespace {
 
@@ -27,6 +29,7 @@ std::string_view take_string(std::string_view& rest, std::string_view quotes) {
 }  // namespace
 
 PythonSource::PythonSource(std::string_view code) : statements(1) {
+  if (code.starts_with(kByteOrderMark)) code.remove_prefix(kByteOrderMark.size());
   for (int depth = 0; !code.empty();) {
     const char letter = code.front();
     if (letter == '"' || letter == '\'') {
