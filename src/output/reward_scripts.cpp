@@ -103,6 +103,7 @@ class Scripts {
   static constexpr auto kFolderWords = std::to_array<std::string_view>({"cd", "pushd", "-C", "--chdir", "--directory"});
   static constexpr auto kPathChangers =
       std::to_array<std::string_view>({"sys.path", "path.insert", "path.append", "addsitedir"});
+  static constexpr auto kPackageListers = std::to_array<std::string_view>({"__all__", "pkgutil", "import_module"});
   static constexpr auto kCodeRunners = std::to_array<std::string_view>(
       {"import_module", "__import__", "importlib", "runpy", "subprocess", "os.system", "popen", "exec", "spawn"});
 
@@ -156,6 +157,12 @@ class Scripts {
       shell.modules.insert(shell.modules.end(), added.begin(), added.end());
     }
     for (const std::vector<std::string>& names : code.statements) add_imports(names, package, roots, shell);
+    // A package may load its modules without an import of each.
+    if (std::ranges::any_of(kPackageListers, mentions) && is_plain_file(package / "__init__.py")) {
+      for (const char* pattern : {"*.py", "*/__init__.py"}) {
+        for (const fs::path& module : shell.places_of((package / pattern).string(), {})) add(module, roots, shell);
+      }
+    }
     if (std::ranges::none_of(kCodeRunners, mentions)) return;
     const std::vector<fs::path> folders = folders_named_by(code.strings, package, shell);
     for (const std::string& text : code.strings) {
