@@ -168,6 +168,7 @@ class Scripts {
     for (const std::string& text : code.strings) {
       add_line(text, shell, package);
       add_module(text, roots, shell);
+      if (text.starts_with('.')) add_imports({"from", text, "import"}, package, roots, shell);
       for (const fs::path& folder : folders) add(folder / text, shell.roots_with((folder / text).parent_path()), shell);
     }
   }

@@ -329,6 +329,7 @@ def test_a_finished_run_does_not_pass_for_one_with_an_edited_reward_script(tmp_p
         ". {0}/setup.sh && python3 {0}/scripts/judge.py",
         "sh {0}/inside.sh judge.py",
         "python3 {0}/j*e.py",
+        "cd {0}; python3 -m parts.relative",
         "python3 {0}/by_star.py",
         "python3 {0}/from_windows.py",
         "python3 {0}/a\\ link.py",
@@ -366,6 +367,7 @@ def test_an_edit_of_what_a_reward_script_imports_is_noticed_however_the_command_
     (tmp_path / "plugins/__init__.py").write_text("__all__ = ['listed']")
     (tmp_path / "plugins/listed.py").write_text(judge)
     (tmp_path / "by_star.py").write_text("from plugins import *")
+    (tmp_path / "parts/relative.py").write_text("import importlib\nimportlib.import_module('.main', __package__)")
     (tmp_path / "plain").write_text(judge)
     (tmp_path / "__main__.py").write_text(judge)
     (tmp_path / "scripts/link.py").symlink_to("../judge.py")
