@@ -60,6 +60,7 @@ class Scripts {
   void add_line(const std::string& line, Shell& shell, const fs::path& beside = {}) {
     shell.note_assignments(line);
     std::string before;
+    bool runs_make = false;   // Its recipes are shell lines.
     std::string interpreter;  // While only options have followed it.
     for (const std::string& word : words_of(line)) {
       if (std::ranges::count(kFolderWords, before) > 0) shell.enter(word, beside);
@@ -87,6 +88,7 @@ class Scripts {
         for (const fs::path& folder : shell.programs) places.push_back(folder / word);
       }
       for (const fs::path& place : places) add(place, shell.roots_with(place.parent_path()), shell);
+      if (runs_make |= word == "make"; runs_make) add_operand(shell.folder / "Makefile", "sh", shell);
       for (const Shell& script : std::exchange(finished_, {})) shell.adopt(script);
       if (!is_option) interpreter = is_interpreter(word) ? word : "";
       before = word;

@@ -394,6 +394,15 @@ def test_an_edit_of_a_reward_function_is_noticed_where_a_wrapper_of_python_finds
     assert "the modules of reward_funcs" in the_error(done)
 
 
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+def test_an_edit_of_a_reward_script_that_make_runs_is_noticed(tmp_path):
+    (tmp_path / "Makefile").write_text("reward:\n\t@sh judge.sh\n")
+    for value, status in ((1, 0), (2, 2)):
+        (tmp_path / "judge.sh").write_text(f"while read -r x; do echo {value}; done")
+        done = train(tmp_path / "run", status=status, **RUN | GRPO | {"reward_command": f"make -s -C {tmp_path}"})
+    assert "the script of reward_command" in the_error(done)
+
+
 @pytest.mark.parametrize("edited", ["judge.pl", "worth.pl", "launcher"])
 def test_an_edit_of_a_reward_in_another_language_is_noticed_and_its_log_is_not(tmp_path, edited):
     (tmp_path / "judge.pl").write_text(
