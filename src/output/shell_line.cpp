@@ -66,15 +66,17 @@ void Shell::note_assignments(const std::string& line) {
 }
 
 std::string Shell::expanded(const std::string& word) const {
-  static const std::regex variable(R"(\$\{?(\w+)\}?)");
+  static const std::regex variable(R"(\$(?:(\w+)|\{(\w+)(?::?-([^}]*)|:?\?[^}]*)?\}))");
   const auto value_of = [&](const std::string& name) {
     if (name == "PWD") return folder.string();
     return variables.contains(name) ? variables.at(name) : first_variable({name.c_str()}).value_or("");
   };
   std::string done;
   std::string rest = expand_home(word);
-  for (std::smatch match; std::regex_search(rest, match, variable); rest = match.suffix().str())
-    done += match.prefix().str() + value_of(match[1]);
+  for (std::smatch match; std::regex_search(rest, match, variable); rest = match.suffix().str()) {
+    const std::string value = value_of(match[1].str() + match[2].str());
+    done += match.prefix().str() + (value.empty() ? expanded(match[3]) : value);
+  }
   return done + rest;
 }
 

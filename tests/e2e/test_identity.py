@@ -329,6 +329,7 @@ def test_a_finished_run_does_not_pass_for_one_with_an_edited_reward_script(tmp_p
         ". {0}/setup.sh && python3 {0}/scripts/judge.py",
         "sh {0}/inside.sh judge.py",
         "python3 {0}/j*e.py",
+        "python3 ${{UNSET_JUDGE:-{0}/judge.py}}",
         "cd {0}; python3 -m parts.relative",
         "python3 {0}/by_star.py",
         "python3 {0}/from_windows.py",
