@@ -12,6 +12,7 @@
 #include <string_view>
 #include <utility>
 
+#include "base/files.h"
 #include "base/home_folder.h"
 #include "base/paths.h"
 #include "hf/model_record.h"
@@ -132,18 +133,18 @@ class Scripts {
     const fs::path target = fs::canonical(file);  // Interpreters look beside a link's target.
     if (fs::is_symlink(file)) roots.push_back(target.parent_path());
     if (file.extension() == ".jar" || file.extension() == ".pyz") return;
-    std::stringstream lines;
-    lines << std::ifstream(file).rdbuf();
+    const std::string code = read_file(file);
     if (in_shell) {
+      std::istringstream lines(code);
       for (std::string line; std::getline(lines, line);) {
         if (!line.starts_with('#')) add_line(line, shell, file.parent_path());
       }
       finished_.push_back(shell);
     } else if (file.extension() == ".py" || !file.has_extension()) {
-      add_python(PythonSource(lines.view()), file.parent_path(), roots, shell);
+      add_python(PythonSource(code), file.parent_path(), roots, shell);
     } else {
       // Other languages quote as Python does, and load code by its path: require("./parts"), source("parts.R").
-      for (const std::string& text : PythonSource(lines.view()).strings) {
+      for (const std::string& text : PythonSource(code).strings) {
         add_line(text, shell, target.parent_path());
         add(target.parent_path() / (text + file.extension().string()), {}, shell);
       }
@@ -153,10 +154,12 @@ class Scripts {
   // The code is not evaluated. Where it changes its path, or loads or starts other code, any string may be the name.
   void add_python(const PythonSource& code, const fs::path& package, std::vector<fs::path> roots, Shell shell) {
     const auto mentions = [&](std::string_view name) { return code.mentions(name); };
-    if (std::ranges::any_of(kPathChangers, mentions)) {
-      const std::vector<fs::path> added = folders_named_by(code.strings, package, shell);
-      roots.insert(roots.end(), added.begin(), added.end());
-      shell.modules.insert(shell.modules.end(), added.begin(), added.end());
+    const bool changes_path = std::ranges::any_of(kPathChangers, mentions);
+    const bool runs_code = std::ranges::any_of(kCodeRunners, mentions);
+    const auto folders = changes_path || runs_code ? folders_named_by(code.strings, package, shell) : Shell::Paths{};
+    if (changes_path) {
+      roots.insert(roots.end(), folders.begin(), folders.end());
+      shell.modules.insert(shell.modules.end(), folders.begin(), folders.end());
     }
     for (const std::vector<std::string>& names : code.statements) add_imports(names, package, roots, shell);
     // A package may load its modules without an import of each.
@@ -165,8 +168,7 @@ class Scripts {
         for (const fs::path& module : shell.places_of((package / pattern).string(), {})) add(module, roots, shell);
       }
     }
-    if (std::ranges::none_of(kCodeRunners, mentions)) return;
-    const std::vector<fs::path> folders = folders_named_by(code.strings, package, shell);
+    if (!runs_code) return;
     for (const std::string& text : code.strings) {
       add_line(text, shell, package);
       add_module(text, roots, shell);

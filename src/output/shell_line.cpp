@@ -1,7 +1,5 @@
 #include "output/shell_line.h"
 
-#include <glob.h>
-
 #include <algorithm>
 #include <regex>
 #include <utility>
@@ -9,6 +7,7 @@
 #include "base/ascii.h"
 #include "base/environment.h"
 #include "base/home_folder.h"
+#include "base/path_pattern.h"
 #include "base/paths.h"
 
 namespace preftune::output {
@@ -18,14 +17,6 @@ void join_paths(Shell::Paths& paths, const Shell::Paths& more) {
   for (const std::filesystem::path& path : more) {
     if (std::ranges::count(paths, path) == 0) paths.push_back(path);
   }
-}
-
-Shell::Paths matches_of(const std::filesystem::path& pattern) {
-  glob_t found{};
-  Shell::Paths paths;
-  if (glob(pattern.c_str(), 0, nullptr, &found) == 0) paths.assign(found.gl_pathv, found.gl_pathv + found.gl_pathc);
-  globfree(&found);
-  return paths;
 }
 
 }  // namespace
@@ -115,7 +106,8 @@ Shell::Paths Shell::places_of(const std::string& word, const std::filesystem::pa
   if (!beside.empty()) places.push_back(beside / tail);
   for (const std::filesystem::path& other : entered) places.push_back(other / tail);
   // A bare "*" is more often a product or a case than a pattern.
-  if (word.find_first_of("*?") != std::string::npos && tail.has_extension()) join_paths(places, matches_of(places[0]));
+  if (word.find_first_of("*?") != std::string::npos && tail.has_extension())
+    join_paths(places, paths_matching(places[0].string()));
   return places;
 }
 

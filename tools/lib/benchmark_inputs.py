@@ -112,7 +112,7 @@ def write_agent(folder: Path, name: str) -> None:
     """A model that ends its turn as soon as it may, with Qwen2.5's template for tools.
 
     Every token's embedding has the same large first feature, which dominates the last hidden state. The end token's is
-    larger, and the head is tied, so its logit leads all others together by about 17.
+    larger, and the head is tied, so its logit leads by far.
     """
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.chat_template = (importlib.resources.files("trl") / "chat_templates/qwen2_5.jinja").read_text()

@@ -1,13 +1,13 @@
 #include "data/files/data_folder.h"
 
 #include <fnmatch.h>
-#include <glob.h>
 
 #include <algorithm>
 #include <memory>
 
 #include "base/ascii.h"
 #include "base/error.h"
+#include "base/path_pattern.h"
 #include "checkpoint/run_files.h"
 #include "hub/dataset.h"
 
@@ -47,14 +47,6 @@ void put_in_order(std::vector<std::string>& names) {
     std::ranges::replace(name, '/', '\0');
     return name;
   });
-}
-
-std::vector<fs::path> paths_matching(const std::string& pattern) {
-  glob_t found{};
-  const std::unique_ptr<glob_t, void (*)(glob_t*)> owner(&found, globfree);
-  const int status = glob(pattern.c_str(), 0, nullptr, &found);
-  if (status != 0 && status != GLOB_NOMATCH) throw InputError("{}: cannot be listed.", pattern);
-  return {found.gl_pathv, found.gl_pathv + found.gl_pathc};
 }
 
 }  // namespace
