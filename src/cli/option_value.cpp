@@ -12,7 +12,6 @@ namespace preftune::cli {
 namespace {
 
 // Counts must fit the 32 bits of token positions and MPI's arguments; a seed need only be exact in a double.
-constexpr double kLargestSize = std::numeric_limits<int32_t>::max();
 constexpr double kLargestInteger = 0x1p53;
 
 bool in_range(ValueKind kind, double value) {

@@ -1,6 +1,8 @@
 // The text of one option's value: what each kind accepts, and what it then means.
 #pragma once
 
+#include <cstdint>
+#include <limits>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -10,6 +12,8 @@
 #include "cli/option_table.h"
 
 namespace preftune::cli {
+
+inline constexpr int32_t kLargestSize = std::numeric_limits<int32_t>::max();
 
 // Takes YAML's 1_000 and 0x1f too.
 std::optional<double> parse_number(std::string_view text);

@@ -106,7 +106,12 @@ const Option& Options::find(std::string_view key, std::string_view origin) const
 void Options::set(std::string_view key, const std::string& value, const std::string& origin) {
   const Option& option = find(key, origin);
   const std::optional<std::string> text = accepted_value(option, value);
-  if (!text) throw InputError("{}: {} is \"{}\", but must be {}.", origin, key, value, describe_values(option));
+  if (!text) {
+    const bool is_too_large =
+        parse_number(value) > kLargestSize && accepted_value(option, std::to_string(kLargestSize));
+    throw InputError("{}: {} is \"{}\", but must be {}{}.", origin, key, value, describe_values(option),
+                     is_too_large ? fmt::format(", up to {}", kLargestSize) : "");
+  }
   values_[std::string(option.name)] = {*text, origin};
 }
 

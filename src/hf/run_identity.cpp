@@ -7,6 +7,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 #include <set>
+#include <sstream>
 
 namespace preftune::hf {
 namespace {
@@ -54,6 +55,20 @@ std::string differing_keys(const std::string& then_text, const std::string& now_
   return fmt::to_string(fmt::join(found, "; "));
 }
 
+std::string differing_files(const std::string& then, const std::string& now) {
+  const auto lines_of = [](const std::string& text) {
+    std::set<std::string> lines;
+    std::istringstream stream(text);
+    for (std::string line; std::getline(stream, line);) lines.insert(line);
+    return lines;
+  };
+  std::vector<std::string> lines;
+  std::ranges::set_symmetric_difference(lines_of(then), lines_of(now), std::back_inserter(lines));
+  std::set<std::string> names;
+  for (const std::string& line : lines) names.insert(line.substr(line.find(' ') + 1));
+  return fmt::to_string(fmt::join(names, ", "));
+}
+
 std::string describe_change(std::string name, const std::string& then, const std::string& now) {
   const auto strip = [&](std::string_view ending) {
     const bool has_ending = name.ends_with(ending);
@@ -61,6 +76,7 @@ std::string describe_change(std::string name, const std::string& then, const std
     return has_ending;
   };
   if (strip(kConfigOf)) return fmt::format("another config.json in the {} ({})", name, differing_keys(then, now));
+  if (strip(kFilesOf)) return fmt::format("another version of {} ({:.400})", name, differing_files(then, now));
   if (strip(kQuantizationOf)) {
     return fmt::format("the {}'s quantization {:?}, not {:?} (load_in_4bit, bnb_4bit_use_double_quant, load_in_8bit)",
                        name, then, now);

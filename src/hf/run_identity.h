@@ -24,6 +24,9 @@ inline constexpr const char* kQuantizationOf = ".quantization";  // As quantizat
 inline constexpr const char* kAdapterOf = ".adapter";            // The adapter that is loaded with it.
 inline constexpr const char* kSampleOf = ".sample";              // All that the first release knew of the weights.
 
+// Ends the name of an entry that has a line for each file: a checksum, a space and the file's name.
+inline constexpr const char* kFilesOf = ".files";
+
 // "none", "nf4", "double nf4" or "int8", and the reverse. Any other word is WeightFormat::kFloat.
 const char* quantization_of(WeightFormat format);
 WeightFormat format_named(std::string_view quantization);

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/number_text.h"
+#include "base/words.h"
 #include "hf/model_writer.h"
 
 namespace preftune::output {
@@ -64,9 +65,9 @@ std::string way_on(const EarlierRun& earlier, const IdentityChanges& changes, bo
   const auto adjusts = [&](const hf::IdentityChange& change) { return is_adjustable(change, settings); };
   const bool is_allowed = settings.allows_changed_resume || std::ranges::all_of(changes, adjusts);
   const bool asks_for_a_batch = std::ranges::count(changes, kBatchFactorsEntry, &hf::IdentityChange::name) > 0;
-  return fmt::format("To train it further, raise max_steps or num_train_epochs{}{}.{}",
-                     is_allowed ? "" : ", and set changed_resume to allow", proviso(changes),
-                     asks_for_a_batch ? " It keeps its batch unless you set global_batch_size." : "");
+  return fmt::format("To train it further, raise max_steps or num_train_epochs beyond its {}{}{}.{}",
+                     counted(earlier.state.step, "step"), is_allowed ? "" : ", and set changed_resume to allow",
+                     proviso(changes), asks_for_a_batch ? " It keeps its batch unless you set global_batch_size." : "");
 }
 
 [[noreturn]] void refuse_as_finished(const std::filesystem::path& where, const IdentityChanges& changes,

@@ -19,9 +19,10 @@ inline constexpr const char* kBatchFactorsEntry = "per_device_train_batch_size x
 inline constexpr const char* kPackingEntry = "packing";
 inline constexpr const char* kKlCorrectionEntry = "use_bias_correction_kl";
 inline constexpr const char* kRouterLossEntry = "the default of router_aux_loss_coef";
-inline constexpr const char* kRewardScriptEntry = "the script of reward_command";
-inline constexpr const char* kRewardModulesEntry = "the modules of reward_funcs";
-inline constexpr const char* kEnvironmentCodeEntry = "the environment's code";
+// These three end in hf::kFilesOf.
+inline constexpr const char* kRewardScriptEntry = "the script of reward_command.files";
+inline constexpr const char* kRewardModulesEntry = "the modules of reward_funcs.files";
+inline constexpr const char* kEnvironmentCodeEntry = "the environment's code.files";
 inline constexpr const char* kGenerationUpdatesEntry = "steps_per_generation / gradient_accumulation_steps";
 inline constexpr const char* kHeldOutEntry = "eval_dataset";
 

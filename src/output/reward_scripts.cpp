@@ -1,6 +1,6 @@
 #include "output/reward_scripts.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
@@ -65,7 +65,7 @@ class Scripts {
     std::string interpreter;  // While only options have followed it.
     for (const std::string& word : words_of(line)) {
       if (std::ranges::count(kFolderWords, before) > 0) shell.enter(word, beside);
-      if (before == "PATH") shell.extend(shell.programs, word);
+      if (before == "PATH") shell.extend_programs(word);
       if (before == "PYTHONPATH") shell.extend(shell.modules, word);
       const bool is_module = ends_options_with(before, 'm');
       const bool is_code = ends_options_with(before, 'c');
@@ -80,6 +80,8 @@ class Scripts {
       const bool is_operand = !interpreter.empty() && !is_option && !word.empty() && !is_module && !is_code;
       std::vector<fs::path> places = shell.places_of(word, beside);
       for (const fs::path& place : places) {
+        if ((is_interpreter(word) || place.filename() == "activate") && is_plain_file(place))
+          shell.note_installs_beside(place.parent_path());
         if (is_operand) add_operand(place, interpreter, shell);
         const bool is_own_program =
             word.find('/') != std::string::npos && !is_interpreter(word) && !holds_installed_code(place.parent_path());
@@ -98,9 +100,10 @@ class Scripts {
 
   void add_module(const std::string& name, const std::vector<fs::path>& roots, const Shell& shell) {
     for (const fs::path& root : roots) add_module_under(root, name, roots, shell);
+    add_editable(name, shell);
   }
 
-  std::string fingerprint() const { return checksums_.empty() ? "" : io::sha256(checksums_).substr(0, 16); }
+  std::string fingerprint() const { return fmt::to_string(fmt::join(checksums_, "")); }
 
  private:
   static constexpr auto kFolderWords = std::to_array<std::string_view>({"cd", "pushd", "-C", "--chdir", "--directory"});
@@ -112,8 +115,27 @@ class Scripts {
 
   bool add_checksum(const fs::path& file) {
     if (!seen_.insert(fs::canonical(file)).second) return false;
-    checksums_ += hf::file_checksum(file);
+    add_entry(file, hf::file_checksum(file));
     return true;
+  }
+
+  void add_entry(const fs::path& path, const std::string& checksums) {
+    checksums_.insert(fmt::format("{:.16} {}\n", io::sha256(checksums), path.filename().string()));
+  }
+
+  // An editable install may be as large as vLLM, so all of a package counts, and its imports are not followed.
+  void add_editable(const std::string& module, const Shell& shell) {
+    const std::string name = module.substr(0, module.find('.'));
+    for (const fs::path& root : name.empty() ? Shell::Paths{} : shell.editable) {
+      add(root / (name + ".py"), shell.roots_with(root), shell);
+      if (!is_folder(root / name) || !seen_.insert(fs::canonical(root / name)).second) continue;
+      std::multiset<std::string> checksums;
+      for (const auto& file :
+           fs::recursive_directory_iterator(root / name, fs::directory_options::skip_permission_denied)) {
+        if (file.path().extension() == ".py" && is_plain_file(file)) checksums.insert(hf::file_checksum(file));
+      }
+      add_entry(name, fmt::to_string(fmt::join(checksums, "")));
+    }
   }
 
   // What an interpreter runs is code under any name.
@@ -217,14 +239,17 @@ class Scripts {
     std::vector<std::string> names{parent};
     for (auto name = keyword + 1; name != words.end(); ++name) names.push_back(fmt::format("{}.{}", parent, *name));
     for (const std::string& name : names) {
-      for (const fs::path& from : is_relative ? std::vector{package} : roots)
-        add_module_under(from, name, roots, shell);
+      if (is_relative) {
+        add_module_under(package, name, roots, shell);
+      } else {
+        add_module(name.substr(name.starts_with('.') ? 1 : 0), roots, shell);
+      }
     }
   }
 
   std::vector<Shell> finished_;  // Of the shell scripts that the current word runs.
   std::set<fs::path> seen_;
-  std::string checksums_;
+  std::multiset<std::string> checksums_;
 };
 
 }  // namespace

@@ -1,14 +1,19 @@
 #include "output/shell_line.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <regex>
+#include <sstream>
 #include <utility>
 
 #include "base/ascii.h"
 #include "base/environment.h"
+#include "base/files.h"
 #include "base/home_folder.h"
 #include "base/path_pattern.h"
 #include "base/paths.h"
+#include "output/python_source.h"
 
 namespace preftune::output {
 namespace {
@@ -46,7 +51,8 @@ std::vector<std::string> words_of(const std::string& line) {
 }
 
 Shell::Shell() {
-  extend(programs, first_variable({"PATH"}).value_or(""));
+  extend_programs(first_variable({"PATH"}).value_or(""));
+  for (const char* bin : {"~/.local/bin", "/usr/local/bin"}) note_installs_beside(expand_home(bin));
   extend(modules, first_variable({"PYTHONPATH"}).value_or(""));
 }
 
@@ -78,11 +84,40 @@ void Shell::extend(Paths& folders, std::string_view list) const {
   }
 }
 
+void Shell::extend_programs(std::string_view list) {
+  Paths more;
+  extend(more, list);
+  for (const std::filesystem::path& bin : more) note_installs_beside(bin);
+  join_paths(programs, more);
+}
+
+// An install lists its folder in a .pth file, or else the paths of its packages in a finder of setuptools'.
+void Shell::note_installs_beside(const std::filesystem::path& bin) {
+  const auto files = [&](const char* pattern) {
+    Paths found = paths_matching((bin / "../lib/python*/*-packages" / pattern).string());
+    std::erase_if(found, [](const std::filesystem::path& file) { return access(file.c_str(), R_OK) != 0; });
+    return found;
+  };
+  const auto note = [&](const std::filesystem::path& root) {
+    if (root.is_absolute() && is_folder(root) && !holds_installed_code(root)) join_paths(editable, {root});
+  };
+  for (const std::filesystem::path& list : files("*.pth")) {
+    std::istringstream lines(read_file(list));
+    for (std::string line; std::getline(lines, line);) note(line);
+  }
+  for (const std::filesystem::path& finder : files("__editable__*.py")) {
+    for (const std::filesystem::path package : PythonSource(read_file(finder)).strings) {
+      if (package.parent_path().has_relative_path()) note(package.parent_path());
+    }
+  }
+}
+
 void Shell::adopt(const Shell& script) {
   join_paths(entered, script.entered);
   if (script.folder != folder) join_paths(entered, {script.folder});
   join_paths(programs, script.programs);
   join_paths(modules, script.modules);
+  join_paths(editable, script.editable);
   for (const auto& [name, value] : script.variables) variables[name] = value;
 }
 

@@ -24,6 +24,9 @@ struct Shell {
   void note_assignments(const std::string& line);
   std::string expanded(const std::string& word) const;  // With "~" and variables filled in.
   void extend(Paths& folders, std::string_view list) const;
+  void extend_programs(std::string_view list);
+  // Finds the editable installs of the Python environment whose programs lie in `bin`.
+  void note_installs_beside(const std::filesystem::path& bin);
   // As cd does. Where a script computes the folder, it may be the script's own or one above that.
   void enter(const std::string& word, const std::filesystem::path& beside);
   // What a script has set may hold for the words after it: it may be sourced, or run them as its arguments.
@@ -31,13 +34,14 @@ struct Shell {
 
   // All that a word may name. `beside` is the folder of the script that holds it, or is empty.
   Paths places_of(const std::string& word, const std::filesystem::path& beside) const;
-  // Where Python may find a module: a script can add the working directory, and an editable install its src.
+  // Where Python may find a module: a script can add the working directory, or its src.
   Paths roots_with(const std::filesystem::path& first) const;
 
   std::filesystem::path folder = std::filesystem::current_path();
   Paths entered;  // By scripts.
   Paths programs;
   Paths modules;
+  Paths editable;  // The folders that hold the packages of editable installs.
   std::map<std::string, std::string> variables;
 };
 

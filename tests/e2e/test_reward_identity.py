@@ -1,6 +1,7 @@
 """A reward's code is part of a run's identity, however the command reaches it."""
 
 import shutil
+import venv
 
 import pytest
 
@@ -102,7 +103,34 @@ def test_an_edit_of_what_a_reward_script_imports_is_noticed_however_the_command_
     (tmp_path / "unrelated.py").write_text("")
     assert "already" in train(tmp_path / "run", **options).stderr
     (tmp_path / "parts/worth.py").write_text("VALUE = -1")
-    assert "the script of reward_command" in the_error(train(tmp_path / "run", status=2, **options))
+    assert "the script of reward_command (worth.py)" in the_error(train(tmp_path / "run", status=2, **options))
+
+
+@pytest.mark.parametrize("by_finder", [False, True])
+@pytest.mark.parametrize("key", ["reward_funcs", "reward_command"])
+def test_an_edit_of_an_editable_install_is_noticed(tmp_path, key, by_finder):
+    venv.create(tmp_path / "env", symlinks=True)
+    python, (site,) = tmp_path / "env/bin/python", (tmp_path / "env").glob("lib/python*/site-packages")
+    package = tmp_path / "project/judges"
+    package.mkdir(parents=True)
+    if by_finder:
+        finder = (
+            f"import os, sys\nMAPPING = {{'judges': '{package}'}}\nsys.path += map(os.path.dirname, MAPPING.values())"
+        )
+        (site / "__editable___judges_finder.py").write_text(finder)
+    (site / "judges.pth").write_text("import __editable___judges_finder" if by_finder else str(package.parent))
+    (package / "__init__.py").write_text(
+        "from .parts import VALUE\ndef worth(prompts, **_): return [VALUE] * len(prompts)"
+    )
+    (tmp_path / "judge.py").write_text("import judges, sys\nfor line in sys.stdin: print(judges.VALUE, flush=True)")
+    ways = {
+        "reward_funcs": {"reward_command": None, "reward_funcs": "judges.worth", "python": python},
+        "reward_command": {"reward_command": f"{python} {tmp_path}/judge.py"},
+    }
+    for value, status in ((1, 0), (1, 0), (-10, 2)):
+        (package / "parts.py").write_text(f"VALUE = {value}")
+        done = train(tmp_path / "run", status=status, **RUN | ways[key])
+    assert f"{key} (judges)" in the_error(done)
 
 
 @pytest.mark.parametrize("setting", ["export PYTHONPATH=", "cd "])
