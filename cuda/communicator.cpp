@@ -79,6 +79,21 @@ void Communicator::reduce_scatter(const Tensor& mine, const Tensor& all, cudaStr
   check(ncclReduceScatter(all.data, mine.data, mine.size(), nccl_type(mine.dtype), ncclSum, handle_, stream));
 }
 
+// NCCL's own all-to-all takes only equal parts. A group of sends and receives is one launch, and cannot deadlock.
+void Communicator::all_to_all(std::span<const Tensor> received, std::span<const Tensor> sent, int rank,
+                              cudaStream_t stream) {
+  activity_ = "an NCCL all-to-all";
+  check(ncclGroupStart());
+  for (int peer = 0; peer < std::ssize(sent); ++peer) {
+    const Tensor& out = sent[peer];
+    const Tensor& in = received[peer];
+    if (peer == rank) continue;
+    if (!out.empty()) check(ncclSend(out.data, out.size(), nccl_type(out.dtype), peer, handle_, stream));
+    if (!in.empty()) check(ncclRecv(in.data, in.size(), nccl_type(in.dtype), peer, handle_, stream));
+  }
+  check(ncclGroupEnd());
+}
+
 void Communicator::finalize() {
   activity_ = "NCCL's shut-down";
   check(ncclCommFinalize(handle_));

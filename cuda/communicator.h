@@ -25,6 +25,7 @@ class Communicator {
   void all_reduce(const Tensor& values, cudaStream_t stream);
   void all_gather(const Tensor& all, const Tensor& mine, cudaStream_t stream);
   void reduce_scatter(const Tensor& mine, const Tensor& all, cudaStream_t stream);
+  void all_to_all(std::span<const Tensor> received, std::span<const Tensor> sent, int rank, cudaStream_t stream);
 
   // A clean end is finalize(), ready() and then destroy().
   void finalize();

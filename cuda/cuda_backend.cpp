@@ -82,6 +82,8 @@ class CudaBackend final : public Backend {
   void upload(const Tensor& device, const Tensor& host) override { transfers_.upload(device, host); }
   void download(const Tensor& host, const Tensor& device) override { transfers_.download(host, device); }
   void synchronize() override { streams_.wait_until_idle(); }
+  void start_transfer(const Tensor& to, const Tensor& from) override { transfers_.start_transfer(to, from); }
+  void finish_transfers() override { transfers_.finish_transfers(); }
   Timeline* timeline() override { return &timeline_; }
 
   std::unique_ptr<Group> connect(const Rendezvous& rendezvous) override {

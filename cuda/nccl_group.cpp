@@ -15,6 +15,7 @@ class NcclGroup final : public Group {
       : streams_(streams),
         share_(share),
         in_background_(rendezvous.in_background),
+        rank_(rendezvous.rank),
         size_(rendezvous.size),
         communicator_(rendezvous, in_background_ ? share.for_nccl() : 0) {
     if (in_background_) share_.connected();
@@ -56,6 +57,12 @@ class NcclGroup final : public Group {
     start([&] { communicator_.all_reduce(values, streams_.communication()); });
   }
 
+  void start_all_to_all(std::span<const Tensor> received, std::span<const Tensor> sent) override {
+    require(std::ssize(received) == size_ && std::ssize(sent) == size_, "an all-to-all has a part for every member");
+    if (bytes_for_others(received, rank_) + bytes_for_others(sent, rank_) == 0) return;
+    start([&] { communicator_.all_to_all(received, sent, rank_, streams_.communication()); });
+  }
+
   void finish_all() override {
     run_after(streams_.compute(), finished_);
     share_.finished(this);
@@ -81,6 +88,7 @@ class NcclGroup final : public Group {
   Streams& streams_;
   MultiprocessorShare& share_;
   bool in_background_;
+  int rank_;
   int size_;
   Event operands_ready_ = make_event();
   Event finished_ = make_event();

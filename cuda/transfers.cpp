@@ -76,6 +76,17 @@ void Transfers::start_copy(const Tensor& to, const Tensor& from, cudaMemcpyKind 
   record(copied_[slot_], streams_.compute());
 }
 
+void Transfers::start_transfer(const Tensor& to, const Tensor& from) {
+  expect_alike(to, from);
+  require(to.contiguous() && from.contiguous(), "a transfer in the background is contiguous");
+  if (to.empty()) return;
+  streams_.pace();
+  record(caught_up_, streams_.compute());
+  run_after(background_.get(), caught_up_);
+  check(cudaMemcpyAsync(to.data, from.data, to.bytes(), cudaMemcpyDefault, background_.get()), "cudaMemcpyAsync");
+  record(transferred_, background_.get());
+}
+
 void Transfers::upload(const Tensor& device, const Tensor& host) {
   expect_alike(device, host);
   if (copy_if_pinned(device, host, device)) return;

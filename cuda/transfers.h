@@ -19,6 +19,10 @@ class Transfers {
   void upload(const Tensor& device, const Tensor& host);
   void download(const Tensor& host, const Tensor& device);
 
+  // As Backend's. They use a stream of their own, so a copy engine moves the bytes while kernels run.
+  void start_transfer(const Tensor& to, const Tensor& from);
+  void finish_transfers() { run_after(streams_.compute(), transferred_); }
+
  private:
   static constexpr int64_t kSlots = 8;
 
@@ -32,6 +36,8 @@ class Transfers {
   PinnedMemory ring_;
   std::array<Event, kSlots> copied_;  // For each slot, the last copy that uses it.
   Event caught_up_ = make_event();
+  Stream background_ = make_stream(Priority::kNormal);
+  Event transferred_ = make_event();
   int64_t slot_ = 0;
   int64_t used_bytes_ = 0;
 };

@@ -82,7 +82,7 @@ class Answerer {
     std::string lines;
     world().on_first_rank([&] {
       std::string line;
-      for (int64_t count = 0; count < kLinesPerSequence * sequences() * runtime_.mesh().data.size(); ++count) {
+      for (int64_t count = 0; count < kLinesPerSequence * sequences() * runtime_.mesh().sampling.size(); ++count) {
         if ((count > 0 && std::cin.rdbuf()->in_avail() <= 0) || !std::getline(std::cin, line)) break;
         lines += line + "\n";
       }

@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/output.h"
 #include "job/intervals.h"
+#include "plan/longest_row.h"
 #include "plan/remedies.h"
 #include "session/session.h"
 
@@ -25,6 +26,10 @@ runtime::Machine machine_of(const cli::Options& options, const runtime::RuntimeS
   machine.apply(runtime);
   machine.ranks = static_cast<int>(options.integer("ranks"));
   machine.ranks_per_node = static_cast<int>(options.integer("ranks_per_node"));
+  if (options.given("host_memory")) {
+    if (!machine.gpu) options.refuse("host_memory", "but device is cpu. Give a rank's share as device_memory.");
+    machine.host_memory = options.bytes("host_memory");
+  }
   if (!machine.gpu) machine.memory /= std::min(machine.ranks, machine.ranks_per_node);
   machine.memory = runtime.device_memory.value_or(machine.memory);
   return machine;
@@ -73,6 +78,7 @@ void run_plan(const parallel::World& world, const cli::Options& options) {
                             machine,
                             plan,
                             plan.fits ? std::vector<std::string>{} : plan::remedies(job, machine),
+                            plan::longest_that_fits(job, machine, plan.fits),
                             length_of(options, settings, batch_size)};
     print_result(options.boolean("json") ? report.json() : report.text());
   });

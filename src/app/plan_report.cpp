@@ -28,12 +28,15 @@ Json json_of(const plan::Candidate& candidate) {
   const plan::Usage& usage = candidate.usage;
   return {{"layout",
            {{"data_parallel_size", layout.data},
+            {"context_parallel_size", layout.context},
             {"tensor_parallel_size", layout.tensor},
             {"zero_stage", layout.zero_stage},
             {"recompute", name_of(layout.recompute)},
             {"zero_group_size", layout.zero_group},
             {"sequence_parallel", layout.sequence_parallel},
             {"micro_batch_tokens", layout.micro_batch_tokens},
+            {"mlp_tile_tokens", layout.mlp_tile},
+            {"activation_offloading", layout.offloads_activations},
             {"logit_chunk_tokens", layout.logit_chunk},
             {"max_concurrent_samples", layout.concurrent_samples},
             {"cached_samples", layout.cached_samples},
@@ -49,7 +52,9 @@ Json json_of(const plan::Candidate& candidate) {
           {"pinned_host_bytes", usage.pinned},
           {"snapshot_host_bytes", usage.snapshot},
           {"bytes_sent_per_step",
-           {{"tensor", std::llround(usage.tensor_traffic)}, {"data", std::llround(usage.data_traffic)}}},
+           {{"tensor", std::llround(usage.tensor_traffic)},
+            {"context", std::llround(usage.context_traffic)},
+            {"data", std::llround(usage.data_traffic)}}},
           {"step_seconds", usage.step_seconds}};
 }
 
@@ -74,6 +79,7 @@ std::string PlanReport::json() const {
               {"precision", name_of(job.precision)},
               {"device_memory", machine.memory}};
   report.update(json_of(plan.chosen));
+  report["longest_that_fits"] = longest ? Json(longest->workload.longest_text) : Json();
   report["room_for_cudnn"] = plan.chosen.has_room_for_cudnn;
   report["disk_bytes"] = {{"checkpoint", checkpoint_bytes_of(plan.chosen.usage)},
                           {"model", model_bytes_of(plan.chosen.usage, run)}};
@@ -127,11 +133,13 @@ std::string PlanReport::text() const {
                         format_bytes(model_bytes_of(usage, run)), name_of(output::widest_save_dtype(run)));
   }
   text += ".";
+  const auto sent = [](double bytes) { return format_bytes(std::llround(bytes)); };
   text += fmt::format(
-      "\nIn a step it sends {} in its tensor group and {} to other data ranks.\nA step takes an estimated {:.3g} s, by "
-      "the data sheet.",
-      format_bytes(std::llround(usage.tensor_traffic)), format_bytes(std::llround(usage.data_traffic)),
-      usage.step_seconds);
+      "\nIn a step it sends {} in its tensor group{} and {} to other data ranks.\nA step takes an estimated {:.3g} s, "
+      "by the data sheet.",
+      sent(usage.tensor_traffic),
+      candidate.layout.context > 1 ? fmt::format(", {} in its context group", sent(usage.context_traffic)) : "",
+      sent(usage.data_traffic), usage.step_seconds);
   if (length) {
     text += fmt::format("\nThe run's {} take an estimated {:.3g} hours{}, and up to {} of disk.",
                         counted(length->steps, "step"), hours(),
@@ -139,6 +147,10 @@ std::string PlanReport::text() const {
                         format_bytes(disk_bytes()));
   } else {
     text += "\nFor the whole run's time and disk, give dataset_rows or max_steps.";
+  }
+  if (longest) {
+    text += fmt::format("\nThe longest rows that fit have {}{}.", longest->workload.limits(),
+                        longest->is_models_limit ? ", and the model has no positions beyond" : "");
   }
   if (!plan.runners_up.empty()) text += "\n\nRunners-up:";
   for (size_t i = 0; i < plan.runners_up.size() && i < kRunnersUpShown; ++i) {

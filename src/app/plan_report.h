@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "plan/longest_row.h"
 #include "plan/planner.h"
 
 namespace preftune::app {
@@ -21,6 +22,7 @@ struct PlanReport {
   const runtime::Machine& machine;
   const plan::Plan& plan;
   std::vector<std::string> remedies;
+  std::optional<plan::LongestRows> longest;
   std::optional<RunLength> length;
 
   std::string text() const;

@@ -97,11 +97,20 @@ runtime::LayoutSettings layout_settings(const cli::Options& options) {
     return value ? std::optional(static_cast<int>(*value)) : std::nullopt;
   };
   const std::string recompute = options.text("recompute");
+  const std::string offloading = options.text("activation_offloading");
+  if (offloading == "true" && recompute != "auto" && recompute != "full") {
+    options.refuse(
+        "activation_offloading",
+        fmt::format("which moves the inputs of recomputed layers, but recompute is {}. Set that to full.", recompute));
+  }
   return {.tensor = small("tensor_parallel_size"),
+          .context = small("context_parallel_size"),
           .zero_stage = small("zero_stage"),
           .zero_group = small("zero_group_size"),
           .recompute = recompute == "auto" ? std::nullopt : std::optional(runtime::recompute_named(recompute)),
           .micro_batch_tokens = options.integer_unless_auto("micro_batch_tokens"),
+          .mlp_tile = options.integer_unless_auto("mlp_tile_tokens"),
+          .offloads_activations = offloading == "auto" ? std::nullopt : std::optional(offloading == "true"),
           .logit_chunk = options.integer_unless_auto("logit_chunk_tokens"),
           .sequence_parallel = options.boolean("sequence_parallel")};
 }

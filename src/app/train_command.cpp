@@ -15,6 +15,7 @@ cli::Options resolved(cli::Options options, const job::TrainSettings& settings, 
   pin("precision", name_of(session.precision()));
   const runtime::Layout& layout = session.runtime().layout();
   pin("tensor_parallel_size", layout.tensor);
+  pin("context_parallel_size", layout.context);
   pin("zero_stage", layout.zero_stage);
   pin("recompute", name_of(layout.recompute));
   pin("global_batch_size", run.batch_size);

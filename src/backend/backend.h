@@ -62,6 +62,11 @@ class Backend {
   virtual void download(const Tensor& host, const Tensor& device) = 0;
   virtual void synchronize() = 0;
 
+  // Copies between contiguous tensors in device memory and in pinned memory, beside later operations. Those must leave
+  // both tensors alone until after finish_transfers(), which the host does not wait in.
+  virtual void start_transfer(const Tensor& to, const Tensor& from) { run(op::Copy{to, from}); }
+  virtual void finish_transfers() {}
+
   // Null if work is over when its call returns.
   virtual Timeline* timeline() { return nullptr; }
 

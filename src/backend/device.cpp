@@ -8,6 +8,12 @@ Buffer Device::zeros(DType dtype, int64_t rows, int64_t cols, Memory kind) {
   return buffer;
 }
 
+Buffer Device::copy_of(const Tensor& values) {
+  Buffer copy = empty(values.dtype, values.rows, values.cols);
+  run(op::Copy{copy, values});
+  return copy;
+}
+
 Buffer Device::upload(const Tensor& host) {
   Buffer buffer = empty(host.dtype, host.rows, host.cols);
   if (meter_) meter_->begin_operation({"upload", {host}});

@@ -74,6 +74,7 @@ class Device {
     return {pool_, compute_type_, rows, cols, spare_cols};
   }
   Buffer zeros(DType dtype, int64_t rows, int64_t cols, Memory kind = Memory::kDevice);
+  Buffer copy_of(const Tensor& values);
 
   Buffer upload(const Tensor& host);
   std::vector<float> download(const Tensor& values);  // fp32

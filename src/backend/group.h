@@ -6,6 +6,7 @@
 #include <functional>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "tensor/tensor.h"
 
@@ -22,6 +23,9 @@ class Group {
   virtual void start_all_gather(const Tensor& all, const Tensor& mine) = 0;
   // mine = the members' sum of its part of `all`. The rest of `all` is left undefined.
   virtual void start_reduce_scatter(const Tensor& mine, const Tensor& all) = 0;
+  // Each list has a tensor for every member, and these alone may differ in size. sent[m] goes to the member m, and
+  // received[m] comes from it. A member's own two are ignored.
+  virtual void start_all_to_all(std::span<const Tensor> received, std::span<const Tensor> sent) = 0;
   virtual void finish_all() = 0;
 
   void all_reduce(const Tensor& values) {
@@ -32,7 +36,25 @@ class Group {
     start_all_gather(all, mine);
     finish_all();
   }
+  void all_to_all(std::span<const Tensor> received, std::span<const Tensor> sent) {
+    start_all_to_all(received, sent);
+    finish_all();
+  }
 };
+
+// For an all-to-all of equal parts.
+inline std::vector<Tensor> part_for_each_row(const Tensor& parts) {
+  std::vector<Tensor> rows;
+  rows.reserve(parts.rows);
+  for (int64_t row = 0; row < parts.rows; ++row) rows.push_back(parts.slice_rows({row, row + 1}));
+  return rows;
+}
+
+inline int64_t bytes_for_others(std::span<const Tensor> sent, int rank) {
+  int64_t bytes = 0;
+  for (const Tensor& part : sent) bytes += part.bytes();
+  return bytes - sent[rank].bytes();
+}
 
 // What a device's own collective library needs in order to form a group.
 struct Rendezvous {

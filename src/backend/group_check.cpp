@@ -20,6 +20,11 @@ std::shared_ptr<void> memory_for_test(Backend& backend, int64_t values) {
   return {memory, [&backend, bytes](void* taken) { backend.release(taken, bytes); }};
 }
 
+[[noreturn]] void fail_test(const char* collective, const Backend& backend, int size, std::string_view remedy) {
+  throw Error("{} among {} ranks gave a wrong result in a test, on {}. {}", collective, size, backend.info().name,
+              remedy);
+}
+
 }  // namespace
 
 void warm_up_collectives(Group& group, Backend& backend, int rank, int size, int64_t bytes) {
@@ -48,9 +53,7 @@ void check_collectives(Group& group, Backend& backend, int rank, int size, int64
   const auto expect = [&](const char* collective, const Tensor& result, const std::vector<float>& wanted) {
     std::vector<float> got(wanted.size());
     backend.download(view_of(got), result.flat());
-    if (got == wanted) return;
-    throw Error("{} among {} ranks gave a wrong result in a test, on {}. {}", collective, size, backend.info().name,
-                remedy);
+    if (got != wanted) fail_test(collective, backend, size, remedy);
   };
 
   backend.upload(mine, view_of(own));
@@ -63,6 +66,22 @@ void check_collectives(Group& group, Backend& backend, int rank, int size, int64
   group.finish_all();
   for (float& value : own) value *= static_cast<float>(size);
   expect("a reduce-scatter", part, own);
+}
+
+void check_all_to_all(Group& group, Backend& backend, int rank, int size, int64_t count, std::string_view remedy) {
+  const std::shared_ptr<void> memory = memory_for_test(backend, 2 * count * size);
+  const Tensor both = Tensor::dense(memory.get(), DType::kFp32, int64_t{2} * size, count);
+  const Tensor sent = both.slice_rows({0, size});
+  const Tensor received = both.slice_rows({size, both.rows});
+  std::vector<float> values(sent.size());
+  for (int64_t i = 0; i < sent.size(); ++i) values[i] = value_of(rank, i);
+  backend.upload(sent.flat(), view_of(values));
+  backend.run(op::Copy{received, sent});
+  group.all_to_all(part_for_each_row(received), part_for_each_row(sent));
+  backend.download(view_of(values), received.flat());
+  for (int64_t i = 0; i < received.size(); ++i) {
+    if (values[i] != value_of(i / count, rank * count + i % count)) fail_test("an all-to-all", backend, size, remedy);
+  }
 }
 
 }  // namespace preftune::inline backend

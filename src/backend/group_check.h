@@ -11,6 +11,9 @@ namespace preftune::inline backend {
 // that gets a wrong result.
 void check_collectives(Group& group, Backend& backend, int rank, int size, int64_t count, std::string_view remedy);
 
+// The same for the all-to-all, which is apart because NCCL takes buffers for every pair of members.
+void check_all_to_all(Group& group, Backend& backend, int rank, int size, int64_t count, std::string_view remedy);
+
 // A new NCCL group is checked with messages of up to this size.
 inline constexpr int64_t kCheckedCollectiveBytes = int64_t{4} << 20;
 

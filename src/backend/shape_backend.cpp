@@ -30,13 +30,20 @@ class ShapeBackend::ShapeGroup final : public Group {
   void start_all_reduce(const Tensor& values) override { send(values.bytes(), 2); }
   void start_all_gather(const Tensor& all, const Tensor&) override { send(all.bytes()); }
   void start_reduce_scatter(const Tensor&, const Tensor& all) override { send(all.bytes()); }
+  // What a member receives stands for what it sends, since the first has the largest share of heads.
+  void start_all_to_all(std::span<const Tensor> received, std::span<const Tensor>) override {
+    send_bytes(static_cast<double>(bytes_for_others(received, 0)));
+  }
   void finish_all() override { backend_.clock_ = std::max(backend_.clock_, over_); }
 
  private:
   void send(int64_t whole, int rounds = 1) {
     if (size_ == 1 || whole == 0) return;
     backend_.largest_collective_ = std::max(backend_.largest_collective_, whole);
-    const double bytes = ring_bytes(rounds * whole, size_);
+    send_bytes(ring_bytes(rounds * whole, size_));
+  }
+
+  void send_bytes(double bytes) {
     sent_ += bytes;
     over_ = backend_.wire_clock_ = std::max(backend_.clock_, backend_.wire_clock_) +
                                    link_.latency_seconds * std::log2(size_) + bytes / link_.bytes_per_second;
@@ -68,6 +75,13 @@ void ShapeBackend::download(const Tensor& host, const Tensor&) {
     std::memset(host.address(row), 0, host.cols * size_of(host.dtype));
   clock_ += 4 * rates_.launch_seconds;  // The queue runs dry.
 }
+
+void ShapeBackend::start_transfer(const Tensor& to, const Tensor& from) {
+  if (!info_.gpu) return run(op::Copy{to, from});
+  bus_clock_ = std::max(clock_, bus_clock_) + static_cast<double>(to.bytes()) / rates_.bus;
+}
+
+void ShapeBackend::finish_transfers() { clock_ = std::max(clock_, bus_clock_); }
 
 void ShapeBackend::spend(const Cost& cost, double flops_per_second) {
   double seconds = 0;

@@ -47,6 +47,8 @@ class ShapeBackend final : public Backend {
   void upload(const Tensor&, const Tensor&) override { clock_ += rates_.launch_seconds; }
   void download(const Tensor& host, const Tensor& device) override;
   void synchronize() override {}
+  void start_transfer(const Tensor& to, const Tensor& from) override;
+  void finish_transfers() override;
   std::unique_ptr<Group> connect(const Rendezvous&) override { return nullptr; }
 
   void run(const op::Zero& op) override { take(op); }
@@ -124,6 +126,7 @@ class ShapeBackend final : public Backend {
   int64_t largest_collective_ = 0;
   double clock_ = 0;
   double wire_clock_ = 0;  // When the last collective will be over. They run one after another.
+  double bus_clock_ = 0;   // The same for transfers.
 };
 
 // False for the planner, which then spares itself long host work whose results nothing could use.

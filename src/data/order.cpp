@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <functional>
-#include <limits>
 #include <numeric>
 #include <queue>
 #include <span>
+#include <unordered_map>
 #include <utility>
 
 #include "base/random.h"
@@ -32,10 +32,22 @@ std::vector<Batch> pack(const Batch& rows, size_t count, const MicroBatchLimits&
   return micro_batches;
 }
 
-int64_t tokens_in(const Batch& batch) {
-  int64_t tokens = 0;
-  for (const Example* row : batch) tokens += row->tokens();
-  return tokens;
+using RowCosts = std::unordered_map<const Example*, double>;
+
+// Each row, the costliest first, goes to the rank that has the least so far.
+std::vector<Batch> deal(Batch rows, int ranks, const RowCosts& costs) {
+  std::ranges::stable_sort(rows, std::greater{}, [&](const Example* row) { return costs.at(row); });
+  using Load = std::pair<double, int>;
+  std::priority_queue<Load, std::vector<Load>, std::greater<>> lightest;
+  for (int rank = 0; rank < ranks; ++rank) lightest.emplace(0, rank);
+  std::vector<Batch> of_ranks(ranks);
+  for (Example* row : rows) {
+    const auto [load, rank] = lightest.top();
+    lightest.pop();
+    of_ranks[rank].push_back(row);
+    lightest.emplace(load + costs.at(row), rank);
+  }
+  return of_ranks;
 }
 
 std::vector<int64_t> numbers_below(int64_t count) {
@@ -98,19 +110,26 @@ std::vector<int64_t> RowOrder::batch(int64_t step) {
   return {order_.begin() + places.begin, order_.begin() + places.end};
 }
 
-std::vector<Batch> partition(const Batch& batch, int ranks, int rank, const MicroBatchLimits& limits) {
-  Batch longest_first = batch;
-  std::ranges::stable_sort(longest_first, std::greater{}, &Example::tokens);
-
-  const int64_t all = std::numeric_limits<int64_t>::max();
-  const std::vector<Batch> of_ranks = pack(longest_first, ranks, {all, all});
+std::vector<Batch> partition(const Batch& batch, int ranks, int rank, MicroBatchLimits limits, const RowCost& cost) {
+  RowCosts costs;
+  int64_t longest = 0;
+  for (const Example* row : batch) {
+    costs[row] = cost(*row);
+    longest = std::max(longest, row->tokens());
+  }
+  limits.tokens = std::min(limits.tokens, ceil_div(std::ssize(batch), ranks) * longest);
+  std::vector<Batch> of_ranks = deal(batch, ranks, costs);
+  for (Batch& rows : of_ranks) std::ranges::stable_sort(rows, std::greater{}, &Example::tokens);
 
   size_t count = 0;
   for (const Batch& rows : of_ranks) count = std::max(count, pack(rows, 0, limits).size());
   std::vector<Batch> mine = pack(of_ranks[rank], count, limits);
   if (mine.size() > count) mine = pack(of_ranks[rank], 0, limits);  // Tighter, though less even.
   mine.resize(count);
-  std::ranges::stable_sort(mine, std::greater{}, tokens_in);
+  std::ranges::stable_sort(mine, std::greater{}, [&](const Batch& rows) {
+    return std::transform_reduce(rows.begin(), rows.end(), 0.0, std::plus(),
+                                 [&](const Example* row) { return costs.at(row); });
+  });
   return mine;
 }
 

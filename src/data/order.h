@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -48,8 +49,11 @@ struct MicroBatchLimits {
   int64_t tokens = 0;  // A longer row is a micro-batch of its own.
 };
 
-// The micro-batches of data rank `rank`, the largest first. All ranks get nearly the same number of tokens, in the same
-// number of micro-batches of nearly one size, so that they can also keep in step. Some of those may have no rows.
-std::vector<Batch> partition(const Batch& batch, int ranks, int rank, const MicroBatchLimits& limits);
+using RowCost = std::function<double(const Example&)>;
+
+// The micro-batches of data rank `rank`, the costliest first. All ranks get nearly the same cost, in the same number of
+// micro-batches of nearly one size, so that they can also keep in step. Some of those may have no rows. None has more
+// tokens than an equal share of the batch would, if all rows were as long as the longest.
+std::vector<Batch> partition(const Batch& batch, int ranks, int rank, MicroBatchLimits limits, const RowCost& cost);
 
 }  // namespace preftune::data

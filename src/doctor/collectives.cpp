@@ -17,6 +17,8 @@ constexpr int64_t kMostBytesOnAHost = 4 << 20;
 constexpr double kSlowSeconds = 0.004;
 constexpr double kSecondsOfTiming = 0.02;
 constexpr double kMostRepeats = 20;
+// NCCL takes buffers for every pair of members, and a context group has no more ranks than a model has heads.
+constexpr int kMostInAllToAll = 128;
 
 double seconds_for(const parallel::Axis& group, Backend& backend, const std::function<void()>& collective) {
   const auto slowest = [&](int repeats) {
@@ -41,13 +43,16 @@ std::string time_collectives(const parallel::Axis& group, Device& device) {
   Group& members = group.device();
   const int size = group.size();
   std::string table = fmt::format("  {:>10}{:>28}{:>28}{:>28}", "size", "all-reduce", "all-gather", "reduce-scatter");
+  const bool exchanges = size <= kMostInAllToAll;
+  if (exchanges) table += fmt::format("{:>28}", "all-to-all");
   double longest = 0;
   for (const int64_t bytes : kBytes) {
     if (bytes > kMostBytesOnAHost && (backend.info().host_memory || longest > kSlowSeconds)) break;
     const int64_t count = ceil_div(bytes / size_of(DType::kFp32), int64_t{size});
     if (bytes <= kMostBytesOnAHost) {
-      check_collectives(members, backend, group.rank(), size, count,
-                        "Try other collectives, or fewer hosts, to find the link at fault.");
+      constexpr const char* kRemedy = "Try other collectives, or fewer hosts, to find the link at fault.";
+      check_collectives(members, backend, group.rank(), size, count, kRemedy);
+      if (exchanges) check_all_to_all(members, backend, group.rank(), size, count, kRemedy);
     }
     const Buffer all = device.zeros(DType::kFp32, size, count);
     const Tensor mine = all.slice_rows({group.rank(), group.rank() + 1});
@@ -62,6 +67,9 @@ std::string time_collectives(const parallel::Axis& group, Device& device) {
     time(2, [&] { members.start_all_reduce(all); });
     time(1, [&] { members.start_all_gather(all, mine); });
     time(1, [&] { members.start_reduce_scatter(mine, all); });
+    if (!exchanges) continue;
+    const Buffer received = device.empty(DType::kFp32, size, count);
+    time(1, [&] { members.start_all_to_all(part_for_each_row(received), part_for_each_row(all)); });
   }
   return table;
 }

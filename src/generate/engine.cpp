@@ -51,8 +51,8 @@ Engine::Engine(model::Decoder& decoder, Device& device, const parallel::Mesh& me
 // Every pass calls the decoder and the head once, even with no source, since each may gather weights.
 Buffer Engine::logits_of(const Pass& pass, const model::Cache* cache) {
   if (pass.decodes) device_.backend().set_graph_capture(true);
-  const model::Decoder::Saved record = decoder_.forward(
-      pass.decodes && pads_steps_ ? pad_decode_step(pass.tokens, limits_) : pass.tokens, nn::Keep::kOutputOnly, cache);
+  const model::Decoder::Saved record =
+      decoder_.forward(pass.decodes && pads_steps_ ? pad_decode_step(pass.tokens, limits_) : pass.tokens, {}, cache);
   if (pass.decodes) device_.backend().set_graph_capture(false);
   return decoder_.head().logits(record.hidden(), pass.sources);
 }

@@ -27,15 +27,15 @@ Generation generate(model::Decoder& decoder, Device& device, const parallel::Mes
 Generation generate_everywhere(model::Decoder& decoder, Device& device, const parallel::Mesh& mesh,
                                std::span<const Request> requests, const GenerationSettings& settings,
                                const CacheLimits& limits, const RandomStream& random, const StandInSampler& stand_in) {
-  const auto shares = partition_requests(requests, settings.max_new_tokens, mesh.data.size());
+  const auto shares = partition_requests(requests, settings.max_new_tokens, mesh.sampling.size());
   std::vector<Request> mine;
-  for (const auto& [index, samples] : shares[mesh.data.rank()]) {
+  for (const auto& [index, samples] : shares[mesh.sampling.rank()]) {
     const Request& whole = requests[index];
     mine.push_back({whole.prompt, whole.first_number + samples.begin, static_cast<int>(samples.size())});
   }
   const Generation own = generate(decoder, device, mesh, mine, settings, limits, random, stand_in);
 
-  const std::vector<std::string> received = mesh.data.host().all_gather_text(data::to_bytes(own.completions));
+  const std::vector<std::string> received = mesh.sampling.all_gather_text(data::to_bytes(own.completions));
 
   std::vector<int64_t> firsts{0};
   for (const Request& request : requests) firsts.push_back(firsts.back() + request.samples);

@@ -100,7 +100,8 @@ void announce(const ModelSource& source, const params::Parameters& parameters) {
 LoadedModel::LoadedModel(const runtime::ParallelContext& place, Blueprint plan)
     : blueprint(std::move(plan)),
       parameters(place.device, place.mesh, storage_of(place, blueprint)),
-      decoder({place.device, place.mesh.tensor, parameters, blueprint.tuning, place.layout.sequence_parallel},
+      decoder({place.device, place.mesh.tensor, parameters, blueprint.tuning, place.layout.sequence_parallel,
+               &place.mesh.context},
               blueprint.config) {
   parameters.allocate();
 }

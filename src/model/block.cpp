@@ -9,6 +9,7 @@
 #include "nn/mlp_and_moe.h"
 #include "nn/moe.h"
 #include "nn/per_layer_gate.h"
+#include "nn/tiled.h"
 
 namespace preftune::model {
 namespace {
@@ -66,7 +67,7 @@ Block::Block(const nn::LayerContext& context, const spec::ModelSpec& model, size
   };
   const MakeSublayer make{context, prefix, model, rope};
   append(own.mixer_norms, false, [&] { return std::visit(make, own.mixer); });
-  append(own.ffn_norms, own.parallel, [&] { return std::visit(make, own.ffn); });
+  append(own.ffn_norms, own.parallel, [&] { return std::make_unique<nn::Tiled>(device_, std::visit(make, own.ffn)); });
   if (own.per_layer_gate) {
     const spec::PerLayerGateSpec& gate = *own.per_layer_gate;
     append(gate.norms, false, [&] {

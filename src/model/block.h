@@ -29,6 +29,9 @@ class Block {
   };
   using Saved = std::vector<SavedBranch>;
 
+  // All of any size that Keep::kForFullRecompute saves.
+  static Buffer& input_in(Saved& saved) { return saved.front().pre_norm.sum; }
+
   Block(const nn::LayerContext& context, const spec::ModelSpec& model, size_t layer, nn::RopeTables& rope);
 
   params::ParamGroup& group() const { return group_; }

@@ -63,26 +63,41 @@ params::Role Decoder::scalar_head_role() const {
   return name == spec::kValueHead ? context_.tuning.adapter_role() : context_.tuning.role_of(name);
 }
 
-Decoder::Saved Decoder::begin_pass(data::PackedTokens tokens, nn::Keep keep, bool cached) {
+Decoder::Saved Decoder::begin_pass(data::PackedTokens tokens, const PassSettings& settings, bool cached) {
   Device& device = context_.device;
   // A decode step has too few tokens to divide.
   const nn::SequenceParallel split(device, context_.tensor, context_.sequence_parallel && !cached);
-  const int64_t count = std::ssize(tokens.ids);
-  for (int64_t i = count; i < round_up(count, split.parts()); ++i) tokens.append(data::Tokens{0});
+  nn::ContextParallel context;
+  if (context_.context_group != nullptr && !cached) context = {device, *context_.context_group};
+  const int64_t count = round_up(std::ssize(tokens.ids), int64_t{split.parts()} * context.parts());
+  while (std::ssize(tokens.ids) < count) tokens.append(data::Tokens{0});
   if (!tokens.dropout_keys.empty()) tokens.dropout_keys.resize(tokens.ids.size());
   if (const auto last = static_cast<uint64_t>(std::ranges::max(tokens.positions));
       std::cmp_greater_equal(last, rope_->positions())) {
     reserve_positions(static_cast<int64_t>(std::bit_ceil(last + 1)));
   }
-  nn::TokenLayout layout{split, tokens.segments, device.upload(op::fields_of(tokens.segments)),
-                         device.upload(view_of(tokens.positions)), device.upload(view_of(tokens.dropout_keys))};
-  return {.tokens = std::move(tokens), .layout = std::move(layout), .keep = keep};
+  const Range mine = context.mine(count);
+  const auto upload_mine = [&](std::span<const int32_t> values) {
+    return device.upload(values.empty() ? view_of(values) : view_of(values).slice_cols(mine));
+  };
+  nn::TokenLayout layout{.split = split,
+                         .context = context,
+                         .tile_tokens = settings.tile_tokens,
+                         .needs_routing = settings.needs_routing,
+                         .segments = tokens.segments,
+                         .device_segments = device.upload(op::fields_of(tokens.segments)),
+                         .positions = upload_mine(tokens.positions),
+                         .dropout_keys = upload_mine(tokens.dropout_keys)};
+  Saved saved{.tokens = std::move(tokens), .mine = mine, .layout = std::move(layout), .keep = settings.keep};
+  if (settings.offloads_inputs && settings.keep == nn::Keep::kForFullRecompute) saved.offloaded.emplace(device);
+  return saved;
 }
 
 // Under ZeRO stage 3, each group's values arrive while the one before it computes.
-Decoder::Saved Decoder::forward(const data::PackedTokens& tokens, nn::Keep keep, const Cache* cache) {
+Decoder::Saved Decoder::forward(const data::PackedTokens& tokens, const PassSettings& settings, const Cache* cache) {
+  const nn::Keep keep = settings.keep;
   params::Parameters& parameters = context_.parameters;
-  Saved saved = begin_pass(tokens, keep, cache != nullptr);
+  Saved saved = begin_pass(tokens, settings, cache != nullptr);
   const nn::TokenLayout& layout = saved.layout;
   std::optional<nn::RowScatter> to_slots;
   if (cache != nullptr) to_slots.emplace(context_.device, cache_slots(tokens));
@@ -94,9 +109,9 @@ Decoder::Saved Decoder::forward(const data::PackedTokens& tokens, nn::Keep keep,
   params::Parameters::Unsharded current = parameters.unshard(embedding_group_);
   parameters.wait_for_params();
   params::Parameters::Unsharded next = parameters.unshard(blocks_.front().group());
-  HiddenState state{layout.split.sum(embedding_.forward(saved.tokens.ids))};
+  HiddenState state{layout.split.sum(embedding_.forward(saved.my_ids()))};
   if (per_layer_)
-    saved.layout.per_layer_inputs = per_layer_->forward(saved.tokens.ids, state.residual, layout, saved.per_layer);
+    saved.layout.per_layer_inputs = per_layer_->forward(saved.my_ids(), state.residual, layout, saved.per_layer);
   if (keep == nn::Keep::kOutputOnly) saved.per_layer = {};
   saved.blocks.resize(blocks_.size());
   for (size_t i = 0; i < blocks_.size(); ++i) {
@@ -112,6 +127,7 @@ Decoder::Saved Decoder::forward(const data::PackedTokens& tokens, nn::Keep keep,
     if (cache != nullptr)
       access = {cache->keys_and_values[i], pages, &*to_slots, cache->states.slice_cols(state_columns), state_rows};
     state = blocks_[i].forward(std::move(state), layout, cache == nullptr ? nullptr : &access, keep, saved.blocks[i]);
+    if (saved.offloaded) saved.offloaded->after_forward(saved.blocks, i);
   }
   current.reset();
   parameters.wait_for_params();
@@ -151,17 +167,18 @@ void Decoder::backward(Saved saved, const std::function<void(const Tensor&)>& th
     const params::Parameters::Unsharded current = std::exchange(next, nullptr);
     parameters.wait_for_params();
     if (i > 0) next = parameters.unshard(blocks_[i - 1].group());
+    if (saved.offloaded) saved.offloaded->before_backward(saved.blocks, i);
     if (saved.keep == nn::Keep::kForFullRecompute) block.recompute(layout, saved.blocks[i]);
     sum.open(block.group());
     gradient = block.backward(std::move(saved.blocks[i]), layout, std::move(gradient), residual_gradient);
     sum.close(block.group());
   }
   if (per_layer_) {
-    per_layer_->backward(saved.per_layer, saved.tokens.ids, layout, std::move(saved.layout.per_layer_gradients),
+    per_layer_->backward(saved.per_layer, saved.my_ids(), layout, std::move(saved.layout.per_layer_gradients),
                          residual_gradient, sum);
   }
   sum.open(embedding_group_);
-  if (embedding_.is_trained()) embedding_.backward(saved.tokens.ids, layout.split.gather(std::move(residual_gradient)));
+  if (embedding_.is_trained()) embedding_.backward(saved.my_ids(), layout.split.gather(std::move(residual_gradient)));
   sum.close(embedding_group_);
 }
 

@@ -9,6 +9,7 @@
 
 #include "data/packing.h"
 #include "model/block.h"
+#include "model/offloaded_inputs.h"
 #include "model/per_layer_embedding.h"
 #include "nn/embedding.h"
 #include "nn/head.h"
@@ -23,20 +24,32 @@ struct Cache {
   Buffer states;                        // fp32 [sequences, width]: the recurrent states of all layers, side by side
 };
 
+// How a pass without a cache is run. None of it changes a result by more than rounding.
+struct PassSettings {
+  nn::Keep keep = nn::Keep::kOutputOnly;
+  // These two are as in nn::TokenLayout.
+  int64_t tile_tokens = 0;
+  bool needs_routing = false;
+  bool offloads_inputs = false;  // Under Keep::kForFullRecompute.
+};
+
 class Decoder {
  public:
   // The heads may be used for as long as it lives.
   struct Saved {
     data::PackedTokens tokens;  // With any padding that the split needs, as last segments of a token each.
+    Range mine;                 // This context rank's.
     nn::TokenLayout layout;
     nn::Keep keep;
     PerLayerEmbedding::Saved per_layer;
     std::vector<Block::Saved> blocks;
+    std::optional<OffloadedInputs> offloaded;
     nn::AddNorm::Saved final_norm;
     Buffer output;
     std::vector<params::Parameters::Unsharded> head_groups;
 
-    const Tensor& hidden() const { return output; }  // [tokens, hidden]
+    const Tensor& hidden() const { return output; }  // [mine, hidden]
+    std::span<const int32_t> my_ids() const { return std::span(tokens.ids).subspan(mine.begin, mine.size()); }
   };
 
   // Declares its parameters in `context`; the caller then allocates and loads them.
@@ -50,7 +63,7 @@ class Decoder {
   void reserve_positions(int64_t positions) { rope_->reserve(positions); }
 
   // With a cache, a segment's keys name slots through the page table, and its queries are written to the last of them.
-  Saved forward(const data::PackedTokens& tokens, nn::Keep keep, const Cache* cache = nullptr);
+  Saved forward(const data::PackedTokens& tokens, const PassSettings& settings, const Cache* cache = nullptr);
 
   // `through_heads` runs the heads' backward passes, which add to the tensor that it is given.
   void backward(Saved saved, const std::function<void(const Tensor& hidden_gradient)>& through_heads,
@@ -68,7 +81,7 @@ class Decoder {
 
  private:
   params::Role scalar_head_role() const;
-  Saved begin_pass(data::PackedTokens tokens, nn::Keep keep, bool cached);
+  Saved begin_pass(data::PackedTokens tokens, const PassSettings& settings, bool cached);
 
   nn::LayerContext context_;
   spec::ModelSpec config_;

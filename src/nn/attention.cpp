@@ -46,15 +46,27 @@ std::vector<Linear::Module> qkv_modules(const std::string& block, const spec::At
 
 HeadShare::HeadShare(const spec::AttentionSpec& spec, int ranks, int rank) : query(split(spec.heads, ranks, rank)) {
   const int group = spec.heads / spec.kv_heads;
-  offset = static_cast<int>(query.begin % group);
-  key_value = {.held = {query.begin / group, ceil_div(query.end, group)}, .borrowed = offset > 0 ? 1 : 0};
+  key_value = {.held = {query.begin / group, ceil_div(query.end, group)}, .borrowed = query.begin % group > 0 ? 1 : 0};
   for (int other = 0; other < ranks; ++other)
     key_value.overlapping |= split(spec.heads, ranks, other).begin % group != 0;
 }
 
+AttendedHeads::AttendedHeads(const spec::AttentionSpec& spec, const HeadShare& share, int members, int member)
+    : query(split(share.query.size(), members, member)) {
+  if (query.empty()) return;
+  const int group = spec.heads / spec.kv_heads;
+  const Range global = query.shifted(share.query.begin);
+  key_value = Range{global.begin / group, ceil_div(global.end, group)}.shifted(-share.key_value.held.begin);
+  offset = static_cast<int>(global.begin % group);
+}
+
 struct Attention::Activations final : Saved {
-  Buffer qkv;       // Any gates, and q, k and v side by side, after the rotation
-  Buffer attn_out;  // [tokens, heads * head_size], before the gate
+  // Of this rank's tokens. Where the context is divided, only the gates stay of the first.
+  Buffer projected;  // Any gates, and q, k and v side by side, after the rotation
+  Buffer attn_out;   // [tokens, heads * head_size], before the gate
+  // Of the attended heads. They borrow from those two, unless the context is divided.
+  Buffer qkv;
+  Buffer attended;
   Buffer log_sum_exp;
   Buffer q_before_norm;
   Buffer k_before_norm;
@@ -92,16 +104,29 @@ Attention::Attention(const LayerContext& context, const std::string& block, int6
   key_rope_ = &rope.table_for(of_keys);
 }
 
-op::Attention Attention::describe(const Tensor& qkv, const Tensor& keys_and_values, const TokenLayout& layout) const {
+ContextParallel::Columns Attention::query_columns(const ContextParallel& context) const {
+  return [this, &context](int member) { return std::vector{attended(context, member).query.scaled(spec_.head_size)}; };
+}
+
+ContextParallel::Columns Attention::qkv_columns(const ContextParallel& context) const {
+  return [this, &context](int member) {
+    const AttendedHeads heads = attended(context, member);
+    const Range keys = (spec_.reuses_kv() ? Range{} : heads.key_value).scaled(spec_.head_size).shifted(query_width_);
+    return std::vector{heads.query.scaled(spec_.head_size), keys, keys.shifted(key_width_)};
+  };
+}
+
+op::Attention Attention::describe(const Tensor& queries, const Tensor& keys_and_values,
+                                  const TokenLayout& layout) const {
   const int64_t width = keys_and_values.cols / 2;
-  return {.q = queries(qkv),
+  return {.q = queries,
           .k = keys_and_values.slice_cols({0, width}),
           .v = keys_and_values.slice_cols({width, 2 * width}),
           .segments = layout.segments,
           .device_segments = layout.device_segments,
           .head_size = spec_.head_size,
           .group_size = spec_.heads / spec_.kv_heads,
-          .head_offset = heads_.offset,
+          .head_offset = attended(layout.context, layout.context.rank()).offset,
           .scale = spec_.scale,
           .soft_cap = spec_.soft_cap,
           .window = spec_.window};
@@ -145,17 +170,17 @@ Buffer Attention::project_backward(Activations& own, const TokenLayout& layout, 
   return qkv_.backward(own.project, in, gradient.slice_cols({0, qkv_.outputs()}), &layout.split);
 }
 
-// Also adds this pass's own to the cache, and leaves them for the layers that reuse them.
-Tensor Attention::visible_keys_and_values(const Tensor& qkv, const TokenLayout& layout,
+// Also adds this pass's `own` to the cache, and leaves them for the layers that reuse them.
+Tensor Attention::visible_keys_and_values(const Tensor& own, const TokenLayout& layout,
                                           const CacheAccess* cache) const {
   const auto [role, layer] = spec_.kv_sharing;
   if (spec_.reuses_kv()) return layout.shared_key_values.of(layer);
   const bool stores = role == spec::KvSharing::Role::kStores;
   if (cache == nullptr) {
-    if (stores) layout.shared_key_values.store(device_, layer, keys_and_values(qkv));
-    return keys_and_values(qkv);
+    if (stores) layout.shared_key_values.store(device_, layer, own);
+    return own;
   }
-  cache->to_slots->write(cache->entries, keys_and_values(qkv));
+  cache->to_slots->write(cache->entries, own);
   if (stores) layout.shared_key_values.lend(layer, cache->entries);
   return cache->entries;
 }
@@ -163,56 +188,80 @@ Tensor Attention::visible_keys_and_values(const Tensor& qkv, const TokenLayout& 
 Buffer Attention::gated(const Activations& own) const {
   if (!spec_.output_gate) return Buffer::borrow(own.attn_out);
   Buffer out = device_.activations(own.attn_out.rows, query_width_, out_.spare_cols());
-  device_.run(op::ActivationForward{out, gate(own.qkv), own.attn_out, op::Activation::kSigmoid});
+  device_.run(op::ActivationForward{out, gate(own.projected), own.attn_out, op::Activation::kSigmoid});
   return out;
 }
 
 Buffer Attention::forward(const Tensor& in, const TokenLayout& layout, const CacheAccess* cache,
                           std::unique_ptr<Saved>& saved) const {
   auto& own = start_saving<Activations>(saved);
-  own.qkv = project(in, layout, own);
-  const Tensor visible = visible_keys_and_values(own.qkv, layout, cache);
+  const ContextParallel& context = layout.context;
+  const Range heads = attended(context, context.rank()).query;
+  const int64_t width = heads.size() * spec_.head_size;
+  own.projected = project(in, layout, own);
+  own.qkv = context.to_heads(after_gate(own.projected), qkv_columns(context));
+  if (context.is_divided()) own.projected = device_.copy_of(gate(own.projected));
+  const Tensor visible = visible_keys_and_values(own.qkv.slice_cols({width, own.qkv.cols}), layout, cache);
   own.attn_out = device_.activations(in.rows, query_width_, out_.spare_cols());
-  own.log_sum_exp = device_.empty(DType::kFp32, heads_.query.size(), in.rows);
-  op::Attention attention = describe(own.qkv, visible, layout);
+  own.attended = context.room_for_heads(own.attn_out, query_columns(context));
+  own.log_sum_exp = device_.empty(DType::kFp32, heads.size(), own.qkv.rows);
+  op::Attention attention = describe(own.qkv.slice_cols({0, width}), visible, layout);
   if (cache != nullptr) attention.pages = cache->pages;
-  device_.run(op::AttentionForward{own.attn_out, own.log_sum_exp, attention});
-  if (sinks_) sinks_->forward(own.attn_out, own.log_sum_exp);
+  device_.run(op::AttentionForward{own.attended, own.log_sum_exp, attention});
+  if (sinks_) sinks_->forward(heads, own.attended, own.log_sum_exp);
+  context.to_tokens(own.attn_out, own.attended, query_columns(context));
   return layout.split.sum(out_.forward(gated(own), layout.dropout_keys, own.out));
+}
+
+// Fills `qkv_gradient`, which is like own.qkv, and frees what it has read.
+void Attention::attend_backward(Activations& own, const TokenLayout& layout, const Tensor& qkv_gradient,
+                                Buffer out_gradient) const {
+  const Range heads = attended(layout.context, layout.context.rank()).query;
+  const Range of_queries{0, own.attended.cols};
+  const Range of_keys{of_queries.end, own.qkv.cols};
+  if (sinks_) sinks_->backward(heads, own.attended, own.log_sum_exp, out_gradient);
+  const Buffer scratch = device_.empty(DType::kFp32, heads.size(), own.qkv.rows);
+  SharedKeyValues& shared = layout.shared_key_values;
+  const auto [role, layer] = spec_.kv_sharing;
+  const Tensor visible = spec_.reuses_kv() ? shared.of(layer) : own.qkv.slice_cols(of_keys);
+  const Buffer visible_gradient = spec_.reuses_kv() ? device_.activations(visible.rows, visible.cols)
+                                                    : Buffer::borrow(qkv_gradient.slice_cols(of_keys));
+  const op::Attention gradients = describe(qkv_gradient.slice_cols(of_queries), visible_gradient, layout);
+  device_.run(op::AttentionBackward{.q_gradient = gradients.q,
+                                    .k_gradient = gradients.k,
+                                    .v_gradient = gradients.v,
+                                    .scratch = scratch,
+                                    .out_gradient = out_gradient,
+                                    .out = own.attended,
+                                    .log_sum_exp = own.log_sum_exp,
+                                    .attention = describe(own.qkv.slice_cols(of_queries), visible, layout)});
+  out_gradient = {};
+  for (Buffer* read : {&own.attended, &own.attn_out, &own.qkv, &own.projected}) *read = {};
+  if (spec_.reuses_kv()) shared.add_gradient(device_, layer, visible_gradient);
+  if (role == spec::KvSharing::Role::kStores) shared.take_gradient(device_, layer, visible_gradient);
 }
 
 Buffer Attention::backward(std::unique_ptr<Saved> saved, const TokenLayout& layout, const Tensor& in,
                            const Tensor& out_gradient) const {
   auto& own = static_cast<Activations&>(*saved);
+  const ContextParallel& context = layout.context;
   Buffer attn_out_gradient = out_.backward(own.out, gated(own), out_gradient);
   own.out = {};
-  const Buffer qkv_gradient = device_.activations(own.qkv.rows, own.qkv.cols, qkv_.spare_cols());
+  const Buffer gradient = device_.activations(in.rows, gate_width_ + query_width_ + 2 * key_width_, qkv_.spare_cols());
   if (spec_.output_gate) {
-    device_.run(op::ActivationBackward{gate(qkv_gradient), attn_out_gradient, attn_out_gradient, gate(own.qkv),
+    device_.run(op::ActivationBackward{gate(gradient), attn_out_gradient, attn_out_gradient, gate(own.projected),
                                        own.attn_out, op::Activation::kSigmoid});
   }
-  if (sinks_) sinks_->backward(own.attn_out, own.log_sum_exp, attn_out_gradient);
-  const Buffer scratch = device_.empty(DType::kFp32, heads_.query.size(), own.qkv.rows);
-  SharedKeyValues& shared = layout.shared_key_values;
-  const auto [role, layer] = spec_.kv_sharing;
-  const Tensor visible = spec_.reuses_kv() ? shared.of(layer) : keys_and_values(own.qkv);
-  const Buffer visible_gradient = spec_.reuses_kv() ? device_.activations(visible.rows, visible.cols)
-                                                    : Buffer::borrow(keys_and_values(qkv_gradient));
-  const op::Attention gradients = describe(qkv_gradient, visible_gradient, layout);
-  device_.run(op::AttentionBackward{.q_gradient = gradients.q,
-                                    .k_gradient = gradients.k,
-                                    .v_gradient = gradients.v,
-                                    .scratch = scratch,
-                                    .out_gradient = attn_out_gradient,
-                                    .out = own.attn_out,
-                                    .log_sum_exp = own.log_sum_exp,
-                                    .attention = describe(own.qkv, visible, layout)});
-  attn_out_gradient = {};
-  own.attn_out = {};
-  own.qkv = {};
-  if (spec_.reuses_kv()) shared.add_gradient(device_, layer, visible_gradient);
-  if (role == spec::KvSharing::Role::kStores) shared.take_gradient(device_, layer, visible_gradient);
-  return project_backward(own, layout, in, qkv_gradient);
+  if (context.is_divided()) {
+    own.attn_out = {};
+    attn_out_gradient = context.to_heads(attn_out_gradient, query_columns(context));
+  }
+  {
+    const Buffer qkv_gradient = context.room_for_heads(after_gate(gradient), qkv_columns(context));
+    attend_backward(own, layout, qkv_gradient, std::move(attn_out_gradient));
+    context.to_tokens(after_gate(gradient), qkv_gradient, qkv_columns(context));
+  }
+  return project_backward(own, layout, in, gradient);
 }
 
 // Only the keys that a query sees count. Both factors of attention's two matmuls have a gradient.

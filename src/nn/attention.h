@@ -1,5 +1,6 @@
 // Grouped-query attention with RoPE. A tensor group divides the query heads, and each rank holds the key-value heads
-// that its own queries use, so some of those may be on several ranks.
+// that its own queries use, so some of those may be on several ranks. Between the projections, a context
+// group divides that rank's heads in the same way.
 #pragma once
 
 #include <optional>
@@ -20,6 +21,14 @@ struct HeadShare {
 
   Range query;
   params::OutputShard key_value;
+};
+
+// The heads of a HeadShare for which one member of a context group computes attention, counted from the share's first.
+struct AttendedHeads {
+  AttendedHeads(const spec::AttentionSpec& spec, const HeadShare& share, int members, int member);
+
+  Range query;
+  Range key_value;
   int offset = 0;  // Of the first query head, within its group.
 };
 
@@ -45,10 +54,17 @@ class Attention final : public Sublayer {
   Tensor values(const Tensor& qkv) const { return keys_and_values(qkv).slice_cols({key_width_, 2 * key_width_}); }
   Tensor keys_and_values(const Tensor& qkv) const { return qkv.slice_cols({gate_width_ + query_width_, qkv.cols}); }
   Buffer gated(const Activations& own) const;
-  op::Attention describe(const Tensor& qkv, const Tensor& keys_and_values, const TokenLayout& layout) const;
+  AttendedHeads attended(const ContextParallel& context, int member) const {
+    return {spec_, heads_, context.parts(), member};
+  }
+  ContextParallel::Columns query_columns(const ContextParallel& context) const;
+  ContextParallel::Columns qkv_columns(const ContextParallel& context) const;
+  op::Attention describe(const Tensor& queries, const Tensor& keys_and_values, const TokenLayout& layout) const;
   Buffer project(const Tensor& in, const TokenLayout& layout, Activations& own) const;
   Buffer project_backward(Activations& own, const TokenLayout& layout, const Tensor& in, const Tensor& gradient) const;
-  Tensor visible_keys_and_values(const Tensor& qkv, const TokenLayout& layout, const CacheAccess* cache) const;
+  Tensor visible_keys_and_values(const Tensor& own, const TokenLayout& layout, const CacheAccess* cache) const;
+  void attend_backward(Activations& own, const TokenLayout& layout, const Tensor& qkv_gradient,
+                       Buffer out_gradient) const;
   void rotate(const Tensor& qkv, const TokenLayout& layout, bool inverse) const;
 
   Device& device_;

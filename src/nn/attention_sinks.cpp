@@ -7,13 +7,15 @@ AttentionSinks::AttentionSinks(const LayerContext& context, const std::string& n
       sinks_(context.parameters.declare(params::with_decay(params::split_outputs({name, {heads}}, {mine})),
                                         context.tuning.linear_role())) {}
 
-void AttentionSinks::forward(const Tensor& out, const Tensor& log_sum_exp) const {
-  device_.run(op::MergeSinks{out, log_sum_exp, sinks_.value});
+void AttentionSinks::forward(Range heads, const Tensor& out, const Tensor& log_sum_exp) const {
+  device_.run(op::MergeSinks{out, log_sum_exp, sinks_.value.slice_cols(heads)});
 }
 
-void AttentionSinks::backward(const Tensor& out, const Tensor& log_sum_exp, const Tensor& out_gradient) const {
-  if (sinks_.role == params::Role::kTrained)
-    device_.run(op::SinkGradient{sinks_.gradient, out_gradient, {out, log_sum_exp, sinks_.value}});
+void AttentionSinks::backward(Range heads, const Tensor& out, const Tensor& log_sum_exp,
+                              const Tensor& out_gradient) const {
+  if (sinks_.role != params::Role::kTrained) return;
+  device_.run(op::SinkGradient{
+      sinks_.gradient.slice_cols(heads), out_gradient, {out, log_sum_exp, sinks_.value.slice_cols(heads)}});
 }
 
 }  // namespace preftune::nn

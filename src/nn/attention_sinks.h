@@ -14,10 +14,11 @@ class AttentionSinks {
   // `mine` are this rank's query heads.
   AttentionSinks(const LayerContext& context, const std::string& name, int heads, Range mine);
 
-  // Updates the results of op::AttentionForward in place. op::AttentionBackward then needs no change.
-  void forward(const Tensor& out, const Tensor& log_sum_exp) const;
-  // Adds to the sinks' gradient. The first two are as forward() has left them.
-  void backward(const Tensor& out, const Tensor& log_sum_exp, const Tensor& out_gradient) const;
+  // Updates the results of op::AttentionForward in place. op::AttentionBackward then needs no change. `heads` are
+  // those of the tensors, among this rank's.
+  void forward(Range heads, const Tensor& out, const Tensor& log_sum_exp) const;
+  // Adds to the sinks' gradient. `out` and `log_sum_exp` are as forward() has left them.
+  void backward(Range heads, const Tensor& out, const Tensor& log_sum_exp, const Tensor& out_gradient) const;
 
  private:
   Device& device_;

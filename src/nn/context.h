@@ -21,6 +21,7 @@ struct LayerContext {
   params::Parameters& parameters;
   const PeftConfig& tuning;
   bool sequence_parallel = false;
+  const parallel::Axis* context_group = nullptr;
 
   // Of a replicated parameter that acts between layers, such as a norm's weight.
   params::Gradient between_layers() const {

@@ -1,8 +1,9 @@
 // The gated delta net, a mixer whose memory of a text is one state of a fixed size. A tensor group divides its key
-// heads, each with its value heads.
+// heads, each with its value heads. For the convolution and the rule, a context group divides that rank's heads again.
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "backend/delta_operations.h"
 #include "nn/linear.h"
@@ -28,17 +29,29 @@ class DeltaNet final : public Sublayer {
 
   // Of this rank's projections of the input. The convolution takes the first three.
   struct Columns {
-    Columns(const spec::DeltaNetSpec& spec, int64_t key_heads);
+    Columns(const spec::DeltaNetSpec& spec, int64_t key_heads, bool has_z = true);
 
     Range qkv() const { return {q.begin, v.end}; }
 
     Range q, k, v, z, b, a;
   };
 
+  // The heads that this rank of a context group mixes, among those that it holds.
+  struct MixedHeads {
+    Range values;
+    Columns columns;             // Of Activations::of_heads.
+    std::vector<Range> weights;  // Of the convolution.
+  };
+
   Range convolution_state() const { return columns_.qkv().scaled(spec_.convolution_width - 1); }
-  Buffer convolution_weight() const;
-  Buffer convolve(const Tensor& projected, const op::Sequences& sequences, const Tensor& cache) const;
-  op::DeltaRule rule_of(const Activations& own, const op::Sequences& sequences) const;
+  MixedHeads mixed_heads(const ContextParallel& context) const;
+  ContextParallel::Columns input_columns(const ContextParallel& context) const;
+  ContextParallel::Columns value_columns(const ContextParallel& context) const;
+  Buffer convolution_weight(const MixedHeads& heads) const;
+  Buffer convolve(const Activations& own, const MixedHeads& heads, const op::Sequences& sequences,
+                  const Tensor& cache) const;
+  op::DeltaRule rule_of(const Activations& own, const MixedHeads& heads, const op::Sequences& sequences) const;
+  void mix_backward(Activations& own, const TokenLayout& layout, const Tensor& gradient, Buffer of_mixed) const;
   Buffer normed(const Activations& own) const;
   Buffer gated(const Activations& own, const Tensor& normed) const;
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "backend/shape_backend.h"
 #include "nn/matmul.h"
 #include "nn/row_scatter.h"
 
@@ -86,12 +87,15 @@ Head::Saved Head::forward(const Tensor& hidden, const data::Targets& targets, in
   std::vector<float> all;
   readback.ask(gather_from_group(statistics), all);
   readback.finish();
+  for (std::vector<float>* list : {&saved.entropies, &saved.correct, &saved.log_sum_exp, &saved.logprobs})
+    list->resize(count);
+  if (!has_values(device.backend())) return saved;
   for (int64_t target = 0; target < count; ++target) {
     const Softmax softmax(all, context_.tensor.size(), target);
-    saved.entropies.push_back(softmax.entropy);
-    saved.correct.push_back(softmax.label_is_likeliest ? 1 : 0);
-    saved.log_sum_exp.push_back(softmax.log_sum_exp);
-    saved.logprobs.push_back(softmax.label_logprob);
+    saved.entropies[target] = softmax.entropy;
+    saved.correct[target] = softmax.label_is_likeliest ? 1 : 0;
+    saved.log_sum_exp[target] = softmax.log_sum_exp;
+    saved.logprobs[target] = softmax.label_logprob;
   }
   return saved;
 }

@@ -19,6 +19,7 @@ struct MlpAndMoe::Activations final : Saved {
     mlp_out = {};
     moe_out = {};
   }
+  const op::Routing* routing() const override { return moe->routing(); }
 };
 
 MlpAndMoe::MlpAndMoe(const LayerContext& context, const std::string& block, int64_t hidden,
@@ -35,11 +36,6 @@ MlpAndMoe::MlpAndMoe(const LayerContext& context, const std::string& block, int6
           context.tuning.linear_role())),
       norm_(norm),
       router_scale_(static_cast<float>(1 / std::sqrt(static_cast<double>(hidden)))) {}
-
-const Routing* MlpAndMoe::routing_in(const Saved& saved) {
-  const auto* own = dynamic_cast<const Activations*>(&saved);
-  return Moe::routing_in(own == nullptr ? saved : *own->moe);
-}
 
 Buffer MlpAndMoe::normalised(const HeadNorm& norm, const Tensor& in) const {
   Buffer out = device_.activations(in.rows, in.cols);

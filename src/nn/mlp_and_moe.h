@@ -20,9 +20,6 @@ class MlpAndMoe final : public Sublayer {
                   const Tensor& out_gradient) const override;
   Flops flops(const TextLengths& text) const override { return mlp_.flops(text) + moe_.flops(text); }
 
-  // As Moe::routing_in(), and for this sublayer's `saved` too.
-  static const Routing* routing_in(const Saved& saved);
-
  private:
   struct Activations;
 

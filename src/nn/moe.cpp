@@ -34,8 +34,8 @@ ExpertShard::ExpertShard(const LayerContext& context, const spec::MoeSpec& spec)
 
 struct Moe::Activations final : Saved {
   Linear::Saved router;
-  Routing routing;  // Always kept, for the balancing loss.
-  Buffer weights;   // fp32 [1, slots]: the routing's, times the experts' scales if there are any.
+  Routing routes;  // Always kept, for the balancing loss.
+  Buffer weights;  // fp32 [1, slots]: the routing's, times the experts' scales if there are any.
   // [slots, ...]. `inputs` and `activated` may be dropped: backward() makes them again.
   Buffer inputs, gate_up, activated;
   Buffer outputs;  // Before the weights and the sum over the group. Kept only if the experts have biases.
@@ -47,10 +47,11 @@ struct Moe::Activations final : Saved {
     inputs = {};
     activated = {};
     if (keep == Keep::kForSelectiveRecompute) return;
-    Routing kept = std::move(routing);
+    Routing kept = std::move(routes);
     *this = {};
-    routing = std::move(kept);
+    routes = std::move(kept);
   }
+  const op::Routing* routing() const override { return &routes; }
 };
 
 Moe::Moe(const LayerContext& context, const std::string& block, int64_t hidden, const spec::MoeSpec& spec)
@@ -82,11 +83,6 @@ Moe::Moe(const LayerContext& context, const std::string& block, int64_t hidden, 
   }
 }
 
-const Routing* Moe::routing_in(const Saved& saved) {
-  const auto* own = dynamic_cast<const Activations*>(&saved);
-  return own == nullptr ? nullptr : &own->routing;
-}
-
 Buffer Moe::forward_routed(const Tensor& in, const Tensor& router_in, const TokenLayout& layout,
                            std::unique_ptr<Saved>& saved) const {
   auto& own = start_saving<Activations>(saved);
@@ -94,13 +90,13 @@ Buffer Moe::forward_routed(const Tensor& in, const Tensor& router_in, const Toke
   Device& device = context_.device;
   const Buffer logits = router_.forward(router_in.slice_cols(router_inputs_), dropout_keys, own.router);
   context_.tensor.device().all_reduce(logits);
-  own.routing = Routing(device, logits, router_spec_.top_k, router_spec_.normalises);
+  own.routes = Routing(device, logits, router_spec_.top_k, router_spec_.normalises);
   own.weights =
-      expert_scales_ ? expert_scales_->times(own.routing, own.routing.weights) : Buffer::borrow(own.routing.weights);
-  const GroupedLinear::Slots slots{own.routing, dropout_keys};
+      expert_scales_ ? expert_scales_->times(own.routes, own.routes.weights) : Buffer::borrow(own.routes.weights);
+  const GroupedLinear::Slots slots{own.routes, dropout_keys};
   // What is kept longest is taken first, so that freeing the rest leaves no gaps below it.
   own.gate_up = device.activations(in.rows * router_spec_.top_k, gate_up_.outputs());
-  own.inputs = own.routing.dispatch(device, in);
+  own.inputs = own.routes.dispatch(device, in);
   // The backward pass sums the weights' gradients over the group, so those of other ranks' slots must come out as zero.
   if (!holds_all_experts() && !has_biases_) device.run(op::Zero{own.gate_up});
   gate_up_.forward(own.gate_up, slots, own.inputs, own.of_gate_up);
@@ -109,7 +105,7 @@ Buffer Moe::forward_routed(const Tensor& in, const Tensor& router_in, const Toke
   own.outputs = device.activations(own.inputs.rows, in.cols);
   if (!holds_all_experts() && has_biases_) device.run(op::Zero{own.outputs});
   down_.forward(own.outputs, slots, own.activated, own.of_down);
-  device.run(op::Combine{out, own.outputs, own.routing.slots, own.weights, {own.routing.offsets, shard_.experts}});
+  device.run(op::Combine{out, own.outputs, own.routes.slots, own.weights, {own.routes.offsets, shard_.experts}});
   if (!has_biases_) own.outputs = {};
   if (shared_) shared_->forward(out, in, dropout_keys, own.shared);
   return layout.split.sum(std::move(out));
@@ -120,7 +116,7 @@ Buffer Moe::forward_routed(const Tensor& in, const Tensor& router_in, const Toke
 // outputs, which are the widest thing that a layer would save.
 Buffer Moe::backward_to_gate_up(Activations& own, const Tensor& of_slots) const {
   Device& device = context_.device;
-  const GroupedLinear::Slots slots{own.routing, own.router.dropout_keys};
+  const GroupedLinear::Slots slots{own.routes, own.router.dropout_keys};
   const auto weigh = [&](const Tensor& out, const Tensor& in) {
     device.run(op::Scale{.out = out, .in = in, .row_scales = own.weights});
   };
@@ -148,7 +144,7 @@ Buffer Moe::backward_routed(std::unique_ptr<Saved> saved, const TokenLayout& lay
                             const Tensor& router_in, const Tensor& out_gradient, Buffer* router_gradient) const {
   auto& own = static_cast<Activations&>(*saved);
   Device& device = context_.device;
-  const Routing& routing = own.routing;
+  const Routing& routing = own.routes;
   const GroupedLinear::Slots slots{routing, own.router.dropout_keys};
   // The gradient of the experts' outputs, which that of their inputs later overwrites.
   const Buffer of_slots = routing.dispatch(device, out_gradient);

@@ -48,9 +48,6 @@ class Moe final : public Sublayer {
   Buffer backward_routed(std::unique_ptr<Saved> saved, const TokenLayout& layout, const Tensor& in,
                          const Tensor& router_in, const Tensor& out_gradient, Buffer* router_gradient) const;
 
-  // For the balancing loss. Null if `saved` is another kind of sublayer's.
-  static const Routing* routing_in(const Saved& saved);
-
  private:
   struct Activations;
 

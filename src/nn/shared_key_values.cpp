@@ -7,8 +7,7 @@ namespace preftune::nn {
 void SharedKeyValues::store(Device& device, int layer, const Tensor& keys_and_values) {
   Buffer& kept = layers_[layer].keys_and_values;
   if (!kept.empty()) return;  // The layer is being recomputed, with the same bits.
-  kept = device.activations(keys_and_values.rows, keys_and_values.cols);
-  device.run(op::Copy{kept, keys_and_values});
+  kept = device.copy_of(keys_and_values);
 }
 
 void SharedKeyValues::add_gradient(Device& device, int layer, const Tensor& gradient) {

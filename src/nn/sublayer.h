@@ -8,6 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "backend/expert_operations.h"
+#include "nn/context_parallel.h"
 #include "nn/peft_config.h"
 #include "nn/row_scatter.h"
 #include "nn/sequence_parallel.h"
@@ -24,9 +26,13 @@ enum class Keep : uint8_t {
   kEverything,
 };
 
-// Where the tokens of one pass stand. It serves all layers.
+// Where the tokens of one pass stand. It serves all layers. The segments cover the whole pass, and elsewhere `tokens`
+// means this context rank's, which `split` may divide further.
 struct TokenLayout {
   SequenceParallel split;
+  ContextParallel context;
+  int64_t tile_tokens = 0;     // If positive, a feed-forward network takes at most so many at a time.
+  bool needs_routing = false;  // Whether Saved::routing() will be read.
   std::span<const op::Segment> segments;
   Buffer device_segments;
   Buffer positions;
@@ -84,6 +90,8 @@ class Sublayer {
     virtual ~Saved() = default;
     // Frees what `keep` does not cover.
     virtual void trim(Keep keep) = 0;
+    // Of a mixture of experts, for the balancing loss, which reads its probabilities and its top k. No trim frees them.
+    virtual const op::Routing* routing() const { return nullptr; }
   };
 
   virtual ~Sublayer() = default;

@@ -8,6 +8,7 @@ namespace preftune::output {
 namespace {
 
 constexpr std::string_view kObjectivePrefix = "objective.";
+constexpr const char* kLongRowsNote = "layout_of_long_rows";
 
 std::string hardware_of(const runtime::Machine& machine) {
   return fmt::format("{} x {}, {} a node", machine.ranks, machine.name, machine.ranks_per_node);
@@ -51,6 +52,10 @@ TrainState parse_train_state(const Notes& notes, int64_t step) {
                    .hardware = text("hardware"),
                    .libraries = text("libraries"),
                    .layout = parse_layout_note(text("layout"))};
+  if (state.layout && notes.contains(kLongRowsNote)) {
+    std::istringstream(text(kLongRowsNote)) >> state.layout->context >> state.layout->mlp_tile >>
+        state.layout->offloads_activations;
+  }
   if (notes.contains("unlogged")) state.unlogged = StepTotals::parse(text("unlogged"));
   if (notes.contains("loss_scale")) state.loss_scale = {std::stod(text("loss_scale")), count("updates_at_loss_scale")};
   if (notes.contains("best_criterion")) {
@@ -106,6 +111,8 @@ Notes TrainState::notes() const {
   put("hardware", hardware);
   put("libraries", libraries);
   if (layout) put("layout", layout_note(*layout));
+  if (layout && (layout->context > 1 || layout->mlp_tile > 0 || layout->offloads_activations))
+    put(kLongRowsNote, fmt::format("{} {} {:d}", layout->context, layout->mlp_tile, layout->offloads_activations));
   return notes;
 }
 

@@ -44,28 +44,40 @@ Axis::Axis(const World& world, int colour, const std::string& name, Device& devi
   const bool by_device = collectives == Collectives::kNccl && size() > 1;
   device_ = by_device ? connect_by_device(host_, name, device, in_background) : connect_by_mpi(host_, device);
   if (size() > 1 && device.meter() != nullptr)
-    device_ = timed_group(std::move(device_), name, size(), *device.meter(), by_device);
+    device_ = timed_group(std::move(device_), name, host_, *device.meter(), by_device);
 }
 
 Mesh::Mesh(const World& world, MeshShape shape, Device& device, Collectives collectives)
     : tensor(world, world.rank() / shape.tensor, "the tensor group", device, collectives),
+      context(world, world.rank() / (shape.tensor * shape.context) * shape.tensor + tensor.rank(), "the context group",
+              device, collectives),
       shard(world, world.rank() / (shape.tensor * shape.shard) * shape.tensor + tensor.rank(), "the ZeRO group", device,
             collectives, /*in_background=*/true),
       replica(world, world.rank() % (shape.tensor * shape.shard), "the data group", device, collectives,
               /*in_background=*/true),
-      data(world, tensor.rank(), "the data group", device, Collectives::kMpi),
+      data(world.all().split(world.rank() % (shape.tensor * shape.context), "the data group")),
+      sampling(world.all().split(tensor.rank(), "the data group")),
       all(world.all().split(0, "all ranks")),
       model_parallel(
-          world.all().split(world.rank() / (shape.tensor * shape.shard), "the ranks of one copy of the model")) {}
+          world.all().split(world.rank() / (shape.tensor * shape.shard), "the ranks of one copy of the model")) {
+  if (context.size() == 1) return;
+  // A long message makes NCCL take all its buffers now, before the job takes the rest of the memory.
+  const Timers::Phase phase = device.phase("device");
+  check_all_to_all(context.device(), device.backend(), context.rank(), context.size(),
+                   collectives == Collectives::kNccl ? kCheckedCollectiveBytes / size_of(DType::kFp32) : kValuesChecked,
+                   "Run preftune doctor on the same hosts, to find the link at fault.");
+}
 
-Mesh::Mesh(int ranks, MeshShape shape, int tensor_rank,
-           const std::function<std::unique_ptr<Group>(int size, int stride)>& make_group)
-    : tensor(tensor_rank, shape.tensor, make_group(shape.tensor, 1)),
-      shard(0, shape.shard, make_group(shape.shard, shape.tensor)),
+Mesh::Mesh(int ranks, MeshShape shape, MeshRank rank,
+           const std::function<std::unique_ptr<Group>(AxisKind kind, int size, int stride)>& make_group)
+    : tensor(rank.tensor, shape.tensor, make_group(AxisKind::kTensor, shape.tensor, 1)),
+      context(rank.context, shape.context, make_group(AxisKind::kContext, shape.context, shape.tensor)),
+      shard(0, shape.shard, make_group(AxisKind::kData, shape.shard, shape.tensor)),
       replica(0, ranks / (shape.tensor * shape.shard),
-              make_group(ranks / (shape.tensor * shape.shard), shape.tensor * shape.shard)),
-      data(0, 1, make_group(1, shape.tensor)),
+              make_group(AxisKind::kData, ranks / (shape.tensor * shape.shard), shape.tensor * shape.shard)),
+      data(0, 1),
+      sampling(0, 1),
       all(0, 1),
-      model_parallel(tensor_rank, shape.tensor * shape.shard) {}
+      model_parallel(rank.tensor, shape.tensor * shape.shard) {}
 
 }  // namespace preftune::parallel

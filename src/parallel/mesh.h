@@ -1,7 +1,8 @@
-// The ranks as a data x tensor grid. A tensor group shares one copy of the model, and is made of neighbouring ranks
-// because it talks the most. A data group holds the same slice of every copy. It is in turn a grid of replicas x
-// shards: neighbours in it divide ZeRO's state, and the same part of that state lies on every member of a replica
-// group.
+// The ranks as a data x context x tensor grid. A tensor group shares one copy of the model, and is made of neighbouring
+// ranks because it talks the most. The tensor groups of a context group share a micro-batch, and each has some of its
+// tokens. So weights and gradients treat context ranks as they do data ranks, and both together are in turn a grid of
+// replicas x shards: neighbours in it divide ZeRO's state, and the same part of that state lies on every member of a
+// replica group.
 #pragma once
 
 #include <cstdint>
@@ -34,25 +35,40 @@ class Axis {
   std::unique_ptr<Group> device_;
 };
 
-// tensor * shard divides the number of ranks.
+// Both tensor * shard and tensor * context divide the number of ranks.
 struct MeshShape {
   int tensor = 1;
   int shard = 1;
+  int context = 1;
 };
+
+// Where a rank of the first context group stands.
+struct MeshRank {
+  int tensor = 0;
+  int context = 0;
+
+  bool operator==(const MeshRank&) const = default;
+};
+
+enum class AxisKind : uint8_t { kTensor, kContext, kData };
 
 struct Mesh {
   Mesh(const World& world, MeshShape shape, Device& device, Collectives collectives);
 
-  // The mesh of a job that is only planned, as a rank of its first tensor group would see it. `make_group` is told a
-  // group's size, and how far apart its members' ranks are. Its data axis has this rank alone, so a batch is this
-  // rank's rows; `shard` and `replica` have their true sizes.
-  Mesh(int ranks, MeshShape shape, int tensor_rank,
-       const std::function<std::unique_ptr<Group>(int size, int stride)>& make_group);
+  // The mesh of a job that is only planned. `make_group` is told a group's size, and how far apart its members' ranks
+  // are. Its `data` and `sampling` have this rank alone, so a batch is this rank's rows; the others have their true
+  // sizes.
+  Mesh(int ranks, MeshShape shape, MeshRank rank,
+       const std::function<std::unique_ptr<Group>(AxisKind kind, int size, int stride)>& make_group);
+
+  MeshRank rank() const { return {tensor.rank(), context.rank()}; }
 
   Axis tensor;
+  Axis context;
   Axis shard;
   Axis replica;
-  Axis data;                    // Tensors travel over its two parts, so it takes none of NCCL's memory.
+  Communicator data;            // Its members have other rows.
+  Communicator sampling;        // Data x context: a decode step has too few tokens to divide, so each samples its own.
   Communicator all;             // In a mesh that is only described, this rank alone.
   Communicator model_parallel;  // Tensor x shard: the ranks that between them hold one copy of all state.
 };

@@ -115,6 +115,21 @@ void MpiGroup::start_reduce_scatter(const Tensor& mine, const Tensor& all) {
   }
 }
 
+// The rounds are those of a reduce-scatter. Tensors that the host can read need no staging, so theirs run all at once.
+void MpiGroup::start_all_to_all(std::span<const Tensor> received, std::span<const Tensor> sent) {
+  const int size = members_.size();
+  std::vector<MPI_Request> pending;
+  for (int round = 1; round < size; ++round) {
+    const int to = (members_.rank() + round) % size;
+    const int from = (members_.rank() + size - round) % size;
+    const Tensor arriving = on_host() ? received[from] : room_for(received[from], received_);
+    members_.start_receive(bytes_of(arriving), from, pending);
+    members_.start_send(bytes_of(readable(sent[to])), to, pending);
+    if (!on_host() || round + 1 == size) members_.wait(pending, "an all-to-all");
+    if (!on_host()) device_.backend().upload(received[from], arriving);
+  }
+}
+
 void MpiGroup::finish_all() { members_.wait(pending_, "an all-reduce"); }
 
 }  // namespace preftune::parallel

@@ -19,6 +19,7 @@ class MpiGroup final : public Group {
   void start_all_reduce(const Tensor& values) override;
   void start_all_gather(const Tensor& all, const Tensor& mine) override;
   void start_reduce_scatter(const Tensor& mine, const Tensor& all) override;
+  void start_all_to_all(std::span<const Tensor> received, std::span<const Tensor> sent) override;
   void finish_all() override;
 
  private:

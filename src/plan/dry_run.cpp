@@ -46,10 +46,10 @@ void dry_run_turns(const runtime::ParallelContext& place, model::Decoder& decode
 
 }  // namespace
 
-DryRun::DryRun(const PlannedJob& job, const runtime::Machine& machine, const runtime::Layout& layout, int tensor_rank,
-               OperationObserver observer)
+DryRun::DryRun(const PlannedJob& job, const runtime::Machine& machine, const runtime::Layout& layout,
+               parallel::MeshRank rank, OperationObserver observer)
     : job_(job),
-      rank_(machine, layout, job.precision, tensor_rank, std::move(observer)),
+      rank_(machine, layout, job.precision, rank, std::move(observer)),
       objective_(objectives::make_objective(job.settings.objective)),
       rewards_(rank_) {
   const job::MicroBatchSettings micro_batches = job.settings.micro_batches(job.model.config);
@@ -91,6 +91,7 @@ DryRun::DryRun(const PlannedJob& job, const runtime::Machine& machine, const run
 DryRun::Measured DryRun::measure(const std::function<Expense()>& work) {
   MemoryPool& pool = rank_.device().pool();
   pool.forget_peaks();
+  rank_.device().pool(Memory::kPinned).forget_peaks();
   const Expense step = work();
   return {step, pool.peak_bytes(), pool.reach_bytes()};
 }
@@ -104,6 +105,7 @@ Usage DryRun::usage_of(const Measured& measured) {
   usage.largest_collective = rank_.largest_collective_bytes();
   usage.step_seconds = measured.step.seconds;
   usage.tensor_traffic = measured.step.tensor_bytes;
+  usage.context_traffic = measured.step.context_bytes;
   usage.data_traffic = measured.step.data_bytes;
   return usage;
 }

@@ -26,13 +26,14 @@ struct Usage {
   int64_t largest_collective = 0;  // In bytes.
   double step_seconds = 0;
   double tensor_traffic = 0;  // Bytes that it sends in a step.
+  double context_traffic = 0;
   double data_traffic = 0;
 };
 
 class DryRun {
  public:
   // Builds all that stays on the device. `job` must outlive this.
-  DryRun(const PlannedJob& job, const runtime::Machine& machine, const runtime::Layout& layout, int tensor_rank,
+  DryRun(const PlannedJob& job, const runtime::Machine& machine, const runtime::Layout& layout, parallel::MeshRank rank,
          OperationObserver observer = {});
 
   int64_t resting_bytes() { return rank_.device().pool().live_bytes(); }

@@ -26,13 +26,13 @@ Training Training::of(const job::TrainSettings& settings) {
 
 int64_t samples_of_rank_in_step(const PlannedJob& job, const runtime::Layout& layout) {
   const int64_t group = job.settings.samples_per_row();
-  return rl::samples_of_a_rank(job.workload.batch_rows * job.workload.completions / group, group, layout.data);
+  return rl::samples_of_a_rank(job.workload.batch_rows * job.workload.completions / group, group, layout.copies());
 }
 
 int64_t most_samples_of_rank(const PlannedJob& job, const runtime::Layout& layout) {
   const int64_t held_out = std::max<int64_t>(1, job.workload.held_out_rows);
   return std::max(samples_of_rank_in_step(job, layout),
-                  rl::samples_of_a_rank(held_out, job.settings.samples_per_row(), layout.data));
+                  rl::samples_of_a_rank(held_out, job.settings.samples_per_row(), layout.copies()));
 }
 
 int64_t micro_batch_limit(const PlannedJob& job, int64_t setting) {

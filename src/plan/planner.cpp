@@ -22,17 +22,28 @@ constexpr double kCudnnGain = 1.05;
 constexpr int64_t kWorthwhileSaving = int64_t{128} << 20;
 constexpr int64_t kSmallestLogitChunk = 256;
 
-// The first rank has the largest share of everything, except perhaps of the key-value heads.
-std::vector<int> fullest_ranks(const spec::ModelSpec& model, int tensor) {
-  std::vector<int64_t> widths(tensor);
-  for (const spec::AttentionSpec& attention : model.attentions()) {
-    for (int rank = 0; rank < tensor; ++rank)
-      widths[rank] += nn::HeadShare(attention, tensor, rank).key_value.held.size() * attention.head_size;
+// Offloading takes the hosts' memory and the bus, so it must gain this much over a layout that does without.
+constexpr double kOffloadingGain = 1.1;
+
+// The first rank has the largest share of everything, except perhaps of the key-value heads: those that it holds, and
+// those that it attends with.
+std::vector<parallel::MeshRank> fullest_ranks(const spec::ModelSpec& model, const runtime::Layout& layout) {
+  std::vector<parallel::MeshRank> fullest{{}};
+  for (const int members : {1, layout.context}) {
+    const auto width_on = [&](parallel::MeshRank rank) {
+      int64_t width = 0;
+      for (const spec::AttentionSpec& attention : model.attentions()) {
+        const nn::HeadShare share(attention, layout.tensor, rank.tensor);
+        width += nn::AttendedHeads(attention, share, members, rank.context).key_value.size() * attention.head_size;
+      }
+      return width;
+    };
+    std::vector<parallel::MeshRank> ranks;
+    for (int i = 0; i < layout.tensor * members; ++i) ranks.push_back({i % layout.tensor, i / layout.tensor});
+    const parallel::MeshRank widest = *std::ranges::max_element(ranks, {}, width_on);
+    if (std::ranges::count(fullest, widest) == 0) fullest.push_back(widest);
   }
-  const auto held = [&](int rank) { return widths[rank]; };
-  int most = 0;
-  for (int rank = 1; rank < tensor; ++rank) most = held(rank) > held(most) ? rank : most;
-  return most == 0 ? std::vector{0} : std::vector{0, most};
+  return fullest;
 }
 
 // One way to place the state, on which the choices for a pass are tried.
@@ -40,9 +51,9 @@ class LayoutSearch {
  public:
   LayoutSearch(const PlannedJob& job, const runtime::Machine& machine, const runtime::Layout& layout)
       : job_(job), machine_(machine), settings_(job.settings.runtime.layout), layout_(layout) {
-    for (const int rank : fullest_ranks(job.model.config, layout.tensor))
+    for (const parallel::MeshRank rank : fullest_ranks(job.model.config, layout))
       ranks_.emplace_back(job, machine, layout, rank);
-    const std::array sizes{layout.tensor, layout.zero_group, layout.data / layout.zero_group};
+    const std::array sizes{layout.tensor, layout.context, layout.zero_group, layout.copies() / layout.zero_group};
     overhead_ = machine.overhead(static_cast<int>(std::ranges::count_if(sizes, [](int size) { return size > 1; })));
   }
 
@@ -58,7 +69,10 @@ class LayoutSearch {
   Candidate fastest() {
     const auto fits = [&](const runtime::Layout& pass) { return attempt(pass).needed() <= machine_.memory; };
     std::optional<Candidate> best;
-    for (const runtime::Recompute recompute : recomputations()) {
+    std::vector<runtime::Recompute> ways = recomputations();
+    // A dry run of a long row is slow, so the others are spared theirs where the leanest way needs tiles.
+    if (has_long_rows() && !fits(passes_with(ways.back()).front())) ways = {ways.back()};
+    for (const runtime::Recompute recompute : ways) {
       const std::vector<runtime::Layout> passes = passes_with(recompute);
       if (!fits(passes.front()) && !fits(passes.back())) continue;
       const auto largest = std::ranges::find_if(passes, fits);
@@ -70,11 +84,15 @@ class LayoutSearch {
   }
 
  private:
+  bool has_long_rows() const { return job_.workload.longest_row > 4 * machine_.enough_tokens() * layout_.context; }
+
   // The backward pass computes all chunks of logits again but the last, so memory that is left goes to a larger one.
+  // Of a long row, that would still be a small part.
   Candidate with_kept_logits(const Candidate& candidate) {
+    if (has_long_rows()) return candidate;
     if (settings_.logit_chunk || !job_.model.config.has_token_head || !job_.model.tuning.training) return candidate;
     runtime::Layout pass = candidate.layout;
-    pass.logit_chunk = std::max(pass.micro_batch_tokens, job_.workload.longest_row);
+    pass.logit_chunk = ceil_div(std::max(pass.micro_batch_tokens, job_.workload.longest_row), pass.context);
     for (; pass.logit_chunk > runtime::kUsualLogitChunk; pass.logit_chunk = ceil_div(pass.logit_chunk, 2)) {
       if (const Candidate larger = attempt(pass); larger.needed() <= machine_.memory) return larger;
     }
@@ -114,11 +132,13 @@ class LayoutSearch {
   std::vector<runtime::Recompute> recomputations() const {
     if (settings_.recompute) return {*settings_.recompute};
     if (!job_.model.tuning.training) return {runtime::Recompute::kNone};
+    if (settings_.offloads_activations.value_or(false)) return {runtime::Recompute::kFull};
     return {runtime::Recompute::kNone, runtime::Recompute::kSelective, runtime::Recompute::kFull};
   }
 
-  // From the largest to the smallest: micro-batches shrink to one row, and then the head's chunks do.
-  std::vector<runtime::Layout> passes_with(runtime::Recompute recompute) const {
+  // From the largest to the smallest: micro-batches shrink to one row, and then each way to save on a row is added.
+  std::vector<runtime::Layout> passes_with(runtime::Recompute recompute) {
+    const int64_t enough = machine_.enough_tokens() * layout_.context;
     const int64_t longest = job_.workload.longest_row;
     const auto whole_rows = [&](int64_t tokens) {
       return std::max(longest, job_.workload.uniform ? tokens / longest * longest : tokens);
@@ -126,20 +146,40 @@ class LayoutSearch {
     runtime::Layout pass = layout_;
     pass.recompute = recompute;
     pass.logit_chunk = settings_.logit_chunk.value_or(runtime::kUsualLogitChunk);
-    pass.micro_batch_tokens = settings_.micro_batch_tokens.value_or(
-        std::min(machine_.enough_tokens(),
-                 whole_rows(std::min(machine_.enough_tokens(),
-                                     most_rows_of_rank(job_, layout_, job_.workload.batch_rows) * longest))));
+    pass.mlp_tile = settings_.mlp_tile.value_or(0);
+    pass.offloads_activations = job_.model.tuning.training && settings_.offloads_activations.value_or(false);
+    const int64_t of_rank = most_rows_of_rank(job_, layout_, job_.workload.batch_rows) * longest;
+    pass.micro_batch_tokens =
+        settings_.micro_batch_tokens.value_or(std::min(enough, whole_rows(std::min(enough, of_rank))));
     std::vector passes{pass};
     while (!settings_.micro_batch_tokens && pass.micro_batch_tokens > longest) {
       pass.micro_batch_tokens = whole_rows(pass.micro_batch_tokens / 2);
       passes.push_back(pass);
     }
-    if (!settings_.logit_chunk && job_.model.config.has_token_head && longest > kSmallestLogitChunk) {
-      pass.logit_chunk = kSmallestLogitChunk;
+    const bool keeps_little = recompute == runtime::Recompute::kFull || !job_.model.tuning.training;
+    if (!settings_.mlp_tile && keeps_little && std::max(longest, pass.micro_batch_tokens) > enough) {
+      pass.mlp_tile = machine_.enough_tokens();
       passes.push_back(pass);
     }
+    const auto add_smaller_logits = [&] {
+      if (settings_.logit_chunk || !job_.model.config.has_token_head || longest <= kSmallestLogitChunk) return;
+      passes.push_back(pass);
+      passes.back().logit_chunk = kSmallestLogitChunk;
+    };
+    add_smaller_logits();
+    if (settings_.offloads_activations || recompute != runtime::Recompute::kFull || !machine_.gpu) return passes;
+    pass.offloads_activations = true;
+    const auto without = std::ssize(passes);
+    passes.push_back(pass);
+    add_smaller_logits();
+    if (!hosts_can_pin(attempt(passes.back()).usage.pinned)) passes.resize(without);
     return passes;
+  }
+
+  // An eighth is left to the programs, their rows and the files on their way to the disk.
+  bool hosts_can_pin(int64_t of_rank) const {
+    return !machine_.host_memory ||
+           of_rank * std::min(machine_.ranks, machine_.ranks_per_node) <= *machine_.host_memory / 8 * 7;
   }
 
   Candidate attempt(const runtime::Layout& pass) {
@@ -164,13 +204,17 @@ class LayoutSearch {
   std::vector<Candidate> tried_;
 };
 
-// More ranks than heads would leave some idle, so that is tried only if it is asked for.
+// More ranks than heads would leave some idle, and a context rank needs enough of a row's tokens to keep it busy. Other
+// layouts are tried only if they are asked for.
 std::vector<runtime::Layout> layouts_of(const PlannedJob& job, const runtime::Machine& machine) {
   const runtime::LayoutSettings& settings = job.settings.runtime.layout;
   std::vector<runtime::Layout> layouts = runtime::possible_layouts(settings, machine.ranks, machine.ranks_per_node);
   std::erase_if(layouts, [&](const runtime::Layout& layout) {
     const bool pointless = !job.model.tuning.training && (layout.zero_stage == 1 || layout.zero_stage == 2);
-    return (!settings.tensor && layout.tensor > job.model.config.most_heads()) ||
+    const bool has_idle_ranks = layout.tensor * layout.context > job.model.config.most_heads();
+    const bool has_few_tokens = job.workload.longest_row < layout.context * machine.enough_tokens();
+    return (!settings.tensor && layout.tensor > 1 && has_idle_ranks) ||
+           (!settings.context && layout.context > 1 && (has_idle_ranks || has_few_tokens)) ||
            (!settings.zero_stage && !settings.zero_group && pointless);
   });
   return layouts;
@@ -184,11 +228,13 @@ runtime::Machine with_margin(runtime::Machine machine, bool is_least) {
   return machine;
 }
 
-// For each tensor size, only the highest ZeRO stage can be the leanest.
+// For each shape of the mesh, only the highest ZeRO stage can be the leanest.
 bool fits_in(const PlannedJob& job, const runtime::Machine& machine) {
   const std::vector<runtime::Layout> layouts = layouts_of(job, machine);
   for (size_t i = layouts.size(); i-- > 0;) {
-    if (i + 1 < layouts.size() && layouts[i].tensor == layouts[i + 1].tensor) continue;
+    if (i + 1 < layouts.size() && layouts[i].tensor == layouts[i + 1].tensor &&
+        layouts[i].context == layouts[i + 1].context)
+      continue;
     LayoutSearch search(job, machine, layouts[i]);
     if (search.at_rest() <= machine.memory && search.leanest().needed() <= machine.memory) return true;
   }
@@ -212,9 +258,12 @@ Plan plan_in(const PlannedJob& job, runtime::Machine machine, int64_t kept_free 
   plan.fits = !plan.runners_up.empty();
   if (!plan.fits) return plan;
   const auto seconds = [](const Candidate& candidate) { return candidate.usage.step_seconds; };
-  const double best = seconds(std::ranges::min(plan.runners_up, {}, seconds));
+  const auto cost = [&](const Candidate& candidate) {
+    return seconds(candidate) * (candidate.layout.offloads_activations ? kOffloadingGain : 1);
+  };
+  const double best = cost(std::ranges::min(plan.runners_up, {}, cost));
   const auto simplest = std::ranges::find_if(
-      plan.runners_up, [&](const Candidate& candidate) { return seconds(candidate) <= kWorthwhileGain * best; });
+      plan.runners_up, [&](const Candidate& candidate) { return cost(candidate) <= kWorthwhileGain * best; });
   plan.chosen = *simplest;
   plan.runners_up.erase(simplest);
   int64_t left = machine.memory + kept_free - plan.chosen.needed();

@@ -19,8 +19,9 @@ struct Change {
 };
 
 bool pins_something(const runtime::LayoutSettings& layout) {
-  return layout.tensor || layout.zero_stage || layout.zero_group || layout.recompute || layout.micro_batch_tokens ||
-         layout.logit_chunk || !layout.sequence_parallel || layout.concurrent_samples || layout.gathers_to_sample;
+  return layout.tensor || layout.context || layout.mlp_tile || layout.offloads_activations || layout.zero_stage ||
+         layout.zero_group || layout.recompute || layout.micro_batch_tokens || layout.logit_chunk ||
+         !layout.sequence_parallel || layout.concurrent_samples || layout.gathers_to_sample;
 }
 
 void use_lora(PlannedJob& job) {
@@ -70,7 +71,7 @@ std::vector<std::string> remedies(const PlannedJob& job, const runtime::Machine&
   }
 
   for (PlannedJob shorter = job; shorter.workload.longest_text / 2 >= kShortestText;) {
-    shorter.workload = shorter.workload.truncated_to(shorter.workload.longest_text / 2);
+    shorter.workload = shorter.workload.resized_to(shorter.workload.longest_text / 2);
     if (!can_fit(shorter, machine)) continue;
     found.push_back(shorter.workload.limits());
     break;

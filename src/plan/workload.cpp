@@ -60,10 +60,11 @@ Workload Workload::with_samples(const job::JobSettings& settings, const load::Mo
   return workload;
 }
 
-Workload Workload::truncated_to(int64_t text) const {
+Workload Workload::resized_to(int64_t text) const {
   Workload cut = *this;
   cut.longest_text = text;
-  cut.longest_row = std::min(longest_row, 1 + completions * (text - 1));
+  cut.longest_row = 1 + completions * (text - 1);
+  if (text < longest_text) cut.longest_row = std::min(longest_row, cut.longest_row);
   if (new_tokens > 0) {
     cut.new_tokens = std::max<int64_t>(1, new_tokens * text / longest_text);
     cut.longest_row = text + (completions - 1) * cut.new_tokens;

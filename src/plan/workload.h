@@ -20,8 +20,8 @@ struct Workload {
   // of each sample, or of each group that is not divided. Throws InputError if that is too long for the model.
   Workload with_samples(const job::JobSettings& settings, const load::ModelSource& model) const;
 
-  // With lower limits on lengths, which limits() names.
-  Workload truncated_to(int64_t text) const;
+  // With other limits on lengths, which limits() names.
+  Workload resized_to(int64_t text) const;
   std::string limits() const;
 
   int64_t longest_prompt() const { return longest_text - new_tokens; }  // Where completions are sampled.

@@ -40,7 +40,8 @@ Programs::Programs(const runtime::Runtime& runtime, const job::OnlineSettings& s
   const auto host = static_cast<int>(-world_.node().max(-(leads() ? world_.rank() : world_.size())));
   std::vector<int> of_ranks(world_.size());
   world_.all().all_gather(std::as_writable_bytes(std::span(of_ranks)), std::as_bytes(std::span(&host, 1)));
-  for (int data_rank = 0; data_rank < mesh_.data.size(); ++data_rank) hosts_.push_back(of_ranks[rank_of(data_rank)]);
+  for (int data_rank = 0; data_rank < mesh_.sampling.size(); ++data_rank)
+    hosts_.push_back(of_ranks[rank_of(data_rank)]);
   on_hosts([&] { function_names_ = host_.emplace(settings_).function_names(); });
   data::from_bytes(world_.all().broadcast_text(data::to_bytes(function_names_)), function_names_);
 }
@@ -109,7 +110,8 @@ void Programs::fail(Fault fault) {
 void Programs::report(Fault fault) {
   if (own_fault_.message.empty()) own_fault_ = std::move(fault);
   if (std::exchange(knows_of_fault_, true)) return;
-  for (int data_rank = 0; data_rank < mesh_.data.size(); ++data_rank) send(rank_of(data_rank), {Letter::Kind::kFault});
+  for (int data_rank = 0; data_rank < mesh_.sampling.size(); ++data_rank)
+    send(rank_of(data_rank), {Letter::Kind::kFault});
 }
 
 void Programs::take(Letter letter) {
@@ -150,7 +152,7 @@ void Programs::advance() {
 void Programs::advance_for_a_moment(const std::function<bool()>& is_enough) {
   const Stopwatch watch;
   for (advance(); !is_enough() && watch.seconds() < kMoment; advance()) {
-    const double seconds = mesh_.data.size() == 1 ? kMoment : kNap;
+    const double seconds = mesh_.sampling.size() == 1 ? kMoment : kNap;
     if (host_ && !knows_of_fault_) {
       host_->wait(seconds);
     } else {

@@ -137,7 +137,7 @@ RolloutBatch Rollouts::sample(const data::Batch& prompts, const RandomStream& ra
   const job::EnvironmentSettings& environment = settings_.episodes.environment;
   const int64_t group = greedy ? 1 : settings_.group;
   Programs* const programs = rewards_.programs();
-  const Shares shares = shares_of(prompts, group, settings_.generation.max_new_tokens, mesh.data.size());
+  const Shares shares = shares_of(prompts, group, settings_.generation.max_new_tokens, mesh.sampling.size());
   if (programs != nullptr) programs->begin(data_ranks_of_samples(shares, std::ssize(prompts), group), group);
   int64_t longest = 0;
   for (const data::Example* row : prompts)
@@ -149,13 +149,13 @@ RolloutBatch Rollouts::sample(const data::Batch& prompts, const RandomStream& ra
     const Timers::Phase phase = place_.device.phase("sampling");
     // The cache is that of whole groups even for greedy samples, since the plan has room for no other.
     SamplingSetup setup(place_, model_, settings_.generation,
-                        samples_of_a_rank(std::ssize(prompts), settings_.group, mesh.data.size()), settings_.group,
+                        samples_of_a_rank(std::ssize(prompts), settings_.group, mesh.sampling.size()), settings_.group,
                         environment, longest);
     setup.settings.sampling.greedy |= greedy;
     generate::Engine engine(model_.decoder, place_.device, mesh, setup.settings, setup.limits, random,
                             settings_.stand_in);
     generate::Pace pace(mesh, engine, setup.settings.lockstep);
-    ShareSampler sampler(engine, pace, programs, prompts, group, shares[mesh.data.rank()]);
+    ShareSampler sampler(engine, pace, programs, prompts, group, shares[mesh.sampling.rank()]);
     if (environment.is_set()) {
       sampler.sample_episodes(settings_.episodes, setup.settings.max_new_tokens, setup.limits.sequences,
                               random.fork("environment"));
@@ -167,15 +167,15 @@ RolloutBatch Rollouts::sample(const data::Batch& prompts, const RandomStream& ra
     const double sampling_seconds = stopwatch.seconds();
     const Timers::Phase rewarding = place_.device.phase("reward");
     serve_until(pace, programs, left, [&] { return left.is_none(); });
-    if (programs != nullptr) throw_any_fault(mesh.data.host(), *programs, sampler);
+    if (programs != nullptr) throw_any_fault(mesh.sampling, *programs, sampler);
 
-    batch.rows = gather_groups(mesh.data.host(), prompts, group, sampler.take_samples());
+    batch.rows = gather_groups(mesh.sampling, prompts, group, sampler.take_samples());
     if (!settings_.divides_groups) check_fit_the_plan(batch.rows, longest + group * setup.settings.max_new_tokens);
-    batch.costs = decode_costs(mesh.data.host(), engine.counts());
+    batch.costs = decode_costs(mesh.sampling, engine.counts());
     batch.costs["sampling_seconds"] = sampling_seconds;
     if (environment.is_set()) {
       double& waited = batch.costs["environment_seconds"] = sampler.waiting_seconds();
-      mesh.data.host().max(std::span(&waited, 1));
+      mesh.sampling.max(std::span(&waited, 1));
     }
   }
   const Timers::Phase phase = place_.device.phase("reward");

@@ -145,6 +145,7 @@ Machine Hardware::survey(const RuntimeSettings& settings) const {
   const int64_t mine = usable / sharers_;
   machine.libraries = world_.all().broadcast_text(info.libraries);
   machine.memory = -world_.all().max(-std::min(mine, settings.device_memory.value_or(mine)));
+  machine.host_memory = -world_.all().max(-host_memory_bytes());
   machine.apply(settings);
   machine.ranks = world_.size();
   machine.ranks_per_node = static_cast<int>(world_.all().max(world_.node().size()));

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <utility>
 
 #include "base/error.h"
@@ -29,6 +30,11 @@ void check_divides(const LayoutSettings& settings, int ranks) {
     throw InputError("tensor_parallel_size {} does not divide the job's {} rank{}. Use one of {}, or start {} ranks.",
                      tensor, ranks, ranks == 1 ? "" : "s", fmt::join(divisors_of(ranks), ", "),
                      round_up(ranks, tensor));
+  }
+  if (const int context = settings.context.value_or(1); ranks / tensor % context != 0) {
+    throw InputError("context_parallel_size {} does not divide the job's {}. Use one of {}, or start {} ranks.",
+                     context, counted(ranks / tensor, tensor == 1 ? "rank" : "tensor group"),
+                     fmt::join(divisors_of(ranks / tensor), ", "), round_up(ranks, int64_t{tensor} * context));
   }
   const int group = settings.zero_group.value_or(1);
   if (ranks / tensor % group != 0) {
@@ -64,11 +70,15 @@ int64_t Layout::most_tokens(int64_t rows, int64_t longest_row) const {
 }
 
 std::string describe(const Layout& layout) {
-  std::string text = fmt::format("{} data x {} tensor, ZeRO {}", layout.data, layout.tensor, layout.zero_stage);
-  if (layout.zero_stage > 0 && layout.zero_group < layout.data)
+  const std::string context = layout.context > 1 ? fmt::format(" x {} context", layout.context) : "";
+  std::string text =
+      fmt::format("{} data{} x {} tensor, ZeRO {}", layout.data, context, layout.tensor, layout.zero_stage);
+  if (layout.zero_stage > 0 && layout.zero_group < layout.copies())
     text += fmt::format(" in groups of {}", layout.zero_group);
   text += fmt::format(", recompute {}, micro-batches of {} tokens", name_of(layout.recompute),
                       format_count(layout.micro_batch_tokens));
+  if (layout.mlp_tile > 0) text += fmt::format(", MLP tiles of {}", format_count(layout.mlp_tile));
+  if (layout.offloads_activations) text += ", activations offloaded";
   if (layout.logit_chunk != kUsualLogitChunk)
     text += fmt::format(", logits for {} at a time", format_count(layout.logit_chunk));
   if (layout.concurrent_samples == 0) return text;
@@ -85,7 +95,9 @@ std::optional<LayoutSettings> LayoutSettings::pinned_to(const Layout& then) cons
   const bool same = agrees(pinned.tensor, then.tensor) && agrees(pinned.zero_stage, then.zero_stage) &&
                     agrees(pinned.zero_group, then.zero_group) && agrees(pinned.recompute, then.recompute) &&
                     agrees(pinned.micro_batch_tokens, then.micro_batch_tokens) &&
-                    agrees(pinned.logit_chunk, then.logit_chunk);
+                    agrees(pinned.logit_chunk, then.logit_chunk) && agrees(pinned.context, then.context) &&
+                    agrees(pinned.mlp_tile, then.mlp_tile) &&
+                    agrees(pinned.offloads_activations, then.offloads_activations);
   const bool samples_alike =
       then.concurrent_samples == 0 ||
       (agrees(pinned.concurrent_samples, then.concurrent_samples) &&
@@ -96,15 +108,19 @@ std::optional<LayoutSettings> LayoutSettings::pinned_to(const Layout& then) cons
 std::vector<Layout> possible_layouts(const LayoutSettings& settings, int ranks, int ranks_per_node) {
   check_divides(settings, ranks);
   std::vector<Layout> layouts;
-  for (const int tensor : divisors_of(ranks / settings.zero_group.value_or(1))) {
-    if (settings.tensor.value_or(tensor) != tensor) continue;
-    const int data = ranks / tensor;
-    for (int stage = 0; stage <= 3; ++stage) {
-      for (const int group : stage == 0 ? std::vector{1} : zero_groups(settings, data, ranks_per_node / tensor)) {
-        // With nobody to share with, the stages are all the same.
-        const bool allowed = settings.zero_stage ? stage == *settings.zero_stage : (stage == 0) == (group == 1);
-        if (!allowed || settings.zero_group.value_or(group) != group) continue;
-        layouts.push_back({data, tensor, stage, group, settings.sequence_parallel && tensor > 1});
+  for (const int context : divisors_of(ranks)) {
+    if (settings.context.value_or(context) != context) continue;
+    for (const int tensor : divisors_of(std::gcd(ranks / context, ranks / settings.zero_group.value_or(1)))) {
+      if (settings.tensor.value_or(tensor) != tensor) continue;
+      const int copies = ranks / tensor;
+      for (int stage = 0; stage <= 3; ++stage) {
+        for (const int group : stage == 0 ? std::vector{1} : zero_groups(settings, copies, ranks_per_node / tensor)) {
+          // With nobody to share with, the stages are all the same.
+          const bool allowed = settings.zero_stage ? stage == *settings.zero_stage : (stage == 0) == (group == 1);
+          if (!allowed || settings.zero_group.value_or(group) != group) continue;
+          layouts.push_back(
+              {copies / context, tensor, stage, group, settings.sequence_parallel && tensor > 1, context});
+        }
       }
     }
   }

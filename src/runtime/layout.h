@@ -24,34 +24,42 @@ struct Layout {
   int data = 1;
   int tensor = 1;
   int zero_stage = 0;
-  int zero_group = 1;  // Data ranks that divide one copy of the state.
+  int zero_group = 1;  // Data and context ranks that divide one copy of the state.
   bool sequence_parallel = false;
+  int context = 1;
 
   // These may change from pass to pass.
   Recompute recompute = Recompute::kNone;
-  int64_t micro_batch_tokens = 0;  // A longer row is a micro-batch of its own.
+  int64_t micro_batch_tokens = 0;  // Over a whole context group. A longer row is a micro-batch of its own.
+  int64_t mlp_tile = 0;            // In tokens. Zero for no tiles.
+  bool offloads_activations = false;
   int64_t logit_chunk = kUsualLogitChunk;
-  int64_t concurrent_samples = 0;  // On a data rank, where answers are sampled.
+  int64_t concurrent_samples = 0;  // On a data or context rank, where answers are sampled.
   int64_t cached_samples = 0;      // How many of them the cache holds at their full length.
   bool gathers_to_sample = false;  // Under ZeRO stage 3: all weights once a step, and not each for every token.
 
   bool operator==(const Layout&) const = default;
-  parallel::MeshShape mesh() const { return {tensor, zero_group}; }
+  parallel::MeshShape mesh() const { return {tensor, zero_group, context}; }
+  // The tensor groups. Each has gradients of its own, and samples its own answers.
+  int copies() const { return data * context; }
   bool divides_weights() const { return zero_stage == 3 && zero_group > 1; }
   // The most that a micro-batch of up to so many rows can hold.
   int64_t most_tokens(int64_t rows, int64_t longest_row) const;
 };
 
-// "2 data x 4 tensor, ZeRO 3, recompute selective, micro-batches of 4,096 tokens"
+// "2 data x 8 context x 4 tensor, ZeRO 3, recompute selective, micro-batches of 4,096 tokens"
 std::string describe(const Layout& layout);
 
 // What is unset is the planner's to choose.
 struct LayoutSettings {
   std::optional<int> tensor;
+  std::optional<int> context;
   std::optional<int> zero_stage;
   std::optional<int> zero_group;
   std::optional<Recompute> recompute;
   std::optional<int64_t> micro_batch_tokens;
+  std::optional<int64_t> mlp_tile;
+  std::optional<bool> offloads_activations;
   std::optional<int64_t> logit_chunk;
   bool sequence_parallel = true;
   std::optional<int64_t> concurrent_samples;

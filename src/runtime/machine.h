@@ -16,10 +16,11 @@ struct Machine {
   std::string name;
   bool gpu = true;
   bool runs_bf16 = true;
-  bool suits_cudnn = false;      // By the card's name. Whether cuDNN is there shows only at the start of a job.
-  int64_t memory = 0;            // Of one rank's device.
-  int64_t memory_of_others = 0;  // What other processes hold of the fullest GPU. It is not in `memory`.
-  std::string libraries;         // The first rank's, as in DeviceInfo. Empty in a plan.
+  bool suits_cudnn = false;            // By the card's name. Whether cuDNN is there shows only at the start of a job.
+  int64_t memory = 0;                  // Of one rank's device.
+  int64_t memory_of_others = 0;        // What other processes hold of the fullest GPU. It is not in `memory`.
+  std::optional<int64_t> host_memory;  // Of the smallest node, if that is known.
+  std::string libraries;               // The first rank's, as in DeviceInfo. Empty in a plan.
   DeviceRates rates;
   Link in_node;
   Link between_nodes;

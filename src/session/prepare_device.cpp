@@ -19,7 +19,8 @@ void warm_up_nccl(const runtime::Runtime& runtime, int64_t largest_collective) {
     return;
   const parallel::World::Phase phase(runtime.world(), "warming up NCCL", "warm_up");
   const int64_t bytes = std::min(largest_collective, kLargestWarmUp);
-  for (const parallel::Axis* axis : {&runtime.mesh().tensor, &runtime.mesh().shard, &runtime.mesh().replica}) {
+  const parallel::Mesh& mesh = runtime.mesh();
+  for (const parallel::Axis* axis : {&mesh.tensor, &mesh.shard, &mesh.replica}) {
     if (axis->size() > 1)
       warm_up_collectives(axis->device(), runtime.device().backend(), axis->rank(), axis->size(), bytes);
   }
@@ -55,7 +56,8 @@ void reserve_memory(const runtime::Runtime& runtime, const plan::Usage& usage, i
     const int64_t of_node = usage.pinned * runtime.world().node().size();
     if (of_node > runtime::host_memory_bytes() || !device.pool(Memory::kPinned).reserve(usage.pinned)) {
       throw InputError(
-          "offload_optimizer must pin {} on this node, which has {}. Ask for more memory, or use more nodes.",
+          "offload_optimizer and activation_offloading must pin {} on this node, which has {}. Ask for more memory, "
+          "or use more nodes.",
           format_bytes(of_node), format_bytes(runtime::host_memory_bytes()));
     }
     device.pool(Memory::kPinned).touch(usage.pinned);

@@ -77,7 +77,7 @@ void Session::start(const job::JobSettings& settings, const plan::Workload& work
   join_mesh();
   const parallel::World::Phase phase(world_, "preparing the device", "loading");
   const auto dry_run = [&](const OperationObserver& observer) {
-    plan::DryRun(*job, machine_, chosen_.layout, runtime().mesh().tensor.rank(), observer).run(chosen_.layout);
+    plan::DryRun(*job, machine_, chosen_.layout, runtime().mesh().rank(), observer).run(chosen_.layout);
   };
   runtime::check_gpu(runtime(), dry_run);
   runtime::adopt_vendor_attention(runtime_.value(), dry_run, job->workload.longest_text, chosen_.has_room_for_cudnn);
@@ -90,7 +90,7 @@ void Session::start_generating(const runtime::LayoutSettings& layout, const gene
   chosen_.layout.micro_batch_tokens = machine_.enough_tokens();
   join_mesh();
   runtime::check_gpu(runtime(), [&](const OperationObserver& observer) {
-    plan::ShapeRank rank(machine_, chosen_.layout, precision_, runtime().mesh().tensor.rank(), observer);
+    plan::ShapeRank rank(machine_, chosen_.layout, precision_, runtime().mesh().rank(), observer);
     train::FrozenModel policy(rank.place(), load::Blueprint(models_.policy), {});
     const int64_t prompt = generate::CacheLimits().prefill_tokens;
     for (const int64_t at_once : {sequences, int64_t{1}}) {

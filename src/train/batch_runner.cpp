@@ -7,6 +7,8 @@
 #include "base/log.h"
 #include "model/router_loss.h"
 #include "nn/divergence.h"
+#include "train/needed_flops.h"
+#include "train/target_share.h"
 
 namespace preftune::train {
 namespace {
@@ -26,6 +28,7 @@ struct BatchRunner::Pass {
 
   data::PackedBatch packed;
   model::Decoder::Saved trunk;
+  TargetShare targets;
   nn::Head::Saved tokens;
   nn::ScalarHead::Saved scalars;
   std::vector<float> router_loss;  // Its sum over the rows, or nothing.
@@ -43,6 +46,8 @@ BatchRunner::Pass BatchRunner::forward(const data::Batch& rows, const objectives
                                        std::optional<double> router_weight) const {
   model::Decoder& decoder = model_.decoder;
   data::Example padding{.prompt = {0}, .completions = {{.tokens = {0}}}};
+  const runtime::Layout& layout = place_.layout;
+  const bool has_router_loss = router_weight && settings_.router_loss != 0 && !rows.empty();
   std::optional<model::Decoder::Saved> taught;
   Pass pass = [&] {
     const Timers::Phase phase = place_.device.phase("forward");
@@ -50,15 +55,17 @@ BatchRunner::Pass BatchRunner::forward(const data::Batch& rows, const objectives
     if (outputs.divergence) {
       // It goes first, so that its activations are gone before the student's pile up.
       const Timers::Phase in_teacher = place_.device.phase("teacher");
-      taught.emplace(teacher_.value().model->decoder.forward(packed.tokens(), nn::Keep::kOutputOnly));
+      taught.emplace(teacher_.value().model->decoder.forward(packed.tokens(), {.tile_tokens = layout.mlp_tile}));
     }
-    model::Decoder::Saved trunk = decoder.forward(packed.tokens(), keep);
-    return Pass{std::move(packed), std::move(trunk)};
+    model::Decoder::Saved trunk =
+        decoder.forward(packed.tokens(), {keep, layout.mlp_tile, has_router_loss, layout.offloads_activations});
+    TargetShare targets(packed.targets(), trunk.mine, place_.mesh.context.host());
+    return Pass{std::move(packed), std::move(trunk), std::move(targets)};
   }();
   const Timers::Phase phase = place_.device.phase("head");
-  const data::Targets& targets = pass.packed.targets();
+  const data::Targets& targets = pass.targets.mine();
   nn::Readback readback(place_.device);
-  if (router_weight && settings_.router_loss != 0 && !rows.empty())
+  if (has_router_loss)
     readback.ask(model::add_router_loss(place_.device, pass.trunk, *router_weight * settings_.router_loss),
                  pass.router_loss);
   if (outputs.scalars) decoder.scalar_head().forward(pass.trunk.hidden(), targets.sources, readback, pass.scalars);
@@ -66,16 +73,21 @@ BatchRunner::Pass BatchRunner::forward(const data::Batch& rows, const objectives
     const Teacher& teacher = teacher_.value();
     pass.divergence = nn::Divergence(
         {decoder.head(), pass.trunk.hidden()}, {teacher.model->decoder.head(), taught->hidden()}, targets,
-        {outputs.divergence.value(), outputs.temperature, teacher.compared_tokens, place_.layout.logit_chunk},
-        readback);
+        {outputs.divergence.value(), outputs.temperature, teacher.compared_tokens, layout.logit_chunk}, readback);
     pass.teacher_head = std::move(taught->head_groups);
     pass.divergences = std::move(pass.divergence->divergences);
     pass.tokens.entropies = std::move(pass.divergence->entropies);
   } else if (outputs.tokens) {
     pass.tokens =
-        decoder.head().forward(pass.trunk.hidden(), targets, place_.layout.logit_chunk, readback, outputs.temperature);
+        decoder.head().forward(pass.trunk.hidden(), targets, layout.logit_chunk, readback, outputs.temperature);
   }
   readback.finish();
+  if (outputs.scalars) pass.targets.gather({&pass.scalars.scalars});
+  if (taught) {
+    pass.targets.gather({&pass.divergences, &pass.tokens.entropies});
+  } else if (outputs.tokens) {
+    pass.targets.gather({&pass.tokens.logprobs, &pass.tokens.entropies, &pass.tokens.correct});
+  }
   pass.logprob_gradients.resize(pass.tokens.logprobs.size());
   pass.scalar_gradients.resize(pass.scalars.scalars.size());
   pass.divergence_gradients.resize(pass.divergences.size());
@@ -106,16 +118,17 @@ void BatchRunner::add_loss(Pass& pass, const objectives::Objective& objective, c
 void BatchRunner::backward(Pass pass, params::GradReducer& sum) const {
   const Timers::Phase phase = place_.device.phase("backward");
   const model::Decoder& decoder = model_.decoder;
-  const data::Targets& targets = pass.packed.targets();
+  const data::Targets& targets = pass.targets.mine();
+  const auto mine = [&](const std::vector<float>& gradients) { return pass.targets.select(gradients); };
   const auto through_heads = [&](const Tensor& hidden_gradient) {
     const Timers::Phase in_heads = place_.device.phase("head");
     if (!pass.logprob_gradients.empty())
-      decoder.head().backward(std::move(pass.tokens), targets, pass.logprob_gradients, hidden_gradient);
-    if (pass.divergence) pass.divergence->backward(targets, pass.divergence_gradients, hidden_gradient);
+      decoder.head().backward(std::move(pass.tokens), targets, mine(pass.logprob_gradients), hidden_gradient);
+    if (pass.divergence) pass.divergence->backward(targets, mine(pass.divergence_gradients), hidden_gradient);
     pass.divergence.reset();
     pass.teacher_head.clear();
     if (!pass.scalar_gradients.empty()) {
-      decoder.scalar_head().backward(std::exchange(pass.scalars, {}), targets.sources, pass.scalar_gradients,
+      decoder.scalar_head().backward(std::exchange(pass.scalars, {}), targets.sources, mine(pass.scalar_gradients),
                                      hidden_gradient);
     }
   };
@@ -129,9 +142,12 @@ objectives::Metrics BatchRunner::prepare(objectives::Objective& objective, const
 }
 
 std::vector<data::Batch> BatchRunner::my_micro_batches(const data::Batch& batch, int64_t most_rows) const {
-  const parallel::Axis& data = place_.mesh.data;
+  const parallel::Communicator& data = place_.mesh.data;
+  const NeededFlops flops(model_);
+  // It is the same in every kind of pass, so that each packs a batch alike.
+  const auto cost = [&](const data::Example& row) { return flops.forward(row, {}); };
   return data::partition(batch, data.size(), data.rank(),
-                         {.rows = most_rows, .tokens = place_.layout.micro_batch_tokens});
+                         {.rows = most_rows, .tokens = place_.layout.micro_batch_tokens}, cost);
 }
 
 // The ranks meet before each micro-batch. So however many rows there are, a wait longer than collective_timeout means
@@ -142,7 +158,7 @@ void BatchRunner::in_rounds(const data::Batch& batch, int64_t most_rows, const c
   std::optional<Progress> progress;
   if (task != nullptr) progress.emplace(task, std::ssize(micro_batches));
   for (int64_t done = 0; const data::Batch& rows : micro_batches) {
-    done = place_.mesh.data.host().max(done) + 1;
+    done = place_.mesh.data.max(done) + 1;
     if (!rows.empty() || model_.parameters.gathers_values()) work(rows);
     if (progress) progress->update(done, fmt::format("{}/{}", done, micro_batches.size()));
   }
@@ -160,8 +176,8 @@ void BatchRunner::all_reduce(const objectives::Objective& objective, objectives:
     const int sign = sign_of_extreme(name);
     (sign == 0 ? sums : maxima).push_back(sign < 0 ? -value : value);
   }
-  place_.mesh.data.host().sum(std::span(sums));
-  place_.mesh.data.host().max(std::span(maxima));
+  place_.mesh.data.sum(std::span(sums));
+  place_.mesh.data.max(std::span(maxima));
   auto sum = sums.begin();
   auto maximum = maxima.begin();
   for (auto& [name, value] : metrics) {
@@ -228,8 +244,8 @@ std::vector<std::vector<CompletionScores>> BatchRunner::forward_only(const data:
       }
     }
   });
-  place_.mesh.data.host().gather_disjoint(logprobs);
-  place_.mesh.data.host().gather_disjoint(scalars);
+  place_.mesh.data.gather_disjoint(logprobs);
+  place_.mesh.data.gather_disjoint(scalars);
 
   std::vector<std::vector<CompletionScores>> scores;
   for (const data::Example* row : batch) {

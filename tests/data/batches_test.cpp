@@ -67,6 +67,8 @@ TEST(RowOrder, PackedStepsAreFullAndEachEpochHasEveryRowOnce) {
   EXPECT_THAT(plain.batch(1), testing::ElementsAre(0, 1, 2, 3, 4, 5));  // 2 + 9 + 3 + 10 + 4 + 11, and 5 is too many.
 }
 
+double tokens_of(const Example& row) { return static_cast<double>(row.tokens()); }
+
 TEST(Partition, EachRowGoesToOneRankWithinTheLimitsAndLoadsAreEven) {
   std::vector<Example> rows = rows_of(40);
   const Batch batch = batch_of(rows);
@@ -74,7 +76,7 @@ TEST(Partition, EachRowGoesToOneRankWithinTheLimitsAndLoadsAreEven) {
     Batch seen;
     std::vector<int64_t> loads(ranks);
     for (int rank = 0; rank < ranks; ++rank) {
-      for (const Batch& micro_batch : partition(batch, ranks, rank, {.rows = 3, .tokens = 40})) {
+      for (const Batch& micro_batch : partition(batch, ranks, rank, {.rows = 3, .tokens = 40}, tokens_of)) {
         int64_t tokens = 0;
         for (const Example* row : micro_batch) tokens += row->tokens();
         EXPECT_TRUE(micro_batch.size() == 1 || (micro_batch.size() <= 3 && tokens <= 40));
@@ -98,9 +100,9 @@ TEST(Partition, AllRanksGetAsManyMicroBatchesTheLargestFirst) {
     return tokens;
   };
   for (const int ranks : {2, 7, 64}) {
-    const size_t count = partition(batch, ranks, 0, {.rows = 3, .tokens = 40}).size();
+    const size_t count = partition(batch, ranks, 0, {.rows = 3, .tokens = 40}, tokens_of).size();
     for (int rank = 0; rank < ranks; ++rank) {
-      const std::vector<Batch> mine = partition(batch, ranks, rank, {.rows = 3, .tokens = 40});
+      const std::vector<Batch> mine = partition(batch, ranks, rank, {.rows = 3, .tokens = 40}, tokens_of);
       EXPECT_EQ(mine.size(), count);
       EXPECT_TRUE(std::ranges::is_sorted(mine, std::greater{}, tokens_in));
     }
@@ -111,7 +113,20 @@ TEST(Partition, ALongRowHasARankToItself) {
   std::vector<Example> rows(7, example_of(Tokens(5), {Tokens(5)}));
   rows[3].prompt.resize(55);
   const Batch batch = batch_of(rows);
-  EXPECT_THAT(partition(batch, 2, 0, {.rows = 8, .tokens = 100}), ElementsAre(ElementsAre(&rows[3])));
+  EXPECT_THAT(partition(batch, 2, 0, {.rows = 8, .tokens = 100}, tokens_of), ElementsAre(ElementsAre(&rows[3])));
+}
+
+TEST(Partition, RanksAreEvenInCostAndNoMicroBatchOutgrowsAnEqualShare) {
+  std::vector<Example> rows(4, example_of(Tokens(6), {Tokens(1)}));
+  rows[1].prompt.resize(9);
+  const Batch batch = batch_of(rows);
+  const auto quadratic = [](const Example& row) { return tokens_of(row) * tokens_of(row); };
+  const MicroBatchLimits limits{.rows = 8, .tokens = 100};
+  EXPECT_THAT(partition(batch, 2, 0, limits, tokens_of), ElementsAre(ElementsAre(&rows[1], &rows[3])));
+  EXPECT_THAT(partition(batch, 2, 0, limits, quadratic), ElementsAre(ElementsAre(&rows[1]), testing::IsEmpty()));
+  // The three short rows have 21 tokens, and two of the longest 20.
+  EXPECT_THAT(partition(batch, 2, 1, limits, quadratic),
+              ElementsAre(ElementsAre(&rows[0], &rows[3]), ElementsAre(&rows[2])));
 }
 
 TEST(PackedBatch, ThePromptIsStoredOnceAndItsLastTokenPredictsBothAnswers) {

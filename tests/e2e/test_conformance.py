@@ -72,3 +72,28 @@ def test_llama_matches_trl_through_the_cuda_sources(case, layout, flags):
 @pytest.mark.parametrize("layout", [slow("1x1"), "1x2", slow("2x1")])
 def test_the_other_cases_match_trl_through_the_cuda_sources(case, layout):
     check(case, layout, "cuda", flags=in_turn(case))
+
+
+def in_context(size):
+    return "--context_parallel_size", size
+
+
+LEAN_ROWS = ("--mlp_tile_tokens", 40, "--activation_offloading", "true")
+
+
+@pytest.mark.parametrize("case", OTHERS)
+@pytest.mark.parametrize("layout", [slow("2x1"), slow("2x2"), "3x1"])
+def test_the_other_cases_match_trl_with_their_rows_divided(case, layout):
+    flags = in_turn(case)
+    check(case, layout, "cpu", flags=(*flags, *in_context(layout[0]), *(LEAN_ROWS if "full" in flags else ())))
+
+
+@pytest.mark.parametrize("case", LLAMA)
+def test_divided_rows_match_trl_and_resume_on_another_layout(case):
+    check(case, "2x2", "cpu", "--resume", "4x1", flags=in_context(2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", LLAMA + OTHERS)
+def test_divided_rows_match_trl_through_the_cuda_sources(case):
+    check(case, "2x1", "cuda", flags=(*in_context(2), *LEAN_ROWS))

@@ -95,6 +95,7 @@ TRAINED_PARAMETERS = {
     "llama3-70b-dpo": 70_553_706_496,
     "llama3-8b-qlora-orpo": 41_943_040,
     "mistral-7b-orpo": 7_241_732_096,
+    "qwen3-4b-long-sft": 4_022_468_096,
 }
 
 

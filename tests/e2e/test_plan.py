@@ -217,6 +217,7 @@ def test_a_gpu_keeps_a_margin(large):
 
 def test_logits_are_computed_once_where_a_gpu_has_room(large):
     job = {"model_name_or_path": large, "objective": "sft", "gpu": "H100", "max_length": 8192, **QLORA}
+    job["activation_offloading"] = "false"
     roomy = plan(device_memory="1000GiB", **job)["layout"]
     assert roomy["logit_chunk_tokens"] >= roomy["micro_batch_tokens"] >= 8192
     least = needed(plan(device_memory="1GiB", **job))

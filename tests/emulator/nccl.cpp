@@ -10,7 +10,9 @@
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
+#include <functional>
 #include <memory>
+#include <numeric>
 #include <optional>
 #include <string>
 #include <utility>
@@ -28,11 +30,16 @@ namespace {
 
 constexpr int kPollsUntilError = 100;
 
-enum class Kind : int32_t { kAllReduce, kAllGather, kReduceScatter };
+enum class Kind : int32_t { kAllReduce, kAllGather, kReduceScatter, kSendsAndReceives };
 
 bool has_fault(std::string_view fault) {
   const char* setting = std::getenv("PREFTUNE_EMULATOR_NCCL");
   return setting != nullptr && setting == fault;
+}
+
+void append(Message& message, const void* data, size_t bytes) {
+  const auto* first = static_cast<const std::byte*>(data);
+  message.insert(message.end(), first, first + bytes);
 }
 
 // What all members of a collective must agree on. It ends each message.
@@ -44,24 +51,14 @@ struct Signature {
   bool operator==(const Signature&) const = default;
 };
 
-struct Collective {
-  Collective(Signature signature, const Tensor& input, const Tensor& output, cudaStream_t stream,
-             const Members& members, Message mine)
-      : signature(signature),
-        input(input),
-        output(output),
-        stream(stream),
-        rank(members.rank),
-        exchange(members, std::move(mine)) {}
+// A call that has begun. Every member gets every member's message, which ends with its signature.
+struct Call {
+  Call(Signature signature, cudaStream_t stream, const Members& members, Message mine)
+      : signature(signature), stream(stream), rank(members.rank), exchange(members, signed_message(std::move(mine))) {}
+  virtual ~Call() = default;
 
-  Signature signature;
-  Tensor input;
-  Tensor output;
-  cudaStream_t stream;
-  int rank;
-  Exchange exchange;
-
-  bool members_agree() const {
+  virtual void write_result() const = 0;
+  virtual bool members_agree() const {
     for (const Message& message : exchange.messages()) {
       Signature theirs;
       std::memcpy(&theirs, message.data() + message.size() - sizeof theirs, sizeof theirs);
@@ -69,6 +66,77 @@ struct Collective {
     }
     return true;
   }
+
+  Message signed_message(Message message) const {
+    append(message, &signature, sizeof signature);
+    return message;
+  }
+
+  Signature signature;
+  cudaStream_t stream;
+  int rank;
+  Exchange exchange;
+};
+
+// What lies between ncclGroupStart and ncclGroupEnd: at most one send to each peer, and one receive from it.
+struct PeerParts {
+  std::vector<Tensor> sent;
+  std::vector<Tensor> received;
+};
+
+// A message has the size of each part that is sent, and then the parts.
+struct SendsAndReceives final : Call {
+  SendsAndReceives(PeerParts transfers, cudaStream_t stream, const Members& members)
+      : Call({.kind = Kind::kSendsAndReceives}, stream, members, message_of(transfers.sent)),
+        transfers(std::move(transfers)) {}
+
+  static Message message_of(const std::vector<Tensor>& parts) {
+    Message message;
+    for (const Tensor& part : parts) {
+      const int64_t bytes = part.bytes();
+      append(message, &bytes, sizeof bytes);
+    }
+    for (const Tensor& part : parts) append(message, part.data, part.bytes());
+    return message;
+  }
+
+  std::span<const std::byte> part(size_t from, size_t to) const {
+    const Message& message = exchange.messages()[from];
+    std::vector<size_t> sizes(transfers.sent.size());
+    std::memcpy(sizes.data(), message.data(), sizes.size() * sizeof(size_t));
+    const size_t first = std::accumulate(sizes.data(), sizes.data() + to, sizes.size() * sizeof(size_t));
+    return std::span(message).subspan(first, sizes[to]);
+  }
+
+  bool members_agree() const override {
+    if (!Call::members_agree()) return false;
+    for (size_t peer = 0; peer < transfers.received.size(); ++peer) {
+      if (std::ssize(part(peer, rank)) != transfers.received[peer].bytes()) return false;
+    }
+    return true;
+  }
+
+  void write_result() const override {
+    for (size_t peer = 0; peer < transfers.sent.size(); ++peer) {
+      const Tensor& sent = transfers.sent[peer];
+      require(sent.empty() || std::memcmp(sent.data, part(rank, peer).data(), sent.bytes()) == 0,
+              "nothing writes to what is being sent");
+      std::ranges::copy(part(peer, rank), transfers.received[peer].row<std::byte>());
+    }
+  }
+
+  PeerParts transfers;
+};
+
+struct Collective final : Call {
+  Collective(Signature signature, const Tensor& input, const Tensor& output, cudaStream_t stream,
+             const Members& members)
+      : Call(signature, stream, members, Message(input.row<std::byte>(), input.row<std::byte>() + input.bytes())),
+        input(input),
+        output(output) {}
+
+  Tensor input;
+  Tensor output;
 
   // A sum is rounded to its type after each addition, as NCCL's is.
   void add(const std::byte* part) const {
@@ -85,7 +153,7 @@ struct Collective {
     convert_on_host(output, view_of(sums));
   }
 
-  void write_result() const {
+  void write_result() const override {
     const std::span<const Message> messages = exchange.messages();
     require(std::memcmp(input.data, messages[rank].data(), input.bytes()) == 0,
             "nothing writes to a collective's input while it runs");
@@ -133,7 +201,7 @@ struct ncclComm {
   bool never_connects = false;
   int polls_until_error = -1;
   std::shared_ptr<std::atomic<bool>> aborted = std::make_shared<std::atomic<bool>>(false);
-  std::shared_ptr<Collective> pending;
+  std::shared_ptr<Call> pending;
 
   ncclResult_t check_usable() const {
     if (state == ncclSuccess && !finalized) return ncclSuccess;
@@ -180,10 +248,16 @@ struct ncclComm {
     if (overlap && own_part(input) != own_part(output)) {
       return refused(ncclInvalidArgument, "buffers that overlap must be exactly in place");
     }
+    return launch(std::max(input.bytes(), output.bytes()), stream, [&] {
+      return std::make_shared<Collective>(Signature{input.cols, type, kind}, input, output, stream, members);
+    });
+  }
 
+  // `read_input` runs once the stream has caught up.
+  ncclResult_t launch(int64_t bytes, cudaStream_t stream, const std::function<std::shared_ptr<Call>()>& read_input) {
     ++collectives_started;
     ++counts().collectives;
-    counts().collective_bytes += std::max(input.bytes(), output.bytes());
+    counts().collective_bytes += bytes;
     const bool fails = has_fault(fmt::format("error={}", collectives_started));
     if (fails) polls_until_error = kPollsUntilError;
     if (fails || has_fault(fmt::format("stall={}", collectives_started))) {
@@ -195,18 +269,40 @@ struct ncclComm {
     // Later collectives are launched behind that one, and never run.
     if (stalled) return state = ncclInProgress;
 
-    const Signature signature{input.cols, type, kind};
-    Message message(input.bytes() + sizeof signature);
-    {
-      const OpenMemory open;
-      drain(stream);
-      std::memcpy(message.data(), from, input.bytes());
-    }
-    std::memcpy(message.data() + input.bytes(), &signature, sizeof signature);
-    pending = std::make_shared<Collective>(signature, input, output, stream, members, std::move(message));
+    const OpenMemory open;
+    drain(stream);
+    pending = read_input();
     return state = ncclInProgress;
   }
 };
+
+namespace {
+
+struct OpenGroup {
+  ncclComm_t comm = nullptr;
+  cudaStream_t stream = nullptr;
+  PeerParts transfers;
+};
+
+std::optional<OpenGroup> open_group;
+
+ncclResult_t add_to_group(std::vector<Tensor> PeerParts::* side, const void* data, size_t count, ncclDataType_t type,
+                          int peer, ncclComm_t comm, cudaStream_t stream) {
+  if (const ncclResult_t status = comm->check_usable(); status != ncclSuccess) return status;
+  if (!open_group || (open_group->comm != nullptr && (open_group->comm != comm || open_group->stream != stream)))
+    return refused(ncclInvalidUsage, "sends and receives are emulated only in a group, of one communicator and stream");
+  const size_t size = comm->members.world_ranks.size();
+  if (open_group->comm == nullptr) open_group = {comm, stream, {std::vector<Tensor>(size), std::vector<Tensor>(size)}};
+  const std::optional<DType> dtype = dtype_of(type);
+  std::vector<Tensor>& parts = open_group->transfers.*side;
+  if (!dtype || count == 0 || peer < 0 || std::cmp_greater_equal(peer, size) || !parts[peer].empty())
+    return refused(ncclInvalidArgument, "this type, a count of 0, this peer or a second call for it is not emulated");
+  parts[peer] = Tensor::dense(const_cast<void*>(data), *dtype, 1, static_cast<int64_t>(count));
+  if (is_device_range(data, parts[peer].bytes())) return ncclSuccess;
+  return refused(ncclInvalidArgument, "what is sent or received must lie inside one allocation");
+}
+
+}  // namespace
 
 const char* ncclGetErrorString(ncclResult_t result) {
   if (result == ncclRemoteError) return "remote process exited or there was a network error";
@@ -267,6 +363,34 @@ ncclResult_t ncclReduceScatter(const void* sendbuff, void* recvbuff, size_t recv
                                ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
   if (op != ncclSum) return refused(ncclInvalidArgument, "only sums are emulated");
   return comm->start(Kind::kReduceScatter, sendbuff, recvbuff, recvcount, datatype, stream);
+}
+
+ncclResult_t ncclGroupStart() {
+  if (open_group) return refused(ncclInvalidUsage, "nested groups are not emulated");
+  open_group.emplace();
+  return ncclSuccess;
+}
+
+ncclResult_t ncclSend(const void* sendbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  return add_to_group(&PeerParts::sent, sendbuff, count, datatype, peer, comm, stream);
+}
+
+ncclResult_t ncclRecv(void* recvbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  return add_to_group(&PeerParts::received, recvbuff, count, datatype, peer, comm, stream);
+}
+
+// Unlike NCCL's, it needs every member to take part.
+ncclResult_t ncclGroupEnd() {
+  const std::optional<OpenGroup> group = std::exchange(open_group, std::nullopt);
+  if (!group) return refused(ncclInvalidUsage, "a group must have been started");
+  if (group->comm == nullptr) return ncclSuccess;
+  int64_t bytes = 0;
+  for (const Tensor& part : group->transfers.sent) bytes += part.bytes();
+  return group->comm->launch(bytes, group->stream, [&] {
+    return std::make_shared<SendsAndReceives>(group->transfers, group->stream, group->comm->members);
+  });
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {

@@ -88,7 +88,7 @@ std::vector<data::Tokens> tokens_of(const Generation& generation) {
 
 std::vector<float> training_logprobs(Model& model, const data::Batch& rows) {
   const data::PackedBatch batch(rows, data::Scored::kCompletions);
-  const model::Decoder::Saved record = model.decoder.forward(batch.tokens(), nn::Keep::kOutputOnly);
+  const model::Decoder::Saved record = model.decoder.forward(batch.tokens(), {});
   nn::Readback readback(model.device);
   return model.decoder.head().forward(record.hidden(), batch.targets(), 64, readback).logprobs;
 }

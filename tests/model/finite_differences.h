@@ -24,6 +24,7 @@ class LoneGroup final : public Group {
   void start_reduce_scatter(const Tensor& mine, const Tensor& all) override {
     convert_on_host(mine.flat(), all.flat());
   }
+  void start_all_to_all(std::span<const Tensor> /*received*/, std::span<const Tensor> /*sent*/) override {}
   void finish_all() override {}
 };
 
@@ -97,7 +98,7 @@ class GradientCheck {
   }
 
   Device device{make_cpu_backend(1), DType::kFp32};
-  parallel::Mesh mesh{1, {}, 0, [](int, int) { return std::make_unique<LoneGroup>(); }};
+  parallel::Mesh mesh{1, {}, {}, [](parallel::AxisKind, int, int) { return std::make_unique<LoneGroup>(); }};
   params::Parameters parameters{device, mesh, {}};
   const nn::LayerContext context{device, mesh.tensor, parameters, tuning_};
 

@@ -229,14 +229,14 @@ std::map<std::string, double> errors_of(const BlockCase& one, nn::Keep keep) {
   const std::vector<float> weights{1, -2, 3, 1, 2, -1};
   nn::Readback readback(check.device);
 
-  Decoder::Saved saved = decoder.forward(tokens, keep);
+  Decoder::Saved saved = decoder.forward(tokens, {keep});
   nn::Head::Saved head = decoder.head().forward(saved.hidden(), targets, 4, readback);
   params::GradReducer reducer(check.parameters, check.mesh, check.device);
   decoder.backward(
       std::move(saved),
       [&](const Tensor& gradient) { decoder.head().backward(std::move(head), targets, weights, gradient); }, reducer);
   std::map<std::string, double> errors = check.parameter_errors([&] {
-    const Decoder::Saved pass = decoder.forward(tokens, nn::Keep::kOutputOnly);
+    const Decoder::Saved pass = decoder.forward(tokens, {});
     const std::vector<float> logprobs = decoder.head().forward(pass.hidden(), targets, 4, readback).logprobs;
     return GradientCheck::dot(view_of(logprobs), view_of(weights));
   });

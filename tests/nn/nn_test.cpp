@@ -16,8 +16,18 @@ TEST(HeadShare, EveryQueryHeadFindsItsKeyValueHeadAndEachOfThoseHasOneOwner) {
       int64_t held = 0;
       for (int rank = 0; rank < ranks; ++rank) {
         const HeadShare share({.heads = heads, .kv_heads = kv_heads}, ranks, rank);
-        for (int64_t i = 0; i < share.query.size(); ++i) {
-          EXPECT_EQ(share.key_value.held.begin + (i + share.offset) / group, (share.query.begin + i) / group);
+        for (const int members : {1, 2, 5}) {
+          int64_t next_query = 0;
+          for (int member = 0; member < members; ++member) {
+            const AttendedHeads some({.heads = heads, .kv_heads = kv_heads}, share, members, member);
+            for (int64_t i = 0; i < some.query.size(); ++i, ++next_query) {
+              const int64_t key_value = some.key_value.begin + (i + some.offset) / group;
+              EXPECT_EQ(some.query.begin + i, next_query);
+              EXPECT_TRUE(some.key_value.contains(key_value));
+              EXPECT_EQ(share.key_value.held.begin + key_value, (share.query.begin + next_query) / group);
+            }
+          }
+          EXPECT_EQ(next_query, share.query.size());
         }
         EXPECT_EQ(share.key_value.held.begin + share.key_value.borrowed, next_owned);
         next_owned = share.key_value.held.end;

@@ -28,7 +28,7 @@ PlannedJob llama_job(std::vector<std::string> flags, std::optional<float> lora_d
 runtime::Layout observe(const PlannedJob& job, const OperationObserver& visit, bool sampling = false) {
   const runtime::Layout layout = make_plan(job, h100()).chosen.layout;
   bool has_begun = false;
-  DryRun run(job, h100(), layout, 0, [&](const Operation& operation) {
+  DryRun run(job, h100(), layout, {}, [&](const Operation& operation) {
     if (has_begun) visit(operation);
   });
   has_begun = true;
@@ -110,7 +110,7 @@ TEST(GpuWork, ScatteredGradientsAreWrittenAndNotZeroedFirst) {
   const PlannedJob job = llama_job({"--objective=sft", "--zero_stage=2", "--tensor_parallel_size=1"});
   const runtime::Layout layout = make_plan(job, machine).chosen.layout;
   int64_t written = 0;
-  DryRun(job, machine, layout, 0, [&](const Operation& operation) {
+  DryRun(job, machine, layout, {}, [&](const Operation& operation) {
     const auto* product = std::get_if<op::Matmul>(&operation);
     if (product != nullptr && product->transpose_a && !product->accumulate) written += product->out.size();
   }).run(layout);

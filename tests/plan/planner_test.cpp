@@ -20,7 +20,7 @@ runtime::Machine roomy_machine(int ranks) {
 struct Replay {
   Replay(const PlannedJob& job, const runtime::Machine& machine)
       : plan(make_plan(job, machine).chosen),
-        rank(machine, plan.layout, job.precision, 0),
+        rank(machine, plan.layout, job.precision, {}),
         learner(rank.place(), job.model, job.training->adamw, job.settings.micro_batches(job.model.config),
                 job.settings.keeps_reference_weights()),
         objective(objectives::make_objective(job.settings.objective)) {

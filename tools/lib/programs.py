@@ -70,3 +70,8 @@ def train(
     if len(steps) != recipe["max_steps"]:
         sys.exit(f"{folder.name} logged {len(steps)} steps, not {recipe['max_steps']}")
     return steps, peak_bytes
+
+
+def verdict(passed: bool, text: str) -> bool:
+    print(f"{'ok' if passed else 'MISS':<6}{text}", flush=True)
+    return passed

@@ -45,7 +45,8 @@ void set_packing(Draft& draft, const Entry& entry) {
 
 // There the ranks of a tensor or context group work on the same rows, so they count once in the batch.
 void set_shared_batch(Draft& draft, const Entry& entry) {
-  if (entry.key == "tensor_parallel_size") draft.set(entry, entry.key, entry, kStated);
+  if (!entry.is_any_of("0"))
+    draft.set(entry, entry.key == "sequence_parallel_degree" ? "context_parallel_size" : entry.key, entry, kStated);
   const auto size = [&](const char* key) {
     return draft.entry(key).is_any_of("auto 0") ? 1 : draft.entry(key).positive_number();
   };
@@ -119,6 +120,9 @@ constexpr auto kValues = std::to_array<ValueMap>({
     {"train_on_inputs", "false", ""},
     {"auto_resume_from_checkpoints", "true", "resume_from_checkpoint=auto"},
     {"auto_resume_from_checkpoints", "false", ""},
+    {"tiled_mlp", "true", "mlp_tile_tokens=8192"},
+    {"tiled_mlp", "false", ""},
+    {"activation_offloading", "legacy disk hidden_states", "activation_offloading=true"},
     {"use_tensorboard", "true", "report_to=tensorboard", kOverriding},
     {"use_tensorboard", "false", ""},
     {"output_router_logits", "true", "router_aux_loss_coef=0.001", kHint},
@@ -135,7 +139,7 @@ constexpr auto kRewrites = std::to_array<Rewrite>({
     {"batch_size", set_accumulation, "One rank's rows in a step"},
     {"sample_packing", set_packing, "`packing`. Refused with `rl`, as in axolotl"},
     {"tensor_parallel_size context_parallel_size sequence_parallel_degree", set_shared_batch,
-     "Their product is `ranks_per_replica`, so the batch is axolotl's. Only the first decides the layout"},
+     "The layout; the last is `context_parallel_size`. Their product is `ranks_per_replica`, so the batch is axolotl's"},
     {"eval_sequence_len", check_eval_length, "Refused unless it equals `sequence_len`"},
     {"plugins", check_plugins, "Unused if they are only faster kernels or a tracker, else refused"},
     {"tokenizer_use_mistral_common", check_mistral_tokenizer,
@@ -190,7 +194,7 @@ constexpr std::string_view kUnused =
     "mlflow_* model_type multipack_real_batches otel_* pad_to_sequence_len peft_autocast_adapter_dtype profiler_* "
     "push_dataset_to_hub qlora_sharded_model_loading ray_* resize_token_embeddings_to_32x ring_attn_func sage_attention "
     "sample_packing_* save_first_step sdp_attention selective_checkpointing "
-    "shuffle_before_merging_datasets skip_prepare_dataset strict tiled_mlp* tokenizer_legacy tokenizer_save_jinja_files "
+    "shuffle_before_merging_datasets skip_prepare_dataset strict tiled_mlp_* tokenizer_legacy tokenizer_save_jinja_files "
     "tokenizer_type tokenizer_use_fast torchdistx_path type_of_model unsloth_* use_comet use_kernels use_mlflow "
     "use_otel_metrics use_ray use_trackio use_wandb vllm xformers_attention "
     "eta_min jagged_restart_* expert_parallel_size fp8_* freeze_mm_modules gptq_* lisa_layers_attribute lisa_step_interval relora_cpu_offload "

@@ -172,7 +172,8 @@ constexpr auto kValues = std::to_array<ValueMap>({
     {"torch_dtype dtype", "float16 fp16 torch.float16", "precision=fp16", kHint},
     {"torch_dtype dtype", "float32 fp32 torch.float32", "precision=fp32", kHint},
     {"torch_dtype dtype", "auto", ""},
-    {"gradient_checkpointing", "true offload offload_disk unsloth", "recompute=full"},
+    {"gradient_checkpointing", "true", "recompute=full"},
+    {"gradient_checkpointing", "offload offload_disk unsloth", "recompute=full activation_offloading=true"},
     {"gradient_checkpointing", "false", "recompute=auto", kHint},
     {"activation_checkpointing", "true", "recompute=full"},
     {"activation_checkpointing", "false", "recompute=auto", kHint},
@@ -237,7 +238,7 @@ constexpr auto kLacking = std::to_array<Lacking>({
 });
 
 constexpr std::string_view kUnused =
-    "activation_checkpointing_kwargs activation_offloading add_special_tokens append_concat_token "
+    "activation_checkpointing_kwargs add_special_tokens append_concat_token "
     "attn_implementation auto_find_batch_size average_tokens_across_devices "
     "batch_eval_metrics bf16_full_eval cache_dir cache_implementation cast_lm_head_to_fp32 data_seed dataloader_* "
     "dataset_batch_size dataset_num_proc dataset_streaming ddp_* debug device_map disable_tqdm dispatch_batches do_eval "

@@ -68,8 +68,11 @@ class Point:
         """Points of one family lie on one curve."""
         if not self.asked:
             return "measured"
-        tensor, stage = self.asked["tensor_parallel_size"], self.asked.get("zero_stage")
-        kind = "data" if tensor == 1 else "tensor" if tensor == self.ranks else f"data x {tensor} tensor"
+        sizes = {axis: self.asked.get(f"{axis}_parallel_size", 1) for axis in ("context", "tensor")}
+        sizes = {axis: size for axis, size in sizes.items() if size > 1}
+        kind = " x ".join(["data", *(f"{size} {axis}" for axis, size in sizes.items())])
+        kind = next((axis for axis, size in sizes.items() if size == self.ranks), kind)
+        stage = self.asked.get("zero_stage")
         return f"{kind} parallel" + ("" if stage is None else f", ZeRO {stage}")
 
     def loss_agrees(self) -> bool:
@@ -77,20 +80,23 @@ class Point:
 
 
 def parse_layout(text: str) -> Point:
-    """Of `8`, `4x2` or `4x2z3`."""
-    found = re.fullmatch(r"([1-9]\d*)(?:x([1-9]\d*)(?:z([0-3]))?)?", text, re.ASCII)
+    """Of `8`, `4x2`, `2x8x2` or `4x2z3`."""
+    found = re.fullmatch(r"([1-9]\d*)(?:(?:x([1-9]\d*))?x([1-9]\d*)(?:z([0-3]))?)?", text, re.ASCII)
     if not found:
         raise InputError(
-            f'"{text}" is no rank count or layout. Write 8, or 4x2 for data x tensor, or 4x2z3 for ZeRO 3 too.'
+            f'"{text}" is no rank count or layout. Write 8, or 4x2 for data x tensor, or 2x8x2 for data x context x '
+            "tensor. Add z3 for ZeRO 3."
         )
-    given = {"tensor_parallel_size": found[2], "zero_stage": found[3]}
+    data, context, tensor, stage = found.groups()
+    given = {"context_parallel_size": context or (tensor and 1), "tensor_parallel_size": tensor, "zero_stage": stage}
     asked = {key: int(value) for key, value in given.items() if value}
-    return Point(text, int(found[1]) * int(found[2] or 1), 0, asked)
+    return Point(text, int(data) * int(context or 1) * int(tensor or 1), 0, asked)
 
 
 def describe_layout(ranks: int, settings: dict[str, Any]) -> str:
-    tensor = int(settings["tensor_parallel_size"])
-    return f"{ranks // tensor}x{tensor}, ZeRO {settings['zero_stage']}, recompute {settings['recompute']}"
+    context, tensor = int(settings.get("context_parallel_size", 1)), int(settings["tensor_parallel_size"])
+    sizes = [ranks // (context * tensor), *([context] if context > 1 else []), tensor]
+    return f"{'x'.join(map(str, sizes))}, ZeRO {settings['zero_stage']}, recompute {settings['recompute']}"
 
 
 def compare(points: list[Point]) -> Point | None:

@@ -1,0 +1,19 @@
+// How far a job's limits on lengths can be raised, or must be lowered, on a machine.
+#pragma once
+
+#include <optional>
+
+#include "plan/planned_job.h"
+#include "runtime/machine.h"
+
+namespace preftune::plan {
+
+struct LongestRows {
+  Workload workload;
+  bool is_models_limit = false;  // The model has no more positions, so longer rows were not tried.
+};
+
+// To within a sixteenth, under the job's other settings. Nothing if even short rows do not fit.
+std::optional<LongestRows> longest_that_fits(const PlannedJob& job, const runtime::Machine& machine, bool job_fits);
+
+}  // namespace preftune::plan
