@@ -16,8 +16,10 @@ constexpr size_t kRunnersUpShown = 4;
 // All that is not kept from step to step, gathered weights and the key-value cache included.
 int64_t activations_of(const plan::Usage& usage) { return usage.peak - usage.state.total(); }
 
-// A checkpoint holds the master weights and two moments, all in fp32.
-int64_t checkpoint_bytes_of(const plan::Usage& usage) { return usage.trained_parameters * 3 * size_of(DType::kFp32); }
+// A checkpoint holds the master weights and up to two moments, all in fp32.
+int64_t checkpoint_bytes_of(const plan::Usage& usage, const job::RunSettings& run) {
+  return usage.trained_parameters * (run.saves_only_model ? 1 : 3) * size_of(DType::kFp32);
+}
 
 int64_t model_bytes_of(const plan::Usage& usage, const job::RunSettings& run) {
   return run.saves_final_model ? usage.trained_parameters * size_of(output::widest_save_dtype(run)) : 0;
@@ -63,7 +65,7 @@ Json json_of(const plan::Candidate& candidate) {
 double PlanReport::hours() const { return plan.chosen.usage.step_seconds * static_cast<double>(length->steps) / 3600; }
 
 int64_t PlanReport::disk_bytes() const {
-  return length->checkpoints * checkpoint_bytes_of(plan.chosen.usage) + model_bytes_of(plan.chosen.usage, run);
+  return length->checkpoints * checkpoint_bytes_of(plan.chosen.usage, run) + model_bytes_of(plan.chosen.usage, run);
 }
 
 std::string PlanReport::json() const {
@@ -81,7 +83,7 @@ std::string PlanReport::json() const {
   report.update(json_of(plan.chosen));
   report["longest_that_fits"] = longest ? Json(longest->workload.longest_text) : Json();
   report["room_for_cudnn"] = plan.chosen.has_room_for_cudnn;
-  report["disk_bytes"] = {{"checkpoint", checkpoint_bytes_of(plan.chosen.usage)},
+  report["disk_bytes"] = {{"checkpoint", checkpoint_bytes_of(plan.chosen.usage, run)},
                           {"model", model_bytes_of(plan.chosen.usage, run)}};
   if (length) {
     report["disk_bytes"]["total"] = disk_bytes();
@@ -127,7 +129,7 @@ std::string PlanReport::text() const {
     text += fmt::format("\nTo save in the background, a node needs {} more of host memory.",
                         format_bytes(usage.snapshot * std::min(machine.ranks, machine.ranks_per_node)));
   }
-  text += fmt::format("\nOn the disk, a checkpoint takes {}", format_bytes(checkpoint_bytes_of(usage)));
+  text += fmt::format("\nOn the disk, a checkpoint takes {}", format_bytes(checkpoint_bytes_of(usage, run)));
   if (run.saves_final_model) {
     text += fmt::format(", and the {} {} in {}", job.model.tuning.lora ? "adapter" : "model",
                         format_bytes(model_bytes_of(usage, run)), name_of(output::widest_save_dtype(run)));

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "app/online_settings.h"
+#include "app/optimizer_settings.h"
 #include "app/run_settings.h"
 #include "app/teacher_settings.h"
 #include "base/error.h"
@@ -73,24 +74,6 @@ job::BestModelSettings best_model_settings(const cli::Options& options, const jo
   return settings;
 }
 
-double last_learning_rate(const cli::Options& options) {
-  const std::string schedule = options.text("lr_scheduler_type");
-  const bool as_share = options.given("min_lr_rate");
-  const char* key = as_share ? "min_lr_rate" : "min_lr";
-  if (!options.given(key)) {
-    if (schedule == "cosine_with_min_lr")
-      options.refuse("lr_scheduler_type", "which needs min_lr or min_lr_rate. Set one.");
-    return 0;
-  }
-  if (as_share && options.given("min_lr")) options.refuse("min_lr", "and min_lr_rate is set too. Keep one of the two.");
-  if (schedule.starts_with("constant"))
-    options.refuse(key, "but a constant rate never falls. Remove it, or choose cosine or linear.");
-  if (schedule == "inverse_sqrt") options.refuse(key, "but inverse_sqrt has no floor. Remove it.");
-  const double rate = options.number(key) * (as_share ? options.number("learning_rate") : 1);
-  if (rate > options.number("learning_rate")) options.refuse(key, "which is above learning_rate. Lower it.");
-  return rate;
-}
-
 runtime::LayoutSettings layout_settings(const cli::Options& options) {
   const auto small = [&](const char* name) {
     const std::optional<int64_t> value = options.integer_unless_auto(name);
@@ -131,12 +114,12 @@ void note_overridden(const cli::Options& options, const job::TrainSettings& sett
   note(settings.max_steps > 0, "total_episodes", "max_steps");
   note(settings.max_steps <= 0 && settings.total_episodes > 0, "num_train_epochs", "total_episodes");
   note(settings.global_batch_size.has_value(), "gradient_accumulation_steps", "global_batch_size");
-  note(settings.schedule == optim::ScheduleKind::kConstant, "warmup_steps", "lr_scheduler_type");
+  note(settings.schedule.kind == optim::ScheduleKind::kConstant, "warmup_steps", "lr_scheduler_type");
   note(settings.run.saving.unit != job::Interval::Unit::kSteps, "save_steps", "save_strategy");
   note(settings.evaluation.unit != job::Interval::Unit::kSteps, "eval_steps", "eval_strategy");
   for (const char* name : {"eval_dataset_name", "dataset_test_split"})
     note(!settings.evaluates(), name, "eval_strategy");
-  note(settings.schedule == optim::ScheduleKind::kConstant, "warmup_ratio", "lr_scheduler_type");
+  note(settings.schedule.kind == optim::ScheduleKind::kConstant, "warmup_ratio", "lr_scheduler_type");
   note(options.number("warmup_steps") > 0, "warmup_ratio", "warmup_steps");
   for (const char* name : {"metric_for_best_model", "greater_is_better"})
     note(!settings.best.in_use(), name, "load_best_model_at_end");
@@ -258,13 +241,6 @@ job::JobSettings score_settings(const cli::Options& options) {
 }
 
 job::TrainSettings train_settings(const cli::Options& options) {
-  static const std::map<std::string, optim::ScheduleKind> schedules{
-      {"linear", optim::ScheduleKind::kLinear},
-      {"cosine", optim::ScheduleKind::kCosine},
-      {"cosine_with_min_lr", optim::ScheduleKind::kCosine},
-      {"inverse_sqrt", optim::ScheduleKind::kInverseSqrt},
-      {"constant", optim::ScheduleKind::kConstant},
-      {"constant_with_warmup", optim::ScheduleKind::kConstantWithWarmup}};
   job::TrainSettings settings{
       .global_batch_size = options.integer_unless_auto("global_batch_size"),
       .gradient_accumulation_steps = options.integer("gradient_accumulation_steps"),
@@ -275,16 +251,6 @@ job::TrainSettings train_settings(const cli::Options& options) {
       .num_train_epochs = options.number("num_train_epochs"),
       .max_steps = options.integer("max_steps"),
       .total_episodes = options.given("total_episodes") ? options.integer("total_episodes") : 0,
-      .adamw = {.beta1 = options.number("adam_beta1"),
-                .beta2 = options.number("adam_beta2"),
-                .epsilon = options.number("adam_epsilon"),
-                .weight_decay = options.number("weight_decay"),
-                .max_grad_norm = options.number("max_grad_norm"),
-                .eight_bits = options.text("optim").ends_with("8bit"),
-                .memory = options.boolean("offload_optimizer") ? Memory::kPinned : Memory::kDevice},
-      .schedule = schedules.at(options.text("lr_scheduler_type")),
-      .learning_rate = options.number("learning_rate"),
-      .warmup_steps = options.number(options.number("warmup_steps") > 0 ? "warmup_steps" : "warmup_ratio"),
       .eval_on_start = options.boolean("eval_on_start"),
       .eval_samples = options.integer("eval_samples"),
       .eval_max_new_tokens = options.integer("eval_max_new_tokens"),
@@ -297,7 +263,8 @@ job::TrainSettings train_settings(const cli::Options& options) {
   });
   faults.attempt([&] { settings.run = run_settings(options); });
   if (faults.empty()) faults.attempt([&] { settings.best = best_model_settings(options, settings); });
-  faults.attempt([&] { settings.last_learning_rate = last_learning_rate(options); });
+  faults.attempt([&] { settings.optimizer = optimizer_settings(options); });
+  faults.attempt([&] { settings.schedule = schedule_settings(options); });
   faults.raise();
   note_overridden(options, settings);
   return settings;

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "base/ascii.h"
+#include "base/error.h"
+#include "base/log.h"
 #include "base/secrets.h"
 #include "io/digest.h"
 
@@ -25,7 +28,7 @@ constexpr std::string_view kIndirect =
     "model_name_or_path model_revision tokenizer_name_or_path chat_template chat_template_kwargs special_tokens "
     "ref_model_name_or_path "
     "teacher_model_name_or_path teacher_model_revision teacher_load_in_4bit teacher_load_in_8bit "
-    "reward_model_path reward_model_chat_template reward_model_load_in_4bit reward_workers reward_timeout python "
+    "reward_model_path reward_model_chat_template reward_model_load_in_4bit reward_workers reward_timeout "
     "max_reset_length environment_cohorts ds3_gather_for_generation max_concurrent_samples offload_optimizer";
 // These may change on a resume. So may the commands, so that a program which has failed can be mended.
 constexpr std::string_view kAdjustableGroups[] = {"Optimiser", "Evaluation", "Output"};
@@ -64,11 +67,34 @@ void read_limits(const cli::Options& options, job::RunSettings& settings) {
   }
 }
 
+job::TrackerSettings tracker_settings(const cli::Options& options) {
+  if (options.text("mlflow_tracking_uri").find('@') != std::string::npos) {
+    throw InputError(
+        "mlflow_tracking_uri holds a credential, which recipe.yaml would record. Export it as MLFLOW_TRACKING_URI "
+        "instead.");
+  }
+  job::TrackerSettings settings{.names = split_words(options.text("report_to")),
+                                .python = options.text("python"),
+                                .run_name = options.text("run_name"),
+                                .logs_completions = options.boolean("log_completions")};
+  std::erase(settings.names, "tensorboard");
+  for (const std::string key :
+       {"wandb_project", "wandb_entity", "wandb_mode", "mlflow_tracking_uri", "mlflow_experiment_name"}) {
+    if (!options.given(key)) continue;
+    settings.variables[key] = options.text(key);
+    if (std::ranges::count(settings.names, key.substr(0, key.find('_'))) == 0)
+      log_warning("{} has no effect, because report_to does not have {}.", key, key.substr(0, key.find('_')));
+  }
+  return settings;
+}
+
 void read_reports(const cli::Options& options, job::RunSettings& settings) {
-  if (options.given("report_to")) {
+  if (cli::is_listed(options.text("report_to"), "tensorboard")) {
     settings.tensorboard_dir = options.given("logging_dir") ? std::filesystem::path(options.text("logging_dir"))
                                                             : settings.output_dir / "runs";
   }
+  settings.trackers = tracker_settings(options);
+  settings.logs_timers = options.boolean("log_timers") || options.boolean("profile");
   if (options.boolean("profile")) {
     settings.profiled_steps = options.integer("profile_steps");
   } else if (options.changed("profile_steps")) {
@@ -97,6 +123,7 @@ job::RunSettings run_settings(const cli::Options& options) {
     settings.save_in_background = wish == "true";
   settings.allows_changed_resume = options.text("changed_resume") == "allow";
   read_decisive(options, settings);
+  settings.saves_only_model = options.boolean("save_only_model");
   settings.saves_final_model = options.boolean("save_final_model");
   read_limits(options, settings);
   read_reports(options, settings);

@@ -53,7 +53,8 @@ void run_train(const parallel::World& world, const cli::Options& options) {
   session::Session session(world, settings.job.runtime, settings.job.model);
   world.run_and_agree([&] { refuse_unwanted_adapter(options, session.models().policy); });
   session::run_training(session, settings, [&](const train::Run& run) {
-    return cli::recipe_text(resolved(options, settings, session, run));
+    const cli::Options pinned = resolved(options, settings, session, run);
+    return session::RecipeTexts{cli::recipe_text(pinned), cli::public_recipe_text(pinned)};
   });
 }
 

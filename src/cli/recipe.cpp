@@ -2,12 +2,17 @@
 
 #include <fmt/ranges.h>
 
+#include <regex>
+
 #include "base/ascii.h"
 #include "cli/yaml_value.h"
+#include "hf/model_card.h"
 #include "hub/commits.h"
 
 namespace preftune::cli {
 namespace {
+
+constexpr size_t kLongestPublicValue = 2000;
 
 std::string written(const Option& option, const std::string& value) {
   // Quotes keep other readers from taking a path for a number, or the word `no` for false.
@@ -35,6 +40,27 @@ std::string recipe_text(const Options& options) {
   }
   for (const std::string& repository : hub::hub_commits().used())
     text += fmt::format("# From the hub: {}\n", repository);
+  return text;
+}
+
+std::string public_recipe_text(const Options& options) {
+  static const std::regex folders(R"((^|[\s"'\[=])(?:/[^\s/"']{1,255}){1,64}/(?=[^\s/"']))");
+  std::string text;
+  for (const OptionGroup& group : option_groups()) {
+    if (is_listed("Hardware Layout Output", group.title)) continue;
+    for (const Option& option : group.options) {
+      if (!options.changed(option.name) || !options.applies(option) ||
+          is_listed("python dataset_cache_dir", option.name))
+        continue;
+      std::string value = options.text(option.name);
+      if (option.name.ends_with("_command") || value.size() > kLongestPublicValue) {
+        value = "(left out)";
+      } else if (option.kind == ValueKind::kText && value.starts_with('/')) {
+        value = hf::ModelCard::Source::named(value, false).name;
+      }
+      text += fmt::format("{}: {}\n", option.name, std::regex_replace(written(option, value), folders, "$1"));
+    }
+  }
   return text;
 }
 

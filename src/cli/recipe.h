@@ -11,4 +11,8 @@ namespace preftune::cli {
 // the commits that were taken from the hub.
 std::string recipe_text(const Options& options);
 
+// For a model card, which is published: only the options that bear on the result and differ from their defaults,
+// without shell lines, and with the last part of each absolute path.
+std::string public_recipe_text(const Options& options);
+
 }  // namespace preftune::cli

@@ -62,11 +62,24 @@ bool is_as_written(const ModelRecord& record, const fs::path& folder, const std:
 
 }  // namespace
 
+ModelRecord ModelRecord::of_notes(const std::map<std::string, std::string>& notes, int64_t step) {
+  ModelRecord record{RunIdentity::of_notes(notes), step};
+  if (notes.contains(kModelCardNote)) record.card = ModelCard::parse(notes.at(kModelCardNote));
+  record.card.step = step;
+  return record;
+}
+
 std::string ModelRecord::text() const {
-  const nlohmann::ordered_json json{
-      {"format", kModelRecordFormat},       {"step", step},   {"ends_run", ends_run}, {"dtype", dtype},
-      {"dtype_was_asked", dtype_was_asked}, {"files", files}, {"sources", sources},   {"job_id", job_id},
-      {"identity", identity.entries}};
+  const nlohmann::ordered_json json{{"format", kModelRecordFormat},
+                                    {"step", step},
+                                    {"ends_run", ends_run},
+                                    {"dtype", dtype},
+                                    {"dtype_was_asked", dtype_was_asked},
+                                    {"files", files},
+                                    {"sources", sources},
+                                    {"job_id", job_id},
+                                    {"identity", identity.entries},
+                                    {"card", nlohmann::ordered_json::parse(card.json())}};
   return json.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
 }
 
@@ -83,6 +96,7 @@ std::optional<ModelRecord> ModelRecord::parse(const std::string& text) {
     record.dtype_was_asked = json.value("dtype_was_asked", false);
     record.sources = json.value("sources", record.sources);
     record.job_id = json.value("job_id", "");
+    record.card = ModelCard::parse(json.value("card", nlohmann::json()).dump());
     return record;
   } catch (const nlohmann::json::exception&) {
     return std::nullopt;
@@ -162,11 +176,13 @@ ModelInFolder find_model_files(const fs::path& folder) {
     const std::string name = entry.path().filename();
     if (is_part_of_model(name) && !is_model_file(name)) names.push_back(name);
   }
-  std::ranges::sort(names, {}, place_in_order);
   const std::optional<ModelRecord> record = ModelRecord::in(folder);
+  if (record && has_own_card(folder)) names.emplace_back(kModelCardFile);
+  std::ranges::sort(names, {}, place_in_order);
   ModelInFolder found;
   for (const std::string& name : names) {
-    const bool is_ours = record && (name == kModelRecordFile || is_as_written(*record, folder, name));
+    const bool is_ours =
+        record && (name == kModelRecordFile || name == kModelCardFile || is_as_written(*record, folder, name));
     (is_ours ? found.ours : found.foreign).push_back(name);
   }
   return found;

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "hf/model_card.h"
 #include "hf/run_identity.h"
 
 namespace preftune::hf {
@@ -27,6 +28,10 @@ struct ModelRecord {
   // By absolute path, the folder_stamp() of each folder that a merge made it from. Empty for a run's model.
   std::map<std::string, std::string> sources;
   std::string job_id;  // Of the training job that wrote it. Empty for a merge.
+  ModelCard card;
+
+  // For a merge of a checkpoint with these notes.
+  static ModelRecord of_notes(const std::map<std::string, std::string>& notes, int64_t step);
 
   std::string text() const;
   // Nothing if `text` is not such a record.
@@ -56,7 +61,7 @@ bool is_part_of_model(std::string_view name);
 
 // The names of such files in a folder. Those from which loaders start come first, and the record comes last.
 struct ModelInFolder {
-  std::vector<std::string> ours;     // As we wrote them.
+  std::vector<std::string> ours;     // As we wrote them, with the card.
   std::vector<std::string> foreign;  // Another program's, or changed since.
 
   std::vector<std::string> all() const;

@@ -252,6 +252,7 @@ void ModelWriter::finish(ModelRecord record) {
     publish(staging_.path() / name, folder_ / name);
   }
   io::remove_path(staging_.path());
+  write_card(folder_, record.card, is_adapter_);
 }
 
 }  // namespace preftune::hf

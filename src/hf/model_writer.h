@@ -38,9 +38,9 @@ class ModelWriter {
   // the model's type.
   void append(const Tensor& rows);
 
-  // Publishes the model with `record`, to which it adds the type and the files. An earlier model is removed only if it
-  // is ours, and either the new one has all its files or a merge can make it again. Otherwise it is set aside whole. So
-  // is any other file that a loader would take for part of the new one.
+  // Publishes the model with its card and `record`, to which it adds the type and the files. An earlier model is
+  // removed only if it is ours, and either the new one has all its files or a merge can make it again. Otherwise it is
+  // set aside whole. So is any other file that a loader would take for part of the new one.
   void finish(ModelRecord record = {});
 
  private:

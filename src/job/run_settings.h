@@ -7,6 +7,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "tensor/dtype.h"
 
@@ -23,6 +24,14 @@ struct Interval {
 // A setting's value as a run's identity holds it: words with one space between, and one spelling for each number.
 std::string canonical_setting(const std::string& value);
 
+struct TrackerSettings {
+  std::vector<std::string> names;  // "wandb" and "mlflow"
+  std::string python;
+  std::string run_name;
+  bool logs_completions = true;
+  std::map<std::string, std::string> variables;  // In capitals, each name is a variable that a client reads.
+};
+
 struct RunSettings {
   std::filesystem::path output_dir;
   bool overwrite_output_dir = false;
@@ -34,8 +43,11 @@ struct RunSettings {
   std::optional<double> save_minutes;
   std::optional<bool> save_in_background;  // Unset: if a snapshot fits.
 
+  bool saves_only_model = false;
   bool saves_final_model = true;
   std::optional<std::filesystem::path> tensorboard_dir;
+  TrackerSettings trackers;
+  bool logs_timers = false;
   int64_t profiled_steps = 0;  // Without a profile, 0.
 
   bool allows_changed_resume = false;

@@ -14,7 +14,7 @@
 #include "job/run_settings.h"
 #include "load/settings.h"
 #include "objectives/catalogue.h"
-#include "optim/adamw.h"
+#include "optim/optimizer.h"
 #include "optim/schedule.h"
 #include "runtime/settings.h"
 #include "spec/model_spec.h"
@@ -96,6 +96,19 @@ struct BestModelSettings {
   bool in_use() const { return load_at_end || patience; }
 };
 
+// Each count of steps is, below 1, a share of the run.
+struct ScheduleSettings {
+  optim::ScheduleKind kind = optim::ScheduleKind::kLinear;
+  double learning_rate = 0;
+  double last_learning_rate = 0;
+  double warmup_steps = 0;
+  // These are for ScheduleKind::kWsd.
+  double decay_steps = 0;
+  std::optional<double> stable_steps;
+  optim::Ramp warmup = optim::Ramp::kLinear;
+  optim::Ramp decay = optim::Ramp::kCosine;
+};
+
 struct TrainSettings {
   JobSettings job;
   RunSettings run;
@@ -110,11 +123,8 @@ struct TrainSettings {
   int64_t max_steps = 0;       // If positive, it overrides total_episodes and num_train_epochs.
   int64_t total_episodes = 0;  // In samples. If positive, it overrides num_train_epochs.
 
-  optim::AdamWSettings adamw;
-  optim::ScheduleKind schedule = optim::ScheduleKind::kLinear;
-  double learning_rate = 0;
-  double last_learning_rate = 0;
-  double warmup_steps = 0;  // Below 1, a share of the run.
+  optim::OptimizerSettings optimizer;
+  ScheduleSettings schedule;
 
   Interval evaluation;
   bool eval_on_start = false;

@@ -97,7 +97,7 @@ void merge_checkpoint(const checkpoint::Checkpoint& checkpoint, const fs::path& 
   const std::unique_ptr<hf::ModelWeights> base = open_tower(checkpoint, base_model, inputs);
   const MergeTarget target(out, inputs, overwrites);
   write_merged(*checkpoint.section(checkpoint::kWeightsSection), tensors, state.model_files,
-               {hf::RunIdentity::of_notes(state.notes), state.step}, target, merged_dtype(state, dtype), base.get());
+               hf::ModelRecord::of_notes(state.notes, state.step), target, merged_dtype(state, dtype), base.get());
 }
 
 void write_merged(TensorSource& weights, const std::vector<TensorInfo>& tensors, const hf::ModelFiles& files,

@@ -167,7 +167,7 @@ hf::ModelRecord record_of_merge(const fs::path& folder, const hf::RunIdentity& i
                                 const std::optional<hf::ModelRecord>& record) {
   if (!record) return {identity};
   const std::vector<std::string> changed = record->changed_in(folder);
-  if (changed.empty()) return {identity, record->step};
+  if (changed.empty()) return {.identity = identity, .step = record->step, .card = record->card};
   log_warning("{}: edited since training: {}. The merge follows the edits, so it may differ from the trained model.",
               folder.string(), fmt::join(changed, ", "));
   return {};
@@ -239,8 +239,9 @@ void merge_lora_checkpoint(const checkpoint::Checkpoint& checkpoint, const fs::p
       base, identity, config.contains("quantization_config"), settings,
       fmt::format("write its folder first, without --merge_lora, and remove {} from it", hf::kModelRecordFile));
   log_base(base, plan);
-  write_merged(merged, tensors, as_plain_model(state.model_files, config), {identity, state.step}, target,
-               dtype_of_sum(merged, base, settings), &base.weights);
+  write_merged(merged, tensors, as_plain_model(state.model_files, config),
+               hf::ModelRecord::of_notes(state.notes, state.step), target, dtype_of_sum(merged, base, settings),
+               &base.weights);
 }
 
 void merge_lora_folder(const fs::path& folder, const fs::path& out, const LoraMergeSettings& settings) {

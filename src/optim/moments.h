@@ -1,4 +1,4 @@
-// AdamW's two moments for the values that this rank updates, however they are stored.
+// The optimiser's moments for the values that this rank updates, however they are stored.
 #pragma once
 
 #include <functional>
@@ -19,7 +19,8 @@ class Moments {
   // Updates count from 1.
   virtual void update(const op::AdamW& step, int64_t number) = 0;
 
-  // Gives one moment of a copy in fp32, on any thread. It may put the values in `scratch`.
+  // Gives one moment of a copy in fp32, on any thread. It may put the values in `scratch`. Empty for a moment
+  // that the piece does not have.
   using Copy = std::function<Tensor(Moment moment, std::vector<float>& scratch)>;
 
   // Copies both moments of some rows of a piece, counted from its first, as they are stored, to stored_bytes() at

@@ -34,7 +34,7 @@ Checkpointer::Checkpointer(const runtime::Runtime& runtime, const job::RunSettin
 bool Checkpointer::take_snapshot_memory() {
   world_.run_and_agree([&] {
     try {
-      snapshot_.emplace(trained_, place_);
+      snapshot_.emplace(trained_.without_moments_if(settings_.saves_only_model), place_);
     } catch (const Error&) {
       snapshot_.reset();
     }
@@ -43,25 +43,29 @@ bool Checkpointer::take_snapshot_memory() {
   return snapshot_.has_value();
 }
 
-void Checkpointer::continue_from(int64_t step, std::optional<int64_t> best) { newest_ = {.step = step, .best = best}; }
+void Checkpointer::continue_from(const checkpoint::Checkpoint& resumed, std::optional<int64_t> best) {
+  newest_ = {.step = resumed.state().step, .best = best, .has_moments = has_moments(resumed)};
+}
 
-void Checkpointer::save(const TrainState& progress, std::optional<int64_t> best) {
+void Checkpointer::save(const TrainState& progress, std::optional<int64_t> best, bool to_resume) {
+  const bool only_model = settings_.saves_only_model && !to_resume;
+  const bool in_background = snapshot_ && only_model == settings_.saves_only_model;
   checkpoint::CheckpointState state = model_.checkpoint_state(progress.step);
   state.notes.merge(progress.notes());
   const std::filesystem::path folder = output_.checkpoint(state.step);
   const parallel::World::Phase phase(world_, "saving " + folder.filename().string());
   const Stopwatch stalled;
   finish_save();
-  if (!snapshot_) finish();  // Old checkpoints are removed first, to free the disk.
+  if (!in_background) finish();  // Old checkpoints are removed first, to free the disk.
   since_start_ = since_due_ = {};
-  const Saved saved{.step = state.step, .best = best};
-  if (snapshot_) {
+  const Saved saved{.step = state.step, .best = best, .has_moments = !only_model};
+  if (in_background) {
     start_in_background(std::move(state));
   } else {
     state.model_files = model_.files();
     world_.on_first_rank([&] { output_.prepare_to_save(state.step); });
     save_checkpoint(world_, folder, state, [&](checkpoint::ShardWriter& shard) {
-      stream_trained(shard, trained_, place_);
+      stream_trained(shard, trained_.without_moments_if(only_model), place_);
       write_constants_(shard);
     });
     longest_seconds_ = std::max(longest_seconds_, since_start_.seconds());
@@ -176,7 +180,7 @@ void Checkpointer::fail_if_any_has() {
 }
 
 double Checkpointer::seconds_to_save() const {
-  const double one = longest_seconds_ > 0 ? longest_seconds_ : guessed_seconds_;
+  const double one = longest_seconds_ > 0 ? longest_seconds_ * (settings_.saves_only_model ? 3 : 1) : guessed_seconds_;
   return in_flight_ ? 2 * std::max(one, since_start_.seconds()) : one;
 }
 

@@ -26,11 +26,11 @@ class Checkpointer {
   bool take_snapshot_memory();
 
   // The run goes on from a checkpoint in its own folder. `best` is the step whose checkpoint must be kept with it.
-  void continue_from(int64_t step, std::optional<int64_t> best);
-  bool has_saved(int64_t step) const { return newest_ && newest_->step == step; }
+  void continue_from(const checkpoint::Checkpoint& resumed, std::optional<int64_t> best);
+  bool can_resume_at(int64_t step) const { return newest_ && newest_->step == step && newest_->has_moments; }
 
-  // First waits for the save in flight.
-  void save(const TrainState& progress, std::optional<int64_t> best);
+  // First waits for the save in flight. With `to_resume` it has the moments, even under save_only_model.
+  void save(const TrainState& progress, std::optional<int64_t> best, bool to_resume);
 
   // After each step. The newest checkpoint displaces older ones, and a run that is replaced, only once a step from it
   // has not been skipped, since its weights may be the ones that have diverged.
@@ -52,6 +52,7 @@ class Checkpointer {
   struct Saved {
     int64_t step = 0;
     std::optional<int64_t> best;
+    bool has_moments = true;
     bool is_proven = false;
     bool has_displaced = false;
   };

@@ -9,6 +9,7 @@
 #include "base/number_text.h"
 #include "base/words.h"
 #include "hf/model_writer.h"
+#include "output/saving.h"
 
 namespace preftune::output {
 namespace {
@@ -109,6 +110,14 @@ bool holds_result(const EarlierRun& earlier, const OpenedJob& job, const hf::Run
   refuse_as_finished(run.output_dir, changes, "It has no checkpoint of its last step.");
 }
 
+// Why the optimiser must start afresh, or nothing. Muon's momentum is no first moment of AdamW's.
+std::string lack_of_moments(const checkpoint::Checkpoint& checkpoint, const IdentityPair& pair) {
+  if (!has_moments(checkpoint)) return "has no optimiser state, since it was saved with save_only_model";
+  const bool was_muon = pair.then.text("optim") == "muon";
+  if (was_muon == (pair.now.text("optim") == "muon")) return "";
+  return was_muon ? "has Muon's state, and optim is now AdamW" : "has AdamW's state, and optim is now muon";
+}
+
 // With no step left, recipe.yaml would come to show settings that nothing was trained with.
 void check_nothing_changes(const EarlierRun& earlier, const IdentityPair& pair, const job::TrainSettings& settings) {
   const checkpoint::Checkpoint& checkpoint = *earlier.resumed;
@@ -178,11 +187,22 @@ Continuation continue_run(const EarlierRun& earlier, const OpenedJob& job, const
         folder, describe(refused), proviso(refused),
         may_be_our_change ? " Release 0.1.0, which wrote it, made other tokens of some rows: see CHANGELOG.md." : "");
   }
+  const std::string lack = lack_of_moments(checkpoint, pair);
+  const bool restarts_optimizer = !lack.empty() && state.step < job.total_steps && !earlier.is_out_of_patience;
+  if (restarts_optimizer && !settings.run.allows_changed_resume) {
+    throw InputError("{} {}. To go on from its weights with a fresh optimiser, set changed_resume to allow.", folder,
+                     lack);
+  }
   Continuation continuation{
       .keeps_reference = std::ranges::none_of(changes, decides_reference, &hf::IdentityChange::name),
       .keeps_objective = std::ranges::count(changes, "objective", &hf::IdentityChange::name) == 0,
+      .keeps_moments = lack.empty(),
       .keeps_scores = std::ranges::all_of(refused, only_decides_batches, &hf::IdentityChange::name),
       .history = state.history};
+  if (restarts_optimizer) {
+    log_warning("{} {}, so the optimiser starts afresh.", folder, lack);
+    continuation.history += fmt::format("After step {}, the optimiser started afresh.\n", state.step);
+  }
   if (changes.empty()) return continuation;
   log_warning("{} was trained with {}. The run goes on with the change.", folder, describe(changes));
   if (state.step > 0)

@@ -21,8 +21,9 @@ struct Continuation {
   bool is_done = false;         // The folder holds this very run's result.
   bool keeps_reference = true;  // The checkpoint's reference scores are those of this job's reference.
   bool keeps_objective = true;
-  bool keeps_scores = true;  // Its held-out metrics measure what this job's do.
-  std::string history;       // TrainState::history, with a line for this job's changes.
+  bool keeps_moments = true;  // Else the optimiser starts afresh.
+  bool keeps_scores = true;   // Its held-out metrics measure what this job's do.
+  std::string history;        // TrainState::history, with a line for this job's changes.
 };
 
 // Throws an InputError that names what differs, if the job may not go on. `now` is the job's identity.

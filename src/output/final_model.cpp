@@ -14,12 +14,13 @@ namespace preftune::output {
 
 FinalModel::FinalModel(const runtime::Runtime& runtime, const job::RunSettings& settings,
                        const load::ModelSource& source, const params::Parameters& parameters,
-                       const hf::RunIdentity& identity)
+                       const hf::RunIdentity& identity, const hf::ModelCard& card)
     : runtime_(runtime),
       settings_(settings),
       source_(source),
       parameters_(parameters),
       identity_(identity),
+      card_(card),
       dtype_(runtime, settings, source, parameters) {
   hf::ModelWeights* base = source.stored_weights();
   if (source.adapter || base == nullptr || base->pass_through().empty()) return;
@@ -33,6 +34,7 @@ FinalModel::FinalModel(const runtime::Runtime& runtime, const job::RunSettings& 
 
 checkpoint::CheckpointState FinalModel::checkpoint_state(int64_t step) const {
   checkpoint::CheckpointState state{.step = step, .save_dtype = dtype_.now(), .notes = identity_.notes()};
+  state.notes[hf::kModelCardNote] = card_.json();
   state.notes[merge::kDtypeOriginNote] = dtype_.origin();
   state.notes.merge(base_notes(source_, parameters_));
   if (!tower_fingerprint_.empty()) state.notes[merge::kPassThroughNote] = tower_fingerprint_;
@@ -41,13 +43,16 @@ checkpoint::CheckpointState FinalModel::checkpoint_state(int64_t step) const {
   return state;
 }
 
-void FinalModel::write(const OutputFolder& output, int64_t step) const {
+void FinalModel::write(const OutputFolder& output, int64_t step, const Outcome& outcome) const {
   const parallel::World& world = runtime_.world();
-  const hf::ModelRecord record{.identity = identity_,
-                               .step = step,
-                               .ends_run = true,
-                               .dtype_was_asked = settings_.save_dtype.has_value(),
-                               .job_id = output.job_id()};
+  hf::ModelRecord record{.identity = identity_,
+                         .step = step,
+                         .ends_run = true,
+                         .dtype_was_asked = settings_.save_dtype.has_value(),
+                         .job_id = output.job_id(),
+                         .card = card_};
+  record.card.step = outcome.step;
+  record.card.results = outcome.results;
   const std::filesystem::path& folder = settings_.output_dir;
   world.on_first_rank([&] { output.prepare_to_publish(); });
   if (!settings_.saves_final_model) {

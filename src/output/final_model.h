@@ -10,8 +10,14 @@ namespace preftune::output {
 // All methods but files() are collective. What it is given must outlive it.
 class FinalModel {
  public:
+  // As in hf::ModelCard.
+  struct Outcome {
+    int64_t step = 0;
+    std::map<std::string, double> results;
+  };
+
   FinalModel(const runtime::Runtime& runtime, const job::RunSettings& settings, const load::ModelSource& source,
-             const params::Parameters& parameters, const hf::RunIdentity& identity);
+             const params::Parameters& parameters, const hf::RunIdentity& identity, const hf::ModelCard& card);
 
   const hf::ModelFiles& files() const { return source_.files; }
 
@@ -19,7 +25,7 @@ class FinalModel {
   checkpoint::CheckpointState checkpoint_state(int64_t step) const;
 
   // Without save_final_model, it writes only the record that the run has ended.
-  void write(const OutputFolder& output, int64_t step) const;
+  void write(const OutputFolder& output, int64_t step, const Outcome& outcome) const;
 
  private:
   const runtime::Runtime& runtime_;
@@ -27,6 +33,7 @@ class FinalModel {
   const load::ModelSource& source_;
   const params::Parameters& parameters_;
   const hf::RunIdentity& identity_;
+  const hf::ModelCard& card_;
   DtypeChoice dtype_;
   std::string tower_fingerprint_;  // Empty unless the model passes tensors through.
 };

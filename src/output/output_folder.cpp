@@ -10,6 +10,7 @@
 #include "base/paths.h"
 #include "checkpoint/damage.h"
 #include "hf/model_weights.h"
+#include "io/digest.h"
 #include "output/replaced_run.h"
 #include "output/train_state.h"
 
@@ -31,7 +32,7 @@ bool is_temporary_file(const fs::path& name) {
   const std::string process = name.stem().extension();
   return !process.empty() && is_digits(process.substr(1)) &&
          std::ranges::count(std::array{checkpoint::kRecipeFile, checkpoint::kMetricsFile, checkpoint::kSamplesFile,
-                                       checkpoint::kTimersFile, hf::kModelRecordFile},
+                                       checkpoint::kTimersFile, hf::kModelRecordFile, hf::kModelCardFile},
                             name.stem().stem().string()) > 0;
 }
 
@@ -311,6 +312,11 @@ void OutputFolder::open(const TrainState& state, const std::string& recipe) {
     throw InputError("output_dir {} is not shared by all nodes. Choose a folder on a shared file system.",
                      folder_.string());
   });
+}
+
+std::string OutputFolder::run_id() const {
+  const std::string folder = checkpoint::real_path(folder_);
+  return io::sha256(fmt::format("{} {} {}", run_.started, run_.jobs.front().id, folder)).substr(0, 16);
 }
 
 void OutputFolder::prepare_to_publish() const {

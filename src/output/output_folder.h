@@ -46,6 +46,10 @@ class OutputFolder {
 
   // The rest is for the first rank, on any thread.
 
+  // From open() on. The id is the same in every job of the run, and another in a copy of the folder.
+  std::string run_id() const;
+  const std::string& recipe() const { return recipe_; }
+
   // Throws InputError if the run could replace one of these files or model folders.
   void check_spares(const std::vector<std::filesystem::path>& inputs) const;
   // False for a user's file under the name of a log that this run does not write.

@@ -82,8 +82,8 @@ Tensor master_of(const params::Parameters& parameters, const params::TensorShard
   return piece.in(parameters.optimizer_shards()[piece.shard].master);
 }
 
-int64_t checkpoint_bytes(const params::Parameters& parameters, const hf::ModelFiles& files) {
-  return stored_bytes(parameters, files, 3 * size_of(DType::kFp32));
+int64_t checkpoint_bytes(const params::Parameters& parameters, const hf::ModelFiles& files, bool only_model) {
+  return stored_bytes(parameters, files, (only_model ? 1 : 3) * size_of(DType::kFp32));
 }
 
 int64_t model_bytes(const params::Parameters& parameters, const load::ModelSource& source, DType dtype) {
@@ -119,6 +119,8 @@ void save_checkpoint(const parallel::World& world, const std::filesystem::path& 
 std::unique_ptr<TensorSource> trained_weights(const checkpoint::Checkpoint& checkpoint) {
   return std::make_unique<TrainedWeights>(checkpoint);
 }
+
+bool has_moments(const checkpoint::Checkpoint& checkpoint) { return !checkpoint.tensors(kFirstMomentSection).empty(); }
 
 void read_moments(const checkpoint::Checkpoint& checkpoint, optim::Moments& moments) {
   moments.load(*checkpoint.section(kFirstMomentSection), *checkpoint.section(kSecondMomentSection));

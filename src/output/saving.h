@@ -7,7 +7,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "hf/model_record.h"
-#include "optim/adamw.h"
+#include "optim/optimizer.h"
 #include "runtime/runtime.h"
 
 namespace preftune::output {
@@ -20,7 +20,7 @@ const char* section_of(const TensorInfo& tensor);
 Tensor master_of(const params::Parameters& parameters, const params::TensorShard& piece);
 
 // What each takes on the disk, but for headers.
-int64_t checkpoint_bytes(const params::Parameters& parameters, const hf::ModelFiles& files);
+int64_t checkpoint_bytes(const params::Parameters& parameters, const hf::ModelFiles& files, bool only_model = false);
 int64_t model_bytes(const params::Parameters& parameters, const load::ModelSource& source, DType dtype);
 
 // Collective.
@@ -33,6 +33,7 @@ void save_checkpoint(const parallel::World& world, const std::filesystem::path& 
 
 // The master weights that a run saved, on whatever layout.
 std::unique_ptr<TensorSource> trained_weights(const checkpoint::Checkpoint& checkpoint);
+bool has_moments(const checkpoint::Checkpoint& checkpoint);
 void read_moments(const checkpoint::Checkpoint& checkpoint, optim::Moments& moments);
 
 // Collective. Writes the master weights as a Hugging Face folder, with a few rows of a tensor in host memory at a time.

@@ -36,15 +36,16 @@ int64_t bytes_of_weights(const RowBlock& block) {
 }
 
 int64_t bytes_of_block(const TrainedTensors& trained, const RowBlock& block) {
-  return bytes_of_weights(block) + round_up(trained.moments.stored_bytes(*block.piece, block.rows), kCacheLine);
+  if (trained.moments == nullptr) return bytes_of_weights(block);
+  return bytes_of_weights(block) + round_up(trained.moments->stored_bytes(*block.piece, block.rows), kCacheLine);
 }
 
 class BlockCopy {
  public:
   BlockCopy(std::byte* host, const TrainedTensors& trained, Device& device, const RowBlock& block)
-      : block_(block),
-        weights_(Tensor::dense(host, DType::kFp32, block.rows.size(), block.piece->box.cols.size())),
-        moments_(trained.moments.copy_to(host + bytes_of_weights(block), *block.piece, block.rows)) {
+      : block_(block), weights_(Tensor::dense(host, DType::kFp32, block.rows.size(), block.piece->box.cols.size())) {
+    if (trained.moments != nullptr)
+      moments_ = trained.moments->copy_to(host + bytes_of_weights(block), *block.piece, block.rows);
     device.backend().download(weights_, master_of(trained.parameters, *block.piece).slice_rows(block.rows));
   }
 
@@ -52,8 +53,10 @@ class BlockCopy {
     const params::TensorShard& piece = *block_.piece;
     const Box box{block_.rows.shifted(piece.box.rows.begin), piece.box.cols};
     shard.write(section_of(piece.tensor), piece.tensor, box, weights_);
+    if (!moments_) return;
     shard.write(kFirstMomentSection, piece.tensor, box, moments_(optim::Moment::kFirst, scratch));
-    shard.write(kSecondMomentSection, piece.tensor, box, moments_(optim::Moment::kSecond, scratch));
+    if (const Tensor second = moments_(optim::Moment::kSecond, scratch); !second.empty())
+      shard.write(kSecondMomentSection, piece.tensor, box, second);
   }
 
  private:

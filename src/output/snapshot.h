@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "checkpoint/checkpoint_writer.h"
-#include "optim/adamw.h"
+#include "optim/optimizer.h"
 #include "runtime/layout.h"
 
 namespace preftune::output {
@@ -14,7 +14,9 @@ namespace preftune::output {
 // The tensors that a checkpoint holds, on the device.
 struct TrainedTensors {
   const params::Parameters& parameters;
-  const optim::Moments& moments;
+  const optim::Moments* moments;  // Null for a checkpoint of the weights alone.
+
+  TrainedTensors without_moments_if(bool only_model) const { return {parameters, only_model ? nullptr : moments}; }
 };
 
 class Snapshot {

@@ -54,7 +54,7 @@ DryRun::DryRun(const PlannedJob& job, const runtime::Machine& machine, const run
       rewards_(rank_) {
   const job::MicroBatchSettings micro_batches = job.settings.micro_batches(job.model.config);
   if (job.training) {
-    learner_.emplace(rank_.place(), job.model, job.training->adamw, micro_batches,
+    learner_.emplace(rank_.place(), job.model, job.training->optimizer, micro_batches,
                      job.settings.keeps_reference_weights());
     learner_->observer = [this](train::Learner::Stage stage) { marks_.try_emplace(stage, rank_.spent()); };
   } else {
@@ -66,7 +66,8 @@ DryRun::DryRun(const PlannedJob& job, const runtime::Machine& machine, const run
   at_rest_.state = parameters.bytes();
   if (learner_) at_rest_.state.optimizer += learner_->optimizer.bytes();
   if (learner_ && job.training->may_take_snapshots)
-    at_rest_.snapshot = output::Snapshot::bytes_of(learner_->trained(), rank_.place().mesh);
+    at_rest_.snapshot = output::Snapshot::bytes_of(
+        learner_->trained().without_moments_if(job.training->saves_only_model), rank_.place().mesh);
   if (job.reward_model) {
     const int64_t before = resting_bytes();
     rewards_.add_model(*job.reward_model,

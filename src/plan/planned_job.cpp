@@ -20,8 +20,8 @@ int64_t packed_micro_batch_limit(const PlannedJob& job) {
 }  // namespace
 
 Training Training::of(const job::TrainSettings& settings) {
-  return {settings.adamw, settings.run.may_save_in_background(), settings.evaluates(), settings.eval_samples,
-          settings.eval_max_new_tokens};
+  return {settings.optimizer,    settings.run.may_save_in_background(), settings.evaluates(),
+          settings.eval_samples, settings.eval_max_new_tokens,          settings.run.saves_only_model};
 }
 
 int64_t samples_of_rank_in_step(const PlannedJob& job, const runtime::Layout& layout) {

@@ -14,11 +14,12 @@ namespace preftune::plan {
 struct Training {
   static Training of(const job::TrainSettings& settings);
 
-  optim::AdamWSettings adamw;
+  optim::OptimizerSettings optimizer;
   bool may_take_snapshots = false;
   bool evaluates = false;
   int64_t eval_samples = 0;
   int64_t eval_max_new_tokens = 0;
+  bool saves_only_model = false;
 };
 
 struct PlannedJob {

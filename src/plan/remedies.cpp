@@ -24,6 +24,8 @@ bool pins_something(const runtime::LayoutSettings& layout) {
          !layout.sequence_parallel || layout.concurrent_samples || layout.gathers_to_sample;
 }
 
+bool has_adamw(const PlannedJob& job) { return job.training && !job.training->optimizer.muon_momentum; }
+
 void use_lora(PlannedJob& job) {
   nn::PeftConfig& tuning = job.model.tuning;
   if (tuning.lora || !tuning.training) return;
@@ -47,8 +49,8 @@ std::vector<Change> changes_to(const PlannedJob& job) {
        pins_something(job.settings.runtime.layout), [](PlannedJob& changed) { changed.settings.runtime.layout = {}; }},
       {"a 16-bit precision", job.precision == DType::kFp32,
        [](PlannedJob& changed) { changed.precision = DType::kBf16; }},
-      {"optim adamw_bnb_8bit", job.training && !job.training->adamw.eight_bits,
-       [](PlannedJob& changed) { changed.training->adamw.eight_bits = true; }},
+      {"optim adamw_bnb_8bit", has_adamw(job) && !job.training->optimizer.eight_bits,
+       [](PlannedJob& changed) { changed.training->optimizer.eight_bits = true; }},
       {"use_peft", !peft.empty(), use_lora},
       {peft + (tuning.format == WeightFormat::kNf4 ? "" : "load_in_4bit with ") + "bnb_4bit_use_double_quant",
        tuning.format != WeightFormat::kNf4Double, use_4_bits},
@@ -60,8 +62,8 @@ std::vector<Change> changes_to(const PlannedJob& job) {
 std::vector<std::string> remedies(const PlannedJob& job, const runtime::Machine& machine) {
   std::vector<Change> changes = changes_to(job);
   changes.push_back({"offload_optimizer, if the hosts have the memory",
-                     machine.gpu && job.training && job.training->adamw.memory == Memory::kDevice,
-                     [](PlannedJob& changed) { changed.training->adamw.memory = Memory::kPinned; }});
+                     machine.gpu && has_adamw(job) && job.training->optimizer.memory == Memory::kDevice,
+                     [](PlannedJob& changed) { changed.training->optimizer.memory = Memory::kPinned; }});
   std::vector<std::string> found;
   for (const Change& change : changes) {
     if (!change.applies) continue;

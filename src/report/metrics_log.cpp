@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <fstream>
 #include <nlohmann/json.hpp>
+#include <regex>
 
 #include "base/error.h"
 #include "base/files.h"
@@ -68,6 +69,22 @@ void StepLog::start_after(int64_t step, bool unevaluated) const {
     if (line["step"] < step || (line["step"] == step && (is_of_training || !unevaluated))) kept += text + "\n";
   }
   write_file(file_, kept);
+}
+
+objectives::Metrics StepLog::results_at(int64_t step) const {
+  Json found = Json::object();
+  std::ifstream lines(file_);
+  for (std::string text; std::getline(lines, text);) {
+    const Json line = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+    if (!line.contains("step") || line["step"] > step) continue;
+    if (!line.contains("grad_norm") || found.empty() || found.contains("grad_norm")) found = line;
+  }
+  static const std::regex of_the_machine("second|runtime|mfu|bytes");
+  objectives::Metrics results;
+  for (const auto& [name, value] : found.items()) {
+    if (value.is_number() && !std::regex_search(name, of_the_machine)) results[name] = value;
+  }
+  return results;
 }
 
 void StepLog::append(int64_t step, objectives::Metrics metrics) const {

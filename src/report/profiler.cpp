@@ -69,8 +69,8 @@ void Profiler::write_trace(bool quietly) {
   if (dropped > 0) log_warning("the trace is full, and lacks up to {} later events of a rank.", format_count(dropped));
 }
 
-void Profiler::conclude(End end) {
-  const bool quietly = end == End::kFailed;
+void Profiler::conclude(RunEnd end) {
+  const bool quietly = end == RunEnd::kFailed;
   write_trace(quietly);
   const parallel::World::Phase phase(world_, "gathering the timers");
   catch_up();
@@ -78,11 +78,11 @@ void Profiler::conclude(End end) {
   world_.on_first_rank([&] {
     try {
       const TimerReport report(ranks, {.on_gpus = runtime_.machine().gpu,
-                                       .finished = end == End::kFinished,
+                                       .finished = end == RunEnd::kFinished,
                                        .steps = steps_,
                                        .peak_flops = peak_flops_,
                                        .times_operations = meter_.times_operations()});
-      if (!quietly) {
+      if (!quietly && settings_.logs_timers) {
         for (const char* lead = "timers"; const std::string& line : report.table())
           log_info("{:<11}{}", std::exchange(lead, ""), line);
       }

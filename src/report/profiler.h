@@ -7,6 +7,7 @@
 #include "output/output_folder.h"
 #include "output/step_totals.h"
 #include "report/metrics_log.h"
+#include "report/tracker.h"
 #include "runtime/runtime.h"
 
 namespace preftune::report {
@@ -14,8 +15,6 @@ namespace preftune::report {
 // All methods are collective.
 class Profiler {
  public:
-  enum class End : uint8_t { kFinished, kStopped, kFailed };
-
   // `peak_flops` is one rank's.
   Profiler(const runtime::Runtime& runtime, const job::RunSettings& settings, const output::OutputFolder& output,
            double peak_flops);
@@ -25,7 +24,7 @@ class Profiler {
   void after_step(output::StepTotals& step);
 
   // After a failure it says nothing, so that the error stands alone.
-  void conclude(End end);
+  void conclude(RunEnd end);
 
  private:
   void catch_up();

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "base/paths.h"
 #include "report/sample_line.h"
 
 namespace preftune::report {
@@ -46,11 +47,27 @@ Reporter::Reporter(const runtime::Runtime& runtime, const job::RunSettings& sett
   world_.on_first_rank([&] {
     metrics_log_.start_after(state.step, state.unevaluated);
     if (output.owns_log(checkpoint::kSamplesFile)) samples_log_.start_after(state.step, state.unevaluated);
+    start_trackers(settings);
     if (!settings.tensorboard_dir) return;
     try_events([&] {
       events_.emplace(*settings.tensorboard_dir, settings.output_dir, state.step, state.unevaluated);
       log_info("events     for TensorBoard, in {}", settings.tensorboard_dir->string());
     });
+  });
+}
+
+void Reporter::start_trackers(const job::RunSettings& settings) {
+  TrackedRun run{output_.run_id(), output_.recipe(), settings.output_dir / checkpoint::kMetricsFile};
+  const std::filesystem::path samples = settings.output_dir / checkpoint::kSamplesFile;
+  if (!is_in_its_folder(samples) || output_.owns_log(checkpoint::kSamplesFile)) run.samples = samples;
+  for (const std::string& name : settings.trackers.names) trackers_.emplace_back(name, settings.trackers, run);
+}
+
+void Reporter::close_trackers(RunEnd end) {
+  const parallel::World::Phase phase(world_, "closing the experiment trackers");
+  world_.on_first_rank([&] {
+    for (Tracker& tracker : trackers_) tracker.start_closing(end);
+    for (Tracker& tracker : trackers_) tracker.wait(end);
   });
 }
 
@@ -65,7 +82,7 @@ void Reporter::try_events(const std::function<void()>& work) {
 }
 
 void Reporter::show_progress(Progress& progress, int64_t step, int64_t total_steps, const output::StepTotals& figures,
-                             bool is_logged) const {
+                             bool is_logged) {
   const objectives::Metrics metrics = figures.summary(peak_flops_);
   // A write to the log may block, and only run_and_agree() has the patience for that.
   world_.on_first_rank([&] {
@@ -73,6 +90,7 @@ void Reporter::show_progress(Progress& progress, int64_t step, int64_t total_ste
                     fmt::format("{}/{}  {}  {} tokens/s", step, total_steps, headline(metrics, ""),
                                 format_count(std::llround(metrics.at("tokens_per_second")))),
                     is_logged);
+    for (Tracker& tracker : trackers_) tracker.poll();
   });
 }
 
@@ -96,7 +114,7 @@ void Reporter::log_training(int64_t step, const output::StepTotals& figures, obj
 
 void Reporter::log_evaluation(int64_t step, const objectives::Metrics& metrics,
                               const std::vector<data::Example>& samples) {
-  log_info("held out at step {}: {}", step, headline(metrics, "eval_"));
+  log_info("eval set at step {}: {}", step, headline(metrics, "eval_"));
   write(step, metrics, samples, /*held_out=*/true);
 }
 

@@ -1,7 +1,8 @@
-// What a training run tells of its steps and evaluations: the progress line, metrics.jsonl, samples.jsonl and
-// TensorBoard's events.
+// What a training run tells of its steps and evaluations: the progress line, metrics.jsonl, samples.jsonl,
+// TensorBoard's events and the experiment trackers.
 #pragma once
 
+#include <list>
 #include <optional>
 
 #include "base/log.h"
@@ -10,6 +11,7 @@
 #include "output/train_state.h"
 #include "report/metrics_log.h"
 #include "report/tensorboard_log.h"
+#include "report/tracker.h"
 #include "runtime/runtime.h"
 #include "text/tokenizer.h"
 
@@ -34,13 +36,20 @@ class Reporter {
 
   // `figures` are those of the steps since the last line if this one is logged, and else of the last step.
   void show_progress(Progress& progress, int64_t step, int64_t total_steps, const output::StepTotals& figures,
-                     bool is_logged) const;
+                     bool is_logged);
   // A line of the means of `figures`, with `latest` in place of them or beside them.
   void log_training(int64_t step, const output::StepTotals& figures, objectives::Metrics latest,
                     const std::vector<data::Example>& samples);
   void log_evaluation(int64_t step, const objectives::Metrics& metrics, const std::vector<data::Example>& samples);
 
+  // On the first rank, as StepLog's. Empty on the others.
+  objectives::Metrics results_at(int64_t step) const {
+    return world_.is_first() ? metrics_log_.results_at(step) : objectives::Metrics{};
+  }
+  void close_trackers(RunEnd end);
+
  private:
+  void start_trackers(const job::RunSettings& settings);
   void write(int64_t step, const objectives::Metrics& metrics, const std::vector<data::Example>& samples,
              bool held_out);
   objectives::Metrics memory_use();
@@ -53,6 +62,7 @@ class Reporter {
   StepLog samples_log_;
   SampleLogging samples_;
   std::optional<TensorBoardLog> events_;
+  std::list<Tracker> trackers_;
   double peak_flops_;  // Of all ranks together.
   int64_t most_reserved_;
   objectives::Metrics pending_;

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "base/timer.h"
-#include "rl/child_process.h"
-#include "rl/error_output.h"
+#include "io/child_process.h"
+#include "io/error_output.h"
 
 namespace preftune::rl {
 
@@ -59,8 +59,8 @@ class ProgramProcess {
   std::string with_error_output(const std::string& message);
 
  private:
-  ChildProcess process_;
-  ErrorOutput errors_;
+  io::ChildProcess process_;
+  io::ErrorOutput errors_;
   std::string unsent_;
   size_t sent_ = 0;  // Of `unsent_`.
   std::string output_;

@@ -178,7 +178,7 @@ std::optional<std::vector<std::string>> Programs::take_answers(std::span<const i
 
 std::string Programs::redacted(std::string_view text) const {
   const job::EnvironmentSettings& environment = settings_.environment;
-  return ErrorOutput("", environment.is_python() ? settings_.rewards.functions.python : environment.command)
+  return io::ErrorOutput("", environment.is_python() ? settings_.rewards.functions.python : environment.command)
       .without_known_secrets(std::string(text));
 }
 

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/timer.h"
 #include "base/words.h"
+#include "hub/commits.h"
 #include "output/disk_room.h"
 #include "output/saving.h"
 #include "rl/no_rewards.h"
@@ -37,7 +38,7 @@ class TrainingJob {
         run_(run),
         planned_bytes_(session.runtime().device().pool().reserved_bytes()),
         objective_(objectives::make_objective(run.objective)),
-        learner_(session.runtime().place(), load::Blueprint(policy_), settings.adamw,
+        learner_(session.runtime().place(), load::Blueprint(policy_), settings.optimizer,
                  settings.job.micro_batches(policy_.config), settings.job.keeps_reference_weights()) {}
 
   void load() {
@@ -45,11 +46,12 @@ class TrainingJob {
     const job::RunSettings& run = settings_.run;
     const int64_t model =
         run.saves_final_model ? output::model_bytes(parameters, policy_, output::widest_save_dtype(run)) : 0;
-    output::check_disk_room(world_, settings_, run_.intervals, *run_.folder,
-                            {.checkpoint = output::checkpoint_bytes(parameters, policy_.files), .model = model});
+    output::check_disk_room(
+        world_, settings_, run_.intervals, *run_.folder,
+        {.checkpoint = output::checkpoint_bytes(parameters, policy_.files, run.saves_only_model), .model = model});
     learner_.model.decoder.reserve_positions(session_.chosen().positions);
     learner_.model.load(session_.runtime(), policy_, resumed_weights().get());
-    final_model_.emplace(session_.runtime(), run, policy_, parameters, run_.identity);
+    final_model_.emplace(session_.runtime(), run, policy_, parameters, run_.identity, run_.card);
     settings_.job.online ? make_online_steps() : make_offline_steps();
     if (const checkpoint::Checkpoint* resumed = run_.folder->resumed())
       world_.run_and_agree([&] { restore(*resumed); });
@@ -85,16 +87,20 @@ class TrainingJob {
     report::Profiler profiler(runtime, settings_.run, folder, peak_flops);
     train::StopRequests stop_requests(world_, settings_.run);
     const train::RunServices services{*final_model_, *checkpointer_, reporter, profiler, stop_requests};
+    const auto conclude = [&](report::RunEnd end) {
+      profiler.conclude(end);
+      reporter.close_trackers(end);
+    };
     try {
       if (precomputes_reference()) precompute_reference(services);
       train::Trainer(world_, settings_, run_, learner_, *steps_, services).train();
     } catch (const parallel::SharedFailure& end) {
-      profiler.conclude(end.is_error() ? report::Profiler::End::kFailed : report::Profiler::End::kStopped);
+      conclude(end.is_error() ? report::RunEnd::kFailed : report::RunEnd::kStopped);
       // A job that will be requeued leaves the run that it replaces set aside.
       if (end.status != train::kRunAgainStatus) world_.on_first_rank([&] { folder.abandon(); });
       throw;
     }
-    profiler.conclude(report::Profiler::End::kFinished);
+    conclude(report::RunEnd::kFinished);
   }
 
  private:
@@ -149,8 +155,10 @@ class TrainingJob {
   // Does not communicate.
   void restore(const checkpoint::Checkpoint& checkpoint) {
     const output::TrainState& state = run_.state;
-    output::read_moments(checkpoint, learner_.optimizer.moments());
-    learner_.optimizer.set_updates(state.updates);
+    if (run_.continuation.keeps_moments) {
+      output::read_moments(checkpoint, learner_.optimizer.moments());
+      learner_.optimizer.set_updates(state.updates);
+    }
     if (learner_.loss_scale.dynamic && state.loss_scale) {
       learner_.loss_scale.value = state.loss_scale->value;
       learner_.loss_scale.clean_updates = state.loss_scale->clean_updates;
@@ -166,7 +174,7 @@ class TrainingJob {
                           [datasets = scored_datasets()](checkpoint::ShardWriter& shard) {
                             train::write_reference_scores(shard, datasets);
                           });
-    if (run_.folder->continues_own_run()) checkpointer_->continue_from(run_.state.step, run_.kept_step());
+    if (run_.folder->continues_own_run()) checkpointer_->continue_from(*run_.folder->resumed(), run_.kept_step());
     // A save at the end, or at a stop, has no training to go on beside it.
     const bool saves_midway =
         run_.intervals.times_due(run.saving, run_.state.step) > 1 || run.save_minutes || settings_.best.load_at_end;
@@ -233,6 +241,28 @@ class TrainingJob {
   std::optional<output::Checkpointer> checkpointer_;  // Last, because its thread reads the other members.
 };
 
+hf::ModelCard card_of(const job::JobSettings& settings, const load::ModelSource& policy, const std::string& recipe) {
+  const auto source = [](const char* kind, const std::string& name) {
+    const auto is_it = [&](const std::string& used) { return used.starts_with(fmt::format("{}/{} at ", kind, name)); };
+    return hf::ModelCard::Source::named(name, std::ranges::any_of(hub::hub_commits().used(), is_it));
+  };
+  hf::ModelCard card{.objective = settings.objective.name, .base = source("models", policy.name), .recipe = recipe};
+  for (const data::DataSource& rows : settings.data.training) card.datasets.push_back(source("datasets", rows.name));
+  return card;
+}
+
+void announce_result(const parallel::World& world, const std::string& folder) {
+  world.on_first_rank([&] {
+    const objectives::Metrics results = hf::ModelRecord::in(folder).value_or(hf::ModelRecord{}).card.results;
+    const bool is_evaluation =
+        std::ranges::any_of(results, [](const auto& one) { return one.first.starts_with("eval_"); });
+    const std::string prefix = is_evaluation ? "eval_" : "";
+    if (!results.contains(prefix + "loss") && !results.contains(prefix + "reward_std")) return;
+    log_info("result     {} at step {:.0f}: {}", is_evaluation ? "eval set" : "training", results.at("step"),
+             report::headline(results, prefix));
+  });
+}
+
 // On a CPU this runs a benchmark, so it must not overlap a step.
 double mean_peak_flops(const runtime::Runtime& runtime) {
   double flops = 0;
@@ -244,7 +274,7 @@ double mean_peak_flops(const runtime::Runtime& runtime) {
 }  // namespace
 
 void run_training(Session& session, const job::TrainSettings& settings,
-                  const std::function<std::string(const train::Run&)>& recipe_of) {
+                  const std::function<RecipeTexts(const train::Run&)>& recipe_of) {
   const parallel::World& world = session.world();
   const std::string folder = settings.run.output_dir.string();
   train::Run run = open_run(session, settings);
@@ -255,6 +285,7 @@ void run_training(Session& session, const job::TrainSettings& settings,
         log_warning("{} also holds files that the run did not write, and that a loader takes as part of its model: {}.",
                     folder, fmt::join(added, ", "));
     });
+    announce_result(world, folder);
     log_info("done: {} holds this run's result already", folder);
     return;
   }
@@ -263,14 +294,17 @@ void run_training(Session& session, const job::TrainSettings& settings,
 
   std::optional<parallel::World::Phase> loading(std::in_place, world, "loading the model", "loading");
   if (settings.run.profiled_steps > 0) session.runtime().device().meter()->time_operations();
+  const RecipeTexts recipe = recipe_of(run);
+  run.card = card_of(settings.job, session.models().policy, recipe.for_card);
   TrainingJob job(session, settings, run);
   job.load();
   const double peak_flops = mean_peak_flops(session.runtime());
   loading.reset();
 
   job.announce();
-  run.folder->open(run.state, as_comments(run.state.history) + recipe_of(run));
+  run.folder->open(run.state, as_comments(run.state.history) + recipe.whole);
   job.train(peak_flops);
+  announce_result(world, folder);
   if (settings.run.saves_final_model) {
     log_info("done: the tuned {} is in {}", session.models().policy.adapter ? "adapter" : "model", folder);
   } else {

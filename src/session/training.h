@@ -10,8 +10,13 @@
 
 namespace preftune::session {
 
+struct RecipeTexts {
+  std::string whole;  // For recipe.yaml.
+  std::string for_card;
+};
+
 // Collective. `recipe_of` gives the text of recipe.yaml, once the session has started.
 void run_training(Session& session, const job::TrainSettings& settings,
-                  const std::function<std::string(const train::Run&)>& recipe_of);
+                  const std::function<RecipeTexts(const train::Run&)>& recipe_of);
 
 }  // namespace preftune::session

@@ -13,17 +13,22 @@ load::Blueprint for_training(load::Blueprint blueprint, Memory masters, bool kee
   return blueprint;
 }
 
+std::vector<std::string> outer_modules_of(const spec::ModelSpec& model) {
+  return {model.names.embedding, model.names.per_layer_embedding, model.names.head, model.scalar_head};
+}
+
 bool has_dropout(const nn::PeftConfig& tuning) {
   return tuning.residual_dropout > 0 || (tuning.lora && tuning.lora->dropout > 0);
 }
 
 }  // namespace
 
-Learner::Learner(const runtime::ParallelContext& place, load::Blueprint blueprint, const optim::AdamWSettings& adamw,
-                 const job::MicroBatchSettings& micro_batches, bool keeps_reference)
+Learner::Learner(const runtime::ParallelContext& place, load::Blueprint blueprint,
+                 const optim::OptimizerSettings& settings, const job::MicroBatchSettings& micro_batches,
+                 bool keeps_reference)
     : device(place.device),
-      model(place, for_training(std::move(blueprint), adamw.memory, keeps_reference)),
-      optimizer(model.parameters, place.mesh, place.device, adamw),
+      model(place, for_training(std::move(blueprint), settings.memory, keeps_reference)),
+      optimizer(model.parameters, place.mesh, place.device, settings, outer_modules_of(model.blueprint.config)),
       grad_reducer(model.parameters, place.mesh, place.device),
       runner(place, micro_batches, model),
       loss_scale(place.device.compute_type()) {}

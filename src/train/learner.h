@@ -5,8 +5,8 @@
 #include <functional>
 #include <optional>
 
-#include "optim/adamw.h"
 #include "optim/loss_scale.h"
+#include "optim/optimizer.h"
 #include "output/snapshot.h"
 #include "train/batch_runner.h"
 
@@ -23,18 +23,18 @@ struct Learner {
   enum class Stage : uint8_t { kBegin, kMicroBatchesDone, kEnd };
 
   // Collective, as is update(). With `keeps_reference` it holds a copy of the starting values of what it trains.
-  Learner(const runtime::ParallelContext& place, load::Blueprint blueprint, const optim::AdamWSettings& adamw,
+  Learner(const runtime::ParallelContext& place, load::Blueprint blueprint, const optim::OptimizerSettings& settings,
           const job::MicroBatchSettings& micro_batches, bool keeps_reference);
 
   // `random` decides the dropout.
   UpdateResult update(objectives::Objective& objective, const data::Batch& batch, const RandomStream& random,
                       double rate);
 
-  output::TrainedTensors trained() const { return {model.parameters, optimizer.moments()}; }
+  output::TrainedTensors trained() const { return {model.parameters, &optimizer.moments()}; }
 
   Device& device;
   load::LoadedModel model;
-  optim::AdamW optimizer;
+  optim::Optimizer optimizer;
   params::GradReducer grad_reducer;
   BatchRunner runner;
   optim::LossScale loss_scale;

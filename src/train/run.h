@@ -26,6 +26,7 @@ struct Run {
   output::BestModel best;
   hf::RunIdentity identity;
   output::Continuation continuation;
+  hf::ModelCard card;  // Without its step and its results.
 };
 
 }  // namespace preftune::train

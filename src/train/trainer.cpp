@@ -8,6 +8,20 @@
 #include "train/reward_error.h"
 
 namespace preftune::train {
+namespace {
+
+optim::Schedule schedule_of(const job::ScheduleSettings& settings, const job::Intervals& intervals) {
+  optim::Schedule schedule{.kind = settings.kind,
+                           .peak_rate = settings.learning_rate,
+                           .warmup_steps = intervals.steps_in(settings.warmup_steps),
+                           .total_steps = intervals.total_steps(),
+                           .last_rate = settings.last_learning_rate,
+                           .wsd = {intervals.steps_in(settings.decay_steps), {}, settings.warmup, settings.decay}};
+  if (settings.stable_steps) schedule.wsd.stable_steps = intervals.steps_in(*settings.stable_steps);
+  return schedule;
+}
+
+}  // namespace
 
 Trainer::Trainer(const parallel::World& world, const job::TrainSettings& settings, Run& run, Learner& learner,
                  Steps& steps, const RunServices& services)
@@ -17,8 +31,7 @@ Trainer::Trainer(const parallel::World& world, const job::TrainSettings& setting
       learner_(learner),
       steps_(steps),
       services_(services),
-      schedule_{settings.schedule, settings.learning_rate, run.intervals.steps_in(settings.warmup_steps),
-                run.intervals.total_steps(), settings.last_learning_rate},
+      schedule_(schedule_of(settings.schedule, run.intervals)),
       guard_(settings.run, run.intervals.total_steps(), run.state.skipped) {
   learner.highest_loss = guard_.highest_loss();
 }
@@ -118,7 +131,7 @@ void Trainer::evaluate() {
   services_.reporter.log_evaluation(state.step, evaluation.metrics, evaluation.samples);
 }
 
-void Trainer::save() {
+void Trainer::save(bool to_resume) {
   const Timers::Phase phase = learner_.device.phase("saving");
   output::TrainState& state = run_.state;
   const optim::LossScale& scale = learner_.loss_scale;
@@ -127,12 +140,12 @@ void Trainer::save() {
   state.skipped = guard_.state();
   state.best = run_.best.state();
   state.objective = steps_.state();
-  services_.checkpointer.save(state, run_.kept_step());
+  services_.checkpointer.save(state, run_.kept_step(), to_resume);
 }
 
 // Returns when this step's checkpoint is on the disk.
 void Trainer::save_and_wait() {
-  if (!services_.checkpointer.has_saved(run_.state.step)) save();
+  if (!services_.checkpointer.can_resume_at(run_.state.step)) save(/*to_resume=*/true);
   const Timers::Phase phase = learner_.device.phase("saving");
   services_.checkpointer.finish_job(is_sound());
 }
@@ -196,7 +209,8 @@ void Trainer::finish() {
     });
     learner_.model.load_trained(world_, *weights);
   }
-  services_.final_model.write(*run_.folder, state.step);
+  const int64_t written = run_.kept_step().value_or(state.step);
+  services_.final_model.write(*run_.folder, state.step, {written, services_.reporter.results_at(written)});
   world_.on_first_rank([&] { run_.folder->tidy(); });
 }
 

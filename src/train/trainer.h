@@ -39,7 +39,7 @@ class Trainer {
   StepResult take_step();
   void log_step(Progress& progress, const StepResult& result, bool is_due);
   void evaluate();
-  void save();
+  void save(bool to_resume = false);
   void save_and_wait();
   void stop_if_asked();
   void give_up(std::string message);

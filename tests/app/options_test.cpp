@@ -94,17 +94,17 @@ TEST_F(OptionsTest, TheScheduleTakesTransformersKeys) {
       train_settings(parse("objective: sft\nmodel_name_or_path: m\ndataset_name: d\nwarmup_ratio: "
                            "0.1\nlr_scheduler_type: cosine_with_min_lr\n"
                            "lr_scheduler_kwargs:\n  min_lr_rate: 0.5\n"));
-  EXPECT_EQ(nested.last_learning_rate, 1e-5);
-  EXPECT_EQ(nested.warmup_steps, 0.1);
-  EXPECT_EQ(settings("--warmup_ratio 0.1 --warmup_steps 7").warmup_steps, 7);
+  EXPECT_EQ(nested.schedule.last_learning_rate, 1e-5);
+  EXPECT_EQ(nested.schedule.warmup_steps, 0.1);
+  EXPECT_EQ(settings("--warmup_ratio 0.1 --warmup_steps 7").schedule.warmup_steps, 7);
 }
 
 TEST_F(OptionsTest, DefaultsAreTrls) {
   const job::TrainSettings defaults = settings("");
-  EXPECT_EQ(defaults.learning_rate, 1e-6);
+  EXPECT_EQ(defaults.schedule.learning_rate, 1e-6);
   EXPECT_EQ(defaults.job.objective.beta, 0.1);
   EXPECT_EQ(defaults.num_train_epochs, 3);
-  EXPECT_EQ(defaults.schedule, optim::ScheduleKind::kLinear);
+  EXPECT_EQ(defaults.schedule.kind, optim::ScheduleKind::kLinear);
   EXPECT_EQ(defaults.job.data.limits.prompt, 512);
   EXPECT_EQ(defaults.run.logging.steps, 10);
 }

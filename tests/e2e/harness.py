@@ -31,6 +31,10 @@ ENVIRONMENT = os.environ | {
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMP_NUM_THREADS": "1",
     "HF_HUB_OFFLINE": "1",
+    "WANDB_MODE": "offline",
+    "WANDB_DIR": str(BIN.parent / "tests"),
+    "WANDB_ERROR_REPORTING": "false",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
     "XDG_CACHE_HOME": str(BIN.parent / "tests/cache"),
 }
 # A large epsilon makes an update follow its gradient's size, so that a wrongly scaled gradient shows in the weights.

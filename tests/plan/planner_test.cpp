@@ -21,7 +21,7 @@ struct Replay {
   Replay(const PlannedJob& job, const runtime::Machine& machine)
       : plan(make_plan(job, machine).chosen),
         rank(machine, plan.layout, job.precision, {}),
-        learner(rank.place(), job.model, job.training->adamw, job.settings.micro_batches(job.model.config),
+        learner(rank.place(), job.model, job.training->optimizer, job.settings.micro_batches(job.model.config),
                 job.settings.keeps_reference_weights()),
         objective(objectives::make_objective(job.settings.objective)) {
     learner.model.decoder.reserve_positions(job.positions());

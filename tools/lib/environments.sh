@@ -138,7 +138,8 @@ test_environment() { python_tools test "python=3.12 pytest pytest-xdist" "pytest
 # Hugging Face's libraries come from PyPI, which has their newest releases.
 peers_environment() {
   local both="h5py pytest pytest-xdist"
-  local theirs=('trl==1.21.*' 'transformers==5.27.*' 'peft==0.22.*' datasets accelerate 'openenv==0.10.*')
+  local theirs=('trl==1.21.*' 'transformers==5.27.*' 'peft==0.22.*' datasets accelerate 'openenv==0.10.*'
+    wandb mlflow-skinny alembic)
   python_tools peers "python=3.12 pip pytorch-cpu $both ${theirs[*]/#/pip:}" "torch $both ${theirs[*]}"
 }
 

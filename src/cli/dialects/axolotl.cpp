@@ -7,6 +7,7 @@
 
 #include "base/paths.h"
 #include "cli/dialects/draft.h"
+#include "cli/dialects/trackers.h"
 
 namespace preftune::cli {
 namespace {
@@ -101,6 +102,7 @@ constexpr auto kSpellings = std::to_array<Spelling>({
     {"kto_desirable_weight", "desirable_weight"},
     {"kto_undesirable_weight", "undesirable_weight"},
     {"peft_use_rslora", "use_rslora"},
+    {"wandb_name mlflow_run_name", "run_name", kImplied},
     {"eval_table_max_new_tokens", "eval_max_new_tokens"},
 });
 
@@ -123,8 +125,6 @@ constexpr auto kValues = std::to_array<ValueMap>({
     {"tiled_mlp", "true", "mlp_tile_tokens=8192"},
     {"tiled_mlp", "false", ""},
     {"activation_offloading", "legacy disk hidden_states", "activation_offloading=true"},
-    {"use_tensorboard", "true", "report_to=tensorboard", kOverriding},
-    {"use_tensorboard", "false", ""},
     {"output_router_logits", "true", "router_aux_loss_coef=0.001", kHint},
     {"output_router_logits", "false", "router_aux_loss_coef=0", kHint},
     {"bfloat16", "true", "precision=bf16"},
@@ -140,6 +140,8 @@ constexpr auto kRewrites = std::to_array<Rewrite>({
     {"sample_packing", set_packing, "`packing`. Refused with `rl`, as in axolotl"},
     {"tensor_parallel_size context_parallel_size sequence_parallel_degree", set_shared_batch,
      "The layout; the last is `context_parallel_size`. Their product is `ranks_per_replica`, so the batch is axolotl's"},
+    {"use_tensorboard use_wandb use_mlflow", choose_trackers, "Adds that tracker to `report_to`"},
+    {"wandb_project mlflow_experiment_name", set_tracker_project, "Ours, and adds that tracker to `report_to`"},
     {"eval_sequence_len", check_eval_length, "Refused unless it equals `sequence_len`"},
     {"plugins", check_plugins, "Unused if they are only faster kernels or a tracker, else refused"},
     {"tokenizer_use_mistral_common", check_mistral_tokenizer,
@@ -195,8 +197,8 @@ constexpr std::string_view kUnused =
     "push_dataset_to_hub qlora_sharded_model_loading ray_* resize_token_embeddings_to_32x ring_attn_func sage_attention "
     "sample_packing_* save_first_step sdp_attention selective_checkpointing "
     "shuffle_before_merging_datasets skip_prepare_dataset strict tiled_mlp_* tokenizer_legacy tokenizer_save_jinja_files "
-    "tokenizer_type tokenizer_use_fast torchdistx_path type_of_model unsloth_* use_comet use_kernels use_mlflow "
-    "use_otel_metrics use_ray use_trackio use_wandb vllm xformers_attention "
+    "tokenizer_type tokenizer_use_fast torchdistx_path type_of_model unsloth_* use_comet use_kernels "
+    "use_otel_metrics use_ray use_trackio vllm xformers_attention "
     "eta_min jagged_restart_* expert_parallel_size fp8_* freeze_mm_modules gptq_* lisa_layers_attribute lisa_step_interval relora_cpu_offload "
     "relora_prune_* streaming_multipack_buffer_size swanlab_* use_scattermoe use_sonicmoe use_swanlab";
 // clang-format on

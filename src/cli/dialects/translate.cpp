@@ -8,15 +8,19 @@
 #include "cli/dialects/implied_objective.h"
 #include "cli/dialects/leftovers.h"
 #include "cli/dialects/other_files.h"
+#include "cli/sweep.h"
 
 namespace preftune::cli {
 namespace {
 
 bool is_ours(Command command, std::string_view key) { return option_named(key, command) != nullptr; }
 
-// A recipe that names a tracker has most likely been written for another trainer, and gets the same leniency.
+// A recipe with one of these has most likely been written for another trainer, and gets the same leniency.
 bool is_native(Command command, std::string_view key) {
-  return is_ours(command, key) && !is_listed("report_to logging_dir", key);
+  return is_ours(command, key) &&
+         !is_listed(
+             "report_to logging_dir run_name log_completions wandb_* mlflow_* save_only_model activation_offloading",
+             key);
 }
 
 std::vector<std::string> keys_of_dialects() {
@@ -216,6 +220,11 @@ Options translate(Command command, const std::filesystem::path& recipe, const st
   std::vector<Entry> entries = written;
   for (const Entry& flag : flags) faults.attempt([&] { add_entry(command, flag, entries, faults); });
 
+  std::optional<SweepPoint> point;
+  faults.attempt([&] { point = take_sweep_point(command, entries); });
+  for (const Entry& swept : point ? point->entries : std::vector<Entry>{})
+    faults.attempt([&] { add_entry(command, swept, entries, faults); });
+
   const Dialect* marked = marked_dialect(written.empty() ? entries : written);
   Draft draft(command, std::move(entries), faults);
   Translator(draft, marked).run();
@@ -225,6 +234,7 @@ Options translate(Command command, const std::filesystem::path& recipe, const st
   if (!faults.empty() && (command & kRecipe) != 0) faults.attempt([&] { options.refuse_those_of_other_objectives(); });
   faults.raise();
   draft.announce();
+  if (point) point->name_the_run(options);
   return options;
 }
 

@@ -9,6 +9,7 @@
 #include "base/number_text.h"
 #include "cli/dialects/draft.h"
 #include "cli/dialects/sources.h"
+#include "cli/dialects/trackers.h"
 
 namespace preftune::cli {
 namespace {
@@ -124,22 +125,6 @@ void set_teacher_loading(Draft& draft, const Entry& entry) {
   }
 }
 
-// Leaves report_to as tensorboard, or unset.
-void choose_trackers(Draft& draft, const Entry& entry) {
-  bool writes_events = false;
-  std::vector<std::string> others;
-  for (const YamlValue& item : entry.as_list()) {
-    for (const std::string& name : split_list(entry.part(item).word())) {
-      writes_events |= is_listed("tensorboard all", name);
-      if (!is_listed("tensorboard all none false", name)) others.push_back(name);
-    }
-  }
-  draft.set(entry, "report_to", writes_events ? "tensorboard" : "");
-  if (others.empty()) return;
-  draft.note(fmt::format("{}: nothing is sent to {}. `wandb sync` can upload the event files of report_to tensorboard",
-                         entry.key, fmt::join(others, ", ")));
-}
-
 // clang-format off
 constexpr auto kSpellings = std::to_array<Spelling>({
     {"model_name", "model_name_or_path"},
@@ -196,7 +181,7 @@ constexpr auto kRewrites = std::to_array<Rewrite>({
     {"eval_datasets test_datasets", set_held_out_sources, "`eval_datasets`, likewise"},
     {"eos_token pad_token", set_special_token, "An entry of `special_tokens`"},
     {"rpo_alpha", add_likelihood_loss, "Adds `sft` to `loss_type`, with this weight"},
-    {"report_to log_with", choose_trackers, "`tensorboard` and `all` write event files; other trackers are unused"},
+    {"report_to log_with", choose_trackers, "`all` means `tensorboard`. Trackers other than that, `wandb` and `mlflow` are unused"},
     {"max_tool_calling_iterations", set_max_turns, "`max_turns`, which is one more"},
     {"num_cycles", check_cycles, "Refused unless it is the schedule's default"},
     {"packing_strategy", check_packing_strategy, "With `packing`, refused unless it is `bfd` or `ffd`"},
@@ -249,13 +234,13 @@ constexpr std::string_view kUnused =
     "half_precision_backend hub_* ignore_bias_buffers include_for_metrics include_inputs_for_metrics "
     "include_num_input_tokens_seen include_tokens_per_second jit_mode_eval label_names label_pad_token_id "
     "length_column_name liger_* local_batch_size local_mini_batch_size local_rank local_rollout_forward_batch_size "
-    "log_completions log_completions_hub_repo log_level log_level_replica log_multimodal log_on_each_node "
+    "log_completions_hub_repo log_level log_level_replica log_multimodal log_on_each_node "
     "log_unique_prompts logging_first_step logging_nan_inf_filter logging_strategy low_cpu_mem_usage "
     "mp_parameters num_completions_to_print num_generations_eval num_of_sequences chars_per_token num_sample_generations "
     "num_total_batches pad_to_multiple_of pad_token_id padding_free padding_value "
     "past_index precompute_ref_batch_size precompute_ref_log_probs prediction_loss_only project push_to_hub "
     "push_to_hub_* ray_scope ref_model_mixup_alpha ref_model_sync_steps remove_unused_columns "
-    "restore_callback_states_from_checkpoint run_name save_on_each_node save_only_model save_safetensors "
+    "restore_callback_states_from_checkpoint save_on_each_node save_safetensors "
     "skip_memory_metrics streaming tf32 torch_compile torch_compile_* torch_empty_cache_steps torchdynamo "
     "tpu_* trackio_* transformers_continuous_batching_config trust_remote_code use_cache use_ipex "
     "use_legacy_prediction_loop use_liger use_liger_kernel use_liger_loss use_logits_to_keep use_mps_device "

@@ -1,15 +1,17 @@
-// AdamW on fp32 master weights, with clipping by the global gradient norm.
+// AdamW or Muon on fp32 master weights, with clipping by the global gradient norm.
 #pragma once
 
 #include <cstdint>
 #include <memory>
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "optim/moments.h"
 
 namespace preftune::optim {
 
-struct AdamWSettings {
+struct OptimizerSettings {
   double beta1 = 0;
   double beta2 = 0;
   double epsilon = 0;
@@ -17,12 +19,14 @@ struct AdamWSettings {
   double max_grad_norm = 0;  // Zero means no clipping.
   bool eight_bits = false;
   Memory memory = Memory::kDevice;
+  std::optional<double> muon_momentum;  // If set, Muon updates the hidden matrices, and AdamW the rest.
 };
 
-class AdamW {
+class Optimizer {
  public:
-  // Collective, as is update().
-  AdamW(params::Parameters& parameters, const parallel::Mesh& mesh, Device& device, const AdamWSettings& settings);
+  // Collective, as is update(). `outer_modules` are the embeddings and the heads, whose matrices are not hidden.
+  Optimizer(params::Parameters& parameters, const parallel::Mesh& mesh, Device& device,
+            const OptimizerSettings& settings, const std::vector<std::string>& outer_modules);
 
   // Uses up the gradients, which are `loss_scale` times too large. Their true norm over the whole model is given.
   void update(double rate, double gradient_norm, double loss_scale);
@@ -35,7 +39,7 @@ class AdamW {
  private:
   params::Parameters& parameters_;
   Device& device_;
-  AdamWSettings settings_;
+  OptimizerSettings settings_;
   std::vector<const params::Parameter*> decayed_vectors_;
   std::unique_ptr<Moments> moments_;
   int64_t bytes_ = 0;

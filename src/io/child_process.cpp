@@ -1,4 +1,4 @@
-#include "rl/child_process.h"
+#include "io/child_process.h"
 
 #include <fcntl.h>
 #include <spawn.h>
@@ -21,7 +21,7 @@
 #include "base/files.h"
 #include "base/timer.h"
 
-namespace preftune::rl {
+namespace preftune::io {
 namespace {
 
 // The child's descriptors are its three streams and then the lifeline.
@@ -190,4 +190,4 @@ std::optional<std::string> ChildProcess::wait_for_end(double seconds) const {
   }
 }
 
-}  // namespace preftune::rl
+}  // namespace preftune::io

@@ -8,7 +8,7 @@
 #include <string>
 #include <string_view>
 
-namespace preftune::rl {
+namespace preftune::io {
 
 class Descriptor {
  public:
@@ -65,4 +65,4 @@ class ChildProcess {
   pid_t group_ = 0;
 };
 
-}  // namespace preftune::rl
+}  // namespace preftune::io

@@ -1,4 +1,4 @@
-#include "rl/error_output.h"
+#include "io/error_output.h"
 
 #include <algorithm>
 #include <sstream>
@@ -6,7 +6,7 @@
 #include "base/log.h"
 #include "base/secrets.h"
 
-namespace preftune::rl {
+namespace preftune::io {
 namespace {
 
 constexpr size_t kKeptBytes = 2000;
@@ -69,4 +69,4 @@ std::string ErrorOutput::last_lines() const {
   return text;
 }
 
-}  // namespace preftune::rl
+}  // namespace preftune::io

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-namespace preftune::rl {
+namespace preftune::io {
 
 class ErrorOutput {
  public:
@@ -33,4 +33,4 @@ class ErrorOutput {
   std::string end_;
 };
 
-}  // namespace preftune::rl
+}  // namespace preftune::io

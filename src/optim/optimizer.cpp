@@ -1,23 +1,31 @@
-#include "optim/adamw.h"
+#include "optim/optimizer.h"
 
 #include <algorithm>
 #include <cmath>
 
+#include "optim/muon.h"
+
 namespace preftune::optim {
 
-AdamW::AdamW(params::Parameters& parameters, const parallel::Mesh& mesh, Device& device, const AdamWSettings& settings)
+Optimizer::Optimizer(params::Parameters& parameters, const parallel::Mesh& mesh, Device& device,
+                     const OptimizerSettings& settings, const std::vector<std::string>& outer_modules)
     : parameters_(parameters), device_(device), settings_(settings) {
   for (const params::Parameter* vector : parameters.groups().front().members) {
     if (settings.weight_decay > 0 && vector->role == params::Role::kTrained && vector->placement.decays)
       decayed_vectors_.push_back(vector);
   }
   const int64_t before = device.pool().live_bytes();
-  moments_ = settings.eight_bits ? make_quantised_moments(parameters, mesh, device, settings.memory)
-                                 : make_fp32_moments(parameters, device, settings.memory);
+  if (settings.muon_momentum) {
+    moments_ = make_muon(parameters, mesh, device, *settings.muon_momentum, outer_modules);
+  } else if (settings.eight_bits) {
+    moments_ = make_quantised_moments(parameters, mesh, device, settings.memory);
+  } else {
+    moments_ = make_fp32_moments(parameters, device, settings.memory);
+  }
   bytes_ = device.pool().live_bytes() - before;
 }
 
-void AdamW::update(double rate, double gradient_norm, double loss_scale) {
+void Optimizer::update(double rate, double gradient_norm, double loss_scale) {
   ++updates_;
   const double clip = settings_.max_grad_norm > 0 ? std::min(1.0, settings_.max_grad_norm / (gradient_norm + 1e-6)) : 1;
   // The moments' update decays only matrices. A vector's value is its own master.
