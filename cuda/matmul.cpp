@@ -108,7 +108,7 @@ struct Multiplier::State {
   void fall_back(const op::Matmul& op, const Context& context) {
     ++fallbacks;
     if (op.out.size() * op.inner() >= kSlowProduct && !std::exchange(warned, true)) {
-      log_warning("cuBLASLt has no algorithm for a {} x {} x {} product in {}, so a much slower kernel runs it.",
+      log_warning("cuBLASLt has no algorithm for a {} x {} x {} matmul in {}, so a much slower kernel runs it.",
                   op.out.rows, op.out.cols, op.inner(), name_of(op.a.dtype));
     }
     plain_matmul(op, context);

@@ -34,7 +34,7 @@ std::string histogram(const data::LengthCounts& lengths) {
   std::string text = fmt::format("\nhistogram of lengths: rows by the tokens of the prompt{}\n",
                                  lengths.best.empty()    ? ""
                                  : lengths.worst.empty() ? " and the completion"
-                                                         : " and the longest answer");
+                                                         : " and the longest completion");
   for (int64_t bin = (lengths.texts.begin()->first - 1) / width; bin < std::ssize(bins); ++bin) {
     text += fmt::format("  {:>6} to {:<6}{:>9}{}{}\n", bin * width + 1, (bin + 1) * width, format_count(bins[bin]),
                         bins[bin] > 0 ? "  " : "", std::string(ceil_div(bins[bin] * kLongestBar, fullest), '#'));
@@ -48,7 +48,7 @@ std::string length_bias(const data::LengthCounts& lengths) {
     return 100.0 * static_cast<double>(count) / static_cast<double>(lengths.rows);
   };
   return fmt::format("\nthe {} in {} of {} {} ({:.1f}%), and the shorter in {} ({:.1f}%)\n",
-                     lengths.ranked ? "best reply is longer than the worst" : "chosen answer is the longer one",
+                     lengths.ranked ? "best reply is longer than the worst" : "chosen completion is the longer one",
                      format_count(lengths.best_is_longer), format_count(lengths.rows),
                      lengths.ranked ? "rankings" : "pairs", share(lengths.best_is_longer),
                      format_count(lengths.best_is_shorter), share(lengths.best_is_shorter));

@@ -157,7 +157,7 @@ job::RewardSettings reward_settings(const cli::Options& options, const job::Envi
   if (runs_python && settings.functions.python.empty())
     options.refuse("python", "but Python functions need an interpreter. Try python3.");
   if (settings.model_max_length == 1)
-    options.refuse("reward_model_max_length", "but a prompt and an answer need a token each.");
+    options.refuse("reward_model_max_length", "but a prompt and a completion need a token each.");
   read_reward_weights(options, settings);
   return settings;
 }
@@ -179,7 +179,7 @@ job::OnlineSettings online_settings(const cli::Options& options, runtime::Layout
       .pass = pass_settings(options)};
   if (distils) settings.updates = {};
   if (grouped && settings.group < 2 && options.command() != cli::kEval)
-    options.refuse("num_generations", "but an answer is judged against the others to its prompt. Use at least 2.");
+    options.refuse("num_generations", "but a completion is judged against the others to its prompt. Use at least 2.");
   if (options.given("mini_batch_size")) {
     if (options.changed("num_mini_batches"))
       options.refuse("mini_batch_size", "and num_mini_batches is set too. Keep one of the two.");

@@ -49,13 +49,13 @@ constexpr std::array kCommands{
     CommandEntry{"plan", cli::kPlan, "[RECIPE.yaml] --ranks N (--gpu NAME | --device_memory SIZE) [--json]",
                  "Says whether and how a job fits, from config.json alone.", run_plan},
     CommandEntry{"eval", cli::kEval, "[RECIPE.yaml] [--key value ...]",
-                 "Prints the objective's metrics on the held-out rows, or else on all, as JSON.", run_eval},
+                 "Prints the objective's metrics on the eval set, or else on all, as JSON.", run_eval},
     CommandEntry{"score", cli::kScore, "--model_name_or_path MODEL --dataset_name FILE",
                  "Prints a reward model's scores for each row, as JSON lines.", run_score},
     CommandEntry{"data", cli::kData, "[RECIPE.yaml] [--dump]",
                  "Checks the rows, and shows them as the model will see them.", run_data},
     CommandEntry{"generate", cli::kGenerate, "--model_name_or_path MODEL [--prompt TEXT]",
-                 "Samples an answer to the prompt, or to each JSON line {\"prompt\": ...} on standard input.",
+                 "Samples a completion to the prompt, or to each JSON line {\"prompt\": ...} on standard input.",
                  run_generate},
     CommandEntry{"tokenize", cli::kTokenize, "--tokenizer FOLDER [--chat_template FILE]",
                  "Tokenises each JSON line {\"text\": ...} or {\"messages\": [...]} on standard input.", tokenize},
@@ -66,7 +66,7 @@ constexpr std::array kCommands{
 };
 
 std::string overview() {
-  std::string text = "preftune tunes language models on preferences. It runs alone, or under mpirun or srun.\n\n";
+  std::string text = "preftune post-trains language models. It runs alone, or under mpirun or srun.\n\n";
   for (const CommandEntry& entry : kCommands) {
     text += fmt::format("  preftune {} {}\n      {}\n", entry.name, entry.arguments, entry.summary);
   }

@@ -41,7 +41,7 @@ load::LoraSettings lora_settings(const cli::Options& options) {
 job::Interval evaluation_interval(const cli::Options& options, const data::DatasetSettings& data) {
   std::string strategy = options.text("eval_strategy");
   if (!data.has_held_out()) {
-    const char* no_file = "but there are no held-out rows. Set eval_dataset_name, dataset_test_split or eval_fraction.";
+    const char* no_file = "but there is no eval set. Set eval_dataset_name, dataset_test_split or eval_fraction.";
     if (strategy == "steps" || strategy == "epoch") options.refuse("eval_strategy", no_file);
     if (strategy == "auto" && options.given("eval_steps")) options.refuse("eval_steps", no_file);
     if (options.boolean("eval_on_start")) options.refuse("eval_on_start", no_file);
@@ -63,7 +63,7 @@ job::BestModelSettings best_model_settings(const cli::Options& options, const jo
   if (options.given("early_stopping_patience")) settings.patience = options.integer("early_stopping_patience");
   if (settings.in_use() && train.evaluation.unit == job::Interval::Unit::kNever) {
     options.refuse(settings.load_at_end ? "load_best_model_at_end" : "early_stopping_patience",
-                   "but nothing is evaluated during the run. Give it held-out rows and an eval_strategy.");
+                   "but nothing is evaluated during the run. Give it an eval set and an eval_strategy.");
   }
   if (settings.load_at_end && train.run.saving.unit == job::Interval::Unit::kNever) {
     options.refuse("load_best_model_at_end",

@@ -44,7 +44,7 @@ class Scorer {
   }
 
   void report() const {
-    if (cut_ > 0) log_warning("rows that were cut to max_length: {}. Their lines say so.", format_count(cut_));
+    if (cut_ > 0) log_warning("rows that were truncated to max_length: {}. Their lines say so.", format_count(cut_));
     if (skipped_ > 0) log_warning("bad rows: {}. Their lines have \"error\" and no reward.", format_count(skipped_));
   }
 

@@ -16,14 +16,14 @@ using enum ValueKind;
 // clang-format off
 constexpr auto kRows = std::to_array<Option>({
     {"max_length", kSize, "1024", kRecipe | kScore,
-     "The most tokens in a prompt and one answer. Longer rows are cut. Where answers are sampled, it bounds the prompt alone.", "none"},
+     "The most tokens in a prompt and one completion. Longer rows are truncated. Where completions are sampled, it bounds the prompt alone.", "none"},
     {"max_prompt_length", kSize, "auto", kRecipe | kScore,
-     "What a prompt keeps when a row is too long. auto: half of max_length. Where answers are sampled it "
+     "What a prompt keeps when a row is too long. auto: half of max_length. Where completions are sampled it "
      "is the longest prompt, and auto is no limit, or max_length if that is changed.", "auto"},
     {"truncation_mode", kWord, "keep_end", kRecipe | kScore,
-     "Which tokens of a cut prompt are kept. keep_prompt: all, and a row whose prompt fills max_length is dropped. An "
-     "answer always keeps its start.", "keep_end keep_start keep_prompt"},
-    {"max_answer_length", kSize, "", kRecipe, "Cut each answer to so many tokens, before the row is fitted to max_length.",
+     "Which tokens of a truncated prompt are kept. keep_prompt: all, and a row whose prompt fills max_length is dropped. A "
+     "completion always keeps its start.", "keep_end keep_start keep_prompt"},
+    {"max_answer_length", kSize, "", kRecipe, "Truncate each completion to so many tokens, before the row is fitted to max_length.",
      "", "", "orpo dpo cpo kto"},
     {"max_replies", kSize, "5", kRecipe, "How many of a ranking's replies are kept, from the best.", "", "", "reward"},
     {"dataset_text_field", kText, "text", kRecipe, "The column that holds a whole text or conversation.", "", "",
@@ -37,7 +37,7 @@ constexpr auto kRows = std::to_array<Option>({
      "Name and leave out malformed rows, instead of refusing the file."},
     {"dataset_cache_dir", kText, "auto", kRecipe,
      "Where tokens are kept for later runs, or off. auto: preftune/tokens under XDG_CACHE_HOME or ~/.cache."},
-    {"dump", kBoolean, "false", kData, "Print a JSON line for each row, with prompt_ids and the ids of its answers."},
+    {"dump", kBoolean, "false", kData, "Print a JSON line for each row, with prompt_ids and the ids of its completions."},
 });
 // clang-format on
 
@@ -64,11 +64,11 @@ data::LengthLimits limits_of_prompts(const Options& options) {
 
 data::LengthLimits limits_of_answered_rows(const Options& options) {
   const int64_t row = max_length(options);
-  if (row < 2) options.refuse("max_length", "but a prompt and an answer need a token each.");
+  if (row < 2) options.refuse("max_length", "but a prompt and a completion need a token each.");
   const int64_t prompt = options.integer_unless_auto("max_prompt_length").value_or(row / 2);
   if (prompt >= row) {
     options.refuse("max_prompt_length",
-                   fmt::format("which leaves no room for an answer in max_length {}. Lower it.", row));
+                   fmt::format("which leaves no room for a completion in max_length {}. Lower it.", row));
   }
   return {row, prompt};
 }

@@ -105,7 +105,7 @@ std::optional<std::string> accepted_value(const Option& option, const std::strin
 std::string describe_values(const Option& option) {
   static const std::map<ValueKind, std::string> kinds{
       {ValueKind::kText, "text"},
-      {ValueKind::kList, "a list of names"},
+      {ValueKind::kList, "a list"},
       {ValueKind::kTree, "a map or a list, as in YAML"},
       {ValueKind::kBoolean, "true or false"},
       {ValueKind::kInteger, "a whole number"},

@@ -37,9 +37,9 @@ constexpr auto kSources = std::to_array<Option>({
     {"datasets", kTree, "", kRecipe,
      "Several data sets, whose rows follow one another. Each has a path, and may have a split, a weight (the share of "
      "its rows to take), and the dataset_ keys without that prefix."},
-    {"eval_dataset_name", kText, "", kRecipe, "A held-out file of the same kind, or a data set with the test split.", "",
+    {"eval_dataset_name", kText, "", kRecipe, "An eval set: a file of the same kind, or a data set with the test split.", "",
      "eval_dataset eval_file validation_file"},
-    {"eval_datasets", kTree, "", kRecipe, "Several held-out data sets, written like datasets."},
+    {"eval_datasets", kTree, "", kRecipe, "Several eval sets, written like datasets."},
     {"eval_fraction", kStepsOrZero, "0", kRecipe,
      "Hold out this share of the training rows, or from 1 this many. The seed draws them.", "",
      "val_set_size test_size"},
@@ -53,7 +53,7 @@ constexpr auto kSources = std::to_array<Option>({
     {"dataset_role_field", kText, "", kReads, "What a message calls its role."},
     {"dataset_content_field", kText, "", kReads, "What a message calls its content."},
     {"dataset_as_messages", kBoolean, "false", kReads,
-     "Take plain prompts and answers for a user's and an assistant's turns, and so apply the chat template."},
+     "Take plain prompts and completions for a user's and an assistant's turns, and so apply the chat template."},
     {"dataset_drop_system_message", kBoolean, "false", kReads, "Leave out the system message that begins a conversation."},
 });
 // clang-format on
@@ -135,9 +135,9 @@ void refuse_training_rows_as_test(const Options& options, const data::DataSource
   if (!is_one_split || !options.changed("dataset_test_split") ||
       name_of(options.text("dataset_test_split")) == name_of(training.split))
     return;
-  options.refuse("dataset_test_split",
-                 fmt::format("but the files of {} are all one split. Name the held-out ones with eval_dataset_name.",
-                             training.name));
+  options.refuse(
+      "dataset_test_split",
+      fmt::format("but the files of {} are all one split. Name the eval set with eval_dataset_name.", training.name));
 }
 
 // A plan asks nobody what a data set on the hub holds.
@@ -171,7 +171,7 @@ std::vector<data::DataSource> held_out_sources(const Options& options) {
   const bool asked = options.changed(kSplit);
   if (options.number("eval_fraction") > 0) {
     if (!asked && own.empty() && sources.empty()) return {};
-    options.refuse("eval_fraction", fmt::format("but {} names the held-out rows too. Keep one of the two.",
+    options.refuse("eval_fraction", fmt::format("but {} names the eval set too. Keep one of the two.",
                                                 asked         ? kSplit
                                                 : own.empty() ? "eval_datasets"
                                                               : "eval_dataset_name"));

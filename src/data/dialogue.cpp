@@ -26,7 +26,8 @@ Conversation joined(const Dialogue& dialogue, const Conversation& answer) {
   for (const Turn& turn : answer) {
     if (!dialogue.use.is_imitated && is_marked(turn) && !turn.is_trained()) {
       throw InputError(
-          "message {} is marked as not to be trained, but it is part of an answer, which this objective takes whole. "
+          "message {} is marked as not to be trained, but it is part of a completion, which this objective takes "
+          "whole. "
           "Move it into \"prompt\"",
           turns.size() + 1);
     }

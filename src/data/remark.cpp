@@ -11,11 +11,11 @@ Warning warning_for(Remark remark) {
       return {"no prompt, or one of a single token",
               "If a column holds it, map that to \"prompt\" in dataset_columns."};
     case Remark::kIdentical:
-      return {"identical answers", "Such rows are kept."};
+      return {"identical completions", "Such rows are kept."};
     case Remark::kIdenticalOnceCut:
-      return {"answers that are identical after cutting", "Such rows are kept. Raise max_length."};
+      return {"completions that are identical after truncation", "Such rows are kept. Raise max_length."};
     case Remark::kTiedPair:
-      return {"a tie between the two answers", "Such rows are kept."};
+      return {"a tie between the two completions", "Such rows are kept."};
     case Remark::kTiedReplies:
       return {"a tie between replies", "Only the first of tied replies is kept."};
     case Remark::kSpareReplies:
@@ -25,17 +25,18 @@ Warning warning_for(Remark remark) {
     case Remark::kNothingScored:
       return {"no token of the assistant's within max_length", "Such rows are dropped."};
     case Remark::kNoPreference:
-      return {"a tie, so neither answer is the chosen one", "Such rows are dropped."};
+      return {"a tie, so neither completion is the chosen one", "Such rows are dropped."};
     case Remark::kUnrankedReplies:
       return {"replies that were deleted or never ranked", "Such replies are left out."};
     case Remark::kEmptyAnswer:
-      return {"an answer with no text", "Such rows are kept, and the answer is its end token."};
+      return {"a completion with no text", "Such rows are kept, and the completion is its EOS token."};
     case Remark::kUndesirable:
       return {"a \"label\" that reads as false", "Such rows are dropped. The objective kto learns from them."};
     case Remark::kNoRoom:
-      return {"a prompt that cannot be cut to fit", "Such rows are dropped. Raise max_length or max_prompt_length."};
+      return {"a prompt that cannot be truncated to fit",
+              "Such rows are dropped. Raise max_length or max_prompt_length."};
     case Remark::kBeyondPositions:
-      return {"more tokens than the model's max_position_embeddings", "Such rows are kept. max_length cuts them."};
+      return {"more tokens than the model's max_position_embeddings", "Such rows are kept. max_length truncates them."};
     case Remark::kPlainTranscript:
       return {"a transcript that is used as plain text, as in TRL", "For the chat template, set dataset_as_messages."};
   }

@@ -42,7 +42,7 @@ int32_t RowEncoder::start_token() const {
 
 int32_t RowEncoder::end_token() const {
   if (end_token_ && *end_token_ >= 0 && *end_token_ < vocabulary_) return *end_token_;
-  throw InputError("the model has no end token (name one as eos_token in its tokenizer_config.json)");
+  throw InputError("the model has no EOS token (name one as eos_token in its tokenizer_config.json)");
 }
 
 // The prompt, if there is one, and then each whole text.
@@ -56,7 +56,7 @@ std::vector<Tokens> RowEncoder::encode_texts(const RowText& text) const {
       while (!tokens.empty() && tokens.back() == end_token()) tokens.pop_back();
       tokens.push_back(end_token());
     }
-    if (tokens.empty()) throw InputError("an answer and its prompt are both empty");
+    if (tokens.empty()) throw InputError("a completion and its prompt are both empty");
   }
   return texts;
 }

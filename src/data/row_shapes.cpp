@@ -45,7 +45,7 @@ std::string_view describe(const Json& record, RowShape shape) {
   }
   if (settings.shape == RowShape::kCompletion && found == RowShape::kPair) {
     takers +=
-        fmt::format(". To tune on the chosen answers, set {}",
+        fmt::format(". To tune on the chosen completions, set {}",
                     has_column(record, "prompt") ? "dataset_columns: completion=chosen" : "dataset_text_field: chosen");
   }
   throw InputError("this is {}, but {}{}", describe(record, *found), lack, takers);

@@ -79,7 +79,7 @@ Json shared_history(const Answers& conversations) {
   for (size_t i = 1; i < conversations.size(); ++i) {
     turns = std::min({turns, shared_turns(first, *conversations[i]), conversations[i]->size() - 1});
   }
-  if (turns == 0) throw InputError("the answers do not begin with the same message, as a prompt");
+  if (turns == 0) throw InputError("the completions do not begin with the same message, as a prompt");
   return Json::array_t(first.begin(), first.begin() + static_cast<int64_t>(turns));
 }
 
@@ -127,7 +127,7 @@ RowText RowRenderer::prompt_with(const Answers& answers) const {
   if (!prompt.is_null()) text_column(row_, "prompt");
   const bool strings = answers.front()->is_string();
   if (std::ranges::any_of(answers, [&](const Json* answer) { return answer->is_string() != strings; })) {
-    throw InputError("one of the answers is a string and another a list of messages");
+    throw InputError("one of the completions is a string and another a list of messages");
   }
   return strings && !prompt.is_array() ? from_strings(prompt, answers) : from_conversations(prompt, answers);
 }

@@ -60,9 +60,9 @@ void announce_cuts(const data::StoreSummary& summary, const data::DatasetSetting
   const int64_t prompts = count(data::Remark::kPromptCut);
   const int64_t answers = count(data::Remark::kAnswerCut);
   if (settings.shape == data::RowShape::kPrompt && prompts > 0) {
-    log_info("           cut to max_prompt_length {}: {}", settings.limits.prompt, counted(prompts, "prompt"));
+    log_info("           truncated to max_prompt_length {}: {}", settings.limits.prompt, counted(prompts, "prompt"));
   } else if (prompts > 0 || answers > 0) {
-    log_info("           cut to max_length {}: the prompt of {}, an answer of {}", settings.limits.row,
+    log_info("           truncated to max_length {}: the prompt of {}, a completion of {}", settings.limits.row,
              counted(prompts, "row"), counted(answers, "row"));
   }
 }
@@ -130,7 +130,7 @@ data::StoredRows load_dataset(const parallel::World& world, const load::ModelSou
     if (rows.size() == 0) refuse_as_empty(rows, settings.shape);
     model.check_length(rows.summary().longest_text, key);
   });
-  announce(rows, settings, part == data::Part::kTraining ? "data" : "held out", was_cached);
+  announce(rows, settings, part == data::Part::kTraining ? "data" : "eval set", was_cached);
   list_bad_rows(rows, settings.skip_bad_rows, lists_all ? rows.skipped.size() : kMostBadRowsShown);
   return rows;
 }
@@ -139,11 +139,11 @@ void add_mismatched_rows(const parallel::World& world, data::StoredRows& rows, c
                          int64_t chunk, bool in_file_order) {
   world.run_and_agree([&] {
     if (rows.size() > 1) return;
-    throw InputError("{}: has one row, but KTO's KL term gives each prompt another row's answer. Add rows.",
+    throw InputError("{}: has one row, but KTO's KL term gives each prompt another row's completion. Add rows.",
                      rows.origin);
   });
   data::StoredRows& mismatched = *(rows.mismatched = std::make_unique<data::StoredRows>());
-  mismatched.place = [place = rows.place](int64_t line) { return place(line) + ", with another row's answer"; };
+  mismatched.place = [place = rows.place](int64_t line) { return place(line) + ", with another row's completion"; };
   mismatched.key = io::sha256(fmt::format("{} mismatched in chunks of {}, {}", rows.key, chunk, in_file_order));
   mismatched.store = shared_store(world, settings.cache_folder, mismatched.key, [&](data::StoreWriter* writer) {
     std::string failure;

@@ -25,7 +25,7 @@ Range Batcher::submit(Request request) {
   require(!request.prompt.empty() && request.samples > 0, "a request has a prompt and a sample");
   if (pages_for(std::ssize(request.prompt)) + pages_for(settings_.max_new_tokens) > limits_.pages) {
     throw InputError(
-        "a prompt of {} tokens and an answer of {} do not fit a cache of {}. Shorten the prompt, or lower "
+        "a prompt of {} tokens and a completion of {} do not fit a cache of {}. Shorten the prompt, or lower "
         "max_completion_length.",
         request.prompt.size(), settings_.max_new_tokens, limits_.pages * op::kPageTokens);
   }

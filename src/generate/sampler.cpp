@@ -106,7 +106,7 @@ std::vector<Sampler::Winner> Sampler::pick(const Tensor& logits, const op::Candi
       sum += of(rank, kSumOfExponentials) * std::exp(of(rank, kLargest) - largest);
     }
     const auto token = static_cast<int32_t>(of(best, op::SampleLogits::kToken));
-    if (token < 0) throw InputError("every token ends an answer, so min_new_tokens cannot be met. Set it to 0.");
+    if (token < 0) throw InputError("every token ends a completion, so min_new_tokens cannot be met. Set it to 0.");
     winners.push_back({token, of(best, op::SampleLogits::kLogit), largest + std::log(sum)});
   }
   return winners;

@@ -121,7 +121,7 @@ class EncoderSetup {
     const bool lacks_end = lacking.front() == choice_.end_of_turn;
     if (lacks_end) choice_.source = choice_.source_with_end;
     log_warning("{} has no tokens for {}, and its embedding is frozen, so they stay plain text{}. To add them, {}.",
-                source_.name, fmt::join(lacking, " "), lacks_end ? ", and its end token follows each answer" : "",
+                source_.name, fmt::join(lacking, " "), lacks_end ? ", and its EOS token follows each completion" : "",
                 kHowToGrow);
   }
 

@@ -88,7 +88,7 @@ std::vector<LossType> kto_loss_types() { return types_in(kKtoLosses); }
 std::optional<std::string> kto_balance_warning(const ObjectiveSettings& settings, int64_t desirable,
                                                int64_t undesirable) {
   if (desirable == 0 || undesirable == 0) {
-    return fmt::format("no row is {}, so KTO pushes every answer the same way. Check the labels.",
+    return fmt::format("no row is {}, so KTO pushes every completion the same way. Check the labels.",
                        desirable == 0 ? "desirable" : "undesirable");
   }
   // As in TRL, the desirable rows should weigh 1 to 4/3 times as much as the others. The slack admits rounded advice.

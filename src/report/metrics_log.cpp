@@ -36,7 +36,7 @@ std::string headline(const objectives::Metrics& metrics, const std::string& pref
     const char* lead = metrics.contains(prefix + "reward_std") ? "reward" : "loss";
     const auto figure = metrics.find(prefix + lead);
     std::string text = figure == metrics.end() ? "no reward" : fmt::format("{} {:.4f}", lead, figure->second);
-    for (const auto& [name, unit] : {std::pair{"objective/kl", "an answer"}, {"kl", "a token"}}) {
+    for (const auto& [name, unit] : {std::pair{"objective/kl", "a completion"}, {"kl", "a token"}}) {
       if (metrics.contains(prefix + name)) text += fmt::format("  KL {:.4f} {}", metrics.at(prefix + name), unit);
     }
     return fmt::format("{}  length {:.1f}", text, metrics.at(prefix + "completions/mean_length"));

@@ -94,7 +94,8 @@ void check_survives_cut(const Json& answer, const std::string& kept) {
   for (const data::Turn& turn : data::read_conversation(messages_in(answer, "messages")))
     survives &= kept.find(trimmed(turn.text)) != std::string::npos;
   if (!survives)
-    throw InputError("added text to a prompt that max_prompt_length cuts, and would lose some. Raise or remove that");
+    throw InputError(
+        "added text to a prompt that max_prompt_length truncates, and would lose some. Raise or remove that");
 }
 
 }  // namespace

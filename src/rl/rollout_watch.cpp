@@ -45,18 +45,18 @@ void RolloutWatch::watch_rewards(int64_t step, const data::Batch& rows) {
 
   if (can_end && std::ranges::all_of(rows, is_all_truncated) && (equal || masks_truncated_)) {
     warn(Trouble::kAllTruncated,
-         fmt::format("nothing is being learned: at step {} every answer is cut at {} tokens, and {}. Raise "
+         fmt::format("nothing is being learned: at step {} every completion is truncated at {} tokens, and {}. Raise "
                      "max_completion_length.",
                      step, generation_.max_new_tokens,
                      equal ? "the rewards do not tell them apart" : "mask_truncated_completions leaves them all out"));
   } else if (equal_in_a_row_ >= std::min(step, kEqualSteps)) {
-    warn(
-        Trouble::kEqualRewards,
-        fmt::format("nothing is being learned: at step {} all answers{} have the same reward. Check the reward, or {}.",
-                    step, grouped ? " to a prompt" : "",
-                    generation_.sampling.greedy ? "set do_sample"
-                    : grouped                   ? "raise temperature or num_generations"
-                                                : "raise temperature"));
+    warn(Trouble::kEqualRewards,
+         fmt::format(
+             "nothing is being learned: at step {} all completions{} have the same reward. Check the reward, or {}.",
+             step, grouped ? " to a prompt" : "",
+             generation_.sampling.greedy ? "set do_sample"
+             : grouped                   ? "raise temperature or num_generations"
+                                         : "raise temperature"));
   }
 }
 
@@ -67,11 +67,11 @@ void RolloutWatch::watch_kl(int64_t step, double mean_length, const objectives::
 
   const double mean = std::reduce(recent_kl_.begin(), recent_kl_.end()) / kKlSteps;
   if (std::ranges::max(recent_kl_) < 0 && mean < kClearlyNegativeKl) {
-    warn(
-        Trouble::kNegativeKl,
-        fmt::format("the KL has been negative for {} steps ({:.3g} an answer), so its penalty acts as a reward. Remove "
-                    "top_k, top_p, min_p and min_new_tokens{}.",
-                    kKlSteps, mean, penalty.option == "kl_coef" ? ", or set kl_estimator to k3" : ""));
+    warn(Trouble::kNegativeKl,
+         fmt::format(
+             "the KL has been negative for {} steps ({:.3g} a completion), so its penalty acts as a reward. Remove "
+             "top_k, top_p, min_p and min_new_tokens{}.",
+             kKlSteps, mean, penalty.option == "kl_coef" ? ", or set kl_estimator to k3" : ""));
   }
   if (mean > kLargeKlOfToken * mean_length && recent_kl_.back() > std::max(mean, recent_kl_.front())) {
     warn(Trouble::kGrowingKl,

@@ -86,8 +86,9 @@ objectives::Metrics pass_metrics(const job::PassSettings& settings, const data::
                                  const data::Batch& greedy) {
   if (settings.ks.empty()) return {};
   if (!settings.reward.empty() && !reward_metrics(sampled).contains("rewards/" + settings.reward + "/mean")) {
-    throw train::RewardError("pass_reward is {}, but no held-out sample has a reward of that name. Check the name.",
-                             settings.reward);
+    throw train::RewardError(
+        "pass_reward is {}, but no completion of the eval set has a reward of that name. Check the name.",
+        settings.reward);
   }
   objectives::Metrics metrics{{kGreedyPass, pass_rate(settings, greedy, 1)},
                               {kGreedyReward, objectives::rollout_metrics(greedy).at("reward")}};

@@ -114,7 +114,7 @@ void check_gpu(const Runtime& runtime, const std::function<void(const OperationO
 
   std::istringstream of_all_ranks(fmt::to_string(fmt::join(world.all().all_gather_text(slow_products), "")));
   if (const std::set<std::string> slow = distinct_lines(of_all_ranks); !slow.empty()) {
-    log_warning("cuBLASLt has no algorithm for these products, so a much slower kernel runs them: {}. Libraries: {}",
+    log_warning("cuBLASLt has no algorithm for these matmuls, so a much slower kernel runs them: {}. Libraries: {}",
                 fmt::join(slow, ", "), runtime.machine().libraries);
   }
   log_info("GPU check  {} agree with float64 in {} ({} run now, in {:.1f} s{})",

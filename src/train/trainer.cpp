@@ -193,7 +193,7 @@ void Trainer::finish() {
   if (!goes_back && state.failed_evaluation) {
     world_.run_and_agree([&] {
       throw Error(
-          "the held-out loss after the last step, {}, is not finite, so no model is written. Resume from an "
+          "the eval loss after the last step, {}, is not finite, so no model is written. Resume from an "
           "earlier checkpoint with a lower learning_rate.",
           state.step);
     });

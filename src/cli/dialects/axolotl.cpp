@@ -67,7 +67,7 @@ void check_mistral_tokenizer(Draft& draft, const Entry& entry) {
 
 void check_eval_length(Draft& draft, const Entry& entry) {
   if (!entry.is_off() && entry.positive_number() != draft.number("max_length"))
-    entry.refuse_feature("another length for held-out rows");
+    entry.refuse_feature("another length for the eval set");
 }
 
 void check_plugins(Draft& draft, const Entry& entry) {
@@ -153,7 +153,7 @@ constexpr auto kLacking = std::to_array<Lacking>({
     {"pretraining_dataset", "pretraining on a stream"},
     {"dataset_exact_deduplication", "the removal of duplicate rows"},
     {"dataset_shard_num", "shards of a data set (a slice of the split is the nearest)"},
-    {"excess_length_strategy", "dropping of long rows, which it cuts", "truncate"},
+    {"excess_length_strategy", "dropping of long rows, which it truncates", "truncate"},
     {"min_sample_len", "dropping of short rows"},
     {"curriculum_sampling", "curriculum sampling (shuffle: false is the nearest)"},
     {"default_system_message", "a default system message (a chat_template can write one)"},

@@ -183,7 +183,7 @@ void settle_leftovers(Draft& draft, const WrittenRecipe& recipe) {
     set_aside(draft,
               "eval_strategy eval_steps eval_on_start eval_samples load_best_model_at_end metric_for_best_model "
               "greater_is_better early_stopping_patience early_stopping_threshold",
-              "there are no held-out rows, so nothing is evaluated. --eval_dataset_name or --eval_fraction gives some");
+              "there is no eval set, so nothing is evaluated. --eval_dataset_name or --eval_fraction gives one");
   }
 }
 

@@ -132,7 +132,7 @@ class SourceTranslator {
         item.refuse("but preftune lacks FastChat's templates. Give chat_template.");
       draft_.set(item, "chat_template", item.text, Force::kOverriding);
     } else if (key == "roles_to_train" || key.starts_with("train_on_")) {
-      if (!item.is_any_of("assistant gpt turn")) item.refuse_feature("a choice of the scored turns and end tokens");
+      if (!item.is_any_of("assistant gpt turn")) item.refuse_feature("a choice of the scored turns and EOS tokens");
     } else if (key == "field") {
       map_column("text", item.text);
     } else if (key == "field_messages") {
