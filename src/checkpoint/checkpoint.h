@@ -1,5 +1,5 @@
 // A checkpoint holds named global tensors in sections, such as "weights" and "first_moment". Each tensor is covered
-// exactly once by boxes that the ranks wrote, so any layout can read it. docs/checkpoints.md defines the format.
+// exactly once by boxes that the ranks wrote, so any layout can read it. docs/checkpoint-format.md defines the format.
 #pragma once
 
 #include <filesystem>

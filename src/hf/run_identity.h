@@ -1,6 +1,6 @@
 // One record of all that decides a run's result: its settings, its rows, and the content of the models that it reads.
 // Checkpoints and written models keep it. A resume, a job that finds its work done, a merge and the loading of an
-// adapter all compare it. docs/checkpoints.md lists the entries.
+// adapter all compare it. docs/checkpoint-format.md lists the entries.
 #pragma once
 
 #include <map>

@@ -12,7 +12,7 @@
 
 namespace preftune::merge {
 
-// The notes of a LoRA checkpoint, which docs/checkpoints.md defines.
+// The notes of a LoRA checkpoint, which docs/checkpoint-format.md defines.
 inline constexpr const char* kBaseFolderNote = "base_folder";
 inline constexpr const char* kBaseTiedHeadNote = "base_tied_head";
 inline constexpr const char* kNf4Note = "nf4";

@@ -120,7 +120,7 @@ def test_the_commands_run(page, shell, chat_model, tmp_path):
             # transformers looks for a folder of the name before it asks the hub.
             shutil.copytree(chat_model, "HuggingFaceTB/SmolLM2-135M-Instruct", dirs_exist_ok=True)
             exec(code, variables)
-    if page == "docs/checkpoints.md":
+    if page == "docs/checkpoint-format.md":
         merged = read_weights(tmp_path / "work/tuned-fp32")["model.embed_tokens.weight"]
         assert variables["embedding"].ravel().tolist() == merged.tolist()
 
