@@ -58,7 +58,7 @@ constexpr std::array kCommands{
                  "Samples a completion to the prompt, or to each JSON line {\"prompt\": ...} on standard input.",
                  run_generate},
     CommandEntry{"tokenize", cli::kTokenize, "--tokenizer FOLDER [--chat_template FILE]",
-                 "Tokenises each JSON line {\"text\": ...} or {\"messages\": [...]} on standard input.", tokenize},
+                 "Tokenizes each JSON line {\"text\": ...} or {\"messages\": [...]} on standard input.", tokenize},
     CommandEntry{"fetch", cli::kFetch, "NAME", "Downloads a model into the Hugging Face cache, and prints its folder.",
                  nullptr},
     CommandEntry{"doctor", cli::kDoctor, "[--device cpu|cuda] [--collectives mpi|nccl]",

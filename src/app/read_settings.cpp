@@ -176,7 +176,7 @@ load::ModelSettings model_settings(const cli::Options& options) {
   if (options.boolean("bnb_4bit_use_double_quant") && !options.boolean("load_in_4bit")) {
     options.refuse("bnb_4bit_use_double_quant", options.boolean("load_in_8bit")
                                                     ? "but it is for load_in_4bit alone. Remove it."
-                                                    : "but nothing is quantised. Set load_in_4bit too.");
+                                                    : "but nothing is quantized. Set load_in_4bit too.");
   }
   if (options.boolean("load_in_8bit") && options.boolean("load_in_4bit"))
     options.refuse("load_in_8bit", "and so is load_in_4bit. Keep one of them.");

@@ -31,7 +31,7 @@ constexpr std::string_view kIndirect =
     "reward_model_path reward_model_chat_template reward_model_load_in_4bit reward_workers reward_timeout "
     "max_reset_length environment_cohorts ds3_gather_for_generation max_concurrent_samples offload_optimizer";
 // These may change on a resume. So may the commands, so that a program which has failed can be mended.
-constexpr std::string_view kAdjustableGroups[] = {"Optimiser", "Evaluation", "Output"};
+constexpr std::string_view kAdjustableGroups[] = {"Optimizer", "Evaluation", "Output"};
 
 // A new credential makes no other run, but a new setting does. The checksum is too short to give a value away.
 std::string comparable_command(const std::string& command) {

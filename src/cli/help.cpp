@@ -80,10 +80,11 @@ std::string dialect_reference(const Dialect& dialect) {
   add(as_code(dialect.sections), "Their entries count as keys");
   for (const Lacking& rule : dialect.lacking) {
     add(as_code(rule.keys),
-        fmt::format("Refused unless {}: {}", rule.neutral == Lacking{}.neutral ? "off" : as_code(rule.neutral),
-                    rule.feature));
+        fmt::format("Refused unless it is {}, since preftune lacks {}",
+                    rule.neutral == Lacking{}.neutral ? "off" : as_code(rule.neutral), rule.feature));
   }
-  add(as_code(dialect.unused), "Unused");
+  if (!dialect.unused.empty())
+    text += fmt::format("\nThese keys are accepted and have no effect: {}.\n", as_code(dialect.unused));
   return text;
 }
 

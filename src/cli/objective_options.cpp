@@ -173,7 +173,7 @@ std::span<const Option> objective_options() {
     {"teacher_model_name_or_path", kText, "", kRecipe,
      "The teacher: a folder or a hub name. It may be of any family, and must have the student's tokens.", "", "", "distill"},
     {"teacher_model_revision", kText, "main", kRecipe, "The branch, tag or commit of a hub teacher.", "", "", "distill"},
-    {"teacher_load_in_4bit", kBoolean, "false", kRecipe, "Quantise the teacher to NF4 while it loads.", "", "", "distill"},
+    {"teacher_load_in_4bit", kBoolean, "false", kRecipe, "Quantize the teacher to NF4 while it loads.", "", "", "distill"},
     {"teacher_load_in_8bit", kBoolean, "false", kRecipe, "Hold the teacher's matrices in 8 bits.", "", "", "distill"},
     {"teacher_random_init", kBoolean, "false", kRecipe,
      "Give the teacher random weights, from its config.json alone: for timing.", "", "", "distill"},

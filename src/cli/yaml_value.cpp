@@ -13,6 +13,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/secrets.h"
 #include "cli/yaml_text.h"
 #include "text/unicode.h"
 
@@ -158,6 +159,11 @@ class TreeBuilder : public YAML::EventHandler {
     if (key.text == "<<" && !key.quoted) {
       for (YamlValue& other : value.as_list()) map.merged.push_back(std::move(other));
       return;
+    }
+    // In braces, YAML takes "a:b" for a key that has no value.
+    if (value.is_null() && !key.quoted && key.text.find_first_of(":=") != std::string::npos) {
+      throw InputError("{}: {} is read as a key with no value. Write it as `key: value`, with a space.", key.origin,
+                       without_secrets(key.text));
     }
     if (const auto [earlier, is_new] = map.line_of.emplace(key.text, key.line); !is_new)
       throw InputError("{}: {} is already set on line {}. Keep one of the two.", key.origin, key.text, earlier->second);

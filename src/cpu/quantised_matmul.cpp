@@ -13,7 +13,7 @@ void run(Workers& workers, const op::QuantisedMatmul& op) {
   if (op.out.empty() || inner == 0) return run(workers, op::Zero{op.out});
   require(op.in.rows == op.out.rows && op.in.rows <= op::QuantisedMatmul::kMostRows &&
               op.weight.codes.rows == op.out.cols && op.weight.codes.cols == code_columns(op.weight.format, inner),
-          "the shapes of a quantised product fit");
+          "the shapes of a quantized product fit");
 
   // Whole panels where they take little of the second-level cache.
   const int64_t at_once = inner <= 2048 ? kWeightPanel : 16;

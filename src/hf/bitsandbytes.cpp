@@ -23,7 +23,7 @@ constexpr auto kOtherFormats = std::to_array<std::pair<std::string_view, std::st
 });
 
 InputError unsupported(const StoredTensor& tensor, const std::string& name, std::string_view format) {
-  return InputError("{}: {} is quantised with {}. {}", tensor.file->path().string(), name, format, kSupportedWeights);
+  return InputError("{}: {} is quantized with {}. {}", tensor.file->path().string(), name, format, kSupportedWeights);
 }
 
 // The units of `unit` items each that hold `items`.

@@ -30,7 +30,7 @@ void hold_experts_in_mxfp4(const ConfigFields& fields, spec::ModelSpec& model) {
     fields.nested("quantization_config")
         .refuse("quant_method",
                 "bitsandbytes or fp8, since mxfp4 is for experts whose sizes are multiples of 32. Use the model's "
-                "version that is not quantised");
+                "version that is not quantized");
   };
   if (!model.has_experts()) refuse();
   for (spec::LayerSpec& layer : model.layers) {
@@ -46,12 +46,12 @@ bool read_quantisation(const ConfigFields& fields) {
   if (!fields.has("quantization_config") || says_mxfp4(fields)) return false;
   const ConfigFields scheme = fields.nested("quantization_config");
   if (scheme.get<std::string>("quant_method", "bitsandbytes") != "bitsandbytes")
-    scheme.refuse("quant_method", "bitsandbytes, fp8 or mxfp4. Use the model's version that is not quantised");
+    scheme.refuse("quant_method", "bitsandbytes, fp8 or mxfp4. Use the model's version that is not quantized");
   if (!scheme.get<bool>(scheme.either("load_in_4bit", "_load_in_4bit"), false) ||
       scheme.get<std::string>("bnb_4bit_quant_type", "fp4") != "nf4") {
     fields.refuse(
         "quantization_config",
-        "that of a model quantised by bitsandbytes to 4-bit nf4. Otherwise use its fp32, bf16 or fp16 version");
+        "that of a model quantized by bitsandbytes to 4-bit nf4. Otherwise use its fp32, bf16 or fp16 version");
   }
   return true;
 }

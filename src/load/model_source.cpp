@@ -229,7 +229,7 @@ std::unique_ptr<TensorSource> open_base(const ModelSettings& settings, spec::Mod
       return !base->is_quantised(module + ".weight");
     };
     if (settings.format == WeightFormat::kNf4Double)
-      log_warning("{} is already quantised, and its values are used as they are.", source.name);
+      log_warning("{} is already quantized, and its values are used as they are.", source.name);
   }
   return weights;
 }

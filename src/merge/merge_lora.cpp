@@ -178,10 +178,10 @@ void log_base(const Base& base, const MergePlan& plan) {
     return base.weights.is_quantised(tensor.name) || base.weights.is_in_mxfp4(tensor.name);
   };
   const char* which = "the original weights";
-  if (std::ranges::any_of(base.weights.tensors(), is_stored_quantised)) which = "the dequantised weights";
+  if (std::ranges::any_of(base.weights.tensors(), is_stored_quantised)) which = "the dequantized weights";
   if (!plan.quantised.empty())
-    which = plan.format == WeightFormat::kInt8 ? "the dequantised 8-bit weights, as in training,"
-                                               : "the dequantised NF4 weights, as in training,";
+    which = plan.format == WeightFormat::kInt8 ? "the dequantized 8-bit weights, as in training,"
+                                               : "the dequantized NF4 weights, as in training,";
   log_info("merging the adapter into {} of {}", which, base.folder.string());
 }
 

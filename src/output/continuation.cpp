@@ -63,7 +63,10 @@ std::string way_on(const EarlierRun& earlier, const IdentityChanges& changes, bo
   if (has_other_tensors) return std::string(kOtherTensors);
   if (earlier.resumed == nullptr) return "It has no checkpoint to go on from.";
   if (earlier.is_out_of_patience) return "It stopped early. To train it further, raise early_stopping_patience.";
-  const auto adjusts = [&](const hf::IdentityChange& change) { return is_adjustable(change, settings); };
+  const auto adjusts = [&](const hf::IdentityChange& change) {
+    return is_adjustable(change, settings) &&
+           (change.name != "optim" || change.description.find("muon") == std::string::npos);
+  };
   const bool is_allowed = settings.allows_changed_resume || std::ranges::all_of(changes, adjusts);
   const bool asks_for_a_batch = std::ranges::count(changes, kBatchFactorsEntry, &hf::IdentityChange::name) > 0;
   return fmt::format("To train it further, raise max_steps or num_train_epochs beyond its {}{}{}.{}",
@@ -112,7 +115,7 @@ bool holds_result(const EarlierRun& earlier, const OpenedJob& job, const hf::Run
 
 // Why the optimiser must start afresh, or nothing. Muon's momentum is no first moment of AdamW's.
 std::string lack_of_moments(const checkpoint::Checkpoint& checkpoint, const IdentityPair& pair) {
-  if (!has_moments(checkpoint)) return "has no optimiser state, since it was saved with save_only_model";
+  if (!has_moments(checkpoint)) return "has no optimizer state, since it was saved with save_only_model";
   const bool was_muon = pair.then.text("optim") == "muon";
   if (was_muon == (pair.now.text("optim") == "muon")) return "";
   return was_muon ? "has Muon's state, and optim is now AdamW" : "has AdamW's state, and optim is now muon";
@@ -190,7 +193,7 @@ Continuation continue_run(const EarlierRun& earlier, const OpenedJob& job, const
   const std::string lack = lack_of_moments(checkpoint, pair);
   const bool restarts_optimizer = !lack.empty() && state.step < job.total_steps && !earlier.is_out_of_patience;
   if (restarts_optimizer && !settings.run.allows_changed_resume) {
-    throw InputError("{} {}. To go on from its weights with a fresh optimiser, set changed_resume to allow.", folder,
+    throw InputError("{} {}. To go on from its weights with a fresh optimizer, set changed_resume to allow.", folder,
                      lack);
   }
   Continuation continuation{
@@ -200,8 +203,8 @@ Continuation continue_run(const EarlierRun& earlier, const OpenedJob& job, const
       .keeps_scores = std::ranges::all_of(refused, only_decides_batches, &hf::IdentityChange::name),
       .history = state.history};
   if (restarts_optimizer) {
-    log_warning("{} {}, so the optimiser starts afresh.", folder, lack);
-    continuation.history += fmt::format("After step {}, the optimiser started afresh.\n", state.step);
+    log_warning("{} {}, so the optimizer starts afresh.", folder, lack);
+    continuation.history += fmt::format("After step {}, the optimizer started afresh.\n", state.step);
   }
   if (changes.empty()) return continuation;
   log_warning("{} was trained with {}. The run goes on with the change.", folder, describe(changes));

@@ -157,10 +157,10 @@ void OutputFolder::find_newest_whole_checkpoint() {
   });
   for (size_t i = 0; !resumed_; ++i) {
     const std::string folder = world_.all().broadcast_text(i < candidates.size() ? candidates[i].string() : "");
-    if (folder.empty() && i > 0) log_warning("no checkpoint in {} is whole, so none is resumed.", folder_.string());
+    if (folder.empty() && i > 0) log_warning("no checkpoint in {} is intact, so none is resumed.", folder_.string());
     if (folder.empty()) return;
     if (const std::string damage = try_to_resume(folder); !damage.empty())
-      log_warning("passing over {}: {}", folder, damage);
+      log_warning("skipping {}: {}", folder, damage);
   }
 }
 

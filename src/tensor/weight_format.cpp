@@ -11,7 +11,7 @@
 namespace preftune::inline tensor {
 
 std::string_view name_of(WeightFormat format) {
-  constexpr std::array<std::string_view, 5> kFormats{"floating point", "NF4", "NF4, doubly quantised", "8 bits",
+  constexpr std::array<std::string_view, 5> kFormats{"floating point", "NF4", "NF4, doubly quantized", "8 bits",
                                                      "MXFP4"};
   return kFormats.at(static_cast<size_t>(format));
 }

@@ -29,13 +29,16 @@ LossGuard::LossGuard(const job::RunSettings& settings, int64_t total_steps,
       most_not_finite_(std::min(kMostNotFinite, total_steps)),
       most_too_high_(std::min(settings.loss_watchdog_patience, total_steps)),
       not_finite_(resumed.not_finite),
-      too_high_(threshold_ ? resumed.too_high : 0) {}
+      too_high_(threshold_ ? resumed.too_high : 0) {
+  if (!verdict().empty()) excused_ = state();
+}
 
 double LossGuard::highest_loss() const { return threshold_.value_or(std::numeric_limits<double>::infinity()); }
 
 void LossGuard::observe(int64_t step, const UpdateResult& update, const data::Batch& rows, const std::string& origin) {
   if (!update.is_skipped) {
     not_finite_ = too_high_ = 0;
+    excused_ = {};
     return;
   }
   const double loss = update.loss;
@@ -50,11 +53,6 @@ void LossGuard::observe(int64_t step, const UpdateResult& update, const data::Ba
   log_warning("step {} is skipped: {}. Its rows are at lines {} of {}.", step, fault, lines_of(rows), origin);
 }
 
-output::TrainState::SkippedSteps LossGuard::state() const {
-  if (!verdict().empty()) return {};
-  return {not_finite_, too_high_};
-}
-
 std::string LossGuard::verdict_at_end() const {
   return fmt::format(
       "the run ended with {}, so the model may have diverged, and is not written. Lower learning_rate or remove the "
@@ -63,12 +61,12 @@ std::string LossGuard::verdict_at_end() const {
 }
 
 std::string LossGuard::verdict() const {
-  if (not_finite_ > 0 && not_finite_ >= most_not_finite_) {
+  if (not_finite_ - excused_.not_finite >= std::max<int64_t>(1, most_not_finite_)) {
     return fmt::format(
         "the loss or its gradient was not finite in {} in a row. Check the weights, or lower learning_rate.",
         counted(not_finite_, "step"));
   }
-  if (too_high_ == 0 || too_high_ < most_too_high_) return "";
+  if (too_high_ - excused_.too_high < std::max<int64_t>(1, most_too_high_)) return "";
   return fmt::format(
       "the loss was above loss_watchdog_threshold ({:g}) in {} in a row. Lower learning_rate, or raise that.",
       *threshold_, counted(too_high_, "step"));

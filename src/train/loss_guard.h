@@ -26,8 +26,7 @@ class LossGuard {
   // Why a run whose last step was skipped has no model.
   std::string verdict_at_end() const;
 
-  // The counts go on across a resume, unless they have ended the run: whoever resumes that one wants another try.
-  output::TrainState::SkippedSteps state() const;
+  output::TrainState::SkippedSteps state() const { return {not_finite_, too_high_}; }
 
  private:
   std::optional<double> threshold_;
@@ -35,6 +34,9 @@ class LossGuard {
   int64_t most_too_high_;
   int64_t not_finite_;  // Both count from the last step that was not skipped.
   int64_t too_high_;
+  // The counts go on across a resume. Whoever resumes a run that they have ended wants another try, so those steps no
+  // longer count toward the limits. The weights are in doubt all the same, until a step is not skipped.
+  output::TrainState::SkippedSteps excused_;
 };
 
 }  // namespace preftune::train

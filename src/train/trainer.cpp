@@ -161,7 +161,7 @@ void Trainer::stop_if_asked() {
 void Trainer::give_up(std::string message) {
   if (run_.state.updates > 0) {
     save_and_wait();
-    message += fmt::format("\n  {} has the weights and the optimiser as they were before these steps.",
+    message += fmt::format("\n  {} has the weights and the optimizer as they were before these steps.",
                            run_.folder->checkpoint(run_.state.step).string());
   }
   world_.run_and_agree([&] { throw Error("{}", message); });
@@ -174,8 +174,8 @@ void Trainer::fail_for_reward(const std::string& fault) {
   // A scheduler's SIGTERM reaches the reward program too.
   if (const std::optional<Stop> stop = services_.stop_requests.check(0); stop && stop->is_cancellation()) stop->leave();
   world_.run_and_agree([&] {
-    if (!is_kept) throw InputError("{}\n  Mend that, and start again.", fault);
-    throw InputError("{}\n  The run is kept in {}. Mend that, and go on with --resume_from_checkpoint auto.", fault,
+    if (!is_kept) throw InputError("{}\n  Fix that, and start again.", fault);
+    throw InputError("{}\n  The run is kept in {}. Fix that, and go on with --resume_from_checkpoint auto.", fault,
                      run_.folder->checkpoint(run_.state.step).string());
   });
 }

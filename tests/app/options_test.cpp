@@ -65,7 +65,7 @@ TEST_F(OptionsTest, MistakesAreNamedWithTheirPlace) {
 TEST_F(OptionsTest, WhatWouldBeIgnoredIsRefused) {
   EXPECT_THAT([&] { settings("--top_k 3"); }, RefusesWith("top_k", "grpo"));
   EXPECT_THAT([&] { settings("--eval_steps 2"); }, RefusesWith("eval_steps", "eval_dataset_name"));
-  EXPECT_THAT([&] { settings("--max_length 8 --max_prompt_length 8"); }, RefusesWith("no room for an answer"));
+  EXPECT_THAT([&] { settings("--max_length 8 --max_prompt_length 8"); }, RefusesWith("no room for a completion"));
   EXPECT_THAT([&] { settings("--load_best_model_at_end"); }, RefusesWith("nothing is evaluated"));
   EXPECT_THAT([&] { settings("--eval_fraction 0.1 --load_best_model_at_end --save_strategy no"); },
               RefusesWith("save_strategy"));

@@ -94,7 +94,7 @@ TEST_F(DialectsTest, AxolotlsKeysAndDefaultsKeepTheirMeaning) {
          "max_length=300 per_device_train_batch_size=3 eval_steps=0.1 save_strategy=epoch precision=auto "
          "lr_scheduler_type=cosine warmup_ratio=0.03 lora_dropout=0 chat_template=chatml");
   EXPECT_THAT(said_, AllOf(HasSubstr("objective kto, from rl"), HasSubstr("lr_scheduler_type cosine"),
-                           HasSubstr("unused here: wandb_project, flash_attention\n")));
+                           HasSubstr("unused here: flash_attention\n")));
   const job::JobSettings job = app::train_settings(parse(kAxolotl)).job;
   EXPECT_THAT(job.model.special_tokens, ElementsAre(Pair("pad_token", "<pad>")));
   ASSERT_EQ(job.data.training.size(), 2);
@@ -105,6 +105,13 @@ TEST_F(DialectsTest, AxolotlsKeysAndDefaultsKeepTheirMeaning) {
   EXPECT_THAT(std::tie(chats.config, chats.mapping.role_field, chats.mapping.as_messages),
               FieldsAre("english", "speaker", true));
   EXPECT_THAT(chats.mapping.roles, ElementsAre(Pair("client", "user")));
+}
+
+TEST_F(DialectsTest, AxolotlTurnsATrackerOnByNamingItsProject) {
+  expect("base_model: m\nwandb_project: lab\nwandb_name: first", "",
+         "report_to=wandb wandb_project=lab run_name=first");
+  expect("base_model: m\nmlflow_experiment_name: lab", "", "report_to=mlflow mlflow_experiment_name=lab");
+  expect(kAxolotl, "", "report_to=");
 }
 
 TEST_F(DialectsTest, TheHandbookMixesTrainingSplitsAndHoldsOutTestSplitsWhole) {
@@ -324,7 +331,7 @@ TEST_F(DialectsTest, MistralsOwnTokenizerIsSetAsideOnlyWithTheModelThatHasIt) {
   const std::string flag = "--base_model " + folder_.path().string();
   EXPECT_THAT([&] { parse(recipe); }, RefusesWith("mistral-common"));
   parse(recipe, flag);
-  EXPECT_THAT(said_, HasSubstr("set aside tokenizer_use_mistral_common"));
+  EXPECT_THAT(said_, HasSubstr("ignoring tokenizer_use_mistral_common"));
   folder_.write("tekken.json", "{}");
   EXPECT_THAT([&] { parse(recipe, flag); }, RefusesWith("mistral-common"));
 }
@@ -451,6 +458,8 @@ TEST_F(DialectsTest, BadAndOversizedYamlIsRefused) {
            {std::string(2 << 20, '#'), "larger than"},
            {"output_dir: \"out\nseed: 1\n", "never closed"},
            {"datasets:\n- path: a\n  path: b\n", "line 3: path is already set on line 2"},
+           {"seed: 1\nspecial_tokens: {eos_token:<s>}\n", "line 2: eos_token:<s> is read as a key with no value"},
+           {"chat_template_kwargs: {thinking=false}\n", "line 1: thinking=false is read as a key with no value"},
            {"seed: 1\n---\nseed: 2\n", "several recipes"},
            {utf16("seed: 1\n", false), "UTF-16"},
            {utf16("seed: 1\n", true), "UTF-16"},

@@ -41,8 +41,23 @@ def test_a_last_update_that_the_evaluation_shows_to_diverge_costs_nothing(tmp_pa
     sound = read_weights(tmp_path)
     for _ in range(2):
         done = train(tmp_path, status=1, **options | {"max_steps": 3, "learning_rate": 1e6})
-        assert "held-out loss after the last step, 3, is not finite" in the_error(done)
+        assert "eval loss after the last step, 3, is not finite" in the_error(done)
         assert (read_weights(tmp_path), checkpoints(tmp_path)) == (sound, [2, 3])
+
+
+@pytest.mark.parametrize(
+    "failing",
+    [{"learning_rate": 1e9, "max_steps": 11}, {"learning_rate": 10, "max_steps": 6, "loss_watchdog_threshold": 20}],
+    ids=["not finite", "too high"],
+)
+def test_a_run_that_gave_up_at_its_last_step_is_not_done_when_it_is_submitted_again(tmp_path, failing):
+    options = AGAIN | {"save_total_limit": 1, "lr_scheduler_type": "constant", "save_final_model": False}
+    train(tmp_path, **options | failing | {"learning_rate": 1e-3, "max_steps": 2})
+    options |= failing | {"save_final_model": True}
+    assert "steps in a row" in the_error(train(tmp_path, status=1, **options))
+    assert "is not written" in the_error(train(tmp_path, status=1, **options))
+    assert checkpoints(tmp_path) == [2, failing["max_steps"]]
+    assert not (tmp_path / "model.safetensors").exists()
 
 
 def test_the_limit_on_checkpoints_spares_those_of_another_run(tmp_path):

@@ -198,6 +198,6 @@ def test_a_damaged_checkpoint_is_refused_by_name_and_auto_takes_the_one_before(t
     merge(folder / "checkpoint-1", "--check")
 
     log = train(folder).stderr.splitlines()
-    assert [line for line in log if "passing over" in line and str(file) in line]
+    assert [line for line in log if "warning: skipping" in line and str(file) in line]
     assert [line for line in log if line.startswith("resuming") and "checkpoint-1" in line]
     assert_same_bits(folder, unbroken)

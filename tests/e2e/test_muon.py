@@ -105,8 +105,8 @@ def test_one_optimisers_state_is_never_taken_for_the_others(tmp_path, then, now)
     train(tmp_path, optim=then, max_steps=1)
     later = {"optim": now, "resume_from_checkpoint": "auto"}
     assert "set changed_resume to allow" in the_error(train(tmp_path, status=2, **later))
-    assert "the optimiser starts afresh" in train(tmp_path, changed_resume="allow", **later).stderr
-    assert "# After step 1, the optimiser started afresh." in (tmp_path / "recipe.yaml").read_text()
+    assert "the optimizer starts afresh" in train(tmp_path, changed_resume="allow", **later).stderr
+    assert "# After step 1, the optimizer started afresh." in (tmp_path / "recipe.yaml").read_text()
 
 
 @pytest.mark.peers

@@ -80,7 +80,7 @@ def test_each_answer_is_cut_on_its_own_budget_and_the_cuts_are_counted(tmp_path)
     long_answer = {"prompt": "7" * 4, "chosen": "88", "rejected": "9" * 99}
     rows = write_lines(tmp_path / "rows", [long_answer, {"prompt": "7" * 39, "chosen": "88", "rejected": "9"}])
     assert [[len(ids) for ids in row.values()] for row in dump(rows, max_length=32)] == [[5, 3, 27], [29, 3, 2]]
-    assert "the prompt of 1 row, an answer of 1 row" in data(rows, max_length=32).stderr
+    assert "the prompt of 1 row, a completion of 1 row" in data(rows, max_length=32).stderr
 
 
 def test_a_base_model_gains_the_templates_tokens_and_stops_at_its_end_of_turn(tmp_path):
@@ -209,7 +209,7 @@ def test_rollouts_ignore_the_models_own_sampling_settings(tmp_path):
 
 def test_a_merge_says_which_base_it_starts_from(tmp_path):
     train(tmp_path / "run", use_peft=True, load_in_4bit=True, max_steps=1, max_length=16)
-    assert "dequantised" in merge(tmp_path / "run/checkpoint-1", tmp_path / "out", "--merge_lora").stderr
+    assert "dequantized" in merge(tmp_path / "run/checkpoint-1", tmp_path / "out", "--merge_lora").stderr
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(6, marks=pytest.mark.slow)])

@@ -47,12 +47,12 @@ learning_rate: 1e-2
 warmup_steps: 0
 logging_steps: 1
 loss_watchdog_threshold: 0.1
-wandb_project: votes
+comet_project_name: votes
 """)
     write_lines(tmp_path / "votes.jsonl", VOTES)
     first, second = tmp_path / "first", tmp_path / "second"
     flags = ["--base_model", MODEL, "--dataset-name", tmp_path / "votes.jsonl", "--device=cpu"]
-    assert "unused here: wandb_project" in run_recipe("train", recipe, *flags, "--output_dir", first).stderr
+    assert "unused here: comet_project_name" in run_recipe("train", recipe, *flags, "--output_dir", first).stderr
     steps = steps_of(first)
     assert len(steps) == 2
     assert steps[0]["loss"] == pytest.approx(0.6931, abs=1e-3)

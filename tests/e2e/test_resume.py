@@ -100,7 +100,7 @@ def test_auto_passes_over_a_damaged_checkpoint(tmp_path, unbroken):
     flip_a_byte(shard)
     assert "rank-00002.h5" in the_error(merge(shard.parent, "--check", status=2))
     assert "rank-00002.h5" in the_error(train(tmp_path / "other", status=2, resume_from_checkpoint=shard.parent, **RUN))
-    assert "passing over" in train(folder, layout="2x1", resume_from_checkpoint="auto", **RUN).stderr
+    assert "warning: skipping" in train(folder, layout="2x1", resume_from_checkpoint="auto", **RUN).stderr
     assert_same_run(folder, unbroken)
 
 

@@ -84,9 +84,9 @@ def test_ties_single_replies_and_identical_answers_are_reported(tmp_path):
     changes = [{"rejected": " good" * 9}, {"rejected": " good" * 10}, {"score_chosen": 7, "score_rejected": 7.0}]
     done = data(write_lines(tmp_path / "pairs", [pair | change for change in changes]), objective="dpo", max_length=12)
     assert "pairs: 3 rows" in done.stderr
-    assert "1 row has identical answers (line 1)" in done.stderr
-    assert "1 row has answers that are identical after cutting (line 2)" in done.stderr
-    assert "1 row has a tie between the two answers (line 3)" in done.stderr
+    assert "1 row has identical completions (line 1)" in done.stderr
+    assert "1 row has completions that are identical after truncation (line 2)" in done.stderr
+    assert "1 row has a tie between the two completions (line 3)" in done.stderr
     assert "only one reply" in the_error(data(write_lines(tmp_path / "none", [single]), status=2))
 
 

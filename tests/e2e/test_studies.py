@@ -199,7 +199,10 @@ def test_a_long_killed_run_keeps_its_spike_and_its_gaps(tmp_path):
         page.texts
     )
     assert len(page.source) < 30_000 and not re.search(r"\b(nan|inf)\b", page.source)
-    assert "has no metrics.jsonl" in tool("report", tmp_path, "--output", tmp_path / "no.html", status=2).stderr
+    (tmp_path / "empty").mkdir()
+    assert (
+        "has no metrics.jsonl" in tool("report", tmp_path / "empty", "--output", tmp_path / "no.html", status=2).stderr
+    )
 
 
 def test_activations_grow_linearly_with_a_rows_length(monkeypatch):

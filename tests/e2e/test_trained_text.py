@@ -85,7 +85,7 @@ def test_kto_pairs_no_row_with_itself(tmp_path):
     assert moved
     assert all(abs(line["kl"] - line["rewards/chosen"] / 0.1) > 0.01 for line in moved)
     alone = write_lines(tmp_path / "row", rows[:1])
-    assert "another row's answer" in the_error(train(tmp_path / "alone", status=2, dataset_name=alone, **options))
+    assert "another row's completion" in the_error(train(tmp_path / "alone", status=2, dataset_name=alone, **options))
 
 
 def test_a_trl_recipe_cuts_as_trl_does(tmp_path):
@@ -95,7 +95,7 @@ def test_a_trl_recipe_cuts_as_trl_does(tmp_path):
     done = run(f"data {tmp_path / 'dpo.yaml'}", dataset_name=write_lines(tmp_path / "rows", rows), **options)
     (row,) = map(json.loads, done.stdout.splitlines())
     assert (len(row["prompt_ids"]), len(row["chosen_ids"])) == (13, 3)
-    assert "cannot be cut to fit (line 2)" in done.stderr
+    assert "cannot be truncated to fit (line 2)" in done.stderr
 
 
 def assert_served_as_trained(tuned, model, conversation=None):

@@ -29,7 +29,7 @@ def test_a_run_reports_itself_and_leaves_a_model_folder(tmp_path):
         "1 data x 2 tensor",
         "cpu, in fp32",
         "33 rows",
-        "cut to max_length 64",
+        "truncated to max_length 64",
         "step 2/3",
         "tokens/s",
         "left",
@@ -37,7 +37,7 @@ def test_a_run_reports_itself_and_leaves_a_model_folder(tmp_path):
         assert words in done.stderr
     assert done.stdout == ""
     left = {path.name for path in tmp_path.iterdir()}
-    records = {"checkpoint-3", "metrics.jsonl", "preftune_model.json", "recipe.yaml", "timers.json"}
+    records = {"checkpoint-3", "metrics.jsonl", "preftune_model.json", "recipe.yaml", "timers.json", "README.md"}
     assert left == {path.name for path in MODEL.iterdir()} | records
     assert len(list((tmp_path / "checkpoint-3").glob("*.h5"))) == 2
     assert json.loads((tmp_path / "config.json").read_text())["dtype"] == "float32"

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "hf/model_card.h"
 #include "hf/model_weights.h"
 #include "hf/model_writer.h"
 #include "merge/merge.h"
@@ -175,7 +176,8 @@ TEST_F(AdapterTest, TensorsThatAreNotPlainLoraAreRefused) {
 
 TEST_F(AdapterTest, ALoraCheckpointGivesAnAdapterFolder) {
   merge::merge_checkpoint(checkpoint({kA, kB}), out_, DType::kFp32);
-  EXPECT_THAT(names_in(out_), ElementsAre(kAdapterConfigFile, kAdapterWeightsFile, kModelRecordFile, "tokenizer.json"));
+  EXPECT_THAT(names_in(out_),
+              ElementsAre(kModelCardFile, kAdapterConfigFile, kAdapterWeightsFile, kModelRecordFile, "tokenizer.json"));
   EXPECT_TRUE(SafetensorsFile(out_ / kAdapterWeightsFile).entries().contains("base_model.model." + kA.name));
   AdapterFolder adapter(out_);
   EXPECT_THAT(adapter.tensors(), ElementsAre(kA, kB));
@@ -185,18 +187,19 @@ TEST_F(AdapterTest, ALoraCheckpointGivesAnAdapterFolder) {
 
 TEST_F(AdapterTest, AnAdapterAndAModelReplaceEachOther) {
   write_folder(base_, {{kAdapterConfigFile, adapter_config()}, {"vocab.json", ""}}, {kA, kB, kHead}, "tuned");
-  EXPECT_THAT(names_in(base_),
-              ElementsAre(kAdapterConfigFile, kAdapterWeightsFile, "earlier-model", kModelRecordFile, "vocab.json"));
+  EXPECT_THAT(names_in(base_), ElementsAre(kModelCardFile, kAdapterConfigFile, kAdapterWeightsFile, "earlier-model",
+                                           kModelRecordFile, "vocab.json"));
   write_base({kKey});
-  EXPECT_THAT(names_in(base_), ElementsAre("chat_template.jinja", kConfigFile, "earlier-2-model", "earlier-model",
-                                           kWeightsFile, kModelRecordFile, "tokenizer.json"));
+  EXPECT_THAT(names_in(base_), ElementsAre(kModelCardFile, "chat_template.jinja", kConfigFile, "earlier-2-model",
+                                           "earlier-model", kWeightsFile, kModelRecordFile, "tokenizer.json"));
 }
 
 TEST_F(AdapterTest, AMergeRoundsOnceAndDropsWhatIsNoParameter) {
   write_base({kEmbedding, kQuery, kKey, {"model.rotary_emb.inv_freq", {4}}, {"layers.0.attention.bias", {4}}});
   merge::merge_lora_checkpoint(checkpoint({kA, kB}, {}, R"({"tie_word_embeddings": true, "quantization_config": {}})"),
                                out_, {.dtype = DType::kBf16});
-  EXPECT_THAT(names_in(out_), ElementsAre(kConfigFile, kWeightsFile, kModelRecordFile, "tokenizer.json"));
+  EXPECT_THAT(names_in(out_),
+              ElementsAre(kModelCardFile, kConfigFile, kWeightsFile, kModelRecordFile, "tokenizer.json"));
   EXPECT_THAT(ModelWeights(out_).tensors(), ElementsAre(kEmbedding, kKey, kQuery));
   EXPECT_EQ(ModelWeights(out_).dtype(), DType::kBf16);
   EXPECT_THAT(read_file(out_ / kConfigFile), Not(HasSubstr("quantization_config")));

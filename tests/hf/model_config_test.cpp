@@ -133,7 +133,7 @@ TEST(ModelConfig, WhatCannotBeHonouredIsRefusedByName) {
               RefusesWith("short_factor", "4 positive"));
   EXPECT_THAT(parsing(R"(, "rope_scaling": {"type": "su", "short_factor": [1, 2, 3, 0]})"),
               RefusesWith("short_factor", "4 positive"));
-  EXPECT_THAT(parsing(R"(, "quantization_config": {})"), RefusesWith("quantised"));
+  EXPECT_THAT(parsing(R"(, "quantization_config": {})"), RefusesWith("quantized"));
   EXPECT_THAT(parsing(R"(, "num_hidden_layers": 2000000000)"), RefusesWith("num_hidden_layers", "at most"));
   EXPECT_THAT(parsing(R"(, "model_type": "gemma3")"), RefusesWith("text_config", "an object"));
   EXPECT_THAT(parsing(R"(, "model_type": "gemma3", "text_config": {"model_type": "gemma3"})"),

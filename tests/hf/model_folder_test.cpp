@@ -1,5 +1,6 @@
 #include <cstring>
 
+#include "hf/model_card.h"
 #include "hf/model_weights.h"
 #include "hf/model_writer.h"
 #include "hf/resolve_model.h"
@@ -110,11 +111,11 @@ TEST_F(ModelFolderTest, ANewModelDisplacesTheOldOneAndNothingElse) {
   write_model(folder_, DType::kBf16, 72, {{"config.json", "{}"}, {"chat_template.jinja", "old"}});
   for (int again = 0; again < 2; ++again) {
     write_model(folder_, DType::kFp32);
-    EXPECT_THAT(names_in(folder_), ElementsAre("config.json", "earlier-model", "metrics.jsonl", "model.safetensors",
-                                               kModelRecordFile, "tokenizer.json"));
+    EXPECT_THAT(names_in(folder_), ElementsAre(kModelCardFile, "config.json", "earlier-model", "metrics.jsonl",
+                                               "model.safetensors", kModelRecordFile, "tokenizer.json"));
   }
   EXPECT_THAT(names_in(folder_ / "earlier-model"),
-              ElementsAre("chat_template.jinja", "config.json", "model-00001-of-00002.safetensors",
+              ElementsAre(kModelCardFile, "chat_template.jinja", "config.json", "model-00001-of-00002.safetensors",
                           "model-00002-of-00002.safetensors", kWeightsIndexFile, kModelRecordFile));
 }
 
@@ -189,7 +190,7 @@ TEST_F(ModelFolderTest, MalformedHeadersAreRefused) {
       {R"({"w": {"dtype": "F32", "shape": [4611686018427387906], "data_offsets": [0, 8]}})", "do not fit"},
       {R"({"w": {"dtype": "F32", "shape": [1], "data_offsets": [4, 8]}})", "gap"},
       {R"({"w": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}})", "too long"},
-      {R"({"w": {"dtype": "I8", "shape": [8], "data_offsets": [0, 8]}})", "not quantised"},
+      {R"({"w": {"dtype": "I8", "shape": [8], "data_offsets": [0, 8]}})", "not quantized"},
       {R"({"w": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]},
            "module.w": {"dtype": "F32", "shape": [1], "data_offsets": [4, 8]}})",
        "name one tensor"}};

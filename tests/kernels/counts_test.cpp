@@ -148,7 +148,7 @@ TEST_F(GpuCounts, UploadsNeverLetTheGpuRunDryAndADownloadDoesOnce) {
 
 double ratio(int64_t part, int64_t whole) { return static_cast<double>(part) / static_cast<double>(whole); }
 
-// The forward pass has two products, and the backward pass seven. Each case prints its figures, for docs/cuda.md.
+// The forward pass has two products, and the backward pass seven. Each case prints its figures.
 TEST_F(GpuCounts, AttentionSkipsWhatTheMaskHidesAndLoadsWhileItMultiplies) {
   struct Mask {
     const char* name;

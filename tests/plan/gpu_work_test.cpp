@@ -1,5 +1,4 @@
-// What a step asks of an H100 at the widths of Llama-3-8B, by the shape-only back end. Each test prints its figures,
-// for docs/cuda.md.
+// What a step asks of an H100 at the widths of Llama-3-8B, by the shape-only back end. Each test prints its figures.
 #include <fmt/format.h>
 #include <gtest/gtest.h>
 

@@ -1,6 +1,6 @@
 """TRL's side of tools/benchmark: trains a preftune recipe, given as JSON, and writes metrics.jsonl as preftune does.
 
-The settings are the fastest of those tried; docs/performance.md lists the others. tools/gpu-check adds keys of its own:
+The settings are the fastest of those tried. tools/gpu-check adds keys of its own:
 micro_batch, gradient_checkpointing, only_decodes, and profile, which writes the last step's kernels to profile.txt and
 leaves that step out of the metrics.
 """

@@ -47,11 +47,13 @@ use_prefix() (
   preftune-merge whole/checkpoint-$steps merged
   cmp {merged,whole}/model.safetensors || die "the merged checkpoint differs from the final model"
   preftune train inputs/demo-rloo.yaml --model_name_or_path llama --chat_template inputs/plain-chat.jinja --device cpu \
-    --max_steps 1 --max_completion_length 4 --output_dir rloo </dev/null >train.log 2>&1 ||
+    --max_steps 1 --max_completion_length 4 --output_dir rloo --report_to wandb --python "$python -S" </dev/null >train.log 2>&1 ||
     die "Python reward functions did not run: $(<train.log)"
   grep -q rewards/brevity/mean rloo/metrics.jsonl || die "a Python reward function has no curve"
+  # Under -S no client is found, and it is the installed bridge that says so.
+  grep -q 'has no module wandb' train.log || die "the trackers' bridge did not run: $(<train.log)"
   preftune-report whole >/dev/null
   preftune-scale --help >/dev/null
   [[ -z $(find "$1/share/preftune" -name __pycache__) ]] || die "the tools wrote into $1, which uninstalling would leave"
-  say "$1: ORPO ran on two ranks, stopped, resumed to the same bits, and merged; RLOO ran Python rewards"
+  say "$1: ORPO ran on two ranks, stopped, resumed to the same bits, and merged; both Python bridges ran"
 )

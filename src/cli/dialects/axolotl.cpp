@@ -62,7 +62,7 @@ void check_mistral_tokenizer(Draft& draft, const Entry& entry) {
   if (!draft.by_flag("model_name_or_path") || draft.has("tokenizer_name_or_path") || !is_here(model) ||
       is_here(model / "tekken.json"))
     entry.refuse_feature("the tokenizers of mistral-common");
-  draft.note(fmt::format("set aside {}: the model of the flag has no tekken.json", entry.key));
+  draft.note(fmt::format("ignoring {}: the model of the flag has no tekken.json", entry.key));
 }
 
 void check_eval_length(Draft& draft, const Entry& entry) {
@@ -163,10 +163,10 @@ constexpr auto kLacking = std::to_array<Lacking>({
     {"overrides_of_model_kwargs rope_scaling cls_model_config", "edits of config.json"},
     {"reinit_weights", "this way to start afresh (see random_init)"},
     {"unfrozen_parameters lisa_n_layers", "frozen layers"},
-    {"gptq qat fp8 model_quantization_config* quantize_moe_experts use_onebitllms", "this kind of quantised training"},
+    {"gptq qat fp8 model_quantization_config* quantize_moe_experts use_onebitllms", "this kind of quantized training"},
     {"peft_use_dora", "DoRA"},
     {"peft", "LoftQ"},
-    {"peft_init_lora_weights", "other initialisations of an adapter", "true"},
+    {"peft_init_lora_weights", "other initializations of an adapter", "true"},
     {"peft_layers_to_transform peft_layer_replication lora_rank_pattern lora_alpha_pattern",
      "adapters that differ by layer"},
     {"peft_trainable_token_indices", "training of single embedding rows"},
@@ -174,7 +174,7 @@ constexpr auto kLacking = std::to_array<Lacking>({
     {"loraplus_lr_ratio embedding_lr embedding_lr_scale lr_groups", "learning rates that differ by parameter"},
     {"lr_quadratic_warmup cosine_constant_lr_ratio", "this shape of schedule"},
     {"dpo_use_weighting", "weighted pairs (WPO)"},
-    {"dpo_norm_loss", "length-normalised DPO"},
+    {"dpo_norm_loss", "length-normalized DPO"},
     {"use_pose scaling_softmax s2_attention", "this change to attention"},
     {"ebft diffusion kd_trainer", "this objective"},
     {"use_eaft", "entropy-adaptive fine-tuning"},

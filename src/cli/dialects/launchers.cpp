@@ -48,7 +48,7 @@ void hint(Draft& draft, const Entry& value, std::string_view option) {
 void set_deepspeed_optimiser(Draft& draft, const Entry& config) {
   const auto at = [&](const YamlValue& value) { return config.part(value); };
   if (const Entry type = at(config["optimizer"]["type"]); !type.is_any_of("adam adamw"))
-    type.refuse_feature("DeepSpeed's optimisers other than AdamW");
+    type.refuse_feature("DeepSpeed's optimizers other than AdamW");
   const YamlValue& adam = config["optimizer"]["params"];
   hint(draft, at(adam["lr"]), "learning_rate");
   hint(draft, at(adam["eps"]), "adam_epsilon");
@@ -164,7 +164,7 @@ constexpr auto kRewrites = std::to_array<Rewrite>({
     {"accelerate_config config_file", set_accelerate_config,
      "accelerate's file, or the name of one of TRL's: its `deepspeed_config`, `fsdp_config` and `mixed_precision`"},
     {"deepspeed deepspeed_config", set_deepspeed,
-     "`zero_stage`, `zero_group_size` and `offload_optimizer`; the precision, batch and optimiser where the recipe is "
+     "`zero_stage`, `zero_group_size` and `offload_optimizer`; the precision, batch and optimizer where the recipe is "
      "silent; the scheduler"},
     {"fsdp", set_fsdp_words, "`zero_stage` 3 for `full_shard`, 2 for `shard_grad_op`; `offload_optimizer` for `offload`"},
     {"fsdp_config", set_fsdp_config, "The same, and `recompute: full` for `activation_checkpointing`"},

@@ -23,7 +23,7 @@ constexpr std::string_view kAdapterShape = "lora_r lora_alpha use_rslora lora_ta
 
 void set_aside(Draft& draft, std::string_view options, std::string_view why) {
   if (const std::string keys = draft.drop(options); !keys.empty())
-    draft.note(fmt::format("set aside {}: {}", keys, why));
+    draft.note(fmt::format("ignoring {}: {}", keys, why));
 }
 
 // Of keys that exclude one another, a flag wins.
@@ -59,7 +59,7 @@ void drop_unknown_tokens(Draft& draft, const fs::path& folder) {
   YamlValue tokens = draft.value("special_tokens");
   std::erase_if(tokens.items, [&](const YamlValue& token) {
     if (!token.is_scalar() || tokenizer.id_of(token.text)) return false;
-    draft.note(fmt::format("set aside {} {}: the model of the flag has no such token", token.key, token.text));
+    draft.note(fmt::format("ignoring {} {}: the model of the flag has no such token", token.key, token.text));
     return true;
   });
   draft.replace("special_tokens", tokens);

@@ -51,7 +51,7 @@ class Replacement {
       draft_.note(fmt::format("{} lacks the columns that the recipe maps, so its own are detected", name_));
     }
     if (!dropped_.empty())
-      draft_.note(fmt::format("set aside {}: {} takes the place of the recipe's data", dropped_, name_));
+      draft_.note(fmt::format("ignoring {}: {} takes the place of the recipe's data", dropped_, name_));
   }
 
  private:

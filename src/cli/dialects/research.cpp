@@ -64,7 +64,7 @@ constexpr auto kAssistantRewrites = std::to_array<Rewrite>({
 constexpr auto kAssistantLacking = std::to_array<Lacking>({
     {"pooling", "scores from other than the last token", "last"},
     {"loss_fn", "this loss", "rmloss crossentropyloss"},
-    {"quantization", "this kind of quantised training"},
+    {"quantization", "this kind of quantized training"},
     {"seq2seqmodel", "encoder-decoder models"},
     {"freeze_layer", "frozen layers"},
     {"residual_dropout_lima", "dropout that rises with the layer"},

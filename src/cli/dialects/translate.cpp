@@ -16,11 +16,13 @@ namespace {
 bool is_ours(Command command, std::string_view key) { return option_named(key, command) != nullptr; }
 
 // A recipe with one of these has most likely been written for another trainer, and gets the same leniency.
-bool is_native(Command command, std::string_view key) {
-  return is_ours(command, key) &&
-         !is_listed(
-             "report_to logging_dir run_name log_completions wandb_* mlflow_* save_only_model activation_offloading",
-             key);
+// Our own recipe.yaml has some of them too, at their defaults.
+bool is_native(Command command, const Entry& entry) {
+  const Option* option = option_named(entry.key, command);
+  constexpr std::string_view kTelling =
+      "report_to logging_dir run_name log_completions wandb_* mlflow_* save_only_model activation_offloading";
+  if (option == nullptr || !is_listed(kTelling, entry.key)) return option != nullptr;
+  return !option->fallback.empty() && entry.is_any_of(option->fallback);
 }
 
 std::vector<std::string> keys_of_dialects() {
@@ -121,7 +123,9 @@ class Translator {
     const Dialect* dialect = dialect_of_key(entry.key, marked_);
     if (dialect == nullptr || !is_ours(draft_.command(), entry.key)) return dialect;
     const bool counts = dialect == marked_ || dialect == &dialects().front();
-    return counts && !is_listed(dialect->unused, entry.key) ? dialect : nullptr;
+    const bool has_meaning =
+        rule_for(dialect->rewrites, entry.key) != nullptr || !is_listed(dialect->unused, entry.key);
+    return counts && has_meaning ? dialect : nullptr;
   }
 
   void look_up(const Entry& entry) {
@@ -187,7 +191,7 @@ void settle(Draft& draft, const std::filesystem::path& recipe, const YamlValue& 
             const std::vector<Entry>& written, const Dialect* marked) {
   const bool names_objective = draft.has("objective");
   infer_objective(draft, recipe, document, marked);
-  const auto is_native_entry = [&](const Entry& entry) { return is_native(draft.command(), entry.key); };
+  const auto is_native_entry = [&](const Entry& entry) { return is_native(draft.command(), entry); };
   const bool foreign = marked != nullptr || (!written.empty() && !names_objective && draft.has("objective")) ||
                        !std::ranges::all_of(written, is_native_entry);
   settle_leftovers(draft, {.keys = document, .is_foreign = foreign, .is_marked = marked != nullptr});

@@ -120,7 +120,7 @@ void set_teacher_loading(Draft& draft, const Entry& entry) {
     } else {
       setting.refuse(
           "but preftune cannot load a teacher that way. Remove it from teacher_model_init_kwargs. teacher_load_in_4bit "
-          "and teacher_load_in_8bit quantise the teacher.");
+          "and teacher_load_in_8bit quantize the teacher.");
     }
   }
 }
@@ -200,7 +200,7 @@ constexpr auto kLacking = std::to_array<Lacking>({
     {"model_adapter_name ref_adapter_name", "several adapters in one model"},
     {"neftune_noise_alpha", "NEFTune"},
     {"label_smoothing_factor", "label smoothing of the tokens' cross-entropy"},
-    {"optim_args optim_target_modules adafactor", "optimisers other than plain AdamW"},
+    {"optim_args optim_target_modules adafactor", "optimizers other than AdamW and Muon"},
     {"power", "polynomial decay of a power other than 1", "1"},
     {"timescale", "a timescale of inverse_sqrt other than the warm-up"},
     {"dataloader_drop_last", "dropping of an epoch's last, short batch"},
@@ -218,7 +218,7 @@ constexpr auto kLacking = std::to_array<Lacking>({
     {"top_entropy_quantile", "masking of tokens by entropy", "1"},
     {"entropy_coef use_adaptive_entropy", "an entropy bonus"},
     {"off_policy_mask_threshold", "masking of off-policy completions", "none"},
-    {"multi_objective_aggregation", "rewards that are normalised one by one", "sum_then_normalize"},
+    {"multi_objective_aggregation", "rewards that are normalized one by one", "sum_then_normalize"},
     {"ignore_data_skip", "resuming from the first row"},
 });
 

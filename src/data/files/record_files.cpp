@@ -130,7 +130,7 @@ RecordFiles::RecordFiles(const DatasetSettings& settings, Part part) : state_(st
   std::map<fs::path, int32_t> numbers;
   for (const DataSource& given : settings.sources(part)) {
     if (!(given.fraction >= 0 && given.fraction <= kMostRepeats)) {
-      throw InputError("{}: its fraction is {}. Give one from 0 to {}.", given.name, given.fraction, kMostRepeats);
+      throw InputError("{}: its weight is {}. Give one from 0 to {}.", given.name, given.fraction, kMostRepeats);
     }
     const SourceFiles found = find_files(given);
     state.origin += (state.origin.empty() ? "" : " + ") + found.title;

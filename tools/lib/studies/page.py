@@ -83,10 +83,10 @@ def overview(runs: list[Run]) -> str:
             "objective",
             "step",
             "loss",
-            "held-out loss",
+            "eval loss",
             "reward",
             "accuracy",
-            "held-out accuracy",
+            "eval accuracy",
             "tokens/s",
             "mfu",
             "memory",
@@ -151,7 +151,7 @@ def passages_of(sample: Record) -> list[tuple[str, str]]:
 
 
 def answer(sample: Record) -> str:
-    facts = [f"Step {sample['step']:,}", *(["held out"] if sample.get("held_out") else [])]
+    facts = [f"Step {sample['step']:,}", *(["eval set"] if sample.get("held_out") else [])]
     facts += [f"reward {figure(number(sample['reward']))}"] if "reward" in sample else []
     parts = []
     for key, text in passages_of(sample):
@@ -176,7 +176,8 @@ def answers(run: Run, named: bool) -> str:
     content = f"<div class=cards>{''.join(answer(sample) for sample in last if sample['step'] == step)}</div>"
     if first[0]["step"] != step:
         content += folded(
-            f"The first answers, at step {first[0]['step']:,}", f"<div class=cards>{''.join(map(answer, first))}</div>"
+            f"The first completions, at step {first[0]['step']:,}",
+            f"<div class=cards>{''.join(map(answer, first))}</div>",
         )
     return (f"<h3>{escape(run.name)}</h3>" if named else "") + content
 
@@ -188,7 +189,7 @@ def page(title: str, runs: list[Run], sweeps: dict[str, Sweep]) -> str:
         section("Learning", panels(LEARNING, runs) + folded("Other metrics", panels(other_panels(runs), runs))),
         section("Speed and memory", panels(SPEED, runs)),
         section("Where the time goes", "".join(time_spent(run, len(runs) > 1, run is runs[-1]) for run in runs)),
-        section("Sample answers", "".join(answers(run, len(runs) > 1) for run in runs)),
+        section("Sampled completions", "".join(answers(run, len(runs) > 1) for run in runs)),
     ]
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">\n'

@@ -29,7 +29,7 @@ LEARNING = (
     Panel("Rewards", ("rewards/chosen", "rewards/rejected", "mean_reward", "pos_score", "neg_score")),
     Panel("Log-probabilities", ("logps/chosen", "logps/rejected")),
     Panel("KL from the reference", ("kl", "objective/kl")),
-    Panel("Tokens in an answer", ("completions/mean_length",), True),
+    Panel("Tokens in a completion", ("completions/mean_length",), True),
     Panel("Turns and tool calls in an episode", ("completions/mean_turns", "tools/call_frequency"), True),
     Panel("Solved, %", ("greedy_pass@1", "pass@1"), factor=100),
     Panel("Gradient norm", ("grad_norm",), True),

@@ -155,7 +155,7 @@ class Sweep:
         for point in self.points:
             point.loss_difference = None
             # In 16 bits, rounding changes a sampled token, and then all that follows it.
-            repeats = self.objective not in ("ppo", "grpo") or point.precision == "fp32"
+            repeats = self.objective not in ("ppo", "grpo", "rloo", "distill") or point.precision == "fp32"
             if base and point is not base and point.status == "ok" and repeats and not self.study.weak:
                 point.loss_difference = loss_difference(point.losses, base.losses)
 
@@ -168,11 +168,11 @@ class Sweep:
     def load(folder: Path) -> Sweep:
         record = read_record(folder / FILE) or {}
         if record.pop("format", None) != FORMAT:
-            raise InputError(f"{folder / FILE} is missing, or is not a sweep's record. Name the --output of a sweep.")
+            raise InputError(f"{folder / FILE} is missing, or is not a study's record. Name the --output of a study.")
         try:
             record |= {"study": Study(**record["study"]), "points": [Point(**point) for point in record["points"]]}
             if planned := record["projection"]:
                 record["projection"] = Projection(**planned | {"points": [Point(**one) for one in planned["points"]]})
             return Sweep(**record)
         except (KeyError, TypeError) as error:
-            raise InputError(f"{folder / FILE} is damaged ({error}). Run the sweep into another folder.") from error
+            raise InputError(f"{folder / FILE} is damaged ({error}). Run the study into another folder.") from error
