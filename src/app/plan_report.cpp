@@ -150,9 +150,13 @@ std::string PlanReport::text() const {
   } else {
     text += "\nFor the whole run's time and disk, give dataset_rows or max_steps.";
   }
-  if (longest) {
+  if (longest && longest->positions && longest->workload.longest_text > *longest->positions) {
+    text +=
+        fmt::format("\nThe rows have up to {} tokens, which is more than the model's max_position_embeddings of {}.",
+                    longest->workload.longest_text, *longest->positions);
+  } else if (longest) {
     text += fmt::format("\nThe longest rows that fit have {}{}.", longest->workload.limits(),
-                        longest->is_models_limit ? ", and the model has no positions beyond" : "");
+                        longest->positions ? ", and the model has no positions beyond" : "");
   }
   if (!plan.runners_up.empty()) text += "\n\nRunners-up:";
   for (size_t i = 0; i < plan.runners_up.size() && i < kRunnersUpShown; ++i) {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <fstream>
-#include <nlohmann/json.hpp>
 #include <set>
 
 #include "base/ascii.h"
@@ -17,6 +16,7 @@
 #include "hf/model_record.h"
 #include "io/digest.h"
 #include "io/file.h"
+#include "io/set_aside.h"
 
 namespace preftune::checkpoint {
 namespace fs = std::filesystem;
@@ -24,6 +24,7 @@ namespace {
 
 constexpr std::string_view kRecipeHeading = "# Written by preftune: every setting of this run.\n";
 constexpr std::string_view kRecipeChecksum = "# The checksum of the lines below, by which an edited file is kept: ";
+constexpr std::string_view kReportChecksum = ",\n \"checksum\": ";
 
 // Empty if it is no plain file.
 std::string beginning_of(const fs::path& file) {
@@ -51,6 +52,11 @@ bool is_state_name(std::string_view name) {
 bool is_unedited_recipe(const std::string& text) {
   if (!std::string_view(text).substr(kRecipeHeading.size()).starts_with(kRecipeChecksum)) return true;
   return text == recipe_file_text(text.substr(text.find('\n', kRecipeHeading.size()) + 1));
+}
+
+bool is_unedited_report(std::string_view text) {
+  const size_t end = text.rfind(kReportChecksum);
+  return end != std::string_view::npos && text.substr(end) == report_ending(io::sha256(text.substr(0, end)));
 }
 
 // A killed job may have cut the last line anywhere, and a crashed host may have left zeros in its place.
@@ -154,7 +160,26 @@ void move_foreign_files(const fs::path& checkpoint, const fs::path& inside, cons
   }
 }
 
+bool has_our_form(const fs::path& file) {
+  if (std::error_code unknown; !is_plain_file(file) || fs::is_symlink(file, unknown)) return false;
+  const std::string text = beginning_of(file);
+  const std::string whole_name = file.filename();
+  const std::string_view name = first_name_of(whole_name);
+  if (name == kRecipeFile) return text.starts_with(kRecipeHeading) && is_unedited_recipe(read_file(file));
+  if (name == kTimersFile) return text.find("\"wall_seconds\"") != std::string::npos;
+  if (name == kTraceFile) return text.starts_with(R"({"displayTimeUnit":"ms","traceEvents":[)");
+  return has_only_our_lines(file);
+}
+
 }  // namespace
+
+std::string report_ending(std::string_view sha256) {
+  return fmt::format("{}\"{:.16}\"\n}}\n", kReportChecksum, sha256);
+}
+
+void clear_way_for_report(const fs::path& file) {
+  if (is_in_its_folder(file) && !reads_as_ours(file)) io::set_aside(file);
+}
 
 std::string recipe_file_text(const std::string& settings) {
   return fmt::format("{}{}{:.16}\n{}", kRecipeHeading, kRecipeChecksum, io::sha256(settings), settings);
@@ -166,15 +191,7 @@ bool is_our_folder(const fs::path& folder) {
 }
 
 bool reads_as_ours(const fs::path& file) {
-  if (std::error_code unknown; !is_plain_file(file) || fs::is_symlink(file, unknown)) return false;
-  const std::string text = beginning_of(file);
-  const std::string whole_name = file.filename();
-  const std::string_view name = first_name_of(whole_name);
-  if (name == kRecipeFile) return text.starts_with(kRecipeHeading) && is_unedited_recipe(read_file(file));
-  if (name == kTimersFile)
-    return text.find("\"wall_seconds\"") != std::string::npos && nlohmann::json::accept(read_file(file));
-  if (name == kTraceFile) return text.starts_with(R"({"displayTimeUnit":"ms","traceEvents":[)");
-  return has_only_our_lines(file);
+  return has_our_form(file) && (file.extension() != ".json" || is_unedited_report(read_file(file)));
 }
 
 bool is_our_checkpoint(const fs::path& folder) {
@@ -219,7 +236,7 @@ bool is_run_output(const fs::path& path) {
     const std::string_view name = first_name_of(whole_name);
     const bool was_set_aside = name != whole_name && name == "model";
     const bool may_be_ours = is_state_name(name)    ? is_our_checkpoint(part)
-                             : is_report_name(name) ? reads_as_ours(part)
+                             : is_report_name(name) ? has_our_form(part)
                                                     : was_set_aside || hf::is_part_of_model(name);
     if (may_be_ours && is_our_folder(part.parent_path())) return true;
   }

@@ -25,11 +25,16 @@ inline constexpr std::string_view kReplacedRunPrefix = ".replaced-run-";
 // All of recipe.yaml: these lines, under a heading by which the file is known as ours.
 std::string recipe_file_text(const std::string& settings);
 
+// Closes the JSON object of the timers or the trace with a checksum, given the SHA-256 of all the text before.
+std::string report_ending(std::string_view sha256);
+// Sets aside what a user has put under the name of one of those two while the job ran.
+void clear_way_for_report(const std::filesystem::path& file);
+
 // Whether a run or a merge of ours has written to this folder.
 bool is_our_folder(const std::filesystem::path& folder);
 
-// Whether the recipe, a log, the timers or the trace is as we write it. Its name says which it would be. A recipe
-// that has been edited, or a log with a line of another form, is the user's.
+// Whether the recipe, a log, the timers or the trace is as we write it. Its name says which it would be. A log
+// with a line of another form is the user's, and so is any of the others once it has been edited.
 bool reads_as_ours(const std::filesystem::path& file);
 
 // Whether the folder is a checkpoint of ours, even a damaged one, as against another trainer's.

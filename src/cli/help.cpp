@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "cli/dialects/dialect.h"
@@ -51,6 +52,7 @@ std::string command_names(uint16_t commands) {
                                       {kScore, "score"},
                                       {kTokenize, "tokenize"},
                                       {kFetch, "fetch"},
+                                      {kDoctor, "doctor"},
                                       {kMerge, "merge"}}) {
     if ((commands & command) != 0) names += fmt::format("{}{}", names.empty() ? "" : ", ", name);
   }
@@ -79,9 +81,9 @@ std::string dialect_reference(const Dialect& dialect) {
   for (const Rewrite& rule : dialect.rewrites) add(as_code(rule.keys), rule.meaning);
   add(as_code(dialect.sections), "Their entries count as keys");
   for (const Lacking& rule : dialect.lacking) {
-    add(as_code(rule.keys),
-        fmt::format("Refused unless it is {}, since preftune lacks {}",
-                    rule.neutral == Lacking{}.neutral ? "off" : as_code(rule.neutral), rule.feature));
+    std::string allowed = rule.neutral == Lacking{}.neutral ? "off" : as_code(rule.neutral);
+    if (std::ranges::count(dialect.values, rule.keys, &ValueMap::keys) > 0) allowed += " or a value above";
+    add(as_code(rule.keys), fmt::format("Refused unless it is {}, since preftune lacks {}", allowed, rule.feature));
   }
   if (!dialect.unused.empty())
     text += fmt::format("\nThese keys are accepted and have no effect: {}.\n", as_code(dialect.unused));

@@ -35,6 +35,7 @@ std::string recipe_text(const Options& options) {
     for (const Option& option : group.options) {
       const std::string value = options.shown(option.name);
       if ((option.commands & options.command()) == 0 || value.empty() || !options.applies(option)) continue;
+      if (is_listed("overwrite_output_dir changed_resume", option.name)) continue;
       text += fmt::format("{}: {}\n", option.name, written(option, value));
     }
   }

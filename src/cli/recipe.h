@@ -8,7 +8,8 @@
 namespace preftune::cli {
 
 // Every option of the command that has a value, under our own names and without secrets. Comments at the end name
-// the commits that were taken from the hub.
+// the commits that were taken from the hub. It leaves out the permissions to overwrite a run and to resume with
+// changes, which were given to one job, and must not pass to whoever runs the text.
 std::string recipe_text(const Options& options);
 
 // For a model card, which is published: only the options that bear on the result and differ from their defaults,

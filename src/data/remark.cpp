@@ -23,7 +23,7 @@ Warning warning_for(Remark remark) {
     case Remark::kSingleReply:
       return {"only one reply to rank, or none", "Such rows are dropped."};
     case Remark::kNothingScored:
-      return {"no token of the assistant's within max_length", "Such rows are dropped."};
+      return {"no token of the assistant's within max_length", "Such rows are dropped. Raise max_length."};
     case Remark::kNoPreference:
       return {"a tie, so neither completion is the chosen one", "Such rows are dropped."};
     case Remark::kUnrankedReplies:

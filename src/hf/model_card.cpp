@@ -76,8 +76,9 @@ std::string card_text(const ModelCard& card, const std::string& title, bool is_a
                       is_adapter ? "A LoRA adapter for" : "A fine-tuned version of", link_to(card.base, ""),
                       card.objective, fmt::join(datasets, ", "), format_count(card.step));
   // Every line of a recipe starts with a key, so none can end the block.
-  return fmt::format("{}{}\n## Recipe\n\nThe settings that differ from the defaults:\n\n```yaml\n{}```\n\n", text,
-                     results_of(card), card.recipe);
+  return fmt::format(
+      "{}{}\n## Recipe\n\nThe settings that differ from the defaults, with `auto` resolved:\n\n```yaml\n{}```\n\n",
+      text, results_of(card), card.recipe);
 }
 
 }  // namespace

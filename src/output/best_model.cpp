@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/paths.h"
 
 namespace preftune::output {
 
@@ -24,6 +25,11 @@ BestModel::BestModel(job::BestModelSettings settings, const data::StoredRows* he
   }
   resumed_beside_ = std::filesystem::canonical(resumed->folder()).parent_path();
   best_ = earlier;
+  // If its folder has moved, later checkpoints must name the new place.
+  if (const std::filesystem::path beside = resumed_beside_ / earlier->checkpoint.filename();
+      !is_here(earlier->checkpoint) && is_here(beside)) {
+    best_->checkpoint = beside;
+  }
   without_gain_ = earlier->evaluations_without_gain;
 }
 

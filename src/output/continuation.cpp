@@ -69,9 +69,10 @@ std::string way_on(const EarlierRun& earlier, const IdentityChanges& changes, bo
   };
   const bool is_allowed = settings.allows_changed_resume || std::ranges::all_of(changes, adjusts);
   const bool asks_for_a_batch = std::ranges::count(changes, kBatchFactorsEntry, &hf::IdentityChange::name) > 0;
+  const int64_t steps = std::max(earlier.state.step, earlier.finished == nullptr ? 0 : earlier.finished->step);
   return fmt::format("To train it further, raise max_steps or num_train_epochs beyond its {}{}{}.{}",
-                     counted(earlier.state.step, "step"), is_allowed ? "" : ", and set changed_resume to allow",
-                     proviso(changes), asks_for_a_batch ? " It keeps its batch unless you set global_batch_size." : "");
+                     counted(steps, "step"), is_allowed ? "" : ", and set changed_resume to allow", proviso(changes),
+                     asks_for_a_batch ? " It keeps its batch unless you set global_batch_size." : "");
 }
 
 [[noreturn]] void refuse_as_finished(const std::filesystem::path& where, const IdentityChanges& changes,

@@ -7,6 +7,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "hf/model_record.h"
+#include "load/model_source.h"
 #include "optim/optimizer.h"
 #include "runtime/runtime.h"
 

@@ -25,8 +25,7 @@ std::optional<LongestRows> longest_that_fits(const PlannedJob& job, const runtim
     resized.workload = job.workload.resized_to(text);
     return can_fit(resized, machine);
   };
-  if (job_fits && (most == asked || fits(most)))
-    return LongestRows{job.workload.resized_to(most), positions.has_value()};
+  if (job_fits && (most == asked || fits(most))) return LongestRows{job.workload.resized_to(most), positions};
 
   int64_t fitting = job_fits ? asked : kShortestTried;
   if (!job_fits && (asked <= fitting || !fits(fitting))) return std::nullopt;

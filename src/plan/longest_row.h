@@ -10,7 +10,7 @@ namespace preftune::plan {
 
 struct LongestRows {
   Workload workload;
-  bool is_models_limit = false;  // The model has no more positions, so longer rows were not tried.
+  std::optional<int64_t> positions;  // The model's, if the rows reach them, so that longer ones were not tried.
 };
 
 // To within a sixteenth, under the job's other settings. Nothing if even short rows do not fit.

@@ -39,6 +39,7 @@ std::vector<parallel::MeshRank> fullest_ranks(const spec::ModelSpec& model, cons
       return width;
     };
     std::vector<parallel::MeshRank> ranks;
+    ranks.reserve(static_cast<size_t>(layout.tensor) * members);
     for (int i = 0; i < layout.tensor * members; ++i) ranks.push_back({i % layout.tensor, i / layout.tensor});
     const parallel::MeshRank widest = *std::ranges::max_element(ranks, {}, width_on);
     if (std::ranges::count(fullest, widest) == 0) fullest.push_back(widest);

@@ -10,6 +10,8 @@
 #include "base/files.h"
 #include "base/log.h"
 #include "base/timer.h"
+#include "checkpoint/run_files.h"
+#include "io/digest.h"
 
 namespace preftune::report {
 namespace {
@@ -90,9 +92,11 @@ std::string write_chrome_trace(const parallel::World& world, const Timers::Trace
   }
   std::string fault;
   world.on_first_rank([&] {
-    out << "\n]}\n";
+    out << "\n]" << std::flush;
+    if (out) out << checkpoint::report_ending(io::sha256(io::File(partial, io::File::Mode::kRead)));
     out.close();
     std::error_code failure;
+    if (out) checkpoint::clear_way_for_report(file);
     if (out) std::filesystem::rename(partial, file, failure);
     if (out && !failure) return;
     fault = failure ? failure.message() : last_system_error();

@@ -87,7 +87,9 @@ void Profiler::conclude(RunEnd end) {
           log_info("{:<11}{}", std::exchange(lead, ""), line);
       }
       output_.check_is_held();
-      write_file(settings_.output_dir / checkpoint::kTimersFile, report.json());
+      const std::filesystem::path file = settings_.output_dir / checkpoint::kTimersFile;
+      checkpoint::clear_way_for_report(file);
+      write_file(file, report.json());
     } catch (const std::exception& failure) {
       if (!quietly) log_warning("the timers are not kept: {}", failure.what());
     }

@@ -8,6 +8,8 @@
 #include <nlohmann/json.hpp>
 
 #include "base/log.h"
+#include "checkpoint/run_files.h"
+#include "io/digest.h"
 
 namespace preftune::report {
 namespace {
@@ -101,7 +103,9 @@ std::string TimerReport::json() const {
     add("operation_seconds", &Timer::operation_seconds, job_.times_operations);
     all["phases"].push_back(entry);
   }
-  return all.dump(1) + "\n";
+  std::string text = all.dump(1);
+  text.erase(text.rfind("\n}"));
+  return text + checkpoint::report_ending(io::sha256(text));
 }
 
 std::vector<const TimerReport::Row*> TimerReport::longest(Timer::Kind kind, size_t most) const {

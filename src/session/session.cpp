@@ -74,6 +74,12 @@ void Session::start(const job::JobSettings& settings, const plan::Workload& work
     world_.run_and_agree(
         [&] { chosen_ = plan::plan_to_run(job.emplace(describe(settings, workload, training)), machine_, recorded); });
   }
+  // A row that is read, and not sampled, has had its warning.
+  if (const std::optional<int64_t> positions = models_.policy.config.positions;
+      settings.online && positions && job->workload.longest_text > *positions) {
+    log_warning("with {}, a text can be longer than the model's max_position_embeddings of {}. Lower these limits.",
+                job->workload.limits(), *positions);
+  }
   join_mesh();
   const parallel::World::Phase phase(world_, "preparing the device", "loading");
   const auto dry_run = [&](const OperationObserver& observer) {

@@ -106,3 +106,12 @@ def test_a_runs_recipe_evaluates_its_result(tmp_path, start):
         merge(output, model := tmp_path / "merged", "--merge_lora")
     got = json.loads(run(f"eval {output / 'recipe.yaml'}", model_name_or_path=model).stdout)
     assert got["eval_loss"] == pytest.approx(read_lines(output / "metrics.jsonl")[-1]["eval_loss"], rel=1e-4)
+
+
+def test_the_best_checkpoint_is_still_found_two_resumes_after_its_folder_moved(tmp_path):
+    options = AGAIN | FIRST_IS_BEST
+    train(tmp_path / "first", **options)
+    moved = shutil.move(tmp_path / "first", tmp_path / "moved")
+    train(tmp_path / "next", **options | {"max_steps": 3, "resume_from_checkpoint": moved / "checkpoint-2"})
+    train(tmp_path / "next", **options | {"max_steps": 4})
+    assert read_weights(tmp_path / "next") == read_weights(moved)

@@ -213,3 +213,18 @@ def test_the_long_recipe_fits_its_script(tmp_path):
     words = f"plan {ROOT}/inputs/qwen3-4b-long-sft.yaml"
     planned = json.loads(run(words, model_name_or_path=model, gpu="H100", ranks=16, json="true").stdout)
     assert (planned["fits"], planned["parameters"], planned["pinned_host_bytes"]) == (True, 4_022_468_096, 0)
+
+
+@pytest.mark.parametrize(("positions", "is_short"), [(25, True), (26, False)])
+def test_samples_beyond_the_models_positions_are_named(tmp_path, positions, is_short):
+    options = ONLINE | {
+        "model_name_or_path": copy_model(tmp_path / "model", max_position_embeddings=positions),
+        "objective": "grpo",
+        "num_generations": 2,
+        "max_prompt_length": 20,
+        "max_steps": 1,
+    }
+    named = f"the model's max_position_embeddings of {positions}"
+    report = run("plan", **RECIPE | options).stdout
+    assert (named in report, "no positions beyond" in report) == (is_short, not is_short)
+    assert (named in train(tmp_path / "out", **options).stderr) == is_short

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from harness import checkpoints, merge, read_weights, snapshot, steps_of, the_error, train, training
+from harness import checkpoints, command, execute, merge, read_weights, snapshot, steps_of, the_error, train, training
 
 SHORT = {"max_length": 16, "max_steps": 2, "save_steps": 1}
 AGAIN = SHORT | {"resume_from_checkpoint": "auto"}
@@ -230,9 +230,35 @@ def test_a_merge_keeps_an_earlier_one_whose_adapter_was_replaced_by_files_of_the
     assert (out / "earlier-model/model.safetensors").read_bytes() == weights
 
 
-def test_timers_to_which_a_line_was_added_are_kept(tmp_path):
-    train(tmp_path, **SHORT)
-    edited = (tmp_path / "timers.json").read_text() + "a note\n"
-    (tmp_path / "timers.json").write_text(edited)
-    train(tmp_path, **SHORT | {"max_steps": 3, "resume_from_checkpoint": "auto"})
-    assert (tmp_path / "earlier-timers.json").read_text() == edited
+@pytest.mark.parametrize("edit", [lambda text: text + "a note\n", lambda text: text.replace('"name"', '"mine"', 1)])
+def test_edited_timers_and_traces_are_kept(tmp_path, edit):
+    for steps in (2, 3):
+        train(tmp_path, **AGAIN | {"max_steps": steps, "profile": True})
+    assert not list(tmp_path.glob("earlier-*.json"))
+    edited = {name: edit((tmp_path / name).read_text()) for name in ("timers.json", "trace.json")}
+    for name, text in edited.items():
+        (tmp_path / name).write_text(text)
+    train(tmp_path, **AGAIN | {"max_steps": 4, "profile": True})
+    assert {name: (tmp_path / f"earlier-{name}").read_text() for name in edited} == edited
+
+
+def test_timers_that_a_user_writes_while_the_job_runs_are_kept(tmp_path):
+    with training(tmp_path, **SHORT | {"max_steps": 10**6, "save_steps": 10**6}) as job:
+        (tmp_path / "timers.json").write_text("mine")
+        job.send_signal(signal.SIGUSR1)
+        job.communicate(timeout=60)
+    assert (tmp_path / "earlier-timers.json").read_text() == "mine"
+
+
+def test_the_written_recipe_passes_on_no_permission(tmp_path):
+    train(tmp_path, **REPLACE | {"changed_resume": "allow"})
+    before, again = snapshot(tmp_path), [*command("train"), tmp_path / "recipe.yaml", "--beta", 0.9]
+    assert "already holds a model" in the_error(execute(again, status=2))
+    more = execute([*again, "--max_steps", 3, "--resume_from_checkpoint", "auto"], status=2)
+    assert "set changed_resume to allow" in the_error(more)
+    assert snapshot(tmp_path) == before
+
+
+def test_a_finished_run_that_lost_its_last_checkpoint_says_how_many_steps_it_has(own):
+    shutil.rmtree(own / "checkpoint-2")
+    assert "beyond its 2 steps" in the_error(train(own, status=2, **AGAIN | {"learning_rate": 0.5}))

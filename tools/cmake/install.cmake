@@ -3,7 +3,7 @@
 set(share share/preftune)
 
 # In the repository's layout, so that the recipes' paths, the jobs' paths and the manual's links hold.
-install(FILES README.md DESTINATION ${share})
+install(FILES README.md CHANGELOG.md DESTINATION ${share})
 install(DIRECTORY bridge docs inputs jobs DESTINATION ${share} USE_SOURCE_PERMISSIONS PATTERN __pycache__ EXCLUDE)
 install(DIRECTORY tools/lib/studies DESTINATION ${share}/tools/lib PATTERN __pycache__ EXCLUDE)
 # The programs of a build tree find the Python bridge as installed ones do.
