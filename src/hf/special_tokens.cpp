@@ -4,6 +4,7 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "hf/model_json.h"
@@ -24,13 +25,17 @@ nlohmann::json pipeline_of(const ModelFiles& files) {
 }
 
 // What the template writes after the last answer.
-Ids closing_tokens(const text::ChatTemplate& chat_template, const text::Tokenizer& tokenizer) {
+std::string closing_text(const text::ChatTemplate& chat_template) {
   const std::string answer = "The last word";
   const std::string text = chat_template.render(
       Json::array({{{"role", "user"}, {"content", "A question"}}, {{"role", "assistant"}, {"content", answer}}}),
       false);
   const size_t found = text.rfind(answer);
-  return found == std::string::npos ? Ids{} : tokenizer.encode(text.substr(found + answer.size()), false);
+  return found == std::string::npos ? "" : text.substr(found + answer.size());
+}
+
+Ids closing_tokens(const text::ChatTemplate& chat_template, const text::Tokenizer& tokenizer) {
+  return tokenizer.encode(closing_text(chat_template), false);
 }
 
 Ids last_tokens(const ModelFiles& files, const text::Tokenizer& tokenizer, const text::ChatTemplate* chat_template) {
@@ -130,6 +135,14 @@ std::optional<int32_t> end_of_turn(const text::ChatTemplate& chat_template, cons
     if (tokenizer.is_special(token)) return token;
   }
   return std::nullopt;
+}
+
+std::string missing_end_of_turn(const text::ChatTemplate& chat_template, const text::Tokenizer& tokenizer) try {
+  const std::string marker(trimmed(closing_text(chat_template)));
+  const bool looks_like_token = marker.starts_with('<') && marker.ends_with('>') && marker.rfind('<') == 0;
+  return looks_like_token && !tokenizer.id_of(marker) ? marker : "";
+} catch (const InputError&) {
+  return "";  // As in last_tokens().
 }
 
 void assign_role(ModelFiles& files, const char* role, const std::string& token) { set_role(files, role, token); }

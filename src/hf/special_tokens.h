@@ -16,6 +16,8 @@ std::vector<int32_t> end_tokens(const ModelFiles& files, const text::Tokenizer& 
 
 // The first special token after an answer.
 std::optional<int32_t> end_of_turn(const text::ChatTemplate& chat_template, const text::Tokenizer& tokenizer);
+// What the template closes an answer with, if that looks like a token, such as <|im_end|>, and is none. Else empty.
+std::string missing_end_of_turn(const text::ChatTemplate& chat_template, const text::Tokenizer& tokenizer);
 
 // Gives a token a role, such as "eos_token", in each of the tokenizer's files that names roles.
 void assign_role(ModelFiles& files, const char* role, const std::string& token);

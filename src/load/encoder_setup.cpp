@@ -58,6 +58,7 @@ class EncoderSetup {
         keep_chat_template(source_.files, *chat_template);
       } else {
         adopt_chat_template(source_.files, *chat_template, tokenizer_);
+        if (choice_.markers.empty()) check_end_of_turn(*chat_template);
       }
       end_with_turn(source_.files, *chat_template, tokenizer_);
     }
@@ -123,6 +124,15 @@ class EncoderSetup {
     log_warning("{} has no tokens for {}, and its embedding is frozen, so they stay plain text{}. To add them, {}.",
                 source_.name, fmt::join(lacking, " "), lacks_end ? ", and its EOS token follows each completion" : "",
                 kHowToGrow);
+  }
+
+  void check_end_of_turn(const text::ChatTemplate& chat_template) const {
+    const std::string marker = hf::missing_end_of_turn(chat_template, tokenizer_);
+    if (marker.empty()) return;
+    log_warning(
+        "the chat template ends a turn with {0}, which is not a token of {1}. It stays plain text, and only a row's "
+        "last turn gets the EOS token. To add it, set special_tokens: {{eos_token: \"{0}\"}}.",
+        marker, source_.name);
   }
 
   void change_tokenizer() {

@@ -77,8 +77,10 @@ void Session::start(const job::JobSettings& settings, const plan::Workload& work
   // A row that is read, and not sampled, has had its warning.
   if (const std::optional<int64_t> positions = models_.policy.config.positions;
       settings.online && positions && job->workload.longest_text > *positions) {
-    log_warning("with {}, a text can be longer than the model's max_position_embeddings of {}. Lower these limits.",
-                job->workload.limits(), *positions);
+    log_warning(
+        "a prompt and its completion can reach {} tokens, which is more than the model's max_position_embeddings of "
+        "{}. Lower max_completion_length{} or max_prompt_length.",
+        job->workload.longest_text, *positions, job->workload.reset_tokens > 0 ? ", max_reset_length" : "");
   }
   join_mesh();
   const parallel::World::Phase phase(world_, "preparing the device", "loading");

@@ -105,6 +105,9 @@ def test_a_frozen_embedding_ends_answers_with_the_token_that_it_has(tmp_path):
     assert "stay plain text" in data(rows, chat_template="chatml", use_peft=True).stderr
     unclosed = "{% for message in messages %}{{ message.content }}<|im_end|>{% endfor %}"
     assert shown(rows, chat_template=unclosed)[1] == "good<|im_end|></s>"
+    remedy = 'set special_tokens: {eos_token: "<|im_end|>"}'
+    assert remedy in data(rows, chat_template=unclosed).stderr
+    assert remedy not in data(rows, chat_template=unclosed, special_tokens='{eos_token: "<|im_end|>"}').stderr
 
 
 @pytest.mark.peers
