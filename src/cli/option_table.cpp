@@ -311,7 +311,7 @@ constexpr auto kOutput = std::to_array<Option>({
      "resumed exactly."},
     {"save_final_model", kBoolean, "true", kRecipe, "Write the tuned model at the end. A benchmark can do without."},
     {"save_total_limit", kCount, "", kRecipe,
-     "If positive, keep only so many checkpoints. The newest and the best are always kept."},
+     "If positive, keep only so many checkpoints. The newest stays, and with load_best_model_at_end the best."},
     {"time_limit_minutes", kPositive, "auto", kRecipe,
      "Save and exit 75 within so many minutes of the start. auto: before SLURM_JOB_END_TIME, if that is set.", "auto no"},
     {"loss_watchdog_threshold", kPositive, "", kRecipe, "A step with a higher loss is skipped."},

@@ -21,7 +21,9 @@ struct DiskUse : SavedBytes {
 // The most that is ever on the disk beyond what is there now. An old checkpoint goes only after the next is whole.
 int64_t bytes_needed(const job::TrainSettings& settings, const DiskUse& disk, int64_t saves) {
   const int64_t all = disk.checkpoints_there + saves;
-  const int64_t limit = settings.run.save_total_limit.value_or(all);
+  // The best stays beside the newest, even under a limit of one.
+  const int64_t limit =
+      std::max<int64_t>(settings.run.save_total_limit.value_or(all), settings.best.load_at_end ? 2 : 0);
   const int64_t most = std::max((std::min(all, limit + 1) - disk.checkpoints_there) * disk.checkpoint,
                                 (std::min(all, limit) - disk.checkpoints_there) * disk.checkpoint + disk.model);
   // A run that saves only at its end needs all its room beside the run that it replaces.
@@ -47,11 +49,12 @@ void check_room(const job::TrainSettings& settings, const job::Intervals& interv
   const int64_t saves = intervals.times_due(settings.run.saving, step);
   const int64_t certain = std::min(saves, settings.best.patience ? 1 : kMostCertainSaves);
   if (bytes_needed(settings, disk, certain) > disk.free) throw InputError("{}", shortage(settings, disk, saves));
-  // A stop saves whatever the strategy.
-  const int64_t possible = std::max<int64_t>(saves, step < intervals.total_steps() ? 1 : 0);
+  // A new best model and a stop are saved whatever the strategy.
+  const int64_t with_best = saves + (settings.best.load_at_end ? intervals.times_due(settings.evaluation, step) : 0);
+  const int64_t possible = std::max<int64_t>(with_best, step < intervals.total_steps() ? 1 : 0);
   if (bytes_needed(settings, disk, possible) <= disk.free) return;
-  if (saves > 0) {
-    log_warning("{}", shortage(settings, disk, saves));
+  if (with_best > 0) {
+    log_warning("{}", shortage(settings, disk, with_best));
   } else {
     log_warning("output_dir {} has {} free, which is too little for the checkpoint of {} that a stop would save.",
                 settings.run.output_dir.string(), format_bytes(disk.free), format_bytes(disk.checkpoint));

@@ -133,6 +133,14 @@ def test_the_room_for_the_model_is_counted_in_fp32_and_beside_a_run_that_is_repl
     train(disk.output, save_strategy="no", save_dtype="bf16", **options)
 
 
+def test_the_room_for_the_best_checkpoint_is_counted_beside_the_newest(disk):
+    """There is room for two checkpoints of 3.9 MiB and the model, but not for three."""
+    execute([*disk.enter, "sh", "-c", disk.fill().replace("-100K", "-10000K")])
+    options = {"before": disk.enter, "layout": "1x1", "save_total_limit": 1, "eval_fraction": 2, "eval_steps": 1}
+    assert "free" in the_error(train(disk.output, status=2, load_best_model_at_end=True, **options))
+    train(disk.output, **options)
+
+
 WRITES = {"checkpoint": ({}, "checkpoint-3"), "model": ({"save_strategy": "no"}, "model.safetensors")}
 
 
