@@ -324,7 +324,9 @@ def test_a_failing_program_leaves_a_checkpoint_to_go_on_from(
 def test_a_slow_program_is_not_taken_for_a_stuck_rank(tmp_path):
     sleepy = program(f"time.sleep(4) or {LETTERS}")
     tune(tmp_path, "ppo", reward_command=sleepy, reward_workers=3, layout="2x1", collective_timeout=2, max_steps=1)
-    assert read_lines(tmp_path / "metrics.jsonl")[0]["reward_seconds"] >= 8
+    step = read_lines(tmp_path / "metrics.jsonl")[0]
+    # The programs start on the first completions while the others are being sampled.
+    assert step["sampling_seconds"] + step["reward_seconds"] >= 8
 
 
 def test_shared_prompts_do_not_make_the_planner_recompute(tmp_path):
