@@ -11,6 +11,7 @@
 #include "report/metrics_log.h"
 #include "rl/no_rewards.h"
 #include "rl/rollouts.h"
+#include "rl/sample_metrics.h"
 #include "session/session.h"
 #include "train/reference.h"
 #include "train/steps.h"
@@ -35,6 +36,7 @@ rl::HeldOutRollouts evaluate_samples(session::Session& session, const job::JobSe
     world.run_and_agree([&] { throw InputError("{}", failure.what()); });
   }
   sampled.metrics.merge(objectives::rollout_metrics(data::batch_of(sampled.rows)));
+  rl::add_logged_metrics(sampled.metrics, data::batch_of(sampled.rows));
   return sampled;
 }
 

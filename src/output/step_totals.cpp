@@ -30,7 +30,7 @@ objectives::Metrics StepTotals::summary(double peak_flops) const {
                               {"collective_wait_seconds", wait_seconds / static_cast<double>(steps)},
                               {"sent_bytes_per_second", bytes_sent / seconds}};
   for (const auto& [name, sum] : sums) {
-    metrics[name] = sum / (static_cast<double>(steps) - (absences.contains(name) ? absences.at(name) : 0));
+    metrics.emplace(name, sum / (static_cast<double>(steps) - (absences.contains(name) ? absences.at(name) : 0)));
   }
   return metrics;
 }

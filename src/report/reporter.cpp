@@ -106,9 +106,9 @@ objectives::Metrics Reporter::memory_use() {
 
 void Reporter::log_training(int64_t step, const output::StepTotals& figures, objectives::Metrics latest,
                             const std::vector<data::Example>& samples) {
-  latest.merge(figures.summary(peak_flops_));
   latest.merge(memory_use());
   latest.merge(std::exchange(pending_, {}));
+  latest.merge(figures.summary(peak_flops_));  // Last, because users name some of these.
   write(step, latest, samples, /*held_out=*/false);
 }
 

@@ -160,6 +160,7 @@ train::StepResult OnlineSteps::take(const data::Batch& rows, int64_t step, doubl
   totals.sums["training_seconds"] = stopwatch.seconds();
   totals.sums.merge(batch.costs);
   totals.sums.merge(sample_metrics(groups));
+  add_logged_metrics(totals.sums, groups);
   // A step in which no sample has a reward must not spoil the mean over the steps of a logged line.
   std::erase_if(totals.sums, [](const auto& sum) { return sum.first == "reward" && std::isnan(sum.second); });
   for (const data::Example* group : groups) totals.tokens += group->tokens();
@@ -184,6 +185,7 @@ train::Evaluation OnlineSteps::evaluate(const data::Batch& rows) {
   std::vector<data::Example> parts = divided(batch.rows, settings_.eval_micro_batch);
   metrics.merge(runner.evaluate(objective_, data::batch_of(parts)));
   metrics.merge(batch.metrics);
+  add_logged_metrics(metrics, data::batch_of(batch.rows));
   return train::Evaluation(metrics, std::move(batch.rows));
 }
 

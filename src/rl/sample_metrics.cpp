@@ -16,11 +16,9 @@ std::string pass_name(int64_t k) { return fmt::format("pass@{}", k); }
 
 objectives::Metrics reward_metrics(const data::Batch& rows) {
   std::map<std::string, std::vector<double>> rewards;
-  std::map<std::string, std::vector<double>> logged;
   for (const data::Example* row : rows) {
     for (const data::Completion& completion : row->completions) {
       for (const auto& [name, value] : completion.rollout.value().named_rewards) rewards[name].push_back(value);
-      for (const auto& [name, value] : completion.rollout.value().logged_metrics) logged[name].push_back(value);
     }
   }
   objectives::Metrics metrics;
@@ -29,7 +27,6 @@ objectives::Metrics reward_metrics(const data::Batch& rows) {
     metrics["rewards/" + name + "/mean"] = spread.mean;
     metrics["rewards/" + name + "/std"] = spread.deviation();
   }
-  for (const auto& [name, values] : logged) metrics.emplace(name, objectives::Spread(values).mean);
   return metrics;
 }
 
@@ -80,6 +77,16 @@ objectives::Metrics sample_metrics(const data::Batch& rows) {
   objectives::Metrics metrics = episode_metrics(rows);
   metrics.merge(reward_metrics(rows));
   return metrics;
+}
+
+void add_logged_metrics(objectives::Metrics& metrics, const data::Batch& rows) {
+  std::map<std::string, std::vector<double>> logged;
+  for (const data::Example* row : rows) {
+    for (const data::Completion& completion : row->completions) {
+      for (const auto& [name, value] : completion.rollout.value().logged_metrics) logged[name].push_back(value);
+    }
+  }
+  for (const auto& [name, values] : logged) metrics.emplace(name, objectives::Spread(values).mean);
 }
 
 objectives::Metrics pass_metrics(const job::PassSettings& settings, const data::Batch& sampled,

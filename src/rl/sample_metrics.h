@@ -6,9 +6,12 @@
 
 namespace preftune::rl {
 
-// rewards/NAME/mean and /std of each named reward, over the samples that have it, and what reward functions logged. Of
-// episodes, also their turns and their tool calls.
+// rewards/NAME/mean and /std of each named reward, over the samples that have it. Of episodes, also their turns and
+// their tool calls.
 objectives::Metrics sample_metrics(const data::Batch& rows);
+
+// Adds the means of what reward functions logged, under the names that are still free. Call it last.
+void add_logged_metrics(objectives::Metrics& metrics, const data::Batch& rows);
 
 // pass@k for each k, as the mean over the prompts of Chen et al.'s unbiased estimate from all their samples.
 // greedy_pass@1 and greedy_reward are of the one sample in each of the rows `greedy`. Throws RewardError if no sample

@@ -18,7 +18,7 @@ from harness import (
     the_error,
     write_lines,
 )
-from online import assert_same_rounds, program, recipe, samples_of, tune, tune_with
+from online import assert_same_rounds, evaluations_of, program, recipe, samples_of, tune, tune_with
 
 FUNCTIONS = """
 import asyncio, ctypes, functools, json, os, sys
@@ -51,6 +51,11 @@ def recorder(trainer_state, log_metric, log_extra, **kwargs):
     log_metric("done", trainer_state.global_step)
     log_extra("length", map(len, kwargs["completion_ids"]))
     return [len(ids) for ids in kwargs["completion_ids"]]
+
+def usurper(completions, log_metric, **kwargs):
+    for name in "loss reward reward_std pass@1 mfu tokens_per_second peak_memory_bytes mine".split():
+        log_metric(name, 777)
+    return letters(completions)
 
 def short(completions, **kwargs): return [1.0]
 def scalar(**kwargs): return 1.0
@@ -86,6 +91,21 @@ def test_functions_have_weights_and_curves_and_may_print(tmp_path):
             assert line[f"rewards/{name}/mean"] == pytest.approx(statistics.mean(given))
             assert line[f"rewards/{name}/std"] == pytest.approx(statistics.stdev(given))
         assert "rewards/_constant/mean" not in line
+
+
+def test_a_logged_metric_never_takes_the_place_of_one_of_ours(tmp_path):
+    options = {"eval_fraction": 4, "pass_at_k": 1}
+    with_functions(tmp_path, "usurper", **options)
+    rewards = {"reward_command": None, "reward_funcs": "rewards.usurper", "python": sys.executable}
+    printed = execute(command("eval", **RECIPE | recipe("grpo", **rewards | options)), cwd=tmp_path).stdout
+
+    def usurped(line):
+        return {name.removeprefix("eval_") for name, value in line.items() if value == 777}
+
+    assert usurped(steps_of(tmp_path / "run")[-1]) == {"mine", "pass@1"}
+    for line in (evaluations_of(tmp_path / "run")[-1], json.loads(printed)):
+        assert "mine" in usurped(line)
+        assert not usurped(line) & {"reward", "reward_std", "pass@1"}
 
 
 def test_any_layout_and_number_of_workers_gives_the_same_run(tmp_path):
