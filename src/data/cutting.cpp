@@ -43,8 +43,8 @@ Cuts cut_plainly(Example& row, int64_t prompt_room, const LengthLimits& limits) 
 // For each turn of the prompt, the tokens of `row.prompt` that hold nothing but its text. Empty where there are none.
 std::vector<Range> texts_in_prompt(const Example& row, const RowText& text, const RowEncoder& encoder) {
   const Conversation& turns = text.dialogue->prompt;
-  const PlacedTurns placed =
-      place_turns(*encoder.chat_format(), turns, !turns.back().is_assistant(), text.dialogue->variables);
+  const PlacedTurns placed = place_turns(*encoder.chat_format(), turns, !turns.back().is_assistant(),
+                                         text.dialogue->variables, text.dialogue->folded_system.size());
   std::vector<Range> found(turns.size());
   if (placed.text != text.prompt) return found;
   const Tokens tokens = encoder.encode_rendered(placed.text);
@@ -70,6 +70,7 @@ bool drop_exchanges(RowText& text, const std::vector<Range>& texts, int64_t exce
   Dialogue shorter = *text.dialogue;
   shorter.prompt.erase(shorter.prompt.begin() + static_cast<int64_t>(first),
                        shorter.prompt.begin() + static_cast<int64_t>(kept));
+  shorter.prompt[first].text.insert(0, shorter.folded_system);
   text = render_dialogue(*encoder.chat_format(), std::move(shorter));
   return true;
 }

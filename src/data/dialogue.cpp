@@ -27,8 +27,7 @@ Conversation joined(const Dialogue& dialogue, const Conversation& answer) {
     if (!dialogue.use.is_imitated && is_marked(turn) && !turn.is_trained()) {
       throw InputError(
           "message {} is marked as not to be trained, but it is part of a completion, which this objective takes "
-          "whole. "
-          "Move it into \"prompt\"",
+          "whole. Move it into \"prompt\"",
           turns.size() + 1);
     }
     turns.push_back(turn);

@@ -1,6 +1,7 @@
 // A row's conversations, and the texts that a chat template makes of them.
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "data/chat_format.h"
@@ -13,6 +14,8 @@ struct Dialogue {
   std::vector<Conversation> answers;  // Each goes on from the prompt.
   nlohmann::ordered_json variables;
   TextUse use;
+  // Where the template has no system role: the system message with which the prompt's first text opens, and the gap.
+  std::string folded_system;
 };
 
 // Throws InputError, which does not name the place.

@@ -155,7 +155,12 @@ const Format* find_format(std::string_view name) {
 TemplateChoice choose_template(const std::string& value) {
   constexpr std::string_view kFallback = "tokenizer_default_fallback_";
   // A model's folder may well be named as its template is.
-  if (is_here(value) && !is_folder(value)) return {.source = read_file(value), .origin = value};
+  if (is_here(value) && !is_folder(value)) {
+    TemplateChoice choice{.source = read_file(value), .origin = value};
+    if (choice.source.find_first_not_of(" \t\r\n") == std::string::npos)
+      throw InputError("chat_template: {} is empty. Write a Jinja template into it, or remove the key.", value);
+    return choice;
+  }
   if (value.empty() || value == "tokenizer_default") return {.is_fallback = true};
   const bool is_fallback = value.starts_with(kFallback);
   const std::string name = value.substr(is_fallback ? kFallback.size() : 0);

@@ -71,6 +71,18 @@ Json template_variables(const Json& row) {
   return variables;
 }
 
+// What with_system() has put before the first text.
+std::string folded_system(const Json& row, const Conversation& prompt) {
+  if (prompt.empty() || prompt.front().role != "user") return "";
+  for (const std::string_view name : {"system", "system_prompt"}) {
+    const Json& system = column(row, name);
+    if (!system.is_string() || is_blank(system)) continue;
+    if (std::string opening = system.get<std::string>() + "\n\n"; prompt.front().text.starts_with(opening))
+      return opening;
+  }
+  return "";
+}
+
 }  // namespace
 
 Json shared_history(const Answers& conversations) {
@@ -86,8 +98,8 @@ Json shared_history(const Answers& conversations) {
 RowText RowText::with_only(size_t answer) const {
   RowText one{.prompt = prompt, .whole = {whole[answer]}};
   if (dialogue) {
-    one.dialogue = std::make_shared<const Dialogue>(
-        Dialogue{dialogue->prompt, {dialogue->answers[answer]}, dialogue->variables, dialogue->use});
+    one.dialogue = std::make_shared<const Dialogue>(Dialogue{
+        dialogue->prompt, {dialogue->answers[answer]}, dialogue->variables, dialogue->use, dialogue->folded_system});
   }
   return one;
 }
@@ -98,6 +110,7 @@ RowText RowRenderer::render(Dialogue dialogue) const {
   }
   dialogue.variables = template_variables(row_);
   dialogue.use = use_;
+  if (!format_->takes_system()) dialogue.folded_system = folded_system(row_, dialogue.prompt);
   return render_dialogue(*format_, std::move(dialogue));
 }
 

@@ -19,8 +19,8 @@ struct OuterWords {
   std::string last;  // With the space before it.
 };
 
-OuterWords mark(std::string& text, size_t index) {
-  const std::string_view inner = stripped(text);
+OuterWords mark(std::string& text, size_t index, size_t skipped) {
+  const std::string_view inner = stripped(std::string_view(text).substr(skipped));
   const size_t begin = inner.data() - text.data();
   const size_t end = begin + inner.size();
   const size_t after_first = std::min(text.find_first_of(kSpaces, begin), end);
@@ -34,10 +34,10 @@ OuterWords mark(std::string& text, size_t index) {
 }  // namespace
 
 PlacedTurns place_turns(const ChatFormat& format, Conversation turns, bool add_generation_prompt,
-                        const nlohmann::ordered_json& variables) {
+                        const nlohmann::ordered_json& variables, size_t instruction_bytes) {
   std::vector<OuterWords> words(turns.size());
   for (size_t i = leading_instructions(turns); i < turns.size(); ++i) {
-    if (!turns[i].is_assistant()) words[i] = mark(turns[i].text, i);
+    if (!turns[i].is_assistant()) words[i] = mark(turns[i].text, i, i == 0 ? instruction_bytes : 0);
   }
   const std::string marked = format.render(turns, add_generation_prompt, variables);
 

@@ -17,8 +17,9 @@ struct PlacedTurns {
   std::vector<std::optional<Range>> places;
 };
 
-// Renders once, with markers in those texts, which are then taken out. Throws InputError if the template does.
+// Renders once, with markers in those texts, which are then taken out. Throws InputError if the template does. The
+// first turn's place leaves out `instruction_bytes` at its start.
 PlacedTurns place_turns(const ChatFormat& format, Conversation turns, bool add_generation_prompt,
-                        const nlohmann::ordered_json& variables);
+                        const nlohmann::ordered_json& variables, size_t instruction_bytes = 0);
 
 }  // namespace preftune::data

@@ -119,6 +119,25 @@ def test_every_bad_row_is_named(tmp_path, good):
     assert "rows, line 15:" in data(rows, skip_bad_rows=True, status=0 if good else 2).stderr
 
 
+def test_an_empty_template_file_is_called_one(tmp_path):
+    (tmp_path / "chat.jinja").write_text("\n")
+    assert "chat.jinja is empty" in the_error(data(PAIRS, chat_template=tmp_path / "chat.jinja", status=2))
+
+
+@pytest.mark.parametrize("mode", ["keep_end", "keep_start"])
+@pytest.mark.parametrize("history", [[], ["old " * 40, "reply"]])
+def test_truncation_keeps_a_system_message_that_the_template_has_no_role_for(tmp_path, mode, history):
+    template = (
+        "{% for m in messages %}{{ raise_exception('no') if m.role == 'system' }}"
+        "[{{ m.role }}] {{ m.content | trim }}{{ eos_token }}{% endfor %}{{ '[assistant]' if add_generation_prompt }}"
+    )
+    row = {"system": "THE RULE", "prompt": turns(*history, "word " * 200), "chosen": "yes", "rejected": "no"}
+    done = data(write_lines(tmp_path / "rows", [row]), chat_template=template, max_length=80, truncation_mode=mode)
+    assert "truncated to max_length 80" in done.stderr
+    assert "[user] THE RULE\\n\\n" in done.stdout and done.stdout.count("THE RULE") == 1
+    assert "word" in done.stdout and "old" not in done.stdout
+
+
 def test_a_form_is_announced_and_scored_as_its_turns_are(tmp_path):
     orca = write_lines(tmp_path / "orca", [{"system": "", "question": "why", "chosen": "good", "rejected": "bad"}])
     assert "read as Orca's pairs" in data(orca).stderr
