@@ -35,7 +35,6 @@ runtime::Machine machine_of(const cli::Options& options, const runtime::RuntimeS
   return machine;
 }
 
-// A limit on checkpoints spares the best, and an old one goes only once the next is whole.
 std::optional<RunLength> length_of(const cli::Options& options, const job::TrainSettings& settings,
                                    int64_t batch_size) {
   const bool has_rows = options.given("dataset_rows");
@@ -44,11 +43,8 @@ std::optional<RunLength> length_of(const cli::Options& options, const job::Train
                             ? ceil_div(options.integer("dataset_rows"), batch_size / settings.job.samples_per_row())
                             : settings.step_limit(batch_size);
   const job::Intervals intervals(settings, epoch, batch_size);
-  int64_t checkpoints = intervals.times_due(settings.run.saving, 0);
-  if (settings.best.load_at_end) checkpoints += intervals.times_due(settings.evaluation, 0);
-  if (const std::optional<int64_t> limit = settings.run.save_total_limit)
-    checkpoints = std::min(checkpoints, std::max<int64_t>(*limit, settings.best.load_at_end ? 2 : 1) + 1);
-  return RunLength{intervals.total_steps(), checkpoints};
+  const int64_t saves = job::most_saves(settings, intervals, 0);
+  return RunLength{intervals.total_steps(), std::min(saves, job::checkpoints_kept(settings, saves) + 1)};
 }
 
 }  // namespace

@@ -60,6 +60,12 @@ Json json_of(const plan::Candidate& candidate) {
           {"step_seconds", usage.step_seconds}};
 }
 
+// Without an exponent: "0.0000728", "12.3", "1,560".
+std::string roughly(double value) {
+  if (value >= 100 || value <= 0) return format_count(std::llround(value));
+  return fmt::format("{:.{}f}", value, 2 - static_cast<int>(std::floor(std::log10(value))));
+}
+
 }  // namespace
 
 double PlanReport::hours() const { return plan.chosen.usage.step_seconds * static_cast<double>(length->steps) / 3600; }
@@ -137,15 +143,15 @@ std::string PlanReport::text() const {
   text += ".";
   const auto sent = [](double bytes) { return format_bytes(std::llround(bytes)); };
   text += fmt::format(
-      "\nIn a step it sends {} in its tensor group{} and {} to other data ranks.\nA step takes an estimated {:.3g} s, "
+      "\nIn a step it sends {} in its tensor group{} and {} to other data ranks.\nA step takes an estimated {} s, "
       "by the data sheet.",
       sent(usage.tensor_traffic),
       candidate.layout.context > 1 ? fmt::format(", {} in its context group", sent(usage.context_traffic)) : "",
-      sent(usage.data_traffic), usage.step_seconds);
+      sent(usage.data_traffic), roughly(usage.step_seconds));
   if (length) {
-    text += fmt::format("\nThe run's {} take an estimated {:.3g} hours{}, and up to {} of disk.",
-                        counted(length->steps, "step"), hours(),
-                        machine.gpu ? fmt::format(", or {:.3g} GPU-hours", hours() * machine.ranks) : "",
+    text += fmt::format("\nThe run's {} take an estimated {} hours{}, and up to {} of disk.",
+                        counted(length->steps, "step"), roughly(hours()),
+                        machine.gpu ? fmt::format(", or {} GPU-hours", roughly(hours() * machine.ranks)) : "",
                         format_bytes(disk_bytes()));
   } else {
     text += "\nFor the whole run's time and disk, give dataset_rows or max_steps.";

@@ -8,6 +8,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "base/deal.h"
 #include "base/random.h"
 
 namespace preftune::data {
@@ -34,19 +35,10 @@ std::vector<Batch> pack(const Batch& rows, size_t count, const MicroBatchLimits&
 
 using RowCosts = std::unordered_map<const Example*, double>;
 
-// Each row, the costliest first, goes to the rank that has the least so far.
-std::vector<Batch> deal(Batch rows, int ranks, const RowCosts& costs) {
-  std::ranges::stable_sort(rows, std::greater{}, [&](const Example* row) { return costs.at(row); });
-  using Load = std::pair<double, int>;
-  std::priority_queue<Load, std::vector<Load>, std::greater<>> lightest;
-  for (int rank = 0; rank < ranks; ++rank) lightest.emplace(0, rank);
+std::vector<Batch> deal_rows(Batch rows, int ranks, const RowCosts& costs) {
+  const std::vector<int> owners = deal(rows, ranks, [&](const Example* row) { return costs.at(row); });
   std::vector<Batch> of_ranks(ranks);
-  for (Example* row : rows) {
-    const auto [load, rank] = lightest.top();
-    lightest.pop();
-    of_ranks[rank].push_back(row);
-    lightest.emplace(load + costs.at(row), rank);
-  }
+  for (size_t i = 0; i < rows.size(); ++i) of_ranks[owners[i]].push_back(rows[i]);
   return of_ranks;
 }
 
@@ -118,7 +110,7 @@ std::vector<Batch> partition(const Batch& batch, int ranks, int rank, MicroBatch
     longest = std::max(longest, row->tokens());
   }
   limits.tokens = std::min(limits.tokens, ceil_div(std::ssize(batch), ranks) * longest);
-  std::vector<Batch> of_ranks = deal(batch, ranks, costs);
+  std::vector<Batch> of_ranks = deal_rows(batch, ranks, costs);
   for (Batch& rows : of_ranks) std::ranges::stable_sort(rows, std::greater{}, &Example::tokens);
 
   size_t count = 0;

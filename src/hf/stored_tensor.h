@@ -14,7 +14,7 @@ namespace preftune::hf {
 
 inline constexpr const char* kSupportedWeights =
     "Use a model that is not quantized, with F32, BF16 or F16 weights, one with quant_method fp8 or mxfp4, or one that "
-    "bitsandbytes has quantised to NF4 in blocks of 64, with or without double quantisation.";
+    "bitsandbytes has quantized to NF4 in blocks of 64, with or without double quantization.";
 
 struct FusedPart;
 

@@ -1,5 +1,6 @@
 #include "job/intervals.h"
 
+#include <algorithm>
 #include <cmath>
 
 namespace preftune::job {
@@ -31,6 +32,17 @@ bool Intervals::is_due(const Interval& interval, int64_t step) const {
 int64_t Intervals::times_due(const Interval& interval, int64_t after_step) const {
   if (interval.unit == Interval::Unit::kNever || after_step >= total_steps_) return 0;
   return ceil_div(total_steps_, period_of(interval)) - after_step / period_of(interval);
+}
+
+int64_t most_saves(const TrainSettings& settings, const Intervals& intervals, int64_t after_step) {
+  return intervals.times_due(settings.run.saving, after_step) +
+         (settings.best.load_at_end ? intervals.times_due(settings.evaluation, after_step) : 0);
+}
+
+int64_t checkpoints_kept(const TrainSettings& settings, int64_t written) {
+  // The best stays beside the newest, even under a limit of one.
+  const int64_t least = settings.best.load_at_end ? 2 : 1;
+  return std::min(written, std::max(settings.run.save_total_limit.value_or(written), least));
 }
 
 }  // namespace preftune::job

@@ -28,4 +28,10 @@ class Intervals {
   int64_t total_steps_;
 };
 
+// The most checkpoints that are written after a step. A new best model is saved whatever the strategy.
+int64_t most_saves(const TrainSettings& settings, const Intervals& intervals, int64_t after_step);
+// How many of that many checkpoints stay. One more is on the disk at times, since an old one goes only after the next
+// is whole.
+int64_t checkpoints_kept(const TrainSettings& settings, int64_t written);
+
 }  // namespace preftune::job

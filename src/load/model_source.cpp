@@ -277,7 +277,7 @@ hf::ModelWeights* ModelSource::stored_weights() const { return dynamic_cast<hf::
 
 data::LengthLimits ModelSource::within_positions(data::LengthLimits limits) const {
   if (limits.row < data::kNoLimit) return limits;
-  const std::optional<int64_t> most = config.longest_text ? config.longest_text : config.positions;
+  const std::optional<int64_t> most = config.usable_positions();
   if (!most) throw InputError("{} has no max_position_embeddings to stand in for max_length. Set max_length.", name);
   limits.row = *most;
   if (limits.prompt >= limits.row) limits.prompt = limits.row / 2;

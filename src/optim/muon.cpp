@@ -5,6 +5,7 @@
 #include <map>
 #include <numeric>
 
+#include "base/deal.h"
 #include "optim/newton_schulz.h"
 #include "params/staging.h"
 
@@ -36,16 +37,11 @@ struct MatrixBatch {
   int64_t values = 0;
 };
 
-// Each matrix, the costliest first, goes to the rank that has the least so far.
 void deal_matrices(MatrixBatch& batch, const parallel::Mesh& mesh) {
   const int rank = mesh.replica.rank() * mesh.model_parallel.size() + mesh.model_parallel.rank();
-  std::vector<double> loads(static_cast<size_t>(mesh.replica.size()) * mesh.model_parallel.size());
-  std::ranges::stable_sort(batch.matrices, std::greater{}, &HiddenMatrix::cost);
-  for (HiddenMatrix& matrix : batch.matrices) {
-    const auto lightest = std::ranges::min_element(loads);
-    *lightest += matrix.cost();
-    matrix.is_mine = lightest - loads.begin() == rank;
-  }
+  const std::vector<int> owners =
+      deal(batch.matrices, mesh.replica.size() * mesh.model_parallel.size(), &HiddenMatrix::cost);
+  for (size_t i = 0; i < owners.size(); ++i) batch.matrices[i].is_mine = owners[i] == rank;
 }
 
 class Muon final : public Moments {

@@ -18,14 +18,12 @@ struct DiskUse : SavedBytes {
   int64_t checkpoints_there = 0;  // The run's own, which save_total_limit will remove in time.
 };
 
-// The most that is ever on the disk beyond what is there now. An old checkpoint goes only after the next is whole.
+// The most that is ever on the disk beyond what is there now.
 int64_t bytes_needed(const job::TrainSettings& settings, const DiskUse& disk, int64_t saves) {
   const int64_t all = disk.checkpoints_there + saves;
-  // The best stays beside the newest, even under a limit of one.
-  const int64_t limit =
-      std::max<int64_t>(settings.run.save_total_limit.value_or(all), settings.best.load_at_end ? 2 : 0);
-  const int64_t most = std::max((std::min(all, limit + 1) - disk.checkpoints_there) * disk.checkpoint,
-                                (std::min(all, limit) - disk.checkpoints_there) * disk.checkpoint + disk.model);
+  const int64_t kept = job::checkpoints_kept(settings, all);
+  const int64_t most = std::max((std::min(all, kept + 1) - disk.checkpoints_there) * disk.checkpoint,
+                                (kept - disk.checkpoints_there) * disk.checkpoint + disk.model);
   // A run that saves only at its end needs all its room beside the run that it replaces.
   return saves > 1 ? std::max(disk.checkpoint, most - disk.replaced) : most;
 }
@@ -49,8 +47,8 @@ void check_room(const job::TrainSettings& settings, const job::Intervals& interv
   const int64_t saves = intervals.times_due(settings.run.saving, step);
   const int64_t certain = std::min(saves, settings.best.patience ? 1 : kMostCertainSaves);
   if (bytes_needed(settings, disk, certain) > disk.free) throw InputError("{}", shortage(settings, disk, saves));
-  // A new best model and a stop are saved whatever the strategy.
-  const int64_t with_best = saves + (settings.best.load_at_end ? intervals.times_due(settings.evaluation, step) : 0);
+  const int64_t with_best = job::most_saves(settings, intervals, step);
+  // A stop is saved whatever the strategy.
   const int64_t possible = std::max<int64_t>(with_best, step < intervals.total_steps() ? 1 : 0);
   if (bytes_needed(settings, disk, possible) <= disk.free) return;
   if (with_best > 0) {

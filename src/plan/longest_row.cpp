@@ -16,8 +16,7 @@ constexpr int64_t kLongestTried = int64_t{1} << 20;
 }  // namespace
 
 std::optional<LongestRows> longest_that_fits(const PlannedJob& job, const runtime::Machine& machine, bool job_fits) {
-  const spec::ModelSpec& model = job.model.config;
-  const std::optional<int64_t> positions = model.longest_text ? model.longest_text : model.positions;
+  const std::optional<int64_t> positions = job.model.config.usable_positions();
   const int64_t asked = job.workload.longest_text;
   const int64_t most = job_fits ? std::max(asked, positions.value_or(kLongestTried)) : asked;
   const auto fits = [&](int64_t text) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <limits>
 #include <list>
+#include <set>
 
 #include "backend/vendor_attention.h"
 #include "base/error.h"
@@ -29,7 +30,7 @@ constexpr double kOffloadingGain = 1.1;
 // those that it attends with.
 std::vector<parallel::MeshRank> fullest_ranks(const spec::ModelSpec& model, const runtime::Layout& layout) {
   std::vector<parallel::MeshRank> fullest{{}};
-  for (const int members : {1, layout.context}) {
+  for (const int members : std::set{1, layout.context}) {
     const auto width_on = [&](parallel::MeshRank rank) {
       int64_t width = 0;
       for (const spec::AttentionSpec& attention : model.attentions()) {

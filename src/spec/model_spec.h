@@ -75,6 +75,7 @@ struct ModelSpec {
   std::optional<int64_t> longest_text;  // The least RopeSpec::longest_text.
 
   std::string block_prefix(size_t layer) const { return names.blocks + std::to_string(layer) + "."; }
+  std::optional<int64_t> usable_positions() const { return longest_text ? longest_text : positions; }
   std::vector<AttentionSpec> attentions() const;
   int most_heads() const;
   bool has_experts() const;

@@ -1,6 +1,7 @@
 """`preftune plan`, and that what it says is what a run then does."""
 
 import json
+import re
 
 import pytest
 
@@ -244,6 +245,10 @@ def test_the_whole_runs_hours_and_disk_follow_from_its_rows(large):
     assert planned["gpu_hours"] == pytest.approx(32 * planned["hours"])
     disk = planned["disk_bytes"]
     assert disk["total"] == 3 * disk["checkpoint"] + disk["model"]
+    for steps in (1, 1_000_000):
+        figure = re.search(r"take an estimated (\S+) hours", run("plan", max_steps=steps, **job).stdout)[1]
+        assert "e" not in figure
+        assert float(figure.replace(",", "")) == pytest.approx(steps * planned["step_seconds"] / 3600, rel=0.01)
 
 
 def test_more_samples_run_than_the_cache_holds_at_full_length(large):
