@@ -19,7 +19,7 @@ BestModel::BestModel(job::BestModelSettings settings, const data::StoredRows* he
   }
   if (!earlier) return;
   if (earlier->criterion != criterion_) {
-    log_warning("{} was the best by {}, which this run does not follow. It is no longer spared by save_total_limit.",
+    log_warning("{} was the best by {}, which this run does not follow. It now counts as any other checkpoint.",
                 earlier->checkpoint.string(), earlier->criterion);
     return;
   }
@@ -36,8 +36,8 @@ BestModel::BestModel(job::BestModelSettings settings, const data::StoredRows* he
 void BestModel::forget() {
   if (!best_) return;
   log_warning(
-      "{} was the best under the earlier settings, and is not compared with later steps. It is no longer spared by "
-      "save_total_limit.",
+      "{} was the best under the earlier settings, and is not compared with later steps. It now counts as any "
+      "other checkpoint.",
       best_->checkpoint.string());
   best_.reset();
   without_gain_ = 0;

@@ -29,7 +29,8 @@ bool is_adjustable(const hf::IdentityChange& change, const job::RunSettings& set
 }
 
 bool only_decides_batches(const std::string& name) {
-  return name == "dataset" || name == "seed" || name == "shuffle" || name == "global_batch_size";
+  return name == "dataset" || name == "dataset.mismatched" || name == "seed" || name == "shuffle" ||
+         name == "global_batch_size";
 }
 
 // For a job that would take no step. What the user has left to the hardware is no change of theirs.
@@ -57,17 +58,24 @@ std::string_view proviso(const IdentityChanges& changes) {
   return std::ranges::any_of(changes, may_reshape) ? ", if the trained tensors keep their names and shapes" : "";
 }
 
+// Why the optimiser must start afresh, or nothing. Muon's momentum is no first moment of AdamW's.
+std::string lack_of_moments(const checkpoint::Checkpoint& checkpoint, const hf::RunIdentity& then,
+                            const hf::RunIdentity& now) {
+  if (!has_moments(checkpoint)) return "has no optimizer state, since it was saved with save_only_model";
+  const bool was_muon = then.text("optim") == "muon";
+  if (was_muon == (now.text("optim") == "muon")) return "";
+  return was_muon ? "has Muon's state, and optim is now AdamW" : "has AdamW's state, and optim is now muon";
+}
+
 // How a finished run could go on with these changes.
-std::string way_on(const EarlierRun& earlier, const IdentityChanges& changes, bool has_other_tensors,
-                   const job::RunSettings& settings) {
-  if (has_other_tensors) return std::string(kOtherTensors);
+std::string way_on(const EarlierRun& earlier, const IdentityChanges& changes, const hf::RunIdentity& then,
+                   const hf::RunIdentity& now, const job::RunSettings& settings) {
+  if (trains_other_tensors(then, now)) return std::string(kOtherTensors);
   if (earlier.resumed == nullptr) return "It has no checkpoint to go on from.";
   if (earlier.is_out_of_patience) return "It stopped early. To train it further, raise early_stopping_patience.";
-  const auto adjusts = [&](const hf::IdentityChange& change) {
-    return is_adjustable(change, settings) &&
-           (change.name != "optim" || change.description.find("muon") == std::string::npos);
-  };
-  const bool is_allowed = settings.allows_changed_resume || std::ranges::all_of(changes, adjusts);
+  const auto adjusts = [&](const hf::IdentityChange& change) { return is_adjustable(change, settings); };
+  const bool is_allowed = settings.allows_changed_resume || (std::ranges::all_of(changes, adjusts) &&
+                                                             lack_of_moments(*earlier.resumed, then, now).empty());
   const bool asks_for_a_batch = std::ranges::count(changes, kBatchFactorsEntry, &hf::IdentityChange::name) > 0;
   const int64_t steps = std::max(earlier.state.step, earlier.finished == nullptr ? 0 : earlier.finished->step);
   return fmt::format("To train it further, raise max_steps or num_train_epochs beyond its {}{}{}.{}",
@@ -89,8 +97,7 @@ bool holds_result(const EarlierRun& earlier, const OpenedJob& job, const hf::Run
   const job::RunSettings& run = job.settings.run;
   IdentityChanges changes = changes_asked_for(record.identity, now, job.settings);
   if (!changes.empty()) {
-    refuse_as_finished(run.output_dir, changes,
-                       way_on(earlier, changes, trains_other_tensors(record.identity, now), run));
+    refuse_as_finished(run.output_dir, changes, way_on(earlier, changes, record.identity, now, run));
   }
   if (!run.saves_final_model) return true;
   if (record.dtype.empty()) return false;
@@ -114,14 +121,6 @@ bool holds_result(const EarlierRun& earlier, const OpenedJob& job, const hf::Run
   refuse_as_finished(run.output_dir, changes, "It has no checkpoint of its last step.");
 }
 
-// Why the optimiser must start afresh, or nothing. Muon's momentum is no first moment of AdamW's.
-std::string lack_of_moments(const checkpoint::Checkpoint& checkpoint, const IdentityPair& pair) {
-  if (!has_moments(checkpoint)) return "has no optimizer state, since it was saved with save_only_model";
-  const bool was_muon = pair.then.text("optim") == "muon";
-  if (was_muon == (pair.now.text("optim") == "muon")) return "";
-  return was_muon ? "has Muon's state, and optim is now AdamW" : "has AdamW's state, and optim is now muon";
-}
-
 // With no step left, recipe.yaml would come to show settings that nothing was trained with.
 void check_nothing_changes(const EarlierRun& earlier, const IdentityPair& pair, const job::TrainSettings& settings) {
   const checkpoint::Checkpoint& checkpoint = *earlier.resumed;
@@ -137,8 +136,7 @@ void check_nothing_changes(const EarlierRun& earlier, const IdentityPair& pair, 
         "max_steps or num_train_epochs.",
         checkpoint.folder().string(), describe(changes));
   }
-  refuse_as_finished(checkpoint.folder(), changes,
-                     way_on(earlier, changes, trains_other_tensors(pair.then, pair.now), settings.run));
+  refuse_as_finished(checkpoint.folder(), changes, way_on(earlier, changes, pair.then, pair.now, settings.run));
 }
 
 }  // namespace
@@ -191,7 +189,7 @@ Continuation continue_run(const EarlierRun& earlier, const OpenedJob& job, const
         folder, describe(refused), proviso(refused),
         may_be_our_change ? " Release 0.1.0, which wrote it, made other tokens of some rows: see CHANGELOG.md." : "");
   }
-  const std::string lack = lack_of_moments(checkpoint, pair);
+  const std::string lack = lack_of_moments(checkpoint, pair.then, pair.now);
   const bool restarts_optimizer = !lack.empty() && state.step < job.total_steps && !earlier.is_out_of_patience;
   if (restarts_optimizer && !settings.run.allows_changed_resume) {
     throw InputError("{} {}. To go on from its weights with a fresh optimizer, set changed_resume to allow.", folder,

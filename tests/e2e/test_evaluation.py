@@ -136,6 +136,15 @@ def test_a_best_is_kept_under_another_seed_but_not_under_another_model(tmp_path,
     assert f"at step {1 if is_kept else 3}\n" in done.stderr
 
 
+def test_ktos_best_is_kept_under_another_batch(tmp_path):
+    options = {"objective": "kto", "dataset_name": UNPAIRED, "eval_fraction": 8, "eval_steps": 1, "eval_samples": 0}
+    options |= {"load_best_model_at_end": "true", "max_length": 32, "resume_from_checkpoint": "auto"}
+    train(tmp_path, max_steps=1, **options)
+    done = train(tmp_path, max_steps=2, global_batch_size=6, changed_resume="allow", **options)
+    assert "other mismatched rows" in done.stderr
+    assert "was the best under the earlier settings" not in done.stderr
+
+
 def test_a_best_by_another_criterion_is_not_compared_with(tmp_path, overfitting):
     options = overfitting | {"load_best_model_at_end": "true"}
     train(tmp_path / "out", **options | {"max_steps": 2})

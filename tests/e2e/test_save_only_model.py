@@ -31,6 +31,7 @@ def test_a_resume_needs_leave_to_start_the_optimiser_afresh_unless_no_step_is_le
     train(tmp_path, **options)
     assert read_weights(tmp_path) == weights
 
+    assert "set changed_resume to allow" in the_error(train(tmp_path, status=2, learning_rate=0.5, **options))
     assert "saved with save_only_model" in the_error(train(tmp_path, status=2, max_steps=4, **options))
     assert "starts afresh" in train(tmp_path, max_steps=4, changed_resume="allow", **options).stderr
     assert read_weights(tmp_path) != weights
