@@ -68,10 +68,10 @@ void read_limits(const cli::Options& options, job::RunSettings& settings) {
 }
 
 job::TrackerSettings tracker_settings(const cli::Options& options) {
-  if (options.text("mlflow_tracking_uri").find('@') != std::string::npos) {
+  if (options.text("mlflow_tracking_uri").find_first_of("@=") != std::string::npos) {
     throw InputError(
-        "mlflow_tracking_uri holds a credential, which recipe.yaml would record. Export it as MLFLOW_TRACKING_URI "
-        "instead.");
+        "mlflow_tracking_uri has a user or a query, so recipe.yaml might record a credential. Export it as "
+        "MLFLOW_TRACKING_URI instead.");
   }
   job::TrackerSettings settings{.names = split_words(options.text("report_to")),
                                 .python = options.text("python"),

@@ -150,7 +150,8 @@ def test_a_tracker_that_hangs_is_left_behind(tmp_path):
     assert "it has not closed the run in 120 s" in done.stderr
 
 
-def test_a_credential_in_the_stores_address_is_refused_unseen(tmp_path):
-    done = train(tmp_path, status=2, report_to="mlflow", mlflow_tracking_uri="postgresql://me:hunter22@localhost/runs")
+@pytest.mark.parametrize("uri", ["postgresql://me:hunter22@localhost/runs", "sqlite:///runs.db?password=hunter22"])
+def test_a_credential_in_the_stores_address_is_refused_unseen(tmp_path, uri):
+    done = train(tmp_path, status=2, report_to="mlflow", mlflow_tracking_uri=uri)
     assert "MLFLOW_TRACKING_URI" in done.stderr
     assert "hunter22" not in done.stderr
