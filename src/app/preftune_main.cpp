@@ -13,6 +13,7 @@
 #include "cli/completion.h"
 #include "cli/exit_status.h"
 #include "cli/help.h"
+#include "cli/source_options.h"
 #include "hf/resolve_model.h"
 #include "parallel/agreement.h"
 #include "parallel/build_id.h"
@@ -39,9 +40,23 @@ void tokenize(const parallel::World& world, const cli::Options& options) {
   });
 }
 
+// All ranks must agree on whether there is an eval set, though only the first need see the data.
+cli::Options with_test_splits(const parallel::World& world, cli::Options options) {
+  if (world.size() == 1 || (options.command() & cli::kRecipe) == 0) return options;
+  std::string marks;
+  world.on_first_rank([&] {
+    for (const bool is_found : cli::find_test_splits(options)) marks += is_found ? '1' : '0';
+  });
+  std::vector<bool> found;
+  for (const char mark : world.all().broadcast_text(marks)) found.push_back(mark == '1');
+  options.set_test_splits(std::move(found));
+  return options;
+}
+
 void start_training(const parallel::World& world, const cli::Options& options) {
-  train_as_batch_job(world, options,
-                     [&](const cli::Options& asked) { run_train(world, with_pinned_commits(world, asked)); });
+  train_as_batch_job(world, options, [&](const cli::Options& asked) {
+    run_train(world, with_test_splits(world, with_pinned_commits(world, asked)));
+  });
 }
 
 constexpr std::array kCommands{
@@ -137,7 +152,8 @@ void run_command(const parallel::World& world, const CommandEntry& entry, const 
   if (entry.command == cli::kFetch) {
     run_fetch(world, options, hub_name);
   } else {
-    entry.run(world, options);
+    // Training first pins the data's commit.
+    entry.run(world, entry.command == cli::kTrain ? options : with_test_splits(world, options));
   }
 }
 

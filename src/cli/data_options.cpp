@@ -16,13 +16,15 @@ using enum ValueKind;
 // clang-format off
 constexpr auto kRows = std::to_array<Option>({
     {"max_length", kSize, "1024", kRecipe | kScore,
-     "The most tokens in a prompt and one completion. Longer rows are truncated. Where completions are sampled, it bounds the prompt alone.", "none"},
+     "The most tokens in a prompt and one completion. Longer rows are truncated. Where completions are sampled, it "
+     "bounds the prompt alone, and only if it is not the default.", "none"},
     {"max_prompt_length", kSize, "auto", kRecipe | kScore,
-     "What a prompt keeps when a row is too long. auto: half of max_length. Where completions are sampled it "
+     "The least that a prompt keeps when a row is too long. auto: half of max_length. Where completions are sampled it "
      "is the longest prompt, and auto is no limit, or max_length if that is changed.", "auto"},
     {"truncation_mode", kWord, "keep_end", kRecipe | kScore,
-     "Which tokens of a truncated prompt are kept. keep_prompt: all, and a row whose prompt fills max_length is dropped. A "
-     "completion always keeps its start.", "keep_end keep_start keep_prompt"},
+     "Which tokens of a truncated prompt are kept; a conversation first loses its oldest exchanges. keep_prompt: all, and "
+     "a row whose prompt fills max_length is dropped. A completion always keeps its start.",
+     "keep_end keep_start keep_prompt"},
     {"max_answer_length", kSize, "", kRecipe, "Truncate each completion to so many tokens, before the row is fitted to max_length.",
      "", "", "orpo dpo cpo kto"},
     {"max_replies", kSize, "5", kRecipe, "How many of a ranking's replies are kept, from the best.", "", "", "reward"},

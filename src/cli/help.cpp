@@ -66,6 +66,16 @@ std::string as_code(std::string_view words) {
   return text;
 }
 
+// In a table a bar would end the cell, and what stands in angle brackets would be taken for a tag.
+std::string as_cell(std::string_view text) {
+  std::string cell;
+  for (const char letter : text) {
+    if (letter == '|' || letter == '<') cell += '\\';
+    cell += letter;
+  }
+  return cell;
+}
+
 std::string dialect_reference(const Dialect& dialect) {
   std::string text = fmt::format("\n## Keys of {}\n\n", dialect.name);
   if (!dialect.markers.empty()) text += fmt::format("A recipe is known by {}. ", as_code(dialect.markers));
@@ -86,7 +96,7 @@ std::string dialect_reference(const Dialect& dialect) {
     add(as_code(rule.keys), fmt::format("Refused unless it is {}, since preftune lacks {}", allowed, rule.feature));
   }
   if (!dialect.unused.empty())
-    text += fmt::format("\nThese keys are accepted and have no effect: {}.\n", as_code(dialect.unused));
+    text += fmt::format("\nThese keys are accepted and have no effect of their own: {}.\n", as_code(dialect.unused));
   return text;
 }
 
@@ -119,7 +129,7 @@ std::string options_reference() {
         fmt::format("\n## {}\n\n| Option | For | Values | Default | Meaning |\n|---|---|---|---|---|\n", group.title);
     for (const Option& option : group.options) {
       text += fmt::format("| `{}` | {} | {} | {} | {} |\n", option.name, command_names(option.commands),
-                          describe_values(option), defaults(option), meaning(option));
+                          describe_values(option), defaults(option), as_cell(meaning(option)));
     }
   }
   for (const Dialect& dialect : dialects()) text += dialect_reference(dialect);

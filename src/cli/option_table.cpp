@@ -76,7 +76,8 @@ constexpr auto kOptimiser = std::to_array<Option>({
     {"min_lr", kNonNegative, "", kRecipe, "Where the decay ends, if not at 0.", "", "min_learning_rate"},
     {"min_lr_rate", kBelowOne, "", kRecipe, "The same, as a share of learning_rate.", "", "cosine_min_lr_ratio min_lr_ratio"},
     {"warmup_ratio", kBelowOne, "0", kRecipe, "The share of the run that is warm-up, unless warmup_steps is set."},
-    {"warmup_steps", kStepsOrZero, "0", kRecipe, "Steps over which the rate rises from 0; below 1, a share of the run."},
+    {"warmup_steps", kStepsOrZero, "0", kRecipe,
+     "Steps over which the rate rises from 0 (from min_lr under warmup_stable_decay); below 1, a share of the run."},
     {"weight_decay", kNonNegative, "0", kRecipe, "Decoupled decay of matrices. Biases and norm weights get none."},
     {"adam_beta1", kBelowOne, "0.9", kRecipe, "The decay of the first moment."},
     {"adam_beta2", kBelowOne, "0.999", kRecipe, "The decay of the second moment."},
@@ -89,16 +90,18 @@ constexpr auto kBatches = std::to_array<Option>({
     {"max_steps", kInteger, "-1", kRecipe, "If positive, the length of the run, in place of num_train_epochs."},
     {"total_episodes", kSize, "", kRecipe, "The length of the run in samples, unless max_steps is set.", "", "", "ppo"},
     {"global_batch_size", kSize, "auto", kRecipe,
-     "Rows in a step. auto: that of the resumed run, else per_device_train_batch_size x gradient_accumulation_steps x "
-     "ranks.", "auto"},
-    {"per_device_train_batch_size", kSize, "8", kRecipe, "The most rows in a micro-batch."},
+     "Rows in a step; for grpo and rloo, completions. auto: that of the resumed run, else per_device_train_batch_size x "
+     "gradient_accumulation_steps (or steps_per_generation, if larger) x ranks.", "auto"},
+    {"per_device_train_batch_size", kSize, "8", kRecipe,
+     "The most rows in a micro-batch, except under packing; for grpo and rloo, completions."},
     {"gradient_accumulation_steps", kSize, "1", kRecipe, "A factor of the global batch, when that is auto."},
     {"ranks_per_replica", kSize, "1", kRecipe,
      "When the global batch is auto, so many ranks count as one, as under axolotl's tensor and context parallelism."},
     {"split_batches", kBoolean, "false", kRecipe, "When the global batch is auto, all the ranks count as one."},
     {"packing", kBoolean, "false", kRecipe,
      "Fill a step with rows up to global_batch_size x max_length tokens. Each row attends only to itself.", "", "", "sft"},
-    {"per_device_eval_batch_size", kSize, "8", kRecipe | kScore, "The most rows in a micro-batch of an evaluation."},
+    {"per_device_eval_batch_size", kSize, "8", kRecipe | kScore,
+     "The most rows in a micro-batch of an evaluation; for grpo and rloo, completions."},
 });
 
 constexpr auto kHardware = std::to_array<Option>({
@@ -144,7 +147,8 @@ constexpr auto kLayout = std::to_array<Option>({
      "The most tokens in a micro-batch of several rows. auto: at most 1024 on a CPU, and 8192 on a GPU, for each "
      "context rank.", "auto"},
     {"logit_chunk_tokens", kSize, "auto", kRecipe,
-     "The most tokens whose logits exist at once. auto: on a GPU a whole micro-batch if that fits, else 2048, or 256.",
+     "The most tokens whose logits exist at once. auto: on a GPU a whole micro-batch if that fits, else halved down "
+     "to 2048, or 256.",
      "auto"},
     {"intra_node_bandwidth", kPositive, "", kRecipe,
      "GB/s that a GPU can send to another of its node, for the planner. Unset: by the card."},
@@ -176,7 +180,7 @@ constexpr auto kEvaluation = std::to_array<Option>({
      "", "ppo grpo rloo distill"},
     {"load_best_model_at_end", kBoolean, "false", kRecipe,
      "Save a checkpoint at each best evaluation, and write the best model in place of the last."},
-    {"metric_for_best_model", kText, "", kRecipe, "A metric of the eval set, by default the loss; for PPO and GRPO, the reward."},
+    {"metric_for_best_model", kText, "", kRecipe, "A metric of the eval set, by default the loss; for PPO, GRPO and RLOO, the reward."},
     {"greater_is_better", kWord, "auto", kRecipe, "auto: true unless that metric's name ends in loss.", "auto true false"},
     {"early_stopping_patience", kSize, "", kRecipe, "Stop after so many evaluations in a row without a gain."},
     {"early_stopping_threshold", kNonNegative, "0", kRecipe, "A gain must be more than this."},

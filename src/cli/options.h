@@ -47,6 +47,10 @@ class Options {
   // Throws an InputError that quotes the option, its value and its origin, followed by `why`.
   [[noreturn]] void refuse(std::string_view name, std::string_view why) const;
 
+  // For each training source, whether it has the split that is held out by default. Unset: nobody has looked yet.
+  const std::optional<std::vector<bool>>& test_splits() const { return test_splits_; }
+  void set_test_splits(std::vector<bool> found) { test_splits_ = std::move(found); }
+
  private:
   struct Value {
     std::string text;
@@ -57,6 +61,7 @@ class Options {
 
   Command command_;
   std::map<std::string, Value, std::less<>> values_;
+  std::optional<std::vector<bool>> test_splits_;
 };
 
 // The value of a key, without its secrets if it is a command.

@@ -2,9 +2,9 @@
 
 #include <fmt/ranges.h>
 
-#include <regex>
-
 #include "base/ascii.h"
+#include "base/paths.h"
+#include "cli/option_paths.h"
 #include "cli/yaml_value.h"
 #include "hf/model_card.h"
 #include "hub/commits.h"
@@ -27,6 +27,22 @@ std::string written(const Option& option, const std::string& value) {
   return fmt::format("[{}]", fmt::join(words, ", "));
 }
 
+std::string without_folders(const std::string& name) {
+  const hub::HubCommits& commits = hub::hub_commits();
+  const bool is_template = !is_here(name) && (name.find("{{") != name.npos || name.find("{%") != name.npos);
+  if (name.find('/') == name.npos || is_template) return name;
+  return hf::ModelCard::Source::named(name, commits.has_used("models/" + name) || commits.has_used("datasets/" + name))
+      .name;
+}
+
+std::string public_value(const Options& options, const Option& option) {
+  const std::string value = options.text(option.name);
+  if (option.name.ends_with("_command") || value.size() > kLongestPublicValue) return written(option, "(left out)");
+  const Entry whole = options.entry(option.name);
+  const std::string shortened = with_paths_changed(option.name, whole, without_folders).flow_text();
+  return shortened == whole.flow_text() ? written(option, value) : shortened;
+}
+
 }  // namespace
 
 std::string recipe_text(const Options& options) {
@@ -36,6 +52,8 @@ std::string recipe_text(const Options& options) {
       const std::string value = options.shown(option.name);
       if ((option.commands & options.command()) == 0 || value.empty() || !options.applies(option)) continue;
       if (is_listed("overwrite_output_dir changed_resume", option.name)) continue;
+      if (option.name == "dataset_test_split" && !options.given(option.name))
+        continue;  // If named, it is sought further.
       text += fmt::format("{}: {}\n", option.name, written(option, value));
     }
   }
@@ -45,7 +63,6 @@ std::string recipe_text(const Options& options) {
 }
 
 std::string public_recipe_text(const Options& options) {
-  static const std::regex folders(R"((^|[\s"'\[=])(?:/[^\s/"']{1,255}){1,64}/(?=[^\s/"']))");
   std::string text;
   for (const OptionGroup& group : option_groups()) {
     if (is_listed("Hardware Layout Output", group.title)) continue;
@@ -53,13 +70,7 @@ std::string public_recipe_text(const Options& options) {
       if (!options.changed(option.name) || !options.applies(option) ||
           is_listed("python dataset_cache_dir", option.name))
         continue;
-      std::string value = options.text(option.name);
-      if (option.name.ends_with("_command") || value.size() > kLongestPublicValue) {
-        value = "(left out)";
-      } else if (option.kind == ValueKind::kText && value.starts_with('/')) {
-        value = hf::ModelCard::Source::named(value, false).name;
-      }
-      text += fmt::format("{}: {}\n", option.name, std::regex_replace(written(option, value), folders, "$1"));
+      text += fmt::format("{}: {}\n", option.name, public_value(options, option));
     }
   }
   return text;

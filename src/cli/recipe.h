@@ -13,7 +13,7 @@ namespace preftune::cli {
 std::string recipe_text(const Options& options);
 
 // For a model card, which is published: only the options that bear on the result and differ from their defaults,
-// without shell lines, and with the last part of each absolute path.
+// without shell lines, and with the last part of each path.
 std::string public_recipe_text(const Options& options);
 
 }  // namespace preftune::cli

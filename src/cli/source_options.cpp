@@ -10,6 +10,7 @@
 #include "base/home_folder.h"
 #include "base/paths.h"
 #include "data/files/data_folder.h"
+#include "data/files/slices.h"
 #include "data/files/sources.h"
 
 namespace preftune::cli {
@@ -36,7 +37,7 @@ constexpr auto kSources = std::to_array<Option>({
      "The split to hold out, if there is one. A hub data set's is used once an evaluation is asked for."},
     {"datasets", kTree, "", kRecipe,
      "Several data sets, whose rows follow one another. Each has a path, and may have a split, a weight (the share of "
-     "its rows to take), and the dataset_ keys without that prefix."},
+     "its rows to take), and the dataset_ keys of this table without that prefix, except name and the splits."},
     {"eval_dataset_name", kText, "", kRecipe, "An eval set: a file of the same kind, or a data set with the test split.", "",
      "eval_dataset eval_file validation_file"},
     {"eval_datasets", kTree, "", kRecipe, "Several eval sets, written like datasets."},
@@ -140,11 +141,35 @@ void refuse_training_rows_as_test(const Options& options, const data::DataSource
       fmt::format("but the files of {} are all one split. Name the eval set with eval_dataset_name.", training.name));
 }
 
-// A plan asks nobody what a data set on the hub holds.
-bool has_test_split(const Options& options, const data::DataSource& source) {
-  if (source.name.empty() || !source.data_files.empty() || source.split == options.text("dataset_train_split"))
+constexpr const char* kSplit = "dataset_test_split";
+
+data::DataSource test_split_of(const Options& options, data::DataSource source) {
+  source.split = options.text(kSplit);
+  source.split_key = kSplit;
+  source.fraction = 1;
+  return source;
+}
+
+// A split that the user names is also found in files that only resemble it, such as dpo_test.jsonl.
+bool can_find_files(const data::DataSource& source) {
+  try {
+    data::find_files(source);
+    return true;
+  } catch (const InputError&) {
     return false;
-  if (is_here(source.name)) return data::has_split(source);
+  }
+}
+
+// A plan asks nobody what a data set on the hub holds.
+bool has_test_split(const Options& options, const data::DataSource& training) {
+  const data::DataSource source = test_split_of(options, training);
+  const bool is_named = options.given(kSplit);
+  if (!is_named && !options.given("dataset_name")) return false;
+  if (source.name.empty() || !source.data_files.empty()) return false;
+  const auto is_it = [&](const data::SplitSlice& slice) { return slice.split == source.split; };
+  if (std::ranges::any_of(data::parse_slices(training.split, training.split_key), is_it)) return false;
+  if (is_here(source.name))
+    return data::has_split(source) || (is_named && is_folder(source.name) && can_find_files(source));
   const std::string strategy = options.text("eval_strategy");
   const bool asked = options.command() == kEval || options.boolean("eval_on_start") ||
                      (strategy == "auto" ? options.given("eval_steps") : strategy != "no");
@@ -163,9 +188,17 @@ std::vector<data::DataSource> training_sources(const Options& options) {
   return {named_source(options, options.text("dataset_name"), "dataset_train_split")};
 }
 
-// A split that is only the default gives way to the other kinds of held-out rows, and need not exist.
+std::vector<bool> find_test_splits(const Options& options) {
+  const bool is_decided = options.changed(kSplit) || options.number("eval_fraction") > 0 ||
+                          !options.text("eval_dataset_name").empty() || !options.entry("eval_datasets").items.empty();
+  std::vector<bool> found;
+  for (const data::DataSource& source : training_sources(options))
+    found.push_back(!is_decided && has_test_split(options, source));
+  return found;
+}
+
+// The split "test" gives way to the other kinds of held-out rows, and need not exist, since many recipes spell it out.
 std::vector<data::DataSource> held_out_sources(const Options& options) {
-  constexpr const char* kSplit = "dataset_test_split";
   const std::string own = options.text("eval_dataset_name");
   std::vector<data::DataSource> sources = listed_sources(options, "eval_datasets", kSplit);
   const bool asked = options.changed(kSplit);
@@ -184,17 +217,14 @@ std::vector<data::DataSource> held_out_sources(const Options& options) {
     return {{.name = own, .split = source.split, .split_key = kSplit, .mapping = source.mapping}};
   }
   if (!sources.empty()) return sources;
-  for (data::DataSource source : training_sources(options)) {
+  const std::vector<bool> found = options.test_splits() ? *options.test_splits() : find_test_splits(options);
+  for (size_t i = 0; const data::DataSource& source : training_sources(options)) {
     refuse_split_of_file(options, kSplit, source.name);
     refuse_training_rows_as_test(options, source);
-    source.split = options.text(kSplit);
-    source.split_key = kSplit;
-    source.fraction = 1;
     const bool repeats = std::ranges::any_of(sources, [&](const data::DataSource& other) {
       return other.name == source.name && other.config == source.config;
     });
-    if (!repeats && (asked || (options.given("dataset_name") && has_test_split(options, source))))
-      sources.push_back(std::move(source));
+    if ((found.at(i++) || asked) && !repeats) sources.push_back(test_split_of(options, source));
   }
   return sources;
 }

@@ -16,6 +16,8 @@ inline constexpr std::string_view kSourceKeys =
 
 std::vector<data::DataSource> training_sources(const Options& options);
 std::vector<data::DataSource> held_out_sources(const Options& options);
+// For Options::set_test_splits(). It looks at the files, which perhaps only the first rank sees.
+std::vector<bool> find_test_splits(const Options& options);
 
 // Throws InputError unless dataset_name or datasets is set.
 void require_training_sources(const Options& options);

@@ -29,7 +29,7 @@ struct ModelCard {
   std::vector<Source> datasets;
   std::string recipe;  // YAML
   int64_t step = 0;    // Of the weights.
-  // The last line of metrics.jsonl up to that step: an evaluation, if there was one.
+  // The last line of metrics.jsonl up to that step, which is its evaluation if it had one.
   std::map<std::string, double> results;
 };
 

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "base/ascii.h"
 #include "hub/cache.h"
 
@@ -27,6 +29,10 @@ std::vector<std::string> HubCommits::current_revisions(const std::string& reposi
     if (resolved.is_current && resolved.commit == commit) names.push_back(name);
   }
   return names;
+}
+
+bool HubCommits::has_used(const std::string& repository) const {
+  return std::ranges::any_of(used_, [&](const std::string& used) { return used.starts_with(repository + " at "); });
 }
 
 std::string HubCommits::note() const {

@@ -23,6 +23,7 @@ class HubCommits {
 
   // Each repository and commit that has been used: "models/owner/name at COMMIT".
   const std::set<std::string>& used() const { return used_; }
+  bool has_used(const std::string& repository) const;
 
   // For a checkpoint: a line for each revision. Empty if the hub was not used.
   std::string note() const;

@@ -76,8 +76,7 @@ objectives::Metrics StepLog::results_at(int64_t step) const {
   std::ifstream lines(file_);
   for (std::string text; std::getline(lines, text);) {
     const Json line = Json::parse(text, nullptr, /*allow_exceptions=*/false);
-    if (!line.contains("step") || line["step"] > step) continue;
-    if (!line.contains("grad_norm") || found.empty() || found.contains("grad_norm")) found = line;
+    if (line.contains("step") && line["step"] <= step) found = line;
   }
   static const std::regex of_the_machine("second|runtime|mfu|bytes");
   objectives::Metrics results;

@@ -30,8 +30,8 @@ class StepLog {
   void append(const std::string& line) const;
   void append(int64_t step, objectives::Metrics metrics) const;
 
-  // The finite figures of the last evaluation up to `step`, or else of the last line of training. Speed and memory are
-  // left out.
+  // The finite figures of the last line up to `step`, which is its evaluation if it had one. Speed and memory are left
+  // out.
   objectives::Metrics results_at(int64_t step) const;
 
  private:

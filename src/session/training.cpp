@@ -243,8 +243,7 @@ class TrainingJob {
 
 hf::ModelCard card_of(const job::JobSettings& settings, const load::ModelSource& policy, const std::string& recipe) {
   const auto source = [](const char* kind, const std::string& name) {
-    const auto is_it = [&](const std::string& used) { return used.starts_with(fmt::format("{}/{} at ", kind, name)); };
-    return hf::ModelCard::Source::named(name, std::ranges::any_of(hub::hub_commits().used(), is_it));
+    return hf::ModelCard::Source::named(name, hub::hub_commits().has_used(fmt::format("{}/{}", kind, name)));
   };
   hf::ModelCard card{.objective = settings.objective.name, .base = source("models", policy.name), .recipe = recipe};
   for (const data::DataSource& rows : settings.data.training) card.datasets.push_back(source("datasets", rows.name));

@@ -1,6 +1,11 @@
 """The card beside each written model, and the result on which a run ends."""
 
+import json
+import shutil
+from pathlib import Path
+
 import pytest
+import yaml
 
 from harness import MODEL, PAIRS, RECIPE, copy_model, merge, read_lines, train
 from mock_hub import NAME, contents
@@ -34,6 +39,34 @@ def test_the_card_has_the_base_data_recipe_and_results_but_no_folder_and_a_merge
     assert f"| eval_loss | {loss:.4g} |" in card_of(tmp_path / "merged")
 
 
+@pytest.mark.parametrize("relative", [True, False])
+def test_no_path_of_a_setting_keeps_its_folders(tmp_path, monkeypatch, relative):
+    monkeypatch.chdir(tmp_path)
+    folder = (Path() if relative else tmp_path) / "secret client" / "project"
+    folder.mkdir(parents=True)
+    rows = shutil.copy(PAIRS, folder / "rows.jsonl")
+    (folder / "chat.jinja").write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
+    sources = [{"path": str(rows)}, {"path": "json", "data_files": [str(folder / "row*.jsonl"), str(rows)]}]
+    train(
+        tmp_path / "run",
+        model_name_or_path=copy_model(folder / "base"),
+        dataset_name=None,
+        datasets=json.dumps(sources),
+        chat_template=folder / "chat.jinja",
+    )
+    card = card_of(tmp_path / "run")
+    assert "client" not in card and "project" not in card
+    recipe = yaml.safe_load(card.partition("```yaml")[2].partition("```")[0])
+    assert (recipe["model_name_or_path"], recipe["chat_template"]) == ("base", "chat.jinja")
+    assert recipe["datasets"] == [{"path": "rows.jsonl"}, {"path": "json", "data_files": ["row*.jsonl", "rows.jsonl"]}]
+
+
+def test_a_templates_text_is_no_path(tmp_path):
+    template = "{% for message in messages %}<a/b>{{ message.content }}</s>{% endfor %}"
+    train(tmp_path, chat_template=template)
+    assert template in card_of(tmp_path)
+
+
 def test_the_results_are_those_of_the_model_that_is_written(tmp_path):
     best = {"load_best_model_at_end": "true", "greater_is_better": "true", "eval_steps": 1}
     done = train(tmp_path, **EVALUATED | best)
@@ -44,6 +77,13 @@ def test_the_results_are_those_of_the_model_that_is_written(tmp_path):
     assert worst["step"] < 3
     assert f"On the eval set at step {worst['step']}:" in card_of(tmp_path)
     assert f"result     eval set at step {worst['step']}: loss {worst['eval_loss']:.4f}" in done.stderr
+
+
+def test_the_untuned_models_evaluation_is_no_result(tmp_path):
+    done = train(tmp_path, eval_on_start="true", eval_strategy="no", **EVALUATED)
+    assert "eval set at step 0" in done.stderr
+    assert "result     training at step 3" in done.stderr
+    assert "eval_loss" not in card_of(tmp_path)
 
 
 def test_commands_stay_out_of_the_card_and_names_stay_text(tmp_path):
@@ -83,6 +123,7 @@ def test_the_hubs_library_reads_a_card_that_names_a_base_on_the_hub(hub, client)
     data = ModelCard.load(client.home / "out/README.md").data
     assert (data.base_model, data.library_name, data.tags) == (NAME, "transformers", ["preftune", "orpo"])
     assert (data.pipeline_tag, data.datasets) == ("text-generation", None)
+    assert NAME in card_of(client.home / "out").partition("```yaml")[2]
 
 
 def test_timers_are_printed_only_if_asked_for(tmp_path):

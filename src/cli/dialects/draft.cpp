@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/home_folder.h"
 #include "base/log.h"
 #include "cli/option_paths.h"
 
@@ -45,7 +46,7 @@ void Draft::set(const Entry& source, std::string_view option, YamlValue value, F
     throw InputError("{}: {} is already set on line {} (as {}). Keep one of the two.", source.origin, source.key,
                      held.source.line, held.source.key);
   }
-  place->second = {with_home_expanded(option, std::move(value)), source, force};
+  place->second = {with_paths_changed(option, std::move(value), expand_home), source, force};
 }
 
 void Draft::set(const Entry& source, std::string_view option, std::string text, Force force) {

@@ -93,7 +93,8 @@ void set_margin(Draft& draft, const Entry& entry) {
 constexpr auto kSpellings = std::to_array<Spelling>({{"text_column", "dataset_text_field"}});
 
 constexpr auto kRewrites = std::to_array<Rewrite>({
-    {"dataset_mixer", set_mixer, "`datasets`, each with its `weight`. Their test splits are the eval set, whole. A model "
+    {"dataset_mixer", set_mixer, "`datasets`, each with its `weight`. Their test splits are the eval set, whole, unless "
+     "`do_eval` is false and no split is named. A model "
      "with no chat template gets `zephyr`. The run resumes, even with `overwrite_output_dir` in the recipe"},
     {"dataset_splits", set_splits, "`dataset_train_split` and `dataset_test_split`, by the splits' names"},
     {"dataset_configs", nullptr, "The `config` of each entry of `dataset_mixer`"},
