@@ -9,7 +9,7 @@
 namespace preftune::data {
 namespace {
 
-bool is_marked(const Turn& turn) { return turn.is_assistant() && turn.trained.has_value(); }
+bool is_marked(const Turn& turn) { return turn.trained && (turn.is_assistant() || !*turn.trained); }
 
 // The bytes of an end token with which the last turn closes itself, though the template closes it with the same.
 size_t doubled_end(std::string_view said, std::string_view text) {
@@ -24,7 +24,7 @@ Conversation joined(const Dialogue& dialogue, const Conversation& answer) {
     for (Turn& turn : turns) turn.trained = false;
   }
   for (const Turn& turn : answer) {
-    if (!dialogue.use.is_imitated && is_marked(turn) && !turn.is_trained()) {
+    if (!dialogue.use.is_imitated && turn.is_assistant() && !turn.is_trained()) {
       throw InputError(
           "message {} is marked as not to be trained, but it is part of a completion, which this objective takes "
           "whole. Move it into \"prompt\"",

@@ -1,10 +1,12 @@
 #include "data/row_shapes.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 #include <nlohmann/json.hpp>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "data/cells.h"
 #include "data/columns.h"
@@ -230,11 +232,32 @@ class Shaper {
   ShapedRows shaped_;
 };
 
+// Text in such a column may name something else, such as an environment's container.
+bool is_picture(const Json& value) {
+  if (value.is_array()) return std::any_of(value.begin(), value.end(), is_picture);
+  if (!value.is_string()) return value.is_object();
+  const std::string name = lower_case(value.get<std::string>());
+  const auto ends_it = [&](const char* ending) { return name.ends_with(ending); };
+  return name.starts_with("data:image/") ||
+         std::ranges::any_of(std::array{".png", ".jpg", ".jpeg", ".webp", ".gif"}, ends_it);
+}
+
+void refuse_pictures(const Json& record) {
+  for (const std::string_view name : {"image", "images"}) {
+    if (!is_picture(column(record, name))) continue;
+    throw InputError(
+        "\"{}\" holds an image, and only text can be trained. To train without it, leave the column out "
+        "with dataset_select_columns",
+        name);
+  }
+}
+
 }  // namespace
 
 ShapedRows shape_rows(Json record, const RowEncoder& encoder, const DatasetSettings& settings,
                       const ColumnMapping& mapping) {
   map_columns(record, mapping);
+  refuse_pictures(record);
   // A reward program reads the record's own columns, with the prompt as the model got it.
   const bool prompts = settings.shape == RowShape::kPrompt;
   Json columns = prompts ? record : Json();

@@ -186,6 +186,9 @@ TEST_F(Conversations, MarkedTurnsAreContext) {
               "[user]Q</s>[assistant]A</s>[user]R</s>[assistant]|B</s>|");
     EXPECT_THAT([&] { shape(kPair, pair({user("Q")}, assistant("A", mark))); }, RefusesWith("message 2", "marked"));
   }
+  Json excluded = user("Q");
+  excluded["weight"] = 0;
+  EXPECT_EQ(shown(kCompletion, {{"messages", {excluded, assistant("A")}}}), "[user]Q</s>[assistant]|A</s>|");
   EXPECT_THAT([&] { trained({user("Q"), assistant("A", {{"weight", 0.5}})}); }, RefusesWith("\"weight\"", "0.5"));
 }
 

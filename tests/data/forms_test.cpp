@@ -121,6 +121,33 @@ TEST_F(Forms, ATranscriptIsPlainTextOrTurns) {
   EXPECT_EQ(texts(row), "<s>[user]Q</s>[assistant]|a good</s>|a bad</s>");
 }
 
+TEST_F(Forms, ASystemMessageIsLeftOutOnlyWhereThePromptAlreadySetsItApart) {
+  const auto with_prompt = [&](const char* prompt) {
+    return texts(Json{{"system", "French"}, {"prompt", prompt}, {"completion", "A"}}.dump(), kCompletion);
+  };
+  EXPECT_EQ(with_prompt("Is French hard?"), "<s>[system]French</s>[user]Is French hard?</s>[assistant]|A</s>");
+  EXPECT_EQ(with_prompt("French is hard"), "<s>[system]French</s>[user]French is hard</s>[assistant]|A</s>");
+  EXPECT_EQ(with_prompt("French\n\nQ:"), "<s>French\n\nQ:|A</s>");
+  EXPECT_EQ(with_prompt("<sys> French </sys>Q:"), "<s><sys> French </sys>Q:|A</s>");
+}
+
+TEST_F(Forms, TheRolesInARankingsRepliesAreRespelt) {
+  EXPECT_EQ(texts(R"({"prompt": [{"role": "Human", "content": "Q"}],
+                      "replies": [[{"role": "Assistant", "content": "A"}], [{"from": "gpt", "value": "B"}]]})",
+                  kRanking),
+            "<s>[user]Q</s>[assistant]|A</s>|B</s>");
+}
+
+TEST_F(Forms, APictureInAColumnIsRefusedUnlessTheColumnIsLeftOut) {
+  const auto with = [](const std::string& column) { return R"({"prompt": "Q", "completion": "A", )" + column + "}"; };
+  for (const char* picture : {R"("images": ["a.PNG"])", R"("image": {"bytes": null, "path": "a"})"})
+    EXPECT_THAT([&] { shape(with(picture), kCompletion); }, RefusesWith("an image", "dataset_select_columns"));
+  for (const char* other : {R"("images": [])", R"("image": null)", R"("image": "python:3.12")"})
+    EXPECT_EQ(texts(with(other), kCompletion), "<s>Q|A</s>");
+  mapping_.selected = {"prompt", "completion"};
+  EXPECT_EQ(texts(with(R"("images": ["a.png"])"), kCompletion), "<s>Q|A</s>");
+}
+
 TEST_F(Forms, InstructionsAndDialoguesGiveCompletions) {
   EXPECT_EQ(texts(R"({"instruction": "Q", "input": "I", "output": "A", "history": [["P", "O"]]})", kCompletion),
             "<s>[user]P</s>[assistant]O</s>[user]Q\n\nI</s>[assistant]|A</s>");

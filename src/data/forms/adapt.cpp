@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "base/ascii.h"
 #include "data/cells.h"
 #include "data/chat_format.h"
 #include "data/columns.h"
@@ -49,6 +50,19 @@ std::string name_in_trl(const Json& record, std::string_view text_field) {
   return fmt::format("{} in TRL's {} form", kind, conversational ? "conversational" : "standard");
 }
 
+// A text that was put through a template sets its system message apart, by line ends or by markup. The same words
+// inside a question are no system message.
+bool holds_system(std::string_view text, std::string_view system) {
+  const auto is_among = [](char letter, std::string_view letters) { return letters.find(letter) != letters.npos; };
+  for (size_t at = text.find(system); at != text.npos; at = text.find(system, at + system.size())) {
+    const size_t before = text.substr(0, at).find_last_not_of(' ');
+    const size_t after = text.find_first_not_of(' ', at + system.size());
+    const bool opens = before == text.npos || is_among(text[before], "\n>]:");
+    if (opens && (after == text.npos || is_among(text[after], "\r\n<[") || is_among(system.back(), ".!?"))) return true;
+  }
+  return false;
+}
+
 // Whether the record has a "system" column that its prompt lacks.
 bool lacks_system(const Json& record) {
   const Json& system = column(record, "system");
@@ -57,7 +71,7 @@ bool lacks_system(const Json& record) {
     const Json& text = column(record, name);
     const Json& first = text.is_array() && !text.empty() ? column(text[0], "content") : text;
     if (first.is_string() &&
-        first.get_ref<const std::string&>().find(system.get_ref<const std::string&>()) != std::string::npos) {
+        holds_system(first.get_ref<const std::string&>(), trimmed(system.get_ref<const std::string&>()))) {
       return false;
     }
   }

@@ -130,6 +130,11 @@ bool respell_messages(Json& record, const ColumnMapping& mapping, std::string_vi
     // An Open-Assistant tree has a role and a text too.
     if (!has_column(*value, "message_id") && !has_column(*value, "replies")) respeller.respell(*value);
   }
+  if (Json* const replies = find_column(record, replies_column(record)); replies != nullptr && replies->is_array()) {
+    for (Json& reply : *replies) {
+      if (reply.is_array()) respeller.respell(reply);
+    }
+  }
   return respeller.saw_sharegpt();
 }
 
