@@ -197,14 +197,14 @@ void ModelWeights::keep_pass_through() {
 
 void ModelWeights::check_head_is_tied(const std::string& head, const std::string& embedding) {
   if (!plain_.contains(head) || !plain_.contains(embedding) || plain_.at(embedding).elements == 0) return;
-  constexpr int64_t kComparedRows = 64;
+  constexpr int64_t kRowsAtOnce = 256;
   const TensorInfo table{embedding, plain_.at(embedding).shape};
-  std::vector<float> of_head(table.cols());
-  std::vector<float> of_embedding(table.cols());
-  for (int64_t i = 0; i < kComparedRows; ++i) {
-    const Box row{Range{0, 1}.shifted((table.rows() - 1) * i / (kComparedRows - 1)), {0, table.cols()}};
-    read({head, table.shape}, row, view_of(of_head));
-    read(table, row, view_of(of_embedding));
+  std::vector<float> of_head(kRowsAtOnce * table.cols());
+  std::vector<float> of_embedding(of_head.size());
+  for (int64_t first = 0; first < table.rows(); first += kRowsAtOnce) {
+    const Box box{{first, std::min(first + kRowsAtOnce, table.rows())}, {0, table.cols()}};
+    read({head, table.shape}, box, Tensor::dense(of_head.data(), DType::kFp32, box.rows.size(), table.cols()));
+    read(table, box, Tensor::dense(of_embedding.data(), DType::kFp32, box.rows.size(), table.cols()));
     if (of_head == of_embedding) continue;
     throw InputError(
         "{}: tie_word_embeddings is true, but the weights hold a {} that differs from {}. Set it to false.",

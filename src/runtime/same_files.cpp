@@ -49,6 +49,9 @@ void require_same_files(const parallel::World& world, const fs::path& path) {
     for (const fs::directory_entry& entry : fs::directory_iterator(path, no_folder)) {
       if (is_read(entry.path())) add_file(facts, entry.path());
     }
+    for (const fs::directory_entry& entry : fs::directory_iterator(path / "additional_chat_templates", no_folder)) {
+      if (entry.path().extension() == ".jinja") add_file(facts, entry.path());
+    }
   });
   parallel::require_same(world, facts, "files at " + path.string(),
                          "Copy the same files to every host, or put them on a shared file system.");

@@ -128,6 +128,20 @@ def test_a_tied_head_that_is_stored_with_other_values_is_refused(tmp_path):
     assert "tie_word_embeddings" in the_error(train(tmp_path / "out", status=2, model_name_or_path=model))
 
 
+@pytest.mark.parametrize("changed_row", [None, 1, -2])
+def test_a_tied_head_may_be_stored_only_if_every_row_is_the_embeddings(tmp_path, changed_row):
+    model = copy_model(tmp_path / "model")
+    width = json.loads((model / "config.json").read_text())["hidden_size"]
+    head = read_weights(model)["model.embed_tokens.weight"]
+    if changed_row is not None:
+        head[changed_row * width] += 1
+    file = model / "model.safetensors"
+    add_zeros(file, {"lm_head.weight": [len(head) // width, width]})
+    file.write_bytes(file.read_bytes()[: -4 * len(head)] + head.tobytes())
+    done = train(tmp_path / "out", status=0 if changed_row is None else 2, model_name_or_path=model, max_steps=1)
+    assert ("tie_word_embeddings" in done.stderr) == (changed_row is not None)
+
+
 def add_zeros(file, shapes):
     """Adds tensors to a safetensors file."""
     raw = file.read_bytes()

@@ -131,10 +131,13 @@ def test_a_rank_that_sees_other_files_is_named(tmp_path):
     (copy_model(tmp_path / "0/model") / "notes.json").write_text("{}")
     weights = copy_model(tmp_path / "1/model", rms_norm_eps=0.5) / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-2] + b"\1\1")
+    for rank in "01":
+        (tmp_path / rank / "model/additional_chat_templates").mkdir()
+        (tmp_path / rank / "model/additional_chat_templates/tool_use.jinja").write_text(rank)
     words = train_words(tmp_path, model_name_or_path="model")
     message = refusal_of(tmp_path, *(["-wdir", tmp_path / rank, *words] for rank in "01"))
     assert f"for rank 1 on {HOST}, config.json is" in message
-    assert re.findall(r"(\S+) is [\d,]+ bytes", message) == ["config.json", "model.safetensors"]
+    assert re.findall(r"(\S+) is [\d,]+ bytes", message) == ["config.json", "model.safetensors", "tool_use.jinja"]
 
 
 def test_all_ranks_take_the_commit_that_the_first_finds(tmp_path):
