@@ -9,6 +9,7 @@
 #include "base/output.h"
 #include "data/files/json_lines.h"
 #include "data/named_templates.h"
+#include "load/encoder_setup.h"
 #include "text/chat_template.h"
 #include "text/tokenizer.h"
 
@@ -52,7 +53,7 @@ Json answer(const std::string& line, const text::Tokenizer& tokenizer,
 }  // namespace
 
 void run_tokenize(const std::filesystem::path& tokenizer_folder, const std::string& template_value) {
-  const text::Tokenizer tokenizer(tokenizer_folder);
+  const text::Tokenizer tokenizer = load::tokenizer_as_trained(tokenizer_folder);
   const data::TemplateChoice choice = data::choose_template(template_value);
   std::optional<text::ChatTemplate> chat_template;
   if (choice.is_fallback) chat_template = text::ChatTemplate::from_folder(tokenizer_folder, tokenizer);

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/paths.h"
 #include "base/temporary_folder.h"
 #include "data/named_templates.h"
 #include "hf/imposed_pipeline.h"
@@ -176,6 +177,14 @@ class EncoderSetup {
 
 void set_up_encoder(const fs::path& folder, const ModelSettings& settings, ModelSource& source) {
   EncoderSetup(folder, settings, source).finish();
+}
+
+text::Tokenizer tokenizer_as_trained(const fs::path& folder) {
+  if (is_here(folder / hf::kConfigFile) && is_here(folder / hf::kTokenizerFile)) {
+    hf::ModelFiles files = hf::read_model_files(folder);
+    if (hf::adopt_imposed_pipeline(files)) return tokenizer_in(files);
+  }
+  return text::Tokenizer(folder);
 }
 
 }  // namespace preftune::load

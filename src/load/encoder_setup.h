@@ -11,4 +11,7 @@ namespace preftune::load {
 // vocabulary for new tokens.
 void set_up_encoder(const std::filesystem::path& folder, const ModelSettings& settings, ModelSource& source);
 
+// A folder's tokenizer, with the rule for words that its model's family imposes.
+text::Tokenizer tokenizer_as_trained(const std::filesystem::path& folder);
+
 }  // namespace preftune::load

@@ -7,6 +7,7 @@ import pytest
 
 from harness import (
     COMPLETIONS,
+    CONFORMANCE,
     MODEL,
     MODELS,
     PAIRS,
@@ -117,6 +118,13 @@ def test_every_bad_row_is_named(tmp_path, good):
     assert all(f"rows, line {line}:" in done.stderr for line in range(1, 16))
     assert data(rows, dump=True, status=2).stdout == ""
     assert "rows, line 15:" in data(rows, skip_bad_rows=True, status=0 if good else 2).stderr
+
+
+def test_tokenize_cuts_words_as_training_does(tmp_path):
+    model, text = CONFORMANCE / "current/models/qwen3_5", "in 2024 cafe\u0301.\n\nThe"
+    ids = json.loads(run("tokenize", stdin=json.dumps({"text": text}), tokenizer=model).stdout)["ids"]
+    (row,) = dump(write_lines(tmp_path / "rows", [{"text": text}]), model_name_or_path=model, objective="sft")
+    assert (row["prompt_ids"] + row["completion_ids"])[:-1] == ids
 
 
 def test_an_empty_template_file_is_called_one(tmp_path):
