@@ -358,13 +358,14 @@ void OutputFolder::remove_replaced_run(const checkpoint::OnProgress& on_progress
   remove_replaced_runs(folder_, on_progress);
 }
 
-void OutputFolder::abandon() const {
-  if (!is_replacing_) return;
+bool OutputFolder::abandon() const {
+  if (!is_replacing_) return false;
   check_is_held();
   restore_replaced_run(folder_);
   if (holds_replaced_run(folder_))
     log_info("the run that this one was to replace is still in {}/{}*", folder_.string(),
              checkpoint::kReplacedRunPrefix);
+  return true;
 }
 
 void OutputFolder::tidy() const {

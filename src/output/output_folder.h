@@ -74,7 +74,8 @@ class OutputFolder {
   // Once this run has saved.
   void remove_replaced_run(const checkpoint::OnProgress& on_progress) const;
   // For a job that fails or is cancelled. If it has saved nothing, the run that it was to replace comes back.
-  void abandon() const;
+  // Returns whether there was such a run.
+  bool abandon() const;
   // Once the run has ended: removes all that only an unfinished run needs.
   void tidy() const;
 

@@ -71,18 +71,28 @@ void StepLog::start_after(int64_t step, bool unevaluated) const {
   write_file(file_, kept);
 }
 
-objectives::Metrics StepLog::results_at(int64_t step) const {
-  Json found = Json::object();
+void StepLog::replay(const std::function<void(int64_t, const objectives::Metrics&)>& take) const {
   std::ifstream lines(file_);
   for (std::string text; std::getline(lines, text);) {
     const Json line = Json::parse(text, nullptr, /*allow_exceptions=*/false);
-    if (line.contains("step") && line["step"] <= step) found = line;
+    if (!line.contains("step") || !line["step"].is_number()) continue;
+    objectives::Metrics metrics;
+    for (const auto& [name, value] : line.items()) {
+      if (value.is_number() && name != "step") metrics[name] = value;
+    }
+    take(line["step"], metrics);
   }
-  static const std::regex of_the_machine("second|runtime|mfu|bytes");
+}
+
+objectives::Metrics StepLog::results_at(int64_t step) const {
   objectives::Metrics results;
-  for (const auto& [name, value] : found.items()) {
-    if (value.is_number() && !std::regex_search(name, of_the_machine)) results[name] = value;
-  }
+  replay([&](int64_t logged, const objectives::Metrics& metrics) {
+    if (logged > step) return;
+    results = metrics;
+    results["step"] = static_cast<double>(logged);
+  });
+  static const std::regex of_the_machine("second|runtime|mfu|bytes");
+  std::erase_if(results, [](const auto& figure) { return std::regex_search(figure.first, of_the_machine); });
   return results;
 }
 

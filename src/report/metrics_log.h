@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <string>
 
 #include "objectives/objective.h"
@@ -29,6 +30,8 @@ class StepLog {
   void start_after(int64_t step, bool unevaluated) const;
   void append(const std::string& line) const;
   void append(int64_t step, objectives::Metrics metrics) const;
+  // Gives each line's step and its other finite figures.
+  void replay(const std::function<void(int64_t, const objectives::Metrics&)>& take) const;
 
   // The finite figures of the last line up to `step`, which is its evaluation if it had one. Speed and memory are left
   // out.

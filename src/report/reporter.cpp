@@ -71,6 +71,14 @@ void Reporter::close_trackers(RunEnd end) {
   });
 }
 
+void Reporter::rewrite_events(const job::RunSettings& settings) {
+  if (!settings.tensorboard_dir) return;
+  try_events([&] {
+    const TensorBoardLog events(*settings.tensorboard_dir, settings.output_dir, 0, /*unevaluated=*/false);
+    metrics_log_.replay([&](int64_t step, const objectives::Metrics& metrics) { events.append(step, metrics); });
+  });
+}
+
 // The events only repeat metrics.jsonl, so a failure to write them must not end the run.
 void Reporter::try_events(const std::function<void()>& work) {
   try {

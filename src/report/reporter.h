@@ -42,6 +42,9 @@ class Reporter {
                     const std::vector<data::Example>& samples);
   void log_evaluation(int64_t step, const objectives::Metrics& metrics, const std::vector<data::Example>& samples);
 
+  // For the first rank alone. Makes TensorBoard's events repeat metrics.jsonl, once an earlier run's has come back.
+  void rewrite_events(const job::RunSettings& settings);
+
   // On the first rank, as StepLog's. Empty on the others.
   objectives::Metrics results_at(int64_t step) const {
     return world_.is_first() ? metrics_log_.results_at(step) : objectives::Metrics{};

@@ -97,7 +97,9 @@ class TrainingJob {
     } catch (const parallel::SharedFailure& end) {
       conclude(end.is_error() ? report::RunEnd::kFailed : report::RunEnd::kStopped);
       // A job that will be requeued leaves the run that it replaces set aside.
-      if (end.status != train::kRunAgainStatus) world_.on_first_rank([&] { folder.abandon(); });
+      world_.on_first_rank([&] {
+        if (end.status != train::kRunAgainStatus && folder.abandon()) reporter.rewrite_events(settings_.run);
+      });
       throw;
     }
     conclude(report::RunEnd::kFinished);

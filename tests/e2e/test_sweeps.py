@@ -36,9 +36,14 @@ def test_each_task_trains_its_own_combination_in_its_own_folder_and_the_report_s
     assert f'run_name: "lab {names[-1]}"' in written and "\nsweep" not in written
     assert "already" in execute(command(f"train {last}/recipe.yaml", resume_from_checkpoint="auto")).stderr
 
-    execute([sys.executable, ROOT / "tools/report", tmp_path / "grid", "-o", tmp_path / "page.html"])
-    page = (tmp_path / "page.html").read_text()
-    assert all(name in page for name in [*names, "Settings that differ"])
+    def reported():
+        execute([sys.executable, ROOT / "tools/report", tmp_path / "grid", "-o", tmp_path / "page.html"])
+        page = (tmp_path / "page.html").read_text()
+        return all(name in page for name in [*names, "Settings that differ"])
+
+    assert reported()
+    train(tmp_path / "grid", max_steps=1)
+    assert reported()
 
 
 def test_plan_takes_the_first_combination(recipe):

@@ -95,3 +95,11 @@ def test_runs_share_a_logging_dir_and_a_fresh_start_replaces_its_own_file(tmp_pa
     for file, name in zip(sorted((tmp_path / "logs").iterdir()), "ba", strict=True):
         assert_events_repeat_metrics(file, tmp_path / name)
         assert not (tmp_path / name / "runs").exists()
+
+
+def test_a_run_that_comes_back_after_a_failed_overwrite_has_its_events(tmp_path):
+    train(tmp_path, **EVENTS)
+    failing = {"overwrite_output_dir": True, "loss_watchdog_threshold": 0.001, "seed": 1}
+    assert "the earlier run is back" in train(tmp_path, status=1, **EVENTS | failing).stderr
+    (file,) = (tmp_path / "runs").iterdir()
+    assert_events_repeat_metrics(file, tmp_path)
