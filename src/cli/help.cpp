@@ -85,9 +85,11 @@ std::string dialect_reference(const Dialect& dialect) {
   const auto add = [&](const std::string& keys, std::string_view meaning) {
     if (!keys.empty()) text += fmt::format("| {} | {} |\n", keys, meaning);
   };
-  for (const Spelling& rule : dialect.spellings) add(as_code(rule.keys), as_code(rule.option));
+  for (const Spelling& rule : dialect.spellings)
+    add(as_code(rule.keys), as_code(rule.option) + std::string(rule.exception));
   for (const ValueMap& rule : dialect.values)
-    add(as_code(rule.keys) + ": " + as_code(rule.values), rule.sets.empty() ? "Changes nothing" : as_code(rule.sets));
+    add(as_code(rule.keys) + ": " + as_code(rule.values),
+        rule.sets.empty() ? "Changes nothing" : as_code(rule.sets) + std::string(rule.exception));
   for (const Rewrite& rule : dialect.rewrites) add(as_code(rule.keys), rule.meaning);
   add(as_code(dialect.sections), "Their entries count as keys");
   for (const Lacking& rule : dialect.lacking) {
@@ -96,7 +98,8 @@ std::string dialect_reference(const Dialect& dialect) {
     add(as_code(rule.keys), fmt::format("Refused unless it is {}, since preftune lacks {}", allowed, rule.feature));
   }
   if (!dialect.unused.empty())
-    text += fmt::format("\nThese keys are accepted and have no effect of their own: {}.\n", as_code(dialect.unused));
+    text += fmt::format("\nUnless they are listed above, these keys are accepted and have no effect: {}.\n",
+                        as_code(dialect.unused));
   return text;
 }
 

@@ -78,7 +78,7 @@ constexpr auto kOptimiser = std::to_array<Option>({
     {"warmup_ratio", kBelowOne, "0", kRecipe, "The share of the run that is warm-up, unless warmup_steps is set."},
     {"warmup_steps", kStepsOrZero, "0", kRecipe,
      "Steps over which the rate rises from 0 (from min_lr under warmup_stable_decay); below 1, a share of the run."},
-    {"weight_decay", kNonNegative, "0", kRecipe, "Decoupled decay of matrices. Biases and norm weights get none."},
+    {"weight_decay", kNonNegative, "0", kRecipe, "Decoupled decay of all trained weights except biases and norm weights."},
     {"adam_beta1", kBelowOne, "0.9", kRecipe, "The decay of the first moment."},
     {"adam_beta2", kBelowOne, "0.999", kRecipe, "The decay of the second moment."},
     {"adam_epsilon", kPositive, "1e-8", kRecipe, "Added to the root of the second moment."},
@@ -93,7 +93,8 @@ constexpr auto kBatches = std::to_array<Option>({
      "Rows in a step; for grpo and rloo, completions. auto: that of the resumed run, else per_device_train_batch_size x "
      "gradient_accumulation_steps (or steps_per_generation, if larger) x ranks.", "auto"},
     {"per_device_train_batch_size", kSize, "8", kRecipe,
-     "The most rows in a micro-batch, except under packing; for grpo and rloo, completions."},
+     "The most rows in a micro-batch, except under packing; for grpo and rloo, completions, but a router loss keeps "
+     "groups whole."},
     {"gradient_accumulation_steps", kSize, "1", kRecipe, "A factor of the global batch, when that is auto."},
     {"ranks_per_replica", kSize, "1", kRecipe,
      "When the global batch is auto, so many ranks count as one, as under axolotl's tensor and context parallelism."},
@@ -101,7 +102,8 @@ constexpr auto kBatches = std::to_array<Option>({
     {"packing", kBoolean, "false", kRecipe,
      "Fill a step with rows up to global_batch_size x max_length tokens. Each row attends only to itself.", "", "", "sft"},
     {"per_device_eval_batch_size", kSize, "8", kRecipe | kScore,
-     "The most rows in a micro-batch of an evaluation; for grpo and rloo, completions."},
+     "The most rows in a micro-batch of an evaluation; for grpo and rloo, completions, but a router loss keeps groups "
+     "whole."},
 });
 
 constexpr auto kHardware = std::to_array<Option>({
@@ -191,7 +193,8 @@ constexpr auto kOnline = std::to_array<Option>({
      "", "", "ppo grpo rloo"},
     {"reward_model_max_length", kSize, "auto", kRecipe,
      "The longest text that it reads, in its own tokens. auto: twice the sum of max_prompt_length, "
-     "max_completion_length and an environment's max_reset_length.", "auto", "", "ppo grpo rloo"},
+     "max_completion_length and an environment's max_reset_length. Where prompts have no limit, the longest counts, "
+     "and at least 512.", "auto", "", "ppo grpo rloo"},
     {"reward_model_chat_template", kText, "", kRecipe, "A Jinja file, in place of the reward model's own template.", "",
      "", "ppo grpo rloo"},
     {"reward_model_load_in_4bit", kBoolean, "false", kRecipe, "Quantize the reward model while it loads.", "", "",
@@ -208,7 +211,7 @@ constexpr auto kOnline = std::to_array<Option>({
     {"environment_command", kText, "", kRecipe,
      "A shell line that serves episodes of several turns, in JSON lines.", "", "", "grpo rloo"},
     {"max_turns", kSize, "", kRecipe,
-     "The most turns of the model in an episode. Unset: only max_completion_length ends it.", "", "", "grpo rloo"},
+     "The most turns of the model in an episode. Unset: no limit on turns.", "", "", "grpo rloo"},
     {"max_reset_length", kCount, "2048", kRecipe,
      "The most tokens that the tools' schemas and an environment's reset may add to a prompt.", "", "", "grpo rloo"},
     {"environment_cohorts", kSize, "2", kRecipe,
@@ -249,8 +252,8 @@ constexpr auto kSampling = std::to_array<Option>({
     {"max_completion_length", kSize, "256", kSamples,
      "The most tokens in a completion, or in all of an episode after its prompt.", "",
      "max_new_tokens response_length", "ppo=53 grpo=512 rloo=512 distill=512"},
-    {"min_new_tokens", kCount, "0", kSamples, "No EOS token is drawn until a completion has so many tokens.", "", "",
-     "ppo grpo rloo distill"},
+    {"min_new_tokens", kCount, "0", kSamples, "No EOS token is drawn until a completion, or an episode's turn, has so many tokens.",
+     "", "", "ppo grpo rloo distill"},
     {"num_generations", kSize, "1", kSamples, "Completions to each prompt, which is computed once.", "", "", "grpo=8 rloo=2"},
     {"do_sample", kBoolean, "true", kSamples, "false always picks the likeliest token.", "", "", "ppo grpo rloo distill"},
     {"temperature", kNonNegative, "1", kSamples, "Divides the logits. For generate, 0 picks the likeliest token.", "",
@@ -319,7 +322,8 @@ constexpr auto kOutput = std::to_array<Option>({
     {"time_limit_minutes", kPositive, "auto", kRecipe,
      "Save and exit 75 within so many minutes of the start. auto: before SLURM_JOB_END_TIME, if that is set.", "auto no"},
     {"loss_watchdog_threshold", kPositive, "", kRecipe, "A step with a higher loss is skipped."},
-    {"loss_watchdog_patience", kSize, "3", kRecipe, "So many such steps in a row end the run, with a checkpoint."},
+    {"loss_watchdog_patience", kSize, "3", kRecipe,
+     "So many such steps in a row end the run, with a checkpoint if any update was made."},
     {"check", kBoolean, "false", kMerge, "Verify every checksum of the checkpoint."},
 });
 

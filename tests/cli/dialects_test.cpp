@@ -88,6 +88,22 @@ class DialectsTest : public testing::Test {
   std::string said_;
 };
 
+TEST_F(DialectsTest, NoSettingIsDroppedInSilence) {
+  const std::string axolotl = kAxolotl;
+  for (const char* line :
+       {"peft_layers_to_transform: 0", "peft_layers_to_transform: [0]", "peft_trainable_token_indices: [0]"})
+    EXPECT_THAT([&] { parse(axolotl + line); }, RefusesWith("peft_"));
+
+  const std::string restarts = axolotl + "lr_scheduler: cosine_with_restarts\nlr_scheduler_kwargs: ";
+  expect(restarts + "{num_cycles: 1}", "", "lr_scheduler_type=cosine");
+  EXPECT_THAT([&] { parse(restarts + "{num_cycles: 0.5}"); }, RefusesWith("cycles"));
+
+  expect(axolotl + "batch_size: 12\ngradient_accumulation_steps: 2\ndataset_configs: [a]", "",
+         "gradient_accumulation_steps=2");
+  EXPECT_THAT(said_, AllOf(HasSubstr("batch_size"), HasSubstr("dataset_configs")));
+  expect(axolotl + "deepspeed: {scheduler: {type: WarmupLR, params: {warmup_max_lr: 0.01}}}", "", "learning_rate=0.01");
+}
+
 TEST_F(DialectsTest, AxolotlsKeysAndDefaultsKeepTheirMeaning) {
   expect(kAxolotl, "",
          "objective=kto beta=0.3 undesirable_weight=2 use_peft=true load_in_4bit=true lora_target_modules=all-linear "

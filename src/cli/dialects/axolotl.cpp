@@ -34,6 +34,7 @@ void target_all_linear(Draft& draft, const Entry& entry) {
 }
 
 void set_accumulation(Draft& draft, const Entry& entry) {
+  if (!draft.entry("gradient_accumulation_steps").is_empty()) return draft.list_as_unused(entry.key);
   const auto steps = static_cast<int64_t>(entry.positive_number() / draft.number("per_device_train_batch_size"));
   draft.set(entry, "gradient_accumulation_steps", std::to_string(steps));
 }
@@ -135,8 +136,10 @@ constexpr auto kValues = std::to_array<ValueMap>({
 
 constexpr auto kRewrites = std::to_array<Rewrite>({
     {"evals_per_epoch saves_per_epoch", set_times_per_epoch, "`eval_steps` or `save_steps`, as a share of the run"},
-    {"lora_target_linear", target_all_linear, "`lora_target_modules: all-linear`"},
-    {"batch_size", set_accumulation, "One rank's rows in a step"},
+    {"lora_target_linear", target_all_linear,
+     "`lora_target_modules: all-linear`, unless that list names `embed_tokens` or `lm_head`"},
+    {"batch_size", set_accumulation,
+     "One rank's rows in a step, rounded down to whole micro-batches. Ignored if `gradient_accumulation_steps` is set"},
     {"sample_packing", set_packing, "`packing`. Refused with `rl`, as in axolotl"},
     {"tensor_parallel_size context_parallel_size sequence_parallel_degree", set_shared_batch,
      "The layout; the last is `context_parallel_size`. Their product is `ranks_per_replica`, so the batch is axolotl's"},
@@ -167,8 +170,8 @@ constexpr auto kLacking = std::to_array<Lacking>({
     {"peft_use_dora", "DoRA"},
     {"peft", "LoftQ"},
     {"peft_init_lora_weights", "other initializations of an adapter", "true"},
-    {"peft_layers_to_transform peft_layer_replication lora_rank_pattern lora_alpha_pattern",
-     "adapters that differ by layer"},
+    {"peft_layers_to_transform", "adapters that differ by layer", "none"},
+    {"peft_layer_replication lora_rank_pattern lora_alpha_pattern", "adapters that differ by layer"},
     {"peft_trainable_token_indices", "training of single embedding rows"},
     {"relora relora_steps jagged_restart_steps", "ReLoRA"},
     {"loraplus_lr_ratio embedding_lr embedding_lr_scale lr_groups", "learning rates that differ by parameter"},

@@ -20,6 +20,7 @@ struct Spelling {
   std::string_view keys;
   std::string_view option;
   Force force = Force::kStated;
+  std::string_view exception;  // For the reference, where a later rule changes the meaning.
 };
 
 // What some values of a key mean. The others are refused, unless the key is ours or has a Spelling.
@@ -28,6 +29,7 @@ struct ValueMap {
   std::string_view values;
   std::string_view sets;  // "objective=cpo loss_type=simpo". "chat_template=" unsets.
   Force force = Force::kImplied;
+  std::string_view exception;
 };
 
 // For what a table cannot say. Rewrites run after the tables, so they can read what those have set.

@@ -89,15 +89,19 @@ void set_margin(Draft& draft, const Entry& entry) {
   draft.set(entry, "simpo_gamma", fmt::format("{:.12g}", ratio * draft.number("beta")));
 }
 
+void check_configs(Draft& draft, const Entry& entry) {
+  if (draft.entry("dataset_mixer").is_empty()) draft.list_as_unused(entry.key);
+}
+
 // clang-format off
 constexpr auto kSpellings = std::to_array<Spelling>({{"text_column", "dataset_text_field"}});
 
 constexpr auto kRewrites = std::to_array<Rewrite>({
-    {"dataset_mixer", set_mixer, "`datasets`, each with its `weight`. Their test splits are the eval set, whole, unless "
-     "`do_eval` is false and no split is named. A model "
+    {"dataset_mixer", set_mixer, "`datasets`, each with its `weight`. Their test splits are the eval set, whole, if a "
+     "test split is named, or if `do_eval` is true and `dataset_splits` is unset. A model "
      "with no chat template gets `zephyr`. The run resumes, even with `overwrite_output_dir` in the recipe"},
     {"dataset_splits", set_splits, "`dataset_train_split` and `dataset_test_split`, by the splits' names"},
-    {"dataset_configs", nullptr, "The `config` of each entry of `dataset_mixer`"},
+    {"dataset_configs", check_configs, "The `config` of each entry of `dataset_mixer`"},
     {"dataset_mixture", set_mixture, "`datasets`, and `test_split_size` as `eval_fraction`. The run resumes likewise"},
 });
 

@@ -64,6 +64,7 @@ void set_deepspeed_optimiser(Draft& draft, const Entry& config) {
   if (!schedules.contains(schedule.word())) schedule.refuse_feature("this schedule of DeepSpeed's");
   draft.set(schedule, "lr_scheduler_type", schedules.at(schedule.word()), kOverriding);
   hint(draft, at(config["scheduler"]["params"]["warmup_num_steps"]), "warmup_steps");
+  hint(draft, at(config["scheduler"]["params"]["warmup_max_lr"]), "learning_rate");
   draft.note(fmt::format("DeepSpeed's scheduler {} takes the place of the recipe's", schedule.text));
 }
 
@@ -162,13 +163,17 @@ constexpr auto kValues = std::to_array<ValueMap>({
 
 constexpr auto kRewrites = std::to_array<Rewrite>({
     {"accelerate_config config_file", set_accelerate_config,
-     "accelerate's file, or the name of one of TRL's: its `deepspeed_config`, `fsdp_config` and `mixed_precision`"},
+     "accelerate's file: its `distributed_type`, `deepspeed_config`, `fsdp_config` and `mixed_precision`. The name of "
+     "one of TRL's sets only `zero_stage`"},
     {"deepspeed deepspeed_config", set_deepspeed,
      "`zero_stage`, `zero_group_size` and `offload_optimizer`; the precision, batch and optimizer where the recipe is "
-     "silent; the scheduler"},
+     "silent, though `train_batch_size` yields only to `global_batch_size`; the scheduler's type, "
+     "`warmup_num_steps` and `warmup_max_lr`"},
     {"fsdp", set_fsdp_words, "`zero_stage` 3 for `full_shard`, 2 for `shard_grad_op`; `offload_optimizer` for `offload`"},
-    {"fsdp_config", set_fsdp_config, "The same, and `recompute: full` for `activation_checkpointing`"},
-    {"mixed_precision", set_mixed_precision, "`precision`"},
+    {"fsdp_config", set_fsdp_config,
+     "`zero_stage` 3, or as its `sharding_strategy` or `reshard_after_forward` says; `offload_optimizer` for "
+     "`offload_params` or `cpu_offload`; `recompute: full` for `activation_checkpointing`"},
+    {"mixed_precision", set_mixed_precision, "`precision`, except that `no` changes nothing"},
 });
 // clang-format on
 

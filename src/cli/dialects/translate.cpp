@@ -135,7 +135,9 @@ class Translator {
     if (const Spelling* spelling = rule_for(dialect->spellings, entry.key))
       return assign(entry, spelling->option, spelling->force);
     if (const Lacking* lacking = rule_for(dialect->lacking, entry.key)) {
-      if (!entry.is_any_of(lacking->neutral)) entry.refuse_feature(lacking->feature);
+      // The 0 in "[0]" is an index, and not a word for off.
+      const bool lists_zero = entry.is_list() && entry.word() == "0";
+      if (lists_zero || !entry.is_any_of(lacking->neutral)) entry.refuse_feature(lacking->feature);
     } else if (is_ours(draft_.command(), entry.key)) {
       assign(entry, entry.key, Force::kStated);
     } else if (rule_for(dialect->values, entry.key) == nullptr) {

@@ -49,7 +49,9 @@ void set_max_turns(Draft& draft, const Entry& entry) {
 }
 
 void check_cycles(Draft& draft, const Entry& entry) {
-  const bool restarts = draft.entry("lr_scheduler_type").word() == "cosine_with_restarts";
+  const Entry& schedule =
+      draft.entry(draft.entry("lr_scheduler_type").is_empty() ? "lr_scheduler" : "lr_scheduler_type");
+  const bool restarts = schedule.word() == "cosine_with_restarts";
   if (!entry.is_any_of(restarts ? "1" : "0.5")) entry.refuse_feature("cosine schedules of several cycles");
 }
 
@@ -135,8 +137,9 @@ constexpr auto kSpellings = std::to_array<Spelling>({
     {"dataset train_file", "dataset_name"},
     {"dataset_config_name", "dataset_config"},
     {"max_seq_length", "max_length"},
-    {"max_target_length", "max_completion_length"},
-    {"shuffle_dataset", "shuffle", kHint},
+    {"max_target_length", "max_completion_length", Force::kStated,
+     "; `max_answer_length` under DPO, and unused under ORPO, CPO and KTO"},
+    {"shuffle_dataset", "shuffle", kHint, "; unused under SFT"},
     {"test_split_size", "eval_fraction"},
     {"batch_size", "global_batch_size"},
     {"per_gpu_train_batch_size", "per_device_train_batch_size"},
@@ -173,7 +176,8 @@ constexpr auto kValues = std::to_array<ValueMap>({
     {"train_sampling_strategy", "sequential", "shuffle=false"},
     {"train_sampling_strategy", "random group_by_length", ""},
     {"truncation_side", "left", "truncation_mode=keep_end"},
-    {"truncation_side", "right", "truncation_mode=keep_start"},
+    {"truncation_side", "right", "truncation_mode=keep_start", Force::kImplied,
+     "; `keep_prompt` in TRL's SFT, DPO and KTO recipes without `max_prompt_length`"},
 });
 
 constexpr auto kRewrites = std::to_array<Rewrite>({
