@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <cstring>
 #include <utility>
 
 #include "base/timers.h"
@@ -72,7 +71,7 @@ void* ShapeBackend::allocate_pinned(int64_t bytes) {
 
 void ShapeBackend::download(const Tensor& host, const Tensor&) {
   for (int64_t row = 0; row < host.rows && host.cols > 0; ++row)
-    std::memset(host.address(row), 0, host.cols * size_of(host.dtype));
+    std::fill_n(host.row<uint8_t>(row), host.cols * size_of(host.dtype), 0);
   clock_ += 4 * rates_.launch_seconds;  // The queue runs dry.
 }
 

@@ -21,7 +21,7 @@ void run(Workers& workers, const op::GatherRows& op) {
 }
 
 void run(Workers& workers, const op::ScatterAddRows& op) {
-  if (op.targets.empty()) return;
+  if (op.targets.empty() || op.out.empty()) return;
   const int64_t width = round_up(op.out.cols, 16);
   auto* const memory = workers.scratch.take<float>(workers.threads * width);
   const auto* offsets = op.offsets.row<const int32_t>();

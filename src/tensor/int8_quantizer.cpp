@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <cstring>
 
 #include "base/error.h"
 #include "tensor/boxes.h"
@@ -34,7 +33,7 @@ void Int8Quantizer::quantize(TensorSource& source, const Box& box, const Tensor&
       const float largest = largest_magnitude(whole_row);
       row_scales_[row] = largest / kLargestCode;
       auto* const bytes = codes.row<int8_t>(row - box.rows.begin);
-      std::memset(bytes, 0, codes.cols * size_of(codes.dtype));
+      std::fill_n(bytes, codes.cols * size_of(codes.dtype), 0);
       const float factor = kLargestCode / largest;
       // A row of zeros keeps codes of zero. So does one that is not finite, which then shows in its scale.
       if (!std::isnormal(factor)) continue;

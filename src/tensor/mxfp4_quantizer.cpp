@@ -4,7 +4,6 @@
 #include <array>
 #include <bit>
 #include <cmath>
-#include <cstring>
 
 #include "base/error.h"
 #include "tensor/boxes.h"
@@ -88,7 +87,7 @@ void Mxfp4Quantizer::scales_of(const Box& box, const Tensor& scales) const {
   const Range blocks = blocks_of(box.cols);
   for (int64_t row = 0; row < scales.rows; ++row) {
     auto* const bytes = scales.row<uint8_t>(row);
-    std::memset(bytes, 0, scales.cols * kScalesInWord);
+    std::fill_n(bytes, scales.cols * kScalesInWord, 0);
     const float* own = &block_scales_[(box.rows.begin + row) * blocks_in_row_ + blocks.begin];
     for (int64_t i = 0; i < blocks.size(); ++i) bytes[i] = static_cast<uint8_t>(exponent_bits(own[i]));
   }

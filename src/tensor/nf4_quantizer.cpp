@@ -203,7 +203,7 @@ void Nf4Quantizer::scales_of(const Box& box, const Tensor& scales) const {
           "the scales fit the box");
   for (int64_t row = 0; row < scales.rows; ++row) {
     const Range blocks = blocks_of(matrix_, box.rows.begin + row, box.cols);
-    std::memset(scales.address(row), 0, scales.cols * kWordBytes);
+    std::fill_n(scales.row<uint8_t>(row), scales.cols * kWordBytes, 0);
     if (as_bytes) {
       std::copy_n(&scale_bytes_[blocks.begin], blocks.size(), scales.row<uint8_t>(row));
     } else {
