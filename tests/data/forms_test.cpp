@@ -131,6 +131,25 @@ TEST_F(Forms, ASystemMessageIsLeftOutOnlyWhereThePromptAlreadySetsItApart) {
   EXPECT_EQ(with_prompt("<sys> French </sys>Q:"), "<s><sys> French </sys>Q:|A</s>");
 }
 
+TEST_F(Forms, ASystemColumnReachesEveryShapeOfRow) {
+  const auto chat = [](const char* answer) {
+    return Json::array({Json{{"role", "user"}, {"content", "Q"}}, Json{{"role", "assistant"}, {"content", answer}}});
+  };
+  const auto with_system = [&](Json row, RowShape wanted) {
+    row["system"] = "S";
+    return texts(row.dump(), wanted);
+  };
+  const Json replies = Json::array({chat("A"), chat("B")});
+  EXPECT_EQ(with_system({{"replies", replies}}, kRanking), kAskedWithSystem);
+  EXPECT_EQ(with_system({{"prompt", "Q"}, {"replies", replies}}, kRanking), kAskedWithSystem);
+  EXPECT_EQ(with_system({{"replies", Json::array({"Q: good", "Q: bad"})}}, kRanking), "<s>S\n\nQ:| good</s>| bad</s>");
+  EXPECT_EQ(with_system({{"completion", chat("A")}, {"label", true}}, kUnpaired),
+            "<s>[system]S</s>[user]Q</s>[assistant]|A</s>");
+  EXPECT_EQ(with_system({{"prompt", "Q"}, {"text", "Q A"}}, kCompletion), "<s>|S\n\nQ A</s>");
+  settings_.text_field = "dialog";
+  EXPECT_EQ(with_system({{"dialog", chat("A")}}, kCompletion), "<s>|[system]S</s>[user]Q</s>[assistant]A</s>");
+}
+
 TEST_F(Forms, TheRolesInARankingsRepliesAreRespelt) {
   EXPECT_EQ(texts(R"({"prompt": [{"role": "Human", "content": "Q"}],
                       "replies": [[{"role": "Assistant", "content": "A"}], [{"from": "gpt", "value": "B"}]]})",

@@ -4,11 +4,11 @@
 
 #include <array>
 
-#include "base/ascii.h"
 #include "data/cells.h"
 #include "data/chat_format.h"
 #include "data/columns.h"
 #include "data/forms/messages.h"
+#include "data/forms/system_column.h"
 
 namespace preftune::data {
 namespace {
@@ -50,65 +50,6 @@ std::string name_in_trl(const Json& record, std::string_view text_field) {
   return fmt::format("{} in TRL's {} form", kind, conversational ? "conversational" : "standard");
 }
 
-// A text that was put through a template sets its system message apart, by line ends or by markup. The same words
-// inside a question are no system message.
-bool holds_system(std::string_view text, std::string_view system) {
-  const auto is_among = [](char letter, std::string_view letters) { return letters.find(letter) != letters.npos; };
-  for (size_t at = text.find(system); at != text.npos; at = text.find(system, at + system.size())) {
-    const size_t before = text.substr(0, at).find_last_not_of(' ');
-    const size_t after = text.find_first_not_of(' ', at + system.size());
-    const bool opens = before == text.npos || is_among(text[before], "\n>]:");
-    if (opens && (after == text.npos || is_among(text[after], "\r\n<[") || is_among(system.back(), ".!?"))) return true;
-  }
-  return false;
-}
-
-// Whether the record has a "system" column that its prompt lacks.
-bool lacks_system(const Json& record) {
-  const Json& system = column(record, "system");
-  if (!system.is_string() || is_blank(system)) return false;
-  for (const std::string_view name : {"prompt", "chosen", "messages", "text"}) {
-    const Json& text = column(record, name);
-    const Json& first = text.is_array() && !text.empty() ? column(text[0], "content") : text;
-    if (first.is_string() &&
-        holds_system(first.get_ref<const std::string&>(), trimmed(system.get_ref<const std::string&>()))) {
-      return false;
-    }
-  }
-  return true;
-}
-
-void make_conversations(Json& record, const FormTarget& target) {
-  const Json& system = column(record, "system");
-  const Json& answer = column(record, has_column(record, "chosen") ? "chosen" : "completion");
-  const bool answers_are_whole = answer.is_array() && !opens_with(answer, "assistant");
-  if (Json* prompt = find_column(record, "prompt"); prompt != nullptr && prompt->is_string() && !answers_are_whole) {
-    *prompt = Json::array({message("user", std::move(*prompt))});
-  }
-  for (const std::string_view name : {"prompt", "chosen", "rejected", "completion", "messages"}) {
-    Json* const turns = find_column(record, name);
-    if (turns == nullptr || !turns->is_array() || opens_with(*turns, "assistant")) continue;
-    *turns = with_system(system, std::move(*turns), target);
-  }
-}
-
-// With a system message a prompt is a turn of the user's. Plain text that has no prompt opens with the message.
-void add_system(Json& record, const FormTarget& target) {
-  const auto is_conversation = [&](std::string_view name) { return column(record, name).is_array(); };
-  if (target.has_template &&
-      (has_column(record, "prompt") || is_conversation("chosen") || is_conversation("messages"))) {
-    return make_conversations(record, target);
-  }
-  const std::string opening = column(record, "system").get<std::string>() + "\n\n";
-  const bool has_prompt = has_column(record, "prompt");
-  for (const std::string_view name : {"prompt", "chosen", "rejected", "text"}) {
-    Json* const text = find_column(record, name);
-    if (text != nullptr && text->is_string() && has_prompt == (name == "prompt")) {
-      text->get_ref<std::string&>().insert(0, opening);
-    }
-  }
-}
-
 }  // namespace
 
 FormTarget target_for(const RowEncoder& encoder) {
@@ -134,7 +75,7 @@ Adapted adapt(Json record, const ColumnMapping& mapping, FormTarget target) {
   for (Json& each : adapted->records) {
     if (target.as_messages) {
       make_conversations(each, target);
-    } else if (lacks_system(each)) {
+    } else {
       add_system(each, target);
     }
   }

@@ -1,0 +1,94 @@
+#include "data/forms/system_column.h"
+
+#include <algorithm>
+
+#include "base/ascii.h"
+#include "data/cells.h"
+#include "data/columns.h"
+#include "data/forms/messages.h"
+
+namespace preftune::data {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+// The strings and conversations that a row is made of.
+struct RecordTexts {
+  RecordTexts(Json& record, const FormTarget& target) {
+    const auto add = [&](std::string_view name) {
+      if (has_column(record, name)) others.push_back(find_column(record, name));
+    };
+    const std::string_view whole = whole_text_column(record, target.text_field);
+    if (target.shape == RowShape::kCompletion && !whole.empty()) {
+      add(whole);
+      return;
+    }
+    if (has_column(record, "prompt")) prompt = find_column(record, "prompt");
+    for (const std::string_view name : {"chosen", "rejected", "completion"}) add(name);
+    if (Json* replies = find_column(record, replies_column(record)); replies != nullptr && replies->is_array()) {
+      for (Json& reply : *replies) others.push_back(&reply);
+    }
+    answers_are_whole = !others.empty() && is_whole(others.front());
+    for (const std::string_view name : {"messages", "text"}) add(name);
+  }
+
+  static bool is_whole(const Json* text) { return text->is_array() && !opens_with(*text, "assistant"); }
+
+  // Those at whose start a system message belongs.
+  std::vector<Json*> openings() const {
+    std::vector<Json*> found;
+    if (prompt != nullptr) found.push_back(prompt);
+    for (Json* text : others) {
+      if (is_whole(text) || (prompt == nullptr && text->is_string())) found.push_back(text);
+    }
+    return found;
+  }
+
+  Json* prompt = nullptr;
+  std::vector<Json*> others;
+  bool answers_are_whole = false;
+};
+
+// A text that was put through a template sets its system message apart, by line ends or by markup. The same words
+// inside a question are no system message.
+bool holds_system(std::string_view text, std::string_view system) {
+  const auto is_among = [](char letter, std::string_view letters) { return letters.find(letter) != letters.npos; };
+  for (size_t at = text.find(system); at != text.npos; at = text.find(system, at + system.size())) {
+    const size_t before = text.substr(0, at).find_last_not_of(' ');
+    const size_t after = text.find_first_not_of(' ', at + system.size());
+    const bool opens = before == text.npos || is_among(text[before], "\n>]:");
+    if (opens && (after == text.npos || is_among(text[after], "\r\n<[") || is_among(system.back(), ".!?"))) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+void make_conversations(Json& record, const FormTarget& target) {
+  const RecordTexts texts(record, target);
+  if (texts.prompt != nullptr && texts.prompt->is_string() && !texts.answers_are_whole)
+    *texts.prompt = Json::array({message("user", std::move(*texts.prompt))});
+  for (Json* turns : texts.openings()) {
+    if (RecordTexts::is_whole(turns)) *turns = with_system(column(record, "system"), std::move(*turns), target);
+  }
+}
+
+void add_system(Json& record, const FormTarget& target) {
+  const Json& given = column(record, "system");
+  if (!given.is_string() || is_blank(given)) return;
+  const auto& system = given.get_ref<const std::string&>();
+  const RecordTexts texts(record, target);
+  const std::vector<Json*> openings = texts.openings();
+  const auto has_it = [&](const Json* text) {
+    const Json& first = text->is_array() && !text->empty() ? column(text->front(), "content") : *text;
+    return first.is_string() && holds_system(first.get_ref<const std::string&>(), trimmed(system));
+  };
+  if (std::ranges::any_of(openings, has_it)) return;
+  if (target.has_template && (texts.prompt != nullptr || std::ranges::any_of(openings, RecordTexts::is_whole)))
+    return make_conversations(record, target);
+  for (Json* text : openings) {
+    if (text->is_string()) text->get_ref<std::string&>().insert(0, system + "\n\n");
+  }
+}
+
+}  // namespace preftune::data
