@@ -14,6 +14,7 @@
 #include "spec/model_spec.h"
 #include "spec/module_targets.h"
 #include "tensor/boxes.h"
+#include "text/json_input.h"
 
 namespace preftune::hf {
 namespace fs = std::filesystem;
@@ -38,8 +39,13 @@ bool is_set(const ordered_json& value) { return !value.empty() && value != false
 // The settings of one adapter_config.json.
 class Settings {
  public:
-  Settings(const std::string& text, std::string origin)
-      : json_(ordered_json::parse(text, nullptr, false)), origin_(std::move(origin)) {
+  Settings(const std::string& text, std::string origin) : origin_(std::move(origin)) {
+    try {
+      text::check_json_depth(text);
+    } catch (const InputError& failure) {
+      throw InputError("{}: is {}. Download or copy it again.", origin_, failure.what());
+    }
+    json_ = ordered_json::parse(text, nullptr, false);
     if (!json_.is_object()) throw InputError("{}: is not a JSON object. Download or copy it again.", origin_);
     refuse_variants();
   }

@@ -16,6 +16,7 @@
 #include "io/digest.h"
 #include "io/file.h"
 #include "io/set_aside.h"
+#include "text/json_input.h"
 
 namespace preftune::hf {
 namespace fs = std::filesystem;
@@ -85,6 +86,7 @@ std::string ModelRecord::text() const {
 
 std::optional<ModelRecord> ModelRecord::parse(const std::string& text) {
   try {
+    text::check_json_depth(text);
     const nlohmann::json json = nlohmann::json::parse(text);
     if (json.at("format") != kModelRecordFormat) return std::nullopt;
     ModelRecord record;
@@ -99,6 +101,8 @@ std::optional<ModelRecord> ModelRecord::parse(const std::string& text) {
     record.card = ModelCard::parse(json.value("card", nlohmann::json()).dump());
     return record;
   } catch (const nlohmann::json::exception&) {
+    return std::nullopt;
+  } catch (const InputError&) {
     return std::nullopt;
   }
 }

@@ -17,6 +17,7 @@ from harness import (
     flip_a_byte,
     merge,
     read_lines,
+    read_weights,
     run,
     steps_of,
     the_error,
@@ -130,7 +131,9 @@ def test_a_tied_head_that_is_stored_with_other_values_is_refused(tmp_path):
 
 @pytest.mark.parametrize("changed_row", [None, 1, -2])
 def test_a_tied_head_may_be_stored_only_if_every_row_is_the_embeddings(tmp_path, changed_row):
-    model = copy_model(tmp_path / "model")
+    model = tmp_path / "model"
+    train(model, max_steps=1, save_dtype="fp32", save_strategy="no")
+    (model / "preftune_model.json").unlink()
     width = json.loads((model / "config.json").read_text())["hidden_size"]
     head = read_weights(model)["model.embed_tokens.weight"]
     if changed_row is not None:
@@ -140,6 +143,13 @@ def test_a_tied_head_may_be_stored_only_if_every_row_is_the_embeddings(tmp_path,
     file.write_bytes(file.read_bytes()[: -4 * len(head)] + head.tobytes())
     done = train(tmp_path / "out", status=0 if changed_row is None else 2, model_name_or_path=model, max_steps=1)
     assert ("tie_word_embeddings" in done.stderr) == (changed_row is not None)
+
+
+def test_an_adapters_config_that_nests_too_deep_is_refused(tmp_path):
+    adapter = shutil.copytree(MODELS / "llama-adapter", tmp_path / "adapter")
+    file = adapter / "adapter_config.json"
+    file.write_text(file.read_text().replace("{", '{"x": ' + "[" * 200_000 + "]" * 200_000 + ",", 1))
+    assert "adapter_config.json: is nested" in the_error(train(tmp_path / "out", status=2, lora_model_dir=adapter))
 
 
 def add_zeros(file, shapes):
