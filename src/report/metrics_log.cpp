@@ -87,7 +87,9 @@ void StepLog::replay(const std::function<void(int64_t, const objectives::Metrics
 objectives::Metrics StepLog::results_at(int64_t step) const {
   objectives::Metrics results;
   replay([&](int64_t logged, const objectives::Metrics& metrics) {
-    if (logged > step) return;
+    // After an early stop, a step's training line comes after its evaluation.
+    const bool has_this_step = results.contains("step") && results.at("step") == static_cast<double>(logged);
+    if (logged > step || (has_this_step && metrics.contains("grad_norm"))) return;
     results = metrics;
     results["step"] = static_cast<double>(logged);
   });

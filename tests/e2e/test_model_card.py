@@ -1,11 +1,11 @@
 """The card beside each written model, and the result on which a run ends."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
-import yaml
 
 from harness import MODEL, PAIRS, RECIPE, copy_model, merge, read_lines, train
 from mock_hub import NAME, contents
@@ -56,9 +56,9 @@ def test_no_path_of_a_setting_keeps_its_folders(tmp_path, monkeypatch, relative)
     )
     card = card_of(tmp_path / "run")
     assert "client" not in card and "project" not in card
-    recipe = yaml.safe_load(card.partition("```yaml")[2].partition("```")[0])
-    assert (recipe["model_name_or_path"], recipe["chat_template"]) == ("base", "chat.jinja")
-    assert recipe["datasets"] == [{"path": "rows.jsonl"}, {"path": "json", "data_files": ["row*.jsonl", "rows.jsonl"]}]
+    settings = re.sub(r'[" ]', "", card.partition("```yaml")[2]).splitlines()
+    assert {"model_name_or_path:base", "chat_template:chat.jinja"} <= set(settings)
+    assert "datasets:[{path:rows.jsonl},{path:json,data_files:[row*.jsonl,rows.jsonl]}]" in settings
 
 
 def test_a_templates_text_is_no_path(tmp_path):
@@ -84,6 +84,11 @@ def test_the_untuned_models_evaluation_is_no_result(tmp_path):
     assert "eval set at step 0" in done.stderr
     assert "result     training at step 3" in done.stderr
     assert "eval_loss" not in card_of(tmp_path)
+
+
+def test_an_early_stop_ends_on_its_evaluation(tmp_path):
+    stopping = {"eval_steps": 1, "early_stopping_patience": 1, "learning_rate": 0, "logging_steps": 10}
+    assert "result     eval set at step 2" in train(tmp_path, **EVALUATED | stopping).stderr
 
 
 def test_commands_stay_out_of_the_card_and_names_stay_text(tmp_path):
