@@ -4,7 +4,8 @@ model_name_or_path: Qwen/Qwen3-4B-Thinking-2507
 output_dir: outputs/qwen3-4b-long-sft
 max_length: 262144
 
-# A node's GPUs divide each row, so the all-to-alls stay on NVLink. Without this key, the planner chooses.
+# Eight GPUs divide each row. With tensor_parallel_size: 1 their all-to-alls stay inside a node of eight.
+# Without this key, the planner chooses.
 context_parallel_size: 8
 
 learning_rate: 1.0e-5

@@ -98,8 +98,9 @@ std::string dialect_reference(const Dialect& dialect) {
     add(as_code(rule.keys), fmt::format("Refused unless it is {}, since preftune lacks {}", allowed, rule.feature));
   }
   if (!dialect.unused.empty())
-    text += fmt::format("\nUnless they are listed above, these keys are accepted and have no effect: {}.\n",
-                        as_code(dialect.unused));
+    text += fmt::format(
+        "\nUnless another row names them, these keys are accepted, and at most hint at the objective: {}.\n",
+        as_code(dialect.unused));
   return text;
 }
 
@@ -125,7 +126,8 @@ std::string options_reference() {
       "# Options\n\n"
       "Each option is a flag, `--key value`. Those marked \"recipe\" are also keys of the YAML recipe that `train`, "
       "`plan`,\n`eval` and `data` read; flags win. Paths are relative to the working directory. An unknown key is "
-      "refused.\nOther trainers' keys follow ours; [recipes.md](recipes.md) says how they are read.\n\n"
+      "refused,\nand so is a value that makes no sense for the job, such as a group of one sample.\nOther trainers' "
+      "keys follow ours; [recipes.md](recipes.md) says how they are read.\n\n"
       "`preftune options > docs/options.md` writes this page from the tables in `src/cli`.\n";
   for (const OptionGroup& group : option_groups()) {
     text +=

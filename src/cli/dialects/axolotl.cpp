@@ -177,11 +177,11 @@ constexpr auto kLacking = std::to_array<Lacking>({
     {"loraplus_lr_ratio embedding_lr embedding_lr_scale lr_groups", "learning rates that differ by parameter"},
     {"lr_quadratic_warmup cosine_constant_lr_ratio", "this shape of schedule"},
     {"dpo_use_weighting", "weighted pairs (WPO)"},
-    {"dpo_norm_loss", "length-normalized DPO"},
+    {"dpo_norm_loss", "this switch (the loss_type sigmoid_norm is length-normalized DPO)"},
     {"use_pose scaling_softmax s2_attention", "this change to attention"},
     {"ebft diffusion kd_trainer", "this objective"},
     {"use_eaft", "entropy-adaptive fine-tuning"},
-    {"trainer_cls rollout_func", "Python extensions"},
+    {"trainer_cls rollout_func", "custom trainers and rollout functions"},
     {"processor_type", "models that read images or sound"},
 });
 

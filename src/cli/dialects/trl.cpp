@@ -152,7 +152,7 @@ constexpr auto kSpellings = std::to_array<Spelling>({
 
 constexpr auto kValues = std::to_array<ValueMap>({
     {"bf16", "true full", "precision=bf16"},
-    {"bf16", "false", "precision=fp32", kDefault},
+    {"bf16", "false", "precision=fp32", kDefault, ", unless another key sets the precision"},
     {"bf16", "auto", ""},
     {"fp16", "true", "precision=fp16"},
     {"fp16", "false auto", ""},
@@ -175,7 +175,8 @@ constexpr auto kValues = std::to_array<ValueMap>({
     {"loss_type", "nll chunked_nll", "loss_type="},
     {"train_sampling_strategy", "sequential", "shuffle=false"},
     {"train_sampling_strategy", "random group_by_length", ""},
-    {"truncation_side", "left", "truncation_mode=keep_end"},
+    {"truncation_side", "left", "truncation_mode=keep_end", Force::kImplied,
+     "; also `max_prompt_length=1` in TRL's SFT, DPO and KTO recipes without that key"},
     {"truncation_side", "right", "truncation_mode=keep_start", Force::kImplied,
      "; `keep_prompt` in TRL's SFT, DPO and KTO recipes without `max_prompt_length`"},
 });
