@@ -146,6 +146,8 @@ TEST_F(Forms, ASystemColumnReachesEveryShapeOfRow) {
   EXPECT_EQ(with_system({{"completion", chat("A")}, {"label", true}}, kUnpaired),
             "<s>[system]S</s>[user]Q</s>[assistant]|A</s>");
   EXPECT_EQ(with_system({{"prompt", "Q"}, {"text", "Q A"}}, kCompletion), "<s>|S\n\nQ A</s>");
+  EXPECT_EQ(with_system({{"prompt", "Q"}, {"chosen", chat("A")}, {"rejected", chat("B")}}, kPrompt),
+            "<s>[system]S</s>[user]Q</s>[assistant]");
   settings_.text_field = "dialog";
   EXPECT_EQ(with_system({{"dialog", chat("A")}}, kCompletion), "<s>|[system]S</s>[user]Q</s>[assistant]A</s>");
 }

@@ -24,6 +24,7 @@ struct RecordTexts {
       return;
     }
     if (has_column(record, "prompt")) prompt = find_column(record, "prompt");
+    if (target.shape == RowShape::kPrompt && prompt != nullptr) return;
     for (const std::string_view name : {"chosen", "rejected", "completion"}) add(name);
     if (Json* replies = find_column(record, replies_column(record)); replies != nullptr && replies->is_array()) {
       for (Json& reply : *replies) others.push_back(&reply);
