@@ -96,6 +96,9 @@ std::optional<TemplateSource> read_tool_use_template(const std::filesystem::path
 
 Json read_declared_tokens(const std::filesystem::path& folder) {
   Json config = read_object(folder / "tokenizer_config.json");
+  // Transformers reads the older file only beside an older config.
+  Json older =
+      config.contains("added_tokens_decoder") ? Json::object() : read_object(folder / "special_tokens_map.json");
   std::map<int64_t, Json> by_id;
   if (const Json& declared = config["added_tokens_decoder"]; declared.is_object()) {
     for (const auto& [id, token] : declared.get_ref<const Json::object_t&>()) {
@@ -112,8 +115,9 @@ Json read_declared_tokens(const std::filesystem::path& folder) {
     if (const auto found = roles.find(role + std::string("_token")); found != roles.end()) declare(found->second);
   }
   for (const char* name : {"additional_special_tokens", "extra_special_tokens"}) {
-    for (const Json& token : config[name]) {
+    for (const Json& token : config[name].empty() ? older[name] : config[name]) {
       if (token.is_string()) declare(token.get<std::string>());
+      if (token.is_object() && find_text(token, "content") != nullptr) declare(token["content"].get<std::string>());
     }
   }
   return tokens;

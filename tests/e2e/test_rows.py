@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import pytest
 
@@ -125,6 +126,17 @@ def test_tokenize_cuts_words_as_training_does(tmp_path):
     ids = json.loads(run("tokenize", stdin=json.dumps({"text": text}), tokenizer=model).stdout)["ids"]
     (row,) = dump(write_lines(tmp_path / "rows", [{"text": text}]), model_name_or_path=model, objective="sft")
     assert (row["prompt_ids"] + row["completion_ids"])[:-1] == ids
+
+
+def test_further_special_tokens_may_stand_in_the_older_file_alone(tmp_path):
+    shutil.copy(MODEL / "tokenizer.json", tmp_path)
+    (tmp_path / "special_tokens_map.json").write_text('{"additional_special_tokens": ["<a>", {"content": "<b>"}]}')
+
+    def count(config):
+        (tmp_path / "tokenizer_config.json").write_text(config)
+        return len(json.loads(run("tokenize", stdin='{"text": "<a><b>"}', tokenizer=tmp_path).stdout)["ids"])
+
+    assert count('{"added_tokens_decoder": {}}') == count("{}") + 4
 
 
 def test_an_empty_template_file_is_called_one(tmp_path):
