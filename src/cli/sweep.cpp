@@ -9,6 +9,8 @@
 #include "base/log.h"
 #include "base/number_text.h"
 #include "base/percent_encoding.h"
+#include "cli/dialects/dialect.h"
+#include "cli/options.h"
 
 namespace preftune::cli {
 namespace {
@@ -33,15 +35,28 @@ std::string label_of(const YamlValue& axis, size_t place) {
   return is_plain ? value.text : fmt::format("@{}", place);
 }
 
-int64_t count_points(const Entry& sweep, const YamlValue& axes, const std::vector<Entry>& entries) {
+// Our name for a key that only spells one of our options otherwise.
+std::string_view option_of(Command command, const std::string& key) {
+  if (const Option* option = option_named(key, command)) return option->name;
+  for (const Dialect& dialect : dialects()) {
+    for (const Spelling& spelling : dialect.spellings) {
+      if (is_listed(spelling.keys, key)) return spelling.option;
+    }
+  }
+  return key;
+}
+
+int64_t count_points(Command command, const Entry& sweep, const YamlValue& axes, const std::vector<Entry>& entries) {
   if (!axes.is_map()) sweep.refuse("but must be a map of keys to lists, such as {learning_rate: [1e-6, 5e-6]}.");
   int64_t points = 1;
   for (const YamlValue& axis : axes.items) {
     const Entry entry = sweep.part(axis);
     if (!axis.is_list() || axis.is_empty()) entry.refuse("but in a sweep it needs a list of values.");
     if (is_listed("sweep sweep_index output_dir", axis.key)) entry.refuse("but a sweep cannot vary it.");
-    if (const auto same = std::ranges::find(entries, axis.key, &Entry::key); same != entries.end() && same->is_flag)
-      same->refuse("but the sweep varies it. Remove the flag, or the key from sweep.");
+    for (const Entry& other : entries) {
+      if (other.is_flag && option_of(command, other.key) == option_of(command, axis.key))
+        other.refuse("but the sweep varies it. Remove the flag, or the key from sweep.");
+    }
     std::set<std::string> values;
     for (const YamlValue& value : axis.items) {
       if (!values.insert(value.flow_text()).second) entry.refuse("but a value stands twice in it. Remove one.");
@@ -74,7 +89,7 @@ std::optional<SweepPoint> take_sweep_point(Command command, std::vector<Entry>& 
     return std::nullopt;
   }
   const YamlValue axes = sweep.tree();
-  SweepPoint point{.points = count_points(sweep, axes, entries)};
+  SweepPoint point{.points = count_points(command, sweep, axes, entries)};
   point.index = index_of(command, given_index, point.points);
   // The last key varies fastest.
   for (int64_t stride = point.points; const YamlValue& axis : axes.items) {

@@ -56,6 +56,8 @@ def test_plan_takes_the_first_combination(recipe):
         ({}, "sweep has 12 runs, and this job has not been told which it is. Start them all with sbatch --array 0-11"),
         ({"sweep_index": 12}, '"12" is not the index of one'),
         ({"sweep_index": 0, "beta": 1}, "but the sweep varies it"),
+        ({"sweep_index": 0, "sweep": "{min_lr: [0]}", "min_learning_rate": 0}, "but the sweep varies it"),
+        ({"sweep_index": 0, "sweep": "{max_seq_length: [32]}", "max_length": 16}, "but the sweep varies it"),
         ({"sweep_index": 0, "sweep": "{beta: 0.1}"}, "needs a list of values"),
         ({"sweep_index": 0, "sweep": "{beta: [0.1, 0.1]}"}, "stands twice"),
         ({"sweep_index": 0, "sweep": "{bta: [0.1]}"}, "beta"),
