@@ -160,6 +160,9 @@ def test_the_planner_tiles_and_offloads_a_long_pair_within_the_hosts_memory(qwen
     assert planned["layout"]["activation_offloading"]
     assert 0 < planned["pinned_host_bytes"] < 256 * 2**30
 
+    forced = run("plan", status=2, host_memory="32GiB", activation_offloading="true", **options)
+    assert "offloading must pin" in forced.stderr
+
     short = plan(host_memory="32GiB", **options)
     longest = short["longest_that_fits"]
     assert not short["fits"]
