@@ -29,7 +29,8 @@ constexpr auto kRows = std::to_array<Option>({
     {"max_answer_length", kSize, "", kRecipe, "Truncate each completion to so many tokens, before the row is fitted to max_length.",
      "", "", "orpo dpo cpo kto"},
     {"max_replies", kSize, "5", kRecipe, "How many of a ranking's replies are kept, from the best.", "", "", "reward"},
-    {"dataset_text_field", kText, "text", kRecipe, "The column that holds a whole text or conversation.", "", "",
+    {"dataset_text_field", kText, "text", kRecipe, "The column that holds a whole text or conversation. With text, a "
+     "row's prompt and completion, or its messages, come first.", "", "",
      "sft"},
     {"completion_only_loss", kBoolean, "true", kRecipe, "Where a row is a prompt and a completion, score only the "
      "completion.", "", "", "sft"},

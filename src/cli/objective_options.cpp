@@ -176,7 +176,7 @@ std::span<const Option> objective_options() {
     {"teacher_load_in_4bit", kBoolean, "false", kRecipe, "Quantize the teacher to NF4 while it loads.", "", "", "distill"},
     {"teacher_load_in_8bit", kBoolean, "false", kRecipe, "Hold the teacher's matrices in 8 bits.", "", "", "distill"},
     {"teacher_random_init", kBoolean, "false", kRecipe,
-     "Give the teacher random weights, from its config.json alone: for timing.", "", "", "distill"},
+     "Give the teacher random weights: for timing. It still needs the student's tokenizer.", "", "", "distill"},
     {"cpo_alpha", kNonNegative, "1", kRecipe, "The weight of the chosen completions' likelihood. SimPO proper has 0.", "",
      "", "cpo"},
     {"simpo_gamma", kNonNegative, "0.5", kRecipe, "The margin that simpo asks of the rewards.", "", "", "cpo"},

@@ -159,7 +159,7 @@ constexpr auto kLayout = std::to_array<Option>({
     {"dataset_rows", kSize, "", kPlan, "The training rows, for the time of a run that max_steps does not bound."},
     {"ranks", kSize, "1", kPlan, "The ranks of the planned job."},
     {"ranks_per_node", kSize, "8", kPlan, "The most ranks on one node."},
-    {"host_memory", kBytes, "", kPlan, "A node's memory, which bounds activation_offloading. Unset: no bound."},
+    {"host_memory", kBytes, "", kPlan, "A node's memory, which bounds offloading. Unset: no bound."},
     {"gpu", kText, "", kPlan, "The card, such as T4, A40 or H100. It gives the rates, and the memory unless that is set."},
     {"json", kBoolean, "false", kPlan, "Print the plan as one JSON object."},
 });
@@ -291,8 +291,8 @@ constexpr auto kOutput = std::to_array<Option>({
     {"resume_from_checkpoint", kText, "", kRecipe,
      "A checkpoint, or auto: the newest whole one in output_dir, else a fresh start."},
     {"changed_resume", kWord, "auto", kRecipe,
-     "auto: a resume with other rows, models or loss settings is refused. allow: it goes on, and recipe.yaml says what "
-     "has changed.", "auto allow"},
+     "auto: a resume with other rows, models or loss settings is refused. allow: it goes on if the trained tensors keep "
+     "their names and shapes, and recipe.yaml says what has changed.", "auto allow"},
     {"logging_steps", kSteps, "10", kRecipe, "Steps between lines of metrics.jsonl; below 1, a share of the run."},
     {"report_to", kList, "", kRecipe,
      "Any of wandb, mlflow and tensorboard, which get the metrics too. all means tensorboard. Other trackers are unused."},
