@@ -102,6 +102,11 @@ TEST_F(DialectsTest, NoSettingIsDroppedInSilence) {
          "gradient_accumulation_steps=2");
   EXPECT_THAT(said_, AllOf(HasSubstr("batch_size"), HasSubstr("dataset_configs")));
   expect(axolotl + "deepspeed: {scheduler: {type: WarmupLR, params: {warmup_max_lr: 0.01}}}", "", "learning_rate=0.01");
+
+  const std::string types = "objective: sft\ntorch_dtype: float32\nbnb_4bit_compute_dtype: float16\n";
+  expect(types, "", "precision=fp32");
+  expect(types + "use_peft: true\nload_in_4bit: true", "", "precision=auto bnb_4bit_compute_dtype=float16");
+  expect("objective: sft\nlr_scheduler_type: polynomial\nmin_lr_rate: 0.1", "", "min_lr= min_lr_rate=0.1");
 }
 
 TEST_F(DialectsTest, AxolotlsKeysAndDefaultsKeepTheirMeaning) {

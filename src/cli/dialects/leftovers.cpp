@@ -26,6 +26,13 @@ void set_aside(Draft& draft, std::string_view options, std::string_view why) {
     draft.note(fmt::format("ignoring {}: {}", keys, why));
 }
 
+void drop_hint(Draft& draft, const char* weak, const char* strong) {
+  const auto is_stated = [&](const char* name) {
+    return draft.has(name) && draft.settings().at(name).force > Force::kHint;
+  };
+  if (is_stated(strong) && !is_stated(weak)) draft.list_as_unused(draft.drop(weak));
+}
+
 // Of keys that exclude one another, a flag wins.
 void settle_rivals(Draft& draft) {
   const auto is_flagged = [&](std::string_view name) { return draft.by_flag(name) && draft.changes(name); };
@@ -38,14 +45,11 @@ void settle_rivals(Draft& draft) {
   if (is_flagged("eval_fraction")) set_aside(draft, "dataset_test_split", "a flag sets eval_fraction");
   if (is_flagged("dataset_test_split")) set_aside(draft, "eval_fraction", "a flag sets dataset_test_split");
 
-  const auto is_stated = [&](const char* name) {
-    return draft.has(name) && draft.settings().at(name).force > Force::kHint;
-  };
-  for (const auto& [weak, strong] : {std::pair{"warmup_ratio", "warmup_steps"},
-                                     {"warmup_steps", "warmup_ratio"},
-                                     {"precision", "bnb_4bit_compute_dtype"}}) {
-    if (is_stated(strong) && !is_stated(weak)) draft.list_as_unused(draft.drop(weak));
-  }
+  drop_hint(draft, "warmup_ratio", "warmup_steps");
+  drop_hint(draft, "warmup_steps", "warmup_ratio");
+  // The floor that a schedule's name brings gives way to the user's.
+  if (draft.has("min_lr_rate") && draft.has("min_lr") && draft.settings().at("min_lr").force == Force::kImplied)
+    draft.replace("min_lr", {});
   if (draft.by_flag("max_length") && draft.by_recipe("max_prompt_length") &&
       parse_number(draft.value("max_prompt_length").text) >=
           parse_number(draft.value("max_length").text).value_or(std::numeric_limits<double>::infinity())) {
@@ -177,6 +181,7 @@ void settle_leftovers(Draft& draft, const WrittenRecipe& recipe) {
     settle_model(draft, recipe);
     settle_idle_keys(draft);
   }
+  drop_hint(draft, "precision", "bnb_4bit_compute_dtype");  // Only now is it known whether the latter is idle.
   drop_keys_of_other_objectives(draft, recipe.is_marked);
   if ((recipe.is_foreign || data_is_replaced) && draft.number("eval_fraction") == 0 &&
       held_out_sources(draft.options()).empty()) {
