@@ -17,7 +17,7 @@ using enum ValueKind;
 constexpr auto kRows = std::to_array<Option>({
     {"max_length", kSize, "1024", kRecipe | kScore,
      "The most tokens in a prompt and one completion. Longer rows are truncated. Where completions are sampled, it "
-     "bounds the prompt alone, and only if it is not the default.", "none"},
+     "bounds the prompt alone, and only if it is not the default. For score, none is the model's positions.", "none"},
     {"max_prompt_length", kSize, "auto", kRecipe | kScore,
      "The least that a prompt keeps when a row is too long, unless it loses whole exchanges. auto: half of max_length. "
      "Where completions are sampled it is the longest prompt, and auto is no limit, or max_length if that is changed.", "auto"},
@@ -28,7 +28,8 @@ constexpr auto kRows = std::to_array<Option>({
      "keep_end keep_start keep_prompt"},
     {"max_answer_length", kSize, "", kRecipe, "Truncate each completion to so many tokens, before the row is fitted to max_length.",
      "", "", "orpo dpo cpo kto"},
-    {"max_replies", kSize, "5", kRecipe, "How many of a ranking's replies are kept, from the best.", "", "", "reward"},
+    {"max_replies", kSize, "5", kRecipe, "How many of a ranking's replies are kept, from the best. "
+     "Unset, plan counts 2.", "", "", "reward"},
     {"dataset_text_field", kText, "text", kRecipe, "The column that holds a whole text or conversation. With text, a "
      "row's prompt and completion, or its messages, come first.", "", "",
      "sft"},

@@ -128,6 +128,8 @@ std::string options_reference() {
       "`plan`,\n`eval` and `data` read; flags win. Paths are relative to the working directory. An unknown key is "
       "refused,\nand so is a value that makes no sense for the job, such as a group of one sample.\nOther trainers' "
       "keys follow ours; [recipes.md](recipes.md) says how they are read.\n\n"
+      "A row says what its key does alone. Where several keys bear on one setting, one of them wins, and the run's\n"
+      "`recipe.yaml` shows the outcome.\n\n"
       "`preftune options > docs/options.md` writes this page from the tables in `src/cli`.\n";
   for (const OptionGroup& group : option_groups()) {
     text +=

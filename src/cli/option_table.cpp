@@ -151,7 +151,7 @@ constexpr auto kLayout = std::to_array<Option>({
      "context rank.", "auto"},
     {"logit_chunk_tokens", kSize, "auto", kRecipe,
      "The most tokens whose logits exist at once. auto: on a GPU a whole micro-batch if that fits, else halved down "
-     "to 2048, or 256.",
+     "to 2048, or 256. It starts at 2048 for eval, and with a row of over 32768 tokens for each context rank.",
      "auto"},
     {"intra_node_bandwidth", kPositive, "", kRecipe,
      "GB/s that a GPU can send to another of its node, for the planner. Unset: by the card."},
@@ -184,7 +184,8 @@ constexpr auto kEvaluation = std::to_array<Option>({
     {"answers_file", kText, "", kEval, "A new file for all sampled completions, as JSON lines with their rows' columns.", "",
      "", "ppo grpo rloo distill"},
     {"load_best_model_at_end", kBoolean, "false", kRecipe,
-     "Save a checkpoint at each best evaluation, and write the best model in place of the last."},
+     "Save a checkpoint at each best evaluation, and write the best model in place of the last. "
+     "eval_on_start does not count."},
     {"metric_for_best_model", kText, "", kRecipe, "A metric of the eval set, by default the loss; for PPO, GRPO and RLOO, the reward."},
     {"greater_is_better", kWord, "auto", kRecipe, "auto: true unless that metric's name ends in loss.", "auto true false"},
     {"early_stopping_patience", kSize, "", kRecipe, "Stop after so many evaluations in a row without a gain."},

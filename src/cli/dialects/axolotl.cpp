@@ -103,7 +103,7 @@ constexpr auto kSpellings = std::to_array<Spelling>({
     {"kto_desirable_weight", "desirable_weight"},
     {"kto_undesirable_weight", "undesirable_weight"},
     {"peft_use_rslora", "use_rslora"},
-    {"wandb_name mlflow_run_name", "run_name", kImplied},
+    {"wandb_name mlflow_run_name", "run_name", kImplied, "; `wandb_name` is unused outside axolotl's recipes"},
     {"eval_table_max_new_tokens", "eval_max_new_tokens"},
 });
 
@@ -135,7 +135,8 @@ constexpr auto kValues = std::to_array<ValueMap>({
 });
 
 constexpr auto kRewrites = std::to_array<Rewrite>({
-    {"evals_per_epoch saves_per_epoch", set_times_per_epoch, "`eval_steps` or `save_steps`, as a share of the run"},
+    {"evals_per_epoch saves_per_epoch", set_times_per_epoch,
+     "`eval_steps` or `save_steps`, as a share of the run. In a recipe, ignored if that key is set"},
     {"lora_target_linear", target_all_linear,
      "`lora_target_modules: all-linear`, unless that list names `embed_tokens` or `lm_head`"},
     {"batch_size", set_accumulation,
@@ -148,7 +149,7 @@ constexpr auto kRewrites = std::to_array<Rewrite>({
     {"eval_sequence_len", check_eval_length, "Refused unless it equals `sequence_len`"},
     {"plugins", check_plugins, "Unused if they are only faster kernels or a tracker, else refused"},
     {"tokenizer_use_mistral_common", check_mistral_tokenizer,
-     "Refused, unless a flag replaces the model by a folder that has no `tekken.json`"},
+     "Refused unless it is off, or a flag replaces the model by a folder that has no `tekken.json`"},
 });
 
 constexpr auto kLacking = std::to_array<Lacking>({
@@ -160,7 +161,7 @@ constexpr auto kLacking = std::to_array<Lacking>({
     {"min_sample_len", "dropping of short rows"},
     {"curriculum_sampling", "curriculum sampling (shuffle: false is the nearest)"},
     {"default_system_message", "a default system message (a chat_template can write one)"},
-    {"tokens added_tokens_overrides fix_untrained_tokens", "edits of the vocabulary"},
+    {"tokens added_tokens_overrides fix_untrained_tokens", "this way to edit the vocabulary (special_tokens adds tokens)"},
     {"num_labels", "classifiers of several labels", "1"},
     {"process_reward_model", "process reward models"},
     {"overrides_of_model_kwargs rope_scaling cls_model_config", "edits of config.json"},

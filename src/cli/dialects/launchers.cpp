@@ -167,15 +167,15 @@ constexpr auto kRewrites = std::to_array<Rewrite>({
      "one of TRL's sets only `zero_stage`"},
     {"deepspeed deepspeed_config", set_deepspeed,
      "`zero_stage`, `zero_group_size` and `offload_optimizer`; the precision, batch and optimizer where the recipe is "
-     "silent, though the precision overrides `torch_dtype` and `bf16: false`, and `train_batch_size` yields only to "
-     "`global_batch_size`; the scheduler's type, and its "
+     "silent, though the precision overrides `torch_dtype`, `bf16: false` and an earlier `mixed_precision`, and "
+     "`train_batch_size` yields only to `global_batch_size`; the scheduler's type, and its "
      "`warmup_num_steps` and `warmup_max_lr` where the recipe is silent"},
     {"fsdp", set_fsdp_words, "`zero_stage` 3 for `full_shard`, 2 for `shard_grad_op`; `offload_optimizer` for `offload`"},
     {"fsdp_config", set_fsdp_config,
      "`zero_stage` 3, or as its `sharding_strategy` or `reshard_after_forward` says; `offload_optimizer` for "
      "`offload_params` or `cpu_offload`; `recompute: full` for `activation_checkpointing`"},
     {"mixed_precision", set_mixed_precision,
-     "`precision`, unless that is set or `bf16` or `fp16` is true. `no` changes nothing"},
+     "`precision`, unless that is set, `bf16` or `fp16` is true, or a later `deepspeed` sets it. `no` changes nothing"},
 });
 // clang-format on
 
