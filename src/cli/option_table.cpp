@@ -292,8 +292,8 @@ constexpr auto kOutput = std::to_array<Option>({
     {"resume_from_checkpoint", kText, "", kRecipe,
      "A checkpoint, or auto: the newest whole one in output_dir, else a fresh start."},
     {"changed_resume", kWord, "auto", kRecipe,
-     "auto: a resume with other rows, models or loss settings is refused. allow: it goes on if the trained tensors keep "
-     "their names and shapes, and recipe.yaml says what has changed.", "auto allow"},
+     "auto: a resume with other training rows, models or loss settings is refused. allow: it goes on if the trained "
+     "tensors keep their names and shapes, and recipe.yaml says what has changed.", "auto allow"},
     {"logging_steps", kSteps, "10", kRecipe, "Steps between lines of metrics.jsonl; below 1, a share of the run."},
     {"report_to", kList, "", kRecipe,
      "Any of wandb, mlflow and tensorboard, which get the metrics too. all means tensorboard. Other trackers are unused."},

@@ -29,7 +29,7 @@ constexpr auto kSources = std::to_array<Option>({
     {"dataset", kBoolean, "false", kFetch, "The name is that of a data set."},
     {"dataset_config", kText, "", kReads | kFetch, "One of the data set's subsets."},
     {"dataset_revision", kText, "", kReads | kFetch, "The branch, tag or commit of a hub data set."},
-    {"dataset_data_files", kList, "", kReads, "Files or globs inside the data set, in place of its splits.", "",
+    {"dataset_data_files", kList, "", kReads, "Files or globs inside the data set, in place of its training split.", "",
      "data_files"},
     {"dataset_train_split", kText, "train", kReads | kFetch,
      "The split to train on, perhaps sliced or joined: train[:10%], train+validation."},
@@ -90,7 +90,9 @@ data::DataSource source_of(const Options& options, const YamlValue& written, con
                           .config = text("config"),
                           .revision = text("revision"),
                           .mapping = {.columns = at("columns").names(), .formats = at("formats").names()}};
-  for (const YamlValue& file : at("data_files").as_list()) source.data_files.push_back(expand_home(file.text));
+  // dataset_data_files are training rows, which an eval set must not inherit.
+  const Entry files = split_key == "dataset_train_split" ? at("data_files") : Entry{written["data_files"]};
+  for (const YamlValue& file : files.as_list()) source.data_files.push_back(expand_home(file.text));
   if (!written["weight"].is_null()) source.fraction = Entry{written["weight"]}.positive_number();
 
   data::ColumnMapping& mapping = source.mapping;

@@ -102,6 +102,8 @@ TEST_F(DialectsTest, NoSettingIsDroppedInSilence) {
          "gradient_accumulation_steps=2");
   EXPECT_THAT(said_, AllOf(HasSubstr("batch_size"), HasSubstr("dataset_configs")));
   expect(axolotl + "deepspeed: {scheduler: {type: WarmupLR, params: {warmup_max_lr: 0.01}}}", "", "learning_rate=0.01");
+  EXPECT_THAT([&] { parse("base_model: org/model\npacking_strategy: wrapped\nsample_packing: true"); },
+              RefusesWith("packing_strategy"));
 
   const std::string types = "objective: sft\ntorch_dtype: float32\nbnb_4bit_compute_dtype: float16\n";
   expect(types, "", "precision=fp32");

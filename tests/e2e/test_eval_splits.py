@@ -34,6 +34,12 @@ def test_a_split_that_is_trained_on_is_not_held_out_by_default(tmp_path, split):
     assert "eval set" not in data(with_splits(tmp_path / "rows"), dataset_train_split=split).stderr
 
 
+def test_an_eval_set_does_not_inherit_the_training_files(tmp_path):
+    folder = with_splits(tmp_path / "rows")
+    for held_out in ({"eval_dataset_name": folder}, {"eval_datasets": json.dumps([{"path": str(folder)}])}):
+        assert "test.jsonl: 3 rows" in data(folder, dataset_data_files="train.jsonl", **held_out).stderr
+
+
 @pytest.mark.parametrize("split", [None, "test"])
 def test_several_sources_give_theirs_if_it_is_named_and_the_written_recipe_does_the_same(tmp_path, split):
     sources = json.dumps([{"path": str(with_splits(tmp_path / "rows"))}, {"path": str(PAIRS)}])

@@ -136,7 +136,8 @@ constexpr auto kValues = std::to_array<ValueMap>({
 
 constexpr auto kRewrites = std::to_array<Rewrite>({
     {"evals_per_epoch saves_per_epoch", set_times_per_epoch,
-     "`eval_steps` or `save_steps`, as a share of the run. In a recipe, ignored if that key is set"},
+     "`eval_steps` or `save_steps`, as a share of the run; each epoch if this is 1 or the share reaches 1. "
+     "In a recipe, ignored if that key is set"},
     {"lora_target_linear", target_all_linear,
      "`lora_target_modules: all-linear`, unless that list names `embed_tokens` or `lm_head`"},
     {"batch_size", set_accumulation,
@@ -149,7 +150,8 @@ constexpr auto kRewrites = std::to_array<Rewrite>({
     {"eval_sequence_len", check_eval_length, "Refused unless it equals `sequence_len`"},
     {"plugins", check_plugins, "Unused if they are only faster kernels or a tracker, else refused"},
     {"tokenizer_use_mistral_common", check_mistral_tokenizer,
-     "Refused unless it is off, or a flag replaces the model by a folder that has no `tekken.json`"},
+     "Refused unless it is off, or a flag replaces the model by a folder that has no `tekken.json` and no "
+     "tokenizer is named"},
 });
 
 constexpr auto kLacking = std::to_array<Lacking>({

@@ -56,7 +56,8 @@ void check_cycles(Draft& draft, const Entry& entry) {
 }
 
 void check_packing_strategy(Draft& draft, const Entry& entry) {
-  if (Entry{draft.value("packing")}.is_off()) return draft.list_as_unused(entry.key);
+  if (Entry{draft.value("packing")}.is_off() && draft.entry("sample_packing").is_off())
+    return draft.list_as_unused(entry.key);
   if (!entry.is_any_of("bfd ffd"))
     entry.refuse("but preftune never divides a row between sequences. Set it to bfd, which keeps rows whole.");
 }
