@@ -111,6 +111,11 @@ TEST_F(DialectsTest, NoSettingIsDroppedInSilence) {
   expect("objective: sft\nlr_scheduler_type: polynomial\nmin_lr_rate: 0.1", "", "min_lr= min_lr_rate=0.1");
 }
 
+TEST_F(DialectsTest, NullBatchSizesDoNotMarkTheFirstPpoConfig) {
+  expect("objective: ppo\nbatch_size: null\nmini_batch_size: null", "", "adap_kl_ctrl=false");
+  expect("objective: ppo\nbatch_size: null\nmini_batch_size: 2", "", "adap_kl_ctrl=false mini_batch_size=2");
+}
+
 TEST_F(DialectsTest, AxolotlsKeysAndDefaultsKeepTheirMeaning) {
   expect(kAxolotl, "",
          "objective=kto beta=0.3 undesirable_weight=2 use_peft=true load_in_4bit=true lora_target_modules=all-linear "

@@ -81,10 +81,15 @@ void add_entry(Command command, Entry entry, std::vector<Entry>& entries, Faults
 
 const Dialect* marked_dialect(const std::vector<Entry>& entries) {
   const auto has = [&](const std::string& key) { return std::ranges::count(entries, key, &Entry::key) > 0; };
+  // Keys that mark a dialect only together also stand, as null, in the dumped configs of others.
+  const auto sets = [&](const std::string& key) {
+    return has(key) && !std::ranges::find(entries, key, &Entry::key)->is_null();
+  };
   for (const Dialect& dialect : dialects()) {
     for (std::string marker : split_words(dialect.markers)) {
       std::ranges::replace(marker, '+', ' ');
-      if (std::ranges::all_of(split_words(marker), has)) return &dialect;
+      const std::vector<std::string> keys = split_words(marker);
+      if (keys.size() == 1 ? has(marker) : std::ranges::all_of(keys, sets)) return &dialect;
     }
   }
   return nullptr;
