@@ -23,8 +23,8 @@ constexpr auto kRows = std::to_array<Option>({
      "Where completions are sampled it is the longest prompt, and auto is no limit, or max_length if that is changed.", "auto"},
     {"truncation_mode", kWord, "keep_end", kRecipe | kScore,
      "Which tokens of a truncated prompt are kept; a conversation first loses its oldest exchanges. keep_prompt: all, and "
-     "a row whose prompt fills max_length, or exceeds max_prompt_length where completions are sampled, is dropped. "
-     "A completion always keeps its start, and so does a whole row under completion_only_loss: false.",
+     "a row whose prompt fills max_length, or exceeds max_prompt_length where completions are sampled, is dropped "
+     "(score truncates it). A completion always keeps its start, and so does a whole row under completion_only_loss: false.",
      "keep_end keep_start keep_prompt"},
     {"max_answer_length", kSize, "", kRecipe, "Truncate each completion to so many tokens, before the row is fitted to max_length.",
      "", "", "orpo dpo cpo kto"},

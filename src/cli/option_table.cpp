@@ -317,7 +317,7 @@ constexpr auto kOutput = std::to_array<Option>({
      "Copy the state to host memory, and write it while training goes on. auto: if it fits.", "auto true false"},
     {"save_dtype", kWord, "auto", kRecipe | kMerge,
      "The type of the written model. auto: the input model's, unless that would lose the update; then, and for an "
-     "adapter, fp32.",
+     "adapter, fp32. In a merge without merge_lora, auto is the run's save_dtype.",
      "auto fp32 bf16 fp16"},
     {"save_only_model", kBoolean, "false", kRecipe,
      "Leave the optimizer's state out of checkpoints, except for the one that a stop saves. The others cannot be "
