@@ -46,7 +46,9 @@ void Draft::set(const Entry& source, std::string_view option, YamlValue value, F
     throw InputError("{}: {} is already set on line {} (as {}). Keep one of the two.", source.origin, source.key,
                      held.source.line, held.source.key);
   }
-  place->second = {with_paths_changed(option, std::move(value), expand_home), source, force};
+  // A list is split at spaces, which a home folder may have. So its items are expanded only once they are read.
+  if (option != "dataset_data_files") value = with_paths_changed(option, std::move(value), expand_home);
+  place->second = {std::move(value), source, force};
 }
 
 void Draft::set(const Entry& source, std::string_view option, std::string text, Force force) {
