@@ -121,6 +121,17 @@ TEST_F(Forms, ATranscriptIsPlainTextOrTurns) {
   EXPECT_EQ(texts(row), "<s>[user]Q</s>[assistant]|a good</s>|a bad</s>");
 }
 
+TEST_F(Forms, SftTakesATranscriptOnce) {
+  Json row{{"chosen", "\n\nHuman: Q\n\nAssistant: A"}, {"rejected", "\n\nHuman: Q\n\nAssistant: B"}};
+  EXPECT_THAT([&] { shape(row.dump(), kCompletion); }, RefusesWith("dataset_text_field: chosen"));
+  row["completion"] = row["chosen"];
+  EXPECT_EQ(texts(row.dump(), kCompletion), "<s>\n\nHuman: Q\n\nAssistant:| A</s>");
+  mapping_.as_messages = true;
+  EXPECT_EQ(texts(row.dump(), kCompletion), "<s>[user]Q</s>[assistant]|A</s>");
+  settings_.text_field = "chosen";
+  EXPECT_EQ(texts(row.dump(), kCompletion), "<s>|[user]Q</s>[assistant]A</s>");
+}
+
 TEST_F(Forms, ASystemMessageIsLeftOutOnlyWhereThePromptAlreadySetsItApart) {
   const auto with_prompt = [&](const char* prompt) {
     return texts(Json{{"system", "French"}, {"prompt", prompt}, {"completion", "A"}}.dump(), kCompletion);

@@ -68,16 +68,16 @@ Adapted adapt(Json record, const ColumnMapping& mapping, FormTarget target) {
   const bool is_whole_text = target.shape == RowShape::kCompletion &&
                              !whole_text_column(record, target.text_field).empty() &&
                              (!target.text_field.empty() || !column(record, "replies").is_array());
+  if (Json* text = find_column(record, whole_text_column(record, target.text_field));
+      text != nullptr && is_whole_text && mapping.as_messages)
+    transcript_to_turns(*text);
   std::optional<Adapted> adapted;
   for (size_t i = 0; i < kAdapters.size() && !adapted && !is_whole_text; ++i) adapted = kAdapters[i](record, target);
   if (!adapted) adapted = one_record(name_in_trl(record, target.text_field), record);
 
   for (Json& each : adapted->records) {
-    if (target.as_messages) {
-      make_conversations(each, target);
-    } else {
-      add_system(each, target);
-    }
+    if (target.as_messages) make_conversations(each, target);
+    add_system(each, target);
   }
   if (sharegpt) adapted->form = "ShareGPT conversations";
   if (!mapping.columns.empty() || !mapping.formats.empty()) adapted->form = "mapped columns, as " + adapted->form;

@@ -34,7 +34,26 @@ Json turns_of(std::string_view transcript) {
   }
 }
 
+// The completion is a whole transcript. All but its last answer becomes the prompt.
+void divide_transcript(Json& record, bool as_messages) {
+  const auto whole = column(record, "completion").get<std::string>();
+  if (as_messages) {
+    Json turns = turns_of(whole);
+    *find_column(record, "completion") = Json::array({turns.back()});
+    turns.erase(turns.size() - 1);
+    record["prompt"] = std::move(turns);
+  } else {
+    const size_t answer = whole.rfind(kAssistant) + kAssistant.size();
+    *find_column(record, "completion") = whole.substr(answer);
+    record["prompt"] = whole.substr(0, answer);
+  }
+}
+
 }  // namespace
+
+void transcript_to_turns(Json& text) {
+  if (is_transcript(text)) text = turns_of(text.get<std::string>());
+}
 
 std::optional<Adapted> adapt_history(Json& record, const FormTarget& target) {
   const Json& chosen = column(record, "chosen");
@@ -64,10 +83,13 @@ std::optional<Adapted> adapt_transcripts(Json& record, const FormTarget& target)
   }
   const auto chosen = column(record, "chosen").get<std::string>();
   const auto rejected = column(record, "rejected").get<std::string>();
-  if (target.as_messages) {
+  const bool completes = target.shape == RowShape::kCompletion && has_column(record, "completion");
+  if (completes && is_transcript(column(record, "completion"))) {
+    divide_transcript(record, target.as_messages);
+  } else if (target.as_messages) {
     record["chosen"] = turns_of(chosen);
     record["rejected"] = turns_of(rejected);
-  } else if (target.shape == RowShape::kPrompt || target.shape == RowShape::kCompletion) {
+  } else if (target.shape == RowShape::kPrompt || completes) {
     const std::string shared(chosen.begin(), std::ranges::mismatch(chosen, rejected).in1);
     const size_t last = shared.rfind(kAssistant);
     if (last != std::string::npos) record["prompt"] = shared.substr(0, last + kAssistant.size());

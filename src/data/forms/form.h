@@ -38,6 +38,9 @@ Adapter adapt_history;
 Adapter adapt_question;
 Adapter adapt_transcripts;
 
+// Leaves alone what is no "Human: ... Assistant: ..." transcript.
+void transcript_to_turns(nlohmann::ordered_json& text);
+
 // `turns` behind the system prompt, if that is not blank and they have none.
 nlohmann::ordered_json with_system(const nlohmann::ordered_json& system, nlohmann::ordered_json turns,
                                    const FormTarget& target);
