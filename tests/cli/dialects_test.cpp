@@ -111,6 +111,12 @@ TEST_F(DialectsTest, NoSettingIsDroppedInSilence) {
   expect("objective: sft\nlr_scheduler_type: polynomial\nmin_lr_rate: 0.1", "", "min_lr= min_lr_rate=0.1");
 }
 
+TEST_F(DialectsTest, AFlagOfNoneUnsetsWhatAnotherKeyHasSet) {
+  const std::string recipe = std::string(kAxolotl) + "use_wandb: true\ntest_datasets: [{path: org/more}]\n";
+  expect(recipe, "--eval_fraction 0", "report_to=wandb");
+  expect(recipe, "--report_to None --eval_datasets None", "report_to= eval_datasets=");
+}
+
 TEST_F(DialectsTest, NullBatchSizesDoNotMarkTheFirstPpoConfig) {
   expect("objective: ppo\nbatch_size: null\nmini_batch_size: null", "", "adap_kl_ctrl=false");
   expect("objective: ppo\nbatch_size: null\nmini_batch_size: 2", "", "adap_kl_ctrl=false mini_batch_size=2");

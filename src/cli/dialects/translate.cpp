@@ -135,7 +135,9 @@ class Translator {
 
   void look_up(const Entry& entry) {
     const Dialect* dialect = dialect_for(entry);
-    if (dialect == nullptr) return assign(entry, entry.key, Force::kStated);
+    // No rule runs for None, which must still unset what another key of the recipe has set.
+    const bool unsets = entry.is_flag && entry.is_null() && is_ours(draft_.command(), entry.key);
+    if (dialect == nullptr || unsets) return assign(entry, entry.key, Force::kStated);
     if (rule_for(dialect->rewrites, entry.key) != nullptr || map_value(*dialect, entry)) return;
     if (const Spelling* spelling = rule_for(dialect->spellings, entry.key))
       return assign(entry, spelling->option, spelling->force);
