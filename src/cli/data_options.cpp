@@ -16,15 +16,17 @@ using enum ValueKind;
 // clang-format off
 constexpr auto kRows = std::to_array<Option>({
     {"max_length", kSize, "1024", kRecipe | kScore,
-     "The most tokens in a prompt and one completion. Longer rows are truncated. Where completions are sampled, it "
-     "bounds the prompt alone, and only if it is not the default. For score, none is the model's positions.", "none"},
+     "The most tokens in a prompt and one completion. Longer rows are truncated, or dropped if a prompt's template and "
+     "tools alone fill it (score, and sft on messages, truncate those too). Where completions are sampled, it bounds "
+     "the prompt alone, and only if it is not the default. For score, none is the model's positions.", "none"},
     {"max_prompt_length", kSize, "auto", kRecipe | kScore,
      "The least that a prompt keeps when a row is too long, unless it loses whole exchanges. auto: half of max_length. "
      "Where completions are sampled it is the longest prompt, and auto is no limit, or max_length if that is changed.", "auto"},
     {"truncation_mode", kWord, "keep_end", kRecipe | kScore,
      "Which tokens of a truncated prompt are kept; a conversation first loses its oldest exchanges. keep_prompt: all, and "
      "a row whose prompt fills max_length, or exceeds max_prompt_length where completions are sampled, is dropped "
-     "(score truncates it). A completion always keeps its start, and so does a whole row under completion_only_loss: false.",
+     "(score truncates it). A completion always keeps its start. So do a whole text, sft's messages, and a whole row "
+     "under completion_only_loss: false.",
      "keep_end keep_start keep_prompt"},
     {"max_answer_length", kSize, "", kRecipe, "Truncate each completion to so many tokens, before the row is fitted to max_length.",
      "", "", "orpo dpo cpo kto"},

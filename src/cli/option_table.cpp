@@ -119,7 +119,7 @@ constexpr auto kHardware = std::to_array<Option>({
     {"collectives", kWord, "auto", kRuns | kDoctor, "auto: nccl on GPUs. Under mpi, ranks may share a GPU.", "auto nccl mpi"},
     {"collective_timeout", kPositive, "300", kRuns | kDoctor,
      "Seconds in a collective, or without a sign of life while loading or saving, before the missing ranks are named "
-     "and the job ends."},
+     "and the job ends. A flush to disk, or a save in the background, gets ten times as long."},
     {"check_gpu", kBoolean, "true", kRuns,
      "Before any work on a GPU, tests the job's operations there against a float64 reference, and stops if one is wrong."},
     {"use_cudnn", kBoolean, "true", kRuns,
@@ -256,7 +256,7 @@ constexpr auto kSampling = std::to_array<Option>({
     {"max_completion_length", kSize, "256", kSamples,
      "The most tokens in a completion, or in all of an episode after its prompt.", "",
      "max_new_tokens response_length", "ppo=53 grpo=512 rloo=512 distill=512"},
-    {"min_new_tokens", kCount, "0", kSamples, "No EOS token is drawn until a completion, or an episode's turn, has so many tokens.",
+    {"min_new_tokens", kCount, "0", kSamples, "No stop token is drawn until a completion, or an episode's turn, has so many tokens.",
      "", "", "ppo grpo rloo distill"},
     {"num_generations", kSize, "1", kSamples, "Completions to each prompt, which is computed once.", "", "", "grpo=8 rloo=2"},
     {"do_sample", kBoolean, "true", kSamples, "false always picks the likeliest token.", "", "", "ppo grpo rloo distill"},

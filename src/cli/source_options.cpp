@@ -35,8 +35,8 @@ constexpr auto kSources = std::to_array<Option>({
     {"dataset_train_split", kText, "train", kReads | kFetch,
      "The split to train on, perhaps sliced or joined: train[:10%], train+validation."},
     {"dataset_test_split", kText, "test", kRecipe | kFetch,
-     "The split to hold out, if there is one. A hub data set's is used once an evaluation is asked for; those of "
-     "datasets, only if this key is set."},
+     "The split to hold out. Only test may be missing. A hub data set's test is used once an evaluation is asked for; "
+     "those of datasets, only if this key is set."},
     {"datasets", kTree, "", kRecipe,
      "Several data sets, whose rows follow one another. Each has a path, and may have a split, a weight (the share of "
      "its rows to take), and the dataset_ keys of this table without that prefix, except name and the splits."},
