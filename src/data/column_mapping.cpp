@@ -82,7 +82,9 @@ bool is_system_message(const Json& message, const ColumnMapping& mapping) {
 
 // From the start of each conversation, also of one that a table holds as text.
 void drop_system_message(Json& record, const ColumnMapping& mapping) {
-  if (Json* system = find_column(record, "system")) *system = nullptr;
+  for (const std::string_view name : {"system", "system_prompt"}) {
+    if (Json* system = find_column(record, name)) *system = nullptr;
+  }
   for (Json& value : record) {
     Json messages = value.is_string() ? structure_in(value) : value;
     if (!messages.is_array() || messages.empty() || !is_system_message(messages.front(), mapping)) continue;
@@ -109,6 +111,7 @@ void map_columns(Json& record, const ColumnMapping& mapping) {
   };
   for (const auto& [ours, theirs] : mapping.columns) {
     std::optional<Json> value = value_at(record, theirs);
+    if (!value && ours == "completion" && mapping.trains_chosen()) continue;
     if (!value) {
       throw InputError(R"("{}", which is mapped to "{}", is missing ({}))", theirs, ours, list_columns(record));
     }

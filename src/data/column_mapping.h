@@ -23,6 +23,9 @@ struct ColumnMapping {
   std::vector<std::string> selected;  // The only columns of the data set that are read. Empty: all.
 
   bool operator==(const ColumnMapping&) const = default;
+
+  // completion=chosen also serves a form whose pairs have other columns.
+  bool trains_chosen() const { return columns.contains("completion") && columns.at("completion") == "chosen"; }
 };
 
 // Differs between any two mappings.

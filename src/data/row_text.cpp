@@ -44,11 +44,13 @@ Json as_messages(const Json& value, const char* role) {
   return value.is_string() ? Json::array({Json{{"role", role}, {"content", value}}}) : value;
 }
 
-// How many messages both begin with. The order of a message's fields does not matter.
-size_t shared_turns(const Json& a, const Json& b) {
+// How many messages both begin with, after those that are skipped. The order of a message's fields does not matter.
+size_t shared_turns(const Json& a, const Json& b, size_t skipped_in_a = 0, size_t skipped_in_b = 0) {
   size_t turns = 0;
   const auto same = [](const Json& x, const Json& y) { return x == y || nlohmann::json(x) == nlohmann::json(y); };
-  while (turns < std::min(a.size(), b.size()) && same(a[turns], b[turns])) ++turns;
+  while (turns < std::min(a.size() - skipped_in_a, b.size() - skipped_in_b) &&
+         same(a[skipped_in_a + turns], b[skipped_in_b + turns]))
+    ++turns;
   return turns;
 }
 
@@ -120,11 +122,20 @@ RowText RowRenderer::from_conversations(const Json& given, const Answers& answer
   const bool has_prompt = given.is_array() || (given.is_string() && are_replies);
   const Json prompt = has_prompt ? as_messages(given, "user") : shared_history(answers);
   Dialogue dialogue{.prompt = read_conversation(prompt)};
+  const auto instructions = static_cast<int64_t>(leading_instructions(dialogue.prompt));
   for (const Json* answer : answers) {
     Conversation& turns = dialogue.answers.emplace_back(
         answer->is_array() ? read_conversation(*answer) : read_conversation(as_messages(*answer, "assistant")));
-    const bool repeats_prompt = turns.size() > prompt.size() && shared_turns(*answer, prompt) == prompt.size();
-    if (repeats_prompt) turns.erase(turns.begin(), turns.begin() + std::ssize(prompt));
+    // A system message may stand in only one of the two.
+    const auto own = static_cast<int64_t>(leading_instructions(turns));
+    const auto asked = static_cast<size_t>(std::ssize(prompt) - instructions);
+    const bool repeats_prompt =
+        answer->is_array() && turns.size() > own + asked && shared_turns(*answer, prompt, own, instructions) == asked;
+    if (repeats_prompt) {
+      if (leading_instructions(dialogue.prompt) == 0)
+        dialogue.prompt.insert(dialogue.prompt.begin(), turns.begin(), turns.begin() + own);
+      turns.erase(turns.begin(), turns.begin() + own + static_cast<int64_t>(asked));
+    }
   }
   return render(std::move(dialogue));
 }

@@ -121,6 +121,58 @@ TEST_F(Forms, ATranscriptIsPlainTextOrTurns) {
   EXPECT_EQ(texts(row), "<s>[user]Q</s>[assistant]|a good</s>|a bad</s>");
 }
 
+TEST_F(Forms, SftTrainsTheChosenAnswerOfEveryPair) {
+  const std::string asked = R"({"messages": [{"role": "user", "content": "Q"}], "chosen": "A", "rejected": "B"})";
+  EXPECT_THAT([&] { shape(asked, kCompletion); }, RefusesWith("completion=chosen"));
+  mapping_.columns = {{"completion", "chosen"}};
+  for (const std::string& row :
+       {asked, std::string(R"({"question": "Q", "response_j": "A", "response_k": "B"})"),
+        std::string(R"({"question": "Q", "answer_0": "B", "answer_1": "A", "score_0": 0, "score_1": 1})")}) {
+    EXPECT_EQ(texts(row, kCompletion), "<s>[user]Q</s>[assistant]|A</s>") << row;
+  }
+}
+
+TEST_F(Forms, AnswersThatOpenWithPartOfTheQuestionDoNotReplaceIt) {
+  EXPECT_EQ(texts(R"({"question": "Hi", "chosen": "Hi A", "rejected": "Hi B"})"),
+            "<s>[user]Hi</s>[assistant]|Hi A</s>|Hi B</s>");
+  EXPECT_THAT(texts(R"({"instruction": "Fix it:", "input": "I", "chosen": "Fix it: A", "rejected": "Fix it: B"})"),
+              testing::StartsWith("<s>[user]Fix it:\n\nI</s>"));
+  EXPECT_THAT(texts(R"({"conversations": [{"from": "human", "value": "Hi!"}, {"from": "gpt", "value": "O"},
+                        {"from": "human", "value": "Q"}], "chosen": "Hi! A", "rejected": "Hi! B"})"),
+              testing::StartsWith("<s>[user]Hi!</s>[assistant]O</s>[user]Q</s>"));
+}
+
+TEST_F(Forms, APromptIsNotRepeatedWhereOnlyOneSideHasTheSystemMessage) {
+  const auto turn = [](const char* role, const char* text) { return Json{{"role", role}, {"content", text}}; };
+  for (const bool is_in_prompt : {true, false}) {
+    Json row{{"prompt", Json::array({turn("user", "Q")})},
+             {"chosen", Json::array({turn("user", "Q"), turn("assistant", "A")})},
+             {"rejected", Json::array({turn("user", "Q"), turn("assistant", "B")})}};
+    for (auto&& side : row.items()) {
+      if ((side.key() == "prompt") == is_in_prompt) side.value().insert(side.value().begin(), turn("system", "S"));
+    }
+    EXPECT_EQ(texts(row.dump()), kAskedWithSystem);
+  }
+}
+
+TEST_F(Forms, ASystemMessageSurvivesEveryFormUnlessItIsDropped) {
+  EXPECT_EQ(texts(R"({"system": "S", "question": "Q", "answer_0": "A", "answer_1": "B", "score_0": 1, "score_1": 0})"),
+            kAskedWithSystem);
+  EXPECT_EQ(texts(R"({"system": "S", "prompt": {"text": "Q", "replies": [{"text": "A", "rank": 0, "replies": []},
+                      {"text": "B", "rank": 1, "replies": []}]}})"),
+            kAskedWithSystem);
+  EXPECT_THAT(texts(R"({"system": "S.", "prompt": "Why say: S. Tell", "chosen": "A", "rejected": "B"})"),
+              testing::StartsWith("<s>[system]S.</s>"));
+  const char* transcript = R"({"system": "S", "prompt": "\n\nHuman: Q\n\nAssistant:", "chosen": "A", "rejected": "B"})";
+  EXPECT_EQ(texts(transcript), "<s>S\n\n\n\nHuman: Q\n\nAssistant:|A</s>|B</s>");
+  const char* other = R"({"system": "", "system_prompt": "S", "question": "Q", "chosen": "A", "rejected": "B"})";
+  EXPECT_EQ(texts(other), kAskedWithSystem);
+  mapping_.as_messages = true;
+  EXPECT_EQ(texts(transcript), kAskedWithSystem);
+  mapping_.drop_system_message = true;
+  EXPECT_EQ(texts(other), "<s>[user]Q</s>[assistant]|A</s>|B</s>");
+}
+
 TEST_F(Forms, SftTakesATranscriptOnce) {
   Json row{{"chosen", "\n\nHuman: Q\n\nAssistant: A"}, {"rejected", "\n\nHuman: Q\n\nAssistant: B"}};
   EXPECT_THAT([&] { shape(row.dump(), kCompletion); }, RefusesWith("dataset_text_field: chosen"));

@@ -4,6 +4,8 @@
 
 #include <array>
 
+#include <utility>
+
 #include "data/cells.h"
 #include "data/chat_format.h"
 #include "data/columns.h"
@@ -50,6 +52,19 @@ std::string name_in_trl(const Json& record, std::string_view text_field) {
   return fmt::format("{} in TRL's {} form", kind, conversational ? "conversational" : "standard");
 }
 
+// A conversation that waits for an answer, beside a column that holds one, is no whole text.
+void take_history_as_prompt(Json& record) {
+  if (has_column(record, "prompt") || !(has_column(record, "completion") || has_column(record, "chosen"))) return;
+  for (const std::string_view name : {"messages", "conversations", "conversation"}) {
+    Json* const turns = find_column(record, name);
+    if (turns == nullptr || !turns->is_array() || turns->empty()) continue;
+    if (!has_column(turns->back(), "role") || column(turns->back(), "role") == "assistant") return;
+    Json prompt = std::exchange(*turns, nullptr);
+    record["prompt"] = std::move(prompt);
+    return;
+  }
+}
+
 }  // namespace
 
 FormTarget target_for(const RowEncoder& encoder) {
@@ -62,6 +77,10 @@ Adapted adapt(Json record, const ColumnMapping& mapping, FormTarget target) {
   read_list_cells(record);
   target.as_messages =
       mapping.as_messages || (mapping.columns.contains("system") && !mapping.formats.contains("prompt"));
+
+  if (target.text_field.empty() && (target.shape == RowShape::kCompletion || has_column(record, "completion")))
+    take_history_as_prompt(record);
+  const Json system = column(record, "system");
 
   // A whole text is all that SFT takes from a record, whatever else that holds.
   // A tree's root has a "text" too, which is only the first question.
@@ -76,6 +95,12 @@ Adapted adapt(Json record, const ColumnMapping& mapping, FormTarget target) {
   if (!adapted) adapted = one_record(name_in_trl(record, target.text_field), record);
 
   for (Json& each : adapted->records) {
+    // Some forms make new records.
+    if (!system.is_null() && !has_column(each, "system")) each["system"] = system;
+    if (mapping.trains_chosen() && !has_column(each, "completion") && has_column(each, "chosen")) {
+      Json chosen = column(each, "chosen");
+      each["completion"] = std::move(chosen);
+    }
     if (target.as_messages) make_conversations(each, target);
     add_system(each, target);
   }

@@ -15,12 +15,6 @@ using Json = nlohmann::ordered_json;
 constexpr std::string_view kHuman = "\n\nHuman:";
 constexpr std::string_view kAssistant = "\n\nAssistant:";
 
-bool is_transcript(const Json& value) {
-  if (!value.is_string()) return false;
-  const auto& text = value.get_ref<const std::string&>();
-  return trimmed(text).starts_with(trimmed(kHuman)) && text.find(kAssistant) != std::string::npos;
-}
-
 // Where a speaker comes twice running, the second label is something that was said.
 Json turns_of(std::string_view transcript) {
   Json turns = Json::array();
@@ -51,8 +45,16 @@ void divide_transcript(Json& record, bool as_messages) {
 
 }  // namespace
 
+bool is_transcript(const Json& value) {
+  if (!value.is_string()) return false;
+  const auto& text = value.get_ref<const std::string&>();
+  return trimmed(text).starts_with(trimmed(kHuman)) && text.find(kAssistant) != std::string::npos;
+}
+
 void transcript_to_turns(Json& text) {
-  if (is_transcript(text)) text = turns_of(text.get<std::string>());
+  if (!is_transcript(text)) return;
+  text = turns_of(text.get<std::string>());
+  if (text.back() == message("assistant", "")) text.erase(text.size() - 1);
 }
 
 std::optional<Adapted> adapt_history(Json& record, const FormTarget& target) {
@@ -62,8 +64,9 @@ std::optional<Adapted> adapt_history(Json& record, const FormTarget& target) {
   for (const std::string_view name : {"messages", "conversations", "conversation"}) {
     const Json& given = column(record, name);
     if (!given.is_array() || given.empty() || !has_column(given[0], "role")) continue;
-    const Json& first = column(given[0], "content");
-    if (answered && first.is_string() && answers_hold(record, first.get_ref<const std::string&>())) return std::nullopt;
+    Json asked = given;
+    if (asked.size() > 1 && column(asked.back(), "role") == "assistant") asked.erase(asked.size() - 1);
+    if (answered && answers_hold(record, asked)) return std::nullopt;
     if (name == "messages" && !answered) return std::nullopt;
     Json turns = with_system(column(record, "system"), text_column(record, name), target);
     const bool ends_with_chosen =

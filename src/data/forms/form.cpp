@@ -12,6 +12,26 @@ namespace preftune::data {
 
 using Json = nlohmann::ordered_json;
 
+namespace {
+
+// Each paragraph counts by itself, since a template may set an instruction and its input apart. An answer may well open
+// with the question's one word, such as a greeting, so that counts only behind a label.
+bool quotes(std::string_view text, const Json& turn) {
+  const Json& content = column(turn, "content");
+  if (column(turn, "role") == "system") return true;
+  if (!content.is_string() || is_blank(content)) return false;
+  std::string_view rest = trimmed(content.get_ref<const std::string&>());
+  if (rest.find_first_of(" \n.!?:") == rest.npos && trimmed(text).starts_with(rest) && rest.size() < 16) return false;
+  for (size_t end = 0; end != rest.npos;) {
+    end = rest.find("\n\n");
+    if (text.find(trimmed(rest.substr(0, end))) == text.npos) return false;
+    if (end != rest.npos) rest.remove_prefix(end + 2);
+  }
+  return true;
+}
+
+}  // namespace
+
 Json with_system(const Json& system, Json turns, const FormTarget& target) {
   if (is_blank(system) || opens_with(turns, "system")) return turns;
   if (!system.is_string()) throw InputError("\"system\" is of type {}, where a string is needed", system.type_name());
@@ -33,11 +53,11 @@ Json prompt_of(const Json& system, Json turns, const FormTarget& target) {
   return text;
 }
 
-bool answers_hold(const Json& record, std::string_view question) {
+bool answers_hold(const Json& record, const Json& turns) {
   const auto holds = [&](const Json& answer) {
     if (!answer.is_string()) return answer.is_array() && !opens_with(answer, "assistant");
     const auto& text = answer.get_ref<const std::string&>();
-    return !trimmed(question).empty() && text.find(trimmed(question)) != std::string::npos;
+    return std::all_of(turns.begin(), turns.end(), [&](const Json& turn) { return quotes(text, turn); });
   };
   const Json& replies = column(record, replies_column(record));
   const bool is_ranking = replies.is_array() && !replies.empty();

@@ -38,7 +38,9 @@ Adapter adapt_history;
 Adapter adapt_question;
 Adapter adapt_transcripts;
 
-// Leaves alone what is no "Human: ... Assistant: ..." transcript.
+// "Human: ... Assistant: ..."
+bool is_transcript(const nlohmann::ordered_json& value);
+// Leaves alone what is no transcript. One that ends on the assistant's label ends with the user's turn.
 void transcript_to_turns(nlohmann::ordered_json& text);
 
 // `turns` behind the system prompt, if that is not blank and they have none.
@@ -49,8 +51,8 @@ nlohmann::ordered_json with_system(const nlohmann::ordered_json& system, nlohman
 nlohmann::ordered_json prompt_of(const nlohmann::ordered_json& system, nlohmann::ordered_json turns,
                                  const FormTarget& target);
 
-// Whether the record's answers begin with a prompt of their own, of which `question` is then a copy for people to read.
-bool answers_hold(const nlohmann::ordered_json& record, std::string_view question);
+// Whether the record's answers begin with a prompt of their own, of which `turns` are then a copy for people to read.
+bool answers_hold(const nlohmann::ordered_json& record, const nlohmann::ordered_json& turns);
 
 Adapted one_record(std::string form, nlohmann::ordered_json& record);
 

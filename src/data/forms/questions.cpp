@@ -91,10 +91,10 @@ std::optional<Adapted> adapt_question(Json& record, const FormTarget& target) {
     const bool needs_one = target.shape == RowShape::kCompletion || target.shape == RowShape::kUnpaired;
     if (layout->ours[0] == "completion" && !needs_one) return std::nullopt;
   }
-  if (question != nullptr && answers_hold(record, question->get_ref<const std::string&>())) return std::nullopt;
+  if (question != nullptr && answers_hold(record, turns_of(record, *question))) return std::nullopt;
   const std::string form(name_of_form(record, layout));
   if (question != nullptr) {
-    const Json* const system = first_string(record, {"system", "system_prompt"});
+    const Json* const system = first_string(record, {is_blank(column(record, "system")) ? "system_prompt" : "system"});
     Json prompt = prompt_of(system != nullptr ? *system : Json(), turns_of(record, *question), target);
     record["prompt"] = std::move(prompt);
   }

@@ -57,8 +57,9 @@ bool holds_system(std::string_view text, std::string_view system) {
   for (size_t at = text.find(system); at != text.npos; at = text.find(system, at + system.size())) {
     const size_t before = text.substr(0, at).find_last_not_of(' ');
     const size_t after = text.find_first_not_of(' ', at + system.size());
-    const bool opens = before == text.npos || is_among(text[before], "\n>]:");
-    if (opens && (after == text.npos || is_among(text[after], "\r\n<[") || is_among(system.back(), ".!?"))) return true;
+    const bool opens = before == text.npos || is_among(text[before], "\n>]");
+    const bool closes = after == text.npos || is_among(text[after], "\r\n<[");
+    if (opens ? closes || is_among(system.back(), ".!?") : closes && text[before] == ':') return true;
   }
   return false;
 }
@@ -67,8 +68,10 @@ bool holds_system(std::string_view text, std::string_view system) {
 
 void make_conversations(Json& record, const FormTarget& target) {
   const RecordTexts texts(record, target);
-  if (texts.prompt != nullptr && texts.prompt->is_string() && !texts.answers_are_whole)
-    *texts.prompt = Json::array({message("user", std::move(*texts.prompt))});
+  if (texts.prompt != nullptr && !texts.answers_are_whole) {
+    transcript_to_turns(*texts.prompt);
+    if (texts.prompt->is_string()) *texts.prompt = Json::array({message("user", std::move(*texts.prompt))});
+  }
   for (Json* turns : texts.openings()) {
     if (RecordTexts::is_whole(turns)) *turns = with_system(column(record, "system"), std::move(*turns), target);
   }
@@ -85,7 +88,8 @@ void add_system(Json& record, const FormTarget& target) {
     return first.is_string() && holds_system(first.get_ref<const std::string&>(), trimmed(system));
   };
   if (std::ranges::any_of(openings, has_it)) return;
-  if (target.has_template && (texts.prompt != nullptr || std::ranges::any_of(openings, RecordTexts::is_whole)))
+  const bool has_question = texts.prompt != nullptr && !is_transcript(*texts.prompt);
+  if (target.has_template && (has_question || std::ranges::any_of(openings, RecordTexts::is_whole)))
     return make_conversations(record, target);
   for (Json* text : openings) {
     if (text->is_string()) text->get_ref<std::string&>().insert(0, system + "\n\n");
