@@ -36,7 +36,8 @@ constexpr auto kAdapters = std::to_array<Option>({
     {"lora_r", kSize, "16", kRecipe, "The adapter's rank."},
     {"lora_alpha", kPositive, "32", kRecipe, "The update is scaled by lora_alpha / lora_r."},
     {"use_rslora", kBoolean, "false", kRecipe, "Scale by lora_alpha / sqrt(lora_r) instead."},
-    {"lora_dropout", kBelowOne, "0.05", kRecipe, "The share of an adapter's inputs that are dropped."},
+    {"lora_dropout", kBelowOne, "0.05", kRecipe,
+     "The share of an adapter's inputs that are dropped, if disable_dropout is false. ppo drops none."},
     {"lora_target_modules", kList, "", kRecipe,
      "The ends of the names of the linear modules to adapt, one regular expression for their whole names, or "
      "all-linear. By default PEFT's for the family.", "",
@@ -123,7 +124,8 @@ constexpr auto kHardware = std::to_array<Option>({
     {"check_gpu", kBoolean, "true", kRuns,
      "Before any work on a GPU, tests the job's operations there against a float64 reference, and stops if one is wrong."},
     {"use_cudnn", kBoolean, "true", kRuns,
-     "On sm_90 and sm_100, lets cuDNN run attention where it passes check_gpu and the plan has room. With false, our own kernels do."},
+     "On sm_90 and sm_100, lets cuDNN run attention where it passes check_gpu and the plan has room. With false, in fp32 "
+     "and for generate, our own kernels do."},
 });
 
 constexpr auto kLayout = std::to_array<Option>({
@@ -198,7 +200,7 @@ constexpr auto kOnline = std::to_array<Option>({
     {"reward_model_max_length", kSize, "auto", kRecipe,
      "The longest text that it reads, in its own tokens. auto: twice the sum of max_prompt_length, "
      "max_completion_length and an environment's max_reset_length. Where prompts have no limit, the longest counts, "
-     "and at least 512.", "auto", "", "ppo grpo rloo"},
+     "and at least 512. auto stops at the limit of its dynamic or longrope scaling.", "auto", "", "ppo grpo rloo"},
     {"reward_model_chat_template", kText, "", kRecipe, "A Jinja file, in place of the reward model's own template.", "",
      "", "ppo grpo rloo"},
     {"reward_model_load_in_4bit", kBoolean, "false", kRecipe, "Quantize the reward model while it loads.", "", "",
