@@ -130,9 +130,34 @@ TEST_F(Forms, SftTrainsTheChosenAnswerOfEveryPair) {
         std::string(R"({"question": "Q", "answer_0": "B", "answer_1": "A", "score_0": 0, "score_1": 1})")}) {
     EXPECT_EQ(texts(row, kCompletion), "<s>[user]Q</s>[assistant]|A</s>") << row;
   }
+  EXPECT_THAT([&] { shape(R"({"prompt": "Q", "output": "A"})", kCompletion); }, RefusesWith("chosen", "missing"));
+}
+
+TEST_F(Forms, ANamedCompletionIsTrainedWhateverWholeTextsStandBesideIt) {
+  const auto chat = [](const char* answer) {
+    return Json::array({Json{{"role", "user"}, {"content", "Q"}}, Json{{"role", "assistant"}, {"content", answer}}});
+  };
+  mapping_.columns = {{"completion", "chosen"}};
+  for (const Json& row : {Json{{"messages", chat("B")}, {"chosen", "A"}, {"rejected", "B"}},
+                          Json{{"messages", chat("B")}, {"chosen", chat("A")}, {"rejected", chat("B")}},
+                          Json{{"text", "T"}, {"question", "Q"}, {"chosen", "A"}, {"rejected", "B"}}}) {
+    EXPECT_EQ(texts(row.dump(), kCompletion), "<s>[user]Q</s>[assistant]|A</s>") << row;
+  }
+}
+
+TEST_F(Forms, UnansweredMessagesAreThePromptOfAnswersInOtherColumns) {
+  const std::string asked = R"({"messages": [{"role": "user", "content": "Q"}], )";
+  EXPECT_EQ(texts(asked + R"("answer": "A"})", kCompletion), "<s>[user]Q</s>[assistant]|A</s>");
+  EXPECT_EQ(texts(asked + R"("replies": ["A", "B"]})", kRanking), "<s>[user]Q</s>[assistant]|A</s>|B</s>");
 }
 
 TEST_F(Forms, AnswersThatOpenWithPartOfTheQuestionDoNotReplaceIt) {
+  for (const auto& [question, opening] :
+       {std::pair{"Hi!", "Hi! "}, {"Ada King", "Ada King was "}, {"rain", "The rain is "}}) {
+    const Json row{
+        {"question", question}, {"chosen", opening + std::string("A")}, {"rejected", opening + std::string("B")}};
+    EXPECT_THAT(texts(row.dump()), testing::StartsWith(fmt::format("<s>[user]{}</s>", question)));
+  }
   EXPECT_EQ(texts(R"({"question": "Hi", "chosen": "Hi A", "rejected": "Hi B"})"),
             "<s>[user]Hi</s>[assistant]|Hi A</s>|Hi B</s>");
   EXPECT_THAT(texts(R"({"instruction": "Fix it:", "input": "I", "chosen": "Fix it: A", "rejected": "Fix it: B"})"),
@@ -163,6 +188,11 @@ TEST_F(Forms, ASystemMessageSurvivesEveryFormUnlessItIsDropped) {
             kAskedWithSystem);
   EXPECT_THAT(texts(R"({"system": "S.", "prompt": "Why say: S. Tell", "chosen": "A", "rejected": "B"})"),
               testing::StartsWith("<s>[system]S.</s>"));
+  EXPECT_EQ(texts(R"({"system": "S.", "text": "System: S. User: Q"})", kCompletion), "<s>|System: S. User: Q</s>");
+  EXPECT_EQ(
+      texts(R"({"system": "S", "prompt": "Human: Q\n\nAssistant:", "chosen": [{"role": "assistant", "content": "A"}],
+                      "rejected": [{"role": "assistant", "content": "B"}]})"),
+      kAskedWithSystem);
   const char* transcript = R"({"system": "S", "prompt": "\n\nHuman: Q\n\nAssistant:", "chosen": "A", "rejected": "B"})";
   EXPECT_EQ(texts(transcript), "<s>S\n\n\n\nHuman: Q\n\nAssistant:|A</s>|B</s>");
   const char* other = R"({"system": "", "system_prompt": "S", "question": "Q", "chosen": "A", "rejected": "B"})";

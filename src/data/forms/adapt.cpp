@@ -6,6 +6,7 @@
 
 #include <utility>
 
+#include "base/error.h"
 #include "data/cells.h"
 #include "data/chat_format.h"
 #include "data/columns.h"
@@ -52,17 +53,49 @@ std::string name_in_trl(const Json& record, std::string_view text_field) {
   return fmt::format("{} in TRL's {} form", kind, conversational ? "conversational" : "standard");
 }
 
-// A conversation that waits for an answer, beside a column that holds one, is no whole text.
-void take_history_as_prompt(Json& record) {
-  if (has_column(record, "prompt") || !(has_column(record, "completion") || has_column(record, "chosen"))) return;
+// A conversation that waits for an answer, beside a column that holds one, is the prompt. If `replaces_answer`, so is
+// one that has an answer of its own.
+void take_history_as_prompt(Json& record, bool replaces_answer) {
   for (const std::string_view name : {"messages", "conversations", "conversation"}) {
     Json* const turns = find_column(record, name);
     if (turns == nullptr || !turns->is_array() || turns->empty()) continue;
-    if (!has_column(turns->back(), "role") || column(turns->back(), "role") == "assistant") return;
+    if (!has_column(turns->back(), "role")) return;
+    if (column(turns->back(), "role") == "assistant") {
+      if (!replaces_answer || turns->size() == 1) return;
+      turns->erase(turns->size() - 1);
+    }
     Json prompt = std::exchange(*turns, nullptr);
     record["prompt"] = std::move(prompt);
     return;
   }
+}
+
+// Finds the prompt of a record that has its answers in columns, but no column "prompt".
+void find_prompt(Json& record, const ColumnMapping& mapping, const FormTarget& target) {
+  if (has_column(record, "prompt") || !target.text_field.empty()) return;
+  const auto has = [&](std::string_view name) { return has_column(record, name); };
+  const bool completes = target.shape == RowShape::kCompletion;
+  // The column that the user names is trained, whatever whole texts stand beside it.
+  const bool is_named = completes && mapping.columns.contains("completion");
+  if (Json* text = find_column(record, "text"); text != nullptr && is_named) *text = nullptr;
+  if (Json* whole = find_column(record, "completion");
+      is_named && whole != nullptr && whole->is_array() && whole->size() > 1 && !opens_with(*whole, "assistant")) {
+    Json prompt = std::exchange(*whole, Json::array({whole->back()}));
+    prompt.erase(prompt.size() - 1);
+    record["prompt"] = std::move(prompt);
+  } else if (has("completion") || has("replies") ||
+             (completes &&
+              std::ranges::any_of(std::array{"chosen", "output", "response", "solution", "answer"}, has))) {
+    take_history_as_prompt(record, is_named || (target.shape == RowShape::kUnpaired && has("completion")));
+  }
+}
+
+// The mapping has run before the record had its pair under our names.
+void take_chosen_as_completion(Json& record) {
+  if (!has_column(record, "chosen"))
+    throw InputError(R"("chosen", which is mapped to "completion", is missing ({}))", list_columns(record));
+  Json chosen = column(record, "chosen");
+  record["completion"] = std::move(chosen);
 }
 
 }  // namespace
@@ -78,8 +111,8 @@ Adapted adapt(Json record, const ColumnMapping& mapping, FormTarget target) {
   target.as_messages =
       mapping.as_messages || (mapping.columns.contains("system") && !mapping.formats.contains("prompt"));
 
-  if (target.text_field.empty() && (target.shape == RowShape::kCompletion || has_column(record, "completion")))
-    take_history_as_prompt(record);
+  const bool awaits_chosen = mapping.trains_chosen() && !has_column(record, "chosen");
+  find_prompt(record, mapping, target);
   const Json system = column(record, "system");
 
   // A whole text is all that SFT takes from a record, whatever else that holds.
@@ -97,10 +130,7 @@ Adapted adapt(Json record, const ColumnMapping& mapping, FormTarget target) {
   for (Json& each : adapted->records) {
     // Some forms make new records.
     if (!system.is_null() && !has_column(each, "system")) each["system"] = system;
-    if (mapping.trains_chosen() && !has_column(each, "completion") && has_column(each, "chosen")) {
-      Json chosen = column(each, "chosen");
-      each["completion"] = std::move(chosen);
-    }
+    if (awaits_chosen) take_chosen_as_completion(each);
     if (target.as_messages) make_conversations(each, target);
     add_system(each, target);
   }

@@ -14,20 +14,30 @@ using Json = nlohmann::ordered_json;
 
 namespace {
 
-// Each paragraph counts by itself, since a template may set an instruction and its input apart. An answer may well open
-// with the question's one word, such as a greeting, so that counts only behind a label.
+// An answer may well repeat a greeting or a name. A question in a prompt stands behind a label, or opens the text and
+// is unmistakable.
+bool stands_as_question(std::string_view text, size_t at, std::string_view question) {
+  constexpr size_t kUnmistakableBytes = 40;
+  const std::string_view before = trimmed(text.substr(0, at));
+  if (question.size() >= kUnmistakableBytes) return true;
+  if (!before.empty()) return std::string_view(":>]").find(before.back()) != text.npos || text[at - 1] == '\n';
+  return question.ends_with('?') || text.substr(at + question.size()).starts_with('\n');
+}
+
+// Each paragraph counts by itself, since a template may set an instruction and its input apart.
 bool quotes(std::string_view text, const Json& turn) {
   const Json& content = column(turn, "content");
   if (column(turn, "role") == "system") return true;
   if (!content.is_string() || is_blank(content)) return false;
   std::string_view rest = trimmed(content.get_ref<const std::string&>());
-  if (rest.find_first_of(" \n.!?:") == rest.npos && trimmed(text).starts_with(rest) && rest.size() < 16) return false;
-  for (size_t end = 0; end != rest.npos;) {
-    end = rest.find("\n\n");
-    if (text.find(trimmed(rest.substr(0, end))) == text.npos) return false;
-    if (end != rest.npos) rest.remove_prefix(end + 2);
+  for (bool is_first = true;; is_first = false) {
+    const size_t end = rest.find("\n\n");
+    const std::string_view paragraph = trimmed(rest.substr(0, end));
+    const size_t at = text.find(paragraph);
+    if (at == text.npos || (is_first && !stands_as_question(text, at, paragraph))) return false;
+    if (end == rest.npos) return true;
+    rest.remove_prefix(end + 2);
   }
-  return true;
 }
 
 }  // namespace

@@ -53,13 +53,16 @@ struct RecordTexts {
 // A text that was put through a template sets its system message apart, by line ends or by markup. The same words
 // inside a question are no system message.
 bool holds_system(std::string_view text, std::string_view system) {
+  constexpr std::string_view kLabel = "system:";
   const auto is_among = [](char letter, std::string_view letters) { return letters.find(letter) != letters.npos; };
   for (size_t at = text.find(system); at != text.npos; at = text.find(system, at + system.size())) {
     const size_t before = text.substr(0, at).find_last_not_of(' ');
     const size_t after = text.find_first_not_of(' ', at + system.size());
-    const bool opens = before == text.npos || is_among(text[before], "\n>]");
+    const bool opens =
+        before == text.npos || is_among(text[before], "\n>]") ||
+        (before >= kLabel.size() - 1 && same_word(text.substr(before + 1 - kLabel.size(), kLabel.size()), kLabel));
     const bool closes = after == text.npos || is_among(text[after], "\r\n<[");
-    if (opens ? closes || is_among(system.back(), ".!?") : closes && text[before] == ':') return true;
+    if (opens && (closes || is_among(system.back(), ".!?"))) return true;
   }
   return false;
 }
@@ -88,7 +91,8 @@ void add_system(Json& record, const FormTarget& target) {
     return first.is_string() && holds_system(first.get_ref<const std::string&>(), trimmed(system));
   };
   if (std::ranges::any_of(openings, has_it)) return;
-  const bool has_question = texts.prompt != nullptr && !is_transcript(*texts.prompt);
+  const bool has_question =
+      texts.prompt != nullptr && (!is_transcript(*texts.prompt) || std::ranges::any_of(texts.others, &Json::is_array));
   if (target.has_template && (has_question || std::ranges::any_of(openings, RecordTexts::is_whole)))
     return make_conversations(record, target);
   for (Json* text : openings) {
