@@ -69,7 +69,7 @@ void run_plan(const parallel::World& world, const cli::Options& options) {
     const plan::Workload workload = plan::Workload::at_most(settings.job, batch_size);
     const plan::PlannedJob job = session.describe(settings.job, workload, plan::Training::of(settings));
     const plan::Plan plan = plan::make_plan(job, machine);
-    const int64_t pinned = plan.chosen.usage.pinned * std::min(machine.ranks, machine.ranks_per_node);
+    const int64_t pinned = machine.of_node(plan.chosen.usage.pinned);
     if (plan.fits && pinned > machine.host_memory.value_or(pinned)) {
       options.refuse("host_memory",
                      fmt::format("but offloading must pin {} on a node. Ask for more memory, or use more nodes.",

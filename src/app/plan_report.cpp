@@ -128,8 +128,7 @@ std::string PlanReport::text() const {
   line(plan.fits ? "free" : "missing",
        plan.fits ? machine.memory - candidate.needed() : candidate.needed() + machine.least_margin() - machine.memory);
   if (machine.gpu && usage.pinned > 0) {
-    text += fmt::format("\nA node needs {} of host memory to pin.",
-                        format_bytes(usage.pinned * std::min(machine.ranks, machine.ranks_per_node)));
+    text += fmt::format("\nA node needs {} of host memory to pin.", format_bytes(machine.of_node(usage.pinned)));
   }
   if (usage.snapshot > 0) {
     text += fmt::format("\nTo save in the background, a node needs {} more of host memory.",

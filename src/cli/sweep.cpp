@@ -10,6 +10,7 @@
 #include "base/number_text.h"
 #include "base/percent_encoding.h"
 #include "cli/dialects/dialect.h"
+#include "cli/dialects/translate.h"
 #include "cli/options.h"
 
 namespace preftune::cli {
@@ -37,13 +38,8 @@ std::string label_of(const YamlValue& axis, size_t place) {
 
 // Our name for a key that only spells one of our options otherwise.
 std::string_view option_of(Command command, const std::string& key) {
-  if (const Option* option = option_named(key, command)) return option->name;
-  for (const Dialect& dialect : dialects()) {
-    for (const Spelling& spelling : dialect.spellings) {
-      if (is_listed(spelling.keys, key)) return spelling.option;
-    }
-  }
-  return key;
+  const Option* option = option_behind(command, key);
+  return option != nullptr ? option->name : std::string_view(key);
 }
 
 int64_t count_points(Command command, const Entry& sweep, const YamlValue& axes, const std::vector<Entry>& entries) {

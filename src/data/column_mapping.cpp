@@ -101,6 +101,10 @@ std::string describe(const ColumnMapping& mapping) {
       .dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
+void refuse_missing_column(const Json& record, std::string_view theirs, std::string_view ours) {
+  throw InputError(R"("{}", which is mapped to "{}", is missing ({}))", theirs, ours, list_columns(record));
+}
+
 void map_columns(Json& record, const ColumnMapping& mapping) {
   if (!mapping.selected.empty()) select_columns(record, mapping.selected);
   // All are read before any is written, so two columns may change places.
@@ -112,9 +116,7 @@ void map_columns(Json& record, const ColumnMapping& mapping) {
   for (const auto& [ours, theirs] : mapping.columns) {
     std::optional<Json> value = value_at(record, theirs);
     if (!value && ours == "completion" && mapping.trains_chosen()) continue;
-    if (!value) {
-      throw InputError(R"("{}", which is mapped to "{}", is missing ({}))", theirs, ours, list_columns(record));
-    }
+    if (!value) refuse_missing_column(record, theirs, ours);
     values[ours] = std::move(*value);
   }
   write();

@@ -4,6 +4,7 @@
 #include <map>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace preftune::data {
@@ -30,6 +31,9 @@ struct ColumnMapping {
 
 // Differs between any two mappings.
 std::string describe(const ColumnMapping& mapping);
+
+[[noreturn]] void refuse_missing_column(const nlohmann::ordered_json& record, std::string_view theirs,
+                                        std::string_view ours);
 
 // Selects the record's columns, and adds those of the mapping. Throws InputError, which does not name the place.
 void map_columns(nlohmann::ordered_json& record, const ColumnMapping& mapping);

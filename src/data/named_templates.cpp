@@ -157,7 +157,7 @@ TemplateChoice choose_template(const std::string& value) {
   // A model's folder may well be named as its template is.
   if (is_here(value) && !is_folder(value)) {
     TemplateChoice choice{.source = read_file(value), .origin = value};
-    if (choice.source.find_first_not_of(" \t\r\n") == std::string::npos)
+    if (trimmed(choice.source).empty())
       throw InputError("chat_template: {} is empty. Write a Jinja template into it, or remove the key.", value);
     return choice;
   }

@@ -75,14 +75,10 @@ Json template_variables(const Json& row) {
 
 // What with_system() has put before the first text.
 std::string folded_system(const Json& row, const Conversation& prompt) {
-  if (prompt.empty() || prompt.front().role != "user") return "";
-  for (const std::string_view name : {"system", "system_prompt"}) {
-    const Json& system = column(row, name);
-    if (!system.is_string() || is_blank(system)) continue;
-    if (std::string opening = system.get<std::string>() + "\n\n"; prompt.front().text.starts_with(opening))
-      return opening;
-  }
-  return "";
+  const Json& system = column(row, "system");
+  if (prompt.empty() || prompt.front().role != "user" || !system.is_string() || is_blank(system)) return "";
+  const std::string opening = system.get<std::string>() + "\n\n";
+  return prompt.front().text.starts_with(opening) ? opening : "";
 }
 
 }  // namespace

@@ -10,11 +10,11 @@
 #include "base/files.h"
 #include "base/paths.h"
 #include "hf/fused_lora.h"
+#include "hf/model_files.h"
 #include "hf/safetensors.h"
 #include "spec/model_spec.h"
 #include "spec/module_targets.h"
 #include "tensor/boxes.h"
-#include "text/json_input.h"
 
 namespace preftune::hf {
 namespace fs = std::filesystem;
@@ -40,11 +40,7 @@ bool is_set(const ordered_json& value) { return !value.empty() && value != false
 class Settings {
  public:
   Settings(const std::string& text, std::string origin) : origin_(std::move(origin)) {
-    try {
-      text::check_json_depth(text);
-    } catch (const InputError& failure) {
-      throw InputError("{}: is {}. Download or copy it again.", origin_, failure.what());
-    }
+    check_nesting(text, origin_);
     json_ = ordered_json::parse(text, nullptr, false);
     if (!json_.is_object()) throw InputError("{}: is not a JSON object. Download or copy it again.", origin_);
     refuse_variants();

@@ -45,11 +45,7 @@ std::string without_fp8(const std::string& text) {
 std::string read_model_file(const fs::path& path) {
   std::string bytes =
       text::read_file_of_at_most(path, text::kMaxTokenizerFileBytes);  // The tokenizer's files are the largest.
-  try {
-    if (path.extension() == ".json") text::check_json_depth(bytes);
-  } catch (const InputError& failure) {
-    throw InputError("{}: is {}. Download or copy it again.", path.string(), failure.what());
-  }
+  if (path.extension() == ".json") check_nesting(bytes, path.string());
   return path.filename() == kConfigFile ? without_fp8(bytes) : bytes;
 }
 
@@ -63,6 +59,14 @@ bool is_vocabulary(const std::string& name) {
 }
 
 }  // namespace
+
+void check_nesting(std::string_view text, const std::string& origin) {
+  try {
+    text::check_json_depth(text);
+  } catch (const InputError& failure) {
+    throw InputError("{}: is {}. Download or copy it again.", origin, failure.what());
+  }
+}
 
 bool is_model_file(std::string_view name) {
   if (!name.starts_with(kTemplatesFolder)) return std::ranges::count(kModelFileNames, name) > 0;

@@ -36,6 +36,9 @@ bool is_model_file(std::string_view name);
 // The names of those that `folder` holds.
 std::vector<std::string> list_model_files(const std::filesystem::path& folder);
 
+// Throws InputError, which names `origin`, if the JSON text is nested too deeply to be parsed safely.
+void check_nesting(std::string_view text, const std::string& origin);
+
 // Both throw InputError if the folder or its config.json is missing.
 std::string read_config_file(const std::filesystem::path& folder);
 ModelFiles read_model_files(const std::filesystem::path& folder);

@@ -209,7 +209,8 @@ std::set<std::string> offset_norm_weights(const spec::ModelSpec& model) {
 }
 
 // `stored` comes to say whether the weights hold a score head, which config.json may be wrong about.
-std::unique_ptr<TensorSource> open_base(const ModelSettings& settings, spec::ModelSpec& stored, ModelSource& source) {
+std::unique_ptr<TensorSource> open_base(const parallel::World& world, const ModelSettings& settings,
+                                        spec::ModelSpec& stored, ModelSource& source) {
   const spec::ModelSpec& config = source.config;
   if (settings.random_init) {
     source.known_fingerprint = fmt::format("random, with seed {}", settings.seed);
@@ -218,7 +219,8 @@ std::unique_ptr<TensorSource> open_base(const ModelSettings& settings, spec::Mod
   }
   auto weights = std::make_unique<hf::ModelWeights>(source.folder, hf::family_in(source.files).weights);
   source.stored_type = weights->dtype();
-  if (stored.tied_head) weights->check_head_is_tied(stored.names.head + ".weight", stored.names.embedding + ".weight");
+  if (stored.tied_head && world.is_first())
+    weights->check_head_is_tied(stored.names.head + ".weight", stored.names.embedding + ".weight");
   if (!config.has_token_head)
     stored.scalar_head = weights->has(config.scalar_head + ".weight") ? config.scalar_head : "";
   if (weights->has(config.names.head + ".weight")) stored.has_token_head = true;
@@ -367,7 +369,7 @@ ModelSource open_model(const parallel::World& world, ModelSettings settings, hf:
     if (settings.training) mend_generation_config(source.files);
     if (parts != hf::ModelParts::kAll) return;
     std::unique_ptr<TensorSource> base =
-        saved ? open_base(*saved, stored, source) : open_base(settings, stored, source);
+        saved ? open_base(*saved, stored, source) : open_base(world, settings, stored, source);
     check_heads(settings, source, stored, adapter.get());
     if (settings.training && settings.heads == Heads::kReward) set_up_padding(source);
     source.weights = std::make_unique<StartingWeights>(std::move(base), stored, source.loaded_adapter, settings.seed);

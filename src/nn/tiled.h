@@ -1,6 +1,6 @@
 // Runs a feed-forward network on a tile of tokens at a time, where the layout asks for that, so that its inner features
 // never exist for a whole long row. The backward pass computes each tile again, which under full recomputation costs
-// nothing more.
+// nothing more, unless a norm follows the network.
 #pragma once
 
 #include <utility>

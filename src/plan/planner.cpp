@@ -180,8 +180,7 @@ class LayoutSearch {
 
   // An eighth is left to the programs, their rows and the files on their way to the disk.
   bool hosts_can_pin(int64_t of_rank) const {
-    return !machine_.host_memory ||
-           of_rank * std::min(machine_.ranks, machine_.ranks_per_node) <= *machine_.host_memory / 8 * 7;
+    return !machine_.host_memory || machine_.of_node(of_rank) <= *machine_.host_memory / 8 * 7;
   }
 
   Candidate attempt(const runtime::Layout& pass) {

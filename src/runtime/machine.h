@@ -2,6 +2,7 @@
 // same job gets the same plan every time.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -32,6 +33,9 @@ struct Machine {
 
   // With so many, a decode step is bound by its arithmetic and its keys, and no longer by reading the weights.
   int64_t enough_sequences() const { return gpu ? 1024 : 256; }
+
+  // What the ranks of the fullest node take together.
+  int64_t of_node(int64_t of_rank) const { return of_rank * std::min(ranks, ranks_per_node); }
 
   // Takes the user's figures in place of the data sheet's.
   void apply(const RuntimeSettings& settings);

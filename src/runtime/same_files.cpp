@@ -5,6 +5,7 @@
 #include <fstream>
 
 #include "base/log.h"
+#include "hf/model_files.h"
 #include "parallel/agreement.h"
 
 namespace preftune::runtime {
@@ -49,8 +50,8 @@ void require_same_files(const parallel::World& world, const fs::path& path) {
     for (const fs::directory_entry& entry : fs::directory_iterator(path, no_folder)) {
       if (is_read(entry.path())) add_file(facts, entry.path());
     }
-    for (const fs::directory_entry& entry : fs::directory_iterator(path / "additional_chat_templates", no_folder)) {
-      if (entry.path().extension() == ".jinja") add_file(facts, entry.path());
+    for (const std::string& name : hf::list_model_files(path)) {
+      if (fs::path(name).has_parent_path()) add_file(facts, path / name);
     }
   });
   parallel::require_same(world, facts, "files at " + path.string(),

@@ -1,11 +1,10 @@
 #include "app/read_settings.h"
-#include "cli/command_line.h"
 #include "cli/data_options.h"
 #include "cli/dialects/dialect.h"
+#include "cli/dialects_fixture.h"
 #include "cli/objective_options.h"
 #include "cli/recipe.h"
 #include "support/errors.h"
-#include "support/scratch_folder.h"
 
 namespace preftune::cli {
 namespace {
@@ -14,79 +13,7 @@ using testing::AllOf;
 using testing::ElementsAre;
 using testing::FieldsAre;
 using testing::HasSubstr;
-using testing::IsEmpty;
 using testing::Pair;
-
-constexpr const char* kAxolotl = R"(
-base_model: org/model
-rl: kto
-rl_beta: 0.3
-kto_undesirable_weight: 2
-adapter: qlora
-lora_r: 4
-lora_target_linear: true
-lora_target_modules: [q_proj]
-sequence_len: 300
-micro_batch_size: 3
-num_epochs: 2
-evals_per_epoch: 5
-saves_per_epoch: 1
-val_set_size: 0.25
-bf16: auto
-sample_packing: false
-wandb_project:
-flash_attention: true
-special_tokens: {pad_token: "<pad>"}
-datasets:
-  - path: org/votes
-    split: train[:50%]
-    type: {field_prompt: ask, field_label: liked, prompt_format: "Q: {prompt}\nA:"}
-  - path: org/chats
-    name: english
-    type: chatml.ultra
-    message_property_mappings: {role: speaker, content: content}
-    roles: {user: [client, user]}
-)";
-
-constexpr const char* kHandbook = R"(
-model_name_or_path: org/model
-torch_dtype: bfloat16
-dataset_mixer: {org/one: 0.5, org/two: 2}
-dataset_splits: [train_a, test_a]
-evaluation_strategy: steps
-eval_steps: 9
-max_prompt_length: 500
-output_dir: runs/small-dpo-lora
-)";
-
-class DialectsTest : public testing::Test {
- protected:
-  Options parse(const std::string& recipe, const std::string& flags = "", Command command = kTrain) {
-    std::vector<std::string> arguments = split_words(flags);
-    arguments.push_back(folder_.write("recipe.yaml", recipe));
-    testing::internal::CaptureStderr();
-    try {
-      Options options = CommandLine(command, arguments).recipe_and_flags();
-      said_ = testing::internal::GetCapturedStderr();
-      return options;
-    } catch (const InputError&) {
-      said_ = testing::internal::GetCapturedStderr();
-      throw;
-    }
-  }
-
-  // `expected` is like "beta=0.1 seed=3".
-  void expect(const std::string& recipe, const std::string& flags, const std::string& expected) {
-    const Options options = parse(recipe, flags);
-    for (const std::string& pair : split_words(expected)) {
-      const size_t sign = pair.find('=');
-      EXPECT_EQ(options.text(pair.substr(0, sign)), pair.substr(sign + 1)) << pair << " of " << recipe << flags;
-    }
-  }
-
-  ScratchFolder folder_;
-  std::string said_;
-};
 
 TEST_F(DialectsTest, NoSettingIsDroppedInSilence) {
   const std::string axolotl = kAxolotl;
@@ -146,23 +73,6 @@ TEST_F(DialectsTest, AxolotlTurnsATrackerOnByNamingItsProject) {
          "report_to=wandb wandb_project=lab run_name=first");
   expect("base_model: m\nmlflow_experiment_name: lab", "", "report_to=mlflow mlflow_experiment_name=lab");
   expect(kAxolotl, "", "report_to=");
-}
-
-TEST_F(DialectsTest, TheHandbookMixesTrainingSplitsAndHoldsOutTestSplitsWhole) {
-  const data::DatasetSettings data = app::train_settings(parse(kHandbook, "", kPlan)).job.data;
-  const auto parts = [](const std::vector<data::DataSource>& sources) {
-    std::vector<std::string> texts;
-    texts.reserve(sources.size());
-    for (const data::DataSource& one : sources)
-      texts.push_back(fmt::format("{} {} {}", one.name, one.split, one.fraction));
-    return texts;
-  };
-  EXPECT_THAT(parts(data.training), ElementsAre("org/one train_a 0.5", "org/two train_a 2"));
-  EXPECT_THAT(parts(data.held_out), ElementsAre("org/one test_a 1", "org/two test_a 1"));
-  const data::DatasetSettings mixture = dataset_settings(
-      parse("dataset_mixture: {datasets: [{id: a/b, split: x, weight: 0.1, columns: [c]}], test_split_size: 7}"));
-  EXPECT_THAT(parts(mixture.training), ElementsAre("a/b x 0.1"));
-  EXPECT_EQ(mixture.eval_fraction, 7);
 }
 
 TEST_F(DialectsTest, KeysThatNeedArithmeticGetIt) {
@@ -298,14 +208,6 @@ TEST_F(DialectsTest, AllFaultsAreNamedInOneGo) {
   EXPECT_THAT([&] { parse(many); }, RefusesWith("key49", "rest was not checked"));
 }
 
-TEST_F(DialectsTest, FilesOfOtherKindsAreNamedAsSuch) {
-  EXPECT_THAT([&] { parse("model_name_or_path: m\nstage: sft\nfinetuning_type: lora\n"); },
-              RefusesWith("LLaMA-Factory", "stage, finetuning_type"));
-  EXPECT_THAT([&] { parse("small: {learning_rate: 1}\nlarge: {learning_rate: 2}\n"); },
-              RefusesWith("several recipes (small, large)"));
-  EXPECT_THAT([&] { parse("- seed: 1\n- seed: 2\n"); }, RefusesWith("several recipes (line 1, line 2)"));
-}
-
 TEST_F(DialectsTest, TheBatchIsThatOfTheRecipesTrainer) {
   const auto on_eight_ranks = [&](const std::string& keys) {
     return app::train_settings(
@@ -320,22 +222,6 @@ TEST_F(DialectsTest, TheBatchIsThatOfTheRecipesTrainer) {
   EXPECT_EQ(on_eight_ranks("accelerator_config: {split_batches: true}"), 3);
   EXPECT_EQ(on_eight_ranks("accelerator_config: {split_batches: false}"), 24);
   expect("{base_model: m, tensor_parallel_size: 2}", "", "tensor_parallel_size=2");
-}
-
-TEST_F(DialectsTest, ADataSetsColumnsToolsAndTemplateAreHonoured) {
-  const Options options = parse(R"(
-base_model: m
-chat_template: chatml
-datasets:
-- {path: a, columns: [messages, tools]}
-- {path: b, type: chat_template, field_tools: functions}
-- {path: c, type: sharegpt, conversation: chatml}
-)");
-  const std::vector<data::DataSource> sources = dataset_settings(parse(recipe_text(options))).training;
-  EXPECT_THAT(sources.at(0).mapping.selected, ElementsAre("messages", "tools"));
-  EXPECT_THAT(sources.at(1).mapping.columns, ElementsAre(Pair("tools", "functions")));
-  expect("datasets: [{path: a, type: chatml.intel}, {path: b, type: llama3.ultra}]", "--chat_template zephyr",
-         "chat_template=zephyr");
 }
 
 TEST_F(DialectsTest, ARecipeIsRloosOnlyWhereItsKeysOrItsNameSaySo) {
@@ -384,69 +270,6 @@ TEST_F(DialectsTest, APatternOfModulesKeepsItsCommasAndBrackets) {
   EXPECT_THAT(app::model_settings(parse(recipe_text(options))).lora.asked.target_modules, ElementsAre(pattern));
 }
 
-TEST_F(DialectsTest, LocalDataTakesThePlaceOfTheRecipesSources) {
-  const std::string plain = folder_.write("plain.jsonl", R"({"prompt": "a", "completion": "b", "label": true})");
-  const job::TrainSettings handbook = app::train_settings(parse(kHandbook, "--dataset_name " + plain));
-  EXPECT_THAT(said_, HasSubstr("nothing is evaluated"));
-  EXPECT_FALSE(handbook.evaluates());
-  ASSERT_EQ(handbook.job.data.training.size(), 1);
-  EXPECT_EQ(handbook.job.data.training[0].name, plain);
-
-  const auto columns = [&](const std::string& file) {
-    return dataset_settings(parse(kAxolotl, "--dataset_name " + file)).training.at(0).mapping.columns;
-  };
-  EXPECT_THAT(columns(plain), IsEmpty());
-  EXPECT_EQ(columns(folder_.write("copy.jsonl", R"({"ask": "a", "completion": "b", "liked": true})")).size(), 2);
-
-  for (const char* split : {"train_a.jsonl", "test_a.jsonl"}) folder_.write(split, "{}");
-  const data::DatasetSettings copy = dataset_settings(parse(kHandbook, "--dataset_name " + folder_.path().string()));
-  EXPECT_EQ(copy.training.at(0).split, "train_a");
-  EXPECT_EQ(copy.held_out.at(0).split, "test_a");
-}
-
-TEST_F(DialectsTest, AFolderGivenAsAFlagReplacesAFile) {
-  folder_.write("train.jsonl", "{}");
-  const Options options = parse("{objective: dpo, dataset_name: a.jsonl}", "--dataset_name " + folder_.path().string());
-  EXPECT_EQ(dataset_settings(options).training.at(0).name, folder_.path());
-}
-
-TEST_F(DialectsTest, TheTrainingRowsAreNeverHeldOutUnderAnotherName) {
-  const std::string file = folder_.write("a.jsonl", "{}");
-  for (const std::string& flags :
-       {file + " --dataset_test_split test[:9]", std::string("*.jsonl --dataset_test_split dev"),
-        std::string("[ab].jsonl --dataset_test_split dev"),
-        folder_.path().string() + " --dataset_data_files a.jsonl --dataset_test_split dev"}) {
-    EXPECT_THAT([&] { dataset_settings(parse("objective: dpo", "--dataset_name " + flags)); },
-                RefusesWith("one split"));
-  }
-  const std::string slices = " --dataset_train_split train[9:] --dataset_test_split train[:9]";
-  EXPECT_EQ(dataset_settings(parse("objective: dpo", "--dataset_name " + file + slices)).held_out.size(), 1);
-}
-
-TEST_F(DialectsTest, ListedFilesAreOneSplitAndEachPartTakesItsOwn) {
-  const data::DatasetSettings data = dataset_settings(parse(R"(
-objective: dpo
-datasets: [{path: json, data_files: [a.jsonl, b.jsonl], split: "train[:100]"}]
-eval_datasets: [{path: json, data_files: {train: a.jsonl, test: c.jsonl}}]
-)"));
-  ASSERT_EQ(data.training.size(), 1);
-  EXPECT_THAT(data.training[0].data_files, ElementsAre("a.jsonl", "b.jsonl"));
-  EXPECT_EQ(data.held_out.at(0).name, "c.jsonl");
-}
-
-TEST_F(DialectsTest, TheWrittenRecipeNeedsNoTranslation) {
-  for (const char* recipe : {kAxolotl, kHandbook, "{base_model: m, lora_r: 4, datasets: [{path: a, type: alpaca}]}"}) {
-    const std::string text = recipe_text(parse(recipe, "--chat_template {{a}}:#\"b"));
-    const Options again = parse(text);
-    EXPECT_EQ(said_, "");
-    EXPECT_EQ(recipe_text(again), text);
-    EXPECT_NO_THROW(app::train_settings(again));
-  }
-  // Only a dropout that the user chose is worth the warning that DPO disables it.
-  const Options rerun = parse(recipe_text(parse("{objective: dpo, model_name_or_path: m, use_peft: true}")));
-  EXPECT_FALSE(app::model_settings(rerun).lora.given.contains("lora_dropout"));
-}
-
 TEST(Dialects, SetOnlyOptionsAndValuesThatExist) {
   const auto check = [](std::string_view assignments) {
     for (const std::string& one : split_words(assignments)) {
@@ -459,50 +282,6 @@ TEST(Dialects, SetOnlyOptionsAndValuesThatExist) {
     for (const ValueMap& map : dialect.values) check(map.sets);
     for (const Spelling& spelling : dialect.spellings) EXPECT_NE(option_named(spelling.option, kTrain), nullptr);
     for (const std::string& key : split_words(dialect.unused)) EXPECT_EQ(option_named(key, kTrain), nullptr) << key;
-  }
-}
-
-std::string utf16(const std::string& ascii, bool big_endian) {
-  std::string bytes = big_endian ? "\xFE\xFF" : "\xFF\xFE";
-  for (const char letter : ascii) bytes += big_endian ? std::string{'\0', letter} : std::string{letter, '\0'};
-  return bytes;
-}
-
-TEST_F(DialectsTest, ARecipeMeansTheSameHoweverItIsSaved) {
-  const std::string clean = "output_dir: out\nlr_scheduler_kwargs:\n  min_lr: 1e-7\nseed: 1000\n";
-  const std::string expected = recipe_text(parse(clean));
-  for (const std::string& saved : std::initializer_list<std::string>{
-           "\uFEFF" + clean, "---\n" + clean + "---\n", clean + "...\n\x1A", "# caf\xE9\n" + clean,
-           "output_dir: out\r\nlr_scheduler_kwargs:\r\n\tmin_lr:\t1e-7\r\nseed: 1000",
-           "output_dir: out\rlr_scheduler_kwargs:\r  min_lr: 1e-7\rseed: 1000\r",
-           "output_dir: out\nlr_scheduler_kwargs:\n\u00A0\u00A0min_lr:\u00A01e-7\nseed: 1000\n",
-           "common: &base {seed: 1, output_dir: out}\n<<: *base\nseed: 1000\nmin-lr: 1e-7\n",
-           R"({"output_dir":"out","lr_scheduler_kwargs":{"min_lr":1e-7},"seed":1000,"max_steps":null})"}) {
-    EXPECT_EQ(recipe_text(parse(saved)), expected) << saved;
-  }
-}
-
-TEST_F(DialectsTest, BadAndOversizedYamlIsRefused) {
-  std::string laughs = "a0: &a0 [x, x]\n";
-  for (int i = 1; i < 30; ++i) laughs += fmt::format("a{0}: &a{0} [*a{1}, *a{1}]\n", i, i - 1);
-  for (const auto& test : std::initializer_list<std::pair<std::string, const char*>>{
-           {laughs, "aliases expanded"},
-           {"a: " + std::string(100, '[') + std::string(100, ']'), "32 deep"},
-           {"a: &a [*a]", "its own anchor"},
-           {std::string(2 << 20, '#'), "larger than"},
-           {"output_dir: \"out\nseed: 1\n", "never closed"},
-           {"datasets:\n- path: a\n  path: b\n", "line 3: path is already set on line 2"},
-           {"seed: 1\nspecial_tokens: {eos_token:<s>}\n", "line 2: eos_token:<s> is read as a key with no value"},
-           {"chat_template_kwargs: {thinking=false}\n", "line 1: thinking=false is read as a key with no value"},
-           {"seed: 1\n---\nseed: 2\n", "several recipes"},
-           {utf16("seed: 1\n", false), "UTF-16"},
-           {utf16("seed: 1\n", true), "UTF-16"},
-           {"```yaml\nseed: 1\n```", "line 1: a Markdown fence"},
-           {"output_dir: “out”", "typographic quote"},
-           {"output_dir: out\u00A0", "no-break space"},
-           {"output_dir: caf\xE9", "UTF-8"},
-           {",", "stray"}}) {
-    EXPECT_THAT([&] { parse(test.first); }, RefusesWith("recipe.yaml", test.second)) << test.second;
   }
 }
 

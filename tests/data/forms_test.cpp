@@ -203,6 +203,26 @@ TEST_F(Forms, ASystemMessageSurvivesEveryFormUnlessItIsDropped) {
   EXPECT_EQ(texts(other), "<s>[user]Q</s>[assistant]|A</s>|B</s>");
 }
 
+TEST_F(Forms, APromptBesideAlpacasColumnsNeitherShowsTheAnswerNorLosesTheInput) {
+  const char* whole = R"({"instruction": "Q", "input": "I", "output": "A", "prompt": "Task: Q\nInput: I\nOutput: A"})";
+  EXPECT_EQ(texts(whole, kCompletion), "<s>[user]Q\n\nI</s>[assistant]|A</s>");
+  EXPECT_EQ(texts(whole, kPrompt), "<s>[user]Q\n\nI</s>[assistant]");
+  EXPECT_EQ(texts(R"({"instruction": "A or B", "output": "B", "prompt": "Say A or B"})", kCompletion),
+            "<s>Say A or B|B</s>");
+  EXPECT_EQ(texts(R"({"instruction": "Q", "input": "B", "output": "B", "prompt": "Q B"})", kCompletion),
+            "<s>Q B|B</s>");
+  const char* apart = R"({"prompt": "Q", "input": "I", "output": " A"})";
+  EXPECT_EQ(texts(apart, kCompletion), "<s>Q\n\nI| A</s>");
+  EXPECT_EQ(texts(apart, kPrompt), "<s>Q");
+  mapping_.columns = {{"prompt", "prompt"}};
+  EXPECT_EQ(texts(apart, kCompletion), "<s>Q| A</s>");
+}
+
+TEST_F(Forms, ARankingOfTranscriptsBecomesMessagesOnRequest) {
+  mapping_.as_messages = true;
+  EXPECT_EQ(texts(R"({"replies": ["Human: Q\n\nAssistant: A", "Human: Q\n\nAssistant: B"]})", kRanking), kAsked);
+}
+
 TEST_F(Forms, SftTakesATranscriptOnce) {
   Json row{{"chosen", "\n\nHuman: Q\n\nAssistant: A"}, {"rejected", "\n\nHuman: Q\n\nAssistant: B"}};
   EXPECT_THAT([&] { shape(row.dump(), kCompletion); }, RefusesWith("dataset_text_field: chosen"));

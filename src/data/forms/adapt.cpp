@@ -3,10 +3,8 @@
 #include <fmt/format.h>
 
 #include <array>
-
 #include <utility>
 
-#include "base/error.h"
 #include "data/cells.h"
 #include "data/chat_format.h"
 #include "data/columns.h"
@@ -56,18 +54,15 @@ std::string name_in_trl(const Json& record, std::string_view text_field) {
 // A conversation that waits for an answer, beside a column that holds one, is the prompt. If `replaces_answer`, so is
 // one that has an answer of its own.
 void take_history_as_prompt(Json& record, bool replaces_answer) {
-  for (const std::string_view name : {"messages", "conversations", "conversation"}) {
-    Json* const turns = find_column(record, name);
-    if (turns == nullptr || !turns->is_array() || turns->empty()) continue;
-    if (!has_column(turns->back(), "role")) return;
-    if (column(turns->back(), "role") == "assistant") {
-      if (!replaces_answer || turns->size() == 1) return;
-      turns->erase(turns->size() - 1);
-    }
-    Json prompt = std::exchange(*turns, nullptr);
-    record["prompt"] = std::move(prompt);
+  Json* const turns = find_column(record, history_column(record));
+  if (turns == nullptr) return;
+  if (replaces_answer && ends_with_answer(*turns)) {
+    take_last_turn(*turns);
+  } else if (column(turns->back(), "role") == "assistant") {
     return;
   }
+  Json prompt = std::exchange(*turns, nullptr);
+  record["prompt"] = std::move(prompt);
 }
 
 // Finds the prompt of a record that has its answers in columns, but no column "prompt".
@@ -80,20 +75,17 @@ void find_prompt(Json& record, const ColumnMapping& mapping, const FormTarget& t
   if (Json* text = find_column(record, "text"); text != nullptr && is_named) *text = nullptr;
   if (Json* whole = find_column(record, "completion");
       is_named && whole != nullptr && whole->is_array() && whole->size() > 1 && !opens_with(*whole, "assistant")) {
-    Json prompt = std::exchange(*whole, Json::array({whole->back()}));
-    prompt.erase(prompt.size() - 1);
+    Json prompt = std::move(*whole);
+    *whole = take_last_turn(prompt);
     record["prompt"] = std::move(prompt);
-  } else if (has("completion") || has("replies") ||
-             (completes &&
-              std::ranges::any_of(std::array{"chosen", "output", "response", "solution", "answer"}, has))) {
+  } else if (has("completion") || has("replies") || (completes && (has("chosen") || has_lone_answer(record)))) {
     take_history_as_prompt(record, is_named || (target.shape == RowShape::kUnpaired && has("completion")));
   }
 }
 
 // The mapping has run before the record had its pair under our names.
 void take_chosen_as_completion(Json& record) {
-  if (!has_column(record, "chosen"))
-    throw InputError(R"("chosen", which is mapped to "completion", is missing ({}))", list_columns(record));
+  if (!has_column(record, "chosen")) refuse_missing_column(record, "chosen", "completion");
   Json chosen = column(record, "chosen");
   record["completion"] = std::move(chosen);
 }
@@ -112,8 +104,8 @@ Adapted adapt(Json record, const ColumnMapping& mapping, FormTarget target) {
       mapping.as_messages || (mapping.columns.contains("system") && !mapping.formats.contains("prompt"));
 
   const bool awaits_chosen = mapping.trains_chosen() && !has_column(record, "chosen");
+  if (!mapping.columns.contains("prompt") && !mapping.formats.contains("prompt")) settle_alpaca_prompt(record, target);
   find_prompt(record, mapping, target);
-  const Json system = column(record, "system");
 
   // A whole text is all that SFT takes from a record, whatever else that holds.
   // A tree's root has a "text" too, which is only the first question.
@@ -123,6 +115,8 @@ Adapted adapt(Json record, const ColumnMapping& mapping, FormTarget target) {
   if (Json* text = find_column(record, whole_text_column(record, target.text_field));
       text != nullptr && is_whole_text && mapping.as_messages)
     transcript_to_turns(*text);
+  if (!is_whole_text) take_system_prompt(record);
+  const Json system = column(record, "system");
   std::optional<Adapted> adapted;
   for (size_t i = 0; i < kAdapters.size() && !adapted && !is_whole_text; ++i) adapted = kAdapters[i](record, target);
   if (!adapted) adapted = one_record(name_in_trl(record, target.text_field), record);

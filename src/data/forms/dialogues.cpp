@@ -33,8 +33,7 @@ void divide_transcript(Json& record, bool as_messages) {
   const auto whole = column(record, "completion").get<std::string>();
   if (as_messages) {
     Json turns = turns_of(whole);
-    *find_column(record, "completion") = Json::array({turns.back()});
-    turns.erase(turns.size() - 1);
+    *find_column(record, "completion") = take_last_turn(turns);
     record["prompt"] = std::move(turns);
   } else {
     const size_t answer = whole.rfind(kAssistant) + kAssistant.size();
@@ -54,29 +53,27 @@ bool is_transcript(const Json& value) {
 void transcript_to_turns(Json& text) {
   if (!is_transcript(text)) return;
   text = turns_of(text.get<std::string>());
-  if (text.back() == message("assistant", "")) text.erase(text.size() - 1);
+  if (text.back() == message("assistant", "")) take_last_turn(text);
 }
 
 std::optional<Adapted> adapt_history(Json& record, const FormTarget& target) {
   const Json& chosen = column(record, "chosen");
   const bool answered = chosen.is_string() || opens_with(chosen, "assistant");
   if (has_column(record, "prompt") || (!answered && !chosen.is_null())) return std::nullopt;
-  for (const std::string_view name : {"messages", "conversations", "conversation"}) {
-    const Json& given = column(record, name);
-    if (!given.is_array() || given.empty() || !has_column(given[0], "role")) continue;
-    Json asked = given;
-    if (asked.size() > 1 && column(asked.back(), "role") == "assistant") asked.erase(asked.size() - 1);
-    if (answered && answers_hold(record, asked)) return std::nullopt;
-    if (name == "messages" && !answered) return std::nullopt;
-    Json turns = with_system(column(record, "system"), text_column(record, name), target);
-    const bool ends_with_chosen =
-        answered && turns.size() > 1 && turns.back()["role"] == "assistant" &&
-        column(turns.back(), "content") == (chosen.is_string() ? chosen : column(chosen[0], "content"));
-    if (ends_with_chosen) turns.erase(turns.size() - 1);
-    record[answered ? "prompt" : "messages"] = std::move(turns);
-    return one_record(answered ? "conversations with a pair of answers" : "conversations", record);
+  const std::string_view name = history_column(record);
+  if (name.empty() || (name == "messages" && !answered)) return std::nullopt;
+  if (answered) {
+    Json asked = column(record, name);
+    if (ends_with_answer(asked)) take_last_turn(asked);
+    if (answers_hold(record, asked)) return std::nullopt;
   }
-  return std::nullopt;
+  Json turns = with_system(column(record, "system"), text_column(record, name), target);
+  if (answered && ends_with_answer(turns) &&
+      column(turns.back(), "content") == (chosen.is_string() ? chosen : column(chosen[0], "content"))) {
+    take_last_turn(turns);
+  }
+  record[answered ? "prompt" : "messages"] = std::move(turns);
+  return one_record(answered ? "conversations with a pair of answers" : "conversations", record);
 }
 
 std::optional<Adapted> adapt_transcripts(Json& record, const FormTarget& target) {

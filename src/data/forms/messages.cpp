@@ -146,4 +146,22 @@ bool opens_with(const Json& value, std::string_view role) {
   return first.is_string() && first.get_ref<const std::string&>() == role;
 }
 
+std::string_view history_column(const Json& record) {
+  for (const std::string_view name : {"messages", "conversations", "conversation"}) {
+    const Json& turns = column(record, name);
+    if (turns.is_array() && !turns.empty() && has_column(turns.front(), "role")) return name;
+  }
+  return "";
+}
+
+bool ends_with_answer(const Json& value) {
+  return value.is_array() && value.size() > 1 && column(value.back(), "role") == "assistant";
+}
+
+Json take_last_turn(Json& turns) {
+  Json last = Json::array({std::move(turns.back())});
+  turns.erase(turns.size() - 1);
+  return last;
+}
+
 }  // namespace preftune::data

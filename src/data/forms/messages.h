@@ -18,4 +18,13 @@ nlohmann::ordered_json message(std::string_view role, nlohmann::ordered_json con
 // Whether the value is a conversation whose first message has this role.
 bool opens_with(const nlohmann::ordered_json& value, std::string_view role);
 
+// The name of the column that holds the record's conversation, or an empty one.
+std::string_view history_column(const nlohmann::ordered_json& record);
+
+// Whether the value is a conversation in which the assistant has the last of several turns.
+bool ends_with_answer(const nlohmann::ordered_json& value);
+
+// Removes the conversation's last turn, and returns it as a conversation.
+nlohmann::ordered_json take_last_turn(nlohmann::ordered_json& turns);
+
 }  // namespace preftune::data

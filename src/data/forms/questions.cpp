@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "data/cells.h"
 #include "data/columns.h"
@@ -20,6 +21,11 @@ const Json* first_string(const Json& record, Names names) {
     if (const Json& value = column(record, name); value.is_string()) return &value;
   }
   return nullptr;
+}
+
+const Json* find_question(const Json& record) {
+  if (has_column(record, "prompt")) return nullptr;
+  return first_string(record, {"instruction", "question", "query", "problem", "input"});
 }
 
 // Where the answers are, if not under our names.
@@ -80,10 +86,42 @@ std::string_view name_of_form(const Json& record, const Layout* layout) {
 
 }  // namespace
 
+bool has_lone_answer(const Json& record) {
+  return std::ranges::any_of(
+      kLayouts, [&](const Layout& layout) { return layout.theirs[1].empty() && has_column(record, layout.theirs[0]); });
+}
+
+void take_system_prompt(Json& record) {
+  Json system = column(record, "system_prompt");
+  if (system.is_string() && is_blank(column(record, "system")) && find_question(record) != nullptr)
+    record["system"] = std::move(system);
+}
+
+void settle_alpaca_prompt(Json& record, const FormTarget& target) {
+  const Json& output = column(record, "output");
+  if (!column(record, "prompt").is_string() || !output.is_string() || has_our_answers(record)) return;
+  Json& prompt = *find_column(record, "prompt");
+  auto& text = prompt.get_ref<std::string&>();
+  const auto words = [&](std::string_view name) {
+    const Json* const value = first_string(record, {name});
+    return value == nullptr ? "" : trimmed(value->get_ref<const std::string&>());
+  };
+  if (const std::string_view instruction = words("instruction"); !instruction.empty()) {
+    std::string_view rest = trimmed(text);
+    for (const std::string_view asked : {instruction, words("input")}) {
+      const size_t at = rest.find(asked);
+      if (at == rest.npos) return;
+      rest.remove_prefix(at + asked.size());
+    }
+    if (!is_blank(output) && rest.ends_with(words("output"))) prompt = nullptr;
+  } else if (text.find(words("input")) == text.npos &&
+             (target.shape == RowShape::kCompletion || target.shape == RowShape::kUnpaired)) {
+    text += "\n\n" + column(record, "input").get<std::string>();
+  }
+}
+
 std::optional<Adapted> adapt_question(Json& record, const FormTarget& target) {
-  const Json* const question = has_column(record, "prompt")
-                                   ? nullptr
-                                   : first_string(record, {"instruction", "question", "query", "problem", "input"});
+  const Json* const question = find_question(record);
   const Layout* const layout = find_layout(record);
   if (question == nullptr) {
     if (layout == nullptr || !has_column(record, "prompt")) return std::nullopt;
@@ -91,11 +129,12 @@ std::optional<Adapted> adapt_question(Json& record, const FormTarget& target) {
     const bool needs_one = target.shape == RowShape::kCompletion || target.shape == RowShape::kUnpaired;
     if (layout->ours[0] == "completion" && !needs_one) return std::nullopt;
   }
-  if (question != nullptr && answers_hold(record, turns_of(record, *question))) return std::nullopt;
   const std::string form(name_of_form(record, layout));
   if (question != nullptr) {
-    const Json* const system = first_string(record, {is_blank(column(record, "system")) ? "system_prompt" : "system"});
-    Json prompt = prompt_of(system != nullptr ? *system : Json(), turns_of(record, *question), target);
+    Json turns = turns_of(record, *question);
+    if (answers_hold(record, turns)) return std::nullopt;
+    const Json* const system = first_string(record, {"system"});
+    Json prompt = prompt_of(system != nullptr ? *system : Json(), std::move(turns), target);
     record["prompt"] = std::move(prompt);
   }
   for (size_t i = 0; layout != nullptr && i < layout->theirs.size() && !layout->theirs[i].empty(); ++i) {

@@ -67,17 +67,24 @@ bool holds_system(std::string_view text, std::string_view system) {
   return false;
 }
 
-}  // namespace
-
-void make_conversations(Json& record, const FormTarget& target) {
-  const RecordTexts texts(record, target);
+void make_conversations(const Json& system, const RecordTexts& texts, const FormTarget& target) {
   if (texts.prompt != nullptr && !texts.answers_are_whole) {
     transcript_to_turns(*texts.prompt);
     if (texts.prompt->is_string()) *texts.prompt = Json::array({message("user", std::move(*texts.prompt))});
   }
   for (Json* turns : texts.openings()) {
-    if (RecordTexts::is_whole(turns)) *turns = with_system(column(record, "system"), std::move(*turns), target);
+    if (RecordTexts::is_whole(turns)) *turns = with_system(system, std::move(*turns), target);
   }
+}
+
+}  // namespace
+
+void make_conversations(Json& record, const FormTarget& target) {
+  const RecordTexts texts(record, target);
+  if (texts.prompt == nullptr && target.shape != RowShape::kCompletion) {
+    for (Json* text : texts.others) transcript_to_turns(*text);
+  }
+  make_conversations(column(record, "system"), texts, target);
 }
 
 void add_system(Json& record, const FormTarget& target) {
@@ -94,7 +101,7 @@ void add_system(Json& record, const FormTarget& target) {
   const bool has_question =
       texts.prompt != nullptr && (!is_transcript(*texts.prompt) || std::ranges::any_of(texts.others, &Json::is_array));
   if (target.has_template && (has_question || std::ranges::any_of(openings, RecordTexts::is_whole)))
-    return make_conversations(record, target);
+    return make_conversations(given, texts, target);
   for (Json* text : openings) {
     if (text->is_string()) text->get_ref<std::string&>().insert(0, system + "\n\n");
   }
