@@ -83,7 +83,7 @@ bool is_system_message(const Json& message, const ColumnMapping& mapping) {
 // From the start of each conversation, also of one that a table holds as text.
 void drop_system_message(Json& record, const ColumnMapping& mapping) {
   for (const std::string_view name : {"system", "system_prompt"}) {
-    if (Json* system = find_column(record, name)) *system = nullptr;
+    if (Json* system = find_column(record, name)) *system = "";
   }
   for (Json& value : record) {
     Json messages = value.is_string() ? structure_in(value) : value;

@@ -24,6 +24,8 @@ enum class Remark : uint8_t {
   kUndesirable,  // The row is dropped.
   kNoRoom,       // The row is dropped.
   kBeyondPositions,
+  kColumnLeftOut,
+  kToolsLeftOut,
 };
 
 struct Warning {

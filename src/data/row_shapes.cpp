@@ -12,6 +12,8 @@
 #include "data/columns.h"
 #include "data/cutting.h"
 #include "data/forms/adapt.h"
+#include "data/forms/messages.h"
+#include "data/left_out.h"
 #include "data/ranking.h"
 
 namespace preftune::data {
@@ -73,7 +75,12 @@ bool says_nothing(const Json* answer) {
 
 // A record that has only conversations is asked for their last answer.
 Json prompt_to_answer(const Json& record) {
-  if (has_column(record, "prompt")) return column(record, "prompt");
+  if (const Json& prompt = column(record, "prompt"); !prompt.is_null()) {
+    if (!ends_with_answer(prompt)) return prompt;
+    throw InputError(
+        "\"prompt\" ends with the assistant's turn, so there is nothing to answer. Remove that turn, or give the "
+        "conversation as \"messages\", with no \"prompt\"");
+  }
   if (column(record, "chosen").is_array() && column(record, "rejected").is_array()) {
     return shared_history({&text_column(record, "chosen"), &text_column(record, "rejected")});
   }
@@ -137,6 +144,8 @@ class Shaper {
 
   Example& add(Example row, const RowText& text) {
     note(Remark::kNoPrompt, text.prompt && row.prompt.size() == 1);
+    note(Remark::kColumnLeftOut, leaves_out_column(record_, text, settings_.shape == RowShape::kCompletion));
+    note(Remark::kToolsLeftOut, leaves_out_tools(record_, text));
     const Cuts cuts = cut_to_fit(row, text, encoder_, settings_.limits, settings_.shape == RowShape::kRanking);
     note(Remark::kPromptCut, cuts.prompt);
     note(Remark::kAnswerCut, cuts.answer);

@@ -98,8 +98,7 @@ TEST_F(Forms, ASystemColumnGoesWhereTheTemplateAllows) {
 TEST_F(Forms, TrlsStringsStayPlainUnlessThereIsASystemMessageOrMessagesAreAskedFor) {
   const char* row = R"({"system": "S", "prompt": "Q", "question": "R", "chosen": "A", "rejected": "B"})";
   EXPECT_EQ(texts(row), kAskedWithSystem);
-  EXPECT_EQ(texts(R"({"system": "", "prompt": "Q", "question": "R", "chosen": "A", "rejected": "B"})"),
-            "<s>Q|A</s>|B</s>");
+  EXPECT_EQ(texts(R"({"prompt": "Q", "question": "R", "chosen": "A", "rejected": "B"})"), "<s>Q|A</s>|B</s>");
   EXPECT_EQ(texts(R"({"system": "S", "chosen": "Q: good", "rejected": "Q: bad"})"), "<s>S\n\nQ:| good</s>| bad</s>");
   EXPECT_EQ(texts(R"({"question": "why", "chosen": "Q: why good", "rejected": "Q: why bad"})"),
             "<s>Q: why| good</s>| bad</s>");
@@ -108,7 +107,7 @@ TEST_F(Forms, TrlsStringsStayPlainUnlessThereIsASystemMessageOrMessagesAreAskedF
             "<s>Q|[{'role': 'a', 'content': 'b'}]</s>");
   mapping_.as_messages = true;
   EXPECT_EQ(texts(row), kAskedWithSystem);
-  EXPECT_THAT(shape(row).remarks, IsEmpty());
+  EXPECT_THAT(shape(row).remarks, ElementsAre(Remark::kColumnLeftOut));
 }
 
 TEST_F(Forms, ATranscriptIsPlainTextOrTurns) {
@@ -218,9 +217,57 @@ TEST_F(Forms, APromptBesideAlpacasColumnsNeitherShowsTheAnswerNorLosesTheInput) 
   EXPECT_EQ(texts(apart, kCompletion), "<s>Q| A</s>");
 }
 
+TEST_F(Forms, RowsWithAnEmptySystemMessageAreWrittenAsTheOthersAre) {
+  for (const Json& system : {Json(""), Json()}) {
+    Json row{{"system", system}, {"prompt", "Q"}, {"chosen", "A"}, {"rejected", "B"}};
+    EXPECT_EQ(texts(row.dump()), kAsked);
+    row["prompt"] = "[INST] Q [/INST]";
+    EXPECT_EQ(texts(row.dump()), "<s>[INST] Q [/INST]|A</s>|B</s>");
+  }
+}
+
+TEST_F(Forms, ColumnsThatBelongToThePromptReachIt) {
+  const std::vector<std::pair<const char*, const char*>> records{
+      {R"({"instruction": "Do", "question": "Q", "answer": "A"})", "[user]Do\n\nQ</s>"},
+      {R"({"system": "Do", "instruction": "Do", "input": "Q", "output": "A"})", "[system]Do</s>[user]Q</s>"},
+      {R"({"question": "Q", "context": ["C", "D"], "answer": "A"})", "[user]Q\n\nC\n\nD</s>"},
+      {R"({"question": "Q: x or y", "choices": ["x", "y"], "answer": "A"})", "[user]Q: x or y</s>"},
+      {R"({"system_prompt": "S", "prompt": "Q", "completion": "A"})", "[system]S</s>[user]Q</s>"},
+      {R"({"prompt": "Q", "response": "A", "history": []})", "[user]Q</s>"},
+      {R"({"prompt": "Q", "response": "A", "history": [["P", "O"]]})", "[user]P</s>[assistant]O</s>[user]Q</s>"}};
+  for (const auto& [row, prompt] : records) {
+    EXPECT_EQ(texts(row, kCompletion), fmt::format("<s>{}[assistant]|A</s>", prompt)) << row;
+    EXPECT_THAT(shape(row, kCompletion).remarks, IsEmpty()) << row;
+  }
+  mapping_.columns = {{"prompt", "instruction"}, {"input", "context"}};
+  EXPECT_EQ(texts(R"({"instruction": "Q", "context": "C", "response": " A"})", kCompletion), "<s>Q\n\nC| A</s>");
+}
+
+TEST_F(Forms, WhatTheModelWouldNotSeeIsReported) {
+  for (const char* row :
+       {R"({"prompt": "Why?", "context": "C", "completion": " A"})",
+        R"({"question": "Q", "context": {"passages": ["C"]}, "answer": "A"})",
+        R"({"question": "Q", "reasoning": "R", "answer": "A"})", R"({"question": "Q", "text": "T", "answer": "A"})"}) {
+    EXPECT_THAT(shape(row, kCompletion).remarks, ElementsAre(Remark::kColumnLeftOut)) << row;
+  }
+  EXPECT_THAT(shape(R"({"question": "Q", "reasoning": "R", "answer": "A"})", kPrompt).remarks, IsEmpty());
+  EXPECT_THAT(shape(R"({"question": "Q", "answer": "rain now", "tools": [{"name": "rain"}]
+})",
+                    kCompletion)
+                  .remarks,
+              ElementsAre(Remark::kToolsLeftOut));
+  EXPECT_THAT(shape(R"({"question": "Q", "answer": "A", "kto_tag": false})", kCompletion).remarks,
+              ElementsAre(Remark::kUndesirable));
+  EXPECT_THAT([&] { shape(R"({"question": "Q", "choices": ["x", "y"], "answer": 1})", kCompletion); },
+              RefusesWith("choices", "dataset_formats"));
+  const char* answered = R"({"prompt": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]})";
+  EXPECT_THAT([&] { shape(answered, kPrompt); }, RefusesWith("nothing to answer"));
+}
+
 TEST_F(Forms, ARankingOfTranscriptsBecomesMessagesOnRequest) {
   mapping_.as_messages = true;
   EXPECT_EQ(texts(R"({"replies": ["Human: Q\n\nAssistant: A", "Human: Q\n\nAssistant: B"]})", kRanking), kAsked);
+  EXPECT_EQ(texts(R"({"prompt": "Human: Q\n\nAssistant:", "chosen": " A", "rejected": " B"})"), kAsked);
 }
 
 TEST_F(Forms, SftTakesATranscriptOnce) {

@@ -9,6 +9,7 @@
 #include "data/chat_format.h"
 #include "data/columns.h"
 #include "data/forms/messages.h"
+#include "data/forms/plain_prompt.h"
 #include "data/forms/system_column.h"
 
 namespace preftune::data {
@@ -24,6 +25,14 @@ void read_list_cells(Json& record) {
     Json* const cell = find_column(record, name);
     if (cell == nullptr) continue;
     if (Json list = structure_in(*cell); list.is_array() || is_blank(*cell)) *cell = std::move(list);
+  }
+}
+
+// OpenOrca's name for the system message, and LLaMA-Factory's for the label.
+void take_synonyms(Json& record) {
+  for (const auto& [theirs, ours] : {std::pair{"system_prompt", "system"}, {"kto_tag", "label"}}) {
+    Json value = column(record, theirs);
+    if (value.is_primitive() && !value.is_null() && is_blank(column(record, ours))) record[ours] = std::move(value);
   }
 }
 
@@ -104,7 +113,8 @@ Adapted adapt(Json record, const ColumnMapping& mapping, FormTarget target) {
       mapping.as_messages || (mapping.columns.contains("system") && !mapping.formats.contains("prompt"));
 
   const bool awaits_chosen = mapping.trains_chosen() && !has_column(record, "chosen");
-  if (!mapping.columns.contains("prompt") && !mapping.formats.contains("prompt")) settle_alpaca_prompt(record, target);
+  take_synonyms(record);
+  complete_plain_prompt(record, mapping, target);
   find_prompt(record, mapping, target);
 
   // A whole text is all that SFT takes from a record, whatever else that holds.
@@ -115,7 +125,6 @@ Adapted adapt(Json record, const ColumnMapping& mapping, FormTarget target) {
   if (Json* text = find_column(record, whole_text_column(record, target.text_field));
       text != nullptr && is_whole_text && mapping.as_messages)
     transcript_to_turns(*text);
-  if (!is_whole_text) take_system_prompt(record);
   const Json system = column(record, "system");
   std::optional<Adapted> adapted;
   for (size_t i = 0; i < kAdapters.size() && !adapted && !is_whole_text; ++i) adapted = kAdapters[i](record, target);

@@ -40,10 +40,6 @@ Adapter adapt_transcripts;
 
 // Whether a column such as "output" or "solution" holds an answer.
 bool has_lone_answer(const nlohmann::ordered_json& record);
-// Beside a question, "system_prompt" stands in for "system".
-void take_system_prompt(nlohmann::ordered_json& record);
-// Beside Alpaca's "output", a "prompt" may be the whole text, answer and all, or an instruction without its "input".
-void settle_alpaca_prompt(nlohmann::ordered_json& record, const FormTarget& target);
 
 // "Human: ... Assistant: ..."
 bool is_transcript(const nlohmann::ordered_json& value);

@@ -2,12 +2,13 @@
 #include <algorithm>
 #include <array>
 
-#include "base/ascii.h"
 #include "base/error.h"
 #include "data/cells.h"
 #include "data/columns.h"
 #include "data/forms/form.h"
 #include "data/forms/messages.h"
+#include "data/forms/plain_prompt.h"
+#include "data/left_out.h"
 
 namespace preftune::data {
 namespace {
@@ -23,9 +24,13 @@ const Json* first_string(const Json& record, Names names) {
   return nullptr;
 }
 
+// An instruction that is also the system message is the question only if there is no other.
 const Json* find_question(const Json& record) {
   if (has_column(record, "prompt")) return nullptr;
-  return first_string(record, {"instruction", "question", "query", "problem", "input"});
+  const Json* const instruction = first_string(record, {"instruction"});
+  const Json* const other = first_string(record, {"question", "query", "problem", "input"});
+  if (instruction == nullptr) return other;
+  return *instruction == column(record, "system") && other != nullptr && !is_blank(*other) ? other : instruction;
 }
 
 // Where the answers are, if not under our names.
@@ -57,24 +62,25 @@ const Layout* find_layout(const Json& record) {
   return found == kLayouts.end() ? nullptr : found;
 }
 
-// Alpaca's "input" and Dolly's "context" follow the instruction, and LLaMA-Factory's "history" lists earlier exchanges.
+// A task's "question", Alpaca's "input" and Dolly's "context" follow the instruction.
 Json turns_of(const Json& record, const Json& question) {
-  Json turns = Json::array();
-  const Json& given = column(record, "history");
-  for (const Json& exchange : given.is_array() ? given : structure_in(given)) {
-    if (!exchange.is_array() || exchange.size() != 2 || !exchange[0].is_string() || !exchange[1].is_string()) {
-      throw InputError("each item of \"history\" must list two strings: a question and its answer");
-    }
-    turns.push_back(message("user", exchange[0]));
-    turns.push_back(message("assistant", exchange[1]));
-  }
   auto text = question.get<std::string>();
+  if (const Json& asked = column(record, "question"); lacks(text, asked)) append_paragraphs(text, asked);
   for (const std::string_view name : {"input", "context"}) {
-    const Json& more = column(record, name);
-    if (more.is_string() && !is_blank(more) && more != question) text += "\n\n" + more.get<std::string>();
+    if (const Json& more = column(record, name); more != question) append_paragraphs(text, more);
   }
-  turns.push_back(message("user", text));
-  return turns;
+  return behind_history(record, text);
+}
+
+// The answer to such a question is a letter or a number, which means nothing without the list.
+void require_choices(const Json& record, const Json& asked) {
+  for (const std::string_view name : {"choices", "options"}) {
+    if (!lacks(asked.get_ref<const std::string&>(), column(record, name))) continue;
+    throw InputError(
+        "the question does not show its \"{0}\". Write them into it with dataset_formats, as in prompt: \"{{question}} "
+        "A: {{{0}.0}} B: {{{0}.1}}\", or leave them out with dataset_select_columns",
+        name);
+  }
 }
 
 std::string_view name_of_form(const Json& record, const Layout* layout) {
@@ -91,35 +97,6 @@ bool has_lone_answer(const Json& record) {
       kLayouts, [&](const Layout& layout) { return layout.theirs[1].empty() && has_column(record, layout.theirs[0]); });
 }
 
-void take_system_prompt(Json& record) {
-  Json system = column(record, "system_prompt");
-  if (system.is_string() && is_blank(column(record, "system")) && find_question(record) != nullptr)
-    record["system"] = std::move(system);
-}
-
-void settle_alpaca_prompt(Json& record, const FormTarget& target) {
-  const Json& output = column(record, "output");
-  if (!column(record, "prompt").is_string() || !output.is_string() || has_our_answers(record)) return;
-  Json& prompt = *find_column(record, "prompt");
-  auto& text = prompt.get_ref<std::string&>();
-  const auto words = [&](std::string_view name) {
-    const Json* const value = first_string(record, {name});
-    return value == nullptr ? "" : trimmed(value->get_ref<const std::string&>());
-  };
-  if (const std::string_view instruction = words("instruction"); !instruction.empty()) {
-    std::string_view rest = trimmed(text);
-    for (const std::string_view asked : {instruction, words("input")}) {
-      const size_t at = rest.find(asked);
-      if (at == rest.npos) return;
-      rest.remove_prefix(at + asked.size());
-    }
-    if (!is_blank(output) && rest.ends_with(words("output"))) prompt = nullptr;
-  } else if (text.find(words("input")) == text.npos &&
-             (target.shape == RowShape::kCompletion || target.shape == RowShape::kUnpaired)) {
-    text += "\n\n" + column(record, "input").get<std::string>();
-  }
-}
-
 std::optional<Adapted> adapt_question(Json& record, const FormTarget& target) {
   const Json* const question = find_question(record);
   const Layout* const layout = find_layout(record);
@@ -133,6 +110,7 @@ std::optional<Adapted> adapt_question(Json& record, const FormTarget& target) {
   if (question != nullptr) {
     Json turns = turns_of(record, *question);
     if (answers_hold(record, turns)) return std::nullopt;
+    if (layout != nullptr && layout->ours[0] == "completion") require_choices(record, turns.back()["content"]);
     const Json* const system = first_string(record, {"system"});
     Json prompt = prompt_of(system != nullptr ? *system : Json(), std::move(turns), target);
     record["prompt"] = std::move(prompt);

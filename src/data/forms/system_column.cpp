@@ -6,6 +6,7 @@
 #include "data/cells.h"
 #include "data/columns.h"
 #include "data/forms/messages.h"
+#include "data/forms/plain_prompt.h"
 
 namespace preftune::data {
 namespace {
@@ -69,6 +70,11 @@ bool holds_system(std::string_view text, std::string_view system) {
 
 void make_conversations(const Json& system, const RecordTexts& texts, const FormTarget& target) {
   if (texts.prompt != nullptr && !texts.answers_are_whole) {
+    // In a transcript, a space follows the assistant's label.
+    for (Json* answer : texts.others) {
+      if (answer->is_string() && is_transcript(*texts.prompt))
+        *answer = std::string(trimmed(answer->get_ref<const std::string&>()));
+    }
     transcript_to_turns(*texts.prompt);
     if (texts.prompt->is_string()) *texts.prompt = Json::array({message("user", std::move(*texts.prompt))});
   }
@@ -88,10 +94,18 @@ void make_conversations(Json& record, const FormTarget& target) {
 }
 
 void add_system(Json& record, const FormTarget& target) {
-  const Json& given = column(record, "system");
-  if (!given.is_string() || is_blank(given)) return;
-  const auto& system = given.get_ref<const std::string&>();
+  const Json* const found = find_column(record, "system");
+  if (found == nullptr || !(found->is_string() || found->is_null())) return;
+  const Json& given = *found;
   const RecordTexts texts(record, target);
+  if (is_blank(given)) {
+    // The other rows of such a data set have a message, and all must be written in one way.
+    const bool is_question = texts.prompt != nullptr && texts.prompt->is_string() && !is_transcript(*texts.prompt) &&
+                             !is_formatted(texts.prompt->get_ref<const std::string&>());
+    if (target.has_template && is_question) make_conversations(given, texts, target);
+    return;
+  }
+  const auto& system = given.get_ref<const std::string&>();
   const std::vector<Json*> openings = texts.openings();
   const auto has_it = [&](const Json* text) {
     const Json& first = text->is_array() && !text->empty() ? column(text->front(), "content") : *text;

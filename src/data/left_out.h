@@ -1,0 +1,20 @@
+// Finds text that a record has beside its prompt, and that the model would never see.
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+#include <string_view>
+
+#include "data/row_text.h"
+
+namespace preftune::data {
+
+// Whether `text` lacks the value, which may be a list or a mapping. It goes by a sample, since templates rewrite some.
+bool lacks(std::string_view text, const nlohmann::ordered_json& value);
+
+// Whether the row leaves out a column that usually belongs to the prompt, or if `is_imitated` to the completion.
+bool leaves_out_column(const nlohmann::ordered_json& record, const RowText& row, bool is_imitated);
+
+// Whether the record has tools, and the row does not name the first.
+bool leaves_out_tools(const nlohmann::ordered_json& record, const RowText& row);
+
+}  // namespace preftune::data
