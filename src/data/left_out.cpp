@@ -13,20 +13,16 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-// The start of one string in the value: a list's last, or a mapping's first.
-std::string sample_of(const Json& value) {
-  constexpr size_t kSampleBytes = 48;
-  if (value.is_string()) {
-    if (const Json spelt = structure_in(value); spelt.is_array()) return sample_of(spelt);
-    const std::string_view text = trimmed(value.get_ref<const std::string&>());
-    return std::string(trimmed(text.substr(0, std::min(text.find('\n'), kSampleBytes))));
+// The start of the text's longest line.
+std::string_view sample_of(std::string_view text) {
+  constexpr size_t kSampleBytes = 64;
+  std::string_view longest;
+  while (!text.empty()) {
+    const std::string_view line = text.substr(0, text.find('\n'));
+    if (trimmed(line).size() > longest.size()) longest = trimmed(line);
+    text.remove_prefix(std::min(line.size() + 1, text.size()));
   }
-  if (!value.is_structured() || value.empty()) return "";
-  if (value.is_array()) return sample_of(value.back());
-  for (const char* key : {"content", "text", "value", "function", "name", "full_text"}) {
-    if (value.contains(key)) return sample_of(value[key]);
-  }
-  return sample_of(value.front());
+  return longest.substr(0, kSampleBytes);
 }
 
 bool row_lacks(const RowText& row, const Json& value) {
@@ -36,13 +32,35 @@ bool row_lacks(const RowText& row, const Json& value) {
 
 }  // namespace
 
-bool lacks(std::string_view text, const Json& value) { return text.find(sample_of(value)) == text.npos; }
+bool lacks(std::string_view text, const Json& value) {
+  if (value.is_number()) return text.find(value.dump()) == text.npos;
+  if (value.is_string()) {
+    if (text.find(sample_of(value.get_ref<const std::string&>())) != text.npos) return false;
+    const Json spelt = structure_in(value);
+    return !spelt.is_array() || lacks(text, spelt);
+  }
+  if (!value.is_structured() || value.empty()) return false;
+  if (value.is_array()) {
+    if (has_column(value.back(), "role")) return lacks(text, column(value.back(), "content"));
+    constexpr int64_t kSampleItems = 16;
+    const auto end = value.begin() + std::min(std::ssize(value), kSampleItems);
+    return std::any_of(value.begin(), end, [&](const Json& item) { return lacks(text, item); });
+  }
+  for (const char* key : {"text", "function", "name", "full_text"}) {
+    if (value.contains(key)) return lacks(text, value[key]);
+  }
+  return lacks(text, value.front());
+}
 
 bool leaves_out_column(const Json& record, const RowText& row, bool is_imitated) {
   constexpr std::array kAsking{"prompt",  "instruction", "question", "input",
                                "context", "choices",     "options",  "history"};
   const auto is_left_out = [&](const char* name) { return row_lacks(row, column(record, name)); };
-  return std::ranges::any_of(kAsking, is_left_out) || (is_imitated && is_left_out("reasoning"));
+  // A single word, such as "off", is a flag.
+  const Json& reasoning = column(record, "reasoning");
+  const bool has_reasoning =
+      reasoning.is_string() && reasoning.get_ref<const std::string&>().find(' ') != std::string::npos;
+  return std::ranges::any_of(kAsking, is_left_out) || (is_imitated && has_reasoning && row_lacks(row, reasoning));
 }
 
 bool leaves_out_tools(const Json& record, const RowText& row) {

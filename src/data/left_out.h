@@ -8,7 +8,8 @@
 
 namespace preftune::data {
 
-// Whether `text` lacks the value, which may be a list or a mapping. It goes by a sample, since templates rewrite some.
+// Whether `text` lacks the value, or an item of it. Templates rewrite some text, so this goes by samples: one line of a
+// string, a list's first items, a conversation's last message, and one member of a mapping.
 bool lacks(std::string_view text, const nlohmann::ordered_json& value);
 
 // Whether the row leaves out a column that usually belongs to the prompt, or if `is_imitated` to the completion.

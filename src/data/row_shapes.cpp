@@ -79,7 +79,7 @@ Json prompt_to_answer(const Json& record) {
     if (!ends_with_answer(prompt)) return prompt;
     throw InputError(
         "\"prompt\" ends with the assistant's turn, so there is nothing to answer. Remove that turn, or give the "
-        "conversation as \"messages\", with no \"prompt\"");
+        "conversation as \"messages\", with no \"prompt\". To continue that turn, give the prompt as plain text");
   }
   if (column(record, "chosen").is_array() && column(record, "rejected").is_array()) {
     return shared_history({&text_column(record, "chosen"), &text_column(record, "rejected")});

@@ -3,9 +3,8 @@
 #include <nlohmann/json.hpp>
 
 #include "data/cells.h"
-#include "data/encoder.h"
+#include "data/forms_fixture.h"
 #include "data/named_templates.h"
-#include "data/row_shapes.h"
 #include "support/errors.h"
 
 namespace preftune::data {
@@ -15,31 +14,6 @@ using Json = nlohmann::ordered_json;
 using testing::ElementsAre;
 using testing::IsEmpty;
 using enum RowShape;
-
-constexpr const char* kAsked = "<s>[user]Q</s>[assistant]|A</s>|B</s>";
-constexpr const char* kAskedWithSystem = "<s>[system]S</s>[user]Q</s>[assistant]|A</s>|B</s>";
-
-class Forms : public testing::Test {
- protected:
-  ShapedRows shape(const std::string& json, RowShape wanted = kPair) {
-    settings_.shape = wanted;
-    return shape_rows(Json::parse(json), encoder_, settings_, mapping_);
-  }
-
-  // A line for each row: its prompt and its answers, with bars between them.
-  std::string texts(const std::string& json, RowShape wanted = kPair) {
-    std::string all;
-    for (const Example& row : shape(json, wanted).rows) {
-      all += (all.empty() ? "" : "\n") + encoder_.tokenizer().decode(row.prompt, false);
-      for (const Completion& answer : row.completions) all += "|" + encoder_.tokenizer().decode(answer.tokens, false);
-    }
-    return all;
-  }
-
-  RowEncoder encoder_ = make_encoder();
-  DatasetSettings settings_{.limits = {1024, 512}};
-  ColumnMapping mapping_;
-};
 
 TEST_F(Forms, PlainRowsThatResembleAFormStayPlain) {
   EXPECT_EQ(texts(R"({"prompt": "{\"from\": \"a\", \"text\": \"b\"}", "completion": " c"})", kCompletion),
@@ -200,68 +174,6 @@ TEST_F(Forms, ASystemMessageSurvivesEveryFormUnlessItIsDropped) {
   EXPECT_EQ(texts(transcript), kAskedWithSystem);
   mapping_.drop_system_message = true;
   EXPECT_EQ(texts(other), "<s>[user]Q</s>[assistant]|A</s>|B</s>");
-}
-
-TEST_F(Forms, APromptBesideAlpacasColumnsNeitherShowsTheAnswerNorLosesTheInput) {
-  const char* whole = R"({"instruction": "Q", "input": "I", "output": "A", "prompt": "Task: Q\nInput: I\nOutput: A"})";
-  EXPECT_EQ(texts(whole, kCompletion), "<s>[user]Q\n\nI</s>[assistant]|A</s>");
-  EXPECT_EQ(texts(whole, kPrompt), "<s>[user]Q\n\nI</s>[assistant]");
-  EXPECT_EQ(texts(R"({"instruction": "A or B", "output": "B", "prompt": "Say A or B"})", kCompletion),
-            "<s>Say A or B|B</s>");
-  EXPECT_EQ(texts(R"({"instruction": "Q", "input": "B", "output": "B", "prompt": "Q B"})", kCompletion),
-            "<s>Q B|B</s>");
-  const char* apart = R"({"prompt": "Q", "input": "I", "output": " A"})";
-  EXPECT_EQ(texts(apart, kCompletion), "<s>Q\n\nI| A</s>");
-  EXPECT_EQ(texts(apart, kPrompt), "<s>Q");
-  mapping_.columns = {{"prompt", "prompt"}};
-  EXPECT_EQ(texts(apart, kCompletion), "<s>Q| A</s>");
-}
-
-TEST_F(Forms, RowsWithAnEmptySystemMessageAreWrittenAsTheOthersAre) {
-  for (const Json& system : {Json(""), Json()}) {
-    Json row{{"system", system}, {"prompt", "Q"}, {"chosen", "A"}, {"rejected", "B"}};
-    EXPECT_EQ(texts(row.dump()), kAsked);
-    row["prompt"] = "[INST] Q [/INST]";
-    EXPECT_EQ(texts(row.dump()), "<s>[INST] Q [/INST]|A</s>|B</s>");
-  }
-}
-
-TEST_F(Forms, ColumnsThatBelongToThePromptReachIt) {
-  const std::vector<std::pair<const char*, const char*>> records{
-      {R"({"instruction": "Do", "question": "Q", "answer": "A"})", "[user]Do\n\nQ</s>"},
-      {R"({"system": "Do", "instruction": "Do", "input": "Q", "output": "A"})", "[system]Do</s>[user]Q</s>"},
-      {R"({"question": "Q", "context": ["C", "D"], "answer": "A"})", "[user]Q\n\nC\n\nD</s>"},
-      {R"({"question": "Q: x or y", "choices": ["x", "y"], "answer": "A"})", "[user]Q: x or y</s>"},
-      {R"({"system_prompt": "S", "prompt": "Q", "completion": "A"})", "[system]S</s>[user]Q</s>"},
-      {R"({"prompt": "Q", "response": "A", "history": []})", "[user]Q</s>"},
-      {R"({"prompt": "Q", "response": "A", "history": [["P", "O"]]})", "[user]P</s>[assistant]O</s>[user]Q</s>"}};
-  for (const auto& [row, prompt] : records) {
-    EXPECT_EQ(texts(row, kCompletion), fmt::format("<s>{}[assistant]|A</s>", prompt)) << row;
-    EXPECT_THAT(shape(row, kCompletion).remarks, IsEmpty()) << row;
-  }
-  mapping_.columns = {{"prompt", "instruction"}, {"input", "context"}};
-  EXPECT_EQ(texts(R"({"instruction": "Q", "context": "C", "response": " A"})", kCompletion), "<s>Q\n\nC| A</s>");
-}
-
-TEST_F(Forms, WhatTheModelWouldNotSeeIsReported) {
-  for (const char* row :
-       {R"({"prompt": "Why?", "context": "C", "completion": " A"})",
-        R"({"question": "Q", "context": {"passages": ["C"]}, "answer": "A"})",
-        R"({"question": "Q", "reasoning": "R", "answer": "A"})", R"({"question": "Q", "text": "T", "answer": "A"})"}) {
-    EXPECT_THAT(shape(row, kCompletion).remarks, ElementsAre(Remark::kColumnLeftOut)) << row;
-  }
-  EXPECT_THAT(shape(R"({"question": "Q", "reasoning": "R", "answer": "A"})", kPrompt).remarks, IsEmpty());
-  EXPECT_THAT(shape(R"({"question": "Q", "answer": "rain now", "tools": [{"name": "rain"}]
-})",
-                    kCompletion)
-                  .remarks,
-              ElementsAre(Remark::kToolsLeftOut));
-  EXPECT_THAT(shape(R"({"question": "Q", "answer": "A", "kto_tag": false})", kCompletion).remarks,
-              ElementsAre(Remark::kUndesirable));
-  EXPECT_THAT([&] { shape(R"({"question": "Q", "choices": ["x", "y"], "answer": 1})", kCompletion); },
-              RefusesWith("choices", "dataset_formats"));
-  const char* answered = R"({"prompt": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]})";
-  EXPECT_THAT([&] { shape(answered, kPrompt); }, RefusesWith("nothing to answer"));
 }
 
 TEST_F(Forms, ARankingOfTranscriptsBecomesMessagesOnRequest) {

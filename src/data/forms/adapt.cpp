@@ -109,8 +109,8 @@ FormTarget target_for(const RowEncoder& encoder) {
 Adapted adapt(Json record, const ColumnMapping& mapping, FormTarget target) {
   const bool sharegpt = respell_messages(record, mapping, target.text_field);
   read_list_cells(record);
-  target.as_messages =
-      mapping.as_messages || (mapping.columns.contains("system") && !mapping.formats.contains("prompt"));
+  target.has_format = mapping.formats.contains("prompt");
+  target.as_messages = mapping.as_messages || (mapping.columns.contains("system") && !target.has_format);
 
   const bool awaits_chosen = mapping.trains_chosen() && !has_column(record, "chosen");
   take_synonyms(record);

@@ -20,7 +20,8 @@ struct FormTarget {
   bool has_template = true;  // Else turns that the record does not list as messages become plain text.
   bool takes_system = true;  // Else a system prompt of a column of its own opens the user's first turn.
   bool as_messages = false;
-  bool as_listed = false;  // To be scored: one record, with its answers in the order that they have.
+  bool has_format = false;  // The user has said how the prompt is written.
+  bool as_listed = false;   // To be scored: one record, with its answers in the order that they have.
 };
 
 struct Adapted {

@@ -8,6 +8,8 @@ namespace preftune::data {
 
 // Appends a string, or each of a list of strings, after a blank line. Other values are left out.
 void append_paragraphs(std::string& text, const nlohmann::ordered_json& more);
+// The same, unless it is a string that the text holds already.
+void append_missing(std::string& text, const nlohmann::ordered_json& more);
 
 // The exchanges that LLaMA-Factory lists in "history", and then the question as the user's turn.
 nlohmann::ordered_json behind_history(const nlohmann::ordered_json& record, const std::string& question);

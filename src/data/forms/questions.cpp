@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "data/cells.h"
 #include "data/columns.h"
@@ -65,21 +66,24 @@ const Layout* find_layout(const Json& record) {
 // A task's "question", Alpaca's "input" and Dolly's "context" follow the instruction.
 Json turns_of(const Json& record, const Json& question) {
   auto text = question.get<std::string>();
-  if (const Json& asked = column(record, "question"); lacks(text, asked)) append_paragraphs(text, asked);
+  const Json& asked = column(record, "question");
+  append_missing(text, asked);
   for (const std::string_view name : {"input", "context"}) {
-    if (const Json& more = column(record, name); more != question) append_paragraphs(text, more);
+    if (const Json& more = column(record, name); more != question && more != asked) append_paragraphs(text, more);
   }
   return behind_history(record, text);
 }
 
-// The answer to such a question is a letter or a number, which means nothing without the list.
-void require_choices(const Json& record, const Json& asked) {
+// A letter or a number means nothing without the list that it points into.
+void require_choices(const Json& record, const Json& asked, const Json& answer) {
+  if (!answer.is_number() && !(answer.is_string() && trimmed(answer.get_ref<const std::string&>()).size() == 1)) return;
   for (const std::string_view name : {"choices", "options"}) {
-    if (!lacks(asked.get_ref<const std::string&>(), column(record, name))) continue;
+    const Json& choices = column(record, name);
+    if (!lacks(asked.get_ref<const std::string&>(), choices)) continue;
     throw InputError(
-        "the question does not show its \"{0}\". Write them into it with dataset_formats, as in prompt: \"{{question}} "
-        "A: {{{0}.0}} B: {{{0}.1}}\", or leave them out with dataset_select_columns",
-        name);
+        "the question does not show its \"{0}\". Set dataset_as_messages, and write them into the prompt with "
+        "dataset_formats, where {{{0}.{1}}} is the first. Or leave them out with dataset_select_columns",
+        name, choices.is_object() ? choices.begin().key() : "0");
   }
 }
 
@@ -110,7 +114,8 @@ std::optional<Adapted> adapt_question(Json& record, const FormTarget& target) {
   if (question != nullptr) {
     Json turns = turns_of(record, *question);
     if (answers_hold(record, turns)) return std::nullopt;
-    if (layout != nullptr && layout->ours[0] == "completion") require_choices(record, turns.back()["content"]);
+    if (layout != nullptr && layout->ours[0] == "completion")
+      require_choices(record, turns.back()["content"], column(record, layout->theirs[0]));
     const Json* const system = first_string(record, {"system"});
     Json prompt = prompt_of(system != nullptr ? *system : Json(), std::move(turns), target);
     record["prompt"] = std::move(prompt);

@@ -102,7 +102,7 @@ void add_system(Json& record, const FormTarget& target) {
     // The other rows of such a data set have a message, and all must be written in one way.
     const bool is_question = texts.prompt != nullptr && texts.prompt->is_string() && !is_transcript(*texts.prompt) &&
                              !is_formatted(texts.prompt->get_ref<const std::string&>());
-    if (target.has_template && is_question) make_conversations(given, texts, target);
+    if (target.has_template && !target.has_format && is_question) make_conversations(given, texts, target);
     return;
   }
   const auto& system = given.get_ref<const std::string&>();
@@ -112,8 +112,8 @@ void add_system(Json& record, const FormTarget& target) {
     return first.is_string() && holds_system(first.get_ref<const std::string&>(), trimmed(system));
   };
   if (std::ranges::any_of(openings, has_it)) return;
-  const bool has_question =
-      texts.prompt != nullptr && (!is_transcript(*texts.prompt) || std::ranges::any_of(texts.others, &Json::is_array));
+  const bool has_question = texts.prompt != nullptr && ((!is_transcript(*texts.prompt) && !target.has_format) ||
+                                                        std::ranges::any_of(texts.others, &Json::is_array));
   if (target.has_template && (has_question || std::ranges::any_of(openings, RecordTexts::is_whole)))
     return make_conversations(given, texts, target);
   for (Json* text : openings) {

@@ -1,0 +1,89 @@
+#include <fmt/format.h>
+
+#include "data/forms_fixture.h"
+#include "support/errors.h"
+
+namespace preftune::data {
+namespace {
+
+using Json = nlohmann::ordered_json;
+using testing::ElementsAre;
+using testing::IsEmpty;
+using enum RowShape;
+
+TEST_F(Forms, APromptBesideAlpacasColumnsNeitherShowsTheAnswerNorLosesTheInput) {
+  const char* whole = R"({"instruction": "Q", "input": "I", "output": "A", "prompt": "Task: Q\nInput: I\nOutput: A"})";
+  EXPECT_EQ(texts(whole, kCompletion), "<s>[user]Q\n\nI</s>[assistant]|A</s>");
+  EXPECT_EQ(texts(whole, kPrompt), "<s>[user]Q\n\nI</s>[assistant]");
+  EXPECT_EQ(texts(R"({"instruction": "A or B", "output": "B", "prompt": "Say A or B"})", kCompletion),
+            "<s>Say A or B|B</s>");
+  EXPECT_EQ(texts(R"({"instruction": "Q", "input": "B", "output": "B", "prompt": "Q B"})", kCompletion),
+            "<s>Q B|B</s>");
+  const char* apart = R"({"prompt": "Q", "input": "I", "output": " A"})";
+  EXPECT_EQ(texts(apart, kCompletion), "<s>Q\n\nI| A</s>");
+  EXPECT_EQ(texts(apart, kPrompt), "<s>Q");
+  mapping_.columns = {{"prompt", "prompt"}};
+  EXPECT_EQ(texts(apart, kCompletion), "<s>Q| A</s>");
+}
+
+TEST_F(Forms, RowsWithAnEmptySystemMessageAreWrittenAsTheOthersAre) {
+  for (const Json& system : {Json(""), Json()}) {
+    Json row{{"system", system}, {"prompt", "Q"}, {"chosen", "A"}, {"rejected", "B"}};
+    EXPECT_EQ(texts(row.dump()), kAsked);
+    row["prompt"] = "[INST] Q [/INST]";
+    EXPECT_EQ(texts(row.dump()), "<s>[INST] Q [/INST]|A</s>|B</s>");
+  }
+}
+
+TEST_F(Forms, ASystemColumnDoesNotPutAFormattedPromptIntoTheTemplate) {
+  mapping_.formats = {{"prompt", "Q: {q} A:"}};
+  EXPECT_EQ(texts(R"({"system": "", "q": "why", "completion": " so"})", kCompletion), "<s>Q: why A:| so</s>");
+  EXPECT_EQ(texts(R"({"system": "S", "q": "why", "completion": " so"})", kCompletion), "<s>S\n\nQ: why A:| so</s>");
+}
+
+TEST_F(Forms, ColumnsThatBelongToThePromptReachIt) {
+  const std::vector<std::pair<const char*, const char*>> records{
+      {R"({"instruction": "Do", "question": "Q", "answer": "A"})", "[user]Do\n\nQ</s>"},
+      {R"({"system": "Do", "instruction": "Do", "input": "Q", "output": "A"})", "[system]Do</s>[user]Q</s>"},
+      {R"({"question": "Q", "context": ["C", "D"], "answer": "A"})", "[user]Q\n\nC\n\nD</s>"},
+      {R"({"question": "Q: x or y", "choices": ["x", "y"], "answer": "A"})", "[user]Q: x or y</s>"},
+      {R"({"system_prompt": "S", "prompt": "Q", "completion": "A"})", "[system]S</s>[user]Q</s>"},
+      {R"({"prompt": "Q", "response": "A", "history": []})", "[user]Q</s>"},
+      {R"({"prompt": "Q", "response": "A", "history": null, "reasoning": "off"})", "[user]Q</s>"},
+      {R"({"prompt": "O, P", "response": "A", "history": [["P", "O"]]})", "[user]P</s>[assistant]O</s>[user]O, P</s>"},
+      {R"({"instruction": "Do", "question": "Q", "input": "Q", "output": "A"})", "[user]Do\n\nQ</s>"},
+      {R"({"system": "", "prompt": "A response:", "completion": "A"})", "[user]A response:</s>"},
+      {R"({"system": "", "prompt": "Sort", "input": "[2, 1]", "output": "A"})", "[user]Sort\n\n[2, 1]</s>"},
+      {R"({"system": "", "prompt": "Fix C", "input": "C\nf", "output": "A"})", "[user]Fix C\n\nC\nf</s>"},
+      {R"({"prompt": "Q", "response": "A", "history": [["P", "O"]]})", "[user]P</s>[assistant]O</s>[user]Q</s>"}};
+  for (const auto& [row, prompt] : records) {
+    EXPECT_EQ(texts(row, kCompletion), fmt::format("<s>{}[assistant]|A</s>", prompt)) << row;
+    EXPECT_THAT(shape(row, kCompletion).remarks, IsEmpty()) << row;
+  }
+  mapping_.columns = {{"prompt", "instruction"}, {"input", "context"}};
+  EXPECT_EQ(texts(R"({"instruction": "Q", "context": "C", "response": " A"})", kCompletion), "<s>Q\n\nC| A</s>");
+}
+
+TEST_F(Forms, WhatTheModelWouldNotSeeIsReported) {
+  for (const char* row : {R"({"prompt": "Why?", "context": "C", "completion": " A"})",
+                          R"({"question": "Q", "context": {"passages": ["C"]}, "answer": "A"})",
+                          R"({"question": "Q", "reasoning": "R, so", "answer": "A"})",
+                          R"({"question": "Q", "text": "T", "answer": "A"})"}) {
+    EXPECT_THAT(shape(row, kCompletion).remarks, ElementsAre(Remark::kColumnLeftOut)) << row;
+  }
+  EXPECT_THAT(shape(R"({"question": "Q", "reasoning": "R, so", "answer": "A"})", kPrompt).remarks, IsEmpty());
+  EXPECT_THAT(shape(R"({"question": "Q", "answer": "rain now", "tools": [{"name": "rain"}]
+})",
+                    kCompletion)
+                  .remarks,
+              ElementsAre(Remark::kToolsLeftOut));
+  EXPECT_THAT(shape(R"({"question": "Q", "answer": "A", "kto_tag": false})", kCompletion).remarks,
+              ElementsAre(Remark::kUndesirable));
+  EXPECT_THAT([&] { shape(R"({"question": "Q", "choices": ["x", "Q"], "answer": 1})", kCompletion); },
+              RefusesWith("choices", "dataset_formats"));
+  const char* answered = R"({"prompt": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]})";
+  EXPECT_THAT([&] { shape(answered, kPrompt); }, RefusesWith("nothing to answer"));
+}
+
+}  // namespace
+}  // namespace preftune::data
