@@ -7,6 +7,7 @@
 #include "base/ascii.h"
 #include "data/cells.h"
 #include "data/columns.h"
+#include "data/dialogue.h"
 
 namespace preftune::data {
 namespace {
@@ -53,8 +54,8 @@ bool lacks(std::string_view text, const Json& value) {
 }
 
 bool leaves_out_column(const Json& record, const RowText& row, bool is_imitated) {
-  constexpr std::array kAsking{"prompt",  "instruction", "question", "input",
-                               "context", "choices",     "options",  "history"};
+  constexpr std::array kAsking{"prompt", "instruction", "question", "problem", "passage",
+                               "input",  "context",     "choices",  "options", "history"};
   const auto is_left_out = [&](const char* name) { return row_lacks(row, column(record, name)); };
   // A single word, such as "off", is a flag.
   const Json& reasoning = column(record, "reasoning");
@@ -64,6 +65,12 @@ bool leaves_out_column(const Json& record, const RowText& row, bool is_imitated)
 }
 
 bool leaves_out_tools(const Json& record, const RowText& row) {
+  if (row.dialogue && row.prompt) {
+    const auto is_shown = [&](const Turn& turn) {
+      return turn.calls.empty() || row.prompt->find(turn.calls.front().name) != std::string::npos;
+    };
+    if (!std::ranges::all_of(row.dialogue->prompt, is_shown)) return true;
+  }
   const Json& given = column(record, "tools");
   const Json spelt = structure_in(given);
   const Json& tools = given.is_string() ? spelt : given;

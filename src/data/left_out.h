@@ -15,7 +15,7 @@ bool lacks(std::string_view text, const nlohmann::ordered_json& value);
 // Whether the row leaves out a column that usually belongs to the prompt, or if `is_imitated` to the completion.
 bool leaves_out_column(const nlohmann::ordered_json& record, const RowText& row, bool is_imitated);
 
-// Whether the record has tools, and the row does not name the first.
+// Whether the row does not name the record's first tool, or one that its prompt calls.
 bool leaves_out_tools(const nlohmann::ordered_json& record, const RowText& row);
 
 }  // namespace preftune::data

@@ -38,12 +38,10 @@ Warning warning_for(Remark remark) {
     case Remark::kBeyondPositions:
       return {"more tokens than the model's max_position_embeddings", "Such rows are kept. max_length truncates them."};
     case Remark::kColumnLeftOut:
-      return {
-          "a prompt, instruction, question, input, context, choices, options, history or reasoning that the model does "
-          "not see",
-          "Such rows are kept. Add the column with dataset_formats, or leave it out with dataset_select_columns."};
+      return {"a column such as question, input, context, choices, history or reasoning that the model does not see",
+              "Such rows are kept. Add the column with dataset_formats, or leave it out with dataset_select_columns."};
     case Remark::kToolsLeftOut:
-      return {"tools that the model does not see",
+      return {"tools or tool calls that the model does not see",
               "Such rows are kept. Tools need a conversation, and a chat_template that shows them."};
     case Remark::kPlainTranscript:
       return {"a transcript that is used as plain text, as in TRL", "For the chat template, set dataset_as_messages."};

@@ -32,6 +32,8 @@ TEST_F(Forms, RowsWithAnEmptySystemMessageAreWrittenAsTheOthersAre) {
     EXPECT_EQ(texts(row.dump()), kAsked);
     row["prompt"] = "[INST] Q [/INST]";
     EXPECT_EQ(texts(row.dump()), "<s>[INST] Q [/INST]|A</s>|B</s>");
+    row["system"] = "S";
+    EXPECT_EQ(texts(row.dump()), "<s>S\n\n[INST] Q [/INST]|A</s>|B</s>");
   }
 }
 
@@ -47,6 +49,9 @@ TEST_F(Forms, ColumnsThatBelongToThePromptReachIt) {
       {R"({"system": "Do", "instruction": "Do", "input": "Q", "output": "A"})", "[system]Do</s>[user]Q</s>"},
       {R"({"question": "Q", "context": ["C", "D"], "answer": "A"})", "[user]Q\n\nC\n\nD</s>"},
       {R"({"question": "Q: x or y", "choices": ["x", "y"], "answer": "A"})", "[user]Q: x or y</s>"},
+      {R"({"instruction": "Do", "query": "Q", "passage": "P", "answer": "A"})", "[user]Do\n\nQ\n\nP</s>"},
+      {R"({"prompt": "Q", "messages": [{"role": "user", "content": "Q"}], "response": "A"})", "[user]Q</s>"},
+      {R"({"system_prompt": null, "prompt": "Q", "completion": "A"})", "[user]Q</s>"},
       {R"({"system_prompt": "S", "prompt": "Q", "completion": "A"})", "[system]S</s>[user]Q</s>"},
       {R"({"prompt": "Q", "response": "A", "history": []})", "[user]Q</s>"},
       {R"({"prompt": "Q", "response": "A", "history": null, "reasoning": "off"})", "[user]Q</s>"},
@@ -81,6 +86,13 @@ TEST_F(Forms, WhatTheModelWouldNotSeeIsReported) {
               ElementsAre(Remark::kUndesirable));
   EXPECT_THAT([&] { shape(R"({"question": "Q", "choices": ["x", "Q"], "answer": 1})", kCompletion); },
               RefusesWith("choices", "dataset_formats"));
+  EXPECT_THAT([&] { shape(R"({"question": "Q", "A": "x", "B": "y", "answer": "B"})", kCompletion); },
+              RefusesWith("{A}"));
+  const char* called = R"({"prompt": [{"role": "user", "content": "Q"},
+    {"role": "assistant", "content": "", "tool_calls": [{"name": "rain", "arguments": {}}]}, {"role": "user", "content": "R"}]})";
+  EXPECT_THAT(shape(called, kPrompt).remarks, IsEmpty());
+  encoder_ = make_encoder("{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}");
+  EXPECT_THAT(shape(called, kPrompt).remarks, ElementsAre(Remark::kToolsLeftOut));
   const char* answered = R"({"prompt": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]})";
   EXPECT_THAT([&] { shape(answered, kPrompt); }, RefusesWith("nothing to answer"));
 }

@@ -31,8 +31,10 @@ void read_list_cells(Json& record) {
 // OpenOrca's name for the system message, and LLaMA-Factory's for the label.
 void take_synonyms(Json& record) {
   for (const auto& [theirs, ours] : {std::pair{"system_prompt", "system"}, {"kto_tag", "label"}}) {
-    Json value = column(record, theirs);
-    if (value.is_primitive() && !value.is_null() && is_blank(column(record, ours))) record[ours] = std::move(value);
+    const Json* const value = find_column(record, theirs);
+    if (value == nullptr || !value->is_primitive() || !is_blank(column(record, ours))) continue;
+    Json copy = *value;
+    record[ours] = std::move(copy);
   }
 }
 
@@ -74,11 +76,19 @@ void take_history_as_prompt(Json& record, bool replaces_answer) {
   record["prompt"] = std::move(prompt);
 }
 
-// Finds the prompt of a record that has its answers in columns, but no column "prompt".
+// Finds the prompt of a record that has its answers in columns.
 void find_prompt(Json& record, const ColumnMapping& mapping, const FormTarget& target) {
-  if (has_column(record, "prompt") || !target.text_field.empty()) return;
+  if (!target.text_field.empty()) return;
   const auto has = [&](std::string_view name) { return has_column(record, name); };
   const bool completes = target.shape == RowShape::kCompletion;
+  if (has("prompt")) {
+    if (!completes || has("completion") || !has_lone_answer(record)) return;
+    // SFT would take messages that wait for this answer for the whole text.
+    Json given = column(record, "prompt");
+    take_history_as_prompt(record, /*replaces_answer=*/false);
+    if (mapping.columns.contains("prompt") || target.has_format) record["prompt"] = std::move(given);
+    return;
+  }
   // The column that the user names is trained, whatever whole texts stand beside it.
   const bool is_named = completes && mapping.columns.contains("completion");
   if (Json* text = find_column(record, "text"); text != nullptr && is_named) *text = nullptr;

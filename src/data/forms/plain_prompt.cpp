@@ -104,7 +104,7 @@ void complete_plain_prompt(Json& record, const ColumnMapping& mapping, const For
   if (given == nullptr) return;
   const Json history = is_blank(*given) ? Json::array() : list_in(*given);
   if (!history.is_array() || !std::all_of(history.begin(), history.end(), is_exchange)) return;
-  if (is_formatted(text) || (!history.empty() && retells(text, history.back()))) return;
+  if (is_formatted(text) || is_transcript(prompt) || (!history.empty() && retells(text, history.back()))) return;
   Json turns = behind_history(record, text);
   if (!answers_hold(record, turns)) prompt = prompt_of(nullptr, std::move(turns), target);
 }

@@ -63,12 +63,13 @@ const Layout* find_layout(const Json& record) {
   return found == kLayouts.end() ? nullptr : found;
 }
 
-// A task's "question", Alpaca's "input" and Dolly's "context" follow the instruction.
+// A task's question, Alpaca's "input", Dolly's "context" and BoolQ's "passage" follow the instruction.
 Json turns_of(const Json& record, const Json& question) {
   auto text = question.get<std::string>();
-  const Json& asked = column(record, "question");
+  const Json* const found = first_string(record, {"question", "query", "problem"});
+  const Json& asked = found != nullptr ? *found : question;
   append_missing(text, asked);
-  for (const std::string_view name : {"input", "context"}) {
+  for (const std::string_view name : {"input", "context", "passage"}) {
     if (const Json& more = column(record, name); more != question && more != asked) append_paragraphs(text, more);
   }
   return behind_history(record, text);
@@ -77,13 +78,16 @@ Json turns_of(const Json& record, const Json& question) {
 // A letter or a number means nothing without the list that it points into.
 void require_choices(const Json& record, const Json& asked, const Json& answer) {
   if (!answer.is_number() && !(answer.is_string() && trimmed(answer.get_ref<const std::string&>()).size() == 1)) return;
-  for (const std::string_view name : {"choices", "options"}) {
+  // C-Eval has a column for each letter.
+  for (const std::string_view name : {"choices", "options", "A"}) {
     const Json& choices = column(record, name);
     if (!lacks(asked.get_ref<const std::string&>(), choices)) continue;
+    const std::string first =
+        name == "A" ? "A" : fmt::format("{}.{}", name, choices.is_object() ? choices.begin().key() : "0");
     throw InputError(
-        "the question does not show its \"{0}\". Set dataset_as_messages, and write them into the prompt with "
-        "dataset_formats, where {{{0}.{1}}} is the first. Or leave them out with dataset_select_columns",
-        name, choices.is_object() ? choices.begin().key() : "0");
+        "the question does not show its choices. Set dataset_as_messages, and write them into the prompt with "
+        "dataset_formats, where {{{}}} is the first. Or leave them out with dataset_select_columns",
+        first);
   }
 }
 

@@ -68,6 +68,12 @@ bool holds_system(std::string_view text, std::string_view system) {
   return false;
 }
 
+// A string that no template or format has written.
+bool is_bare(const Json& prompt, const FormTarget& target) {
+  return prompt.is_string() && !target.has_format && !is_transcript(prompt) &&
+         !is_formatted(prompt.get_ref<const std::string&>());
+}
+
 void make_conversations(const Json& system, const RecordTexts& texts, const FormTarget& target) {
   if (texts.prompt != nullptr && !texts.answers_are_whole) {
     // In a transcript, a space follows the assistant's label.
@@ -100,9 +106,8 @@ void add_system(Json& record, const FormTarget& target) {
   const RecordTexts texts(record, target);
   if (is_blank(given)) {
     // The other rows of such a data set have a message, and all must be written in one way.
-    const bool is_question = texts.prompt != nullptr && texts.prompt->is_string() && !is_transcript(*texts.prompt) &&
-                             !is_formatted(texts.prompt->get_ref<const std::string&>());
-    if (target.has_template && !target.has_format && is_question) make_conversations(given, texts, target);
+    if (target.has_template && texts.prompt != nullptr && is_bare(*texts.prompt, target))
+      make_conversations(given, texts, target);
     return;
   }
   const auto& system = given.get_ref<const std::string&>();
@@ -112,7 +117,7 @@ void add_system(Json& record, const FormTarget& target) {
     return first.is_string() && holds_system(first.get_ref<const std::string&>(), trimmed(system));
   };
   if (std::ranges::any_of(openings, has_it)) return;
-  const bool has_question = texts.prompt != nullptr && ((!is_transcript(*texts.prompt) && !target.has_format) ||
+  const bool has_question = texts.prompt != nullptr && (is_bare(*texts.prompt, target) || texts.prompt->is_array() ||
                                                         std::ranges::any_of(texts.others, &Json::is_array));
   if (target.has_template && (has_question || std::ranges::any_of(openings, RecordTexts::is_whole)))
     return make_conversations(given, texts, target);
