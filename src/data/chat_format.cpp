@@ -81,15 +81,15 @@ std::string ChatFormat::try_render(const Conversation& turns, const Json& variab
 // Takes the first spelling under which the arguments show, and not as Python prints a mapping.
 void ChatFormat::probe_calls() {
   const Json tools = probe_tools();
-  bool is_shown = false;
-  for (unsigned choice = 0; choice < 8 && !is_shown; ++choice) {
+  shows_tools_ = holds(try_render({question(), answer(kProbe)}, tools), "A probe.");
+  for (unsigned choice = 0; choice < 8 && !shows_calls_; ++choice) {
     spelling_.arguments_as_text = (choice & 1U) != 0;
     spelling_.null_beside_calls = (choice & 2U) != 0;
     spelling_.flat_calls = (choice & 4U) != 0;
     const std::string text = try_render({question(), call("", kProbe)}, tools);
-    is_shown = holds(text, kProbe) && !holds(text, fmt::format("{{'key': '{}'}}", kProbe));
+    shows_calls_ = holds(text, kProbe) && !holds(text, fmt::format("{{'key': '{}'}}", kProbe));
   }
-  if (!is_shown) spelling_ = {spelling_.text_in_parts, false, false, !holds(template_.all_sources(), "function")};
+  if (!shows_calls_) spelling_ = {spelling_.text_in_parts, false, false, !holds(template_.all_sources(), "function")};
   shows_text_beside_calls_ = holds(try_render({question(), call(kProbe, "value")}, tools), kProbe);
 }
 

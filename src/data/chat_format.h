@@ -25,6 +25,8 @@ class ChatFormat {
   const ReasoningTags* reasoning_tags() const { return reasoning_tags_; }
   // Whether a special token follows the last answer.
   bool closes_answers() const { return closes_answers_; }
+  bool shows_tools() const { return shows_tools_; }
+  bool shows_calls() const { return shows_calls_; }
   bool shows_text_beside_calls() const { return shows_text_beside_calls_; }
 
   // As ChatTemplate::render().
@@ -59,6 +61,8 @@ class ChatFormat {
   bool takes_system_ = true;
   const ReasoningTags* reasoning_tags_ = nullptr;
   bool closes_answers_ = false;
+  bool shows_tools_ = true;
+  bool shows_calls_ = false;
   bool shows_text_beside_calls_ = true;
   std::vector<std::string> closings_;
   std::string after_answer_;

@@ -6,6 +6,7 @@
 
 #include "base/ascii.h"
 #include "data/cells.h"
+#include "data/chat_format.h"
 #include "data/columns.h"
 #include "data/dialogue.h"
 
@@ -54,8 +55,8 @@ bool lacks(std::string_view text, const Json& value) {
 }
 
 bool leaves_out_column(const Json& record, const RowText& row, bool is_imitated) {
-  constexpr std::array kAsking{"prompt", "instruction", "question", "problem", "passage",
-                               "input",  "context",     "choices",  "options", "history"};
+  constexpr std::array kAsking{"system", "prompt",  "instruction", "question", "problem", "passage",
+                               "input",  "context", "choices",     "options",  "history"};
   const auto is_left_out = [&](const char* name) { return row_lacks(row, column(record, name)); };
   // A single word, such as "off", is a flag.
   const Json& reasoning = column(record, "reasoning");
@@ -64,21 +65,18 @@ bool leaves_out_column(const Json& record, const RowText& row, bool is_imitated)
   return std::ranges::any_of(kAsking, is_left_out) || (is_imitated && has_reasoning && row_lacks(row, reasoning));
 }
 
-bool leaves_out_tools(const Json& record, const RowText& row) {
-  if (row.dialogue && row.prompt) {
-    const auto is_shown = [&](const Turn& turn) {
-      return turn.calls.empty() || row.prompt->find(turn.calls.front().name) != std::string::npos;
-    };
-    if (!std::ranges::all_of(row.dialogue->prompt, is_shown)) return true;
-  }
+bool leaves_out_tools(const Json& record, const RowText& row, const ChatFormat* format) {
+  const auto has_calls = [](const Turn& turn) { return !turn.calls.empty(); };
+  if (row.dialogue && !format->shows_calls() && std::ranges::any_of(row.dialogue->prompt, has_calls)) return true;
   const Json& given = column(record, "tools");
   const Json spelt = structure_in(given);
   const Json& tools = given.is_string() ? spelt : given;
   if (!tools.is_array() || tools.empty()) return false;
-  const Json& tool = tools.front();
-  // A completion that calls the tool names it too.
-  const std::string_view shown = row.prompt ? *row.prompt : row.whole.front();
-  return lacks(shown, tool.is_string() ? structure_in(tool) : tool);
+  const Json tool = tools.front().is_string() ? structure_in(tools.front()) : tools.front();
+  if (!row.dialogue) return lacks(row.prompt ? *row.prompt : row.whole.front(), tool);
+  // The first message may list the tools itself.
+  const Conversation& turns = row.dialogue->prompt.empty() ? row.dialogue->answers.front() : row.dialogue->prompt;
+  return !format->shows_tools() && lacks(turns.front().text, tool);
 }
 
 }  // namespace preftune::data

@@ -17,8 +17,9 @@ Ranking ranking_of(const Json& row) {
   const std::string_view name = replies_column(row);
   const Json& replies = column(row, name);
   if (!replies.is_array()) throw InputError("\"{}\" is of type {}, where a list is needed", name, replies.type_name());
-  const bool scored = has_column(row, "scores");
-  const std::string_view order_name = scored ? "scores" : "ranks";
+  std::string_view order_name = has_column(row, "scores") ? "scores" : "ranks";
+  if (!has_column(row, order_name) && has_column(row, "ratings")) order_name = "ratings";
+  const bool scored = order_name != "ranks";
   const Json& order = column(row, order_name);
   const auto is_number = [](const Json& value) { return number_in(value).has_value(); };
   if (!order.is_null() &&

@@ -145,7 +145,7 @@ class Shaper {
   Example& add(Example row, const RowText& text) {
     note(Remark::kNoPrompt, text.prompt && row.prompt.size() == 1);
     note(Remark::kColumnLeftOut, leaves_out_column(record_, text, settings_.shape == RowShape::kCompletion));
-    note(Remark::kToolsLeftOut, leaves_out_tools(record_, text));
+    note(Remark::kToolsLeftOut, leaves_out_tools(record_, text, encoder_.chat_format()));
     const Cuts cuts = cut_to_fit(row, text, encoder_, settings_.limits, settings_.shape == RowShape::kRanking);
     note(Remark::kPromptCut, cuts.prompt);
     note(Remark::kAnswerCut, cuts.answer);
@@ -247,7 +247,7 @@ bool is_picture(const Json& value) {
   if (!value.is_string()) return value.is_object();
   const std::string name = lower_case(value.get<std::string>());
   const auto ends_it = [&](const char* ending) { return name.ends_with(ending); };
-  return name.starts_with("data:image/") ||
+  return name.starts_with("data:image/") || name.starts_with("http://") || name.starts_with("https://") ||
          std::ranges::any_of(std::array{".png", ".jpg", ".jpeg", ".webp", ".gif"}, ends_it);
 }
 

@@ -35,6 +35,8 @@ TEST_F(Forms, RowsWithAnEmptySystemMessageAreWrittenAsTheOthersAre) {
     row["system"] = "S";
     EXPECT_EQ(texts(row.dump()), "<s>S\n\n[INST] Q [/INST]|A</s>|B</s>");
   }
+  mapping_.columns = {{"system", "rule"}};
+  EXPECT_EQ(texts(R"({"rule": "S", "prompt": "[INST] S\nQ", "completion": "A"})", kCompletion), "<s>[INST] S\nQ|A</s>");
 }
 
 TEST_F(Forms, ASystemColumnDoesNotPutAFormattedPromptIntoTheTemplate) {
@@ -51,6 +53,7 @@ TEST_F(Forms, ColumnsThatBelongToThePromptReachIt) {
       {R"({"question": "Q: x or y", "choices": ["x", "y"], "answer": "A"})", "[user]Q: x or y</s>"},
       {R"({"instruction": "Do", "query": "Q", "passage": "P", "answer": "A"})", "[user]Do\n\nQ\n\nP</s>"},
       {R"({"prompt": "Q", "messages": [{"role": "user", "content": "Q"}], "response": "A"})", "[user]Q</s>"},
+      {R"({"text": "Q", "messages": [{"role": "user", "content": "Q"}], "response": "A"})", "[user]Q</s>"},
       {R"({"system_prompt": null, "prompt": "Q", "completion": "A"})", "[user]Q</s>"},
       {R"({"system_prompt": "S", "prompt": "Q", "completion": "A"})", "[system]S</s>[user]Q</s>"},
       {R"({"prompt": "Q", "response": "A", "history": []})", "[user]Q</s>"},
@@ -88,13 +91,34 @@ TEST_F(Forms, WhatTheModelWouldNotSeeIsReported) {
               RefusesWith("choices", "dataset_formats"));
   EXPECT_THAT([&] { shape(R"({"question": "Q", "A": "x", "B": "y", "answer": "B"})", kCompletion); },
               RefusesWith("{A}"));
-  const char* called = R"({"prompt": [{"role": "user", "content": "Q"},
-    {"role": "assistant", "content": "", "tool_calls": [{"name": "rain", "arguments": {}}]}, {"role": "user", "content": "R"}]})";
-  EXPECT_THAT(shape(called, kPrompt).remarks, IsEmpty());
-  encoder_ = make_encoder("{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}");
-  EXPECT_THAT(shape(called, kPrompt).remarks, ElementsAre(Remark::kToolsLeftOut));
   const char* answered = R"({"prompt": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]})";
   EXPECT_THAT([&] { shape(answered, kPrompt); }, RefusesWith("nothing to answer"));
+}
+
+TEST_F(Forms, ToolsAndCallsThatTheTemplateHidesAreReported) {
+  Json row = Json::parse(R"({"prompt": [{"role": "user", "content": "Q"},
+      {"role": "assistant", "content": "", "tool_calls": [{"name": "rain", "arguments": {}}]},
+      {"role": "user", "content": "Is there rain?"}]})");
+  const auto remarks_under = [&](const char* tools, const char* calls) {
+    const std::string source =
+        std::string(tools) + "{% for m in messages %}[{{ m.role }}]{{ m.content }}" + calls + "</s>{% endfor %}";
+    encoder_ = make_encoder(source.c_str());
+    return shape(row.dump(), kPrompt).remarks;
+  };
+  const char* calls = "{% if m.tool_calls %}{{ m.tool_calls | tojson }}{% endif %}";
+  EXPECT_THAT(remarks_under("", calls), IsEmpty());
+  EXPECT_THAT(remarks_under("", ""), ElementsAre(Remark::kToolsLeftOut));
+  row["tools"] = Json::parse(R"([{"name": "rain"}])");
+  EXPECT_THAT(remarks_under("", calls), ElementsAre(Remark::kToolsLeftOut));
+  EXPECT_THAT(remarks_under("{% if tools %}{{ tools | tojson }}{% endif %}", calls), IsEmpty());
+  row["prompt"][0]["content"] = "You may call rain.";
+  EXPECT_THAT(remarks_under("", calls), IsEmpty());
+}
+
+TEST_F(Forms, RatingsOrderRepliesAndALinkIsAPicture) {
+  EXPECT_EQ(texts(R"({"question": "Q", "responses": ["B", "A"], "ratings": [1, 5]})", kRanking), kAsked);
+  EXPECT_THAT([&] { shape(R"({"text": "T", "image": "https://example.com/a.jpg?w=9"})", kCompletion); },
+              RefusesWith("image"));
 }
 
 }  // namespace

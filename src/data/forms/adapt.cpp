@@ -73,6 +73,7 @@ void take_history_as_prompt(Json& record, bool replaces_answer) {
     return;
   }
   Json prompt = std::exchange(*turns, nullptr);
+  if (Json* text = find_column(record, "text")) *text = nullptr;
   record["prompt"] = std::move(prompt);
 }
 
@@ -120,7 +121,7 @@ Adapted adapt(Json record, const ColumnMapping& mapping, FormTarget target) {
   const bool sharegpt = respell_messages(record, mapping, target.text_field);
   read_list_cells(record);
   target.has_format = mapping.formats.contains("prompt");
-  target.as_messages = mapping.as_messages || (mapping.columns.contains("system") && !target.has_format);
+  target.as_messages = mapping.as_messages;
 
   const bool awaits_chosen = mapping.trains_chosen() && !has_column(record, "chosen");
   take_synonyms(record);
