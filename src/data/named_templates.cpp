@@ -130,7 +130,9 @@ TemplateChoice choice_of(const Format& format, std::string_view name) {
   if (assistant.find("eos_token") != std::string::npos) return choice;
   choice.end_of_turn = choice.markers.front();
   assistant.insert(assistant.rfind(choice.end_of_turn) + choice.end_of_turn.size(), "' + eos_token + '");
-  choice.source_with_end = jinja_of(format, assistant);
+  Format closed = format;
+  closed.finish = {};  // Each answer has its end token now.
+  choice.source_with_end = jinja_of(closed, assistant);
   return choice;
 }
 

@@ -248,7 +248,9 @@ bool is_picture(const Json& value) {
   const std::string name = lower_case(value.get<std::string>());
   const auto ends_it = [&](const char* ending) { return name.ends_with(ending); };
   return name.starts_with("data:image/") || name.starts_with("http://") || name.starts_with("https://") ||
-         std::ranges::any_of(std::array{".png", ".jpg", ".jpeg", ".webp", ".gif"}, ends_it);
+         std::ranges::any_of(
+             std::array{".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".heic", ".svg"},
+             ends_it);
 }
 
 void refuse_pictures(const Json& record) {

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include "data/forms_fixture.h"
+#include "data/named_templates.h"
 #include "support/errors.h"
 
 namespace preftune::data {
@@ -113,6 +114,18 @@ TEST_F(Forms, ToolsAndCallsThatTheTemplateHidesAreReported) {
   EXPECT_THAT(remarks_under("{% if tools %}{{ tools | tojson }}{% endif %}", calls), IsEmpty());
   row["prompt"][0]["content"] = "You may call rain.";
   EXPECT_THAT(remarks_under("", calls), IsEmpty());
+}
+
+TEST_F(Forms, WithoutASystemRoleTheMessageOpensTheFirstPart) {
+  encoder_ = make_encoder("{% for m in messages if m.role != 'system' %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}");
+  EXPECT_EQ(
+      texts(R"({"system": "S", "prompt": [{"role": "user", "content": [{"type": "text", "text": "Q"}]}]})", kPrompt),
+      "[user]S\n\nQ</s>");
+}
+
+TEST_F(Forms, ANamedTemplateThatEndsEachAnswerDoesNotEndTheLastTwice) {
+  encoder_ = make_encoder(choose_template("phi3").source_with_end.c_str());
+  EXPECT_THAT(texts(R"({"question": "Q", "answer": "A"})", kCompletion), testing::EndsWith("|A<|end|></s>\n"));
 }
 
 TEST_F(Forms, RatingsOrderRepliesAndALinkIsAPicture) {

@@ -40,14 +40,21 @@ bool quotes(std::string_view text, const Json& turn) {
   }
 }
 
+// The string that the conversation opens with, perhaps as a part. Null unless the user says one.
+Json* first_text_of_user(Json& turns) {
+  Json* text = opens_with(turns, "user") ? find_column(turns[0], "content") : nullptr;
+  if (text != nullptr && text->is_array() && !text->empty()) text = find_column(text->front(), "text");
+  return text != nullptr && text->is_string() ? text : nullptr;
+}
+
 }  // namespace
 
 Json with_system(const Json& system, Json turns, const FormTarget& target) {
   if (is_blank(system) || opens_with(turns, "system")) return turns;
   if (!system.is_string()) throw InputError("\"system\" is of type {}, where a string is needed", system.type_name());
-  if (!target.takes_system && opens_with(turns, "user") && turns[0]["content"].is_string()) {
+  if (Json* const first = target.takes_system ? nullptr : first_text_of_user(turns)) {
     const std::string opening = system.get<std::string>() + "\n\n";
-    auto& content = turns[0]["content"].get_ref<std::string&>();
+    auto& content = first->get_ref<std::string&>();
     if (!content.starts_with(opening)) content.insert(0, opening);
   } else {
     turns.insert(turns.begin(), message("system", system));
