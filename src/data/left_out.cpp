@@ -66,8 +66,13 @@ bool leaves_out_column(const Json& record, const RowText& row, bool is_imitated)
 }
 
 bool leaves_out_tools(const Json& record, const RowText& row, const ChatFormat* format) {
-  const auto has_calls = [](const Turn& turn) { return !turn.calls.empty(); };
-  if (row.dialogue && !format->shows_calls() && std::ranges::any_of(row.dialogue->prompt, has_calls)) return true;
+  const auto has_calls = [](const Conversation& turns) {
+    return std::ranges::any_of(turns, [](const Turn& turn) { return !turn.calls.empty(); });
+  };
+  if (row.dialogue && !format->shows_calls() &&
+      (has_calls(row.dialogue->prompt) || std::ranges::any_of(row.dialogue->answers, has_calls))) {
+    return true;
+  }
   const Json& given = column(record, "tools");
   const Json spelt = structure_in(given);
   const Json& tools = given.is_string() ? spelt : given;

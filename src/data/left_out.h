@@ -15,7 +15,7 @@ bool lacks(std::string_view text, const nlohmann::ordered_json& value);
 // Whether the row leaves out a column that usually belongs to the prompt, or if `is_imitated` to the completion.
 bool leaves_out_column(const nlohmann::ordered_json& record, const RowText& row, bool is_imitated);
 
-// Whether the row leaves out the record's tools, or its prompt's calls. `format` has written it, if it is templated.
+// Whether the row leaves out the record's tools, or its calls. `format` has written it, if it is templated.
 bool leaves_out_tools(const nlohmann::ordered_json& record, const RowText& row, const ChatFormat* format);
 
 }  // namespace preftune::data

@@ -20,6 +20,8 @@ TEST_F(Forms, APromptBesideAlpacasColumnsNeitherShowsTheAnswerNorLosesTheInput) 
             "<s>Say A or B|B</s>");
   EXPECT_EQ(texts(R"({"instruction": "Q", "input": "B", "output": "B", "prompt": "Q B"})", kCompletion),
             "<s>Q B|B</s>");
+  EXPECT_EQ(texts(R"({"instruction": "Q", "output": "A", "prompt": "Task: Q Output: A</s>"})", kCompletion),
+            "<s>[user]Q</s>[assistant]|A</s>");
   const char* apart = R"({"prompt": "Q", "input": "I", "output": " A"})";
   EXPECT_EQ(texts(apart, kCompletion), "<s>Q\n\nI| A</s>");
   EXPECT_EQ(texts(apart, kPrompt), "<s>Q");
@@ -109,6 +111,10 @@ TEST_F(Forms, ToolsAndCallsThatTheTemplateHidesAreReported) {
   const char* calls = "{% if m.tool_calls %}{{ m.tool_calls | tojson }}{% endif %}";
   EXPECT_THAT(remarks_under("", calls), IsEmpty());
   EXPECT_THAT(remarks_under("", ""), ElementsAre(Remark::kToolsLeftOut));
+  Json whole{{"messages", row["prompt"]}};
+  whole["messages"][1]["weight"] = 0;
+  whole["messages"].push_back({{"role", "assistant"}, {"content", "A"}});
+  EXPECT_THAT(shape(whole.dump(), kCompletion).remarks, ElementsAre(Remark::kToolsLeftOut));
   row["tools"] = Json::parse(R"([{"name": "rain"}])");
   EXPECT_THAT(remarks_under("", calls), ElementsAre(Remark::kToolsLeftOut));
   EXPECT_THAT(remarks_under("{% if tools %}{{ tools | tojson }}{% endif %}", calls), IsEmpty());

@@ -36,7 +36,8 @@ def test_a_difference_fails_the_campaign(tmp_path, name):
     wrapper = tmp_path / "preftune"
     wrapper.write_text(
         f'#!/bin/sh\nrun=${{2%.yaml}}\ncase $run in */run) ;; *) exec {BIN}/preftune "$@" ;; esac\n'
-        f'{before}\n{BIN}/preftune "$@" || exit\n{after}\n'
+        # A request to stop goes to the whole job, and the shell must live to pass on the status.
+        f'trap : USR1\n{before}\n{BIN}/preftune "$@" || exit\n{after}\n'
     )
     wrapper.chmod(0o755)
     kills = 4 if before else 1

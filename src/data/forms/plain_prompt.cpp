@@ -47,12 +47,15 @@ bool retells(std::string_view prompt, const Json& exchange) {
       .has_value();
 }
 
-// Some data sets call the whole text "prompt".
+// Some data sets call the whole text "prompt". A mark such as an EOS token may end it.
 bool shows_output(const Json& record) {
   if (words_in(record, "instruction").empty() || words_in(record, "output").empty()) return false;
   const auto rest =
       after_parts(words_in(record, "prompt"), {words_in(record, "instruction"), words_in(record, "input")});
-  return rest && rest->ends_with(words_in(record, "output"));
+  const size_t at = rest ? rest->rfind(words_in(record, "output")) : std::string_view::npos;
+  if (!rest || at == std::string_view::npos) return false;
+  const std::string_view mark = trimmed(rest->substr(at + words_in(record, "output").size()));
+  return mark.empty() || mark == "### End" || (mark.starts_with('<') && mark.ends_with('>'));
 }
 
 }  // namespace
